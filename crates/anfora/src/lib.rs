@@ -1,0 +1,1 @@
+//! A training compiler: a whole training step as fused native kernels.

@@ -1,0 +1,11 @@
+//! Element types, host tensors and scalar functions: the vocabulary that graphs and kernels share.
+
+mod dtype;
+mod function;
+mod scalar;
+mod tensor;
+
+pub use dtype::{DType, Element};
+pub use function::{Binary, Domain, Reduction, Unary};
+pub use scalar::Scalar;
+pub use tensor::{Tensor, TensorError, contiguous_strides, element_count, strided_offsets};

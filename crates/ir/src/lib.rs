@@ -1,0 +1,1 @@
+//! The ANF IR: graphs, operators, builder, verifier, text form and reference evaluator.

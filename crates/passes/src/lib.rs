@@ -1,0 +1,1 @@
+//! The graph passes and their pipeline.

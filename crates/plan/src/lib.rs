@@ -1,0 +1,1 @@
+//! Fusion, scheduling and memory planning: from a graph to a program.

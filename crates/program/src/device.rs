@@ -1,0 +1,115 @@
+//! The contract between the compiler and a back end.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use anfora_core::Tensor;
+
+use crate::{Buffer, Program, Role};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RunError {
+    /// `position` is the first one that failed.
+    #[error("check {id} failed: element {position} is {value}")]
+    Check { id: usize, position: usize, value: i64 },
+    #[error("not enough memory: {bytes} bytes are needed")]
+    OutOfMemory { bytes: usize },
+    /// The program or its arguments break the contract, which is a fault of the compiler.
+    #[error("invalid program: {0}")]
+    Invalid(String),
+    /// The device is missing or has failed.
+    #[error("{0}")]
+    Device(String),
+}
+
+/// Memory on a GPU, borrowed for one run.
+#[derive(Debug)]
+pub struct DeviceSlice<'a> {
+    address: u64,
+    bytes: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl DeviceSlice<'_> {
+    /// # Safety
+    /// `address` must start `bytes` bytes on the device that will get the slice. While the slice
+    /// lives they must stay allocated, and nothing else may use them if the program writes them.
+    #[allow(unsafe_code)] // Declares the promise that back ends and bindings make; does nothing unsafe.
+    pub unsafe fn new(address: u64, bytes: usize) -> Self {
+        Self { address, bytes, borrow: PhantomData }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+/// The memory of one argument. Every device takes inputs and outputs in host memory; frozen and
+/// state buffers must be in the device's own.
+#[derive(Debug)]
+pub enum Argument<'a> {
+    Read(&'a [u8]),
+    Write(&'a mut [u8]),
+    Device(DeviceSlice<'a>),
+}
+
+impl Argument<'_> {
+    /// Checks the size, the alignment and the right to write.
+    pub fn check(&self, buffer: &Buffer, role: Role) -> Result<(), RunError> {
+        let (address, bytes, writable) = match self {
+            Self::Read(bytes) => (bytes.as_ptr() as u64, bytes.len(), false),
+            Self::Write(bytes) => (bytes.as_ptr() as u64, bytes.len(), true),
+            Self::Device(slice) => (slice.address, slice.bytes, true),
+        };
+        let aligned = bytes == 0 || address.is_multiple_of(buffer.dtype.size() as u64);
+        if bytes == buffer.bytes() && aligned && (writable || matches!(role, Role::Input | Role::Frozen)) {
+            return Ok(());
+        }
+        let Buffer { dtype, len, .. } = buffer;
+        Err(RunError::Invalid(format!(
+            "{bytes} bytes at {address:#x} cannot be the {role:?} buffer {dtype}[{len}]"
+        )))
+    }
+}
+
+/// A program's arguments, in order. An iterator lets a caller pass them without allocating.
+pub type Arguments<'i, 'a> = &'i mut dyn Iterator<Item = Argument<'a>>;
+
+/// Memory that lasts from run to run, such as a weight's.
+pub trait Storage: Send {
+    /// `role` says whether the program may write.
+    fn argument(&mut self, role: Role) -> Argument<'_>;
+
+    /// The contents, in a tensor of the type that was stored.
+    fn to_tensor(&self) -> Result<Tensor, RunError>;
+}
+
+impl Storage for Tensor {
+    fn argument(&mut self, role: Role) -> Argument<'_> {
+        match role {
+            Role::Input | Role::Frozen => Argument::Read(self.bytes()),
+            Role::Output | Role::State => Argument::Write(self.bytes_mut()),
+        }
+    }
+
+    fn to_tensor(&self) -> Result<Tensor, RunError> {
+        Ok(self.clone())
+    }
+}
+
+pub trait Device: Send + Sync {
+    /// Moves a tensor into the device's memory.
+    fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError>;
+
+    /// Verifies a program and compiles its kernels.
+    fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError>;
+}
+
+pub trait Executable: Send {
+    /// Runs to the end. A run that fails a check changes no state buffer. After the first run, a
+    /// successful one allocates nothing.
+    fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError>;
+
+    /// Runs like [`run`](Self::run), and gives the time of each of the program's outermost steps.
+    fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, RunError>;
+}

@@ -1,0 +1,212 @@
+use std::ops::Range;
+
+use anfora_core::{DType, Tensor};
+
+use crate::{Kernel, View};
+
+/// Every buffer of the arena starts at a multiple of this many bytes.
+pub const ARENA_ALIGNMENT: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BufferId(pub u32);
+
+impl BufferId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub dtype: DType,
+    /// In elements.
+    pub len: usize,
+    pub place: Place,
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Place {
+    /// Given by the caller at each run. Arguments are passed in the order of their buffers.
+    Argument(Role),
+    Constant(Tensor),
+    /// At this byte of the arena, which holds nothing useful when a run starts.
+    Arena(usize),
+    /// A window on another buffer, moved by the [`Step::Repeat`] that lists it.
+    Cursor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// Read only, and likely at another address in each run: a batch, the hyper-parameters.
+    Input,
+    /// Written whole, and likely at another address in each run. It may be read once written.
+    Output,
+    /// Read only, and likely to stay at one address.
+    Frozen,
+    /// Updated in place, and likely to stay at one address: weights, optimizer state.
+    State,
+}
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Kernel(Kernel),
+    Product(Product),
+    ScatterAdd(ScatterAdd),
+    Check(Check),
+    /// `condition` is one `Bool`, a view with no axes.
+    If {
+        condition: View,
+        then: Vec<Step>,
+        otherwise: Vec<Step>,
+    },
+    /// Runs `test`, and then `body` and `test` again for as long as `condition` holds.
+    While {
+        test: Vec<Step>,
+        condition: View,
+        body: Vec<Step>,
+    },
+    Repeat {
+        count: usize,
+        cursors: Vec<Cursor>,
+        body: Vec<Step>,
+    },
+}
+
+/// In round `i`, `buffer` starts at element `start + i · advance` of `base`.
+#[derive(Clone, Debug)]
+pub struct Cursor {
+    pub buffer: BufferId,
+    pub base: BufferId,
+    pub start: usize,
+    pub advance: isize,
+}
+
+/// A batch of matrix products in `F32` or `F64`. No extent is zero, and nothing that is written
+/// overlaps `a` or `b`. Any strides may occur; in practice each matrix has a unit stride.
+#[derive(Clone, Debug)]
+pub struct Product {
+    pub batch: Vec<usize>,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// Axes: the batch, `m`, `k`.
+    pub a: View,
+    /// Axes: the batch, `k`, `n`.
+    pub b: View,
+    pub destination: Destination,
+}
+
+#[derive(Clone, Debug)]
+pub enum Destination {
+    /// Axes: the batch, `m`, `n`.
+    Store(View),
+    /// A kernel with the extents of the batch, `m` and `n`, whose rows span `n`. It gets the product
+    /// from [`Inst::Product`](crate::Inst::Product), and has no reductions of either kind.
+    Epilogue(Kernel),
+}
+
+/// `target[o, indices[i], j] += updates[o, i, j]` for all `o < outer`, `i < count` and `j < inner`.
+/// No extent is zero. The back end clamps each index, an `I32` or an `I64`, to `0..extent`.
+#[derive(Clone, Debug)]
+pub struct ScatterAdd {
+    pub outer: usize,
+    pub count: usize,
+    pub inner: usize,
+    pub extent: usize,
+    /// Axes: `outer`, `extent`, `inner`. Its type is `I32`, `I64`, `F32` or `F64`.
+    pub target: View,
+    /// One axis: `count`.
+    pub indices: View,
+    /// Axes: `outer`, `count`, `inner`.
+    pub updates: View,
+}
+
+/// Fails the run, with [`RunError::Check`](crate::RunError::Check), at the first element that
+/// is out of range.
+///
+/// Invariant: every check comes before the first write to a [`Role::State`] buffer. A back end that
+/// cannot stop at once must still leave those buffers alone, and must leave any `While`.
+#[derive(Clone, Debug)]
+pub struct Check {
+    /// Tells the caller which check failed.
+    pub id: usize,
+    pub len: usize,
+    /// One axis: `len`.
+    pub values: View,
+    /// Each value, an `I32` or an `I64`, must lie in this range.
+    pub allowed: Range<i64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Program {
+    pub buffers: Vec<Buffer>,
+    pub steps: Vec<Step>,
+    pub arena_bytes: usize,
+}
+
+impl Program {
+    pub fn buffer(&self, id: BufferId) -> &Buffer {
+        &self.buffers[id.index()]
+    }
+
+    pub fn add_buffer(&mut self, dtype: DType, len: usize, place: Place) -> BufferId {
+        self.buffers.push(Buffer { dtype, len, place });
+        BufferId(self.buffers.len() as u32 - 1)
+    }
+
+    /// The buffers that the caller passes, in order.
+    pub fn arguments(&self) -> impl Iterator<Item = (BufferId, Role)> + '_ {
+        self.buffers.iter().zip(0..).filter_map(|(buffer, id)| match buffer.place {
+            Place::Argument(role) => Some((BufferId(id), role)),
+            _ => None,
+        })
+    }
+}
+
+impl Step {
+    /// The lists of steps nested in this one.
+    pub fn blocks(&self) -> Vec<&[Step]> {
+        match self {
+            Self::If { then: first, otherwise: second, .. }
+            | Self::While { test: first, body: second, .. } => {
+                vec![first, second]
+            }
+            Self::Repeat { body, .. } => vec![body],
+            _ => Vec::new(),
+        }
+    }
+
+    /// The views that this step reads, not counting nested steps.
+    pub fn reads(&self) -> Vec<&View> {
+        match self {
+            Self::Kernel(kernel) => kernel.reads().collect(),
+            Self::Product(Product { a, b, destination: Destination::Epilogue(kernel), .. }) => {
+                [a, b].into_iter().chain(kernel.reads()).collect()
+            }
+            Self::Product(product) => vec![&product.a, &product.b],
+            Self::ScatterAdd(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
+            Self::Check(check) => vec![&check.values],
+            Self::If { condition, .. } | Self::While { condition, .. } => vec![condition],
+            Self::Repeat { .. } => Vec::new(),
+        }
+    }
+
+    /// The views that this step writes, not counting nested steps.
+    pub fn writes(&self) -> Vec<&View> {
+        match self {
+            Self::Kernel(kernel)
+            | Self::Product(Product { destination: Destination::Epilogue(kernel), .. }) => {
+                kernel.writes().collect()
+            }
+            Self::Product(Product { destination: Destination::Store(view), .. }) => vec![view],
+            Self::ScatterAdd(scatter) => vec![&scatter.target],
+            _ => Vec::new(),
+        }
+    }
+}

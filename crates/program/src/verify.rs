@@ -1,0 +1,222 @@
+//! Proves that a program is well typed and stays inside its buffers, which back ends rely on for
+//! memory safety.
+
+use anfora_core::{DType, element_count};
+
+use crate::{
+    ARENA_ALIGNMENT, Buffer, BufferId, Cursor, Destination, Inst, Kernel, Level, Place, Product, Program,
+    Role, RunError, ScatterAdd, Step, View,
+};
+
+type Checked<T = ()> = Result<T, String>;
+
+fn require(holds: bool, complaint: &str) -> Checked {
+    if holds { Ok(()) } else { Err(complaint.into()) }
+}
+
+impl Program {
+    pub fn verify(&self) -> Result<(), RunError> {
+        let mut verifier = Verifier { program: self, cursors: Vec::new(), committed: false };
+        (self.buffers.iter().try_for_each(|buffer| verifier.placement(buffer)))
+            .and_then(|()| verifier.steps(&self.steps))
+            .map_err(RunError::Invalid)
+    }
+}
+
+struct Verifier<'p> {
+    program: &'p Program,
+    /// Those of the enclosing loops.
+    cursors: Vec<&'p Cursor>,
+    /// Whether a state buffer may have been written.
+    committed: bool,
+}
+
+impl<'p> Verifier<'p> {
+    fn placement(&self, buffer: &Buffer) -> Checked {
+        let bytes = element_count(&[buffer.len, buffer.dtype.size()]).ok_or("a buffer is too large")?;
+        match &buffer.place {
+            Place::Arena(start) => require(
+                start.is_multiple_of(ARENA_ALIGNMENT)
+                    && start.checked_add(bytes).is_some_and(|end| end <= self.program.arena_bytes),
+                "a buffer is misplaced in the arena",
+            ),
+            Place::Constant(tensor) => require(
+                (tensor.dtype(), tensor.len()) == (buffer.dtype, buffer.len),
+                "a constant has the wrong type",
+            ),
+            Place::Argument(_) | Place::Cursor => Ok(()),
+        }
+    }
+
+    fn buffer(&self, id: BufferId) -> Checked<&'p Buffer> {
+        self.program.buffers.get(id.index()).ok_or_else(|| "a buffer does not exist".into())
+    }
+
+    /// Where a buffer's memory is, looking through cursors.
+    fn home(&self, id: BufferId) -> Checked<&'p Place> {
+        match &self.buffer(id)?.place {
+            Place::Cursor => {
+                let cursor = self.cursors.iter().find(|cursor| cursor.buffer == id);
+                self.home(cursor.ok_or("a cursor is used outside its loop")?.base)
+            }
+            place => Ok(place),
+        }
+    }
+
+    fn read(&self, view: &View, extents: &[usize]) -> Checked<DType> {
+        self.home(view.buffer)?;
+        let buffer = self.buffer(view.buffer)?;
+        require(view.strides.len() == extents.len(), "a view has the wrong rank")?;
+        require(element_count(extents).is_some_and(|count| count > 0), "an extent is zero or too large")?;
+        let (mut low, mut high) = (view.offset as i128, view.offset as i128);
+        for (&extent, &stride) in extents.iter().zip(&view.strides) {
+            let reach = (extent as i128 - 1) * stride as i128;
+            *(if reach < 0 { &mut low } else { &mut high }) += reach;
+        }
+        require(low >= 0 && high < buffer.len as i128, "a view leaves its buffer")?;
+        Ok(buffer.dtype)
+    }
+
+    fn write(&mut self, view: &View, extents: &[usize]) -> Checked<DType> {
+        match self.home(view.buffer)? {
+            Place::Argument(Role::State) => self.committed = true,
+            Place::Argument(Role::Output) | Place::Arena(_) => {}
+            _ => return Err("a read-only buffer is written".into()),
+        }
+        let dtype = self.read(view, extents)?;
+        // Threads divide a write among themselves, so two points must not meet in one element.
+        let mut axes: Vec<_> = (view.strides.iter().map(|stride| stride.unsigned_abs()).zip(extents))
+            .filter(|&(_, &extent)| extent > 1)
+            .collect();
+        axes.sort_unstable();
+        let mut span = 0;
+        for (stride, extent) in axes {
+            require(stride > span, "a write overlaps itself")?;
+            span += stride * (extent - 1);
+        }
+        Ok(dtype)
+    }
+
+    fn steps(&mut self, steps: &'p [Step]) -> Checked {
+        steps
+            .iter()
+            .enumerate()
+            .try_for_each(|(at, step)| self.step(step).map_err(|why| format!("step {at}: {why}")))
+    }
+
+    fn step(&mut self, step: &'p Step) -> Checked {
+        match step {
+            Step::Kernel(kernel) => self.kernel(kernel, None),
+            Step::Product(product) => self.product(product),
+            Step::ScatterAdd(ScatterAdd { outer, count, inner, extent, target, indices, updates }) => {
+                let dtype = self.write(target, &[*outer, *extent, *inner])?;
+                require(
+                    dtype.size() >= 4 && self.read(indices, &[*count])?.is_integer(),
+                    "a scatter's types are wrong",
+                )?;
+                require(self.read(updates, &[*outer, *count, *inner])? == dtype, "a scatter's types differ")
+            }
+            Step::Check(check) => {
+                require(!self.committed, "a check follows a write to a state buffer")?;
+                require(self.read(&check.values, &[check.len])?.is_integer(), "a check needs integers")
+            }
+            Step::If { condition, .. } | Step::While { condition, .. } => {
+                require(self.read(condition, &[])? == DType::Bool, "a condition is not a bool")?;
+                step.blocks().into_iter().try_for_each(|block| self.steps(block))
+            }
+            Step::Repeat { count, cursors, body } => {
+                let outer = self.cursors.len();
+                for cursor in cursors {
+                    let window = self.buffer(cursor.buffer)?;
+                    let is_free = matches!(window.place, Place::Cursor) && self.home(cursor.buffer).is_err();
+                    let sweep =
+                        View { buffer: cursor.base, offset: cursor.start, strides: vec![cursor.advance, 1] };
+                    require(
+                        is_free && self.read(&sweep, &[*count, window.len])? == window.dtype,
+                        "a bad cursor",
+                    )?;
+                    self.cursors.push(cursor);
+                }
+                self.steps(body)?;
+                self.cursors.truncate(outer);
+                Ok(())
+            }
+        }
+    }
+
+    fn product(&mut self, Product { batch, m, n, k, a, b, destination }: &Product) -> Checked {
+        let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
+        let dtype = self.read(a, &extents(*m, *k))?;
+        require(matches!(dtype, DType::F32 | DType::F64), "a product needs f32 or f64")?;
+        require(self.read(b, &extents(*k, *n))? == dtype, "a product's types differ")?;
+        match destination {
+            Destination::Store(view) => {
+                require(self.write(view, &extents(*m, *n))? == dtype, "a product's types differ")
+            }
+            Destination::Epilogue(kernel) => {
+                let reduces = kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
+                    || kernel.outputs.iter().any(|output| output.across_rows.is_some());
+                let fits = kernel.extents == extents(*m, *n) && kernel.row_axis == batch.len() + 1;
+                require(fits && !reduces, "an epilogue does not fit its product")?;
+                self.kernel(kernel, Some(dtype))
+            }
+        }
+    }
+
+    fn kernel(&mut self, kernel: &Kernel, product: Option<DType>) -> Checked {
+        require(kernel.row_axis < kernel.extents.len(), "a kernel has no row axis")?;
+        require(
+            element_count(&kernel.extents).is_some_and(|count| count > 0),
+            "an extent is zero or too large",
+        )?;
+        for (at, inst) in kernel.body.iter().enumerate() {
+            require(inst.operands().all(|value| value.index() < at), "a value is used before it is made")?;
+            inst.view().map(|view| self.read(view, &kernel.extents)).transpose()?;
+        }
+        let dtypes = kernel.dtypes(|id| self.program.buffer(id).dtype);
+        for inst in &kernel.body {
+            let of: Vec<_> = inst.operands().map(|value| dtypes[value.index()]).collect();
+            let well_typed = match inst {
+                Inst::Const(dtype, value) => {
+                    value.cast(*dtype) == *value || value.as_f64().is_nan() && dtype.is_float()
+                }
+                Inst::Load(_) | Inst::Cast(..) => true,
+                Inst::Index { dtype, strides, .. } => {
+                    dtype.is_integer() && strides.len() == kernel.extents.len()
+                }
+                Inst::Gather { view, extent, stride, .. } => {
+                    let reach = View { strides: [&view.strides[..], &[*stride]].concat(), ..view.clone() };
+                    self.read(&reach, &[&kernel.extents[..], &[*extent]].concat())?;
+                    of[0].is_integer()
+                }
+                Inst::Product(dtype) => product == Some(*dtype),
+                Inst::Unary(function, _) => function.domain().contains(of[0]),
+                Inst::Binary(function, ..) => function.domain().contains(of[0]) && of[0] == of[1],
+                Inst::Select(..) => of[0] == DType::Bool && of[1] == of[2],
+                Inst::ReduceRow(reduction, _) => reduction.domain().contains(of[0]),
+            };
+            let computes_in_half =
+                !matches!(inst, Inst::Cast(..)) && of.iter().any(|t| t.computed_as() != *t);
+            if !well_typed || computes_in_half {
+                return Err(format!("`{inst}` is ill typed"));
+            }
+        }
+        let levels = kernel.levels();
+        for output in &kernel.outputs {
+            let dtype = *dtypes.get(output.value.index()).ok_or("an output's value does not exist")?;
+            let per_row = kernel.level_of(&output.view.strides) < Level::Element;
+            let fits_row = levels[output.value.index()] < Level::Element || kernel.row_length() == 1;
+            require(!per_row || fits_row, "a value that varies along the row is stored once per row")?;
+            require(output.across_rows.is_none() || dtype.size() >= 4, "a reduction's type is wrong")?;
+            let mut extents = kernel.extents.clone();
+            for (axis, (extent, &stride)) in extents.iter_mut().zip(&output.view.strides).enumerate() {
+                if stride == 0 && if axis < kernel.row_axis { output.across_rows.is_some() } else { per_row }
+                {
+                    *extent = 1;
+                }
+            }
+            require(self.write(&output.view, &extents)? == dtype, "an output has the wrong type")?;
+        }
+        Ok(())
+    }
+}
