@@ -1,0 +1,119 @@
+//! Scatters, checks, branches and loops.
+
+use anfora_core::DType::{self, Bool, F32, F64, I32, I64};
+use anfora_core::{Binary, Scalar, Tensor, Unary};
+use anfora_program::{
+    BufferId, Check, Cursor, Destination, Inst, Place, Product, Role, ScatterAdd, Step, View,
+};
+
+use crate::{Builder, Case, KernelBuilder};
+
+pub fn cases() -> impl Iterator<Item = Case> {
+    let sizes = [[1, 1, 1, 1], [1, 300, 130, 15], [3, 50, 1, 9], [40, 30, 33, 25], [1, 5000, 4, 30]];
+    let scatters = [F32, F64, I32, I64].into_iter().flat_map(move |dtype| {
+        sizes.into_iter().flat_map(move |size| [false, true].map(|strided| scatter(dtype, size, strided)))
+    });
+    let checks =
+        [I32, I64].into_iter().flat_map(|dtype| [check(dtype, 0, 9), check(dtype, 1, 9), check(dtype, 0, 8)]);
+    scatters.chain(checks).chain([branch(true), branch(false), count_to(0), count_to(7), recurrence()])
+}
+
+fn view(buffer: BufferId, strides: &[isize]) -> View {
+    View { buffer, offset: 0, strides: strides.to_vec() }
+}
+
+/// A kernel with one row.
+fn flat(builder: &mut Builder, length: usize, body: impl FnOnce(&KernelBuilder)) -> Step {
+    Step::Kernel(builder.kernel(&[length], 0, body))
+}
+
+fn scatter(dtype: DType, [outer, count, inner, extent]: [usize; 4], strided: bool) -> Case {
+    let mut builder = Builder::default();
+    let mut operand = |role, rows: usize| match strided {
+        true => {
+            builder.strided(role, dtype, &[outer, rows, inner], &[rows as isize, -1, (outer * rows) as isize])
+        }
+        false => builder.dense(role, dtype, &[outer, rows, inner]),
+    };
+    let (target, updates) = (operand(Role::State, extent), operand(Role::Input, count));
+    let indices = builder.dense(Role::Input, if strided { I32 } else { I64 }, &[count]);
+    let step = Step::ScatterAdd(ScatterAdd { outer, count, inner, extent, target, indices, updates });
+    let name = format!("scatter {dtype} {outer}x{count}x{inner} into {extent}, strided: {strided}");
+    builder.finish(name, count as f64 / 10.0 + 1.0, vec![step])
+}
+
+/// Checks the values 0 to 8 against `low..high`, and then updates a state buffer.
+fn check(dtype: DType, low: i64, high: i64) -> Case {
+    let mut builder = Builder::default();
+    let values: Vec<_> = (0..3000).map(|at| Scalar::Int((at / 100 + 3) % 9)).collect();
+    let values = view(builder.listed(dtype, &values), &[2]);
+    let state = builder.dense(Role::State, F32, &[40]);
+    let steps = vec![
+        Step::Check(Check { id: 4, len: 1500, values: values.clone(), allowed: -5..50 }),
+        Step::Check(Check { id: 7, len: 1500, values, allowed: low..high }),
+        flat(&mut builder, 40, |k| (k.load(&state) + 1.0).write(&state, None)),
+    ];
+    builder.finish(format!("check {dtype} in {low}..{high}"), 1.0, steps)
+}
+
+fn branch(taken: bool) -> Case {
+    let mut builder = Builder::default();
+    let condition = view(builder.listed(Bool, &[taken.into()]), &[]);
+    let table = Tensor::new(&[3], &[1.5f32, -2.0, 4.0]).expect("three elements");
+    let table = view(builder.program.add_buffer(F32, 3, Place::Constant(table)), &[1]);
+    let result = builder.dense(Role::Output, F32, &[3]);
+    let then = vec![flat(&mut builder, 3, |k| (k.load(&table) * k.floats()).write(&result, None))];
+    let otherwise = vec![flat(&mut builder, 3, |k| k.load(&table).write(&result, None))];
+    let read_back = flat(&mut builder, 3, |k| (k.load(&result) * 2.0).output());
+    builder.finish(format!("if {taken}"), 1.0, vec![Step::If { condition, then, otherwise }, read_back])
+}
+
+fn count_to(limit: i64) -> Case {
+    let mut builder = Builder::default();
+    let limit_view = view(builder.listed(I64, &[limit.into()]), &[0]);
+    let (counter, flag) = (view(builder.temporary(I64, 1), &[0]), builder.temporary(Bool, 1));
+    let state = builder.dense(Role::State, F32, &[21]);
+    let start = flat(&mut builder, 1, |k| k.constant(I64, 0).write(&counter, None));
+    let test = vec![flat(&mut builder, 1, |k| {
+        k.load(&counter).binary(Binary::Lt, k.load(&limit_view)).write(&view(flag, &[0]), None);
+    })];
+    let body = vec![
+        flat(&mut builder, 21, |k| (k.load(&state) * 0.5 + k.load(&counter).cast(F32)).write(&state, None)),
+        flat(&mut builder, 1, |k| (k.load(&counter) + 1.0).write(&counter, None)),
+    ];
+    let steps = vec![start, Step::While { test, condition: view(flag, &[]), body }];
+    builder.finish(format!("while below {limit}"), 1.0, steps)
+}
+
+/// `h[t + 1] = tanh(h[t] w + x[t])`, with `x` read backwards and a nested loop over its rows.
+fn recurrence() -> Case {
+    const ROUNDS: usize = 20;
+    const SIZE: usize = 4 * 24;
+    let mut builder = Builder::default();
+    let states = builder.dense(Role::State, F32, &[ROUNDS + 1, SIZE]).buffer;
+    let inputs = builder.dense(Role::Input, F32, &[ROUNDS, SIZE]).buffer;
+    let (b, total) = (builder.dense(Role::Frozen, F32, &[24, 24]), builder.dense(Role::State, F32, &[24]));
+    let mut cursor = |len, base, start, advance| Cursor {
+        buffer: builder.program.add_buffer(F32, len, Place::Cursor),
+        base,
+        start,
+        advance,
+    };
+    let cursors = vec![
+        cursor(SIZE, states, 0, SIZE as isize),
+        cursor(SIZE, states, SIZE, SIZE as isize),
+        cursor(SIZE, inputs, (ROUNDS - 1) * SIZE, -(SIZE as isize)),
+    ];
+    let row = cursor(24, cursors[2].buffer, 0, 24);
+    let [a, next, x] = [0, 1, 2].map(|at| view(cursors[at].buffer, &[24, 1]));
+    let destination = Destination::Epilogue(builder.kernel(&[4, 24], 1, |k| {
+        (k.push(Inst::Product(F32)) * 0.1 + k.load(&x)).unary(Unary::Tanh).write(&next, None);
+    }));
+    let add_row =
+        flat(&mut builder, 24, |k| (k.load(&total) + k.load(&view(row.buffer, &[1]))).write(&total, None));
+    let body = vec![
+        Step::Product(Product { batch: Vec::new(), m: 4, n: 24, k: 24, a, b, destination }),
+        Step::Repeat { count: 4, cursors: vec![row], body: vec![add_row] },
+    ];
+    builder.finish("recurrence", 2.0, vec![Step::Repeat { count: ROUNDS, cursors, body }])
+}

@@ -1,0 +1,125 @@
+//! Fixed cases of one matrix product each.
+
+use anfora_core::DType::{self, F32, F64};
+use anfora_core::{Binary, contiguous_strides};
+use anfora_program::{Destination, Inst, Product, Role, Step};
+
+use crate::{Builder, Case, KernelBuilder, Val, formulas};
+
+/// The strides of a batch of matrices, stored by rows or by columns.
+pub fn matrix_strides(batch: &[usize], rows: usize, columns: usize, transposed: bool) -> Vec<isize> {
+    let last = if transposed { [columns, rows] } else { [rows, columns] };
+    let mut strides = contiguous_strides(&[batch, &last].concat());
+    if transposed {
+        strides.swap(batch.len(), batch.len() + 1);
+    }
+    strides
+}
+
+/// A product to be built into a case.
+pub struct Shape {
+    pub dtype: DType,
+    pub batch: Vec<usize>,
+    pub mnk: [usize; 3],
+    /// Of `a`, `b` and the result.
+    pub strides: [Vec<isize>; 3],
+}
+
+impl Shape {
+    pub fn new(dtype: DType, batch: &[usize], mnk: [usize; 3], transposed: [bool; 3]) -> Self {
+        let [m, n, k] = mnk;
+        let sizes = [(m, k), (k, n), (m, n)];
+        let strides = [0, 1, 2].map(|at| matrix_strides(batch, sizes[at].0, sizes[at].1, transposed[at]));
+        Self { dtype, batch: batch.to_vec(), mnk, strides }
+    }
+
+    pub fn stored(&self) -> Case {
+        self.case("product", |builder, extents| {
+            Destination::Store(builder.strided(Role::State, self.dtype, extents, &self.strides[2]))
+        })
+    }
+
+    pub fn with_epilogue(&self, name: &str, epilogue: impl FnOnce(&KernelBuilder, Val)) -> Case {
+        self.case(name, |builder, extents| {
+            let body = |k: &KernelBuilder| epilogue(k, k.push(Inst::Product(self.dtype)));
+            Destination::Epilogue(builder.kernel(extents, extents.len() - 1, body))
+        })
+    }
+
+    fn case(&self, name: &str, destination: impl FnOnce(&mut Builder, &[usize]) -> Destination) -> Case {
+        let Self { dtype, batch, mnk: [m, n, k], strides } = self;
+        let extents = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
+        let mut builder = Builder::default();
+        let a = builder.strided(Role::Input, *dtype, &extents(*m, *k), &strides[0]);
+        let b = builder.strided(Role::Frozen, *dtype, &extents(*k, *n), &strides[1]);
+        let destination = destination(&mut builder, &extents(*m, *n));
+        let product = Product { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, destination };
+        let name = format!("{name} {dtype} {batch:?} {m}x{n}x{k} {strides:?}");
+        builder.finish(name, (*k as f64).sqrt(), vec![Step::Product(product)])
+    }
+}
+
+fn transposes() -> impl Iterator<Item = [bool; 3]> {
+    (0..8).map(|bits| [bits & 1 != 0, bits & 2 != 0, bits & 4 != 0])
+}
+
+/// Ragged, skinny, deep and batched products in every layout.
+pub fn shapes() -> impl Iterator<Item = Case> {
+    let ragged = (1..=35).map(|size| [size % 15 + 1, size, size % 11 + 1]);
+    let skinny = [1, 2, 8, 10].into_iter().flat_map(|few| [[70, few, 90], [few, 70, 90], [70, 90, few]]);
+    let large = [[1, 1, 5000], [3, 5, 9001], [16, 27, 3000], [50, 70, 600], [16, 600, 70], [301, 290, 17]];
+    let single = (ragged.chain(skinny).chain(large))
+        .flat_map(|mnk| transposes().map(move |transposed| Shape::new(F32, &[], mnk, transposed)));
+    let batched = transposes().flat_map(|transposed| {
+        [
+            Shape::new(F32, &[2, 5], [19, 33, 12], transposed),
+            Shape::new(F32, &[300], [2, 3, 2], transposed),
+            Shape::new(F64, &[2], [9, 21, 300], transposed),
+        ]
+    });
+    let strided = |batch: &[usize], mnk, strides: [&[isize]; 3]| Shape {
+        dtype: F32,
+        batch: batch.to_vec(),
+        mnk,
+        strides: strides.map(<[isize]>::to_vec),
+    };
+    let special = [
+        // Attention, with heads inside each position's row.
+        strided(&[2, 3], [64, 64, 32], [&[6144, 32, 96, 1], &[6144, 32, 1, 96], &[12288, 4096, 64, 1]]),
+        strided(&[2, 3], [64, 32, 64], [&[12288, 4096, 64, 1], &[6144, 32, 96, 1], &[6144, 32, 96, 1]]),
+        strided(&[4], [10, 20, 30], [&[300, 30, 1], &[0, 20, 1], &[200, 20, 1]]),
+        strided(&[], [13, 21, 17], [&[-40, 2], &[3, -60], &[2, 30]]),
+        strided(&[3], [13, 21, 17], [&[0, 0, 1], &[1, 3, 0], &[1, -3, 40]]),
+    ];
+    single.chain(batched).chain(special).map(|shape| shape.stored())
+}
+
+/// Products that feed a kernel.
+pub fn epilogues() -> impl Iterator<Item = Case> {
+    let sizes: [(&[usize], _); 7] = [
+        (&[], [1, 1, 1]),
+        (&[], [7, 19, 5]),
+        (&[], [100, 1, 40]),
+        (&[], [5, 6, 4000]),
+        (&[], [37, 50, 600]),
+        (&[], [150, 290, 20]),
+        (&[2, 3], [20, 33, 16]),
+    ];
+    sizes.into_iter().flat_map(|(batch, mnk)| {
+        transposes().take(4).flat_map(move |transposed| {
+            let shape = Shape::new(F32, batch, mnk, transposed);
+            let [m, n, _] = mnk;
+            [
+                shape.with_epilogue("bias and gelu", formulas::bias_gelu),
+                shape.with_epilogue("adamw", |k, product| formulas::adamw(k, product * 0.01)),
+                shape.with_epilogue("masked and transposed", |k, product| {
+                    let keep = k.index(DType::I64, 0, &k.per_column());
+                    let keep = keep.binary(Binary::Le, k.index(DType::I64, 0, &k.per_row()));
+                    let value = keep.select(product + k.input(F32, &k.per_row()), product.like(-1.0));
+                    value.store(&matrix_strides(batch, m, n, true));
+                }),
+                Shape::new(F64, batch, mnk, transposed).with_epilogue("bias and gelu", formulas::bias_gelu),
+            ]
+        })
+    })
+}
