@@ -1,1 +1,87 @@
 //! The NVIDIA GPU back end.
+//!
+//! A program is lowered to launches of generated kernels (`lower`, `source`) over addresses that are
+//! still symbolic (`memory`). Only `runtime` touches the GPU, and it finds NVIDIA's libraries when
+//! they are first needed, so the build needs no toolkit.
+
+mod lower;
+mod memory;
+#[allow(unsafe_code)] // Calls NVIDIA's libraries, and shares memory with the device.
+mod runtime;
+mod source;
+#[cfg(test)]
+#[allow(unsafe_code)] // Emulates the device in host memory.
+mod tests;
+
+use std::sync::Arc;
+
+use anfora_core::Tensor;
+use anfora_program::{Device, Executable, Program, RunError, Storage};
+use rustc_hash::FxHashSet;
+
+use lower::{Target, Tuning};
+use memory::Layout;
+use runtime::{Backend, Compiler, Gpu};
+
+pub use runtime::Stream;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Which of the visible GPUs to use.
+    pub ordinal: usize,
+    /// Lets `F32` products round their operands to TF32.
+    pub tf32: bool,
+    /// Where all work is queued.
+    pub stream: Stream,
+}
+
+/// One GPU, used through its primary context, which PyTorch also uses.
+pub struct Cuda(Backend<Gpu>);
+
+impl Cuda {
+    /// Fails with [`RunError::Device`] if the driver, the GPU or NVRTC is missing.
+    pub fn new(options: Options) -> Result<Self, RunError> {
+        let gpu = Gpu::open(options.ordinal, options.stream)?;
+        let target =
+            Target { shared_bytes: gpu.shared_bytes(), tf32: options.tf32, tuning: Tuning::default() };
+        Ok(Self(Backend { driver: Arc::new(gpu), target }))
+    }
+
+    /// Queues later work, of programs already loaded too, on another stream. If it differs from the
+    /// present one, this waits for that one first.
+    pub fn set_stream(&self, stream: Stream) -> Result<(), RunError> {
+        self.0.driver.set_stream(stream)
+    }
+}
+
+impl Device for Cuda {
+    fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
+        self.0.store(tensor)
+    }
+
+    fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
+        self.0.load(program)
+    }
+}
+
+/// Compiles the programs' kernels with NVRTC for a compute capability such as 90, and gives the
+/// number of distinct ones. It needs no GPU and uses no cache.
+///
+/// Fails with [`RunError::Device`] if NVRTC is missing, and with [`RunError::Invalid`] if it refuses
+/// a kernel.
+pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError> {
+    let compiler = Compiler::new(capability, None)?;
+    let target = Target { shared_bytes: 96 << 10, tf32: false, tuning: Tuning::default() };
+    let mut sources = FxHashSet::default();
+    for program in programs {
+        program.verify()?;
+        let aligned = vec![true; program.arguments().count()];
+        sources.extend(lower::lower(program, &Layout::new(program), target, &aligned, false).sources);
+    }
+    let sources: Vec<_> = sources.iter().collect();
+    // Large units save most of the compiler's start-up time.
+    runtime::in_parallel(&sources.chunks(16).collect::<Vec<_>>(), |unit| {
+        compiler.compile(&source::unit(unit))
+    })?;
+    Ok(sources.len())
+}

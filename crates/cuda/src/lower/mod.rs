@@ -1,0 +1,224 @@
+//! From a program to straight runs of launches. Nothing here needs a GPU.
+
+mod axes;
+mod kernel;
+mod order;
+mod product;
+mod tiling;
+
+use anfora_program::{Program, Role, Step, View};
+use rustc_hash::FxHashMap;
+
+use crate::memory::{Access, Address, FAULT_WORDS, Layout, Memory, Space};
+use crate::source::{self, Launch, Source, Tile};
+
+pub use order::dependencies;
+pub use product::{Gemm, WORKSPACE_BYTES};
+#[cfg(test)]
+pub use product::{Matrix, TILES};
+
+/// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
+const LONGEST_RUN: usize = 4096;
+
+/// Choices that change speed, and nothing else but rounding. The defaults were measured on an H100.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// Whether independent launches go on parallel branches of the graph.
+    pub branches: bool,
+    /// Whether a kernel is started while its dependencies finish, where the device can do that.
+    pub early_launch: bool,
+    pub products: Products,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { branches: true, early_launch: true, products: Products::Fastest }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(test), expect(dead_code, reason = "tests and benchmarks force a choice"))]
+pub enum Products {
+    Fastest,
+    /// cuBLASLt wherever it can express the strides.
+    Library,
+    Generated(Tile),
+}
+
+/// What lowering knows of the device and its options.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// The most shared memory that a block may have.
+    pub shared_bytes: usize,
+    pub tf32: bool,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// `source` is a position in [`Schedule::sources`].
+    Kernel { source: usize, blocks: usize },
+    /// Its pointers are the two operands, the result and the workspace.
+    Gemm(Gemm),
+}
+
+#[derive(Debug)]
+pub struct Operation {
+    pub work: Work,
+    pub pointers: Vec<Address>,
+    pub accesses: Vec<Access>,
+}
+
+/// What the host does.
+#[derive(Debug)]
+pub enum Control {
+    /// Launches this one of [`Schedule::runs`].
+    Run(usize),
+    If {
+        test: Test,
+        then: Vec<Control>,
+        otherwise: Vec<Control>,
+    },
+    While {
+        before: Vec<Control>,
+        test: Test,
+        body: Vec<Control>,
+    },
+}
+
+/// A run that ends by sending a condition to the host.
+#[derive(Debug)]
+pub struct Test {
+    pub run: usize,
+    pub condition: Address,
+}
+
+#[derive(Debug, Default)]
+pub struct Schedule {
+    pub sources: Vec<Source>,
+    pub runs: Vec<Vec<Operation>>,
+    pub control: Vec<Control>,
+    pub scratch_bytes: usize,
+}
+
+/// Lowers a verified program. `aligned` says of each argument whether packed accesses suit it, and
+/// `timed` adds a reading of the clock after each outermost step.
+pub fn lower(program: &Program, layout: &Layout, target: Target, aligned: &[bool], timed: bool) -> Schedule {
+    let mut lowerer = Lowerer {
+        layout,
+        target,
+        memory: Memory::new(program, layout, aligned),
+        known: FxHashMap::default(),
+        schedule: Schedule::default(),
+        pending: Vec::new(),
+    };
+    let transfer = |lowerer: &Lowerer, wanted: Role| {
+        let is_input = wanted == Role::Input;
+        let staged = program.arguments().zip(&layout.staged).filter(|((_, role), _)| *role == wanted);
+        let accesses = (staged.filter_map(|(_, staged)| staged.as_ref()))
+            .map(|staged| Access { space: Space::Own, bytes: staged.bytes.clone(), writes: is_input })
+            .chain([lowerer.fault_access(is_input)]);
+        let table = if is_input { &layout.inbound } else { &layout.outbound };
+        source::transfer(&lowerer.memory, table, accesses.collect(), !is_input)
+    };
+    let stamp = |lowerer: &mut Lowerer, number: usize| {
+        if timed {
+            lowerer.launch(source::stamp(&lowerer.memory, &lowerer.memory.stamp(number)));
+        }
+    };
+    lowerer.launch(transfer(&lowerer, Role::Input));
+    (0..2).for_each(|number| stamp(&mut lowerer, number));
+    for (at, step) in program.steps.iter().enumerate() {
+        lowerer.step(step);
+        stamp(&mut lowerer, at + 2);
+    }
+    lowerer.launch(transfer(&lowerer, Role::Output));
+    if !timed {
+        order::hoist_last(&mut lowerer.pending);
+    }
+    lowerer.flush();
+    Schedule { scratch_bytes: lowerer.memory.scratch_bytes, ..lowerer.schedule }
+}
+
+struct Lowerer<'p> {
+    layout: &'p Layout,
+    target: Target,
+    memory: Memory,
+    known: FxHashMap<Source, usize>,
+    schedule: Schedule,
+    /// The run that is being collected.
+    pending: Vec<Operation>,
+}
+
+impl Lowerer<'_> {
+    fn launch(&mut self, Launch { source, blocks, pointers, accesses }: Launch) {
+        let source = *self.known.entry(source).or_insert_with_key(|source| {
+            self.schedule.sources.push(source.clone());
+            self.schedule.sources.len() - 1
+        });
+        self.pending.push(Operation { work: Work::Kernel { source, blocks }, pointers, accesses });
+    }
+
+    fn fault_access(&self, writes: bool) -> Access {
+        self.memory.access(&self.memory.fault(), &[FAULT_WORDS], writes)
+    }
+
+    fn end_run(&mut self) -> usize {
+        self.schedule.runs.push(std::mem::take(&mut self.pending));
+        self.schedule.runs.len() - 1
+    }
+
+    fn flush(&mut self) {
+        if !self.pending.is_empty() {
+            let run = self.end_run();
+            self.schedule.control.push(Control::Run(run));
+        }
+    }
+
+    fn test(&mut self, condition: &View) -> Test {
+        let accesses = vec![self.memory.access(condition, &[], false), self.fault_access(false)];
+        self.launch(source::transfer(&self.memory, &self.layout.decision, accesses, true));
+        Test { run: self.end_run(), condition: self.memory.address(condition) }
+    }
+
+    /// Lowers nested steps, and gives their control along with what `end` makes of their last run.
+    fn block<T>(&mut self, steps: &[Step], end: impl FnOnce(&mut Self) -> T) -> (Vec<Control>, T) {
+        let outer = std::mem::take(&mut self.schedule.control);
+        steps.iter().for_each(|step| self.step(step));
+        let ending = end(self);
+        (std::mem::replace(&mut self.schedule.control, outer), ending)
+    }
+
+    fn step(&mut self, step: &Step) {
+        self.memory.release_scratch();
+        if self.pending.len() >= LONGEST_RUN {
+            self.flush();
+        }
+        match step {
+            Step::Kernel(kernel) => self.kernel(kernel.clone()),
+            Step::Product(product) => self.product(product),
+            Step::ScatterAdd(scatter) => self.launch(source::scatter_add(&self.memory, scatter)),
+            Step::Check(check) => {
+                self.launch(source::check(&self.memory, check));
+                self.memory.may_have_failed = true;
+            }
+            Step::If { condition, then, otherwise } => {
+                let test = self.test(condition);
+                let [then, otherwise] = [then, otherwise].map(|steps| self.block(steps, Self::flush).0);
+                self.schedule.control.push(Control::If { test, then, otherwise });
+            }
+            Step::While { test, condition, body } => {
+                self.flush();
+                let (before, test) = self.block(test, |lowerer| lowerer.test(condition));
+                let (body, ()) = self.block(body, Self::flush);
+                self.schedule.control.push(Control::While { before, test, body });
+            }
+            Step::Repeat { count, cursors, body } => {
+                for round in 0..*count {
+                    cursors.iter().for_each(|cursor| self.memory.move_cursor(cursor, round));
+                    body.iter().for_each(|step| self.step(step));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Which operations must wait for which, judged by the bytes that they touch.
+
+use std::collections::BTreeMap;
+
+use super::Operation;
+use crate::memory::{Access, Space};
+
+/// Who last used the bytes from one boundary up to the next.
+#[derive(Clone, Default)]
+struct Users {
+    writer: Option<usize>,
+    readers: Vec<usize>,
+}
+
+/// For each operation, the earlier ones that it must follow, without those that others imply.
+pub fn dependencies(operations: &[Operation]) -> Vec<Vec<usize>> {
+    let mut spans: BTreeMap<(Space, usize), Users> = BTreeMap::new();
+    let mut ancestors: Vec<Vec<u64>> = Vec::new();
+    let mut result = Vec::new();
+    for (at, operation) in operations.iter().enumerate() {
+        let mut direct = Vec::new();
+        for &Access { space, ref bytes, writes } in &operation.accesses {
+            let (start, end) = ((space, bytes.start), (space, bytes.end));
+            for boundary in [start, end] {
+                let users = spans.range((space, 0)..=boundary).next_back().map(|(_, users)| users.clone());
+                spans.insert(boundary, users.unwrap_or_default());
+            }
+            for (_, users) in spans.range_mut(start..end) {
+                direct.extend(users.writer);
+                if writes {
+                    direct.append(&mut users.readers);
+                    users.writer = Some(at);
+                } else {
+                    users.readers.push(at);
+                }
+            }
+        }
+        direct.sort_unstable_by(|a, b| b.cmp(a));
+        let mut implied = vec![0u64; at / 64 + 1];
+        implied[at / 64] = 1 << (at % 64);
+        direct.retain(|&earlier| {
+            let is_new = implied[earlier / 64] >> (earlier % 64) & 1 == 0;
+            if is_new {
+                implied.iter_mut().zip(&ancestors[earlier]).for_each(|(bits, more)| *bits |= more);
+            }
+            is_new
+        });
+        ancestors.push(implied);
+        result.push(direct);
+    }
+    result
+}
+
+/// Moves the last operation to just after the last one that it depends on.
+pub fn hoist_last(operations: &mut [Operation]) {
+    let Some((last, earlier)) = operations.split_last() else { return };
+    let conflict = |a: &Access, b: &Access| {
+        (a.writes || b.writes)
+            && a.space == b.space
+            && a.bytes.start < b.bytes.end
+            && b.bytes.start < a.bytes.end
+    };
+    let blocks =
+        |other: &Operation| other.accesses.iter().any(|a| last.accesses.iter().any(|b| conflict(a, b)));
+    let place = earlier.iter().rposition(blocks).map_or(0, |at| at + 1);
+    operations[place..].rotate_right(1);
+}

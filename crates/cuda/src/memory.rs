@@ -1,0 +1,214 @@
+//! Where a program's buffers lie on the device, before any address is known.
+
+use std::ops::Range;
+
+use anfora_core::{DType, contiguous_strides};
+use anfora_program::{BufferId, Cursor, Place, Program, Role, View};
+
+/// The widest access that a kernel makes, in bytes.
+pub const PACK_BYTES: usize = 16;
+const ALIGNMENT: usize = 256;
+/// Scratch memory is handed out round a ring of about this size. Steps that get different parts of
+/// it can run side by side.
+const SCRATCH_RING_BYTES: usize = 32 << 20;
+/// The fault record's words: whether a check has failed, its id, the position and the value.
+pub const FAULT_WORDS: usize = 4;
+/// The bytes of one entry of a [`Table`]: see `transfer.cuh`.
+pub const ENTRY_BYTES: usize = 32;
+
+/// One allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Space {
+    /// The arena, the constants, and the staged copies of inputs and outputs.
+    Own,
+    Scratch,
+    /// The transfer tables, in host memory that the device can reach.
+    Tables,
+    /// The frozen or state buffer that is the argument at this position.
+    Argument(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub space: Space,
+    pub offset: usize,
+}
+
+impl Address {
+    pub fn of_entry(entry: usize) -> Self {
+        Self { space: Space::Tables, offset: entry * ENTRY_BYTES }
+    }
+}
+
+/// The span of bytes within which a launch reads or writes.
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub space: Space,
+    pub bytes: Range<usize>,
+    pub writes: bool,
+}
+
+/// The entries, each a copy for one block to make, that one transfer kernel works through.
+pub type Table = Range<usize>;
+
+/// An input or output. Kernels use a copy at a fixed address, so the graph need not change.
+#[derive(Clone, Debug)]
+pub struct Staged {
+    /// In [`Space::Own`].
+    pub bytes: Range<usize>,
+    pub entries: Table,
+    pub bytes_per_entry: usize,
+}
+
+/// The part of a program's memory that does not depend on how its steps are lowered.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub own_bytes: usize,
+    /// Where each buffer starts; cursors have no place of their own.
+    pub starts: Vec<Address>,
+    /// For each argument, unless it is used where it is.
+    pub staged: Vec<Option<Staged>>,
+    /// The fault record, followed by as many zeros, which reset it.
+    pub fault: usize,
+    /// The clock readings of a profile: two before the first step, and one after each.
+    pub stamps: usize,
+    /// Each table's first entry copies the fault record. The rest copy the inputs, the outputs, and
+    /// the condition of a branch or loop.
+    pub inbound: Table,
+    pub outbound: Table,
+    pub decision: Table,
+}
+
+impl Layout {
+    pub fn new(program: &Program) -> Self {
+        let mut layout = Self::default();
+        layout.reserve(program.arena_bytes);
+        layout.fault = layout.reserve(2 * FAULT_WORDS * size_of::<i64>());
+        layout.stamps = layout.reserve((program.steps.len() + 2) * size_of::<i64>());
+        for buffer in &program.buffers {
+            let (space, offset) = match buffer.place {
+                Place::Arena(offset) => (Space::Own, offset),
+                Place::Cursor => (Space::Own, 0),
+                Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
+                Place::Argument(_) | Place::Constant(_) => (Space::Own, layout.reserve(buffer.bytes())),
+            };
+            layout.starts.push(Address { space, offset });
+            layout.staged.extend(matches!(buffer.place, Place::Argument(_)).then_some(None));
+        }
+        layout.inbound = layout.stage(program, Role::Input, 0);
+        layout.outbound = layout.stage(program, Role::Output, layout.inbound.end);
+        layout.decision = layout.outbound.end..layout.outbound.end + 2;
+        layout
+    }
+
+    /// A size that overflows saturates, and so fails to be allocated.
+    fn reserve(&mut self, bytes: usize) -> usize {
+        let start = self.own_bytes;
+        self.own_bytes = start.saturating_add(bytes).saturating_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+        start
+    }
+
+    fn stage(&mut self, program: &Program, wanted: Role, first: usize) -> Table {
+        let mut end = first + 1;
+        for ((id, role), staged) in program.arguments().zip(&mut self.staged) {
+            if role == wanted {
+                let (start, bytes) = (self.starts[id.index()].offset, program.buffer(id).bytes());
+                let bytes_per_entry = bytes.div_ceil(256).next_multiple_of(8192).max(8192);
+                let entries = end..end + bytes.div_ceil(bytes_per_entry);
+                end = entries.end;
+                *staged =
+                    Some(Staged { bytes: start..start.saturating_add(bytes), entries, bytes_per_entry });
+            }
+        }
+        first..end
+    }
+}
+
+/// The buffers at one moment of lowering: the program's, with cursors where they now stand, and the
+/// scratch buffers made so far.
+pub struct Memory {
+    buffers: Vec<(DType, Address)>,
+    fault: BufferId,
+    stamps: BufferId,
+    /// For each argument, whether it starts at a multiple of [`PACK_BYTES`].
+    aligned: Vec<bool>,
+    scratch_end: usize,
+    pub scratch_bytes: usize,
+    /// Whether a check comes earlier, so that writes to state must look at the fault record.
+    pub may_have_failed: bool,
+}
+
+impl Memory {
+    pub fn new(program: &Program, layout: &Layout, aligned: &[bool]) -> Self {
+        let dtypes = program.buffers.iter().map(|buffer| buffer.dtype);
+        let mut buffers: Vec<_> = dtypes.zip(layout.starts.iter().copied()).collect();
+        let [fault, stamps] = [layout.fault, layout.stamps].map(|offset| {
+            buffers.push((DType::I64, Address { space: Space::Own, offset }));
+            BufferId(buffers.len() as u32 - 1)
+        });
+        let aligned = aligned.to_vec();
+        Self { buffers, fault, stamps, aligned, scratch_end: 0, scratch_bytes: 0, may_have_failed: false }
+    }
+
+    pub fn dtype(&self, buffer: BufferId) -> DType {
+        self.buffers[buffer.index()].0
+    }
+
+    pub fn fault(&self) -> View {
+        View { buffer: self.fault, offset: 0, strides: vec![1] }
+    }
+
+    pub fn stamp(&self, number: usize) -> View {
+        View { buffer: self.stamps, offset: number, strides: Vec::new() }
+    }
+
+    pub fn address(&self, view: &View) -> Address {
+        let (dtype, start) = self.buffers[view.buffer.index()];
+        Address { offset: start.offset + view.offset * dtype.size(), ..start }
+    }
+
+    pub fn access(&self, view: &View, extents: &[usize], writes: bool) -> Access {
+        let (Address { space, offset }, size) = (self.address(view), self.dtype(view.buffer).size());
+        let mut bytes = offset..offset + size;
+        for (&extent, &stride) in extents.iter().zip(&view.strides) {
+            let reach = (extent - 1) * stride.unsigned_abs() * size;
+            if stride < 0 { bytes.start -= reach } else { bytes.end += reach }
+        }
+        Access { space, bytes, writes }
+    }
+
+    /// Whether one aligned access reaches `lanes` neighbours along the last axis, starting at any
+    /// multiple of `lanes`.
+    pub fn is_packed(&self, view: &View, lanes: usize) -> bool {
+        let Some((1, outer)) = view.strides.split_last() else { return false };
+        let Address { space, offset } = self.address(view);
+        lanes > 1
+            && outer.iter().all(|stride| stride.unsigned_abs().is_multiple_of(lanes))
+            && offset.is_multiple_of(PACK_BYTES.min(lanes * self.dtype(view.buffer).size()))
+            && !matches!(space, Space::Argument(position) if !self.aligned[position])
+    }
+
+    pub fn move_cursor(&mut self, cursor: &Cursor, round: usize) {
+        let offset = cursor.start.wrapping_add_signed(round as isize * cursor.advance);
+        self.buffers[cursor.buffer.index()].1 =
+            self.address(&View { buffer: cursor.base, offset, strides: Vec::new() });
+    }
+
+    /// Ends the life of every scratch buffer.
+    pub fn release_scratch(&mut self) {
+        self.buffers.truncate(self.stamps.index() + 1);
+        if self.scratch_end >= SCRATCH_RING_BYTES {
+            self.scratch_end = 0;
+        }
+    }
+
+    /// A row-major buffer that lasts until [`release_scratch`](Self::release_scratch).
+    pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
+        self.buffers.push((dtype, Address { space: Space::Scratch, offset: self.scratch_end }));
+        self.scratch_end += (shape.iter().product::<usize>() * dtype.size()).next_multiple_of(ALIGNMENT);
+        self.scratch_bytes = self.scratch_bytes.max(self.scratch_end);
+        let mut strides = contiguous_strides(shape);
+        strides.iter_mut().zip(shape).filter(|(_, extent)| **extent == 1).for_each(|(stride, _)| *stride = 0);
+        View { buffer: BufferId(self.buffers.len() as u32 - 1), offset: 0, strides }
+    }
+}

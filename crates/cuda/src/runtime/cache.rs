@@ -1,0 +1,57 @@
+//! Machine code on disk. The cache only saves time: whatever goes wrong with it is a miss.
+
+use std::env::var_os;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::Result;
+
+/// A file holds its whole key, so that two keys with one hash cannot be confused, then the value, then
+/// a checksum of both.
+pub struct Cache {
+    pub folder: Option<PathBuf>,
+}
+
+impl Cache {
+    pub fn for_user() -> Self {
+        let absolute = |name| var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let root = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+        Self { folder: root.map(|root| root.join("anfora/cuda")) }
+    }
+
+    pub fn get_or_make(&self, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let Some(folder) = &self.folder else { return make() };
+        let key = [key.as_bytes(), b"\0"].concat();
+        let path = folder.join(format!("{:016x}", hash(&key)));
+        let read = || {
+            let file = std::fs::read(&path).ok()?;
+            let (contents, checksum) = file.split_last_chunk()?;
+            contents
+                .strip_prefix(&key[..])
+                .filter(|_| hash(contents).to_le_bytes() == *checksum)
+                .map(Vec::from)
+        };
+        if let Some(value) = read() {
+            return Ok(value);
+        }
+        let value = make()?;
+        let write = || -> std::io::Result<()> {
+            std::fs::create_dir_all(folder)?;
+            let (mut file, contents) =
+                (tempfile::NamedTempFile::new_in(folder)?, [&key[..], &value].concat());
+            file.write_all(&contents)?;
+            file.write_all(&hash(&contents).to_le_bytes())?;
+            file.persist(&path)?;
+            Ok(())
+        };
+        write().ok();
+        Ok(value)
+    }
+}
+
+fn hash(bytes: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    bytes.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,218 @@
+//! A loaded program: its memory, and the graphs that replay it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anfora_program::{Argument, Arguments, Executable, Place, Program, Role, RunError};
+
+use super::staging::Staging;
+use super::{Allocation, Driver, Node, Residence, Result};
+use crate::lower::{self, Control, Schedule, Target, Test};
+use crate::memory::{Address, FAULT_WORDS, Layout, PACK_BYTES, Space};
+
+pub struct Loaded<D: Driver> {
+    plain: Variant<D>,
+    /// Made by the first profile.
+    timed: Option<Variant<D>>,
+    context: Context<D>,
+}
+
+/// What the plain and the timed variant share.
+struct Context<D: Driver> {
+    driver: Arc<D>,
+    target: Target,
+    program: Program,
+    layout: Layout,
+    /// Each argument's position among the buffers, and its role.
+    parameters: Vec<(usize, Role)>,
+    /// The address of each frozen or state argument in the present run, and zero for the others.
+    addresses: Vec<u64>,
+    own: Allocation<D>,
+    staging: Staging<D>,
+}
+
+/// One lowering of the program.
+struct Variant<D: Driver> {
+    schedule: Schedule,
+    timed: bool,
+    /// The arguments that the kernels take to be aligned for packed access.
+    aligned: Vec<bool>,
+    /// One for each run of the schedule, recorded for `addresses`; empty until first needed.
+    graphs: Vec<D::Graph>,
+    addresses: Vec<u64>,
+    functions: Vec<D::Function>,
+    scratch: Allocation<D>,
+}
+
+impl<D: Driver> Loaded<D> {
+    pub fn new(driver: &Arc<D>, target: Target, program: Program) -> Result<Self> {
+        program.verify()?;
+        let layout = Layout::new(&program);
+        let own = Allocation::new(driver, layout.own_bytes, Residence::Device)?;
+        let constants =
+            program.buffers.iter().zip(&layout.starts).filter_map(|(buffer, start)| match &buffer.place {
+                Place::Constant(tensor) => Some((start.offset, tensor.bytes())),
+                _ => None,
+            });
+        let no_fault = [0; 2 * FAULT_WORDS * size_of::<i64>()];
+        for (offset, bytes) in constants.chain([(layout.fault, &no_fault[..])]) {
+            // SAFETY: the layout has room for these bytes at this offset.
+            unsafe { driver.copy(own.address + offset as u64, bytes.as_ptr() as u64, bytes.len())? };
+        }
+        let staging = Staging::new(driver, &layout, own.address)?;
+        let parameters: Vec<_> = program.arguments().map(|(id, role)| (id.index(), role)).collect();
+        let addresses = vec![0; parameters.len()];
+        let context =
+            Context { driver: driver.clone(), target, program, layout, parameters, addresses, own, staging };
+        Ok(Self { plain: Variant::new(&context, false)?, timed: None, context })
+    }
+}
+
+impl<D: Driver> Executable for Loaded<D> {
+    fn run(&mut self, arguments: Arguments<'_, '_>) -> Result {
+        self.context.bind(arguments)?;
+        self.plain.run(&mut self.context)
+    }
+
+    fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>> {
+        let context = &mut self.context;
+        context.bind(arguments)?;
+        let timed = match &mut self.timed {
+            Some(timed) => timed,
+            none => none.insert(Variant::new(context, true)?),
+        };
+        timed.run(context)?;
+        let mut stamps = vec![0u64; context.program.steps.len() + 2];
+        let from = context.own.address + context.layout.stamps as u64;
+        // SAFETY: the layout has room for this many stamps.
+        unsafe { context.driver.copy(stamps.as_mut_ptr() as u64, from, size_of_val(&stamps[..]))? };
+        // Nothing lies between the first two readings, so they give the cost of a reading.
+        let overhead = stamps[1].saturating_sub(stamps[0]);
+        Ok(stamps[1..]
+            .windows(2)
+            .map(|pair| Duration::from_nanos(pair[1].saturating_sub(pair[0] + overhead)))
+            .collect())
+    }
+}
+
+impl<D: Driver> Context<D> {
+    /// Checks the arguments and takes note of them. The caller must keep them borrowed while it runs.
+    fn bind(&mut self, arguments: Arguments<'_, '_>) -> Result {
+        let miscount = || RunError::Invalid(format!("the program takes {} arguments", self.parameters.len()));
+        for (position, &(buffer, role)) in self.parameters.iter().enumerate() {
+            let argument = arguments.next().ok_or_else(miscount)?;
+            argument.check(&self.program.buffers[buffer], role)?;
+            match (&self.layout.staged[position], argument) {
+                (Some(staged), argument) => self.staging.bind(position, staged, role, argument)?,
+                (None, Argument::Device(slice)) => self.addresses[position] = slice.address(),
+                (None, _) => {
+                    let complaint =
+                        format!("argument {position}, a {role:?} buffer, is not in the GPU's memory");
+                    return Err(RunError::Invalid(complaint));
+                }
+            }
+        }
+        if arguments.next().is_some() { Err(miscount()) } else { Ok(()) }
+    }
+
+    fn alignments(&self) -> impl Iterator<Item = bool> {
+        self.addresses.iter().map(|address| address.is_multiple_of(PACK_BYTES as u64))
+    }
+}
+
+impl<D: Driver> Variant<D> {
+    fn new(context: &Context<D>, timed: bool) -> Result<Self> {
+        let Context { driver, program, layout, target, .. } = context;
+        let aligned: Vec<_> = context.alignments().collect();
+        let schedule = lower::lower(program, layout, *target, &aligned, timed);
+        let functions = driver.compile(&schedule.sources)?;
+        let scratch = Allocation::new(driver, schedule.scratch_bytes, Residence::Device)?;
+        Ok(Self { schedule, timed, aligned, graphs: Vec::new(), addresses: Vec::new(), functions, scratch })
+    }
+
+    fn resolve(&self, context: &Context<D>, Address { space, offset }: Address) -> u64 {
+        let start = match space {
+            Space::Own => context.own.address,
+            Space::Scratch => self.scratch.address,
+            Space::Tables => context.staging.tables(),
+            Space::Argument(position) => context.addresses[position],
+        };
+        start + offset as u64
+    }
+
+    fn record(&mut self, context: &Context<D>) -> Result {
+        if context.alignments().zip(&self.aligned).any(|(is, &was)| was && !is) {
+            *self = Self::new(context, self.timed)?;
+        }
+        let tuning = context.target.tuning;
+        let graphs = self.schedule.runs.iter().map(|run| {
+            let dependencies = if tuning.branches && !self.timed {
+                lower::dependencies(run)
+            } else {
+                (0..run.len()).map(|at| Vec::from_iter(at.checked_sub(1))).collect()
+            };
+            let nodes = run.iter().zip(dependencies).map(|(operation, after)| {
+                let pointers =
+                    operation.pointers.iter().map(|&address| self.resolve(context, address)).collect();
+                Node { work: operation.work, pointers, after }
+            });
+            context.driver.record(
+                &nodes.collect::<Vec<_>>(),
+                &self.functions,
+                tuning.early_launch && !self.timed,
+            )
+        });
+        self.graphs = graphs.collect::<Result<_>>()?;
+        self.addresses.clone_from(&context.addresses);
+        Ok(())
+    }
+
+    fn run(&mut self, context: &mut Context<D>) -> Result {
+        if self.graphs.is_empty() || self.addresses != context.addresses {
+            self.record(context)?;
+        }
+        context.staging.expect(&context.layout.outbound);
+        let outcome = self.follow(&self.schedule.control, context);
+        let outcome = outcome.and_then(|()| context.staging.receive(&context.layout.outbound));
+        if outcome.is_err() || !context.driver.may_overlap() {
+            context.driver.finish()?;
+        }
+        // SAFETY: the arguments that `bind` took are still borrowed, and the outputs have arrived.
+        outcome.map(|()| unsafe { context.staging.deliver(&context.layout) })
+    }
+
+    fn follow(&self, control: &[Control], context: &mut Context<D>) -> Result {
+        for item in control {
+            match item {
+                Control::Run(run) => self.launch(*run, context)?,
+                Control::If { test, then, otherwise } => {
+                    let holds = self.decide(test, context)?;
+                    self.follow(if holds { then } else { otherwise }, context)?;
+                }
+                Control::While { before, test, body } => loop {
+                    self.follow(before, context)?;
+                    if !self.decide(test, context)? {
+                        break;
+                    }
+                    self.follow(body, context)?;
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn launch(&self, run: usize, context: &Context<D>) -> Result {
+        // SAFETY: the verified program stays inside its buffers. Those that we own wait for the queue
+        // before they are freed; `run` waits for it on behalf of the others, unless the stream's
+        // owner has promised to.
+        unsafe { context.driver.launch(&self.graphs[run]) }
+    }
+
+    fn decide(&self, test: &Test, context: &mut Context<D>) -> Result<bool> {
+        let condition = self.resolve(context, test.condition);
+        context.staging.ask(&context.layout.decision, condition);
+        self.launch(test.run, context)?;
+        context.staging.receive(&context.layout.decision)?;
+        Ok(context.staging.answer())
+    }
+}

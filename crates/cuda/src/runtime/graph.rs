@@ -1,0 +1,168 @@
+//! Builds CUDA graphs. Library calls can only be captured, so everything is: on a private stream,
+//! since the caller's may be the legacy one, and with each node's dependencies set by hand.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use anfora_program::RunError;
+use cudarc::driver::sys;
+
+use super::blas::Blas;
+use super::gpu::{Context, Function, check};
+use super::{Node, Result};
+use crate::lower::Work;
+
+const RECORD: &str = "record a step";
+
+pub struct Graph {
+    context: Arc<Context>,
+    executable: usize,
+}
+
+impl Graph {
+    /// The context must be current, and `blas` prepared for every product among the nodes.
+    pub fn record(
+        context: &Arc<Context>,
+        nodes: &[Node],
+        functions: &[Function],
+        blas: Option<&Blas>,
+        early_launch: bool,
+    ) -> Result<Self> {
+        let (mut stream, mut graph, mut executable) = (null_mut(), null_mut(), null_mut());
+        // SAFETY: the stream and the graph are destroyed after their last use. Work that is captured
+        // does not run, so no pointer of a node is followed here.
+        unsafe {
+            check(
+                sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32),
+                RECORD,
+            )?;
+            let begun = sys::cuStreamBeginCapture_v2(
+                stream,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            );
+            let outcome = check(begun, RECORD).and_then(|()| {
+                let captured = capture(stream, nodes, functions, blas, early_launch);
+                captured.and(check(sys::cuStreamEndCapture(stream, &mut graph), RECORD))?;
+                check(sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0), RECORD)
+            });
+            if !graph.is_null() {
+                sys::cuGraphDestroy(graph);
+            }
+            sys::cuStreamDestroy_v2(stream);
+            outcome.map(|()| Self { context: context.clone(), executable: executable as usize })
+        }
+    }
+
+    pub fn raw(&self) -> sys::CUgraphExec {
+        self.executable as sys::CUgraphExec
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        // SAFETY: this is its only owner, and the driver lets a launch in flight finish first.
+        unsafe { sys::cuGraphExecDestroy(self.raw()) };
+    }
+}
+
+/// # Safety
+/// The stream must be capturing.
+unsafe fn capture(
+    stream: sys::CUstream,
+    nodes: &[Node],
+    functions: &[Function],
+    blas: Option<&Blas>,
+    early_launch: bool,
+) -> Result {
+    let set = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
+    let follow = |mut earlier: Vec<sys::CUgraphNode>| {
+        // SAFETY: the nodes belong to this capture.
+        check(
+            unsafe {
+                sys::cuStreamUpdateCaptureDependencies(stream, earlier.as_mut_ptr(), earlier.len(), set)
+            },
+            RECORD,
+        )
+    };
+    // The last graph nodes of each operation; a library call may make several.
+    let mut ends: Vec<Vec<sys::CUgraphNode>> = Vec::new();
+    let mut is_followed = vec![false; nodes.len()];
+    for node in nodes {
+        node.after.iter().for_each(|&earlier| is_followed[earlier] = true);
+        follow(node.after.iter().flat_map(|&earlier| &ends[earlier]).copied().collect())?;
+        let (mut status, mut last, mut count) =
+            (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), 0);
+        // SAFETY: the caller's promise. The driver's list of nodes is copied before its next call.
+        unsafe {
+            match (node.work, blas) {
+                (Work::Kernel { source, blocks }, _) => {
+                    launch(
+                        stream,
+                        &functions[source],
+                        blocks,
+                        &node.pointers,
+                        early_launch && !node.after.is_empty(),
+                    )?;
+                }
+                (Work::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,
+                (Work::Gemm(_), None) => return Err(RunError::Invalid("a product was not prepared".into())),
+            }
+            let info = sys::cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                null_mut(),
+                null_mut(),
+                &mut last,
+                &mut count,
+            );
+            check(info, RECORD)?;
+            ends.push((0..count).map(|at| *last.add(at)).collect());
+        }
+    }
+    // A capture may end only on a stream that has joined all of its branches.
+    follow(
+        ends.into_iter()
+            .zip(is_followed)
+            .filter(|(_, is_followed)| !is_followed)
+            .flat_map(|(ends, _)| ends)
+            .collect(),
+    )
+}
+
+/// # Safety
+/// The stream must be capturing, and `pointers` must be as many as the function takes.
+unsafe fn launch(
+    stream: sys::CUstream,
+    function: &Function,
+    blocks: usize,
+    pointers: &[u64],
+    early: bool,
+) -> Result {
+    let too_large =
+        |_| RunError::Device(format!("a kernel needs {blocks} blocks, which is more than CUDA allows"));
+    let mut attribute = sys::CUlaunchAttribute {
+        id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        pad: [0; 4],
+        value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+    };
+    attribute.value.programmaticStreamSerializationAllowed = 1;
+    let config = sys::CUlaunchConfig {
+        gridDimX: i32::try_from(blocks).map_err(too_large)? as u32,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: function.threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: function.shared_bytes,
+        hStream: stream,
+        attrs: &mut attribute,
+        numAttrs: early.into(),
+    };
+    let mut parameters = [pointers.as_ptr() as *mut c_void];
+    // SAFETY: the function's one parameter is the array of pointers, which the driver copies.
+    let status =
+        unsafe { sys::cuLaunchKernelEx(&config, function.handle as _, parameters.as_mut_ptr(), null_mut()) };
+    check(status, "record a kernel")
+}

@@ -1,0 +1,86 @@
+//! Compiles CUDA source to machine code.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+
+use anfora_program::RunError;
+
+use super::Result;
+use super::library::{self, functions};
+
+type Handle = *mut c_void;
+
+functions!(Nvrtc {
+    nvrtcVersion(*mut c_int, *mut c_int);
+    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
+    nvrtcGetProgramLogSize(Handle, *mut usize);
+    nvrtcGetProgramLog(Handle, *mut u8);
+    nvrtcGetCUBINSize(Handle, *mut usize);
+    nvrtcGetCUBIN(Handle, *mut u8);
+    nvrtcDestroyProgram(*mut Handle);
+});
+
+const COMPILATION_FAILED: c_int = 6;
+
+pub struct Compiler {
+    nvrtc: Nvrtc,
+    options: Vec<CString>,
+    /// Everything but the source that the machine code depends on.
+    pub identity: String,
+}
+
+impl Compiler {
+    /// `newest` is the latest major version of CUDA that the driver can run, if there is a driver.
+    pub fn new(capability: u32, newest: Option<u32>) -> Result<Self> {
+        let nvrtc = Nvrtc::load(library::open("nvrtc", "nvidia-cuda-nvrtc", newest)?)?;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it writes two integers.
+        unsafe { (nvrtc.nvrtcVersion)(&mut major, &mut minor) };
+        // `--minimal` leaves out textures and the like, which shortens every compilation.
+        let minimal = if (major, minor) >= (12, 4) { "--minimal" } else { "" };
+        let options = format!("-arch=sm_{capability} -std=c++17 --fmad=false -w {minimal}");
+        let identity = format!("NVRTC {major}.{minor} {options}");
+        Ok(Self { nvrtc, options: options.split_whitespace().flat_map(CString::new).collect(), identity })
+    }
+
+    pub fn compile(&self, source: &str) -> Result<Vec<u8>> {
+        let text = CString::new(source).map_err(|error| RunError::Invalid(error.to_string()))?;
+        let options: Vec<_> = self.options.iter().map(|option| option.as_ptr()).collect();
+        let (nvrtc, mut program) = (&self.nvrtc, null_mut());
+        // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asks for, and the
+        // program is used only between its creation and its destruction.
+        let (status, bytes) = unsafe {
+            let mut status = (nvrtc.nvrtcCreateProgram)(
+                &mut program,
+                text.as_ptr(),
+                c"anfora.cu".as_ptr(),
+                0,
+                null(),
+                null(),
+            );
+            let mut bytes = Vec::new();
+            if status == 0 {
+                status = (nvrtc.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+                let (get_size, get) = match status {
+                    0 => (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                    _ => (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
+                };
+                let mut size = 0;
+                if get_size(program, &mut size) == 0 {
+                    bytes.resize(size, 0);
+                    status = status.max(get(program, bytes.as_mut_ptr()));
+                }
+                (nvrtc.nvrtcDestroyProgram)(&mut program);
+            }
+            (status, bytes)
+        };
+        if status == 0 && !bytes.is_empty() {
+            return Ok(bytes);
+        }
+        let log = String::from_utf8_lossy(&bytes);
+        let message =
+            format!("{} failed with status {status}: {}", self.identity, log.trim_end_matches(['\0', '\n']));
+        Err(if status == COMPILATION_FAILED { RunError::Invalid(message) } else { RunError::Device(message) })
+    }
+}

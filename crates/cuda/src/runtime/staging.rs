@@ -1,0 +1,156 @@
+//! Moves inputs, outputs and verdicts between the caller and a running graph.
+//!
+//! The host writes the copies that it wants into tables in pinned memory, and a kernel at each end of
+//! the graph makes them. So a run is one launch, wherever its inputs and outputs are.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anfora_program::{Argument, Role, RunError};
+
+use super::{Allocation, Driver, Residence, Result};
+use crate::memory::{ENTRY_BYTES, FAULT_WORDS, Layout, Staged, Table};
+
+const ENTRY_WORDS: usize = ENTRY_BYTES / size_of::<u64>();
+/// The word of an entry that the device sets when it has made the copy.
+const DONE: usize = 3;
+const FAULT_BYTES: usize = FAULT_WORDS * size_of::<u64>();
+
+pub struct Staging<D: Driver> {
+    driver: Arc<D>,
+    own: u64,
+    /// The tables, then the host's copy of the fault record, then a word for a condition.
+    pinned: Allocation<D>,
+    words: usize,
+    /// For each argument, the pinned copy that it has had since it first came in host memory.
+    mirrors: Vec<Option<Allocation<D>>>,
+    /// For each argument that is an output in host memory in the present run, its address.
+    deliveries: Vec<Option<usize>>,
+}
+
+impl<D: Driver> Staging<D> {
+    pub fn new(driver: &Arc<D>, layout: &Layout, own: u64) -> Result<Self> {
+        let words = layout.decision.end * ENTRY_WORDS + FAULT_WORDS + 1;
+        let pinned = Allocation::new(driver, words * size_of::<u64>(), Residence::Pinned)?;
+        // SAFETY: the allocation is this long, and nothing else uses it yet.
+        unsafe { (pinned.address as *mut u64).write_bytes(0, words) };
+        let (mirrors, deliveries) = layout.staged.iter().map(|_| (None, None)).unzip();
+        let staging = Self { driver: driver.clone(), own, pinned, words, mirrors, deliveries };
+        let (fault, copy) = (own + layout.fault as u64, staging.fault().as_ptr() as u64);
+        staging.enter(layout.inbound.start, fault + FAULT_BYTES as u64, fault, FAULT_BYTES);
+        staging.enter(layout.outbound.start, fault, copy, FAULT_BYTES);
+        staging.enter(layout.decision.start, fault, copy, FAULT_BYTES);
+        Ok(staging)
+    }
+
+    pub fn tables(&self) -> u64 {
+        self.pinned.address
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: `new` allocated and cleared this many words, and atomics allow the device's writes.
+        unsafe { std::slice::from_raw_parts(self.pinned.address as *const AtomicU64, self.words) }
+    }
+
+    fn fault(&self) -> &[AtomicU64] {
+        &self.words()[self.words - 1 - FAULT_WORDS..][..FAULT_WORDS]
+    }
+
+    fn condition(&self) -> &AtomicU64 {
+        &self.words()[self.words - 1]
+    }
+
+    fn enter(&self, entry: usize, from: u64, to: u64, bytes: usize) {
+        for (word, value) in self.words()[entry * ENTRY_WORDS..].iter().zip([from, to, bytes as u64]) {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+
+    /// Arranges the copy of an input or output, which must have passed [`Argument::check`].
+    pub fn bind(&mut self, position: usize, staged: &Staged, role: Role, argument: Argument<'_>) -> Result {
+        let bytes = staged.bytes.len();
+        self.deliveries[position] = None;
+        let mut mirror = || -> Result<u64> {
+            Ok(match &mut self.mirrors[position] {
+                Some(mirror) => mirror.address,
+                none => none.insert(Allocation::new(&self.driver, bytes, Residence::Pinned)?).address,
+            })
+        };
+        let mut send = |input: &[u8]| {
+            // SAFETY: the mirror is as long as the input, and the last run has finished reading it.
+            mirror().inspect(|&to| unsafe { (to as *mut u8).copy_from_nonoverlapping(input.as_ptr(), bytes) })
+        };
+        let outside = match argument {
+            Argument::Device(slice) => slice.address(),
+            Argument::Write(output) if role == Role::Output => {
+                self.deliveries[position] = Some(output.as_mut_ptr() as usize);
+                mirror()?
+            }
+            Argument::Write(input) => send(input)?,
+            Argument::Read(input) => send(input)?,
+        };
+        let inside = self.own + staged.bytes.start as u64;
+        let (from, to) = if role == Role::Output { (inside, outside) } else { (outside, inside) };
+        for (entry, start) in staged.entries.clone().zip((0..).step_by(staged.bytes_per_entry)) {
+            self.enter(
+                entry,
+                from + start as u64,
+                to + start as u64,
+                staged.bytes_per_entry.min(bytes - start),
+            );
+        }
+        Ok(())
+    }
+
+    /// Readies a table for [`receive`](Self::receive).
+    pub fn expect(&self, table: &Table) {
+        table.clone().for_each(|entry| self.words()[entry * ENTRY_WORDS + DONE].store(0, Ordering::Release));
+    }
+
+    /// Readies the table of a decision, whose condition is the byte at `address`.
+    pub fn ask(&self, decision: &Table, address: u64) {
+        self.enter(decision.start + 1, address, self.condition().as_ptr() as u64, 1);
+        self.expect(decision);
+    }
+
+    pub fn answer(&self) -> bool {
+        self.condition().load(Ordering::Relaxed) != 0
+    }
+
+    /// Waits until the device has made a table's copies, and fails if a check has failed.
+    pub fn receive(&self, table: &Table) -> Result {
+        /// Asking the driver is slow, but it is the only way to learn that the device has failed.
+        const SPINS_BETWEEN_QUERIES: usize = 4096;
+        for entry in table.clone() {
+            let is_done = || self.words()[entry * ENTRY_WORDS + DONE].load(Ordering::Acquire) != 0;
+            while !(0..SPINS_BETWEEN_QUERIES).inspect(|_| std::hint::spin_loop()).any(|_| is_done()) {
+                if self.driver.is_finished()? && !is_done() {
+                    return Err(RunError::Device(
+                        "the GPU finished a step without sending its results".into(),
+                    ));
+                }
+            }
+        }
+        let [failed, id, position, value] =
+            std::array::from_fn(|at| self.fault()[at].load(Ordering::Relaxed));
+        if failed == 0 {
+            return Ok(());
+        }
+        Err(RunError::Check { id: id as usize, position: position as usize, value: value as i64 })
+    }
+
+    /// Hands over the outputs that the caller wants in host memory.
+    ///
+    /// # Safety
+    /// Every argument must have been bound for this run and must still be borrowed.
+    pub unsafe fn deliver(&self, layout: &Layout) {
+        for ((to, mirror), staged) in self.deliveries.iter().zip(&self.mirrors).zip(&layout.staged) {
+            if let (Some(to), Some(mirror), Some(staged)) = (to, mirror, staged) {
+                // SAFETY: both have the output's size, and the caller vouches for `to`.
+                unsafe {
+                    (*to as *mut u8).copy_from_nonoverlapping(mirror.address as *const u8, staged.bytes.len())
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+
+// One operand of a product: EXTENT lines (rows of `a`, columns of `b`) of K elements, of which a block
+// takes TILE and a thread OWN. A tile lies in shared memory as it does in global memory, so that it
+// can be copied asynchronously, WIDTH elements at a time.
+template <class T, i64 EXTENT, i64 K, i64 LINE_STRIDE, i64 K_STRIDE, bool ALONG_K, int WIDTH, int TILE, int OWN, int DEPTH>
+struct Operand {
+  static constexpr int PER_THREAD = OWN, TEAM = TILE / OWN;
+  static constexpr bool STRIDED = ALONG_K;  // Whether a thread's lines lie apart, or in fours.
+  static constexpr int OUTER = ALONG_K ? TILE : DEPTH, INNER = ALONG_K ? DEPTH : TILE;
+  // The padding puts neighbouring lines in different banks.
+  static constexpr int PITCH = ALONG_K ? DEPTH + 4 : TILE, SIZE = OUTER * PITCH;
+
+  template <int THREADS, class Index> INLINE void fetch(T* tile, const T* matrix, Index first_line, Index first_k) {
+    constexpr int COPIES = OUTER * INNER / WIDTH;
+    UNROLL for (int round = 0; round < COPIES; round += THREADS) {
+      const u32 at = (round + threadIdx.x) * WIDTH, outer = at / INNER, inner = at % INNER;
+      const Index line = first_line + (ALONG_K ? outer : inner), k = first_k + (ALONG_K ? inner : outer);
+      const bool inside = (EXTENT % TILE == 0 || line < (Index)EXTENT) && (K % DEPTH == 0 || k < (Index)K);
+      if (COPIES % THREADS == 0 || round + threadIdx.x < COPIES)
+        start_copy<WIDTH * sizeof(T)>(tile + outer * PITCH + inner,
+                                      matrix + (inside ? line * (Index)LINE_STRIDE + k * (Index)K_STRIDE : 0), inside);
+    }
+  }
+
+  // Which line of the tile is the i-th of a member of the team.
+  INLINE int line(int member, int i) { return ALONG_K ? member + i * TEAM : (i / 4 * TEAM + member) * 4 + i % 4; }
+
+  // Reads four elements of each of a member's lines.
+  INLINE void read(T (&to)[OWN][4], const T* tile, int member, int k) {
+    UNROLL for (int i = 0; i < OWN; i++) {
+      if constexpr (ALONG_K) {
+        load<4>(to[i], tile + line(member, i) * PITCH + k);
+      } else {
+        T across[4];
+        load<4>(across, tile + (k + i % 4) * PITCH + line(member, i / 4 * 4));
+        UNROLL for (int l = 0; l < 4; l++) to[i / 4 * 4 + l][i % 4] = across[l];
+      }
+    }
+  }
+};
+
+// Computes one tile of a product. The block's threads form SLICES teams that share out K, and each
+// leaves its sums in `shared`, as [SLICES][rows][columns + 4].
+template <class A, class B, i64 K, int DEPTH, int SLICES, int STAGES, class T, class Index>
+INLINE void multiply(T* shared, const T* a, const T* b, Index first_row, Index first_column) {
+  constexpr int TEAM = A::TEAM * B::TEAM, THREADS = TEAM * SLICES, STAGE = A::SIZE + B::SIZE;
+  constexpr int M = A::PER_THREAD, N = B::PER_THREAD, ROWS = A::TEAM * M, PITCH = B::TEAM * N + 4;
+  constexpr Index STEPS = (K + DEPTH - 1) / DEPTH;
+  const int x = threadIdx.x % B::TEAM, y = threadIdx.x % TEAM / B::TEAM, slice = threadIdx.x / TEAM;
+  T sums[M][N] = {};
+  // The first rounds only fill the pipeline.
+  _Pragma("unroll 1") for (Index step = 1 - STAGES; step < STEPS; step++) {
+    if (step >= 0) {
+      await_copy_groups<STAGES - 2>();
+      __syncthreads();
+    }
+    const Index ahead = step + STAGES - 1;
+    if (ahead < STEPS) {
+      T* const stage = shared + (u32)ahead % STAGES * STAGE;
+      A::template fetch<THREADS>(stage, a, first_row, ahead * DEPTH);
+      B::template fetch<THREADS>(stage + A::SIZE, b, first_column, ahead * DEPTH);
+    }
+    end_copy_group();
+    if (step < 0) continue;
+    const T* const stage = shared + (u32)step % STAGES * STAGE;
+    UNROLL for (int k = 0; k < DEPTH; k += 4 * SLICES) {
+      T left[M][4], right[N][4];
+      A::read(left, stage, y, k + 4 * slice);
+      B::read(right, stage + A::SIZE, x, k + 4 * slice);
+      UNROLL for (int l = 0; l < 4; l++)
+        UNROLL for (int i = 0; i < M; i++)
+          UNROLL for (int j = 0; j < N; j++) sums[i][j] = multiply_add(left[i][l], right[j][l], sums[i][j]);
+    }
+  }
+  __syncthreads();
+  T* const own = shared + slice * ROWS * PITCH;
+  UNROLL for (int i = 0; i < M; i++)
+    UNROLL for (int j = 0; j < N; j += 4) {
+      if constexpr (B::STRIDED) {
+        UNROLL for (int l = j; l < j + 4; l++) own[A::line(y, i) * PITCH + B::line(x, l)] = sums[i][l];
+      } else {
+        store<4>(own + A::line(y, i) * PITCH + B::line(x, j), sums[i] + j);
+      }
+    }
+  __syncthreads();
+}
+
+// Adds up the slices' sums for LANES neighbouring elements of the tile.
+template <int LANES, int ROWS, int COLUMNS, int SLICES, class T> INLINE void collect(T* to, const T* shared, u32 at) {
+  const T* const first = shared + at / COLUMNS * (COLUMNS + 4) + at % COLUMNS;
+  load<LANES>(to, first);
+  UNROLL for (int slice = 1; slice < SLICES; slice++) {
+    T part[LANES];
+    load<LANES>(part, first + slice * ROWS * (COLUMNS + 4));
+    UNROLL for (int l = 0; l < LANES; l++) to[l] += part[l];
+  }
+}

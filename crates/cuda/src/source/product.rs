@@ -1,0 +1,104 @@
+//! The source of a tiled matrix product with its epilogue inlined.
+
+use anfora_program::{Inst, Kernel, Product, View};
+
+use super::values::Values;
+use super::{Kind, Launch, Writer, emit, offset};
+use crate::memory::Memory;
+
+/// The share of a product that one block computes. All but `stages` are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    /// Rows and columns of the result for a block.
+    pub block: [usize; 2],
+    /// Rows and columns of the result for a thread: 4 or 8.
+    pub thread: [usize; 2],
+    /// Teams of threads that share out `k`.
+    pub slices: usize,
+    /// The length along `k` of what is fetched at once, at least `4 · slices` and at least 8.
+    pub depth: usize,
+    /// Fetches that shared memory has room for, at least 2.
+    pub stages: usize,
+}
+
+impl Tile {
+    fn threads(&self) -> usize {
+        self.block[0] / self.thread[0] * (self.block[1] / self.thread[1]) * self.slices
+    }
+
+    /// The elements of shared memory needed, with the padding that `product.cuh` adds.
+    pub fn shared_len(&self) -> usize {
+        let [rows, columns] = self.block;
+        (self.stages * (rows + columns) * (self.depth + 4)).max(self.slices * rows * (columns + 4))
+    }
+}
+
+/// Ignores the product's destination in favour of `epilogue`.
+pub fn product(memory: &Memory, product: &Product, epilogue: &Kernel, tile: Tile) -> Launch {
+    let &Product { ref batch, m, n, k, ref a, ref b, .. } = product;
+    let Tile { block: [rows, columns], slices, depth, stages, .. } = tile;
+    let (dtype, threads, rank) = (memory.dtype(a.buffer), tile.threads(), batch.len());
+    let (down, across, count) = (m.div_ceil(rows), n.div_ceil(columns), batch.iter().product::<usize>());
+    let lanes = if n.is_multiple_of(4) && rows * columns >= 4 * threads { 4 } else { 1 };
+    let chunks = (rows * columns).div_ceil(threads * lanes);
+
+    let mut writer = Writer::new(memory, (count * m * n).max(k));
+    let w = &mut writer;
+    let mut operand = |name: &str, view: &View, side: usize| {
+        let (extent, line_stride, k_stride) =
+            ([m, n][side], view.strides[rank + side], view.strides[rank + 1 - side]);
+        let along_k = line_stride != 1 || k_stride == 1 && k >= extent;
+        let (inner, inner_stride, outer_stride) =
+            if along_k { (k, k_stride, line_stride) } else { (extent, line_stride, k_stride) };
+        let strides = [&view.strides[..rank], &[outer_stride, inner_stride]].concat();
+        let widest = 16 / dtype.size();
+        let packed =
+            inner.is_multiple_of(widest) && memory.is_packed(&View { strides, ..view.clone() }, widest);
+        let (width, block, own) = (if packed { widest } else { 1 }, tile.block[side], tile.thread[side]);
+        emit!(
+            w,
+            "typedef Operand<{dtype}, {extent}, {k}, {line_stride}, {k_stride}, {along_k}, {width}, {block}, {own}, {depth}> {name};"
+        );
+        let pointer = w.pointer(view, &[&batch[..], &[[m, k], [k, n]][side]].concat(), false);
+        format!("{pointer} + {}", offset(&view.strides[..rank]))
+    };
+    let (a, b) = (operand("A", a, 0), operand("B", b, 1));
+    w.line("DYNAMIC_SHARED(shared);");
+    w.line("const Count block = blockIdx.x;");
+    emit!(w, "const Offset top = block / {across} % {down} * {rows}, left = block % {across} * {columns};");
+    w.coordinates(&format!("block / {}", down * across), &(0..rank).collect::<Vec<_>>(), batch);
+
+    // A thread's chunks lie in different rows, so the whole tile counts as one row.
+    let epilogue = &Kernel { row_axis: rank, ..epilogue.clone() };
+    let values = Values::declare(w, epilogue, lanes, chunks);
+    values.define_scalars(w, 0);
+    let sweep = |w: &mut Writer, body: &dyn Fn(&mut Writer)| {
+        emit!(w, "UNROLL for (int i = 0; i < {chunks}; i++) {{");
+        emit!(w, "const u32 at = (i * {threads} + threadIdx.x) * {lanes};");
+        emit!(w, "const Offset c{rank} = top + at / {columns}, c{} = left + at % {columns};", rank + 1);
+        emit!(w, "if (at < {} && c{rank} < {m} && c{} < {n}) {{", rows * columns, rank + 1);
+        body(w);
+        w.line("}");
+        w.line("}");
+    };
+    // Where registers allow, the epilogue's loads start before the product, which hides their latency.
+    let is_load = |at: usize| matches!(epilogue.body[at], Inst::Load(_));
+    let (early, late): (Vec<_>, Vec<_>) = values
+        .all()
+        .filter(|&value| values.varies(value))
+        .partition(|value| is_load(value.index()) && chunks * lanes <= 8);
+    sweep(w, &|w| values.compute(w, &early));
+    emit!(w, "multiply<A, B, {k}, {depth}, {slices}, {stages}>(({dtype}*)shared, {a}, {b}, top, left);");
+    sweep(w, &|w| {
+        for value in values.all().filter(|value| matches!(epilogue.body[value.index()], Inst::Product(_))) {
+            emit!(
+                w,
+                "collect<{lanes}, {rows}, {columns}, {slices}>({}, ({dtype}*)shared, at);",
+                values.lanes_of(value)
+            );
+        }
+        values.compute(w, &late);
+    });
+    sweep(w, &|w| epilogue.outputs.iter().for_each(|output| values.store_output(w, output)));
+    writer.finish(Kind::Product, count * down * across, threads, tile.shared_len() * dtype.size())
+}

@@ -1,0 +1,59 @@
+
+INLINE void add_to(i64* target, i64 value) { atomicAdd((u64*)target, (u64)value); }
+template <class T> INLINE void add_to(T* target, T value) { atomicAdd(target, value); }
+
+// The sum of `count` over the earlier threads of the block, and over all of them.
+template <int THREADS> INLINE void prefix_sum(u32 count, u32& before, u32& total) {
+  __shared__ u32 warps[THREADS / 32];
+  before = 0;
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 other = __shfl_xor_sync(~0u, count, distance);
+    before += threadIdx.x & distance ? other : 0;
+    count += other;
+  }
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = count;
+  __syncthreads();
+  total = 0;
+  UNROLL for (int warp = 0; warp < THREADS / 32; warp++) {
+    before += warp < threadIdx.x / 32 ? warps[warp] : 0;
+    total += warps[warp];
+  }
+  __syncthreads();
+}
+
+// A scatter-add divided by destination. The block owns the rows that are `owner` modulo OWNERS, in
+// WIDTH columns, and within it one thread owns each element. That thread adds in a fixed order, so
+// the sums are repeatable; its additions are atomic only so that it need not wait for them.
+template <int THREADS, int WIDTH, u32 OWNERS, i64 COUNT, class Index, class T, class RowOf>
+INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row_stride, const T* updates, Index update_stride) {
+  constexpr int TEAMS = THREADS / WIDTH, BATCH = TEAMS * 2 < 128 ? TEAMS * 4 : 128;
+  constexpr int SHARE = COUNT < 32 * THREADS ? (COUNT + THREADS - 1) / THREADS : 32;
+  __shared__ unsigned short owned[SHARE * THREADS];
+  __shared__ Index rows[BATCH];
+  __shared__ T values[BATCH][WIDTH];
+  const u32 column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
+  for (Index window = 0; window < COUNT; window += SHARE * THREADS) {
+    u32 matches = 0, before, total;
+    UNROLL for (int i = 0; i < SHARE; i++) {
+      const Index at = window + i * THREADS + (int)threadIdx.x;
+      matches |= (u32)((u32)row_of(at < COUNT ? at : 0) % OWNERS == owner & at < COUNT) << i;
+    }
+    prefix_sum<THREADS>(__popc(matches), before, total);
+    for (; matches; matches &= matches - 1) owned[before++] = (__ffs(matches) - 1) * THREADS + threadIdx.x;
+    for (u32 first = 0; first < total; first += BATCH) {
+      const u32 size = op_min<u32>(BATCH, total - first);
+      __syncthreads();
+      UNROLL for (int round = 0; round < BATCH; round += TEAMS) {
+        const u32 entry = round + team;
+        if (entry < size && live) {
+          const Index at = window + owned[first + entry];
+          values[entry][column] = updates[at * update_stride];
+          if (column == 0) rows[entry] = row_of(at);
+        }
+      }
+      __syncthreads();
+      _Pragma("unroll 4") for (u32 entry = 0; entry < size; entry++)
+        if (live && (u32)rows[entry] / OWNERS % TEAMS == team) add_to(target + rows[entry] * row_stride, values[entry][column]);
+    }
+  }
+}

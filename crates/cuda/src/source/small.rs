@@ -1,0 +1,80 @@
+//! The source of the steps that have no body of instructions.
+
+use anfora_core::DType;
+use anfora_program::{Check, ScatterAdd, View};
+
+use super::values::literal;
+use super::{Kind, Launch, Writer, emit};
+use crate::memory::{Access, Address, FAULT_WORDS, Memory, Table};
+
+pub fn scatter_add(memory: &Memory, scatter: &ScatterAdd) -> Launch {
+    const THREADS: usize = 512;
+    /// Every owner reads all the indices, so there are only as many blocks as fill the device.
+    const BLOCKS: usize = 128;
+    let &ScatterAdd { outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
+    let columns = outer * inner;
+    let width = columns.next_power_of_two().min(16);
+    let strips = columns.div_ceil(width);
+    let owners = (BLOCKS / strips).clamp(1, extent.min(count.div_ceil(16)));
+
+    let mut w = Writer::new(memory, (columns * count).max(extent));
+    let to = w.pointer(target, &[outer, extent, inner], true);
+    let from = w.pointer(updates, &[outer, count, inner], false);
+    let rows = w.pointer(indices, &[count], false);
+    emit!(w, "const Count column = (Count)blockIdx.x / {owners} * {width} + threadIdx.x % {width};");
+    emit!(w, "const Offset outer = column / {inner}, inner = column % {inner};");
+    emit!(
+        w,
+        "const auto row_of = [=](Offset at) {{ return (Offset)clamp_index({rows}[at * {}], {extent}); }};",
+        indices.strides[0]
+    );
+    let column = |pointer: &str, View { strides, .. }: &View| {
+        format!("{pointer} + (outer * {} + inner * {}), {}", strides[0], strides[2], strides[1])
+    };
+    emit!(
+        w,
+        "scatter_add<{THREADS}, {width}, {owners}, {count}, Offset>(blockIdx.x % {owners}, column < {columns}, row_of, {}, {});",
+        column(&to, target),
+        column(&from, updates)
+    );
+    w.finish(Kind::Scatter, strips * owners, THREADS, 0)
+}
+
+/// Records the first bad element in the fault record, unless an earlier check has failed.
+pub fn check(memory: &Memory, Check { id, len, values, allowed }: &Check) -> Launch {
+    let threads = len.next_power_of_two().clamp(32, 1024);
+    let mut w = Writer::new(memory, *len);
+    let fault = w.pointer(&memory.fault(), &[FAULT_WORDS], true);
+    let (pointer, stride) = (w.pointer(values, &[*len], false), values.strides[0]);
+    let [start, end, id] = [allowed.start, allowed.end, *id as i64].map(|n| literal(DType::I64, n.into()));
+    emit!(w, "Offset first = {len};");
+    emit!(w, "_Pragma(\"unroll 8\") for (Offset at = threadIdx.x; at < {len}; at += {threads}) {{");
+    emit!(w, "const i64 value = {pointer}[at * {stride}];");
+    emit!(w, "if (value < {start} || value >= {end}) first = op_min(first, at);");
+    w.line("}");
+    emit!(w, "combine<1, {threads}, false, 1>(&first, [](Offset a, Offset b) {{ return op_min(a, b); }});");
+    emit!(w, "if (threadIdx.x == 0 && first < {len} && !{fault}[0]) {{");
+    emit!(
+        w,
+        "{fault}[0] = 1, {fault}[1] = {id}, {fault}[2] = first, {fault}[3] = {pointer}[first * {stride}];"
+    );
+    w.line("}");
+    w.finish(Kind::Check, 1, threads, threads * size_of::<i64>())
+}
+
+/// Makes the copies that the host has written into a table, which touch `accesses`.
+pub fn transfer(memory: &Memory, table: &Table, accesses: Vec<Access>, report: bool) -> Launch {
+    const THREADS: usize = 512;
+    let mut w = Writer { accesses, ..Writer::new(memory, 0) };
+    let pointer = w.parameter(DType::I64, Address::of_entry(table.start));
+    emit!(w, "transfer<{THREADS}, {report}>((u64*){pointer});");
+    w.finish(Kind::Transfer, table.len(), THREADS, 0)
+}
+
+/// Writes the device's clock, in nanoseconds.
+pub fn stamp(memory: &Memory, into: &View) -> Launch {
+    let mut w = Writer::new(memory, 0);
+    let pointer = w.pointer(into, &[], true);
+    emit!(w, "*{pointer} = nanoseconds();");
+    w.finish(Kind::Stamp, 1, 1, 0)
+}

@@ -1,0 +1,215 @@
+//! A driver that runs the generated source on the CPU, under `shim.h` and `shim.cpp`.
+
+use std::alloc::{self, Layout};
+use std::ffi::{CStr, c_char};
+use std::process::Command;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use anfora_core::{DType, Scalar};
+use anfora_program::RunError;
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
+use rustc_hash::FxHashMap;
+
+use crate::lower::{Gemm, Matrix, Target, Tuning, Work};
+use crate::runtime::{Backend, Driver, Node, Residence, Result};
+use crate::source::{self, Source};
+
+type RunGrid = unsafe extern "C" fn(usize, *const u64, usize, usize, usize) -> *const c_char;
+
+/// The scheduler's state is global, so one grid runs at a time.
+static SCHEDULER: LazyLock<Mutex<RunGrid>> = LazyLock::new(|| {
+    let library = build(include_str!("shim.cpp"), &["-O2"], RTLD_GLOBAL);
+    // SAFETY: the signature is the one in the source.
+    Mutex::new(unsafe { *library.get("run_grid").unwrap() })
+});
+static FUNCTIONS: LazyLock<Mutex<FxHashMap<Source, Function>>> = LazyLock::new(Mutex::default);
+
+/// Poison around each allocation, to catch writes that stray.
+const GUARD_BYTES: usize = 256;
+
+fn build(text: &str, flags: &[&str], visibility: i32) -> &'static Library {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, library) = (folder.path().join("unit.cpp"), folder.path().join("unit.so"));
+    std::fs::write(&source, text).unwrap();
+    let mut command = Command::new("g++");
+    command.args(["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-nodefaultlibs"]).args(flags);
+    let output = command.arg(&source).arg("-o").arg(&library).output().expect("these tests need g++");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // The C library is in the process already, but the maths library need not be.
+    // SAFETY: neither has initialisers that could do harm.
+    unsafe {
+        std::mem::forget(Library::open(Some("libm.so.6"), RTLD_NOW | RTLD_GLOBAL).unwrap());
+        Box::leak(Box::new(Library::open(Some(&library), RTLD_NOW | visibility).unwrap()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Function {
+    address: usize,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+/// Compiles, in one unit, those of the sources that no emulator has seen yet.
+pub fn compile<'s>(sources: impl IntoIterator<Item = &'s Source>) {
+    LazyLock::force(&SCHEDULER);
+    let mut fresh: Vec<&Source> = Vec::new();
+    for source in sources {
+        if !fresh.contains(&source) && !FUNCTIONS.lock().unwrap().contains_key(source) {
+            fresh.push(source);
+        }
+    }
+    if fresh.is_empty() {
+        return;
+    }
+    // A misaligned access or an overflowing offset ends the process.
+    let checks =
+        "-fsanitize=alignment,signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow";
+    let flags = [
+        checks,
+        "-fsanitize-undefined-trap-on-error",
+        "-fno-exceptions",
+        "-lgcc",
+        "-Wl,-u,__truncsfhf2,-u,__extendhfsf2",
+    ];
+    let library = build(&(include_str!("shim.h").to_owned() + &source::unit(&fresh)), &flags, RTLD_LOCAL);
+    for source @ &Source { threads, shared_bytes, .. } in fresh {
+        // SAFETY: only the address is taken.
+        let address = unsafe { library.get::<*const ()>(&source.name()) }.unwrap().into_raw() as usize;
+        FUNCTIONS.lock().unwrap().insert(source.clone(), Function { address, threads, shared_bytes });
+    }
+}
+
+#[derive(Default)]
+pub struct Emulator {
+    allocations: Mutex<FxHashMap<u64, Layout>>,
+}
+
+impl Emulator {
+    pub fn device(tuning: Tuning) -> Backend<Self> {
+        Backend { driver: Arc::default(), target: Target { shared_bytes: 227 << 10, tf32: false, tuning } }
+    }
+}
+
+pub enum Action {
+    Kernel(Function, usize),
+    Gemm(Gemm),
+}
+
+impl Driver for Emulator {
+    type Function = Function;
+    type Graph = Vec<(Action, Vec<u64>)>;
+
+    fn allocate(&self, bytes: usize, _: Residence) -> Result<u64> {
+        let layout = Layout::from_size_align(bytes.saturating_add(2 * GUARD_BYTES), GUARD_BYTES);
+        let layout = layout.ok().filter(|_| bytes < 1 << 32).ok_or(RunError::OutOfMemory { bytes })?;
+        // SAFETY: the layout is not empty, and the allocation is as long as it.
+        let address = unsafe {
+            let start = alloc::alloc(layout);
+            start.write_bytes(0xff, layout.size());
+            start.add(GUARD_BYTES) as u64
+        };
+        self.allocations.lock().unwrap().insert(address, layout);
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: u64, _: Residence) {
+        let layout = self.allocations.lock().unwrap().remove(&address).unwrap();
+        // SAFETY: undoes `allocate`.
+        unsafe {
+            let start = (address as *mut u8).sub(GUARD_BYTES);
+            let bytes = std::slice::from_raw_parts(start, layout.size());
+            let mut guards = bytes[..GUARD_BYTES].iter().chain(&bytes[bytes.len() - GUARD_BYTES..]);
+            assert!(guards.all(|&byte| byte == 0xff), "a write left its allocation");
+            alloc::dealloc(start, layout);
+        }
+    }
+
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { (to as *mut u8).copy_from(from as *const u8, bytes) };
+        Ok(())
+    }
+
+    fn compile(&self, sources: &[Source]) -> Result<Vec<Function>> {
+        compile(sources);
+        Ok(sources.iter().map(|source| FUNCTIONS.lock().unwrap()[source]).collect())
+    }
+
+    /// Always takes the last node that is ready, so that a missing dependency shows.
+    fn record(&self, nodes: &[Node], functions: &[Function], _: bool) -> Result<Self::Graph> {
+        let mut done = vec![false; nodes.len()];
+        let next = || {
+            let at = (0..nodes.len())
+                .rfind(|&at| !done[at] && nodes[at].after.iter().all(|&other| done[other]))?;
+            done[at] = true;
+            let action = match nodes[at].work {
+                Work::Kernel { source, blocks } => Action::Kernel(functions[source], blocks),
+                Work::Gemm(gemm) => Action::Gemm(gemm),
+            };
+            Some((action, nodes[at].pointers.clone()))
+        };
+        Ok(std::iter::from_fn(next).collect())
+    }
+
+    unsafe fn launch(&self, graph: &Self::Graph) -> Result {
+        let run_grid = SCHEDULER.lock().unwrap();
+        for (action, pointers) in graph {
+            // SAFETY: the caller's promise; a complaint is a static string.
+            unsafe {
+                match *action {
+                    Action::Gemm(gemm) => multiply(gemm, pointers),
+                    Action::Kernel(Function { address, threads, shared_bytes }, blocks) => {
+                        let complaint = run_grid(address, pointers.as_ptr(), blocks, threads, shared_bytes);
+                        if !complaint.is_null() {
+                            return Err(RunError::Device(CStr::from_ptr(complaint).to_string_lossy().into()));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> Result {
+        Ok(())
+    }
+
+    fn is_finished(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn may_overlap(&self) -> bool {
+        false
+    }
+}
+
+/// What cuBLASLt does with these descriptions.
+unsafe fn multiply(Gemm { dtype, batch, a, b, c, .. }: Gemm, pointers: &[u64]) {
+    let shape = |m: Matrix| if m.transposed { (m.columns, m.rows) } else { (m.rows, m.columns) };
+    let depth = shape(a).1;
+    assert_eq!((shape(a), shape(b)), ((c.rows, depth), (depth, c.columns)));
+    assert!(
+        !c.transposed
+            && matches!(dtype, DType::F32 | DType::F64)
+            && [a, b, c].iter().all(|m| m.leading >= m.rows)
+    );
+    let element = |operand: usize, item: usize, row: usize, column: usize| {
+        let matrix = [a, b, c][operand];
+        let (row, column) = if matrix.transposed { (column, row) } else { (row, column) };
+        let at = item * matrix.batch_stride + column * matrix.leading + row;
+        // SAFETY: the caller of `launch` vouches for the matrices.
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                (pointers[operand] as *mut u8).add(at * dtype.size()),
+                dtype.size(),
+            )
+        }
+    };
+    for at in 0..batch * c.rows * c.columns {
+        let (item, row, column) = (at / c.columns / c.rows, at / c.columns % c.rows, at % c.columns);
+        let get = |operand, row, column| Scalar::read(dtype, element(operand, item, row, column)).as_f64();
+        let sum = (0..depth).map(|k| get(0, row, k) * get(1, k, column)).sum();
+        Scalar::Float(sum).write(dtype, element(2, item, row, column));
+    }
+}

@@ -1,0 +1,138 @@
+//! Tests on a real GPU: `cargo test -p anfora-cuda tests::gpu -- --ignored`.
+
+use anfora_conformance::products::{self, Shape};
+use anfora_conformance::{Builder, Case};
+use anfora_core::{DType, Reduction, Scalar, Tensor};
+use anfora_program::{Device, Role, Step, Storage, View};
+
+use super::{cases, forcing, protocol};
+use crate::lower::{Products, TILES, Target, Tuning};
+use crate::runtime::{Backend, Gpu, in_parallel};
+use crate::{Cuda, Options, Stream};
+
+pub fn open(options: Options) -> Cuda {
+    Cuda::new(options).unwrap_or_else(|error| panic!("{error}"))
+}
+
+pub fn tuned(cuda: &Cuda, tuning: Tuning) -> Backend<Gpu> {
+    Backend { driver: cuda.0.driver.clone(), target: Target { tuning, ..cuda.0.target } }
+}
+
+pub fn overlapping() -> Stream {
+    // SAFETY: the tests lend only the device's own storage.
+    unsafe { Stream::default().overlapping() }
+}
+
+/// Compilation takes most of the time, so the cases run on many threads.
+fn check(device: &dyn Device, cases: impl IntoIterator<Item = Case>) {
+    let results = in_parallel(&Vec::from_iter(cases), |case| Ok(case.check(device))).unwrap();
+    let failures: Vec<_> = results.iter().filter_map(|result| result.clone().err()).collect();
+    assert!(
+        failures.is_empty(),
+        "{} of {} cases failed:\n{}",
+        failures.len(),
+        results.len(),
+        failures.join("\n")
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn conformance() {
+    check(&open(Options::default()), anfora_conformance::cases());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kernels_and_steps() {
+    let steps = [cases::training_step(64, &[784, 512, 256, 10]), cases::training_step(96, &[64; 20])];
+    let cases = cases::kernels().into_iter().chain(steps).chain([cases::writes_after_a_failed_check()]);
+    check(&open(Options::default()), cases);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn products_every_way() {
+    let cuda = open(Options::default());
+    for tile in TILES {
+        check(&tuned(&cuda, forcing(Products::Generated(tile))), cases::products());
+    }
+    let steps = [cases::writes_after_a_failed_check(), cases::training_step(96, &[64; 20])];
+    let cases =
+        products::shapes().chain(products::epilogues().step_by(5)).chain(cases::products()).chain(steps);
+    check(&tuned(&cuda, forcing(Products::Library)), cases);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn arguments() {
+    for stream in [Stream::default(), overlapping()] {
+        let cuda = open(Options { stream, ..Options::default() });
+        protocol::check(&cuda);
+        protocol::check(&tuned(&cuda, forcing(Products::Library)));
+    }
+}
+
+/// A race between branches, or between a run and the next, would change some bit sooner or later.
+#[test]
+#[ignore = "needs a GPU"]
+fn branches_and_overlap_keep_the_bits_of_a_serial_run() {
+    let case = cases::training_step(256, &[300, 512, 128, 512, 128, 512, 128, 10]);
+    let train = |stream, tuning| {
+        let device = tuned(&open(Options { stream, ..Options::default() }), tuning);
+        let mut executable = device.load(case.program.clone()).unwrap();
+        let mut held = hold(&device, &case);
+        let mut results = Vec::new();
+        for _ in 0..300 {
+            executable.run(&mut held.iter_mut().map(|(storage, role)| storage.argument(*role))).unwrap();
+            results.push(held[1].0.to_tensor().unwrap());
+        }
+        results.extend(held.iter().map(|(storage, _)| storage.to_tensor().unwrap()));
+        results
+    };
+    for products in [Products::Fastest, Products::Library] {
+        let serial = train(Stream::default(), Tuning { branches: false, early_launch: false, products });
+        assert!(serial[299].get(0).as_f64() < serial[0].get(0).as_f64());
+        assert!(serial == train(overlapping(), forcing(products)));
+    }
+}
+
+/// Inputs and outputs in host memory, and the rest on the device.
+pub fn hold(device: &dyn Device, case: &Case) -> Vec<(Box<dyn Storage>, Role)> {
+    let arguments = case.program.arguments().zip(case.arguments.iter().cloned());
+    let place = |role, tensor: Tensor| match role {
+        Role::Input | Role::Output => Box::new(tensor),
+        Role::Frozen | Role::State => device.store(tensor).unwrap(),
+    };
+    arguments.map(|((_, role), tensor)| (place(role, tensor), role)).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn tf32_is_used_only_when_asked_for() {
+    let case = Shape::new(DType::F32, &[], [256; 3], [false; 3]).stored();
+    let device = |tf32| tuned(&open(Options { tf32, ..Options::default() }), forcing(Products::Library));
+    case.check(&device(false)).unwrap();
+    assert!(case.check(&device(true)).is_err());
+    // TF32 keeps 13 bits fewer.
+    Case { scale: case.scale * 512.0, ..case }.check(&device(true)).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU with 5 GB"]
+fn offsets_beyond_32_bits() {
+    const EXTENTS: [usize; 2] = [4100, 1 << 20];
+    let mut b = Builder::default();
+    let flags =
+        View { buffer: b.temporary(DType::Bool, EXTENTS[0] << 20), offset: 0, strides: vec![1 << 20, 1] };
+    let total = View { strides: vec![0, 0], ..b.dense(Role::Output, DType::I64, &[1]) };
+    let fill = b.kernel(&EXTENTS, 1, |k| {
+        let index = k.index(DType::I64, 0, &k.per_point());
+        index.like(1i64 << 32).binary(anfora_core::Binary::Le, index).write(&flags, None);
+    });
+    let count = b.kernel(&EXTENTS, 1, |k| {
+        k.load(&flags).cast(DType::I64).reduce(Reduction::Sum).write(&total, Some(Reduction::Sum));
+    });
+    let case = b.finish("wide", 0.0, vec![Step::Kernel(fill), Step::Kernel(count)]);
+    assert_eq!(case.run(&open(Options::default())).unwrap().arguments[0].get(0), Scalar::Int(4 << 20));
+}

@@ -1,0 +1,142 @@
+//! Tests that need no GPU. Those that need one are in `gpu`, and are ignored unless asked for.
+
+mod cases;
+mod emulator;
+mod gpu;
+mod protocol;
+mod speed;
+
+use std::io::Write;
+
+use anfora_conformance::{Case, check_cases, control, kernels};
+use anfora_program::RunError;
+
+use crate::lower::{self, Products, TILES, Tuning};
+use crate::memory::Layout;
+use crate::runtime::Cache;
+use crate::{Cuda, Options};
+use emulator::Emulator;
+
+fn schedule(case: &Case, tuning: Tuning) -> lower::Schedule {
+    let (program, target) = (&case.program, Emulator::device(tuning).target);
+    lower::lower(program, &Layout::new(program), target, &vec![true; case.arguments.len()], false)
+}
+
+fn emulate(tuning: Tuning, cases: impl IntoIterator<Item = Case>) {
+    let mut cases = cases.into_iter().peekable();
+    while cases.peek().is_some() {
+        // One compilation serves many cases.
+        let batch: Vec<_> = cases.by_ref().take(64).collect();
+        let sources: Vec<_> = batch.iter().flat_map(|case| schedule(case, tuning).sources).collect();
+        emulator::compile(&sources);
+        check_cases(&Emulator::device(tuning), batch);
+    }
+}
+
+fn forcing(products: Products) -> Tuning {
+    Tuning { products, ..Tuning::default() }
+}
+
+#[test]
+fn emulated_functions_and_casts() {
+    emulate(Tuning::default(), kernels::functions().chain(kernels::casts()));
+}
+
+#[test]
+fn emulated_sample_of_conformance() {
+    emulate(Tuning::default(), anfora_conformance::cases().step_by(19));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn emulated_conformance_in_full() {
+    emulate(Tuning::default(), anfora_conformance::cases());
+}
+
+#[test]
+fn emulated_control() {
+    let cases = control::cases().filter(|case| !case.name.starts_with("scatter"));
+    emulate(Tuning::default(), cases.chain([cases::writes_after_a_failed_check()]));
+}
+
+#[test]
+fn emulated_kernels() {
+    emulate(Tuning::default(), cases::kernels());
+}
+
+#[test]
+fn emulated_products_with_each_tile() {
+    for (at, tile) in TILES.into_iter().enumerate() {
+        emulate(forcing(Products::Generated(tile)), cases::products().into_iter().skip(at % 2).step_by(2));
+    }
+}
+
+#[test]
+fn emulated_products_by_the_library() {
+    let shapes = anfora_conformance::products::shapes().step_by(7);
+    emulate(
+        forcing(Products::Library),
+        shapes.chain(cases::products()).chain([cases::writes_after_a_failed_check()]),
+    );
+}
+
+#[test]
+fn emulated_protocol() {
+    protocol::check(&Emulator::device(Tuning::default()));
+}
+
+#[test]
+fn independent_steps_get_branches_of_their_own() {
+    let schedule = schedule(&cases::training_step(8, &[16, 4]), Tuning::default());
+    // In, check, forward, loss, out, weight gradient, bias gradient, and the two updates.
+    let expected: [&[usize]; 9] = [&[], &[0], &[0], &[2], &[3, 1], &[3], &[3], &[5, 1], &[6, 1]];
+    assert_eq!(lower::dependencies(&schedule.runs[0]), expected);
+}
+
+#[test]
+fn equal_steps_share_a_kernel() {
+    let count =
+        |layers| schedule(&cases::training_step(8, &vec![16; layers]), Tuning::default()).sources.len();
+    assert_eq!(count(4), count(9));
+}
+
+#[test]
+fn nvrtc_compiles_every_kind_of_kernel() {
+    let functions = kernels::functions().step_by(9).chain(kernels::casts().step_by(3));
+    let steps = [cases::training_step(64, &[784, 512, 10]), cases::writes_after_a_failed_check()];
+    let cases = functions.chain(cases::kernels()).chain(cases::products()).chain(steps);
+    let programs: Vec<_> = cases.map(|case| case.program).collect();
+    for capability in [80, 90] {
+        match crate::compile(&programs, capability) {
+            Err(RunError::Device(why)) if why.contains("was not found") => {
+                // Unlike `eprintln`, this is not captured.
+                return writeln!(std::io::stderr(), "skipped compiling with NVRTC, because {why}").unwrap();
+            }
+            outcome => assert!(outcome.unwrap_or_else(|error| panic!("{error}")) > programs.len()),
+        }
+    }
+}
+
+#[test]
+fn a_missing_gpu_is_an_error() {
+    let outcome = Cuda::new(Options { ordinal: usize::MAX, ..Options::default() });
+    assert!(matches!(outcome, Err(RunError::Device(why)) if why.contains("CUDA")));
+}
+
+#[test]
+fn the_cache_gives_only_what_it_was_given() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = Cache { folder: Some(folder.path().join("new")) };
+    let get = |key, fresh: u8| cache.get_or_make(key, || Ok(vec![fresh; 40])).unwrap()[0];
+    assert_eq!([get("a", 1), get("a", 2), get("b", 3)], [1, 1, 3]);
+    for file in folder.path().join("new").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let mut bytes = std::fs::read(&file).unwrap();
+        bytes[20] ^= 1;
+        std::fs::write(file, bytes).unwrap();
+    }
+    assert_eq!([get("a", 4), get("a", 5)], [4, 4]);
+
+    std::fs::write(folder.path().join("file"), "").unwrap();
+    let unwritable = Cache { folder: Some(folder.path().join("file/cache")) };
+    assert_eq!(unwritable.get_or_make("a", || Ok(vec![6])), Ok(vec![6]));
+}

@@ -1,0 +1,56 @@
+// Lets g++ compile generated CUDA source. It includes no header, which keeps each compilation short.
+
+template <int N> struct Pointers {
+  void** at;
+};
+struct Position { unsigned x; };
+extern Position threadIdx, blockIdx;
+extern char dynamic_shared[];
+void __syncthreads();
+unsigned long long exchange(unsigned long long bits, int lane_mask);
+void queue_copy(void* to, const void* from, int bytes, bool inside);
+void end_copy_group();
+void finish_copy_groups(int pending);
+unsigned long long nanoseconds();
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static
+#define DYNAMIC_SHARED(name) char* const name = dynamic_shared
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+#define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
+#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
+#define __threadfence_system()
+#define await_dependencies()
+
+#define MATH(name, ...) float name##f(__VA_ARGS__(float)) noexcept; double name(__VA_ARGS__(double)) noexcept;
+#define ONE(T) T
+#define TWO(T) T, T
+#define THREE(T) T, T, T
+extern "C" {
+MATH(fabs, ONE) MATH(floor, ONE) MATH(ceil, ONE) MATH(rint, ONE) MATH(trunc, ONE) MATH(sqrt, ONE)
+MATH(exp, ONE) MATH(expm1, ONE) MATH(log, ONE) MATH(log1p, ONE) MATH(tanh, ONE) MATH(erf, ONE)
+MATH(sin, ONE) MATH(cos, ONE) MATH(fmod, TWO) MATH(pow, TWO) MATH(atan2, TWO) MATH(fma, THREE)
+}
+
+template <class T> static T __shfl_xor_sync(unsigned, T value, int lane_mask) {
+  unsigned long long bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = exchange(bits, lane_mask);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+template <class T> static void atomicAdd(T* target, T value) { *target += value; }
+template <int BYTES> static void start_copy(void* to, const void* from, bool inside) { queue_copy(to, from, BYTES, inside); }
+template <int PENDING> static void await_copy_groups() { finish_copy_groups(PENDING); }
+
+// The prelude defines the half types later, so these convert through a type of their own.
+struct Half {
+  unsigned short bits;
+  template <class T> operator T() const { return {bits}; }
+};
+template <class T> static float widen(T x) { return __builtin_bit_cast(_Float16, x.bits); }
+static inline Half to_f16(float x) { return {__builtin_bit_cast(unsigned short, (_Float16)x)}; }
