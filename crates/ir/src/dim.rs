@@ -1,0 +1,298 @@
+//! Dimensions: integer expressions over named sizes, kept in a normal form so that equal
+//! expressions compare equal.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::{fmt, iter, ops};
+
+/// Values for symbols.
+pub type Bindings = BTreeMap<Arc<str>, Dim>;
+
+/// An integer, or a polynomial in symbols, which stand for sizes and so are never negative.
+/// Arithmetic saturates, and no tensor type accepts a saturated size.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Dim(Form);
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Form {
+    Known(i64),
+    /// Sorted, with no zero coefficient and at least one factor.
+    Sum(Arc<[Term]>),
+}
+
+/// Sorted factors and their coefficient.
+type Term = (Vec<Factor>, i64);
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Factor {
+    Symbol(Arc<str>),
+    Call(Function, Dim, Dim),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Function {
+    Div,
+    Min,
+    Max,
+    Broadcast,
+}
+
+impl Dim {
+    pub const ZERO: Self = Self(Form::Known(0));
+    pub const ONE: Self = Self(Form::Known(1));
+
+    pub fn symbol(name: impl Into<Arc<str>>) -> Self {
+        Self::factor(Factor::Symbol(name.into()))
+    }
+
+    pub fn known(&self) -> Option<i64> {
+        if let Form::Known(value) = self.0 { Some(value) } else { None }
+    }
+
+    /// The value, if it is known and not negative.
+    pub fn size(&self) -> Option<usize> {
+        self.known()?.try_into().ok()
+    }
+
+    pub fn as_symbol(&self) -> Option<&Arc<str>> {
+        let Form::Sum(terms) = &self.0 else { return None };
+        let [(factors, 1)] = &terms[..] else { return None };
+        if let [Factor::Symbol(name)] = &factors[..] { Some(name) } else { None }
+    }
+
+    /// False only if the two differ whatever the symbols are.
+    pub fn may_equal(&self, other: &Self) -> bool {
+        self == other || (self - other).known().is_none()
+    }
+
+    /// False only if `self > other` whatever the symbols are.
+    pub fn may_fit(&self, other: &Self) -> bool {
+        !(self - other - 1).is_never_negative()
+    }
+
+    pub fn is_never_negative(&self) -> bool {
+        let factor_is = |factor: &Factor| match factor {
+            Factor::Symbol(_) => true,
+            Factor::Call(Function::Max, a, b) => a.is_never_negative() || b.is_never_negative(),
+            Factor::Call(_, a, b) => a.is_never_negative() && b.is_never_negative(),
+        };
+        match &self.0 {
+            Form::Known(value) => *value >= 0,
+            Form::Sum(terms) => {
+                terms.iter().all(|(factors, scale)| *scale > 0 && factors.iter().all(factor_is))
+            }
+        }
+    }
+
+    pub fn minimum(&self, other: impl Into<Self>) -> Self {
+        Self::call(Function::Min, self.clone(), other.into())
+    }
+
+    pub fn maximum(&self, other: impl Into<Self>) -> Self {
+        Self::call(Function::Max, self.clone(), other.into())
+    }
+
+    /// The size of an axis on which the two meet: the one that is not 1.
+    pub fn broadcast(&self, other: &Self) -> Self {
+        Self::call(Function::Broadcast, self.clone(), other.clone())
+    }
+
+    pub fn substitute(&self, bindings: &Bindings) -> Self {
+        let Form::Sum(terms) = &self.0 else { return self.clone() };
+        let value = |factor: &Factor| match factor {
+            Factor::Symbol(name) => bindings.get(name).cloned().unwrap_or_else(|| Self::symbol(name.clone())),
+            Factor::Call(function, a, b) => {
+                Self::call(*function, a.substitute(bindings), b.substitute(bindings))
+            }
+        };
+        terms.iter().map(|(factors, scale)| factors.iter().map(value).product::<Self>() * *scale).sum()
+    }
+
+    fn call(function: Function, a: Self, b: Self) -> Self {
+        match function {
+            Function::Div => return a.divide(b),
+            Function::Min | Function::Max => {
+                for (small, large) in [(&a, &b), (&b, &a)] {
+                    if (large - small).is_never_negative() {
+                        return if function == Function::Min { small.clone() } else { large.clone() };
+                    }
+                }
+            }
+            Function::Broadcast => {
+                for (winner, loser) in [(&a, &b), (&b, &a)] {
+                    if *loser == 1 || winner.known().is_some_and(|size| size != 1) || winner.absorbs(loser) {
+                        return winner.clone();
+                    }
+                }
+            }
+        }
+        Self::factor(if a < b { Factor::Call(function, a, b) } else { Factor::Call(function, b, a) })
+    }
+
+    /// Whether `self` is `other`, or already a broadcast with it.
+    fn absorbs(&self, other: &Self) -> bool {
+        self == other
+            || matches!(&self.terms()[..], [(factors, 1)]
+                if matches!(&factors[..], [Factor::Call(Function::Broadcast, a, b)] if a.absorbs(other) || b.absorbs(other)))
+    }
+
+    /// Rounds down. A zero divisor gives zero.
+    fn divide(self, divisor: Self) -> Self {
+        if let (Some(a), Some(b)) = (self.known(), divisor.known()) {
+            let quotient = a.checked_div(b).unwrap_or(0);
+            return (quotient - i64::from(b != 0 && quotient * b != a && (a < 0) != (b < 0))).into();
+        }
+        let exact = |(mut factors, scale): Term| {
+            let [(removed, by)] = &divisor.terms()[..] else { return None };
+            for factor in removed {
+                factors.remove(factors.iter().position(|other| other == factor)?);
+            }
+            (scale.checked_rem(*by)? == 0).then(|| (factors, scale / by))
+        };
+        match self.terms().into_iter().map(exact).collect::<Option<Vec<_>>>() {
+            Some(terms) => Self::from_terms(terms),
+            None => Self::factor(Factor::Call(Function::Div, self, divisor)),
+        }
+    }
+
+    fn factor(factor: Factor) -> Self {
+        Self(Form::Sum([(vec![factor], 1)].into()))
+    }
+
+    fn terms(&self) -> Vec<Term> {
+        match &self.0 {
+            Form::Known(0) => Vec::new(),
+            Form::Known(value) => vec![(Vec::new(), *value)],
+            Form::Sum(terms) => terms.to_vec(),
+        }
+    }
+
+    fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
+        let mut sum = BTreeMap::<Vec<Factor>, i64>::new();
+        for (mut factors, scale) in terms {
+            factors.sort();
+            let total = sum.entry(factors).or_default();
+            *total = total.saturating_add(scale);
+        }
+        let terms: Vec<Term> = sum.into_iter().rev().filter(|(_, scale)| *scale != 0).collect();
+        match &terms[..] {
+            [] => Self::ZERO,
+            [(factors, value)] if factors.is_empty() => (*value).into(),
+            _ => Self(Form::Sum(terms.into())),
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        match (self.known(), other.known()) {
+            (Some(a), Some(b)) => a.saturating_add(b).into(),
+            _ => Self::from_terms(self.terms().into_iter().chain(other.terms())),
+        }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        self.plus(other.times((-1).into()))
+    }
+
+    fn times(self, other: Self) -> Self {
+        if let (Some(a), Some(b)) = (self.known(), other.known()) {
+            return a.saturating_mul(b).into();
+        }
+        let (left, right) = (self.terms(), other.terms());
+        Self::from_terms(
+            left.iter().flat_map(|(a, x)| {
+                right.iter().map(move |(b, y)| ([&a[..], b].concat(), x.saturating_mul(*y)))
+            }),
+        )
+    }
+}
+
+macro_rules! arithmetic {
+    ($($operator:ident $method:ident $how:ident),*) => {$(
+        impl<T: Into<Dim>> ops::$operator<T> for Dim {
+            type Output = Dim;
+            fn $method(self, other: T) -> Dim { self.$how(other.into()) }
+        }
+        impl<T: Into<Dim>> ops::$operator<T> for &Dim {
+            type Output = Dim;
+            fn $method(self, other: T) -> Dim { self.clone().$how(other.into()) }
+        }
+    )*};
+}
+arithmetic!(Add add plus, Sub sub minus, Mul mul times, Div div divide);
+
+impl<T: Into<Dim>> iter::Sum<T> for Dim {
+    fn sum<I: Iterator<Item = T>>(dims: I) -> Self {
+        dims.fold(Self::ZERO, |total, dim| total + dim)
+    }
+}
+
+impl<T: Into<Dim>> iter::Product<T> for Dim {
+    fn product<I: Iterator<Item = T>>(dims: I) -> Self {
+        dims.fold(Self::ONE, |total, dim| total * dim)
+    }
+}
+
+impl From<i64> for Dim {
+    fn from(value: i64) -> Self {
+        Self(Form::Known(value))
+    }
+}
+
+impl From<i32> for Dim {
+    fn from(value: i32) -> Self {
+        i64::from(value).into()
+    }
+}
+
+impl From<usize> for Dim {
+    fn from(value: usize) -> Self {
+        i64::try_from(value).unwrap_or(i64::MAX).into()
+    }
+}
+
+impl From<&str> for Dim {
+    fn from(name: &str) -> Self {
+        Self::symbol(name)
+    }
+}
+
+impl<T: Clone + Into<Dim>> From<&T> for Dim {
+    fn from(value: &T) -> Self {
+        value.clone().into()
+    }
+}
+
+impl PartialEq<i64> for Dim {
+    fn eq(&self, other: &i64) -> bool {
+        self.known() == Some(*other)
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let terms = match &self.0 {
+            Form::Known(value) => return write!(f, "{value}"),
+            Form::Sum(terms) => terms,
+        };
+        for (at, (factors, scale)) in terms.iter().enumerate() {
+            let sign = [["", "-"], [" + ", " - "]][usize::from(at > 0)][usize::from(*scale < 0)];
+            let number =
+                (scale.unsigned_abs() != 1 || factors.is_empty()).then(|| scale.unsigned_abs().to_string());
+            let factors = factors.iter().map(|factor| match factor {
+                Factor::Symbol(name) => crate::text::quoted(name),
+                Factor::Call(Function::Div, a, b) => format!("div({a}, {b})"),
+                Factor::Call(Function::Min, a, b) => format!("min({a}, {b})"),
+                Factor::Call(Function::Max, a, b) => format!("max({a}, {b})"),
+                Factor::Call(Function::Broadcast, a, b) => format!("broadcast({a}, {b})"),
+            });
+            write!(f, "{sign}{}", number.into_iter().chain(factors).collect::<Vec<_>>().join(" * "))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

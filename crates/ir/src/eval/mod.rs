@@ -1,0 +1,228 @@
+//! The reference evaluator: the meaning of a module at any stage, computed slowly and plainly in
+//! f64. It is the oracle for passes and kernels, and never runs a user's step.
+
+mod array;
+mod control;
+
+use std::sync::Arc;
+
+pub use array::Array;
+use rustc_hash::FxHashMap;
+
+use crate::{Bindings, Builder, Class, Error, Graph, Module, NodeData, Op, Origin, Tensor, Type, Weight};
+
+/// Calls nested deeper than this are refused, before they overflow the stack.
+const MAX_CALL_DEPTH: usize = 200;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Array(Array),
+    Tuple(Vec<Value>),
+    /// A graph, the arguments that it has so far, and the sizes in force where it was named.
+    Closure(Graph, Vec<Value>, Arc<Bindings>),
+    /// A weight, with the token that a `depend` attached to it.
+    Weight(Weight, Option<Time>),
+    State(Time),
+}
+
+/// The number of writes so far.
+type Time = usize;
+
+impl From<&Tensor> for Value {
+    fn from(tensor: &Tensor) -> Self {
+        Self::Array(tensor.into())
+    }
+}
+
+impl Value {
+    pub fn as_array(&self) -> Result<&Array, String> {
+        if let Self::Array(array) = self { Ok(array) } else { Err("expected a tensor".into()) }
+    }
+
+    /// A tuple's items, or anything else alone.
+    pub fn items(&self) -> &[Self] {
+        if let Self::Tuple(items) = self { items } else { std::slice::from_ref(self) }
+    }
+
+    /// The arrays in this value, through tuples at any depth.
+    pub fn arrays(&self) -> Vec<&Array> {
+        match self {
+            Self::Array(array) => vec![array],
+            Self::Tuple(items) => items.iter().flat_map(Self::arrays).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn ty(&self) -> Type {
+        match self {
+            Self::Array(array) => array.ty().into(),
+            Self::Tuple(items) => Type::tuple(items.iter().map(Self::ty)),
+            _ => Type::Unknown,
+        }
+    }
+
+    fn time(&self) -> Option<Time> {
+        match *self {
+            Self::State(time) | Self::Weight(_, Some(time)) => Some(time),
+            _ => None,
+        }
+    }
+}
+
+/// Runs a module, keeping its weights from one call to the next.
+pub struct Evaluator<'m> {
+    module: &'m Module,
+    /// Each weight's values, with the times from which they hold.
+    history: FxHashMap<Weight, Vec<(Time, Array)>>,
+    now: Time,
+    depth: usize,
+    /// Whether to round each result to its declared type, which matters for ties and overflow.
+    pub rounds: bool,
+}
+
+impl<'m> Evaluator<'m> {
+    /// Weights start at their initial values for seed 0.
+    pub fn new(module: &'m Module) -> Self {
+        Self { module, history: FxHashMap::default(), now: 0, depth: 0, rounds: false }
+    }
+
+    pub fn weight(&mut self, weight: Weight) -> Result<Array, String> {
+        self.load(weight, self.now)
+    }
+
+    pub fn set_weight(&mut self, weight: Weight, value: Array) {
+        self.history.insert(weight, vec![(0, value)]);
+    }
+
+    /// Calls the entry graph. A call that fails changes no weight.
+    pub fn run(&mut self, arguments: &[Value]) -> Result<Value, Error> {
+        let (entry, start) = (Value::Closure(self.module.entry, Vec::new(), Arc::default()), self.now);
+        let result = self.call(&entry, arguments, start, &Origin::default());
+        for values in self.history.values_mut() {
+            values.retain(|(time, _)| result.is_ok() || *time <= start);
+            values.drain(..values.len() - 1);
+        }
+        result
+    }
+
+    fn load(&mut self, weight: Weight, time: Time) -> Result<Array, String> {
+        if !self.history.contains_key(&weight) {
+            self.set_weight(weight, (&self.module[weight].initial_value(0)?).into());
+        }
+        let values = &self.history[&weight];
+        Ok(values.iter().rfind(|(since, _)| *since <= time).unwrap_or(&values[0]).1.clone())
+    }
+
+    fn call(
+        &mut self,
+        function: &Value,
+        arguments: &[Value],
+        entered: Time,
+        at: &Origin,
+    ) -> Result<Value, Error> {
+        let Value::Closure(graph, bound, sizes) = function else {
+            return Err(Error::new(at, "only a function can be called"));
+        };
+        if self.depth == MAX_CALL_DEPTH {
+            return Err(Error::new(at, format!("calls nest more than {MAX_CALL_DEPTH} deep")));
+        }
+        let (module, arguments) = (self.module, [bound, arguments].concat());
+        let given: Vec<_> = arguments.iter().map(Value::ty).collect();
+        let mut own = Type::unify(&module.signature(*graph).parameters, &given)
+            .map_err(|why| Error::new(at, format!("in a call of `{}`: {why}", module[*graph].name)))?;
+        sizes.iter().for_each(|(name, size)| _ = own.entry(name.clone()).or_insert_with(|| size.clone()));
+        let (sizes, body) = (Arc::new(own), module.body(*graph));
+        let mut values: FxHashMap<_, _> = module[*graph].parameters.iter().copied().zip(arguments).collect();
+        self.depth += 1;
+        let outcome = body.iter().try_for_each(|&node| {
+            if !values.contains_key(&node) {
+                let inputs = module[node].inputs.iter().map(|input| values[input].clone()).collect();
+                values.insert(node, self.node(&module[node], inputs, &sizes, entered)?);
+            }
+            Ok(())
+        });
+        self.depth -= 1;
+        outcome?;
+        body.last()
+            .and_then(|result| values.remove(result))
+            .ok_or_else(|| Error::new(at, "the function has no body"))
+    }
+
+    fn node(
+        &mut self,
+        data: &NodeData,
+        mut inputs: Vec<Value>,
+        sizes: &Arc<Bindings>,
+        entered: Time,
+    ) -> Result<Value, Error> {
+        let fail = |why: String| Error::new(&data.origin, why);
+        let mut op = data.op.clone();
+        op.substitute(sizes);
+        let time = inputs.iter().filter_map(Value::time).max().unwrap_or(self.now);
+        let takes_token = data.inputs.last().is_some_and(|&last| self.module[last].ty == Type::State);
+        if takes_token && matches!(op.class(), Class::Updates(_) | Class::Calls) {
+            inputs.pop();
+        }
+        Ok(match (&op, &inputs[..]) {
+            (Op::Function(function), _) => Value::Closure(function.graph, Vec::new(), sizes.clone()),
+            (Op::WeightRef(reference), _) => Value::Weight(reference.weight, None),
+            (Op::Tuple(_), _) => Value::Tuple(inputs),
+            (Op::Get(get), [Value::Tuple(items)]) if get.index < items.len() => items[get.index].clone(),
+            (Op::Partial(_), [Value::Closure(graph, bound, sizes), more @ ..]) => {
+                Value::Closure(*graph, [bound, more].concat(), sizes.clone())
+            }
+            (Op::State(_), _) => Value::State(entered),
+            (Op::UpdateState(_), _) => Value::State(self.now),
+            (Op::Depend(_), [Value::Weight(weight, _), _]) => Value::Weight(*weight, Some(time)),
+            (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
+            (Op::Load(_), [Value::Weight(weight, _), ..]) => {
+                Value::Array(self.load(*weight, time).map_err(fail)?)
+            }
+            (Op::Backprop(_), _) => {
+                return Err(fail("a gradient has a value only after differentiation".into()));
+            }
+            _ if op.class() == Class::Calls => self.control(&op, &inputs, time, &data.origin)?,
+            (_, [Value::Weight(..), ..]) => self.update(op, inputs, time).map_err(fail)?,
+            _ => apply(op, &inputs, self.rounds).map_err(fail)?,
+        })
+    }
+
+    fn update(&mut self, mut op: Op, mut inputs: Vec<Value>, time: Time) -> Result<Value, String> {
+        let (mut weights, mut types) = (Vec::new(), inputs.iter().map(Value::ty).collect::<Vec<_>>());
+        for (input, ty) in inputs.iter_mut().zip(&mut types) {
+            if let Value::Weight(weight, _) = *input {
+                weights.push(weight);
+                (*input, *ty) =
+                    (Value::Array(self.load(weight, time)?), Type::Weight(self.module[weight].ty.clone()));
+            }
+        }
+        let returns_all = matches!(op.type_check(&types)?, Type::Tuple(_));
+        let new = apply(op, &inputs, self.rounds)?;
+        self.now += 1;
+        for (weight, value) in weights.into_iter().zip(new.arrays()) {
+            self.history.entry(weight).or_default().push((self.now, value.clone()));
+        }
+        Ok(if returns_all { new } else { new.items()[0].clone() })
+    }
+}
+
+/// The value of a pure operator on tensors. With `rounds`, each result is rounded to its type.
+pub fn apply(mut op: Op, inputs: &[Value], rounds: bool) -> Result<Value, String> {
+    let types: Vec<_> = inputs.iter().map(Value::ty).collect();
+    let ty = op.type_check(&types).map_err(|why| format!("{}({}): {why}", op.name(), crate::list(&types)))?;
+    let arrays = inputs.iter().map(|input| input.as_array().cloned()).collect::<Result<Vec<_>, _>>()?;
+    if let Some(result) = ty.as_tensor().ok().and_then(|ty| op.reference(&arrays, ty)) {
+        let result = result?;
+        return Ok(Value::Array(if rounds {
+            Array::map(std::slice::from_ref(&result), &result.ty(), |x| x[0].cast(result.dtype))?
+        } else {
+            result
+        }));
+    }
+    let b = Builder::default();
+    b.main(&types.into_iter().map(|ty| ("", ty)).collect::<Vec<_>>(), |inputs| {
+        op.expand(&b, inputs).unwrap_or_else(|| b.fail(format!("`{}` has no value here", op.name())))
+    });
+    let expansion = b.finish().map_err(|error| error.message)?;
+    Evaluator { rounds, ..Evaluator::new(&expansion) }.run(inputs).map_err(|error| error.message)
+}

@@ -1,0 +1,122 @@
+//! Reads and writes of weights, ordered by a state token.
+//!
+//! A token stands for the writes that it depends on. A load is a snapshot of the weight after those
+//! writes, whenever it is computed. The token may also reach a load or a write through its weight,
+//! as `depend(weight, token)`.
+
+use crate::error::ensure;
+use crate::operator::operator;
+use crate::{Backward, Builder, Class, Gradients, Operator, Type, Val};
+
+operator! {
+    /// The token with which the graph was entered.
+    State = "state"("")
+}
+
+impl Operator for State {
+    fn infer(&self, _: &[Type]) -> Result<Type, String> {
+        Ok(Type::State)
+    }
+}
+
+operator!(Load = "load"("weight"));
+
+impl Operator for Load {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        match &inputs[0] {
+            Type::Weight(tensor) => Ok(tensor.clone().into()),
+            Type::Unknown => Ok(Type::Unknown),
+            _ => Err("only a weight can be loaded".into()),
+        }
+    }
+}
+
+operator! {
+    /// Overwrites a weight, and gives the value.
+    Assign = "assign"("weight, value")
+}
+
+impl Operator for Assign {
+    fn class(&self) -> Class {
+        Class::Updates(1)
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        infer_update(self, inputs, false)
+    }
+
+    fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
+        Some(b.tuple(&inputs[1..]))
+    }
+}
+
+/// The type rule of a [`Class::Updates`] operator. Given weights, it returns the first one's new
+/// value, or with `returns_all` a tuple of them all.
+pub(crate) fn infer_update(op: &dyn Operator, inputs: &[Type], returns_all: bool) -> Result<Type, String> {
+    let Class::Updates(count) = op.class() else { return Err("the operator updates nothing".into()) };
+    let weights = inputs[..count].iter().filter(|input| matches!(input, Type::Weight(_))).count();
+    ensure!(weights == 0 || weights == count, "the first {count} operands must all be weights");
+    let value = |(at, input): (usize, &Type)| match input {
+        Type::Weight(tensor) if at < count => Ok(tensor.clone().into()),
+        other => other.as_tensor().map(|_| other.clone()),
+    };
+    let values = inputs.iter().enumerate().map(value).collect::<Result<Vec<_>, _>>()?;
+    let b = Builder::default();
+    let new =
+        b.scratch(&values, |arguments| op.expand(&b, arguments)).1.map_or(Type::Unknown, |new| new.ty());
+    b.check().map_err(|error| error.message)?;
+    for (old, new) in values.iter().zip(new.items()) {
+        ensure!(old.may_equal(new), "a weight of type {old} cannot take a value of type {new}");
+    }
+    Ok(if returns_all || weights == 0 { Type::Tuple(values[..count].into()) } else { values[0].clone() })
+}
+
+operator! {
+    /// The token after `state` and after everything else listed.
+    UpdateState = "update_state"("state, effects...")
+}
+
+impl Operator for UpdateState {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        ensure!(inputs[0].may_equal(&Type::State), "the first operand must be a state token");
+        Ok(Type::State)
+    }
+}
+
+operator! {
+    /// `value`, available only after `other`, whose writes this keeps alive.
+    Depend = "depend"("value, other")
+}
+
+impl Operator for Depend {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        Ok(inputs[0].clone())
+    }
+
+    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
+        Some(vec![Some(call.dy), None])
+    }
+}
+
+impl<'g> Val<'g> {
+    /// Overwrites this weight, after the reads and writes built so far.
+    pub fn assign(self, value: impl crate::Operand<'g>) -> Self {
+        self.builder().apply(Assign {}, &[self, value.into_val(self.builder())])
+    }
+
+    pub fn depend(self, other: Self) -> Self {
+        self.builder().apply_exact(Depend {}, &[self, other])
+    }
+}

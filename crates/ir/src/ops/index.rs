@@ -1,0 +1,141 @@
+//! Operators whose positions are data.
+
+use crate::error::ensure;
+use crate::eval::Array;
+use crate::operator::{operator, tensors};
+use crate::{Axis, Backward, Binary, Builder, Dim, Gradients, Operator, TensorType, Type, Val};
+
+operator! {
+    /// Its operand, after checking that every element lies in `low..high`. If one does not, the run
+    /// fails and changes nothing. `what` names an element in the message.
+    CheckRange = "check_range"("x") { low: Dim = Dim::ZERO, high: Dim, what: String = "index".into() }
+}
+
+impl CheckRange {
+    /// The message for a bad element at a row-major position.
+    pub fn complaint(&self, shape: &[usize], position: usize, value: i64) -> String {
+        let strides = anfora_core::contiguous_strides(shape);
+        let at: Vec<_> =
+            shape.iter().zip(strides).map(|(extent, stride)| position / stride as usize % extent).collect();
+        format!("{} {value} at {at:?} is outside {} to {}", self.what, self.low, &self.high - 1)
+    }
+}
+
+impl Operator for CheckRange {
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        ensure!(inputs[0].as_tensor()?.dtype.is_integer(), "each {} must be an integer", self.what);
+        Ok(inputs[0].clone())
+    }
+
+    fn reference(&self, inputs: &[Array], _: &TensorType) -> Option<Result<Array, String>> {
+        let (x, allowed) = (&inputs[0], self.low.known()?..self.high.known()?);
+        Some(match x.elements.iter().position(|value| !allowed.contains(&value.as_i64())) {
+            Some(at) => Err(self.complaint(&x.shape, at, x.elements[at].as_i64())),
+            None => Ok(x.clone()),
+        })
+    }
+}
+
+fn gathered(x: &TensorType, indices: &TensorType, axis: Axis) -> Result<TensorType, String> {
+    ensure!(indices.dtype.is_integer(), "the indices must be integers");
+    let nothing_to_pick = x.shape[axis.index()] == 0 && indices.count().size().is_some_and(|count| count > 0);
+    ensure!(!nothing_to_pick, "axis {} is empty", axis.0);
+    Ok(x.replace_axis(axis.index(), &indices.shape))
+}
+
+/// The position that the index at `at`, a point of a gather's result, picks.
+fn picked(indices: &Array, at: &[usize], axis: usize, extent: usize) -> usize {
+    indices.at(at[axis..].iter().copied()).as_i64().clamp(0, extent as i64 - 1) as usize
+}
+
+operator! {
+    /// Replaces `axis` by the axes of `indices`. An index outside the axis, a negative one too, fails
+    /// the run; with `clamp` it picks the nearest end.
+    Gather = "gather"("x, indices") { axis: Axis = Axis(0), clamp: bool = false }
+}
+
+impl Operator for Gather {
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        gathered(inputs[0].as_tensor()?, inputs[1].as_tensor()?, self.axis).map(Into::into)
+    }
+
+    fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
+        let checked = || inputs[1].check_range(0, inputs[0].dim(self.axis), "index");
+        (!self.clamp).then(|| b.apply(Self { clamp: true, ..*self }, &[inputs[0], checked()]))
+    }
+
+    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+        let (x, indices, axis) = (&inputs[0], &inputs[1], self.axis.index());
+        let element = |at: &[usize]| {
+            x.at_replacing(at, axis..axis + indices.shape.len(), &[picked(indices, at, axis, x.shape[axis])])
+        };
+        self.clamp.then(|| Array::from_fn(result, element))
+    }
+
+    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
+        let scatter = ScatterAdd { axis: self.axis, clamp: self.clamp };
+        Some(vec![Some(call.b.apply(scatter, &[call.inputs[0].zeros_like(), call.inputs[1], call.dy])), None])
+    }
+}
+
+operator! {
+    /// `x` with each of the updates added where `gather` would have picked it.
+    ScatterAdd = "scatter_add"("x, indices, updates") { axis: Axis = Axis(0), clamp: bool = false }
+}
+
+impl Operator for ScatterAdd {
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        let types = tensors(inputs)?;
+        let expected = gathered(types[0], types[1], self.axis)?;
+        ensure!(expected.may_equal(types[2]), "the updates must be {expected}");
+        ensure!(expected.dtype.size() >= 4, "it is not defined for {}", expected.dtype);
+        Ok(inputs[0].clone())
+    }
+
+    fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
+        let checked = || inputs[1].check_range(0, inputs[0].dim(self.axis), "index");
+        (!self.clamp).then(|| b.apply(Self { clamp: true, ..*self }, &[inputs[0], checked(), inputs[2]]))
+    }
+
+    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+        let (x, indices, axis) = (&inputs[0], &inputs[1], self.axis.index());
+        self.clamp.then(|| {
+            let sums = inputs[2].combine_into(result, 0.into(), Binary::Add, |at| {
+                let position = picked(indices, at, axis, x.shape[axis]);
+                at.splice(axis..axis + indices.shape.len(), [position]);
+            })?;
+            Array::map(&[x.clone(), sums], result, |x| Binary::Add.apply(result.dtype, x[0], x[1]))
+        })
+    }
+
+    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
+        let gather =
+            || call.b.apply(Gather { axis: self.axis, clamp: self.clamp }, &[call.dy, call.inputs[1]]);
+        Some(vec![Some(call.dy), None, call.of(2, gather)])
+    }
+}
+
+impl Val<'_> {
+    pub fn check_range(self, low: impl Into<Dim>, high: impl Into<Dim>, what: &str) -> Self {
+        self.apply(CheckRange { low: low.into(), high: high.into(), what: what.into() })
+    }
+
+    /// Checks indices that may count from the end of an axis, and makes them count from the front.
+    pub fn wrap_indices(self, extent: &Dim) -> Self {
+        let indices = self.check_range(extent * -1, extent, "index");
+        indices.less(0).select(indices + self.builder().size(self.dtype(), extent), indices)
+    }
+
+    pub fn gather(self, indices: Self, axis: impl Into<Axis>) -> Self {
+        self.builder().apply(Gather { axis: axis.into(), clamp: false }, &[self, indices])
+    }
+
+    /// A gather by indices that are known to be in range.
+    pub fn gather_clamped(self, indices: Self, axis: impl Into<Axis>) -> Self {
+        self.builder().apply(Gather { axis: axis.into(), clamp: true }, &[self, indices])
+    }
+
+    pub fn scatter_add(self, indices: Self, updates: Self, axis: impl Into<Axis>) -> Self {
+        self.builder().apply(ScatterAdd { axis: axis.into(), clamp: false }, &[self, indices, updates])
+    }
+}

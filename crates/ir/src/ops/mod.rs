@@ -1,0 +1,171 @@
+//! The operators. Each is defined in one place, and listed once here.
+
+mod activation;
+mod attention;
+mod control;
+mod convolution;
+mod create;
+mod differentiate;
+mod effect;
+mod elementwise;
+mod index;
+mod layer_norm;
+mod loss;
+mod matmul;
+mod optimizer;
+mod reduce;
+mod scan;
+mod slice;
+mod softmax;
+mod structure;
+mod view;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::LazyLock;
+
+pub use anfora_core::{Binary, Unary};
+use rustc_hash::FxHashMap;
+
+pub use self::{
+    activation::*, attention::*, control::*, convolution::*, create::*, differentiate::*, effect::*,
+    elementwise::*, index::*, layer_norm::*, loss::*, matmul::*, optimizer::*, reduce::*, scan::*, slice::*,
+    softmax::*, structure::*, view::*,
+};
+use crate::error::ensure;
+use crate::operator::{Given, Spelled};
+use crate::{Attr, Class, Operator, Type, list};
+
+type Reader = fn(&str, &mut Given<'_>) -> Result<Op, String>;
+
+macro_rules! registry {
+    ($($op:ident)*) => {
+        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+        pub enum Op { $($op($op),)* }
+
+        $(impl From<$op> for Op {
+            fn from(op: $op) -> Self { Self::$op(op) }
+        })*
+
+        impl Deref for Op {
+            type Target = dyn Operator;
+            fn deref(&self) -> &Self::Target {
+                match self { $(Self::$op(op) => op,)* }
+            }
+        }
+
+        impl DerefMut for Op {
+            fn deref_mut(&mut self) -> &mut Self::Target {
+                match self { $(Self::$op(op) => op,)* }
+            }
+        }
+
+        static READERS: LazyLock<FxHashMap<&str, Reader>> = LazyLock::new(|| {
+            let mut readers = FxHashMap::<&str, Reader>::default();
+            $(for name in <$op as Spelled>::names() {
+                readers.insert(name, |name, given| $op::read(name, given).map(Op::$op));
+            })*
+            readers
+        });
+    };
+}
+
+registry! {
+    Parameter Constant Literal Function WeightRef Tuple Get Identity Partial Call
+
+    State Load Assign UpdateState Depend
+
+    If While Scan
+
+    Watch Backprop StopGradient CustomGradient
+
+    Unary Binary Select Cast Sign Clamp
+
+    Iota Dims RandomUniform Dropout
+
+    Reshape Transpose Broadcast SumTo Concat
+
+    Slice Unslice Windows Fold Pad
+
+    Reduce Mean ArgMax CumSum
+
+    Gather ScatterAdd CheckRange
+
+    MatMul Linear
+
+    Relu Sigmoid Silu Softplus Gelu GeluGrad
+
+    Softmax SoftmaxGrad SoftmaxGradExt LogSoftmax Attention
+
+    LayerNorm LayerNormGrad LayerNormXBackprop LayerNormBetaGammaBackprop RmsNorm
+
+    Conv MaxPool
+
+    CrossEntropy BinaryCrossEntropy
+
+    ApplySgd ApplyMomentum ApplyRmsProp ApplyCenteredRmsProp ApplyFtrl ApplyAdam ApplyAmsgrad ApplyAdagrad
+}
+
+impl Op {
+    /// The names that [`Op::from_name`] knows, sorted.
+    pub fn names() -> Vec<&'static str> {
+        let mut names: Vec<_> = READERS.keys().copied().collect();
+        names.sort_unstable();
+        names
+    }
+
+    pub fn exists(name: &str) -> bool {
+        READERS.contains_key(name)
+    }
+
+    /// An operator from its spelling in text. Attributes that are left out take their defaults.
+    pub fn from_name(name: &str, attributes: &[(&str, Attr)]) -> Result<Self, String> {
+        let read = READERS.get(name).ok_or_else(|| format!("unknown operator `{name}`"))?;
+        let mut given = Given { attributes, asked: Vec::new() };
+        let op = read(name, &mut given).map_err(|why| format!("{name}: {why}"))?;
+        for (key, _) in attributes {
+            ensure!(
+                given.asked.contains(key),
+                "{name} has no attribute `{key}` (it has: {})",
+                list(&given.asked)
+            );
+        }
+        Ok(op)
+    }
+
+    /// Whether two nodes with this operator are different even when their inputs are the same.
+    pub fn is_unique(&self) -> bool {
+        matches!(self, Self::Parameter(_) | Self::Watch(_))
+    }
+
+    /// How many of these operands come before the state token, if there is one.
+    pub fn operand_count(&self, inputs: &[Type]) -> usize {
+        let takes_token =
+            matches!(self.class(), Class::Updates(_) | Class::Calls) || matches!(self, Self::Load(_));
+        inputs.len() - usize::from(takes_token && inputs.last() == Some(&Type::State))
+    }
+
+    /// Checks the operands, brings the attributes into canonical form, and gives the result's type.
+    pub fn type_check(&mut self, inputs: &[Type]) -> Result<Type, String> {
+        let inputs = &inputs[..self.operand_count(inputs)];
+        ensure!(self.arity().contains(&inputs.len()), "expected the operands ({})", self.operands());
+        if !matches!(self.class(), Class::Values | Class::Calls) {
+            if inputs.contains(&Type::Unknown) {
+                return Ok(Type::Unknown);
+            }
+            if !matches!(self.class(), Class::Updates(_)) {
+                inputs.iter().try_for_each(|input| input.as_tensor().map(drop))?;
+            }
+        }
+        if let Some(Type::Tensor(first)) = inputs.first() {
+            self.wrap_axes(first.rank())?;
+        }
+        self.canonicalize(inputs)?;
+        let result = self.infer(inputs)?;
+        result
+            .items()
+            .iter()
+            .filter_map(|item| item.as_tensor().ok())
+            .try_for_each(|item| item.validate())?;
+        Ok(result)
+    }
+}

@@ -1,0 +1,203 @@
+//! Resolves the names of a parsed file and builds its module.
+
+use std::cell::RefCell;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::syntax::{Block, Expr, Function, Item, Kind, Target};
+use super::{Parser, Source};
+use crate::{Attr, Builder, DType, Dim, Error, Graph, Module, Op, Real, Scalar, Type, Val, Weight};
+
+/// Reads a module. Its entry is the function `main`, or else the last one. `name` is for messages.
+pub fn parse(name: &str, text: &str) -> Result<Module, Error> {
+    let source = Source::new(name, text);
+    let (mut parser, b) = (Parser::new(&source)?, Builder::default());
+    let (mut globals, mut functions) = (FxHashMap::default(), Vec::new());
+    while !parser.is_done() {
+        let (at, name, global) = match parser.item()? {
+            Item::Weight(at, weight) => (at, weight.name.clone(), Global::Weight(b.add_weight(weight))),
+            Item::Function(function) => {
+                let entry = (function.at, function.name.clone(), Global::Function(functions.len()));
+                functions.push(function);
+                entry
+            }
+        };
+        if globals.insert(name.clone(), global).is_some() {
+            return Err(source.error(at, format!("`{name}` is defined twice")));
+        }
+    }
+    let declare = |function: &Function| {
+        b.with_origin(source.origin(function.at), || b.declare(&function.name, &parameters(function)))
+    };
+    let graphs: Vec<_> = functions.iter().map(declare).collect();
+    let main = functions.iter().position(|function| function.name == "main").map(|at| graphs[at]);
+    b.module_mut().entry =
+        main.or(graphs.last().copied()).ok_or_else(|| source.error(0, "there is no function"))?;
+
+    let elaborator = Elaborator { b: &b, source: &source, globals, graphs, locals: RefCell::default() };
+    for (function, &graph) in functions.iter().zip(&elaborator.graphs) {
+        b.with_origin(source.origin(function.at), || {
+            b.define(graph, |arguments| elaborator.function(function, arguments))
+        });
+        b.module_mut()[graph].result_names.clone_from(&function.result_names);
+    }
+    let module = b.finish()?;
+    module.verify()?;
+    Ok(module)
+}
+
+fn parameters(function: &Function) -> Vec<(&str, Type)> {
+    function.parameters.iter().map(|(name, ty)| (name.as_str(), ty.clone())).collect()
+}
+
+/// The value of an expression that is written as an attribute.
+pub fn attribute(source: &Source<'_>, expr: &Expr) -> Result<Attr, Error> {
+    Ok(match &expr.kind {
+        Kind::None => Attr::None,
+        Kind::Bool(value) => Attr::Bool(*value),
+        Kind::Number(Scalar::Float(value)) => Attr::Float(Real(*value)),
+        Kind::DType(dtype) => Attr::DType(*dtype),
+        Kind::Text(text) => Attr::Text(text.clone()),
+        Kind::List(items) => {
+            Attr::List(items.iter().map(|item| attribute(source, item)).collect::<Result<_, _>>()?)
+        }
+        _ => Attr::Int(dimension(source, expr)?),
+    })
+}
+
+pub(super) fn dimension(source: &Source<'_>, expr: &Expr) -> Result<Dim, Error> {
+    let (function, operands) = match &expr.kind {
+        Kind::Number(Scalar::Int(value)) => return Ok(value.into()),
+        Kind::Name(name) => return Ok(name.as_str().into()),
+        Kind::Operator(function, operands) => (*function, &operands[..]),
+        Kind::Call { callee, arguments, named } => match &callee.kind {
+            Kind::Name(function) if named.is_empty() => (function.as_str(), &arguments[..]),
+            _ => ("", &[][..]),
+        },
+        _ => ("", &[][..]),
+    };
+    let operands =
+        operands.iter().map(|operand| dimension(source, operand)).collect::<Result<Vec<_>, _>>()?;
+    Ok(match (function, &operands[..]) {
+        ("neg", [a]) => a * -1,
+        ("add", [a, b]) => a + b,
+        ("sub", [a, b]) => a - b,
+        ("mul", [a, b]) => a * b,
+        ("div", [a, b]) => a / b,
+        ("min", [a, b]) => a.minimum(b),
+        ("max", [a, b]) => a.maximum(b),
+        ("broadcast", [a, b]) => a.broadcast(b),
+        _ => return Err(source.error(expr.at, "expected a size")),
+    })
+}
+
+enum Global {
+    Weight(Weight),
+    /// By its position in the file.
+    Function(usize),
+}
+
+struct Elaborator<'g> {
+    b: &'g Builder,
+    source: &'g Source<'g>,
+    globals: FxHashMap<String, Global>,
+    graphs: Vec<Graph>,
+    /// The names of each enclosing function, innermost last.
+    locals: RefCell<Vec<FxHashMap<String, Val<'g>>>>,
+}
+
+impl<'g> Elaborator<'g> {
+    fn function(&self, function: &Function, arguments: &[Val<'g>]) -> Val<'g> {
+        let mut names = FxHashSet::default();
+        if let Some((name, _)) = function.parameters.iter().find(|(name, _)| !names.insert(name)) {
+            return self.b.fail(format!("two parameters are called `{name}`"));
+        }
+        let names = function.parameters.iter().map(|(name, _)| name.clone());
+        self.locals.borrow_mut().push(names.zip(arguments.iter().copied()).collect());
+        let result = self.block(&function.body);
+        self.locals.borrow_mut().pop();
+        result
+    }
+
+    fn block(&self, block: &Block) -> Val<'g> {
+        let define = |name: &String, value| {
+            self.locals.borrow_mut().last_mut().map(|names| names.insert(name.clone(), value))
+        };
+        for statement in &block.statements {
+            self.b.with_origin(self.source.origin(statement.value.at), || {
+                // A name holds the value that a weight has now, not the weight.
+                let value = match &statement.value.kind {
+                    Kind::Name(_) => self.expr(&statement.value).loaded(),
+                    _ => self.expr(&statement.value),
+                };
+                match (&statement.target, value.ty()) {
+                    (Target::Nothing, _) => {}
+                    (Target::Name(name, said), ty) if said.may_equal(&ty) => _ = define(name, value),
+                    (Target::Name(name, said), ty) => {
+                        _ = self.b.fail(format!("`{name}` is said to be {said}, but is {ty}"))
+                    }
+                    (Target::Items(names), ty) if ty == Type::Unknown || ty.items().len() == names.len() => {
+                        names.iter().enumerate().for_each(|(at, name)| _ = define(name, value.get(at)));
+                    }
+                    (Target::Items(names), ty) => {
+                        _ = self.b.fail(format!("{ty} does not have {} items", names.len()))
+                    }
+                }
+            });
+        }
+        self.expr(&block.result)
+    }
+
+    fn lookup(&self, name: &str) -> Option<Val<'g>> {
+        let local = self.locals.borrow().iter().rev().find_map(|names| names.get(name).copied());
+        local.or_else(|| match *self.globals.get(name)? {
+            Global::Weight(weight) => Some(self.b.weight(weight)),
+            Global::Function(at) => Some(self.b.function(self.graphs[at])),
+        })
+    }
+
+    fn exprs(&self, exprs: &[Expr]) -> Vec<Val<'g>> {
+        exprs.iter().map(|expr| self.expr(expr)).collect()
+    }
+
+    fn expr(&self, expr: &Expr) -> Val<'g> {
+        let b = self.b;
+        b.with_origin(self.source.origin(expr.at), || match &expr.kind {
+            Kind::Name(name) => {
+                self.lookup(name).unwrap_or_else(|| b.fail(format!("`{name}` is not defined")))
+            }
+            Kind::Number(value) => b.literal(*value),
+            Kind::Bool(value) => b.scalar(DType::Bool, *value),
+            Kind::Constant(tensor) => b.constant(tensor.clone()),
+            Kind::Tuple(items) => b.tuple(&self.exprs(items)),
+            Kind::Item(tuple, index) => self.expr(tuple).get(*index),
+            Kind::Operator(name, operands) => self.operator(name, operands, &[]),
+            Kind::Closure(function) => b.closure(&function.name, &parameters(function), |arguments| {
+                self.function(function, arguments)
+            }),
+            Kind::Call { callee, arguments, named } => match &callee.kind {
+                Kind::Name(name) if self.means_operator(name) => self.operator(name, arguments, named),
+                _ if named.is_empty() => self.expr(callee).call(&self.exprs(arguments)),
+                _ => b.fail("only an operator takes attributes"),
+            },
+            Kind::None | Kind::Text(_) | Kind::DType(_) | Kind::List(_) => {
+                b.fail("this can only be an attribute, written as `name=value`")
+            }
+        })
+    }
+
+    /// A function hides the operator of its name, but a tensor does not.
+    fn means_operator(&self, name: &str) -> bool {
+        self.lookup(name).is_none_or(|value| Op::exists(name) && !matches!(value.ty(), Type::Function(_)))
+    }
+
+    fn operator(&self, name: &str, operands: &[Expr], named: &[(String, Expr)]) -> Val<'g> {
+        let attributes =
+            named.iter().map(|(name, value)| Ok((name.as_str(), attribute(self.source, value)?)));
+        let attributes = attributes.collect::<Result<Vec<_>, Error>>().map_err(|error| error.message);
+        match attributes.and_then(|attributes| Op::from_name(name, &attributes)) {
+            Ok(op) => self.b.apply(op, &self.exprs(operands)),
+            Err(why) => self.b.fail(why),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! A file as it was written, before names are resolved. Positions are offsets into the source.
+
+use crate::{DType, Scalar, Tensor, Type, WeightData};
+
+#[derive(Clone, Debug)]
+pub enum Item {
+    Weight(usize, WeightData),
+    Function(Function),
+}
+
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub at: usize,
+    pub name: String,
+    /// A parameter written without a type has [`Type::Unknown`].
+    pub parameters: Vec<(String, Type)>,
+    pub result_names: Vec<String>,
+    pub body: Block,
+}
+
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub statements: Vec<Statement>,
+    pub result: Box<Expr>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Statement {
+    pub target: Target,
+    pub value: Expr,
+}
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// The statement is there for its effects.
+    Nothing,
+    /// A name, and the type that it is said to have.
+    Name(String, Type),
+    /// A name for each item of a tuple.
+    Items(Vec<String>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Expr {
+    pub at: usize,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Name(String),
+    Number(Scalar),
+    Bool(bool),
+    None,
+    Text(String),
+    DType(DType),
+    Constant(Tensor),
+    List(Vec<Expr>),
+    Tuple(Vec<Expr>),
+    Item(Box<Expr>, usize),
+    /// An infix or prefix symbol, as the operator that it stands for.
+    Operator(&'static str, Vec<Expr>),
+    Call {
+        callee: Box<Expr>,
+        arguments: Vec<Expr>,
+        named: Vec<(String, Expr)>,
+    },
+    Closure(Function),
+}
