@@ -1,1 +1,94 @@
 //! The CPU back end.
+//!
+//! Loading turns each kernel into loop nests (`nest`), and each nest into two-dimensional loops
+//! (`sweep`) that are compiled to machine code or interpreted. Matrix products (`gemm`) hand their
+//! finished blocks to the same loops. One `pool` of threads runs it all.
+//!
+//! Invariants: a run allocates nothing, and the order of every sum is fixed by shapes alone, so the
+//! number of threads changes no bit. Raw memory is reached only through views that
+//! [`Program::verify`] has checked and through scratch that was reserved at load.
+
+#![allow(unsafe_code)]
+
+mod executable;
+mod float_mode;
+mod gemm;
+mod isa;
+mod memory;
+mod nest;
+mod pool;
+mod scatter;
+mod sweep;
+
+use anfora_core::Tensor;
+use anfora_program::{Device, Executable, Program, RunError, Storage};
+
+use isa::Isa;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// The most threads that a step uses, the caller's included. The default is the number of cores
+    /// that the process's affinity and quota allow.
+    pub threads: Option<usize>,
+    /// Whether kernels are compiled to machine code, where that is possible. On by default.
+    pub jit: bool,
+    /// The widest vectors to use, if the processor has them.
+    pub vectors: Vectors,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Vectors {
+    /// The code that processors other than x86-64 run. It has no JIT.
+    Portable,
+    #[default]
+    Avx2,
+    Avx512,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { threads: None, jit: true, vectors: Vectors::default() }
+    }
+}
+
+/// The processor that this process runs on.
+#[derive(Clone, Debug)]
+pub struct Cpu {
+    threads: usize,
+    jit: bool,
+    isa: Isa,
+}
+
+impl Cpu {
+    pub fn new(options: Options) -> Self {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = options.threads.unwrap_or_else(cores).clamp(1, pool::MAX_THREADS);
+        Self { threads, jit: options.jit, isa: Isa::detect(options.vectors) }
+    }
+
+    /// The most threads that a step uses.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// The vectors in use.
+    pub fn vectors(&self) -> Vectors {
+        self.isa.vectors()
+    }
+}
+
+impl Default for Cpu {
+    fn default() -> Self {
+        Self::new(Options::default())
+    }
+}
+
+impl Device for Cpu {
+    fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
+        Ok(Box::new(tensor))
+    }
+
+    fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
+        Ok(Box::new(executable::Loaded::new(self, program)?))
+    }
+}

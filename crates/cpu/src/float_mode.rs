@@ -1,0 +1,64 @@
+//! The floating-point mode of a run.
+
+/// While this lives, the thread rounds to nearest, traps nothing and treats denormals as zero.
+///
+/// Decaying optimizer state is full of denormals, which many processors handle a hundred times slower.
+pub struct FlushDenormals(control::Word);
+
+impl FlushDenormals {
+    pub fn new() -> Self {
+        Self(control::swap(control::FLUSHING))
+    }
+}
+
+impl Drop for FlushDenormals {
+    fn drop(&mut self) {
+        control::swap(self.0);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod control {
+    pub type Word = u32;
+
+    /// MXCSR with FTZ, DAZ and every exception masked.
+    pub const FLUSHING: Word = 0x9fc0;
+
+    pub fn swap(new: Word) -> Word {
+        let mut old = 0;
+        // SAFETY: both pointers are to live words, and `new` has no reserved bit set. Nothing in a run
+        // depends on denormals for memory safety.
+        unsafe {
+            std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut old, in(reg) &new, options(nostack))
+        };
+        old
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod control {
+    pub type Word = u64;
+
+    /// FPCR with FZ alone.
+    pub const FLUSHING: Word = 1 << 24;
+
+    pub fn swap(new: Word) -> Word {
+        let old;
+        // SAFETY: user code may set FPCR. Nothing in a run depends on denormals for memory safety.
+        unsafe {
+            std::arch::asm!("mrs {}, fpcr", "msr fpcr, {}", out(reg) old, in(reg) new, options(nostack))
+        };
+        old
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod control {
+    pub type Word = u32;
+
+    pub const FLUSHING: Word = 0;
+
+    pub fn swap(new: Word) -> Word {
+        new
+    }
+}

@@ -1,0 +1,138 @@
+//! Which way round a product is computed, and in blocks of what size.
+//!
+//! Invariant: only the cuts along `k` change a result's bits, and they do not depend on the threads.
+
+use super::Problem;
+use super::micro::ROWS;
+use super::vector::Loops;
+use crate::nest::{Access, Base};
+
+/// The most terms that a register tile adds before it is stored.
+const MAX_DEPTH: usize = 384;
+/// A packed block of the wide operand takes about half of a small second-level cache.
+const BLOCK_BYTES: usize = 256 << 10;
+/// A thread keeps the blocks for all of `k`, for its next task, if they fit this.
+const KEPT_BYTES: usize = 1 << 20;
+/// A task is worth handing to another thread from this many multiplications: about 2 µs.
+const TASK_WORK: usize = 100_000;
+/// Small tasks let threads finish together.
+const TASKS_PER_THREAD: usize = 16;
+
+/// Into how many parts to divide `k`.
+pub fn parts(problem: &Problem) -> usize {
+    let results: usize = problem.sink.extents.iter().product();
+    // Each part costs a pass over the results, so large results are divided instead.
+    let parts = (problem.k / 512).min((1 << 17) / results).min(64);
+    if parts < 4 { 1 } else { 1 << parts.ilog2() }
+}
+
+/// The product as the inner loops see it: elements of the tall operand are broadcast, one for each row,
+/// and vectors run along the columns of the wide one. Either may be `a`.
+pub struct Blocking {
+    /// The axes of the box.
+    pub row_axis: usize,
+    pub column_axis: usize,
+    /// The size of a task.
+    pub rows: usize,
+    pub columns: usize,
+    /// The size of a block along `k`.
+    pub depth: usize,
+    /// The rows that the sink gets at once.
+    pub stripe: usize,
+    pub packs_tall: bool,
+    pub packs_wide: bool,
+    pub keeps_wide: bool,
+}
+
+/// The size of the fewest equal pieces of at most about `limit`, as a multiple of `granule`.
+fn piece(extent: usize, limit: usize, granule: usize) -> usize {
+    extent.div_ceil(extent.div_ceil(limit.max(1))).next_multiple_of(granule)
+}
+
+impl Problem {
+    /// The tall and the wide operand, if vectors run along `column_axis`.
+    pub fn operands(&self, column_axis: usize) -> [&Access; 2] {
+        if column_axis + 1 == self.sink.extents.len() { [&self.a, &self.b] } else { [&self.b, &self.a] }
+    }
+
+    /// How many of the sink's full-sized operands do not run along `column_axis`.
+    fn crossings(&self, row_axis: usize, column_axis: usize) -> usize {
+        let is_crossing = |access: &&Access| {
+            matches!(access.base, Base::Buffer(_) | Base::Shared)
+                && access.strides[row_axis] != 0
+                && access.is_apart(column_axis)
+        };
+        self.sink.accesses.iter().filter(is_crossing).count()
+    }
+
+    /// Roughly, the cycles for one matrix.
+    fn cycles(&self, [row_axis, column_axis]: [usize; 2], loops: &Loops) -> f64 {
+        let (extents, [tall, wide]) = (&self.sink.extents, self.operands(column_axis));
+        let (rows, columns, k) = (extents[row_axis] as f64, extents[column_axis], self.k as f64);
+        let vectors = columns.div_ceil(loops.lanes) as f64;
+        // Too few independent sums wait for each other.
+        let multiplying = (rows * vectors / 2.0).max((rows / ROWS as f64).ceil() * 4.0);
+        let packing_wide = match [column_axis, extents.len()].map(|axis| wide.is_apart(axis)) {
+            [false, _] => 0.25,
+            [_, false] => 0.6,
+            _ => 1.5,
+        };
+        let packing_tall =
+            if tall.is_apart(extents.len()) { 0.4 * columns.div_ceil(256) as f64 } else { 0.0 };
+        let crossing = if self.crossings(row_axis, column_axis) > 0 { 1.5 } else { 0.0 };
+        k * (multiplying + packing_wide * columns as f64 + packing_tall * rows)
+            + crossing * rows * columns as f64
+    }
+
+    pub fn blocking(&self, loops: &Loops, threads: usize) -> Blocking {
+        let (extents, size) = (&self.sink.extents, self.dtype.size());
+        let (batch, k_axis) = (extents.len() - 2, extents.len());
+        let (straight, swapped) = ([batch, batch + 1], [batch + 1, batch]);
+        let swaps = self.cycles(swapped, loops) < self.cycles(straight, loops);
+        let [row_axis, column_axis] = if swaps { swapped } else { straight };
+        let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
+        let panel = loops.panel();
+
+        let depth = piece(self.k, MAX_DEPTH, 1);
+        let mut columns = piece(n, (BLOCK_BYTES / (depth * size)).min(512), panel);
+        let matrices: usize = extents[..batch].iter().product();
+        let work = (matrices * m * n).saturating_mul(self.k);
+        let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, TASKS_PER_THREAD * threads) };
+        let wanted = wanted.div_ceil(matrices);
+        // Threads that share columns each pack them, so with few rows it is the columns that are shared out.
+        let column_tasks = wanted.min(threads).max(wanted * 48 / m.max(48)).next_power_of_two();
+        if m < 4 * n {
+            columns = columns.min(piece(n, n.div_ceil(column_tasks).max(2 * panel), panel));
+        }
+        let fitting = KEPT_BYTES / (self.k * size);
+        let can_keep = fitting >= columns.min(4 * panel);
+        if can_keep {
+            columns = piece(n, columns.min(fitting / panel * panel), panel);
+        }
+        let row_tasks = wanted.div_ceil(n.div_ceil(columns));
+        let rows = if can_keep {
+            m.div_ceil(row_tasks).clamp(4 * ROWS, 192)
+        } else {
+            m.div_ceil(row_tasks).clamp(96, 384)
+        };
+        let rows = piece(m, rows, ROWS);
+
+        let is_crossing = self.crossings(row_axis, column_axis) > 0;
+        let stripe = if is_crossing { 48 } else { (1024 / columns).max(1).next_multiple_of(ROWS) };
+        let rows = if is_crossing { rows.next_multiple_of(4 * ROWS) } else { rows };
+        let span = |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(depth);
+        let is_ragged = wide.strides[column_axis] != size as isize || !n.is_multiple_of(loops.lanes);
+        let packs_wide = is_ragged || m > 2 * ROWS && span(wide) > 16 << 10;
+        Blocking {
+            row_axis,
+            column_axis,
+            rows,
+            columns,
+            depth,
+            stripe: stripe.min(rows),
+            packs_tall: span(tall) > 16 << 10 && columns > 2 * panel,
+            packs_wide,
+            keeps_wide: packs_wide && can_keep && (rows < m || depth == self.k),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Matrix products.
+//!
+//! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, and `pack`
+//! and `micro` are the inner loops, written once over the `vector` types.
+
+mod blocking;
+mod driver;
+mod micro;
+mod pack;
+mod vector;
+
+use anfora_core::{Binary, DType, Reduction};
+use anfora_program::{Destination, Product, Program, View};
+
+use crate::executable::Action;
+use crate::nest::{Access, Axes, Base, Nest, Planner};
+use crate::sweep::{Id, Op};
+pub use driver::Gemm;
+
+/// A product over a box whose last two axes are `m` and `n`.
+#[derive(Clone)]
+struct Problem {
+    dtype: DType,
+    /// The box, and what becomes of each result, which it loads from [`Base::Product`].
+    sink: Nest,
+    /// The strides of both are those along the box, and then that along `k`.
+    a: Access,
+    b: Access,
+    k: usize,
+    /// If the first axis counts parts of a longer sum, `k` for the last part.
+    last_k: Option<usize>,
+}
+
+pub fn plan(product: &Product, program: &Program, planner: &mut Planner) -> Vec<Action> {
+    let problem = Problem::new(product, program);
+    let (m, n) = (product.m, product.n);
+    if m.min(n) == 1 || m * n <= 16 {
+        return problem.as_sums(planner);
+    }
+    match blocking::parts(&problem) {
+        1 => Gemm::plan(problem, planner),
+        parts => problem.in_parts(parts, planner),
+    }
+}
+
+/// A nest that stores the product.
+fn store_into(target: Access, extents: Vec<usize>) -> Nest {
+    let mut nest = Nest::flat(extents);
+    let value = nest.add_load(Access::new(Base::Product, 0, vec![1; nest.extents.len()], target.dtype));
+    nest.add_output(target, value, None);
+    nest
+}
+
+impl Problem {
+    fn new(product: &Product, program: &Program) -> Self {
+        let Product { batch, m, n, k, a, b, destination } = product;
+        let extents = [&batch[..], &[*m, *n]].concat();
+        let operand = |view: &View, [along_m, along_n, along_k]: [Option<usize>; 3]| {
+            let stride = |axis: Option<usize>| axis.map_or(0, |axis| view.strides[batch.len() + axis]);
+            let strides = [&view.strides[..batch.len()], &[stride(along_m), stride(along_n)]].concat();
+            let mut access = Access::of_view(&View { strides, ..view.clone() }, &extents, program);
+            access.strides.push(if *k > 1 { stride(along_k) } else { 1 } * access.dtype.size() as isize);
+            access
+        };
+        let sink = match destination {
+            Destination::Epilogue(kernel) => Nest::from_kernel(kernel, program),
+            Destination::Store(view) => {
+                let long = extents.iter().copied().filter(|&extent| extent > 1);
+                store_into(Access::of_view(view, &extents, program), long.collect())
+            }
+        };
+        let (a, b) = (operand(a, [Some(0), None, Some(1)]), operand(b, [None, Some(1), Some(0)]));
+        Self { dtype: a.dtype, sink, a, b, k: *k, last_k: None }
+    }
+
+    /// Where the product goes, if nothing else is done with it.
+    fn plain_target(&self) -> Option<&Access> {
+        let Nest { accesses, body, outputs, .. } = &self.sink;
+        let is_product =
+            |id: Id| matches!(body[id].op, Op::Load(access) if accesses[access].base == Base::Product);
+        if let [only] = outputs[..] { is_product(only.value).then(|| &accesses[only.access]) } else { None }
+    }
+
+    /// Gives the sink the sum of `value` along the last axis of `sums`, whose other axes are the box's.
+    fn sum_into_sink(mut self, mut sums: Nest, value: Id, planner: &mut Planner) -> Vec<Action> {
+        let plain = self.plain_target().cloned();
+        let is_plain = plain.is_some();
+        let mut target = plain.unwrap_or_else(|| {
+            Access::reserve(Base::Shared, &mut planner.shared, &self.sink.extents, Axes::MAX, self.dtype)
+        });
+        self.sink.read_product_from(&target);
+        target.strides.push(0);
+        sums.add_output(target, value, (sums.extents.last() != Some(&1)).then_some(Reduction::Sum));
+        let nests = [Some(sums), (!is_plain).then_some(self.sink)];
+        nests.into_iter().flatten().flat_map(|nest| planner.plan(nest)).collect()
+    }
+
+    /// A product too thin to fill register tiles is an ordinary reduction, whose vectors may run along `k`.
+    fn as_sums(self, planner: &mut Planner) -> Vec<Action> {
+        let mut sums = Nest::flat([&self.sink.extents[..], &[self.k]].concat());
+        let (a, b) = (sums.add_load(self.a.clone()), sums.add_load(self.b.clone()));
+        let term = sums.add_node(Op::Binary(Binary::Mul, a, b), self.dtype);
+        self.sum_into_sink(sums, term, planner)
+    }
+
+    /// A small result of a long sum has work for all threads only if `k` is divided among them.
+    fn in_parts(self, parts: usize, planner: &mut Planner) -> Vec<Action> {
+        let k = self.k.div_ceil(parts).next_multiple_of(16);
+        let parts = self.k.div_ceil(k);
+        let extents = [&[parts], &self.sink.extents[..]].concat();
+        let mut partials =
+            Access::reserve(Base::Shared, &mut planner.shared, &extents, Axes::MAX, self.dtype);
+        let [a, b] = [&self.a, &self.b].map(|whole| {
+            let part = whole.strides[whole.strides.len() - 1] * k as isize;
+            Access { strides: [&[part], &whole.strides[..]].concat(), ..whole.clone() }
+        });
+        let (sink, last_k) = (store_into(partials.clone(), extents), Some(self.k - (parts - 1) * k));
+        let mut actions = Gemm::plan(Self { dtype: self.dtype, sink, a, b, k, last_k }, planner);
+
+        let mut sums = Nest::flat([&self.sink.extents[..], &[parts]].concat());
+        partials.strides.rotate_left(1);
+        let term = sums.add_load(partials);
+        actions.extend(self.sum_into_sink(sums, term, planner));
+        actions
+    }
+}

@@ -1,0 +1,96 @@
+//! Copies blocks of the operands into the order in which the microkernel reads them.
+
+use super::micro::ROWS;
+use super::vector::Vector;
+
+/// The slivers of the tall operand that are packed at once: whole cache lines of a transposed one.
+pub const SLIVERS: usize = 8;
+
+/// An operand. Steps are in bytes.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    pub start: *mut u8,
+    /// Along the rows of the tall operand, or the columns of the wide one.
+    pub step: isize,
+    pub k_step: isize,
+}
+
+impl Matrix {
+    #[inline(always)]
+    pub fn at(self, index: usize, k: usize) -> Self {
+        Self {
+            start: self.start.wrapping_offset(index as isize * self.step + k as isize * self.k_step),
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    fn element<T>(self, index: usize, k: usize) -> *mut T {
+        self.at(index, k).start.cast()
+    }
+}
+
+/// Packs `columns` columns into `panels`. The lanes past the last column keep what they held.
+///
+/// # Safety
+/// The processor must have `V`. `source` must be valid for these extents, and `panels` for whole panels.
+#[inline(always)]
+pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
+    let (size, panel) = (size_of::<V::Element>(), V::WIDTH * V::LANES);
+    let place =
+        |column: usize, k: usize| panels.at(column / panel, k).start.wrapping_add(column % panel * size);
+    // The columns and the depth that the fast loops cover.
+    let mut done = (0, 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if source.step == size as isize {
+            done = (columns - columns % V::LANES, depth);
+            for k in 0..depth {
+                for column in (0..done.0).step_by(V::LANES) {
+                    V::load(source.at(0, k).start.add(column * size)).store(place(column, k));
+                }
+            }
+        } else if source.k_step == size as isize {
+            done = (columns - columns % V::SQUARE, depth - depth % V::SQUARE);
+            for column in (0..done.0).step_by(V::SQUARE) {
+                for k in (0..done.1).step_by(V::SQUARE) {
+                    V::transpose(
+                        source.at(column, k).start,
+                        source.step,
+                        place(column, k),
+                        (panel * size) as isize,
+                    );
+                }
+            }
+        }
+        for column in 0..columns {
+            for k in if column < done.0 { done.1 } else { 0 }..depth {
+                *place(column, k).cast::<V::Element>() = *source.element(column, k);
+            }
+        }
+    }
+}
+
+/// Packs `rows` rows into slivers, each of which has [`ROWS`] elements for each `k`.
+///
+/// # Safety
+/// `source` must be valid for these extents, and `slivers` for whole slivers.
+#[inline(always)]
+pub unsafe fn tall<T: Copy>(source: Matrix, rows: usize, depth: usize, slivers: *mut u8) {
+    let place =
+        |row: usize, k: usize| slivers.cast::<T>().wrapping_add((row / ROWS * depth + k) * ROWS + row % ROWS);
+    let whole = if source.step == size_of::<T>() as isize { rows / ROWS } else { 0 };
+    // SAFETY: the caller's promise.
+    unsafe {
+        for k in 0..depth {
+            for row in (0..whole).map(|sliver| sliver * ROWS) {
+                place(row, k).copy_from_nonoverlapping(source.element::<T>(0, k).add(row), ROWS);
+            }
+        }
+        for row in whole * ROWS..rows {
+            for k in 0..depth {
+                *place(row, k) = *source.element(row, k);
+            }
+        }
+    }
+}

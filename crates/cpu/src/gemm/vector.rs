@@ -1,0 +1,229 @@
+//! The vector types that the inner loops are written over, and those loops compiled for each.
+
+use std::ops::{Add, Mul};
+
+use anfora_core::DType;
+
+use super::micro::{self, Sliver};
+use super::pack::{self, Matrix};
+use crate::isa::Isa;
+
+/// # Safety
+/// Each method may be called only on a processor that has the type's instructions, and with addresses
+/// that are aligned for an element and valid for what it reads or writes.
+pub trait Vector: Copy {
+    type Element: Copy;
+    const LANES: usize = size_of::<Self>() / size_of::<Self::Element>();
+    /// The vectors in a row of the register tile: 2 or 4.
+    const WIDTH: usize;
+    /// The side of the square that `transpose` moves. It divides `LANES`.
+    const SQUARE: usize;
+
+    unsafe fn zero() -> Self;
+    unsafe fn splat(element: *const u8) -> Self;
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize);
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<Self>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<Self>().write_unaligned(self) }
+    }
+}
+
+/// The inner loops for one vector type.
+pub struct Loops {
+    pub lanes: usize,
+    width: usize,
+    pub multiply: unsafe fn(&Sliver),
+    pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
+    pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
+}
+
+macro_rules! loops {
+    ($V:ty $(, $features:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn multiply(sliver: &Sliver) {
+            // SAFETY: the caller makes the same promise.
+            unsafe { micro::multiply::<$V>(sliver) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn pack_wide(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
+            // SAFETY: the caller makes the same promise.
+            unsafe { pack::wide::<$V>(source, columns, depth, panels) }
+        }
+        let pack_tall = pack::tall::<<$V as Vector>::Element>;
+        Loops { lanes: <$V>::LANES, width: <$V>::WIDTH, multiply, pack_wide, pack_tall }
+    }};
+}
+
+impl Loops {
+    pub fn new(isa: Isa, dtype: DType) -> &'static Self {
+        match (isa.vectors(), dtype) {
+            #[cfg(target_arch = "x86_64")]
+            (crate::Vectors::Avx512, DType::F32) => {
+                &const { loops!(std::arch::x86_64::__m512, "avx512f,avx2,fma") }
+            }
+            #[cfg(target_arch = "x86_64")]
+            (crate::Vectors::Avx2, DType::F32) => &const { loops!(std::arch::x86_64::__m256, "avx2,fma") },
+            #[cfg(target_arch = "x86_64")]
+            (crate::Vectors::Avx2 | crate::Vectors::Avx512, _) => &const { loops!([f64; 4], "avx2,fma") },
+            (_, DType::F32) => &const { loops!([f32; 4]) },
+            _ => &const { loops!([f64; 2]) },
+        }
+    }
+
+    /// The columns of a register tile.
+    pub fn panel(&self) -> usize {
+        self.lanes * self.width
+    }
+}
+
+/// Asks for a cache line ahead of its use. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+pub trait Float: Copy + Default + Add<Output = Self> + Mul<Output = Self> {
+    fn fused(self, factor: Self, addend: Self) -> Self;
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn fused(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
+}
+
+impl Float for f64 {
+    #[inline(always)]
+    fn fused(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
+}
+
+/// Arm always has fused multiplication and thirty-two vector registers.
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+
+/// Plain arrays, which the compiler keeps in whatever vector registers there are.
+impl<T: Float, const N: usize> Vector for [T; N] {
+    type Element = T;
+    const WIDTH: usize = if IS_ARM { 4 } else { 2 };
+    const SQUARE: usize = N;
+
+    #[inline(always)]
+    unsafe fn zero() -> Self {
+        [T::default(); N]
+    }
+
+    #[inline(always)]
+    unsafe fn splat(element: *const u8) -> Self {
+        // SAFETY: the caller's promise.
+        [unsafe { *element.cast() }; N]
+    }
+
+    #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        std::array::from_fn(|at| self[at] + other[at])
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
+        std::array::from_fn(|at| {
+            if IS_ARM { self[at].fused(factor[at], addend[at]) } else { self[at] * factor[at] + addend[at] }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let rows: [Self; N] =
+                std::array::from_fn(|row| Self::load(from.offset(row as isize * from_step)));
+            (0..N).for_each(|column| rows.map(|row| row[column]).store(to.offset(column as isize * to_step)));
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::Vector;
+
+    macro_rules! vector {
+        ($V:ty, $width:literal, $zero:ident, $splat:ident, $add:ident, $mul_add:ident) => {
+            impl Vector for $V {
+                type Element = f32;
+                const WIDTH: usize = $width;
+                const SQUARE: usize = 8;
+
+                #[inline(always)]
+                unsafe fn zero() -> Self {
+                    // SAFETY: the caller's promise.
+                    unsafe { $zero() }
+                }
+
+                #[inline(always)]
+                unsafe fn splat(element: *const u8) -> Self {
+                    // SAFETY: the caller's promise.
+                    unsafe { $splat(*element.cast()) }
+                }
+
+                #[inline(always)]
+                unsafe fn add(self, other: Self) -> Self {
+                    // SAFETY: the caller's promise.
+                    unsafe { $add(self, other) }
+                }
+
+                #[inline(always)]
+                unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
+                    // SAFETY: the caller's promise.
+                    unsafe { $mul_add(self, factor, addend) }
+                }
+
+                #[inline(always)]
+                unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize) {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        transpose_8_by_4(from, from_step, to, to_step);
+                        transpose_8_by_4(from.add(16), from_step, to.offset(4 * to_step), to_step);
+                    }
+                }
+            }
+        };
+    }
+    vector!(__m256, 2, _mm256_setzero_ps, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps);
+    vector!(__m512, 4, _mm512_setzero_ps, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps);
+
+    /// Loading rows into the halves of vectors saves the shuffles that would cross between halves.
+    #[inline(always)]
+    unsafe fn transpose_8_by_4(from: *const u8, from_step: isize, to: *mut u8, to_step: isize) {
+        let row = |row: isize| from.wrapping_offset(row * from_step).cast();
+        // SAFETY: the promise of `Vector::transpose`.
+        unsafe {
+            let (a, b) = (_mm256_loadu2_m128(row(4), row(0)), _mm256_loadu2_m128(row(5), row(1)));
+            let (c, d) = (_mm256_loadu2_m128(row(6), row(2)), _mm256_loadu2_m128(row(7), row(3)));
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            _mm256_shuffle_ps::<0x44>(ab_low, cd_low).store(to);
+            _mm256_shuffle_ps::<0xee>(ab_low, cd_low).store(to.offset(to_step));
+            _mm256_shuffle_ps::<0x44>(ab_high, cd_high).store(to.offset(2 * to_step));
+            _mm256_shuffle_ps::<0xee>(ab_high, cd_high).store(to.offset(3 * to_step));
+        }
+    }
+}

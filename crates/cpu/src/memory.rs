@@ -1,0 +1,101 @@
+//! The memory that a loaded program owns, and what a step needs in order to find it.
+
+use anfora_core::DType;
+use anfora_program::{BufferId, RunError, View};
+use memmap2::MmapMut;
+
+use crate::pool::{Pool, Tasks};
+
+pub const CACHE_LINE: usize = 64;
+
+/// Memory that is aligned to a page and costs nothing until it is touched.
+pub struct Pages {
+    start: *mut u8,
+    _mapping: MmapMut,
+}
+
+impl Pages {
+    pub fn new(bytes: usize) -> Result<Self, RunError> {
+        let mut mapping = MmapMut::map_anon(bytes.max(1)).map_err(|_| RunError::OutOfMemory { bytes })?;
+        // Strided reads of large matrices miss the TLB far less in huge pages. It is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Ok(Self { start: mapping.as_mut_ptr(), _mapping: mapping })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+/// Lays regions of scratch memory end to end, each on a cache line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Scratch(usize);
+
+impl Scratch {
+    /// The offset of a new region. A total that overflows is one that no allocation meets.
+    pub fn reserve(&mut self, count: usize, size: usize) -> usize {
+        let start = self.0;
+        self.0 = start.saturating_add(count.saturating_mul(size)).saturating_add(CACHE_LINE - 1)
+            & !(CACHE_LINE - 1);
+        start
+    }
+
+    pub fn bytes(self) -> usize {
+        self.0
+    }
+}
+
+/// Where everything is during a run.
+///
+/// A step may assume that each buffer's address is valid for the whole buffer, that both kinds of
+/// scratch are as large as it asked at load, and that nothing else uses any of them.
+pub struct Context {
+    pub addresses: Vec<*mut u8>,
+    /// Scratch that the launches of one step share.
+    pub shared: *mut u8,
+    /// Scratch for each thread, `local_bytes` apart.
+    pub locals: *mut u8,
+    pub local_bytes: usize,
+    pub threads: usize,
+    pub pool: &'static Pool,
+}
+
+// SAFETY: the pointers are plain addresses. Each step divides its writes among its threads.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn address(&self, buffer: BufferId) -> *mut u8 {
+        self.addresses[buffer.index()]
+    }
+
+    /// The first element of a view of a buffer of `T`.
+    pub fn first<T>(&self, view: &View) -> *mut T {
+        self.address(view.buffer).cast::<T>().wrapping_add(view.offset)
+    }
+
+    /// An element of a view with one axis, of type `I32` or `I64`.
+    ///
+    /// # Safety
+    /// The view must have that type, and `at` must be inside its verified extent.
+    #[inline]
+    pub unsafe fn integer(&self, view: &View, dtype: DType, at: usize) -> i64 {
+        let offset = at as isize * view.strides[0];
+        // SAFETY: the caller's promise.
+        unsafe {
+            match dtype {
+                DType::I32 => i64::from(*self.first::<i32>(view).offset(offset)),
+                _ => *self.first::<i64>(view).offset(offset),
+            }
+        }
+    }
+
+    /// Shares out the tasks `0..count`. Each thread that takes part calls `work` once, with its scratch.
+    pub fn parallel(&self, count: usize, work: impl Fn(*mut u8, Tasks) + Sync) {
+        self.pool.run(self.threads, count, &|thread, tasks| work(self.local(thread), tasks));
+    }
+
+    fn local(&self, thread: usize) -> *mut u8 {
+        self.locals.wrapping_add(thread * self.local_bytes)
+    }
+}

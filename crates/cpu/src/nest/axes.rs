@@ -1,0 +1,87 @@
+//! The order of a nest's loops, and the axis along which its vectors run.
+
+use std::cmp::Reverse;
+
+use super::{Base, Nest, contains};
+use crate::memory::CACHE_LINE;
+use crate::sweep::Op;
+
+impl Nest {
+    /// Keeps the axes in `order`, of which the first `row_axis` count the rows.
+    fn reorder(&mut self, order: &[usize], row_axis: usize) {
+        self.extents = order.iter().map(|&axis| self.extents[axis]).collect();
+        self.row_axis = row_axis;
+        for access in &mut self.accesses {
+            access.strides = order.iter().map(|&axis| access.strides[axis]).collect();
+        }
+    }
+
+    /// The same nest with as few axes as possible, in the order of its largest operand's memory.
+    pub(super) fn normalised(self) -> Self {
+        let mut nest = self.pruned();
+        let in_memory = nest.accesses.iter().filter(|access| access.base != Base::Number);
+        // Of equals this picks the last, which is an output.
+        let Some(largest) = in_memory.max_by_key(|access| nest.points(access.axes())) else { return nest };
+        let mut order: Vec<_> = (0..nest.rank()).filter(|&axis| nest.extents[axis] > 1).collect();
+        order.sort_by_key(|&axis| (axis >= nest.row_axis, Reverse(largest.strides[axis].unsigned_abs())));
+
+        let mut kept: Vec<usize> = Vec::new();
+        for inner in order {
+            let continues = |&mut outer: &mut usize| {
+                let span = |strides: &[isize]| strides[inner].wrapping_mul(nest.extents[inner] as isize);
+                (outer < nest.row_axis) == (inner < nest.row_axis)
+                    && nest.accesses.iter().all(|access| access.strides[outer] == span(&access.strides))
+                    && nest.extents[outer].checked_mul(nest.extents[inner]).is_some()
+            };
+            if let Some(outer) = kept.pop_if(continues) {
+                nest.extents[inner] *= nest.extents[outer];
+            }
+            kept.push(inner);
+        }
+        nest.reorder(&kept, kept.iter().filter(|&&axis| axis < nest.row_axis).count());
+        nest
+    }
+
+    /// A rough count of the instructions per point, if vectors of `lanes` run along `axis` for `length`.
+    pub(super) fn lane_cost(&self, axis: usize, length: usize, lanes: usize) -> f64 {
+        let (mut per_vector, mut per_run) = (self.work(), 6);
+        let (varying, ragged) = (self.varying_axes(), !length.is_multiple_of(lanes));
+        let apart = |access: usize, cost: usize| match &self.accesses[access] {
+            access if !access.is_apart(axis) => 0,
+            access if access.strides[axis].unsigned_abs() < CACHE_LINE => cost * lanes,
+            _ => (cost + 1) * lanes,
+        };
+        for node in &self.body {
+            match node.op {
+                Op::Gather(_, offset) if contains(varying[offset], axis) => per_vector += 4 * lanes,
+                Op::Load(access) | Op::Gather(access, _) => {
+                    per_vector += apart(access, 3);
+                    per_run += 1 + usize::from(ragged);
+                }
+                Op::ReduceRow(..) if axis >= self.row_axis => per_run += 12,
+                _ => {}
+            }
+        }
+        for output in self.outputs.iter().filter(|output| !output.per_row) {
+            per_vector += apart(output.access, if output.combine.is_some() { 8 } else { 4 });
+            per_run +=
+                if self.accesses[output.access].strides[axis] == 0 { 12 } else { 12 * usize::from(ragged) };
+        }
+        (length.div_ceil(lanes) as f64 * per_vector as f64 + per_run as f64) / length as f64
+    }
+
+    /// The cheapest axis for vectors to run along, in boxes of this size. Of equals, the innermost.
+    pub(super) fn lane_axis(&self, sizes: &[usize], lanes: usize) -> Option<usize> {
+        let costs = (0..self.rank()).rev().map(|axis| (axis, self.lane_cost(axis, sizes[axis], lanes)));
+        costs.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(axis, _)| axis)
+    }
+
+    /// If some operand's lanes lie in different cache lines, the axis along which the rest of those
+    /// lines is used.
+    pub(super) fn transposed_axis(&self, lane: usize) -> Option<usize> {
+        let in_memory = self.accesses.iter().filter(|access| access.base != Base::Number);
+        in_memory.filter(|access| access.strides[lane].unsigned_abs() >= CACHE_LINE).find_map(|access| {
+            (0..self.rank()).rfind(|&axis| (1..CACHE_LINE).contains(&access.strides[axis].unsigned_abs()))
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! From a kernel to a nest.
+
+use anfora_core::Binary;
+use anfora_core::DType::{self, F32, I32, I64};
+use anfora_program::{Inst, Kernel, Level, Program, Value, View};
+
+use super::builder::{Bounds, Builder, fits_i32};
+use super::{Access, Base, Nest, Output};
+use crate::sweep::{Id, Node, Op, Signs};
+
+impl Access {
+    /// A view of a box with these extents, without the axes of extent 1.
+    pub fn of_view(view: &View, extents: &[usize], program: &Program) -> Self {
+        let dtype = program.buffer(view.buffer).dtype;
+        let strides = long_axes(extents, &view.strides).map(|stride| stride * dtype.size() as isize);
+        Self::new(Base::Buffer(view.buffer), (view.offset * dtype.size()) as isize, strides.collect(), dtype)
+    }
+}
+
+/// The items that belong to axes of an extent above 1.
+fn long_axes<T: Copy>(extents: &[usize], items: &[T]) -> impl Iterator<Item = T> {
+    extents.iter().zip(items).filter(|&(&extent, _)| extent > 1).map(|(_, &item)| item)
+}
+
+impl Nest {
+    /// Keeps the kernel's axes in order, less those of extent 1. A product is a load from
+    /// [`Base::Product`], whose strides are left for [`read_product_from`](Self::read_product_from).
+    pub fn from_kernel(kernel: &Kernel, program: &Program) -> Self {
+        let mut lowering = Lowering { kernel, program, builder: Builder::default(), ids: Vec::new() };
+        let nest = &mut lowering.builder.nest;
+        nest.extents = long_axes(&kernel.extents, &kernel.extents).collect();
+        nest.row_axis = long_axes(&kernel.extents[..kernel.row_axis], &kernel.extents).count();
+        for inst in &kernel.body {
+            let id = lowering.inst(inst);
+            lowering.ids.push(id);
+        }
+        let mut nest = lowering.builder.nest;
+        for output in &kernel.outputs {
+            let per_row = !nest.is_flat() && kernel.level_of(&output.view.strides) < Level::Element;
+            let access = nest.add_access(Access::of_view(&output.view, &kernel.extents, program));
+            let value = lowering.ids[output.value.index()];
+            let output = Output { access, value, combine: output.across_rows, per_row };
+            nest.outputs.push(Output {
+                combine: output.combine.filter(|_| nest.reduced_axes(&output) != 0),
+                ..output
+            });
+        }
+        nest.pruned().contracted().pruned()
+    }
+
+    pub fn read_product_from(&mut self, source: &Access) {
+        self.accesses
+            .iter_mut()
+            .filter(|access| access.base == Base::Product)
+            .for_each(|old| *old = source.clone());
+    }
+
+    /// Fuses each product into the sum that alone uses it. A product with other users must stay rounded:
+    /// `x · s - max(x · s)` has to be exactly zero at the maximum.
+    fn contracted(mut self) -> Self {
+        let mut uses = vec![0; self.body.len()];
+        let inputs = self.body.iter().flat_map(|node| node.op.inputs());
+        inputs.chain(self.outputs.iter().map(|output| output.value)).for_each(|id| uses[id] += 1);
+        let varying = self.varying_axes();
+        for id in 0..self.body.len() {
+            let Node { op: Op::Binary(function, left, right), dtype: F32 } = self.body[id] else { continue };
+            let signs = match function {
+                Binary::Add => [Signs::Add, Signs::Add],
+                Binary::Sub => [Signs::Subtract, Signs::SubtractFrom],
+                _ => continue,
+            };
+            for (signs, product, addend) in [(signs[0], left, right), (signs[1], right, left)] {
+                if let Op::Binary(Binary::Mul, a, b) = self.body[product].op
+                    && uses[product] == 1
+                    && varying[product] == varying[id]
+                {
+                    self.body[id].op = Op::Fused(signs, a, b, addend);
+                }
+            }
+        }
+        self
+    }
+}
+
+struct Lowering<'a> {
+    kernel: &'a Kernel,
+    program: &'a Program,
+    builder: Builder,
+    /// The node for each instruction so far.
+    ids: Vec<Id>,
+}
+
+impl Lowering<'_> {
+    fn inst(&mut self, inst: &Inst) -> Id {
+        let (extents, builder) = (&self.kernel.extents, &mut self.builder);
+        let id = |value: &Value| self.ids[value.index()];
+        match inst {
+            Inst::Const(dtype, value) => builder.constant(*dtype, *value),
+            Inst::Index { dtype, start, strides } => {
+                builder.index(*dtype, *start, long_axes(extents, strides).collect())
+            }
+            Inst::Load(view) => builder.load(Access::of_view(view, extents, self.program)),
+            Inst::Gather { view, index, extent, stride } => {
+                builder.gather(Access::of_view(view, extents, self.program), id(index), *extent, *stride)
+            }
+            Inst::Product(dtype) => {
+                builder.load(Access::new(Base::Product, 0, vec![1; builder.nest.rank()], *dtype))
+            }
+            Inst::Unary(function, a) => builder.function(*function, id(a)),
+            Inst::Binary(function, a, b) => builder.binary(*function, id(a), id(b)),
+            Inst::Select(test, a, b) => builder.select(id(test), id(a), id(b)),
+            Inst::Cast(dtype, a) => builder.cast(id(a), *dtype),
+            Inst::ReduceRow(_, a) if builder.nest.is_flat() => id(a),
+            Inst::ReduceRow(reduction, a) => {
+                builder.push(Op::ReduceRow(*reduction, id(a)), builder.dtype(id(a)))
+            }
+        }
+    }
+}
+
+impl Builder {
+    fn load(&mut self, access: Access) -> Id {
+        let (dtype, access) = (access.dtype, self.access(access));
+        self.push(Op::Load(access), dtype)
+    }
+
+    fn index(&mut self, dtype: DType, start: i64, strides: Vec<isize>) -> Id {
+        let mut bounds: Bounds = [start.into(); 2];
+        for (&extent, &stride) in self.nest.extents.iter().zip(&strides) {
+            bounds[usize::from(stride > 0)] += (extent as i128 - 1) * stride as i128;
+        }
+        let computed = if fits_i32(bounds) { I32 } else { dtype };
+        let access = self.access(Access::new(Base::Number, start as isize, strides, computed));
+        let index = self.push(Op::Index(access), computed);
+        if computed == dtype { index } else { self.widen(index, bounds) }
+    }
+
+    fn gather(&mut self, access: Access, index: Id, extent: usize, stride: isize) -> Id {
+        if extent == 1 || stride == 0 {
+            return self.load(access);
+        }
+        // Half of the 32-bit range is left for the distances between lanes.
+        let offset_type = if (extent - 1) * stride.unsigned_abs() < 1 << 30 { I32 } else { I64 };
+        let index = if offset_type == I64 { self.cast(index, I64) } else { index };
+        let index = self.clamp(index, 0, extent as i64 - 1);
+        let index = self.cast(index, offset_type);
+        let offset = if stride == 1 { index } else { self.with(Binary::Mul, index, stride as i64) };
+        let (dtype, access) = (access.dtype, self.access(access));
+        self.push(Op::Gather(access, offset), dtype)
+    }
+}

@@ -1,0 +1,187 @@
+//! The transcendental functions of `f32`, as expansions into simpler nodes.
+//!
+//! | function | error at most |
+//! |---|---|
+//! | `exp`, `log` | 1.5 ulp |
+//! | `expm1`, `log1p` | 2 ulp |
+//! | `tanh` | 3 ulp |
+//! | `erf` | 6.5 ulp |
+//!
+//! Results below 2⁻¹²⁵ may become zero. Coefficients are minimax fits of the relative error, lowest
+//! power first.
+
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+
+use anfora_core::Binary::{Add, And, Div, Eq, Lt, Min, Mul, Or, ShiftLeft, ShiftRight, Sub};
+use anfora_core::DType::{F32, I32};
+use anfora_core::Unary;
+
+use super::builder::Builder;
+use crate::sweep::{Id, Op, Signs};
+
+/// `(eʳ - 1 - r) / r²` for `|r| ≤ ln 2 / 2`.
+const EXP: [f32; 5] = [0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518];
+
+/// `(ln(1 + f) - f) / f²` for `√½ ≤ 1 + f ≤ √2`.
+const LOG: [f32; 8] =
+    [-0.4999999, 0.3333395, -0.25001755, 0.19962072, -0.16570508, 0.14917974, -0.14307521, 0.08734843];
+
+/// `erf(x) / x`, as a ratio of polynomials in `x²`. The product with `x` reaches 1 at [`ERF_LIMIT`].
+#[allow(clippy::approx_constant)] // The first is fitted too.
+const ERF_ABOVE: [f32; 6] = [1.1283791, 0.18966499, 0.052667864, 0.0037382748, 0.00028506183, 2.066502e-6];
+const ERF_BELOW: [f32; 6] = [1.0, 0.501419, 0.11381822, 0.014914132, 0.0011573613, 3.8270304e-5];
+const ERF_LIMIT: f64 = 3.9375;
+
+/// What [`LN_2`] lacks.
+const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
+
+const FRACTION_BITS: i32 = 23;
+
+impl Builder {
+    /// `function(x)`, expanded if it has an expansion.
+    pub fn function(&mut self, function: Unary, x: Id) -> Id {
+        match function {
+            _ if self.dtype(x) != F32 => self.unary(function, x),
+            Unary::Exp => self.exp(x),
+            Unary::Expm1 => self.expm1(x),
+            Unary::Log => self.log(x, None),
+            Unary::Log1p => self.log1p(x),
+            Unary::Tanh => self.tanh(x),
+            Unary::Erf => self.erf(x),
+            _ => self.unary(function, x),
+        }
+    }
+
+    fn float(&mut self, value: f32) -> Id {
+        self.constant(F32, f64::from(value))
+    }
+
+    fn mul_add(&mut self, a: Id, b: Id, c: Id) -> Id {
+        self.push(Op::Fused(Signs::Add, a, b, c), F32)
+    }
+
+    fn scale_add(&mut self, a: Id, scale: f32, c: Id) -> Id {
+        let scale = self.float(scale);
+        self.mul_add(a, scale, c)
+    }
+
+    fn polynomial(&mut self, x: Id, coefficients: &[f32]) -> Id {
+        let lowest = self.float(coefficients[0]);
+        if coefficients.len() == 1 {
+            return lowest;
+        }
+        let rest = self.polynomial(x, &coefficients[1..]);
+        self.mul_add(rest, x, lowest)
+    }
+
+    /// `x + x² · polynomial(x)`, which is accurate near zero.
+    fn near_identity(&mut self, x: Id, coefficients: &[f32]) -> Id {
+        let (square, rest) = (self.binary(Mul, x, x), self.polynomial(x, coefficients));
+        self.mul_add(square, rest, x)
+    }
+
+    /// Splits `x`, from -87.5 to 89, into `n · ln 2 + r`. Gives `r` and `2ⁿ⁻¹`, since `2ⁿ` may overflow
+    /// where `eˣ` does not. At the low end that power is zero.
+    fn reduce(&mut self, x: Id) -> (Id, Id) {
+        // Adding this leaves `n` plus the bias of `2ⁿ⁻¹` in the lowest bits.
+        let shifter = self.float((3 << (FRACTION_BITS - 1)) as f32 + 126.0);
+        let shifted = self.scale_add(x, LOG2_E, shifter);
+        let n = self.binary(Sub, shifted, shifter);
+        let rough = self.scale_add(n, -LN_2, x);
+        let bits = self.push(Op::Reinterpret(shifted), I32);
+        let exponent = self.with(ShiftLeft, bits, FRACTION_BITS);
+        (self.scale_add(n, -LN_2_REST, rough), self.push(Op::Reinterpret(exponent), F32))
+    }
+
+    fn exp(&mut self, x: Id) -> Id {
+        let x = self.clamp(x, -87.5, 89.0);
+        let (r, half_power) = self.reduce(x);
+        let doubled: Vec<_> = [1.0, 1.0].iter().chain(&EXP).map(|coefficient| 2.0 * coefficient).collect();
+        let doubled = self.polynomial(r, &doubled);
+        self.binary(Mul, doubled, half_power)
+    }
+
+    /// `(eˣ - 1) / 2` for `x` from -87.5 to 89.
+    fn half_expm1(&mut self, x: Id) -> Id {
+        let (r, half_power) = self.reduce(x);
+        let (small, offset) = (self.near_identity(r, &EXP), self.with(Sub, half_power, 0.5));
+        self.mul_add(small, half_power, offset)
+    }
+
+    /// `x` where it is zero, which keeps the sign, and `y` elsewhere.
+    fn keep_zero(&mut self, x: Id, y: Id) -> Id {
+        let is_zero = self.with(Eq, x, 0.0);
+        self.select(is_zero, x, y)
+    }
+
+    fn expm1(&mut self, x: Id) -> Id {
+        let clamped = self.clamp(x, -87.5, 89.0);
+        let half = self.half_expm1(clamped);
+        let whole = self.binary(Add, half, half);
+        self.keep_zero(x, whole)
+    }
+
+    /// `y`, which is not negative, with the sign of `x`.
+    fn copy_sign(&mut self, y: Id, x: Id) -> Id {
+        let (y, x) = (self.push(Op::Reinterpret(y), I32), self.push(Op::Reinterpret(x), I32));
+        let sign = self.with(And, x, i32::MIN);
+        let signed = self.binary(Or, y, sign);
+        self.push(Op::Reinterpret(signed), F32)
+    }
+
+    fn tanh(&mut self, x: Id) -> Id {
+        let size = self.unary(Unary::Abs, x);
+        let size = self.with(Min, size, 10.0);
+        let twice = self.binary(Add, size, size);
+        let above = self.half_expm1(twice);
+        let below = self.with(Add, above, 1.0);
+        let ratio = self.binary(Div, above, below);
+        self.copy_sign(ratio, x)
+    }
+
+    fn erf(&mut self, x: Id) -> Id {
+        let x = self.clamp(x, -ERF_LIMIT, ERF_LIMIT);
+        let square = self.binary(Mul, x, x);
+        let (above, below) = (self.polynomial(square, &ERF_ABOVE), self.polynomial(square, &ERF_BELOW));
+        let above = self.binary(Mul, above, x);
+        let ratio = self.binary(Div, above, below);
+        self.clamp(ratio, -1.0, 1.0)
+    }
+
+    /// `ln(x) + correction`, where `x` is positive and finite.
+    fn log(&mut self, x: Id, correction: Option<Id>) -> Id {
+        // Splits `x` into `2ⁿ · (1 + f)`.
+        let (one, least) = (1f32.to_bits() as i32, FRAC_1_SQRT_2.to_bits() as i32);
+        let bits = self.push(Op::Reinterpret(x), I32);
+        let bits = self.with(Add, bits, one - least);
+        let biased = self.with(ShiftRight, bits, FRACTION_BITS);
+        let n = self.with(Sub, biased, one >> FRACTION_BITS);
+        let n = self.cast(n, F32);
+        let fraction = self.with(And, bits, (1 << FRACTION_BITS) - 1);
+        let fraction = self.with(Add, fraction, least);
+        let fraction = self.push(Op::Reinterpret(fraction), F32);
+        let f = self.with(Sub, fraction, 1.0);
+
+        let small = self.near_identity(f, &LOG);
+        let small = correction.map_or(small, |correction| self.binary(Add, small, correction));
+        let small = self.scale_add(n, LN_2_REST, small);
+        let mut result = self.scale_add(n, LN_2, small);
+
+        let is_finite = self.with(Lt, x, f64::INFINITY);
+        result = self.select(is_finite, result, x);
+        for (below, special) in [(f32::MIN_POSITIVE, f32::NEG_INFINITY), (0.0, f32::NAN)] {
+            let (applies, special) = (self.with(Lt, x, f64::from(below)), self.float(special));
+            result = self.select(applies, special, result);
+        }
+        result
+    }
+
+    fn log1p(&mut self, x: Id) -> Id {
+        let sum = self.with(Add, x, 1.0);
+        let kept = self.with(Sub, sum, 1.0);
+        let lost = self.binary(Sub, x, kept);
+        let correction = self.binary(Div, lost, sum);
+        let result = self.log(sum, Some(correction));
+        self.keep_zero(x, result)
+    }
+}

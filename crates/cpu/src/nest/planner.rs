@@ -1,0 +1,66 @@
+//! Turns nests into launches.
+
+use super::tiling::Tiling;
+use super::{Epilogue, Launch, Nest};
+use crate::Cpu;
+use crate::executable::Action;
+use crate::memory::Scratch;
+use crate::sweep::Routines;
+
+pub struct Planner {
+    pub cpu: Cpu,
+    routines: Routines,
+    /// What the current step has reserved.
+    pub shared: Scratch,
+    /// The most that a thread needs for any launch.
+    pub local: Scratch,
+}
+
+impl Planner {
+    pub fn new(cpu: &Cpu) -> Self {
+        Self {
+            cpu: cpu.clone(),
+            routines: Routines::new(cpu),
+            shared: Scratch::default(),
+            local: Scratch::default(),
+        }
+    }
+
+    pub fn plan(&mut self, nest: Nest) -> Vec<Action> {
+        if nest.outputs.is_empty() {
+            return Vec::new();
+        }
+        let (before, nest) = nest.normalised().hoisted(&mut self.shared);
+        let mut actions = self.plan_all(before);
+        let mut nest = nest.normalised();
+        let lane = nest.lane_axis(&nest.extents, self.cpu.isa.lanes());
+        let after = if nest.is_flat() || nest.has_handy_rows(lane) {
+            let tiling = nest.tiling(lane);
+            let combiners = nest.divide_sums(&tiling.tile, &mut self.shared);
+            let launch = Launch::new(&nest, tiling, &mut self.routines);
+            self.local = self.local.max(launch.local());
+            actions.push(Action::Launch(launch));
+            combiners
+        } else {
+            let (rounds, points, rows) = nest.flattened(&mut self.shared);
+            rounds.into_iter().chain([points, rows]).collect()
+        };
+        actions.extend(self.plan_all(after));
+        actions
+    }
+
+    fn plan_all(&mut self, nests: Vec<Nest>) -> Vec<Action> {
+        nests.into_iter().flat_map(|nest| self.plan(nest)).collect()
+    }
+
+    /// Plans a nest without reductions to run on blocks of about this size, with its axes as they are.
+    /// Gives what must run before the first block, the epilogue, and what must run after the last.
+    pub fn epilogue(&mut self, nest: Nest, block: Vec<usize>) -> (Vec<Action>, Epilogue, Vec<Action>) {
+        let (_, points, rows) = nest.flattened(&mut self.shared);
+        let (before, nest) = points.hoisted(&mut self.shared);
+        let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
+        let tiling = Tiling { tile: block.clone(), block, lane, second: None };
+        let epilogue = Epilogue::new(Launch::new(&nest, tiling, &mut self.routines));
+        (self.plan_all(before), epilogue, self.plan(rows))
+    }
+}

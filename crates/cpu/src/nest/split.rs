@@ -1,0 +1,143 @@
+//! Takes from a nest the parts that are better done by nests of their own. They pass their results on
+//! through shared scratch.
+
+use anfora_core::{DType, Reduction};
+
+use super::{Access, Axes, Base, Nest, Output, contains};
+use crate::memory::Scratch;
+use crate::sweep::{Id, Op};
+
+impl Access {
+    /// New scratch for a row-major array over some axes of a box.
+    pub fn reserve(base: Base, scratch: &mut Scratch, sizes: &[usize], axes: Axes, dtype: DType) -> Self {
+        let (mut strides, mut bytes) = (vec![0; sizes.len()], dtype.size());
+        for axis in (0..sizes.len()).rev().filter(|&axis| contains(axes, axis)) {
+            strides[axis] = bytes as isize;
+            bytes = bytes.saturating_mul(sizes[axis]);
+        }
+        Self::new(base, scratch.reserve(bytes, 1) as isize, strides, dtype)
+    }
+}
+
+impl Nest {
+    /// A flat nest with this body, over only `axes`, and as yet without outputs.
+    fn blank_copy(&self, axes: Axes) -> Self {
+        let extents = (0..self.rank()).map(|axis| if contains(axes, axis) { self.extents[axis] } else { 1 });
+        Self { extents: extents.collect(), row_axis: self.rank(), outputs: Vec::new(), ..self.clone() }
+    }
+
+    /// Makes `id` a load of new scratch over `axes`, which `producer` fills from its own `source`.
+    fn delegate(
+        &mut self,
+        id: Id,
+        axes: Axes,
+        producer: &mut Self,
+        source: (Id, Option<Reduction>),
+        shared: &mut Scratch,
+    ) {
+        let access = Access::reserve(Base::Shared, shared, &self.extents, axes, self.body[id].dtype);
+        producer.add_output(access.clone(), source.0, source.1);
+        self.body[id].op = Op::Load(self.add_access(access));
+    }
+
+    /// The number of row reductions that must finish, one after another, before each value is known.
+    pub(super) fn depths(&self) -> Vec<usize> {
+        let mut depths: Vec<usize> = Vec::with_capacity(self.body.len());
+        for node in &self.body {
+            let inherited = node.op.inputs().map(|input| depths[input]).max().unwrap_or(0);
+            depths.push(inherited + usize::from(matches!(node.op, Op::ReduceRow(..))));
+        }
+        depths
+    }
+
+    /// Computes beforehand the values that would otherwise be computed over and over: a bias correction,
+    /// a row's clamped index, an attention mask. Gives the nests to run first, and what is left.
+    pub(super) fn hoisted(mut self, shared: &mut Scratch) -> (Vec<Self>, Self) {
+        let (varying, depths, total) = (self.varying_axes(), self.depths(), self.points(self.all_axes()));
+        let is_repeated = |id: Id| {
+            let points = self.points(varying[id]);
+            // A large value costs memory and a pass over it, so it must save more.
+            let least_repeats = if points <= 1 << 16 { 4 } else { 32 };
+            total / points >= least_repeats && depths[id] == 0 && !self.body[id].op.is_leaf()
+        };
+        let repeated: Vec<_> = (0..self.body.len()).map(is_repeated).collect();
+        let stayers = self.body.iter().zip(&repeated).filter(|&(_, &repeated)| !repeated);
+        let needed =
+            stayers.flat_map(|(node, _)| node.op.inputs()).chain(self.outputs.iter().map(|out| out.value));
+        let mut hoisted: Vec<_> = needed.filter(|&id| repeated[id]).map(|id| (varying[id], id)).collect();
+        // A subset of axes is a smaller number, so each group can read the results that it needs.
+        hoisted.sort_unstable();
+        hoisted.dedup();
+
+        let groups = hoisted.chunk_by(|a, b| a.0 == b.0).map(|group| {
+            let mut before = self.blank_copy(group[0].0);
+            group.iter().for_each(|&(axes, id)| self.delegate(id, axes, &mut before, (id, None), shared));
+            before
+        });
+        (groups.collect(), self.pruned())
+    }
+
+    /// Flat nests that do the same, so that threads can share a row: one for each round of row
+    /// reductions, then the outputs at each point, then those of each row.
+    ///
+    /// In this order no load follows a store to the same view.
+    pub(super) fn flattened(mut self, shared: &mut Scratch) -> (Vec<Self>, Self, Self) {
+        let (depths, outer) = (self.depths(), self.outer_axes());
+        let rounds = (1..=depths.iter().copied().max().unwrap_or(0)).map(|depth| {
+            let mut round = self.blank_copy(self.all_axes());
+            for id in (0..depths.len()).filter(|&id| depths[id] == depth) {
+                if let Op::ReduceRow(reduction, input) = self.body[id].op {
+                    self.delegate(id, outer, &mut round, (input, Some(reduction)), shared);
+                }
+            }
+            round
+        });
+        let rounds = rounds.collect();
+        let [points, rows] = [(false, self.all_axes()), (true, outer)].map(|(per_row, axes)| {
+            let outputs = self.outputs.iter().filter(|output| output.per_row == per_row);
+            let outputs = outputs.map(|&output| Output { per_row: false, ..output }).collect();
+            Self { outputs, ..self.blank_copy(axes) }
+        });
+        (rounds, points.pruned(), rows)
+    }
+
+    /// Where tiles divide a combined output's sum, gives each tile a partial result of its own. Returns
+    /// the nests that then combine those, in order.
+    pub(super) fn divide_sums(&mut self, tile: &[usize], shared: &mut Scratch) -> Vec<Self> {
+        let mut combiners = Vec::new();
+        for output in self.outputs.clone() {
+            let (reduced, target) = (self.reduced_axes(&output), self.accesses[output.access].clone());
+            let parts_along = |axis: usize| {
+                if contains(reduced, axis) { self.extents[axis].div_ceil(tile[axis]) } else { 1 }
+            };
+            let parts: usize = (0..self.rank()).map(parts_along).product();
+            if parts == 1 {
+                continue;
+            }
+            // The combiner's axes are the parts, and then this nest's.
+            let kept = target.axes();
+            let kept_extents =
+                (0..self.rank()).map(|axis| if contains(kept, axis) { self.extents[axis] } else { 1 });
+            let extents: Vec<_> = [parts].into_iter().chain(kept_extents).collect();
+            let partials = Access::reserve(Base::Shared, shared, &extents, kept << 1 | 1, target.dtype);
+
+            let (mut tile_strides, mut stride) = (vec![0; self.rank()], partials.strides[0]);
+            for axis in (0..self.rank()).rev().filter(|&axis| contains(reduced, axis)) {
+                tile_strides[axis] = stride;
+                stride = stride.wrapping_mul(parts_along(axis) as isize);
+            }
+            self.accesses[output.access] =
+                Access { strides: partials.strides[1..].to_vec(), tile_strides, ..partials.clone() };
+
+            let mut combiner = Self::flat(extents);
+            let value = combiner.add_load(partials);
+            combiner.add_output(
+                Access { strides: [&[0], &target.strides[..]].concat(), ..target },
+                value,
+                output.combine,
+            );
+            combiners.push(combiner);
+        }
+        combiners
+    }
+}

@@ -1,0 +1,77 @@
+//! Scatter-add. Threads divide the destination, so each element gets its updates in order.
+
+use anfora_core::DType;
+use anfora_program::{Program, ScatterAdd};
+
+use crate::memory::{CACHE_LINE, Context};
+
+/// Fewer updated elements than this are not worth another thread.
+const TASK_ELEMENTS: usize = 8192;
+
+pub struct Scatter {
+    step: ScatterAdd,
+    dtype: DType,
+    index_type: DType,
+}
+
+impl Scatter {
+    pub fn new(step: &ScatterAdd, program: &Program) -> Self {
+        let [dtype, index_type] = [&step.target, &step.indices].map(|view| program.buffer(view.buffer).dtype);
+        Self { step: step.clone(), dtype, index_type }
+    }
+
+    /// # Safety
+    /// `context` must be that of this step's program.
+    pub unsafe fn run(&self, context: &Context) {
+        // SAFETY: the caller's promise, with the target's own type.
+        unsafe {
+            match self.dtype {
+                DType::F32 => self.add(context, |a: f32, b| a + b),
+                DType::F64 => self.add(context, |a: f64, b| a + b),
+                DType::I32 => self.add(context, i32::wrapping_add),
+                _ => self.add(context, i64::wrapping_add),
+            }
+        }
+    }
+
+    unsafe fn add<T: Copy>(&self, context: &Context, sum: impl Fn(T, T) -> T + Sync) {
+        let ScatterAdd { outer, count, inner, extent, ref target, ref indices, ref updates } = self.step;
+        let tasks = (outer * count * inner / TASK_ELEMENTS).clamp(1, 4 * context.threads);
+        let slab = outer.div_ceil(tasks);
+        let slabs = outer.div_ceil(slab);
+        // Each share of the rows reads every index, which pays only if a row is some work. Rows are
+        // dealt out in turn, since indices often crowd at the start of a table.
+        let is_wide = inner * size_of::<T>() >= CACHE_LINE;
+        let shares = if is_wide { 1 << (tasks / slabs).clamp(1, context.threads).ilog2() } else { 1 };
+        let [to, from] = [target, updates].map(|view| [0, 1, 2].map(|axis| view.strides[axis]));
+        context.parallel(slabs * shares, |_, tasks| {
+            for task in tasks {
+                let (first, share) = (task / shares * slab, task % shares);
+                for o in first as isize..outer.min(first + slab) as isize {
+                    for i in 0..count {
+                        // SAFETY: the verifier has checked the three views at these extents, the row is
+                        // clamped, and no other task has this slab and share.
+                        unsafe {
+                            let row =
+                                context.integer(indices, self.index_type, i).clamp(0, extent as i64 - 1);
+                            if row as usize & (shares - 1) != share {
+                                continue;
+                            }
+                            let target = context.first::<T>(target).offset(o * to[0] + row as isize * to[1]);
+                            let update =
+                                context.first::<T>(updates).offset(o * from[0] + i as isize * from[1]);
+                            let add = |j: isize, k: isize| {
+                                *target.offset(j) = sum(*target.offset(j), *update.offset(k))
+                            };
+                            if to[2] == 1 && from[2] == 1 {
+                                (0..inner as isize).for_each(|j| add(j, j));
+                            } else {
+                                (0..inner as isize).for_each(|j| add(j * to[2], j * from[2]));
+                            }
+                        }
+                    }
+                }
+            }
+        });
+    }
+}

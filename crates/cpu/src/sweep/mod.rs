@@ -1,0 +1,177 @@
+//! The one kind of loop that is compiled or interpreted: a straight-line body, run at each of
+//! `rows × lanes` points. Extents, addresses and steps arrive at run time.
+
+mod interpret;
+mod tile;
+
+use std::sync::Arc;
+
+use anfora_core::{Binary, DType, Reduction, Scalar, Unary};
+use rustc_hash::FxHashMap;
+
+use crate::Cpu;
+use interpret::Interpreter;
+
+/// The result of the node at this position of a body.
+pub type Id = usize;
+
+/// What a node computes. The first field of `Index`, `Load` and `Gather` numbers an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    Const(Scalar),
+    /// The operand's "address" itself.
+    Index(usize),
+    Load(usize),
+    /// Loads this many elements past the operand's address. The offset is known to be in bounds.
+    Gather(usize, Id),
+    Unary(Unary, Id),
+    Binary(Binary, Id, Id),
+    /// A product and a third value, added with one rounding.
+    Fused(Signs, Id, Id, Id),
+    Select(Id, Id, Id),
+    Cast(Id),
+    /// The same bits, as `F32` or `I32`.
+    Reinterpret(Id),
+    /// Only in nests: a sweep gets it as a combining store and, later, a load.
+    ReduceRow(Reduction, Id),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Signs {
+    /// `a · b + c`
+    Add,
+    /// `a · b - c`
+    Subtract,
+    /// `c - a · b`
+    SubtractFrom,
+}
+
+impl Op {
+    pub fn map_inputs(self, mut new: impl FnMut(Id) -> Id) -> Self {
+        match self {
+            Self::Const(_) | Self::Index(_) | Self::Load(_) => self,
+            Self::Gather(operand, a) => Self::Gather(operand, new(a)),
+            Self::Unary(function, a) => Self::Unary(function, new(a)),
+            Self::Binary(function, a, b) => Self::Binary(function, new(a), new(b)),
+            Self::Fused(signs, a, b, c) => Self::Fused(signs, new(a), new(b), new(c)),
+            Self::Select(a, b, c) => Self::Select(new(a), new(b), new(c)),
+            Self::Cast(a) => Self::Cast(new(a)),
+            Self::Reinterpret(a) => Self::Reinterpret(new(a)),
+            Self::ReduceRow(reduction, a) => Self::ReduceRow(reduction, new(a)),
+        }
+    }
+
+    pub fn inputs(self) -> impl Iterator<Item = Id> {
+        let (mut inputs, mut count) = ([0; 3], 0);
+        self.map_inputs(|input| {
+            (inputs[count], count) = (input, count + 1);
+            input
+        });
+        inputs.into_iter().take(count)
+    }
+
+    pub fn is_leaf(self) -> bool {
+        matches!(self, Self::Const(_) | Self::Index(_) | Self::Load(_))
+    }
+
+    pub fn operand_mut(&mut self) -> Option<&mut usize> {
+        match self {
+            Self::Index(operand) | Self::Load(operand) | Self::Gather(operand, _) => Some(operand),
+            _ => None,
+        }
+    }
+
+    pub fn operand(mut self) -> Option<usize> {
+        self.operand_mut().copied()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    pub op: Op,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Store {
+    pub operand: usize,
+    pub value: Id,
+    /// Combines the value at every point with what the element holds, instead of replacing it.
+    pub combine: Option<Reduction>,
+}
+
+/// Where an operand's elements for neighbouring lanes are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Spacing {
+    Same,
+    Adjacent,
+    Apart,
+    /// So far apart that a vector's offsets do not fit 32 bits.
+    Far,
+}
+
+/// Invariants: at each point, all loads see memory as it was before any plain store. Only a combining
+/// store has [`Spacing::Same`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Sweep {
+    pub operands: Vec<Spacing>,
+    pub body: Vec<Node>,
+    pub stores: Vec<Store>,
+}
+
+/// An operand at run time. Steps are in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Operand {
+    pub address: *mut u8,
+    pub row_step: isize,
+    pub lane_step: isize,
+}
+
+/// A sweep, ready to run.
+pub enum Routine {
+    Interpreted(Interpreter),
+}
+
+impl Routine {
+    /// The scratch that a call needs.
+    pub fn frame_bytes(&self) -> usize {
+        match self {
+            Self::Interpreted(interpreter) => interpreter.frame_bytes(),
+        }
+    }
+
+    /// # Safety
+    /// There must be an operand for each of the sweep's, spaced as it says, aligned, and valid at every
+    /// point for what the sweep does with it. Neither extent may be zero. `frame` must start
+    /// [`frame_bytes`](Self::frame_bytes) bytes of this thread's, on a cache line.
+    #[inline]
+    pub unsafe fn call(&self, operands: &[Operand], rows: usize, lanes: usize, frame: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Interpreted(interpreter) => interpreter.call(operands, rows, lanes, frame),
+            }
+        }
+    }
+}
+
+/// Prepares each distinct sweep of a program once.
+pub struct Routines {
+    cpu: Cpu,
+    known: FxHashMap<Sweep, Arc<Routine>>,
+}
+
+impl Routines {
+    pub fn new(cpu: &Cpu) -> Self {
+        Self { cpu: cpu.clone(), known: FxHashMap::default() }
+    }
+
+    pub fn get(&mut self, sweep: Sweep) -> Arc<Routine> {
+        let routine = self.known.entry(sweep).or_insert_with_key(|sweep| {
+            let _ = self.cpu.jit;
+            Arc::new(Routine::Interpreted(Interpreter::new(sweep)))
+        });
+        Arc::clone(routine)
+    }
+}
