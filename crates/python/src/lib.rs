@@ -1,1 +1,18 @@
-//! The native half of the Python package.
+//! The native half of the Python package, `anfora._native`.
+
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+pyo3::create_exception!(anfora, Error, PyException, "The base of every error that Anfora raises.");
+
+/// Turns any of our errors into an `anfora.Error`.
+fn error(cause: impl std::fmt::Display) -> PyErr {
+    Error::new_err(cause.to_string())
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("Error", module.py().get_type::<Error>())?;
+    Ok(())
+}
