@@ -27,12 +27,14 @@ pub struct Tuning {
     pub branches: bool,
     /// Whether a kernel is started while its dependencies finish, where the device can do that.
     pub early_launch: bool,
+    /// Whether independent launches of one kernel become a single launch.
+    pub merge: bool,
     pub products: Products,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { branches: true, early_launch: true, products: Products::Fastest }
+        Self { branches: true, early_launch: true, merge: true, products: Products::Fastest }
     }
 }
 
@@ -56,8 +58,8 @@ pub struct Target {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Work {
-    /// `source` is a position in [`Schedule::sources`].
-    Kernel { source: usize, blocks: usize },
+    /// `source` is a position in [`Schedule::sources`]. Each copy has `blocks` blocks and its own pointers.
+    Kernel { source: usize, blocks: usize, copies: usize },
     /// Its pointers are the two operands, the result and the workspace.
     Gemm(Gemm),
 }
@@ -107,6 +109,7 @@ pub fn lower(program: &Program, layout: &Layout, target: Target, aligned: &[bool
     let mut lowerer = Lowerer {
         layout,
         target,
+        timed,
         memory: Memory::new(program, layout, aligned),
         known: FxHashMap::default(),
         schedule: Schedule::default(),
@@ -133,6 +136,7 @@ pub fn lower(program: &Program, layout: &Layout, target: Target, aligned: &[bool
         stamp(&mut lowerer, at + 2);
     }
     lowerer.launch(transfer(&lowerer, Role::Output));
+    // The sooner the results are out, the sooner a caller that overlaps can go on.
     if !timed {
         order::hoist_last(&mut lowerer.pending);
     }
@@ -143,6 +147,7 @@ pub fn lower(program: &Program, layout: &Layout, target: Target, aligned: &[bool
 struct Lowerer<'p> {
     layout: &'p Layout,
     target: Target,
+    timed: bool,
     memory: Memory,
     known: FxHashMap<Source, usize>,
     schedule: Schedule,
@@ -156,7 +161,7 @@ impl Lowerer<'_> {
             self.schedule.sources.push(source.clone());
             self.schedule.sources.len() - 1
         });
-        self.pending.push(Operation { work: Work::Kernel { source, blocks }, pointers, accesses });
+        self.pending.push(Operation { work: Work::Kernel { source, blocks, copies: 1 }, pointers, accesses });
     }
 
     fn fault_access(&self, writes: bool) -> Access {
@@ -164,7 +169,11 @@ impl Lowerer<'_> {
     }
 
     fn end_run(&mut self) -> usize {
-        self.schedule.runs.push(std::mem::take(&mut self.pending));
+        let mut run = std::mem::take(&mut self.pending);
+        if self.target.tuning.merge && !self.timed {
+            run = order::merge(run, &mut self.schedule.sources);
+        }
+        self.schedule.runs.push(run);
         self.schedule.runs.len() - 1
     }
 

@@ -2,8 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::Operation;
+use rustc_hash::FxHashMap;
+
+use super::{Operation, Work};
 use crate::memory::{Access, Space};
+use crate::source::Source;
+
+/// A kernel's parameters may take 4 KiB.
+const MOST_POINTERS: usize = 512;
 
 /// Who last used the bytes from one boundary up to the next.
 #[derive(Clone, Default)]
@@ -49,6 +55,35 @@ pub fn dependencies(operations: &[Operation]) -> Vec<Vec<usize>> {
         result.push(direct);
     }
     result
+}
+
+/// Delays each launch that nothing waits for until the next launch of the same kernel, and makes one
+/// launch of the two. The sources get room for the pointers.
+pub fn merge(operations: Vec<Operation>, sources: &mut [Source]) -> Vec<Operation> {
+    let dependencies = dependencies(&operations);
+    let mut merged: Vec<Option<Operation>> = Vec::new();
+    // The first operation of the launch that each one is part of, and by that, whether it is awaited.
+    let (mut leaders, mut is_awaited) = (Vec::<usize>::new(), vec![false; operations.len()]);
+    let mut latest = FxHashMap::default();
+    for (at, (mut operation, after)) in operations.into_iter().zip(dependencies).enumerate() {
+        after.into_iter().for_each(|earlier| is_awaited[leaders[earlier]] = true);
+        leaders.push(at);
+        if let Work::Kernel { source, blocks, copies } = &mut operation.work
+            && let Some(earlier) = latest.insert((*source, *blocks), at)
+            && !is_awaited[leaders[earlier]]
+            && let Some(Operation { pointers, accesses, .. }) = merged[earlier]
+                .take_if(|other| other.pointers.len() + operation.pointers.len() <= MOST_POINTERS)
+        {
+            let source = &mut sources[*source];
+            leaders[at] = leaders[earlier];
+            operation.pointers.extend(pointers);
+            operation.accesses.extend(accesses);
+            *copies = operation.pointers.len() / source.pointers;
+            source.copies = source.copies.max(*copies);
+        }
+        merged.push(Some(operation));
+    }
+    merged.into_iter().flatten().collect()
 }
 
 /// Moves the last operation to just after the last one that it depends on.

@@ -95,6 +95,7 @@ pub struct Function {
     pub handle: usize,
     pub threads: u32,
     pub shared_bytes: u32,
+    pub pointers: usize,
 }
 
 pub struct Gpu {
@@ -202,7 +203,14 @@ impl Gpu {
             )?;
         }
         let (module, handle, threads) = (module as usize, handle as usize, source.threads as u32);
-        Ok(*functions.entry(source.clone()).or_insert(Function { module, handle, threads, shared_bytes }))
+        let pointers = source.pointers * source.copies;
+        Ok(*functions.entry(source.clone()).or_insert(Function {
+            module,
+            handle,
+            threads,
+            shared_bytes,
+            pointers,
+        }))
     }
 }
 

@@ -77,34 +77,21 @@ unsafe fn capture(
     early_launch: bool,
 ) -> Result {
     let set = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
-    let follow = |mut earlier: Vec<sys::CUgraphNode>| {
-        // SAFETY: the nodes belong to this capture.
-        check(
-            unsafe {
-                sys::cuStreamUpdateCaptureDependencies(stream, earlier.as_mut_ptr(), earlier.len(), set)
-            },
-            RECORD,
-        )
-    };
     // The last graph nodes of each operation; a library call may make several.
     let mut ends: Vec<Vec<sys::CUgraphNode>> = Vec::new();
-    let mut is_followed = vec![false; nodes.len()];
     for node in nodes {
-        node.after.iter().for_each(|&earlier| is_followed[earlier] = true);
-        follow(node.after.iter().flat_map(|&earlier| &ends[earlier]).copied().collect())?;
+        let mut earlier: Vec<_> = node.after.iter().flat_map(|&earlier| &ends[earlier]).copied().collect();
+        let list = if earlier.is_empty() { null_mut() } else { earlier.as_mut_ptr() };
+        // SAFETY: the nodes belong to this capture.
+        check(unsafe { sys::cuStreamUpdateCaptureDependencies(stream, list, earlier.len(), set) }, RECORD)?;
         let (mut status, mut last, mut count) =
             (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), 0);
         // SAFETY: the caller's promise. The driver's list of nodes is copied before its next call.
         unsafe {
             match (node.work, blas) {
-                (Work::Kernel { source, blocks }, _) => {
-                    launch(
-                        stream,
-                        &functions[source],
-                        blocks,
-                        &node.pointers,
-                        early_launch && !node.after.is_empty(),
-                    )?;
+                (Work::Kernel { source, blocks, copies }, _) => {
+                    let early = early_launch && !node.after.is_empty();
+                    launch(stream, &functions[source], [blocks, copies], &node.pointers, early)?;
                 }
                 (Work::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,
                 (Work::Gemm(_), None) => return Err(RunError::Invalid("a product was not prepared".into())),
@@ -121,22 +108,15 @@ unsafe fn capture(
             ends.push((0..count).map(|at| *last.add(at)).collect());
         }
     }
-    // A capture may end only on a stream that has joined all of its branches.
-    follow(
-        ends.into_iter()
-            .zip(is_followed)
-            .filter(|(_, is_followed)| !is_followed)
-            .flat_map(|(ends, _)| ends)
-            .collect(),
-    )
+    Ok(())
 }
 
 /// # Safety
-/// The stream must be capturing, and `pointers` must be as many as the function takes.
+/// The stream must be capturing.
 unsafe fn launch(
     stream: sys::CUstream,
     function: &Function,
-    blocks: usize,
+    [blocks, copies]: [usize; 2],
     pointers: &[u64],
     early: bool,
 ) -> Result {
@@ -150,7 +130,7 @@ unsafe fn launch(
     attribute.value.programmaticStreamSerializationAllowed = 1;
     let config = sys::CUlaunchConfig {
         gridDimX: i32::try_from(blocks).map_err(too_large)? as u32,
-        gridDimY: 1,
+        gridDimY: copies as u32,
         gridDimZ: 1,
         blockDimX: function.threads,
         blockDimY: 1,
@@ -160,8 +140,10 @@ unsafe fn launch(
         attrs: &mut attribute,
         numAttrs: early.into(),
     };
-    let mut parameters = [pointers.as_ptr() as *mut c_void];
-    // SAFETY: the function's one parameter is the array of pointers, which the driver copies.
+    let mut pointers = pointers.to_vec();
+    pointers.resize(function.pointers, 0);
+    let mut parameters = [pointers.as_mut_ptr().cast::<c_void>()];
+    // SAFETY: the function's one parameter is an array of this many pointers, which the driver copies.
     let status =
         unsafe { sys::cuLaunchKernelEx(&config, function.handle as _, parameters.as_mut_ptr(), null_mut()) };
     check(status, "record a kernel")

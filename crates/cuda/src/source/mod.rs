@@ -36,13 +36,15 @@ pub enum Kind {
     Stamp,
 }
 
-/// One kernel function. Its only parameter is an array of pointers.
+/// One kernel function. Its only parameter is an array with room for `copies` sets of `pointers`
+/// pointers, and the second axis of the grid picks a set.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
     pub kind: Kind,
     pub threads: usize,
     pub shared_bytes: usize,
-    pointers: usize,
+    pub pointers: usize,
+    pub copies: usize,
     body: String,
 }
 
@@ -66,10 +68,13 @@ pub fn unit(sources: &[&Source]) -> String {
             text += header;
         }
     }
-    for source @ Source { threads, pointers, body, .. } in sources {
+    for source @ Source { threads, pointers, copies, body, .. } in sources {
+        let first = if *copies > 1 { format!("blockIdx.y * {pointers}") } else { "0".into() };
         text += &format!(
-            "\nextern \"C\" __global__ void __launch_bounds__({threads}) {}(const Pointers<{pointers}> pointers) {{\n{body}}}\n",
-            source.name()
+            "\nextern \"C\" __global__ void __launch_bounds__({threads}) {}(const __grid_constant__ Pointers<{}> pointers) {{\n  \
+             const int first_pointer = {first};\n{body}}}\n",
+            source.name(),
+            pointers * copies
         );
     }
     text
@@ -142,13 +147,13 @@ impl<'m> Writer<'m> {
         let bits = if self.wide { 64 } else { 32 };
         let mut body = format!("  typedef u{bits} Count;\n  typedef i{bits} Offset;\n");
         for (at, (dtype, _)) in self.pointers.iter().enumerate() {
-            body += &format!("  {dtype}* const p{at} = ({dtype}*)pointers.at[{at}];\n");
+            body += &format!("  {dtype}* const p{at} = ({dtype}*)pointers.at[first_pointer + {at}];\n");
         }
         body += "  await_dependencies();\n";
         body.extend(guard.map(|fault| format!("  if (*{fault}) return;\n")));
         body += &self.statements;
         Launch {
-            source: Source { kind, threads, shared_bytes, pointers: self.pointers.len(), body },
+            source: Source { kind, threads, shared_bytes, pointers: self.pointers.len(), copies: 1, body },
             blocks,
             pointers: self.pointers.into_iter().map(|(_, address)| address).collect(),
             accesses: self.accesses,

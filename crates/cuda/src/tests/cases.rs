@@ -74,7 +74,8 @@ fn view(buffer: BufferId, strides: &[isize]) -> View {
 }
 
 /// A step of a perceptron with cross-entropy and momentum. Its first argument holds the labels, which
-/// it checks. The weight gradients share two buffers, so their updates must not fall behind.
+/// it checks. The weight gradients take turns in a few buffers, so their updates must not fall
+/// far behind.
 pub fn training_step(batch: usize, widths: &[usize]) -> Case {
     let mut b = Builder::default();
     let (layers, classes) = (widths.len() - 1, widths[widths.len() - 1]);
@@ -123,7 +124,7 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
     })));
 
     let largest = widths.array_windows().map(|[from, to]| from * to).max().unwrap();
-    let shared = [b.temporary(F32, largest), b.temporary(F32, largest)];
+    let shared: Vec<_> = (0..layers.div_ceil(2)).map(|_| b.temporary(F32, largest)).collect();
     for (layer, &[from, to]) in widths.array_windows().enumerate().rev() {
         let ((weight, bias), input) = (&parameters[layer], &activations[layer]);
         let next = matrix(&mut b, [batch, from]);
@@ -134,7 +135,7 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
             });
             steps.push(product([batch, from, to], &gradient, weight, Destination::Epilogue(epilogue)));
         }
-        let (d_weight, d_bias) = (shared[layer % 2], b.temporary(F32, to));
+        let (d_weight, d_bias) = (shared[layer % shared.len()], b.temporary(F32, to));
         let stored = Destination::Store(view(d_weight, &weight.strides));
         steps.push(product([to, from, batch], &transposed(&gradient), input, stored));
         let sum = |k: &KernelBuilder| k.load(&gradient).write(&view(d_bias, &[0, 1]), Some(Reduction::Sum));

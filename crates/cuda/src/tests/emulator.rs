@@ -14,7 +14,7 @@ use crate::lower::{Gemm, Matrix, Target, Tuning, Work};
 use crate::runtime::{Backend, Driver, Node, Residence, Result};
 use crate::source::{self, Source};
 
-type RunGrid = unsafe extern "C" fn(usize, *const u64, usize, usize, usize) -> *const c_char;
+type RunGrid = unsafe extern "C" fn(usize, *const u64, usize, usize, usize, usize) -> *const c_char;
 
 /// The scheduler's state is global, so one grid runs at a time.
 static SCHEDULER: LazyLock<Mutex<RunGrid>> = LazyLock::new(|| {
@@ -92,7 +92,7 @@ impl Emulator {
 }
 
 pub enum Action {
-    Kernel(Function, usize),
+    Kernel(Function, usize, usize),
     Gemm(Gemm),
 }
 
@@ -144,7 +144,7 @@ impl Driver for Emulator {
                 .rfind(|&at| !done[at] && nodes[at].after.iter().all(|&other| done[other]))?;
             done[at] = true;
             let action = match nodes[at].work {
-                Work::Kernel { source, blocks } => Action::Kernel(functions[source], blocks),
+                Work::Kernel { source, blocks, copies } => Action::Kernel(functions[source], blocks, copies),
                 Work::Gemm(gemm) => Action::Gemm(gemm),
             };
             Some((action, nodes[at].pointers.clone()))
@@ -159,9 +159,10 @@ impl Driver for Emulator {
             unsafe {
                 match *action {
                     Action::Gemm(gemm) => multiply(gemm, pointers),
-                    Action::Kernel(Function { address, threads, shared_bytes }, blocks) => {
-                        let complaint = run_grid(address, pointers.as_ptr(), blocks, threads, shared_bytes);
-                        if !complaint.is_null() {
+                    Action::Kernel(Function { address, threads, shared_bytes }, blocks, copies) => {
+                        let run =
+                            |copy| run_grid(address, pointers.as_ptr(), copy, blocks, threads, shared_bytes);
+                        if let Some(complaint) = (0..copies).map(run).find(|complaint| !complaint.is_null()) {
                             return Err(RunError::Device(CStr::from_ptr(complaint).to_string_lossy().into()));
                         }
                     }

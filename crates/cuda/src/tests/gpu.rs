@@ -91,7 +91,8 @@ fn branches_and_overlap_keep_the_bits_of_a_serial_run() {
         results
     };
     for products in [Products::Fastest, Products::Library] {
-        let serial = train(Stream::default(), Tuning { branches: false, early_launch: false, products });
+        let serial =
+            train(Stream::default(), Tuning { branches: false, early_launch: false, merge: false, products });
         assert!(serial[299].get(0).as_f64() < serial[0].get(0).as_f64());
         assert!(serial == train(overlapping(), forcing(products)));
     }

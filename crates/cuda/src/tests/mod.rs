@@ -94,6 +94,15 @@ fn independent_steps_get_branches_of_their_own() {
 }
 
 #[test]
+fn independent_launches_of_one_kernel_are_merged() {
+    let case = cases::training_step(8, &[16; 9]);
+    let launches = |merge| schedule(&case, Tuning { merge, ..Tuning::default() }).runs[0].len();
+    // Eight updates of biases become one. Those of weights become two, because they share four buffers.
+    assert_eq!([launches(false), launches(true)], [51, 51 - 7 - 6]);
+    emulate(Tuning::default(), [case]);
+}
+
+#[test]
 fn equal_steps_share_a_kernel() {
     let count =
         |layers| schedule(&cases::training_step(8, &vec![16; layers]), Tuning::default()).sources.len();

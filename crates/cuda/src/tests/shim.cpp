@@ -11,7 +11,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-struct Position { unsigned x; } threadIdx, blockIdx;
+struct Position { unsigned x, y; } threadIdx, blockIdx;
 constexpr int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 64 << 10, GUARD_BYTES = 4096, MOST_COPIES = 256;
 alignas(16) char dynamic_shared[(256 << 10) + GUARD_BYTES];
 
@@ -110,8 +110,8 @@ static bool advance_warp(unsigned first) {
 }
 
 // Returns what went wrong, or null. After a failure, nothing more can be run.
-extern "C" const char* run_grid(void (*function)(void**), void** arguments, size_t blocks, size_t size, size_t shared_bytes) {
-  kernel = function, pointers = arguments, block_size = size;
+extern "C" const char* run_grid(void (*function)(void**), void** arguments, size_t copy, size_t blocks, size_t size, size_t shared_bytes) {
+  kernel = function, pointers = arguments, block_size = size, blockIdx.y = copy;
   const unsigned warps = (size + WARP - 1) / WARP;
   for (blockIdx.x = blocks; blockIdx.x-- && !complaint; clock_reading++) {
     memset(dynamic_shared, 0xff, shared_bytes + GUARD_BYTES);

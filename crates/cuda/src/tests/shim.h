@@ -3,7 +3,7 @@
 template <int N> struct Pointers {
   void** at;
 };
-struct Position { unsigned x; };
+struct Position { unsigned x, y; };
 extern Position threadIdx, blockIdx;
 extern char dynamic_shared[];
 void __syncthreads();
@@ -15,6 +15,7 @@ unsigned long long nanoseconds();
 
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static

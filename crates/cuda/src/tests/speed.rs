@@ -99,7 +99,7 @@ fn products() {
         t([64, 64], [8, 8], 4, 32, 3),
         t([128, 64], [8, 8], 2, 16, 4),
     ];
-    let serial = |products| Tuning { branches: false, ..forcing(products) };
+    let serial = |products| Tuning { branches: false, merge: false, ..forcing(products) };
     let (cuda, tf32) = (open(Options::default()), open(Options { tf32: true, ..Options::default() }));
     let mut devices = vec![tuned(&tf32, serial(Products::Library))];
     let choices = [Products::Library, Products::Fastest].into_iter().chain(tiles.map(Products::Generated));
@@ -132,8 +132,9 @@ fn kernels() {
     let scatters =
         [[768, 128, 65], [512, 384, 30522], [512, 384, 1], [13312, 16, 200_000], [13312, 1, 200_000]];
     let cuda = open(Options::default());
-    let [early, late] = [true, false]
-        .map(|early_launch| tuned(&cuda, Tuning { branches: false, early_launch, ..Tuning::default() }));
+    let [early, late] = [true, false].map(|early_launch| {
+        tuned(&cuda, Tuning { branches: false, merge: false, early_launch, ..Tuning::default() })
+    });
     println!("with and without early launch");
     for case in kernels.chain(scatters.map(|[count, inner, extent]| cases::scatter(count, inner, extent))) {
         print_row(&case.name.clone(), &in_a_chain(case, &[&early, &late]));
@@ -157,8 +158,9 @@ fn steps() {
             start.elapsed()
         );
         println!("inputs on the host, on the device, and on the device with overlap");
-        for (branches, early_launch) in [(true, true), (true, false), (false, true), (false, false)] {
-            let device = tuned(&cuda, Tuning { branches, early_launch, ..Tuning::default() });
+        for bits in 0..8 {
+            let [branches, early_launch, merge] = [4, 2, 1].map(|bit| bits & bit != 0);
+            let device = tuned(&cuda, Tuning { branches, early_launch, merge, ..Tuning::default() });
             let mut executable = device.load(case.program.clone()).unwrap();
             let from_host = median(200, || {
                 executable.run(&mut held.iter_mut().map(|(storage, role)| storage.argument(*role))).unwrap();
@@ -168,7 +170,7 @@ fn steps() {
                 median(200, || executable.run(&mut placed.arguments()).unwrap())
             });
             print_row(
-                &format!("branches {branches}, early launch {early_launch}"),
+                &format!("branches {branches}, early {early_launch}, merge {merge}"),
                 &[from_host, waiting, overlapped],
             );
         }
