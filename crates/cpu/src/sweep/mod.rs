@@ -2,6 +2,8 @@
 //! `rows × lanes` points. Extents, addresses and steps arrive at run time.
 
 mod interpret;
+#[cfg(target_arch = "x86_64")]
+mod jit;
 mod tile;
 
 use std::sync::Arc;
@@ -9,7 +11,7 @@ use std::sync::Arc;
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary};
 use rustc_hash::FxHashMap;
 
-use crate::Cpu;
+use crate::{Cpu, Vectors};
 use interpret::Interpreter;
 
 /// The result of the node at this position of a body.
@@ -130,13 +132,33 @@ pub struct Operand {
 
 /// A sweep, ready to run.
 pub enum Routine {
+    #[cfg(target_arch = "x86_64")]
+    Compiled(jit::Compiled),
     Interpreted(Interpreter),
 }
 
 impl Routine {
+    fn new(sweep: &Sweep, cpu: &Cpu) -> Self {
+        let compiled =
+            (cpu.jit && cpu.vectors() != Vectors::Portable).then(|| Self::compile(sweep, cpu.vectors()));
+        compiled.flatten().unwrap_or_else(|| Self::Interpreted(Interpreter::new(sweep)))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn compile(sweep: &Sweep, vectors: Vectors) -> Option<Self> {
+        jit::Compiled::new(sweep, vectors).map(Self::Compiled)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn compile(_: &Sweep, _: Vectors) -> Option<Self> {
+        None
+    }
+
     /// The scratch that a call needs.
     pub fn frame_bytes(&self) -> usize {
         match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Compiled(compiled) => compiled.frame_bytes(),
             Self::Interpreted(interpreter) => interpreter.frame_bytes(),
         }
     }
@@ -150,6 +172,8 @@ impl Routine {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Compiled(compiled) => compiled.call(operands, rows, lanes, frame),
                 Self::Interpreted(interpreter) => interpreter.call(operands, rows, lanes, frame),
             }
         }
@@ -168,10 +192,8 @@ impl Routines {
     }
 
     pub fn get(&mut self, sweep: Sweep) -> Arc<Routine> {
-        let routine = self.known.entry(sweep).or_insert_with_key(|sweep| {
-            let _ = self.cpu.jit;
-            Arc::new(Routine::Interpreted(Interpreter::new(sweep)))
-        });
-        Arc::clone(routine)
+        Arc::clone(
+            self.known.entry(sweep).or_insert_with_key(|sweep| Arc::new(Routine::new(sweep, &self.cpu))),
+        )
     }
 }

@@ -1,0 +1,90 @@
+//! Gives registers to the values of straight-line code. When none is free, the value whose next use is
+//! furthest away goes to the frame.
+
+use std::ops::Range;
+
+use super::assemble::{Arg, Assembler, memory};
+use super::operands::FRAME;
+use crate::memory::Scratch;
+
+/// Memory for one vector.
+pub fn frame_slot(frame: &mut Scratch) -> Arg {
+    memory(FRAME, frame.reserve(1, 64))
+}
+
+#[derive(Clone, Default)]
+pub struct Value {
+    /// Where it is when it has none of the allocator's registers: in memory, or in a register of its own.
+    pub home: Option<Arg>,
+    /// The times of its remaining uses, last first.
+    pub uses: Vec<usize>,
+}
+
+pub struct Allocator {
+    values: Vec<Value>,
+    /// Each register, and the value in it.
+    registers: Vec<(Arg, Option<usize>)>,
+    pub frame: Scratch,
+}
+
+impl Allocator {
+    /// Four registers are enough.
+    pub fn new(values: Vec<Value>, registers: Range<u32>, frame: Scratch) -> Self {
+        Self { values, registers: registers.map(|number| (Arg::Vector(number), None)).collect(), frame }
+    }
+
+    fn held(&self, value: usize) -> Option<Arg> {
+        self.registers.iter().find(|(_, held)| *held == Some(value)).map(|&(register, _)| register)
+    }
+
+    /// A register or memory that has the value.
+    pub fn anywhere(&self, value: usize) -> Arg {
+        self.held(value).or(self.values[value].home).expect("a value is made before it is used")
+    }
+
+    pub fn in_register(&mut self, value: usize, assembler: &mut Assembler) -> Arg {
+        let place = self.anywhere(value);
+        if !place.is_memory() {
+            return place;
+        }
+        let register = self.define(value, assembler);
+        assembler.copy(register, place);
+        register
+    }
+
+    /// Whether the value is in a register that the current instruction may overwrite.
+    pub fn is_dying(&self, value: usize) -> bool {
+        let uses = &self.values[value].uses;
+        self.held(value).is_some() && uses.first() == uses.last()
+    }
+
+    /// A register for a value. Sources that have not been released keep theirs, as their use is nearest.
+    pub fn define(&mut self, value: usize, assembler: &mut Assembler) -> Arg {
+        let next_use =
+            |held: Option<usize>| held.map_or(Some(&usize::MAX), |held| self.values[held].uses.last());
+        let (register, held) =
+            self.registers.iter_mut().rev().max_by_key(|(_, held)| next_use(*held)).expect("a register");
+        if let Some(evicted) = held.replace(value)
+            && self.values[evicted].home.is_none()
+        {
+            assembler.copy(*self.values[evicted].home.insert(frame_slot(&mut self.frame)), *register);
+        }
+        *register
+    }
+
+    /// Gives a dying value's register to another.
+    pub fn inherit(&mut self, value: usize, dying: usize) {
+        self.registers
+            .iter_mut()
+            .filter(|(_, held)| *held == Some(dying))
+            .for_each(|(_, held)| *held = Some(value));
+    }
+
+    /// Notes a use of each source.
+    pub fn release(&mut self, sources: &[usize]) {
+        sources.iter().for_each(|&source| _ = self.values[source].uses.pop());
+        for (_, held) in &mut self.registers {
+            held.take_if(|held| self.values[*held].uses.is_empty());
+        }
+    }
+}

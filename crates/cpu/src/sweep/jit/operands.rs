@@ -1,0 +1,237 @@
+//! The general registers, and the code that moves vectors to and from a sweep's operands.
+
+use std::mem::offset_of;
+
+use anfora_core::DType;
+use iced_x86::Code::*;
+use iced_x86::Register::{
+    self, EAX, R8, R9, R10, R11, R11D, R11L, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI,
+};
+
+use super::allocate::frame_slot;
+use super::assemble::Arg::{self, Immediate, Register as R};
+use super::assemble::{Assembler, LOAD_BYTES, SPARE, SPLAT, indexed, memory};
+use super::select::Fixed;
+use crate::memory::Scratch;
+use crate::sweep::{Operand, Spacing};
+
+// The function's arguments.
+const TABLE: Register = RDI;
+pub const ROWS: Register = RSI;
+pub const LANES: Register = RDX;
+pub const FRAME: Register = RCX;
+
+/// The first lane of the loop's current round.
+pub const LANE: Register = R8;
+/// In a loop, the last value of [`LANE`] that leaves enough lanes. In the tail, the lanes that are left.
+pub const LIMIT: Register = R9;
+
+/// These hold the address of an operand's current row. `RAX` and `R11` are spare.
+const POINTERS: [Register; 8] = [RSI, R10, RBX, RBP, R12, R13, R14, R15];
+const CALLEE_SAVED: [Register; 6] = [RBX, RBP, R12, R13, R14, R15];
+
+/// Which vector of a round is meant.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// Its distance in lanes from [`LANE`].
+    pub ahead: usize,
+    pub is_tail: bool,
+}
+
+pub struct Operands<'s> {
+    spacings: &'s [Spacing],
+    /// A register, or a word of the frame.
+    pointers: Vec<Arg>,
+    /// The offset in the frame of a vector through which single lanes pass.
+    transfer: usize,
+}
+
+fn field(operand: usize, offset: usize) -> Arg {
+    memory(TABLE, operand * size_of::<Operand>() + offset)
+}
+
+fn lane_step(operand: usize) -> Arg {
+    field(operand, offset_of!(Operand, lane_step))
+}
+
+impl<'s> Operands<'s> {
+    pub fn new(spacings: &'s [Spacing], frame: &mut Scratch) -> Self {
+        let mut order: Vec<_> = (0..spacings.len()).collect();
+        order.sort_by_key(|&operand| spacings[operand] == Spacing::Same);
+        let mut pointers = vec![R(Register::None); spacings.len()];
+        for (rank, operand) in order.into_iter().enumerate() {
+            pointers[operand] = POINTERS.get(rank).map_or_else(|| frame_slot(frame), |&register| R(register));
+        }
+        Self { spacings, pointers, transfer: frame.reserve(1, 64) }
+    }
+
+    fn saved(&self) -> impl DoubleEndedIterator<Item = Arg> {
+        CALLEE_SAVED.into_iter().map(R).filter(|register| self.pointers.contains(register))
+    }
+
+    /// Points at the first row. This overwrites [`ROWS`].
+    pub fn enter(&self, asm: &mut Assembler) {
+        self.saved().for_each(|register| asm.emit(Push_r64, &[register]));
+        for (operand, &pointer) in self.pointers.iter().enumerate() {
+            asm.emit(Mov_r64_rm64, &[R(RAX), field(operand, offset_of!(Operand, address))]);
+            asm.emit(Mov_rm64_r64, &[pointer, R(RAX)]);
+        }
+    }
+
+    pub fn next_row(&self, asm: &mut Assembler) {
+        for (operand, &pointer) in self.pointers.iter().enumerate() {
+            let step = field(operand, offset_of!(Operand, row_step));
+            if pointer.is_memory() {
+                asm.emit(Mov_r64_rm64, &[R(RAX), step]);
+                asm.emit(Add_rm64_r64, &[pointer, R(RAX)]);
+            } else {
+                asm.emit(Add_r64_rm64, &[pointer, step]);
+            }
+        }
+    }
+
+    pub fn leave(&self, asm: &mut Assembler) {
+        self.saved().rev().for_each(|register| asm.emit(Pop_r64, &[register]));
+    }
+
+    /// A register that points at the operand's row. May change `R11`.
+    fn pointer(&self, asm: &mut Assembler, operand: usize) -> Register {
+        let R(register) = self.pointers[operand] else {
+            asm.emit(Mov_r64_rm64, &[R(R11), self.pointers[operand]]);
+            return R11;
+        };
+        register
+    }
+
+    /// The first element of the operand's row.
+    pub fn first(&self, asm: &mut Assembler, operand: usize) -> Arg {
+        memory(self.pointer(asm, operand), 0)
+    }
+
+    fn adjacent(&self, asm: &mut Assembler, operand: usize, size: usize, place: Place) -> Arg {
+        indexed(self.pointer(asm, operand), LANE, size, place.ahead * size)
+    }
+
+    /// Puts the address of a vector's first lane in `RAX`.
+    fn locate(&self, asm: &mut Assembler, operand: usize, place: Place) {
+        asm.emit(Lea_r64_m, &[R(RAX), memory(LANE, place.ahead)]);
+        asm.emit(Imul_r64_rm64, &[R(RAX), lane_step(operand)]);
+        asm.emit(Add_r64_rm64, &[R(RAX), self.pointers[operand]]);
+    }
+
+    pub fn splat_eax(&self, asm: &mut Assembler, register: Arg) {
+        asm.emit(Mov_rm32_r32, &[memory(FRAME, self.transfer), R(EAX)]);
+        asm.vector(SPLAT, &[register, memory(FRAME, self.transfer)]);
+    }
+
+    /// Puts in every lane the number that a fixed vector is made from.
+    pub fn splat(&self, asm: &mut Assembler, register: Arg, fixed: Fixed) {
+        match fixed {
+            Fixed::Word(operand) => {
+                let word = self.first(asm, operand);
+                return asm.vector(SPLAT, &[register, word]);
+            }
+            Fixed::Truth(operand) => {
+                let byte = self.first(asm, operand);
+                asm.emit(Movzx_r32_rm8, &[R(EAX), byte]);
+                asm.emit(Neg_rm32, &[R(EAX)]);
+                asm.emit(Sbb_r32_rm32, &[R(EAX), R(EAX)]);
+            }
+            Fixed::Address(operand) => asm.emit(Mov_r64_rm64, &[R(RAX), self.pointers[operand]]),
+            Fixed::Ramp(operand, shift) => {
+                asm.emit(Mov_r64_rm64, &[R(RAX), lane_step(operand)]);
+                asm.emit(Sar_rm64_imm8, &[R(RAX), Immediate(shift)]);
+            }
+            Fixed::Bits(bits) => asm.emit(Mov_r32_imm32, &[R(EAX), Immediate(bits as i32)]),
+        }
+        self.splat_eax(asm, register);
+    }
+
+    pub fn address(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {
+        self.locate(asm, operand, place);
+        self.splat_eax(asm, register);
+    }
+
+    pub fn load(
+        &self,
+        asm: &mut Assembler,
+        register: Arg,
+        operand: usize,
+        offsets: Option<usize>,
+        place: Place,
+    ) {
+        let from = if let Some(offsets) = offsets {
+            let offset = self.first(asm, offsets);
+            asm.emit(Movsxd_r64_rm32, &[R(RAX), offset]);
+            asm.emit(Add_r64_rm64, &[R(RAX), R(LANE)]);
+            indexed(self.pointer(asm, operand), RAX, 4, place.ahead * 4)
+        } else {
+            self.adjacent(asm, operand, 4, place)
+        };
+        if place.is_tail { asm.load_tail(register, from) } else { asm.copy(register, from) }
+    }
+
+    pub fn gather(&self, asm: &mut Assembler, register: Arg, operand: usize, offsets: Arg, place: Place) {
+        self.locate(asm, operand, place);
+        asm.gather(register, RAX, offsets, place.is_tail);
+    }
+
+    pub fn load_bytes(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {
+        if self.spacings[operand] == Spacing::Adjacent && !place.is_tail {
+            let from = self.adjacent(asm, operand, 1, place);
+            return asm.vector(LOAD_BYTES, &[register, from]);
+        }
+        self.each_lane(asm, operand, place, |asm, element, lane| {
+            asm.emit(Movzx_r32_rm8, &[R(R11D), element]);
+            asm.emit(Mov_rm32_r32, &[lane, R(R11D)]);
+        });
+        asm.copy(register, memory(FRAME, self.transfer));
+    }
+
+    pub fn store(&self, asm: &mut Assembler, operand: usize, dtype: DType, register: Arg, place: Place) {
+        let is_bool = dtype == DType::Bool;
+        if self.spacings[operand] == Spacing::Adjacent && !(is_bool && place.is_tail) {
+            let to = self.adjacent(asm, operand, dtype.size(), place);
+            return match (is_bool, place.is_tail) {
+                (true, _) => asm.store_bytes(to, register),
+                (_, true) => asm.store_tail(to, register),
+                _ => asm.copy(to, register),
+            };
+        }
+        asm.copy(memory(FRAME, self.transfer), register);
+        self.each_lane(asm, operand, place, |asm, element, lane| {
+            asm.emit(Mov_r32_rm32, &[R(R11D), lane]);
+            let (code, part) = if is_bool { (Mov_rm8_r8, R11L) } else { (Mov_rm32_r32, R11D) };
+            asm.emit(code, &[element, R(part)]);
+        });
+    }
+
+    /// Stores the first lane of the second spare register as the row's one element.
+    pub fn store_first(&self, asm: &mut Assembler, operand: usize) {
+        let to = self.first(asm, operand);
+        asm.emit(VEX_Vmovss_m32_xmm, &[to, SPARE[1].low()]);
+    }
+
+    /// Gives `visit` each lane's element and its place in the transfer vector.
+    fn each_lane(
+        &self,
+        asm: &mut Assembler,
+        operand: usize,
+        place: Place,
+        visit: impl Fn(&mut Assembler, Arg, Arg),
+    ) {
+        self.locate(asm, operand, place);
+        let mut exits = Vec::new();
+        for lane in 0..asm.lanes() {
+            if lane > 0 {
+                asm.emit(Add_r64_rm64, &[R(RAX), lane_step(operand)]);
+            }
+            if lane > 0 && place.is_tail {
+                asm.emit(Cmp_rm64_imm8, &[R(LIMIT), Immediate(lane as i32)]);
+                exits.push(asm.jump(Jle_rel32_64));
+            }
+            visit(asm, memory(RAX, 0), memory(FRAME, self.transfer + 4 * lane));
+        }
+        exits.into_iter().for_each(|exit| asm.land(exit));
+    }
+}

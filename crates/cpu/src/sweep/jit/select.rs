@@ -1,0 +1,333 @@
+//! Picks the vector instructions for one vector of a sweep's points.
+
+use anfora_core::DType::{self, Bool, F32, I32};
+use anfora_core::{Binary, Reduction, Scalar, Unary};
+
+use super::assemble::*;
+use crate::sweep::{Id, Node, Op, Signs, Spacing, Store, Sweep};
+
+/// A vector that stays the same along a row. Where there is a number, it is an operand's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fixed {
+    Bits(u32),
+    Word(usize),
+    Truth(usize),
+    /// An index that does not move along the row.
+    Address(usize),
+    /// Each lane's distance from the first, shifted right this far.
+    Ramp(usize, i32),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// A position in [`Body::fixed`].
+    Fixed(usize),
+    /// The result of a step.
+    Step(usize),
+}
+
+/// Where there is a number, it is an operand's.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// An instruction, and its immediate.
+    Plain(Opcode, Option<i32>),
+    Select,
+    Fused(Signs),
+    /// Adjacent words, moved on by the word that a second operand, if any, has for this row.
+    Load(usize, Option<usize>),
+    LoadBytes(usize),
+    /// Words at the source's offsets from the first lane's address.
+    Gather(usize),
+    /// The first lane's address, in every lane.
+    Address(usize),
+    Store(usize, DType),
+    /// Adds to the total at this position of [`Body::totals`].
+    Accumulate(usize),
+}
+
+pub struct Step {
+    pub kind: Kind,
+    pub sources: Vec<Source>,
+}
+
+impl Step {
+    pub fn has_result(&self) -> bool {
+        !matches!(self.kind, Kind::Store(..) | Kind::Accumulate(_))
+    }
+}
+
+/// A reduction along the lanes.
+pub struct Total {
+    pub operand: usize,
+    pub opcode: Opcode,
+    pub identity: u32,
+}
+
+#[derive(Default)]
+pub struct Body {
+    pub fixed: Vec<Fixed>,
+    pub steps: Vec<Step>,
+    pub totals: Vec<Total>,
+}
+
+/// The instructions for a sweep, if there are any for all that it does.
+pub fn body(sweep: &Sweep) -> Option<Body> {
+    if sweep.operands.contains(&Spacing::Far)
+        || sweep.body.iter().any(|node| !matches!(node.dtype, Bool | I32 | F32))
+    {
+        return None;
+    }
+    let mut selector = Selector { sweep, body: Body::default(), sources: vec![None; sweep.body.len()] };
+    let reads_lanes = |node: &Node| match node.op {
+        Op::Load(operand) => sweep.operands[operand] != Spacing::Same,
+        op => matches!(op, Op::Gather(..)),
+    };
+    let mut loads: Vec<_> = (0..sweep.body.len()).filter(|&id| reads_lanes(&sweep.body[id])).collect();
+    // To spare registers, leaves wait for their first use and stores come as early as they may.
+    let (leaves, inner): (Vec<_>, Vec<_>) =
+        (0..sweep.body.len()).partition(|&id| sweep.body[id].op.is_leaf());
+    let stored_leaves = leaves.into_iter().filter(|&id| sweep.stores.iter().any(|store| store.value == id));
+    let mut stores = sweep.stores.clone();
+    for id in stored_leaves.chain(inner) {
+        selector.source(id)?;
+        loads.retain(|&load| selector.sources[load].is_none());
+        let is_ready = |store: &mut Store| {
+            selector.sources[store.value].is_some() && (loads.is_empty() || store.combine.is_some())
+        };
+        for store in stores.extract_if(.., is_ready).collect::<Vec<_>>() {
+            selector.store(store)?;
+        }
+    }
+    Some(selector.body)
+}
+
+fn bits(dtype: DType, value: Scalar) -> u32 {
+    match dtype {
+        F32 => (value.as_f64() as f32).to_bits(),
+        Bool => u32::from(value.is_true()).wrapping_neg(),
+        _ => value.as_i64() as u32,
+    }
+}
+
+/// For floats, `MAX` and `MIN` give their second source if either is NaN.
+fn arithmetic(function: Binary, dtype: DType) -> Option<Opcode> {
+    let (float, integer) = match function {
+        Binary::Add => (ADD, INT_ADD),
+        Binary::Sub => (SUB, INT_SUB),
+        Binary::Mul => (MUL, INT_MUL),
+        Binary::Max => (MAX, INT_MAX),
+        Binary::Min => (MIN, INT_MIN),
+        Binary::Div if dtype == F32 => return Some(DIV),
+        Binary::And => return Some(AND),
+        Binary::Or => return Some(OR),
+        Binary::Xor => return Some(XOR),
+        _ => return None,
+    };
+    Some(if dtype == F32 { float } else { integer })
+}
+
+struct Selector<'s> {
+    sweep: &'s Sweep,
+    body: Body,
+    sources: Vec<Option<Source>>,
+}
+
+impl Selector<'_> {
+    fn fixed(&mut self, fixed: Fixed) -> Source {
+        Source::Fixed(self.body.fixed.iter().position(|&known| known == fixed).unwrap_or_else(|| {
+            self.body.fixed.push(fixed);
+            self.body.fixed.len() - 1
+        }))
+    }
+
+    fn constant_of(&self, source: Source) -> Option<u32> {
+        let Source::Fixed(at) = source else { return None };
+        if let Fixed::Bits(bits) = self.body.fixed[at] { Some(bits) } else { None }
+    }
+
+    fn step(&mut self, kind: Kind, sources: &[Source]) -> Source {
+        self.body.steps.push(Step { kind, sources: sources.to_vec() });
+        Source::Step(self.body.steps.len() - 1)
+    }
+
+    fn plain(&mut self, opcode: Opcode, sources: &[Source]) -> Source {
+        self.step(Kind::Plain(opcode, None), sources)
+    }
+
+    fn with(&mut self, opcode: Opcode, a: Source, bits: u32) -> Source {
+        let constant = self.fixed(Fixed::Bits(bits));
+        self.plain(opcode, &[a, constant])
+    }
+
+    fn compare(&mut self, predicate: i32, a: Source, b: Source) -> Source {
+        self.step(Kind::Plain(COMPARE, Some(predicate)), &[a, b])
+    }
+
+    fn source(&mut self, id: Id) -> Option<Source> {
+        if self.sources[id].is_none() {
+            self.sources[id] = Some(self.node(self.sweep.body[id])?);
+        }
+        self.sources[id]
+    }
+
+    fn node(&mut self, Node { op, dtype }: Node) -> Option<Source> {
+        let Sweep { body, operands, .. } = self.sweep;
+        if let Op::Gather(operand, offset) = op
+            && let Op::Load(offsets) = body[offset].op
+            && (operands[operand], operands[offsets]) == (Spacing::Adjacent, Spacing::Same)
+            && dtype != Bool
+        {
+            return Some(self.step(Kind::Load(operand, Some(offsets)), &[]));
+        }
+        let inputs = op.inputs().map(|input| self.source(input)).collect::<Option<Vec<_>>>()?;
+        Some(match op {
+            Op::Const(value) => self.fixed(Fixed::Bits(bits(dtype, value))),
+            Op::Index(operand) if operands[operand] == Spacing::Same => self.fixed(Fixed::Address(operand)),
+            Op::Index(operand) => {
+                let sources = [self.step(Kind::Address(operand), &[]), self.fixed(Fixed::Ramp(operand, 0))];
+                self.plain(INT_ADD, &sources)
+            }
+            Op::Load(operand) => self.load(operand, dtype),
+            Op::Gather(operand, _) if dtype != Bool => {
+                let ramp = self.fixed(Fixed::Ramp(operand, 2));
+                let offsets = self.plain(INT_ADD, &[inputs[0], ramp]);
+                self.step(Kind::Gather(operand), &[offsets])
+            }
+            Op::Unary(function, _) => self.unary(function, dtype, inputs[0])?,
+            Op::Binary(function, a, _) => self.binary(function, body[a].dtype, inputs[0], inputs[1])?,
+            Op::Fused(signs, ..) => self.step(Kind::Fused(signs), &inputs),
+            Op::Select(..) if self.constant_of(inputs[2]) == Some(0) => self.plain(AND, &inputs[..2]),
+            Op::Select(..) if self.constant_of(inputs[1]) == Some(0) => {
+                self.plain(AND_NOT, &[inputs[0], inputs[2]])
+            }
+            Op::Select(..) => self.step(Kind::Select, &inputs),
+            Op::Cast(a) => self.cast(body[a].dtype, dtype, inputs[0])?,
+            Op::Reinterpret(_) => inputs[0],
+            Op::Gather(..) | Op::ReduceRow(..) => return None,
+        })
+    }
+
+    fn load(&mut self, operand: usize, dtype: DType) -> Source {
+        match (self.sweep.operands[operand], dtype) {
+            (Spacing::Same, Bool) => self.fixed(Fixed::Truth(operand)),
+            (Spacing::Same, _) => self.fixed(Fixed::Word(operand)),
+            (_, Bool) => {
+                let bytes = self.step(Kind::LoadBytes(operand), &[]);
+                self.with(INT_GREATER, bytes, 0)
+            }
+            (Spacing::Adjacent, _) => self.step(Kind::Load(operand, None), &[]),
+            _ => {
+                let ramp = self.fixed(Fixed::Ramp(operand, 2));
+                self.step(Kind::Gather(operand), &[ramp])
+            }
+        }
+    }
+
+    fn store(&mut self, Store { operand, value, combine }: Store) -> Option<()> {
+        let (dtype, mut value) = (self.sweep.body[value].dtype, self.source(value)?);
+        match combine {
+            Some(reduction) if self.sweep.operands[operand] == Spacing::Same => {
+                return self.accumulate(operand, reduction, dtype, value);
+            }
+            Some(reduction) => {
+                let old = self.load(operand, dtype);
+                value = self.binary(reduction.combiner(), dtype, old, value)?;
+            }
+            None if dtype == Bool => value = self.with(AND, value, 1),
+            None => {}
+        }
+        self.step(Kind::Store(operand, dtype), &[value]);
+        Some(())
+    }
+
+    fn accumulate(
+        &mut self,
+        operand: usize,
+        reduction: Reduction,
+        dtype: DType,
+        value: Source,
+    ) -> Option<()> {
+        let opcode = arithmetic(reduction.combiner(), dtype)?;
+        self.step(Kind::Accumulate(self.body.totals.len()), &[value]);
+        self.body.totals.push(Total { operand, opcode, identity: bits(dtype, reduction.identity(dtype)) });
+        Some(())
+    }
+
+    fn unary(&mut self, function: Unary, dtype: DType, a: Source) -> Option<Source> {
+        const SIGN: u32 = 1 << 31;
+        // Bit 3 keeps the instruction from signalling that it rounded.
+        let round = |mode: i32| Kind::Plain(ROUND, Some(mode | 8));
+        Some(match (function, dtype) {
+            (Unary::Neg, F32) => self.with(XOR, a, SIGN),
+            (Unary::Abs, F32) => self.with(AND, a, !SIGN),
+            (Unary::Neg, _) => {
+                let zero = self.fixed(Fixed::Bits(0));
+                self.plain(INT_SUB, &[zero, a])
+            }
+            (Unary::Abs, _) => self.plain(INT_ABS, &[a]),
+            (Unary::Not, _) => self.with(XOR, a, !0),
+            (Unary::Sqrt, _) => self.plain(SQRT, &[a]),
+            (Unary::Round, _) => self.step(round(0), &[a]),
+            (Unary::Floor, _) => self.step(round(1), &[a]),
+            (Unary::Ceil, _) => self.step(round(2), &[a]),
+            (Unary::Trunc, _) => self.step(round(3), &[a]),
+            _ => return None,
+        })
+    }
+
+    fn binary(&mut self, function: Binary, dtype: DType, a: Source, b: Source) -> Option<Source> {
+        use Binary::*;
+        // Only the second source can be read straight from memory.
+        let (a, b) = if function.is_commutative() && matches!(a, Source::Fixed(_)) { (b, a) } else { (a, b) };
+        let is_number = |bits: u32| !f32::from_bits(bits).is_nan();
+        Some(match (function, dtype) {
+            (Eq, F32) => self.compare(predicate::EQUAL, a, b),
+            (Ne, F32) => self.compare(predicate::UNEQUAL, a, b),
+            (Lt, F32) => self.compare(predicate::LESS, a, b),
+            (Le, F32) => self.compare(predicate::AT_MOST, a, b),
+            (Eq, _) => self.plain(INT_EQUAL, &[a, b]),
+            (Lt, _) => self.plain(INT_GREATER, &[b, a]),
+            (Ne | Le, _) => {
+                let opposite = self.plain(if function == Ne { INT_EQUAL } else { INT_GREATER }, &[a, b]);
+                self.with(XOR, opposite, !0)
+            }
+            (ShiftLeft | ShiftRight, _) => {
+                let count = match self.constant_of(b) {
+                    Some(count) => self.fixed(Fixed::Bits(count % 32)),
+                    None => self.with(AND, b, 31),
+                };
+                self.plain(if function == ShiftLeft { SHIFT_LEFT } else { SHIFT_RIGHT }, &[a, count])
+            }
+            (Max | Min, F32) if self.constant_of(b).is_some_and(is_number) => {
+                self.plain(arithmetic(function, dtype)?, &[b, a])
+            }
+            (Max | Min, F32) => {
+                // All ones is a NaN.
+                let sources = [
+                    self.plain(arithmetic(function, dtype)?, &[a, b]),
+                    self.compare(predicate::UNORDERED, a, b),
+                ];
+                self.plain(OR, &sources)
+            }
+            _ => self.plain(arithmetic(function, dtype)?, &[a, b]),
+        })
+    }
+
+    fn cast(&mut self, from: DType, to: DType, a: Source) -> Option<Source> {
+        Some(match (from, to) {
+            (Bool, _) => self.with(AND, a, bits(to, Scalar::Int(1))),
+            (_, Bool) => {
+                let zero = self.fixed(Fixed::Bits(0));
+                self.binary(Binary::Ne, from, a, zero)?
+            }
+            (I32, _) => self.plain(TO_FLOAT, &[a]),
+            _ => {
+                // The instruction gives `i32::MIN` for all that does not fit.
+                let limit = self.fixed(Fixed::Bits(2f32.powi(31).to_bits()));
+                let sources = [self.plain(TO_INT, &[a]), self.compare(predicate::AT_MOST, limit, a)];
+                let sources = [self.plain(XOR, &sources), self.compare(predicate::EQUAL, a, a)];
+                self.plain(AND, &sources)
+            }
+        })
+    }
+}
