@@ -1,1 +1,61 @@
-//! Fusion, scheduling and memory planning: from a graph to a program.
+//! Fusion, scheduling and memory planning: from a graph with known sizes to a [`Program`].
+//!
+//! 1. [`lower`] expands composites into a graph of array operations, where views are strides and
+//!    effects are stores.
+//! 2. [`cluster`] groups the operations that can share one sweep over memory.
+//! 3. [`schedule`] orders the groups so that updates happen in place.
+//! 4. [`emit`] writes a step for each group, and [`memory`] packs their buffers into one arena.
+
+mod cluster;
+mod domain;
+mod emit;
+mod graph;
+mod kernel;
+mod layout;
+mod lower;
+mod memory;
+mod schedule;
+
+use anfora_ir::ops::CheckRange;
+use anfora_ir::{Error, Module, Origin, TensorType};
+use anfora_program::Program;
+
+/// A program and what its caller needs to know.
+pub struct Plan {
+    /// Its arguments are the entry graph's parameters, then the outputs, then every weight.
+    pub program: Program,
+    /// The tensors of the entry graph's result, with tuples flattened.
+    pub outputs: Vec<TensorType>,
+    /// By the `id` of the program's checks.
+    pub checks: Vec<CheckSite>,
+    /// Where the work of each outermost step came from.
+    pub origins: Vec<Vec<Origin>>,
+}
+
+pub struct CheckSite {
+    pub op: CheckRange,
+    pub shape: Vec<usize>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Whether operations share kernels.
+    pub fuse: bool,
+    /// Whether a matrix product hands its blocks to the kernel that uses them.
+    pub epilogues: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { fuse: true, epilogues: true }
+    }
+}
+
+/// Plans a module with no symbols, whose functions are known and whose branches and loops are pure.
+pub fn plan(module: &Module, options: Options) -> Result<Plan, Error> {
+    let lowered = lower::lower(module)?;
+    let (mut program, origins) = emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);
+    memory::assign_arena(&mut program);
+    Ok(Plan { program, outputs: lowered.outputs, checks: lowered.checks, origins })
+}

@@ -1,0 +1,184 @@
+//! The planner's graph: operations on arrays of known size, whose operands are strided views.
+
+use anfora_core::{Binary, DType, Reduction, Scalar, Tensor, Unary};
+use anfora_ir::Origin;
+
+use crate::layout::Layout;
+
+pub type Id = usize;
+
+/// A view of a node's elements, which are numbered in the node's own row-major order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Array {
+    pub node: Id,
+    pub layout: Layout,
+}
+
+impl Array {
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    pub fn view(&self, change: impl FnOnce(&Layout) -> Layout) -> Self {
+        Self { node: self.node, layout: change(&self.layout) }
+    }
+}
+
+/// A function applied at each point to operands of one shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Map {
+    Unary(Unary),
+    Binary(Binary),
+    Select,
+    Cast,
+    /// The first operand moved on by the second times `stride`.
+    Gather {
+        extent: usize,
+        stride: isize,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Memory that is ready before the block starts: an input, a weight, a loop's carried value.
+    Given,
+    /// Memory that a block fills and never reads: an output, a branch's result.
+    Target,
+    Constant(Tensor),
+    /// One number, which kernels hold in their code.
+    Scalar(Scalar),
+    /// Each element's own position.
+    Iota,
+
+    Map(Map),
+    /// Combines each run of `row` elements of its operand.
+    ReduceRows {
+        how: Reduction,
+        row: usize,
+    },
+    /// Combines the points of its operand that `target` sends to one element. The innermost `row`
+    /// points stay apart.
+    ReduceColumns {
+        how: Reduction,
+        target: Layout,
+        row: usize,
+    },
+    /// Writes its operand to `target`, a part of the node `into`. If that node is `Given`, it is
+    /// overwritten, so its readers must come first.
+    Store {
+        target: Layout,
+        into: Id,
+    },
+    /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`.
+    Product,
+
+    /// What its operands have left in its home. No step of its own.
+    Join,
+    /// Adds in place to its first operand, whose home it shares.
+    ScatterAdd,
+    Check {
+        id: usize,
+        low: i64,
+        high: i64,
+    },
+    /// By its position in [`Graph::controls`]. Its operands are all that it uses from outside.
+    Control(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub kind: Kind,
+    pub operands: Vec<Array>,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// The node whose buffer holds this one's elements, usually itself.
+    pub home: Id,
+    /// Which block computes it.
+    pub block: usize,
+    pub origin: Origin,
+}
+
+impl Node {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether it is there without being computed.
+    pub fn is_leaf(&self) -> bool {
+        matches!(self.kind, Kind::Given | Kind::Target | Kind::Constant(_) | Kind::Scalar(_) | Kind::Iota)
+    }
+}
+
+/// A straight run of operations: those of one block that its roots need.
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    pub id: usize,
+    /// Stores and checks, and the branches and loops that hold checks.
+    pub roots: Vec<Id>,
+}
+
+pub enum Control {
+    If {
+        condition: Array,
+        then: Block,
+        otherwise: Block,
+    },
+    /// `test` stores into `condition`.
+    While {
+        test: Block,
+        condition: Id,
+        body: Block,
+    },
+    Repeat {
+        count: usize,
+        windows: Vec<Window>,
+        body: Block,
+    },
+}
+
+/// In round `i`, the node `cursor` is the elements of `base` from `start + i · advance`.
+pub struct Window {
+    pub cursor: Id,
+    pub base: Id,
+    pub start: usize,
+    pub advance: isize,
+}
+
+#[derive(Default)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub controls: Vec<Control>,
+}
+
+impl std::ops::Index<Id> for Graph {
+    type Output = Node;
+    fn index(&self, id: Id) -> &Node {
+        &self.nodes[id]
+    }
+}
+
+impl Graph {
+    pub fn whole(&self, node: Id) -> Array {
+        Array { node, layout: Layout::row_major(&self[node].shape) }
+    }
+
+    /// The nodes that a block computes, each after its operands.
+    pub fn live(&self, block: &Block) -> Vec<Id> {
+        let (mut order, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
+        let mut is_new =
+            |node: Id| self[node].block == block.id && !self[node].is_leaf() && seen.insert(node);
+        let mut stack = Vec::new();
+        for &root in &block.roots {
+            stack.extend(is_new(root).then(|| (root, self[root].operands.iter())));
+            while let Some((node, rest)) = stack.last_mut() {
+                if let Some(operand) = rest.find(|operand| is_new(operand.node)) {
+                    stack.push((operand.node, self[operand.node].operands.iter()));
+                } else {
+                    order.push(*node);
+                    stack.pop();
+                }
+            }
+        }
+        order
+    }
+}

@@ -1,0 +1,215 @@
+//! From the IR to the planner's graph: composites are expanded, and the state token is resolved into
+//! the value that each load sees and the value that each weight ends with.
+
+mod arrays;
+mod control;
+mod primitive;
+
+use anfora_ir::{Builder, Class, Error, Module, Node, Op, TensorType, Type, Val, Weight};
+use anfora_program::Role;
+use arrays::Arrays;
+use rustc_hash::FxHashMap;
+
+use crate::CheckSite;
+use crate::graph::{Array, Block, Graph, Id};
+
+pub struct Lowered {
+    pub graph: Graph,
+    pub entry: Block,
+    pub arguments: Vec<(Id, Role)>,
+    pub outputs: Vec<TensorType>,
+    pub checks: Vec<CheckSite>,
+}
+
+#[derive(Clone, Debug)]
+enum Value {
+    Array(Array),
+    Tuple(Vec<Value>),
+    Weight(Weight),
+    /// A token or a function: nothing at run time.
+    Static,
+}
+
+impl Value {
+    /// The arrays in this value, through tuples at any depth.
+    fn arrays(&self) -> Vec<Array> {
+        match self {
+            Self::Array(array) => vec![array.clone()],
+            Self::Tuple(items) => items.iter().flat_map(Self::arrays).collect(),
+            Self::Weight(_) | Self::Static => Vec::new(),
+        }
+    }
+}
+
+/// The latest write that something depends on, counting from 1.
+type Time = usize;
+
+struct Lowerer<'g> {
+    b: &'g Builder,
+    arrays: Arrays,
+    values: FxHashMap<Node, (Value, Time)>,
+    /// Each weight's values, with the times from which they hold.
+    history: FxHashMap<Weight, Vec<(Time, Array)>>,
+    writes: Time,
+    blocks: usize,
+    checks: Vec<CheckSite>,
+}
+
+pub fn lower(module: &Module) -> Result<Lowered, Error> {
+    let b = Builder::new(module.clone());
+    let mut lowerer = Lowerer {
+        b: &b,
+        arrays: Arrays::default(),
+        values: FxHashMap::default(),
+        history: FxHashMap::default(),
+        writes: 0,
+        blocks: 0,
+        checks: Vec::new(),
+    };
+    lowerer.declare_arguments(module)?;
+    lowerer.finish(module)
+}
+
+fn sizes(ty: &TensorType) -> Result<Vec<usize>, String> {
+    ty.sizes().ok_or_else(|| format!("the sizes of {ty} do not follow from those of the inputs"))
+}
+
+impl<'g> Lowerer<'g> {
+    fn declare_arguments(&mut self, module: &Module) -> Result<(), Error> {
+        for &parameter in &module[module.entry].parameters {
+            let data = &module[parameter];
+            let input = data
+                .ty
+                .as_tensor()
+                .and_then(|ty| self.given(ty))
+                .map_err(|why| Error::new(&data.origin, why))?;
+            self.values.insert(parameter, (Value::Array(input), 0));
+        }
+        for (weight, data) in &module.weights {
+            let first = self.given(&data.ty).map_err(|why| self.fail(why))?;
+            self.history.insert(weight, vec![(0, first)]);
+        }
+        Ok(())
+    }
+
+    fn finish(mut self, module: &Module) -> Result<Lowered, Error> {
+        let (b, entry) = (self.b, &module[module.entry]);
+        let result = entry.result.ok_or_else(|| self.fail("the entry graph has no body"))?;
+        let results = b.within(module.entry, || self.value(b.val(result)))?.0.arrays();
+        let inputs = entry.parameters.iter().flat_map(|parameter| self.values[parameter].0.arrays());
+        let mut arguments: Vec<_> = inputs.map(|input| (input.node, Role::Input)).collect();
+        let mut outputs = Vec::new();
+        for result in &results {
+            let dtype = self.arrays.dtype(result);
+            let output = self.arrays.target(dtype, result.shape());
+            self.arrays.store(result, output);
+            arguments.push((output, Role::Output));
+            outputs.push(TensorType::new(dtype, result.shape()));
+        }
+        let mut updates = Vec::new();
+        for weight in module.weights.keys() {
+            let values = &self.history[&weight];
+            let (first, (time, last)) = (&values[0].1, &values[values.len() - 1]);
+            arguments.push((first.node, if *time > 0 { Role::State } else { Role::Frozen }));
+            updates.push((*time, last.clone(), first.node));
+        }
+        updates.sort_by_key(|&(time, ..)| time);
+        updates.iter().for_each(|(_, value, home)| self.arrays.store(value, *home));
+        Ok(Lowered {
+            graph: self.arrays.graph,
+            entry: self.arrays.block,
+            arguments,
+            outputs,
+            checks: self.checks,
+        })
+    }
+
+    fn fail(&self, why: impl std::fmt::Display) -> Error {
+        Error::new(&self.arrays.origin, why)
+    }
+
+    fn given(&mut self, ty: &TensorType) -> Result<Array, String> {
+        Ok(self.arrays.given(ty.dtype, &sizes(ty)?))
+    }
+
+    /// Lowers `root`, and whatever it needs that has not been lowered.
+    fn value(&mut self, root: Val<'g>) -> Result<(Value, Time), Error> {
+        let order = self.b.module().post_order([root.node()], |node| !self.values.contains_key(&node));
+        for node in order {
+            if !self.values.contains_key(&node) {
+                let lowered = self.node(self.b.val(node))?;
+                self.values.insert(node, lowered);
+            }
+        }
+        Ok(self.values[&root.node()].clone())
+    }
+
+    fn node(&mut self, val: Val<'g>) -> Result<(Value, Time), Error> {
+        let data = val.data();
+        self.arrays.origin = data.origin.clone();
+        let (inputs, times): (Vec<_>, Vec<_>) =
+            data.inputs.iter().map(|input| self.values[input].clone()).unzip();
+        let time = times.into_iter().max().unwrap_or(0);
+        let value = match (&data.op, &inputs[..]) {
+            (Op::WeightRef(reference), _) => Value::Weight(reference.weight),
+            (Op::State(_) | Op::UpdateState(_) | Op::Function(_) | Op::Partial(_), _) => Value::Static,
+            (Op::Tuple(_), _) => Value::Tuple(inputs),
+            (Op::Get(get), [Value::Tuple(items)]) => items[get.index].clone(),
+            (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
+            (Op::Load(_), [Value::Weight(weight), ..]) => Value::Array(self.load(*weight, time)),
+            (op, [Value::Weight(_), ..]) if matches!(op.class(), Class::Updates(_)) => {
+                return self.update(val, time);
+            }
+            (Op::If(_) | Op::While(_) | Op::Scan(_), _) => self.control(val)?,
+            (op, _) => match self.expansion(op, &val.inputs())? {
+                Some(expansion) => self.value(expansion)?.0,
+                None => {
+                    let operands: Vec<_> = inputs.iter().flat_map(Value::arrays).collect();
+                    Value::Array(self.primitive(op, &operands, &data.ty).map_err(|why| self.fail(why))?)
+                }
+            },
+        };
+        Ok((value, time))
+    }
+
+    fn expansion(&self, op: &Op, inputs: &[Val<'g>]) -> Result<Option<Val<'g>>, Error> {
+        let b = self.b;
+        let expand = || op.expand(b, inputs).or_else(|| primitive::rewrite(op, inputs));
+        let expansion = b.with_origin(self.arrays.origin.clone(), expand);
+        b.check().map(|()| expansion)
+    }
+
+    fn load(&self, weight: Weight, time: Time) -> Array {
+        let values = &self.history[&weight];
+        values[values.partition_point(|&(since, _)| since <= time) - 1].1.clone()
+    }
+
+    /// Opens an operator that overwrites weights into a pure function of their values, which is how
+    /// an optimizer's writes get inside a fused kernel.
+    fn update(&mut self, val: Val<'g>, time: Time) -> Result<(Value, Time), Error> {
+        let (b, data, mut weights) = (self.b, val.data(), Vec::new());
+        let mut operands = val.inputs();
+        operands.pop_if(|last| last.ty() == Type::State);
+        for operand in &mut operands {
+            if let Value::Weight(weight) = self.values[&operand.node()].0 {
+                weights.push(weight);
+                *operand = b.apply_exact(anfora_ir::ops::Load {}, &[*operand]);
+                self.values.insert(operand.node(), (Value::Array(self.load(weight, time)), time));
+            }
+        }
+        if self.arrays.block.id != 0 {
+            return Err(self.fail("a write inside a branch or a loop was not moved out of it"));
+        }
+        let expansion =
+            self.expansion(&data.op, &operands)?.ok_or_else(|| self.fail("the update has no formula"))?;
+        let new = self.value(expansion)?.0.arrays();
+        self.writes += 1;
+        for (weight, value) in weights.into_iter().zip(&new) {
+            self.history.entry(weight).or_default().push((self.writes, value.clone()));
+        }
+        let mut new = new.into_iter().map(Value::Array);
+        let result =
+            if matches!(data.ty, Type::Tuple(_)) { Some(Value::Tuple(new.collect())) } else { new.next() };
+        Ok((result.unwrap_or(Value::Static), self.writes))
+    }
+}

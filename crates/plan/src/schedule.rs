@@ -1,0 +1,125 @@
+//! Orders a block's groups so that weights and carried values are updated in place.
+//!
+//! A store that overwrites something waits for everything that reads the old value, and for every
+//! check. Only where that cannot be arranged is it staged: written aside, and copied at the end.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashSet;
+
+use crate::cluster::Clusters;
+use crate::graph::{Id, Kind, Map};
+
+pub struct Schedule {
+    pub order: Vec<usize>,
+    /// The stores that are written aside.
+    pub staged: FxHashSet<Id>,
+}
+
+/// How many things a group still waits for.
+#[derive(Clone, Copy, Default)]
+struct Waiting {
+    producers: usize,
+    /// Readers of what it overwrites, and checks.
+    hazards: usize,
+}
+
+pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
+    let (graph, groups) = (clusters.graph, &clusters.groups);
+    let live: Vec<_> = (0..groups.len()).filter(|&group| !groups[group].members.is_empty()).collect();
+    let may_fail = |&group: &usize| {
+        matches!(graph[groups[group].members[0]].kind, Kind::Check { .. } | Kind::Control(_))
+    };
+    let checks: Vec<_> = live.iter().copied().filter(may_fail).collect();
+
+    let mut staged = FxHashSet::default();
+    let mut waiting = vec![Waiting::default(); groups.len()];
+    let (mut consumers, mut writers) = (vec![Vec::new(); groups.len()], vec![Vec::new(); groups.len()]);
+    for &group in &live {
+        for producer in clusters.producers(group).collect::<BTreeSet<_>>() {
+            waiting[group].producers += 1;
+            consumers[producer].push(group);
+        }
+        let mut hazards = BTreeSet::new();
+        for (store, old) in overwrites(clusters, group) {
+            if reads_out_of_step(clusters, store, old) {
+                staged.insert(store);
+            } else {
+                hazards.extend(
+                    clusters
+                        .users(old)
+                        .map(|reader| clusters.group_of[&reader])
+                        .chain(checks.iter().copied()),
+                );
+            }
+        }
+        hazards.remove(&group);
+        waiting[group].hazards = hazards.len();
+        hazards.into_iter().for_each(|hazard| writers[hazard].push(group));
+    }
+
+    // Among the groups whose operands are ready: those free of hazards, and of them those that let go
+    // of more memory than they take, and then the first in the program's own order.
+    let is_urgent: Vec<_> = (0..groups.len()).map(|group| frees_memory(clusters, group)).collect();
+    let priority = |group: usize, waiting: Waiting| {
+        (waiting.hazards > 0, !is_urgent[group], groups[group].position, group)
+    };
+    let mut ready: BTreeSet<_> = live
+        .iter()
+        .filter(|&&group| waiting[group].producers == 0)
+        .map(|&group| priority(group, waiting[group]))
+        .collect();
+    let mut order = Vec::new();
+    while let Some((is_blocked, .., group)) = ready.pop_first() {
+        if is_blocked {
+            staged.extend(overwrites(clusters, group).map(|(store, _)| store));
+        }
+        order.push(group);
+        for &writer in &writers[group] {
+            let was_ready = ready.remove(&priority(writer, waiting[writer]));
+            waiting[writer].hazards -= 1;
+            ready.extend(was_ready.then(|| priority(writer, waiting[writer])));
+        }
+        for &consumer in &consumers[group] {
+            waiting[consumer].producers -= 1;
+            ready.extend((waiting[consumer].producers == 0).then(|| priority(consumer, waiting[consumer])));
+        }
+    }
+    Schedule { order, staged }
+}
+
+/// The stores of a group that replace something, each with the node that it replaces.
+fn overwrites<'a>(clusters: &'a Clusters<'_>, group: usize) -> impl Iterator<Item = (Id, Id)> + 'a {
+    clusters.groups[group].members.iter().filter_map(|&id| match clusters.graph[id].kind {
+        Kind::Store { into, .. } if clusters.graph[into].kind == Kind::Given => Some((id, into)),
+        _ => None,
+    })
+}
+
+/// Whether the store's own kernel reads the old value anywhere but at the point being written.
+fn reads_out_of_step(clusters: &Clusters<'_>, store: Id, old: Id) -> bool {
+    let graph = clusters.graph;
+    let Kind::Store { target, .. } = &graph[store].kind else { return false };
+    let mut readers =
+        clusters.users(old).filter(|reader| clusters.group_of[reader] == clusters.group_of[&store]);
+    readers.any(|reader| {
+        let mut reads = graph[reader]
+            .operands
+            .iter()
+            .filter(|operand| operand.node == old)
+            .map(|operand| &operand.layout);
+        matches!(graph[reader].kind, Kind::Product | Kind::Map(Map::Gather { .. }))
+            || reads.any(|read| (read.offset, read.coalesced()) != (target.offset, target.coalesced()))
+    })
+}
+
+fn frees_memory(clusters: &Clusters<'_>, group: usize) -> bool {
+    let (graph, members) = (clusters.graph, &clusters.groups[group].members);
+    let bytes = |id: Id| graph[id].len() * graph[id].dtype.size();
+    let operands = members.iter().flat_map(|&member| &graph[member].operands).map(|operand| operand.node);
+    let read: FxHashSet<_> =
+        operands.filter(|node| clusters.group_of.get(node).is_some_and(|&other| other != group)).collect();
+    let taken: usize =
+        members.iter().filter(|&&member| clusters.escapes(member)).map(|&member| bytes(member)).sum();
+    2 * taken <= read.into_iter().map(bytes).sum()
+}
