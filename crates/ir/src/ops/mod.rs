@@ -2,17 +2,21 @@
 
 mod activation;
 mod attention;
+mod batch_norm;
 mod control;
 mod convolution;
 mod create;
 mod differentiate;
 mod effect;
+mod elements;
 mod elementwise;
 mod index;
 mod layer_norm;
 mod loss;
 mod matmul;
 mod optimizer;
+mod pooling;
+mod recurrent;
 mod reduce;
 mod scan;
 mod slice;
@@ -27,9 +31,9 @@ pub use anfora_core::{Binary, Unary};
 use rustc_hash::FxHashMap;
 
 pub use self::{
-    activation::*, attention::*, control::*, convolution::*, create::*, differentiate::*, effect::*,
-    elementwise::*, index::*, layer_norm::*, loss::*, matmul::*, optimizer::*, reduce::*, scan::*, slice::*,
-    softmax::*, structure::*, view::*,
+    activation::*, attention::*, batch_norm::*, control::*, convolution::*, create::*, differentiate::*,
+    effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*, optimizer::*,
+    pooling::*, recurrent::*, reduce::*, scan::*, slice::*, softmax::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};
@@ -96,9 +100,11 @@ registry! {
 
     Softmax SoftmaxGrad SoftmaxGradExt LogSoftmax Attention
 
-    LayerNorm LayerNormGrad LayerNormXBackprop LayerNormBetaGammaBackprop RmsNorm
+    LayerNorm LayerNormGrad LayerNormXBackprop LayerNormBetaGammaBackprop RmsNorm BatchNorm
 
-    Conv MaxPool
+    Conv ConvTranspose MaxPool SumPool
+
+    Recurrent
 
     CrossEntropy BinaryCrossEntropy
 
