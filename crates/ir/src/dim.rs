@@ -129,9 +129,11 @@ impl Dim {
         Self::factor(if a < b { Factor::Call(function, a, b) } else { Factor::Call(function, b, a) })
     }
 
-    /// Whether `self` is `other`, or already a broadcast with it.
+    /// Whether `self` is `other`, or already a broadcast with it, or `other` before it was cut to a limit.
     fn absorbs(&self, other: &Self) -> bool {
         self == other
+            || matches!(&other.terms()[..], [(factors, 1)]
+                if matches!(&factors[..], [Factor::Call(Function::Min, limit, size)] if size == self && limit.size() > Some(0)))
             || matches!(&self.terms()[..], [(factors, 1)]
                 if matches!(&factors[..], [Factor::Call(Function::Broadcast, a, b)] if a.absorbs(other) || b.absorbs(other)))
     }
