@@ -1,0 +1,82 @@
+//! Elements as files store them, which is in more types than a tensor has.
+
+use anfora_core::{DType, Scalar, Tensor, element_count};
+
+use crate::error::{Outcome, ensure};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Stored {
+    Native(DType),
+    /// An integer of `size` bytes, which is read into a type that holds its values.
+    Integer {
+        size: usize,
+        signed: bool,
+    },
+}
+
+impl Stored {
+    pub fn integer(size: usize, signed: bool) -> Self {
+        match (size, signed) {
+            (4, true) => Self::Native(DType::I32),
+            (8, true) => Self::Native(DType::I64),
+            _ => Self::Integer { size, signed },
+        }
+    }
+
+    pub fn size(self) -> usize {
+        match self {
+            Self::Native(dtype) => dtype.size(),
+            Self::Integer { size, .. } => size,
+        }
+    }
+
+    /// A tensor from row-major, little-endian elements.
+    pub fn decode(self, shape: &[usize], bytes: &[u8]) -> Outcome<Tensor> {
+        let expected = element_count(shape).and_then(|count| count.checked_mul(self.size()));
+        let expected = expected.ok_or_else(|| format!("shape {shape:?} is too large"))?;
+        ensure!(expected == bytes.len(), "shape {shape:?} needs {expected} bytes, but has {}", bytes.len());
+        match self {
+            Self::Native(dtype) => Tensor::from_bytes(dtype, shape, bytes),
+            Self::Integer { size, signed } => {
+                let fits = size < 8 || bytes.chunks(8).all(|element| element[7] < 0x80);
+                ensure!(fits, "an unsigned value does not fit a 64-bit signed integer");
+                Tensor::from_fn(if size < 4 { DType::I32 } else { DType::I64 }, shape, |at| {
+                    let element = &bytes[at * size..][..size];
+                    let mut wide = [if signed && element[size - 1] >= 0x80 { 0xff } else { 0 }; 8];
+                    wide[..size].copy_from_slice(element);
+                    Scalar::Int(i64::from_le_bytes(wide))
+                })
+            }
+        }
+        .map_err(|error| error.to_string())
+    }
+}
+
+/// The type that ONNX and MindIR both give this code.
+pub(crate) fn dtype_of_code(code: i64) -> Outcome<DType> {
+    let missing = match code {
+        1 => return Ok(DType::F32),
+        6 => return Ok(DType::I32),
+        7 => return Ok(DType::I64),
+        9 => return Ok(DType::Bool),
+        10 => return Ok(DType::F16),
+        11 => return Ok(DType::F64),
+        16 => return Ok(DType::BF16),
+        2 => "uint8",
+        3 => "int8",
+        4 => "uint16",
+        5 => "int16",
+        8 => "string",
+        12 => "uint32",
+        13 => "uint64",
+        14 | 15 => "complex",
+        _ => return Err(format!("element type {code} is not supported")),
+    };
+    Err(format!("the element type {missing} is not supported"))
+}
+
+pub(crate) fn shape_of(dims: &[i64]) -> Outcome<Vec<usize>> {
+    dims.iter()
+        .map(|&dim| dim.try_into().map_err(|_| format!("shape {dims:?} has a negative size")))
+        .collect()
+}

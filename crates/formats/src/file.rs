@@ -1,0 +1,68 @@
+//! Whole files: reading them, replacing them atomically, and finding a model's data beside it.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom};
+use std::path::{Component, Path};
+
+use crate::Error;
+use crate::error::{Outcome, ensure};
+
+/// The extension in lower case, or nothing.
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+pub(crate) fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    fs::read(path).map_err(|why| Error::new(path, format!("cannot read it: {why}")))
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Replaces `path` by what `fill` writes, once all of that is on the disk.
+pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<(), Error> {
+    let replace = || {
+        // `File::create` gives the permissions of an ordinary file, where a temporary one is private.
+        let draft = tempfile::Builder::new().make_in(folder(path), |name| File::create_new(name))?;
+        let mut writer = BufWriter::new(draft.as_file());
+        fill(&mut writer)?;
+        writer.into_inner()?.sync_all()?;
+        draft.persist(path)?;
+        if cfg!(unix) { File::open(folder(path))?.sync_all() } else { Ok(()) }
+    };
+    replace().map_err(|why: io::Error| Error::new(path, format!("cannot write it: {why}")))
+}
+
+/// Bytes of a data file that the model at `model` names. Without a `length`, they run to its end.
+///
+/// The file must lie in the model's folder. Where the model is a link, as in a Hugging Face cache,
+/// it may also be a link into the folder that really holds the model.
+pub(crate) fn read_beside(
+    model: &Path,
+    location: &str,
+    offset: u64,
+    length: Option<u64>,
+) -> Outcome<Vec<u8>> {
+    let outside = format!("its data file `{location}` is outside the model's folder");
+    let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    ensure!(Path::new(location).components().all(descends), "{outside}");
+    let unreadable = |why: io::Error| format!("cannot read its data file `{location}`: {why}");
+    let real = |path: &Path| path.canonicalize().map_err(unreadable);
+    let path = real(&folder(model).join(location))?;
+    ensure!(path.starts_with(real(folder(model))?) || path.starts_with(folder(&real(model)?)), "{outside}");
+    ensure!(path.is_file(), "its data file `{location}` is not a file");
+
+    let mut file = File::open(path).map_err(unreadable)?;
+    let size = file.metadata().map_err(unreadable)?.len();
+    let length = length.unwrap_or(size.saturating_sub(offset));
+    let end = offset.saturating_add(length);
+    ensure!(end <= size, "its data ends at byte {end}, but `{location}` has only {size}: is it truncated?");
+    let mut bytes = vec![0; length as usize];
+    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(unreadable)?;
+    Ok(bytes)
+}

@@ -1,0 +1,270 @@
+//! One node, as the lowering of its operator sees it.
+//!
+//! A node with an attribute or an input that its lowering never asks for is refused. So a setting
+//! from another opset cannot be ignored by accident.
+
+use std::cell::RefCell;
+
+use anfora_ir::{Builder, DType, Dim, Tensor, Val};
+
+use super::import::{Importer, Scope};
+use super::{ops, proto};
+use crate::element::dtype_of_code;
+use crate::error::{Outcome, ensure};
+use crate::known::Known;
+
+pub struct Call<'a, 'g> {
+    pub b: &'g Builder,
+    pub opset: i64,
+    importer: &'a Importer<'g>,
+    scope: &'a Scope<'a, 'g>,
+    node: &'a proto::Node,
+    inputs: Vec<Option<Val<'g>>>,
+    attributes: Vec<(&'a str, &'a proto::Attribute)>,
+    asked_inputs: RefCell<Vec<usize>>,
+    asked_attributes: RefCell<Vec<&'static str>>,
+}
+
+/// The codes of attribute types.
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Float = 1,
+    Int = 2,
+    String = 3,
+    Tensor = 4,
+    Graph = 5,
+    Floats = 6,
+    Ints = 7,
+    Strings = 8,
+}
+
+impl<'a, 'g> Call<'a, 'g> {
+    pub fn new(
+        importer: &'a Importer<'g>,
+        scope: &'a Scope<'a, 'g>,
+        node: &'a proto::Node,
+        inputs: Vec<Option<Val<'g>>>,
+        attributes: Vec<(&'a str, &'a proto::Attribute)>,
+    ) -> Self {
+        let (asked_inputs, asked_attributes) = Default::default();
+        let (b, opset) = (importer.b, scope.opset);
+        Self { b, opset, importer, scope, node, inputs, attributes, asked_inputs, asked_attributes }
+    }
+
+    pub fn lower(self) -> Outcome<Vec<Val<'g>>> {
+        let result = ops::lookup(&self.node.op_type).ok_or("the operator is not supported")?(&self)?;
+        for (name, _) in &self.attributes {
+            ensure!(self.asked_attributes.borrow().contains(name), "its attribute `{name}` is not supported");
+        }
+        for (at, input) in self.inputs.iter().enumerate() {
+            let is_read = input.is_none() || self.asked_inputs.borrow().contains(&at);
+            ensure!(is_read, "its input `{}` is not supported", self.node.inputs[at]);
+        }
+        Ok(result.items())
+    }
+
+    pub fn output_count(&self) -> usize {
+        self.node.outputs.len()
+    }
+
+    pub fn wants_output(&self, at: usize) -> bool {
+        self.node.outputs.get(at).is_some_and(|name| !name.is_empty())
+    }
+
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// An input that stays a reference if it is a weight.
+    pub fn place(&self, at: usize) -> Option<Val<'g>> {
+        self.asked_inputs.borrow_mut().push(at);
+        self.inputs.get(at).copied().flatten()
+    }
+
+    pub fn optional(&self, at: usize) -> Option<Val<'g>> {
+        self.place(at).map(Val::loaded)
+    }
+
+    pub fn input(&self, at: usize) -> Outcome<Val<'g>> {
+        self.optional(at).ok_or_else(|| format!("its input {} is missing", at + 1))
+    }
+
+    /// The first input.
+    pub fn x(&self) -> Outcome<Val<'g>> {
+        self.input(0)
+    }
+
+    pub fn inputs_from(&self, first: usize) -> Outcome<Vec<Val<'g>>> {
+        (first..self.inputs.len()).map(|at| self.input(at)).collect()
+    }
+
+    pub fn known(&self, at: usize) -> Option<Known> {
+        self.importer.folder.known(self.optional(at)?)
+    }
+
+    fn require_known<T>(&self, at: usize, convert: impl FnOnce(Known) -> Option<T>) -> Outcome<T> {
+        self.input(at)?;
+        let name = &self.node.inputs[at];
+        let complaint =
+            || format!("its input `{name}` must be known before the model runs, but depends on data");
+        self.known(at).and_then(convert).ok_or_else(complaint)
+    }
+
+    /// The elements of an input that may depend on the sizes of the model's inputs, but not on data.
+    pub fn sizes(&self, at: usize) -> Outcome<Vec<Dim>> {
+        self.require_known(at, |known| known.sizes())
+    }
+
+    pub fn size(&self, at: usize) -> Outcome<Dim> {
+        only(self.sizes(at)?, at)
+    }
+
+    /// The elements of a constant input.
+    pub fn integers(&self, at: usize) -> Outcome<Vec<i64>> {
+        self.require_known(at, |known| known.sizes()?.iter().map(Dim::known).collect())
+    }
+
+    pub fn integer(&self, at: usize) -> Outcome<i64> {
+        only(self.integers(at)?, at)
+    }
+
+    pub fn numbers(&self, at: usize) -> Outcome<Vec<f64>> {
+        self.require_known(at, |known| Some(known.numbers()?.to_f64()))
+    }
+
+    pub fn number(&self, at: usize) -> Outcome<f64> {
+        only(self.numbers(at)?, at)
+    }
+
+    /// `read(at)`, if the node has that input.
+    pub fn given<T>(&self, at: usize, read: fn(&Self, usize) -> Outcome<T>) -> Outcome<Option<T>> {
+        self.place(at).map(|_| read(self, at)).transpose()
+    }
+
+    /// Sizes that are an attribute in old opsets and an input in new ones.
+    pub fn sizes_from(&self, name: &'static str, at: usize) -> Outcome<Option<Vec<Dim>>> {
+        let attribute = self.ints(name).map(|values| values.iter().map(Dim::from).collect());
+        Ok(self.given(at, Self::sizes)?.or(attribute))
+    }
+
+    /// The `axes` attribute of old opsets, or the input that took its place.
+    pub fn axes(&self, at: usize) -> Outcome<Option<Vec<i64>>> {
+        Ok(self.given(at, Self::integers)?.or(self.ints("axes").map(Vec::from)))
+    }
+
+    fn attribute(&self, name: &'static str, kind: Kind) -> Option<&'a proto::Attribute> {
+        self.asked_attributes.borrow_mut().push(name);
+        let (_, attribute) = self.attributes.iter().find(|(given, _)| *given == name)?;
+        if attribute.kind != kind as i32 {
+            self.b.fail(format!("its attribute `{name}` must have the type {kind:?}"));
+        }
+        Some(attribute)
+    }
+
+    /// Accepts attributes that cannot change the result here.
+    pub fn ignore(&self, names: &[&'static str]) {
+        self.asked_attributes.borrow_mut().extend(names);
+    }
+
+    pub fn int(&self, name: &'static str) -> Option<i64> {
+        self.attribute(name, Kind::Int).map(|attribute| attribute.int)
+    }
+
+    pub fn required_int(&self, name: &'static str) -> Outcome<i64> {
+        self.int(name).ok_or_else(|| missing(name))
+    }
+
+    pub fn flag(&self, name: &'static str, default: bool) -> bool {
+        self.int(name).map_or(default, |value| value != 0)
+    }
+
+    pub fn axis(&self, default: i64) -> i64 {
+        self.int("axis").unwrap_or(default)
+    }
+
+    pub fn dtype(&self, name: &'static str) -> Outcome<Option<DType>> {
+        self.int(name).map(dtype_of_code).transpose()
+    }
+
+    pub fn ints(&self, name: &'static str) -> Option<&'a [i64]> {
+        self.attribute(name, Kind::Ints).map(|attribute| &attribute.ints[..])
+    }
+
+    pub fn float(&self, name: &'static str) -> Option<f64> {
+        self.attribute(name, Kind::Float).map(|attribute| attribute.float.into())
+    }
+
+    pub fn real(&self, name: &'static str, default: f64) -> f64 {
+        self.float(name).unwrap_or(default)
+    }
+
+    pub fn floats(&self, name: &'static str) -> Option<&'a [f32]> {
+        self.attribute(name, Kind::Floats).map(|attribute| &attribute.floats[..])
+    }
+
+    pub fn text(&self, name: &'static str, default: &'a str) -> &'a str {
+        self.attribute(name, Kind::String).map_or(default, |attribute| utf8(&attribute.text))
+    }
+
+    pub fn texts(&self, name: &'static str) -> Option<Vec<&'a str>> {
+        self.attribute(name, Kind::Strings)
+            .map(|attribute| attribute.texts.iter().map(|text| utf8(text)).collect())
+    }
+
+    pub fn tensor(&self, name: &'static str) -> Outcome<Option<Tensor>> {
+        let stored = self.attribute(name, Kind::Tensor).and_then(|attribute| attribute.tensor.as_ref());
+        stored.map(|stored| stored.value(self.importer.path)).transpose()
+    }
+
+    pub fn subgraph(&self, name: &'static str) -> Outcome<&'a proto::Graph> {
+        self.attribute(name, Kind::Graph)
+            .and_then(|attribute| attribute.graph.as_ref())
+            .ok_or_else(|| missing(name))
+    }
+
+    /// Builds a subgraph in place. A fault is left with the builder.
+    pub fn build(&self, graph: &'a proto::Graph, arguments: &[Val<'g>]) -> Vec<Val<'g>> {
+        if graph.inputs.len() != arguments.len() {
+            self.b.fail(format!("its subgraph must take {} inputs", arguments.len()));
+        }
+        let scope = Scope {
+            values: graph
+                .inputs
+                .iter()
+                .map(|input| input.name.as_str())
+                .zip(arguments.iter().copied())
+                .collect(),
+            outer: Some(self.scope),
+            opset: self.opset,
+            attributes: self.scope.attributes.clone(),
+            callers: self.scope.callers.clone(),
+        };
+        let outputs = self.importer.graph(graph, scope);
+        let outputs = outputs.unwrap_or_else(|why| vec![self.b.fail(why); graph.outputs.len()]);
+        outputs.into_iter().map(Val::loaded).collect()
+    }
+
+    pub fn random_key(&self) -> Val<'g> {
+        self.importer.random_key()
+    }
+}
+
+fn utf8(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap_or("\u{fffd}")
+}
+
+pub fn missing(name: &str) -> String {
+    format!("its attribute `{name}` is missing")
+}
+
+/// The complaint about an attribute's value.
+pub fn unsupported(name: &str, value: &str) -> String {
+    format!("`{name}` cannot be `{value}`")
+}
+
+fn only<T>(mut values: Vec<T>, at: usize) -> Outcome<T> {
+    values
+        .pop()
+        .filter(|_| values.is_empty())
+        .ok_or_else(|| format!("its input {} must be one number", at + 1))
+}

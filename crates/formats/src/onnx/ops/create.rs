@@ -1,0 +1,74 @@
+//! Tensors made from attributes and sizes.
+
+use anfora_ir::{DType, Dim, Tensor, Val, ops};
+
+use super::{Call, Table};
+use crate::error::{Outcome, ensure};
+use crate::onnx::call::missing;
+
+pub const TABLE: Table = &[
+    ("Constant", constant),
+    ("ConstantOfShape", |n| {
+        let value = n.tensor("value")?.unwrap_or_else(|| Tensor::scalar(DType::F32, 0));
+        Ok(n.b.constant(value.reshape(&[]).map_err(|why| why.to_string())?).broadcast(&n.sizes(0)?))
+    }),
+    ("EyeLike", |n| {
+        let x = n.x()?;
+        let is_on = diagonal(x).equal(n.int("k").unwrap_or(0));
+        Ok(is_on.cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
+    }),
+    ("OneHot", one_hot),
+    ("Range", range),
+    ("Shape", |n| {
+        let shape = n.x()?.shape();
+        let rank = shape.len() as i64;
+        let bound = |name, default| {
+            let at = n.int(name).unwrap_or(default);
+            (if at < 0 { at + rank } else { at }).clamp(0, rank) as usize
+        };
+        let values = shape.get(bound("start", 0)..bound("end", rank)).unwrap_or_default().to_vec();
+        Ok(n.b.apply(ops::Dims { values, dtype: DType::I64 }, &[]))
+    }),
+    ("Size", |n| Ok(n.b.size(DType::I64, &n.x()?.tensor_type().count()))),
+    ("Trilu", |n| {
+        let (x, k) = (n.x()?, n.optional(1).map_or(n.b.scalar(DType::I64, 0), |k| k.reshape(&[])));
+        let is_kept = if n.flag("upper", true) { diagonal(x).at_least(k) } else { diagonal(x).at_most(k) };
+        Ok(is_kept.select(x, n.b.scalar(x.dtype(), 0)))
+    }),
+];
+
+/// How far above the main diagonal each element of a matrix lies.
+fn diagonal(x: Val<'_>) -> Val<'_> {
+    x.coordinates(-1, DType::I64) - x.coordinates(-2, DType::I64)
+}
+
+fn constant<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let values = [
+        n.tensor("value")?,
+        n.float("value_float").map(|value| Tensor::scalar(DType::F32, value)),
+        n.int("value_int").map(|value| Tensor::scalar(DType::I64, value)),
+        n.floats("value_floats").and_then(|values| Tensor::new(&[values.len()], values).ok()),
+        n.ints("value_ints").and_then(|values| Tensor::new(&[values.len()], values).ok()),
+    ];
+    Ok(n.b.constant(values.into_iter().flatten().next().ok_or_else(|| missing("value"))?))
+}
+
+fn range<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (start, step) = (n.x()?.reshape(&[]), n.number(2)?);
+    n.ignore(&["stash_type"]);
+    ensure!(step != 0.0, "the step is zero");
+    let count = match (n.size(0), n.size(1), n.integer(2)) {
+        (Ok(first), Ok(limit), Ok(step)) => (first - limit) / step * -1,
+        _ => Dim::from(((n.number(1)? - n.number(0)?) / step).ceil() as i64),
+    };
+    let dtype = start.dtype().computed_as();
+    let steps = n.b.iota(dtype, count.maximum(0)) * n.b.scalar(dtype, step);
+    Ok((steps + start.cast(dtype)).cast(start.dtype()))
+}
+
+fn one_hot<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (indices, depth, values, axis) = (n.x()?.cast(DType::I64), n.size(1)?, n.input(2)?, n.axis(-1));
+    let wrapped = indices.less(0).select(indices + n.b.size(DType::I64, &depth), indices);
+    let is_hot = wrapped.unsqueeze(-1).equal(n.b.iota(DType::I64, depth));
+    Ok(is_hot.select(values.index(0, 1), values.index(0, 0)).move_axis(-1, axis))
+}

@@ -1,0 +1,155 @@
+//! Functions applied element by element.
+
+use anfora_ir::{Binary, DType, Unary, Val, ops};
+
+use super::{Call, Table};
+use crate::error::Outcome;
+use crate::known::Known;
+use crate::onnx::call::{missing, unsupported};
+
+pub const TABLE: Table = &[
+    ("Abs", |n| Ok(n.x()?.abs())),
+    ("Acos", |n| n.x().map(|x| cosine_of_arcsine(x).binary(Binary::Atan2, x))),
+    ("Acosh", |n| n.x().map(|x| (x + (x - 1).sqrt() * (x + 1).sqrt()).log())),
+    ("Add", |n| binary(n, Binary::Add)),
+    ("And", |n| binary(n, Binary::And)),
+    ("Asin", |n| n.x().map(|x| x.binary(Binary::Atan2, cosine_of_arcsine(x)))),
+    ("Asinh", |n| n.x().map(asinh)),
+    ("Atan", |n| Ok(n.x()?.binary(Binary::Atan2, 1))),
+    ("Atanh", |n| n.x().map(|x| (x.log1p() - (-x).log1p()) * 0.5)),
+    ("BitwiseAnd", |n| binary(n, Binary::And)),
+    ("BitwiseNot", |n| Ok(!n.x()?)),
+    ("BitwiseOr", |n| binary(n, Binary::Or)),
+    ("BitwiseXor", |n| binary(n, Binary::Xor)),
+    ("Cast", |n| cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?)),
+    ("CastLike", |n| cast(n, n.input(1)?.dtype())),
+    ("Ceil", |n| Ok(n.x()?.apply(Unary::Ceil))),
+    ("Celu", |n| Ok(exponential_unit(n.x()?, n.real("alpha", 1.0), n.real("alpha", 1.0)))),
+    ("Clip", clip),
+    ("Cos", |n| Ok(n.x()?.cos())),
+    ("Cosh", |n| n.x().map(|x| (x.exp() + (-x).exp()) * 0.5)),
+    ("Div", |n| binary(n, Binary::Div)),
+    ("Elu", |n| Ok(exponential_unit(n.x()?, n.real("alpha", 1.0), 1.0))),
+    ("Equal", |n| binary(n, Binary::Eq)),
+    ("Erf", |n| Ok(n.x()?.erf())),
+    ("Exp", |n| Ok(n.x()?.exp())),
+    ("Floor", |n| Ok(n.x()?.floor())),
+    ("Gelu", |n| match n.text("approximate", "none") {
+        form @ ("none" | "tanh") => Ok(n.x()?.apply(ops::Gelu { tanh: form == "tanh" })),
+        other => Err(unsupported("approximate", other)),
+    }),
+    ("Greater", |n| Ok(n.x()?.greater(n.input(1)?))),
+    ("GreaterOrEqual", |n| Ok(n.x()?.at_least(n.input(1)?))),
+    ("HardSigmoid", |n| Ok((n.x()? * n.real("alpha", 0.2) + n.real("beta", 0.5)).clamp(0, 1))),
+    ("HardSwish", |n| n.x().map(|x| x * (x / 6 + 0.5).clamp(0, 1))),
+    ("Identity", |n| n.place(0).ok_or_else(|| "its input is missing".into())),
+    ("IsInf", |n| {
+        let x = n.x()?;
+        let detects = |name, value: f64| x.equal(value) & n.b.scalar(DType::Bool, n.flag(name, true));
+        Ok(detects("detect_positive", f64::INFINITY) | detects("detect_negative", f64::NEG_INFINITY))
+    }),
+    ("IsNaN", |n| n.x().map(|x| x.not_equal(x))),
+    ("LeakyRelu", |n| n.x().map(|x| x.greater(0).select(x, x * n.real("alpha", 0.01)))),
+    ("Less", |n| binary(n, Binary::Lt)),
+    ("LessOrEqual", |n| binary(n, Binary::Le)),
+    ("Log", |n| Ok(n.x()?.log())),
+    ("Max", |n| variadic(n, Binary::Max)),
+    ("Mean", |n| Ok(variadic(n, Binary::Add)? / n.input_count() as f64)),
+    ("Min", |n| variadic(n, Binary::Min)),
+    ("Mish", |n| n.x().map(|x| x * x.softplus().tanh())),
+    ("Mod", modulo),
+    ("Mul", |n| binary(n, Binary::Mul)),
+    ("Neg", |n| Ok(-n.x()?)),
+    ("Not", |n| Ok(!n.x()?)),
+    ("Or", |n| binary(n, Binary::Or)),
+    ("Pow", power),
+    ("PRelu", |n| n.x().and_then(|x| Ok(x.greater(0).select(x, x * n.input(1)?)))),
+    ("Reciprocal", |n| Ok(1.0 / n.x()?)),
+    ("Relu", |n| Ok(n.x()?.relu())),
+    ("Round", |n| Ok(n.x()?.apply(Unary::Round))),
+    ("Selu", |n| {
+        let (alpha, gamma) =
+            (n.real("alpha", 1.673_263_192_176_818_8), n.real("gamma", 1.050_701_022_148_132_3));
+        Ok(exponential_unit(n.x()?, alpha, 1.0) * gamma)
+    }),
+    ("Shrink", |n| {
+        let (x, bound, bias) = (n.x()?, n.real("lambd", 0.5), n.real("bias", 0.0));
+        Ok(x.less(-bound).select(x + bias, x.greater(bound).select(x - bias, 0)))
+    }),
+    ("Sigmoid", |n| Ok(n.x()?.sigmoid())),
+    ("Sign", |n| n.x().map(|x| x.equal(x).select(x.sign(), x))),
+    ("Sin", |n| Ok(n.x()?.sin())),
+    ("Sinh", |n| n.x().map(|x| (x.apply(Unary::Expm1) - (-x).apply(Unary::Expm1)) * 0.5)),
+    ("Softplus", |n| Ok(n.x()?.softplus())),
+    ("Softsign", |n| n.x().map(|x| x / (x.abs() + 1))),
+    ("Sqrt", |n| Ok(n.x()?.sqrt())),
+    ("Sub", |n| binary(n, Binary::Sub)),
+    ("Sum", |n| variadic(n, Binary::Add)),
+    ("Swish", |n| n.x().map(|x| x * (x * n.real("alpha", 1.0)).sigmoid())),
+    ("Tan", |n| n.x().map(|x| x.sin() / x.cos())),
+    ("Tanh", |n| Ok(n.x()?.tanh())),
+    ("ThresholdedRelu", |n| n.x().map(|x| x.greater(n.real("alpha", 1.0)).select(x, 0))),
+    ("Where", |n| Ok(n.x()?.select(n.input(1)?, n.input(2)?))),
+    ("Xor", |n| binary(n, Binary::Xor)),
+];
+
+fn binary<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
+    Ok(n.x()?.binary(function, n.input(1)?))
+}
+
+fn variadic<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
+    Ok(n.inputs_from(1)?.into_iter().fold(n.x()?, |total, x| total.binary(function, x)))
+}
+
+fn cast<'g>(n: &Call<'_, 'g>, to: DType) -> Outcome<Val<'g>> {
+    // These two concern 8-bit floats.
+    n.ignore(&["saturate", "round_mode"]);
+    Ok(n.x()?.cast(to))
+}
+
+fn cosine_of_arcsine(x: Val<'_>) -> Val<'_> {
+    ((1.0 - x) * (x + 1)).sqrt()
+}
+
+/// Taken on the positive side, where nothing cancels.
+fn asinh<'g>(x: Val<'g>) -> Val<'g> {
+    let with_sign = |value: Val<'g>| x.less(0).select(-value, value);
+    let size = with_sign(x);
+    with_sign((size + size.square() / ((size.square() + 1).sqrt() + 1)).log1p())
+}
+
+fn exponential_unit(x: Val<'_>, alpha: f64, width: f64) -> Val<'_> {
+    let is_positive = x.greater(0);
+    is_positive.select(x, (is_positive.select(0, x) / width).apply(Unary::Expm1) * alpha)
+}
+
+fn clip<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let x = n.x()?;
+    let bound = |name, at, widest: f64| {
+        let attribute = n.b.scalar(x.dtype(), n.real(name, widest));
+        n.optional(at).map_or(attribute, |bound| bound.reshape(&[]))
+    };
+    Ok(x.clamp(bound("min", 1, f64::NEG_INFINITY), bound("max", 2, f64::INFINITY)))
+}
+
+/// With `fmod` the result has the sign of the dividend, and without it that of the divisor.
+fn modulo<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (x, divisor) = (n.x()?, n.input(1)?);
+    let rest = x % divisor;
+    Ok(match n.flag("fmod", false) {
+        true => rest,
+        // Sizes are too small to overflow, and in this form they fold.
+        false if matches!(n.known(0), Some(Known::Sizes(..))) => (rest + divisor) % divisor,
+        false => (rest.not_equal(0) & (rest.less(0) ^ divisor.less(0))).select(rest + divisor, rest),
+    })
+}
+
+fn power<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (x, exponent) = (n.x()?, n.input(1)?);
+    if x.dtype().is_float() {
+        return Ok(x.pow(exponent.cast(x.dtype())));
+    }
+    let real = x.cast(DType::F64).pow(exponent.cast(DType::F64));
+    // A whole result must not fall just short of itself before it is truncated.
+    Ok((real * (1.0 + 4.0 * f64::EPSILON)).cast(x.dtype()))
+}

@@ -1,0 +1,276 @@
+//! Writes a model again with new weights.
+//!
+//! It copies the original field by field and changes only the data of tensors, so that it keeps
+//! whatever else the file holds, known here or not.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::io::Write;
+use std::path::Path;
+
+use anfora_core::Tensor;
+use prost::Message;
+use prost::bytes::Bytes;
+use prost::encoding::{self, DecodeContext, WireType};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{RANDOM_STATE, damaged, proto};
+use crate::element::{dtype_of_code, shape_of};
+use crate::error::{Outcome, ensure};
+use crate::{Error, file};
+
+/// Protocol buffers stop at 2 GiB.
+const MAX_FILE_BYTES: usize = i32::MAX as usize;
+
+/// Tensors in a data file start at multiples of this, so that they can be mapped.
+const ALIGNMENT: usize = 1 << 16;
+
+/// Smaller tensors stay in the model, where shape inference can read them.
+const MIN_EXTERNAL_BYTES: usize = 1024;
+
+/// Copies the model at `source` to `destination`, with these values for the initializers of their names.
+///
+/// The result is one file, even if the source has external data. Only a model that is too large for
+/// that gets a data file, which is named after its contents so that no older model loses its own.
+pub fn write(source: &Path, weights: &[(String, Tensor)], destination: &Path) -> Result<(), Error> {
+    write_within(source, weights, destination, MAX_FILE_BYTES)
+}
+
+fn write_within(
+    source: &Path,
+    weights: &[(String, Tensor)],
+    destination: &Path,
+    limit: usize,
+) -> Result<(), Error> {
+    let model = Bytes::from(file::read(source)?);
+    let weights = weights.iter().filter(|(name, _)| name != RANDOM_STATE);
+    let weights: FxHashMap<_, _> = weights.map(|(name, value)| (name.as_str(), value)).collect();
+    let copy = |data: Option<DataFile>| {
+        let mut copier = Copier { source, weights: &weights, written: FxHashSet::default(), data };
+        let pieces = copier.message(Kind::Model, model.clone(), 0)?;
+        match weights.keys().filter(|name| !copier.written.contains(**name)).min() {
+            Some(name) => {
+                Err(Error::new(source, format!("it has no initializer `{name}` to write a weight to")))
+            }
+            None => Ok((pieces, copier.data)),
+        }
+    };
+    let (mut pieces, _) = copy(None)?;
+    if pieces.length > limit {
+        let mut hasher = DefaultHasher::new();
+        pieces.parts.iter().for_each(|part| hasher.write(part));
+        let name = format!("{}.{:016x}.data", file::stem(destination), hasher.finish());
+        let data;
+        (pieces, data) = copy(Some(DataFile { name: name.clone(), contents: Pieces::default() }))?;
+        data.unwrap_or_default().contents.save(&destination.with_file_name(name))?;
+    }
+    pieces.save(destination)
+}
+
+/// Bytes to write, most of them shared with the source or with a weight.
+#[derive(Default)]
+struct Pieces {
+    parts: Vec<Bytes>,
+    length: usize,
+}
+
+impl Pieces {
+    fn push(&mut self, bytes: impl Into<Bytes>) {
+        let bytes = bytes.into();
+        self.length += bytes.len();
+        self.parts.push(bytes);
+    }
+
+    /// Starts a field that the next `length` bytes fill.
+    fn open_field(&mut self, number: u32, length: usize) {
+        let mut header = Vec::new();
+        encoding::encode_key(number, WireType::LengthDelimited, &mut header);
+        encoding::encode_varint(length as u64, &mut header);
+        self.push(header);
+    }
+
+    fn save(&self, path: &Path) -> Result<(), Error> {
+        file::write(path, |out| self.parts.iter().try_for_each(|part| out.write_all(part)))
+    }
+}
+
+#[derive(Default)]
+struct DataFile {
+    name: String,
+    contents: Pieces,
+}
+
+/// The messages that lead to tensors.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Model,
+    Training,
+    Function,
+    Graph,
+    Node,
+    Attribute,
+    Sparse,
+    Initializer,
+    Tensor,
+}
+
+impl Kind {
+    fn field(self, number: u32) -> Option<Self> {
+        use Kind::*;
+        Some(match (self, number) {
+            (Model, 7) | (Training, 1 | 2) | (Attribute, 6 | 11) => Graph,
+            (Model, 20) => Training,
+            (Model, 25) => Function,
+            (Graph, 1) | (Function, 7) => Node,
+            (Node, 5) | (Function, 11) => Attribute,
+            (Graph, 15) | (Attribute, 22 | 23) => Sparse,
+            (Graph, 5) => Initializer,
+            (Attribute, 5 | 10) | (Sparse, 1 | 2) => Tensor,
+            _ => return None,
+        })
+    }
+}
+
+const RAW_DATA: u32 = 9;
+/// The fields of a tensor that hold its elements or say where they are.
+const DATA_FIELDS: [u32; 8] = [4, 5, 7, RAW_DATA, 10, 11, 13, 14];
+const MAX_NESTING: usize = 100;
+
+struct Field {
+    number: u32,
+    /// With its key and length.
+    whole: Bytes,
+    /// Present if the field is length-delimited.
+    contents: Option<Bytes>,
+}
+
+fn fields(mut message: Bytes) -> Result<Vec<Field>, prost::DecodeError> {
+    let mut fields = Vec::new();
+    while !message.is_empty() {
+        let start = message.clone();
+        let (number, wire_type) = encoding::decode_key(&mut message)?;
+        let mut contents = (wire_type == WireType::LengthDelimited).then(Bytes::new);
+        match &mut contents {
+            Some(contents) => {
+                encoding::bytes::merge(wire_type, contents, &mut message, DecodeContext::default())?
+            }
+            None => encoding::skip_field(wire_type, number, &mut message, DecodeContext::default())?,
+        }
+        fields.push(Field { number, whole: start.slice(..start.len() - message.len()), contents });
+    }
+    Ok(fields)
+}
+
+struct Shared(Tensor);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+struct Copier<'a> {
+    source: &'a Path,
+    weights: &'a FxHashMap<&'a str, &'a Tensor>,
+    written: FxHashSet<String>,
+    data: Option<DataFile>,
+}
+
+impl Copier<'_> {
+    fn message(&mut self, kind: Kind, message: Bytes, depth: usize) -> Result<Pieces, Error> {
+        let source = self.source;
+        if depth > MAX_NESTING {
+            return Err(damaged(source, "its graphs nest too deeply"));
+        }
+        let mut new_data = None;
+        if matches!(kind, Kind::Initializer | Kind::Tensor) {
+            let stored = proto::Tensor::decode(message.clone()).map_err(|why| damaged(source, why))?;
+            new_data = self
+                .new_data(&stored, kind)
+                .map_err(|why| Error::new(source, format!("tensor `{}`: {why}", stored.name)))?;
+        }
+        let mut copy = Pieces::default();
+        for field in fields(message).map_err(|why| damaged(source, why))? {
+            match kind.field(field.number).zip(field.contents) {
+                Some((inner, contents)) => {
+                    let inner = self.message(inner, contents, depth + 1)?;
+                    copy.open_field(field.number, inner.length);
+                    inner.parts.into_iter().for_each(|part| copy.push(part));
+                }
+                None if new_data.is_some() && DATA_FIELDS.contains(&field.number) => {}
+                None => copy.push(field.whole),
+            }
+        }
+        if let Some(bytes) = new_data {
+            self.store(bytes, &mut copy);
+        }
+        Ok(copy)
+    }
+
+    /// The elements of a tensor that cannot be copied as it is.
+    fn new_data(&mut self, stored: &proto::Tensor, kind: Kind) -> Outcome<Option<Bytes>> {
+        let Some(&value) = self.weights.get(&*stored.name).filter(|_| kind == Kind::Initializer) else {
+            return stored
+                .is_external
+                .then(|| stored.external_bytes(self.source).map(Into::into))
+                .transpose();
+        };
+        let (dtype, shape) = (dtype_of_code(stored.data_type)?, shape_of(&stored.dims)?);
+        ensure!(
+            (dtype, &shape[..]) == (value.dtype(), value.shape()),
+            "it is {dtype}{shape:?}, but the new value is {}{:?}",
+            value.dtype(),
+            value.shape()
+        );
+        self.written.insert(stored.name.clone());
+        Ok(Some(Bytes::from_owner(Shared(value.clone()))))
+    }
+
+    fn store(&mut self, bytes: Bytes, tensor: &mut Pieces) {
+        let Some(DataFile { name, contents }) =
+            self.data.as_mut().filter(|_| bytes.len() >= MIN_EXTERNAL_BYTES)
+        else {
+            tensor.open_field(RAW_DATA, bytes.len());
+            return tensor.push(bytes);
+        };
+        contents.push(vec![0; contents.length.next_multiple_of(ALIGNMENT) - contents.length]);
+        let place = [
+            ("location", name.clone()),
+            ("offset", contents.length.to_string()),
+            ("length", bytes.len().to_string()),
+        ];
+        let external = place.map(|(key, value)| proto::Entry { key: key.into(), value }).into();
+        tensor.push(proto::Tensor { external, is_external: true, ..Default::default() }.encode_to_vec());
+        contents.push(bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anfora_core::DType;
+
+    use super::*;
+
+    #[test]
+    fn a_model_too_large_for_one_file_gets_a_data_file() {
+        let stored = |name: &str| proto::Tensor {
+            name: name.into(),
+            dims: vec![500],
+            data_type: 1,
+            floats: vec![1.0; 500],
+            ..Default::default()
+        };
+        let graph = proto::Graph { initializers: ["a", "b", "c"].map(stored).into(), ..Default::default() };
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model.onnx");
+        std::fs::write(&path, proto::Model { graph: Some(graph), ..Default::default() }.encode_to_vec())
+            .unwrap();
+
+        let filled = |value: f64| Tensor::from_fn(DType::F32, &[500], |_| value.into()).unwrap();
+        write_within(&path, &[("a".into(), filled(2.0)), ("c".into(), filled(3.0))], &path, 4000).unwrap();
+        let model = proto::Model::decode(&*std::fs::read(&path).unwrap()).unwrap();
+        let written = model.graph.unwrap().initializers;
+        assert_eq!(written.iter().map(|tensor| tensor.is_external).collect::<Vec<_>>(), [true, false, true]);
+        let values: Vec<_> = written.iter().map(|tensor| tensor.value(&path).unwrap()).collect();
+        assert_eq!(values, [2.0, 1.0, 3.0].map(filled));
+    }
+}
