@@ -1,1 +1,43 @@
-//! A training compiler: a whole training step as fused native kernels.
+//! A training compiler: a model, its gradients and its optimizer become one program of fused native
+//! kernels.
+//!
+//! ```
+//! use anfora::{Loss, Model, Optimizer, Options, Tensor, Trainer};
+//!
+//! let text = "weight w: f32[2] = 0;  fn main(x: f32[n, 2]) { x @ w }";
+//! let model = Model::parse(text, &Options::default())?;
+//! let mut trainer = Trainer::new(&model, Loss::MeanSquared, Optimizer::new("sgd")?.with("lr", 0.5)?)?;
+//! let batch = [Tensor::new(&[2, 2], &[1f32, 0., 0., 1.])?, Tensor::new(&[2], &[3f32, -1.])?];
+//! for _ in 0..30 {
+//!     trainer.step(&batch)?;
+//! }
+//! assert!(trainer.loss(&batch)? < 1e-9);
+//! # Ok::<(), anfora::Error>(())
+//! ```
+
+#[doc(hidden)]
+pub mod engine;
+mod error;
+mod files;
+mod head;
+mod loss;
+mod model;
+mod optimizer;
+mod options;
+mod trainer;
+
+pub use anfora_core::{DType, Scalar, Tensor};
+pub use error::Error;
+pub use loss::Loss;
+pub use model::{Model, Port};
+pub use optimizer::Optimizer;
+pub use options::{Device, Options};
+pub use trainer::Trainer;
+
+/// What it takes to build a model in Rust.
+pub mod ir {
+    pub use anfora_ir::{
+        Attr, Axis, Builder, Dim, Error, Graph, Initializer, Module, Op, Operand, Origin, Real, TensorType,
+        Type, Val, Weight, WeightData, ops,
+    };
+}

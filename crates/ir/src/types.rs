@@ -183,31 +183,31 @@ impl Type {
         }
     }
 
-    /// The values that the symbols of `declared` take when `given` is passed for it.
-    pub fn unify(declared: &[Type], given: &[Type]) -> Result<Bindings, String> {
-        fn collect(declared: &[Type], given: &[Type], bindings: &mut Bindings) {
-            for pair in declared.iter().zip(given) {
-                match pair {
-                    (Type::Tensor(a), Type::Tensor(b)) => {
-                        for (name, dim) in
-                            a.shape.iter().zip(b.shape.iter()).filter_map(|(a, b)| Some((a.as_symbol()?, b)))
-                        {
-                            bindings.entry(name.clone()).or_insert_with(|| dim.clone());
-                        }
-                    }
-                    (Type::Tuple(a), Type::Tuple(b)) => collect(a, b, bindings),
-                    _ => {}
+    /// The size that `given` has where `declared` first has each symbol alone as a dimension.
+    pub fn match_symbols(declared: &[Type], given: &[Type]) -> Bindings {
+        let mut bindings = Bindings::new();
+        for pair in declared.iter().zip(given).rev() {
+            match pair {
+                (Type::Tensor(a), Type::Tensor(b)) => {
+                    let dims = a.shape.iter().zip(b.shape.iter()).rev();
+                    bindings.extend(dims.filter_map(|(a, b)| Some((a.as_symbol()?.clone(), b.clone()))));
                 }
+                (Type::Tuple(a), Type::Tuple(b)) => bindings.extend(Self::match_symbols(a, b)),
+                _ => {}
             }
         }
+        bindings
+    }
+
+    /// The values that the symbols of `declared` take when `given` is passed for it.
+    pub fn unify(declared: &[Type], given: &[Type]) -> Result<Bindings, String> {
         ensure!(
             declared.len() == given.len(),
             "expected {} arguments, found {}",
             declared.len(),
             given.len()
         );
-        let mut bindings = Bindings::new();
-        collect(declared, given, &mut bindings);
+        let mut bindings = Self::match_symbols(declared, given);
         bindings.retain(|name, dim| dim.as_symbol() != Some(name));
         for (at, (declared, given)) in declared.iter().zip(given).enumerate() {
             let wanted = declared.substitute(&bindings);

@@ -102,6 +102,15 @@ impl<'g> Val<'g> {
         self.builder.apply(function, &[self, other.into_val(self.builder)])
     }
 
+    /// What is not a tuple in this value, through tuples at any depth.
+    pub fn leaves(self) -> Vec<Self> {
+        if let Type::Tuple(_) = self.ty() {
+            self.items().into_iter().flat_map(Self::leaves).collect()
+        } else {
+            vec![self]
+        }
+    }
+
     pub fn full_like(self, value: impl Into<Scalar>) -> Self {
         self.builder.full(self.dtype(), &self.shape(), value)
     }

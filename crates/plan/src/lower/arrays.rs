@@ -17,13 +17,16 @@ const SHARED_ELEMENTS: usize = 4096;
 /// A part of an assembled array, and the axis and position at which it starts.
 type Part = (Array, Option<(usize, usize)>);
 
+/// A node's block, kind, operands, type and shape.
+type Computation = (usize, Kind, Vec<Array>, DType, Vec<usize>);
+
 #[derive(Default)]
 pub struct Arrays {
     pub graph: Graph,
     /// The block being built.
     pub block: Block,
     pub origin: Origin,
-    shared: FxHashMap<(usize, Kind, Vec<Array>, DType, Vec<usize>), Id>,
+    shared: FxHashMap<Computation, Id>,
     copies: FxHashMap<(usize, Array), Array>,
     /// What each concatenation or copy was made from, in its own axis order.
     parts: FxHashMap<Id, Vec<Part>>,

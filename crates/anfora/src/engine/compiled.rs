@@ -1,0 +1,194 @@
+//! A module optimised once, and planned for each set of input sizes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anfora_core::{DType, Tensor, contiguous_strides};
+use anfora_ir::{Bindings, Module, TensorType, Type};
+use anfora_plan::Plan;
+use anfora_program::{Argument, Arguments, Device, Executable, Role, RunError, Storage};
+
+use crate::Error;
+
+/// The least recently used programs are dropped beyond this many, or beyond this much memory in
+/// their arenas. The two latest always stay: a batch size and its short last batch.
+const MAX_PROGRAMS: usize = 64;
+const MAX_ARENA_BYTES: usize = 512 << 20;
+
+/// What a check calls its value when it is the test for a finite loss.
+pub(super) const NON_FINITE_LOSS: &str = "non-finite loss";
+
+#[derive(Clone)]
+pub struct Target {
+    pub device: Arc<dyn Device>,
+    pub passes: anfora_passes::Options,
+    pub plan: anfora_plan::Options,
+}
+
+pub struct Compiled {
+    module: Module,
+    target: Target,
+    /// The most recently used last.
+    programs: Vec<Bound>,
+}
+
+/// A program for one set of input sizes.
+pub struct Bound {
+    inputs: Vec<(DType, Vec<usize>)>,
+    outputs: Vec<(DType, Vec<usize>)>,
+    weight_roles: Vec<Role>,
+    plan: Plan,
+    executable: Box<dyn Executable>,
+}
+
+impl Compiled {
+    pub fn new(module: Module, target: &Target) -> Result<Self, Error> {
+        Ok(Self {
+            module: anfora_passes::optimize(module, &target.passes)?,
+            target: target.clone(),
+            programs: Vec::new(),
+        })
+    }
+
+    pub fn module(&self) -> &Module {
+        &self.module
+    }
+
+    /// The program for inputs of these types and shapes. Finding one that exists allocates nothing.
+    pub fn bind<'s>(
+        &mut self,
+        inputs: impl Iterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<&mut Bound, Error> {
+        let fits = |bound: &Bound| {
+            inputs.clone().count() == bound.inputs.len()
+                && inputs
+                    .clone()
+                    .zip(&bound.inputs)
+                    .all(|(given, known)| given.0 == known.0 && given.1 == known.1)
+        };
+        if let Some(at) = self.programs.iter().rposition(fits) {
+            self.programs[at..].rotate_left(1);
+        } else {
+            let bound = self.build(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect())?;
+            self.programs.push(bound);
+            let bytes = |programs: &[Bound]| {
+                programs.iter().map(|bound| bound.plan.program.arena_bytes).sum::<usize>()
+            };
+            while self.programs.len() > MAX_PROGRAMS
+                || self.programs.len() > 2 && bytes(&self.programs) > MAX_ARENA_BYTES
+            {
+                self.programs.remove(0);
+            }
+        }
+        let latest = self.programs.len() - 1;
+        Ok(&mut self.programs[latest])
+    }
+
+    fn build(&self, inputs: Vec<(DType, Vec<usize>)>) -> Result<Bound, Error> {
+        let bound = self.module.bind(&self.bindings(&inputs)?)?;
+        let plan =
+            anfora_plan::plan(&anfora_passes::simplify(bound, &self.target.passes)?, self.target.plan)?;
+        let outputs: Vec<_> =
+            plan.outputs.iter().map(|ty| (ty.dtype, ty.sizes().unwrap_or_default())).collect();
+        let weight_roles =
+            plan.program.arguments().skip(inputs.len() + outputs.len()).map(|(_, role)| role).collect();
+        Ok(Bound {
+            inputs,
+            outputs,
+            weight_roles,
+            executable: self.target.device.load(plan.program.clone())?,
+            plan,
+        })
+    }
+
+    /// The sizes that the inputs give to the symbols.
+    fn bindings(&self, inputs: &[(DType, Vec<usize>)]) -> Result<Bindings, Error> {
+        let (names, declared): (Vec<_>, Vec<_>) =
+            self.module.parameters(self.module.entry).map(|(name, ty)| (name, ty.clone())).unzip();
+        if names.len() != inputs.len() {
+            return Err(Error::Usage(format!(
+                "expected {} inputs ({}), but got {}",
+                names.len(),
+                names.join(", "),
+                inputs.len()
+            )));
+        }
+        let given: Vec<Type> =
+            inputs.iter().map(|(dtype, shape)| TensorType::new(*dtype, shape).into()).collect();
+        let bindings = Type::match_symbols(&declared, &given);
+        for ((name, declared), given) in names.iter().zip(&declared).zip(&given) {
+            let expected = declared.substitute(&bindings);
+            if !expected.may_equal(given) {
+                let here = if expected == *declared { String::new() } else { format!(", here {expected}") };
+                return Err(Error::Usage(format!("input `{name}` must be {declared}{here}, but is {given}")));
+            }
+        }
+        Ok(bindings)
+    }
+}
+
+impl Bound {
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The type and shape of each output.
+    pub fn outputs(&self) -> &[(DType, Vec<usize>)] {
+        &self.outputs
+    }
+
+    /// Whether each of the module's weights is written.
+    pub fn weight_roles(&self) -> &[Role] {
+        &self.weight_roles
+    }
+
+    /// The arguments are the inputs, the outputs, and every weight of the module.
+    pub fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), Error> {
+        self.executable.run(arguments).map_err(|error| self.explain(error))
+    }
+
+    /// Runs, and gives the time of each of the program's outermost steps.
+    pub fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, Error> {
+        self.executable.profile(arguments).map_err(|error| self.explain(error))
+    }
+
+    /// Tensors for the outputs to be written to.
+    pub fn new_outputs(&self) -> Result<Vec<Tensor>, Error> {
+        self.outputs.iter().map(|(dtype, shape)| Ok(Tensor::zeros(*dtype, shape)?)).collect()
+    }
+
+    /// Runs on inputs and outputs in host memory.
+    pub fn run_on<'a>(
+        &mut self,
+        inputs: impl Iterator<Item = &'a Tensor>,
+        outputs: &'a mut [Tensor],
+        weights: impl Iterator<Item = &'a mut Box<dyn Storage>>,
+    ) -> Result<(), Error> {
+        let inputs = inputs.map(|input| Argument::Read(input.bytes()));
+        let outputs = outputs.iter_mut().map(|output| Argument::Write(output.bytes_mut()));
+        let weights = weights.zip(&self.weight_roles).map(|(weight, &role)| weight.argument(role));
+        self.executable.run(&mut inputs.chain(outputs).chain(weights)).map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: RunError) -> Error {
+        let RunError::Check { id, position, value } = error else { return error.into() };
+        let site = &self.plan.checks[id];
+        if site.op.what == NON_FINITE_LOSS {
+            return Error::NonFiniteLoss;
+        }
+        let strides = contiguous_strides(&site.shape);
+        let [low, high] = [&site.op.low, &site.op.high].map(|bound| bound.known().unwrap_or_default());
+        Error::OutOfRange {
+            origin: site.origin.source.to_string(),
+            what: site.op.what.clone(),
+            value,
+            index: site
+                .shape
+                .iter()
+                .zip(strides)
+                .map(|(extent, stride)| position / stride as usize % extent)
+                .collect(),
+            allowed: low..high,
+        }
+    }
+}

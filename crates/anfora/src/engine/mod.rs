@@ -1,0 +1,13 @@
+//! The one place where a training step is built, compiled and run. Every front end goes through it.
+//! It is not a stable interface.
+
+mod compiled;
+mod step;
+mod update;
+
+pub use anfora_program::{Argument, DeviceSlice, Role, Storage};
+pub use compiled::{Bound, Compiled, Target};
+pub use step::{Group, Slot, Step, StepSpec, training_step};
+pub use update::{Algorithm, Hyper};
+
+pub use crate::files::read_module;

@@ -1,0 +1,59 @@
+use anfora_core::TensorError;
+use anfora_program::RunError;
+
+/// Whatever went wrong, no weight has changed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model is faulty, or does not take the sizes that it was given.
+    #[error(transparent)]
+    Model(#[from] anfora_ir::Error),
+    /// A file could not be read or written.
+    #[error("{0}")]
+    File(String),
+    /// An argument or a setting is wrong.
+    #[error("{0}")]
+    Usage(String),
+    /// An index or a label is out of range.
+    #[error("{origin}: {what} {value} at {index:?} is outside {} to {}", allowed.start, allowed.end - 1)]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The node that uses it.
+        origin: String,
+        /// `index` or `label`.
+        what: String,
+        value: i64,
+        /// Its place in its tensor. For a label, the first coordinate is the row of the batch.
+        index: Vec<usize>,
+        allowed: std::ops::Range<i64>,
+    },
+    #[error("the loss is not finite, so the step was not taken")]
+    NonFiniteLoss,
+    /// Memory ran out, or the device is missing or has failed.
+    #[error("{0}")]
+    Device(String),
+}
+
+impl From<RunError> for Error {
+    fn from(error: RunError) -> Self {
+        Self::Device(error.to_string())
+    }
+}
+
+impl From<anfora_formats::Error> for Error {
+    fn from(error: anfora_formats::Error) -> Self {
+        Self::File(error.to_string())
+    }
+}
+
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+/// Says that `name` is none of `known`.
+pub(crate) fn unknown(what: &str, name: &str, known: impl IntoIterator<Item: AsRef<str>>) -> Error {
+    let known: Vec<_> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
+    Error::Usage(format!("there is no {what} `{name}`; the choices are: {}", known.join(", ")))
+}

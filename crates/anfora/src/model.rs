@@ -1,0 +1,217 @@
+use std::borrow::Cow;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anfora_ir::{Initializer, Module, TensorType, Type};
+
+use crate::engine::{Compiled, Storage, Target};
+use crate::error::unknown;
+use crate::{Error, Options, Tensor};
+
+/// An input or an output of a model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Port {
+    pub name: String,
+    pub ty: TensorType,
+}
+
+/// A graph and the current values of its weights. Clones share them, and so do a model's trainers.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) definition: Arc<Definition>,
+    state: Arc<Mutex<State>>,
+}
+
+pub(crate) struct Definition {
+    /// As it was given, but with no weight values.
+    pub module: Module,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    pub options: Options,
+    pub target: Target,
+    /// The ONNX file that it was read from.
+    pub onnx: Option<PathBuf>,
+}
+
+pub(crate) struct State {
+    pub weights: Vec<Box<dyn Storage>>,
+    forward: Option<Compiled>,
+}
+
+impl Model {
+    pub fn new(module: Module, options: &Options) -> Result<Self, Error> {
+        Self::from_file(module, None, options)
+    }
+
+    /// Reads a model in the text form.
+    pub fn parse(text: &str, options: &Options) -> Result<Self, Error> {
+        Self::new(anfora_ir::text::parse("<text>", text)?, options)
+    }
+
+    pub(crate) fn from_file(
+        mut module: Module,
+        onnx: Option<PathBuf>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        module.verify()?;
+        let (target, mut weights) = (options.target()?, Vec::new());
+        for weight in module.weights.values_mut() {
+            let value = weight.initial_value(options.seed).map_err(Error::Usage)?;
+            weight.initial = Initializer::External;
+            weights.push(target.device.store(value)?);
+        }
+        let input = |(name, ty): (&str, &Type)| match ty {
+            Type::Tensor(ty) => Ok(Port { name: name.into(), ty: ty.clone() }),
+            _ => Err(Error::Usage(format!("the model's input `{name}` needs a tensor type"))),
+        };
+        let inputs = module.parameters(module.entry).map(input).collect::<Result<_, _>>()?;
+        let definition = Definition {
+            inputs,
+            outputs: outputs(&module, &target)?,
+            module,
+            options: options.clone(),
+            target,
+            onnx,
+        };
+        Ok(Self {
+            definition: Arc::new(definition),
+            state: Arc::new(Mutex::new(State { weights, forward: None })),
+        })
+    }
+
+    pub fn inputs(&self) -> &[Port] {
+        &self.definition.inputs
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        &self.definition.outputs
+    }
+
+    /// Computes the outputs. What the graph writes to its weights lasts.
+    ///
+    /// An input of another element type is converted, unless that would change an integer's value.
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+        let inputs = conform(inputs, self.inputs())?;
+        let State { weights, forward } = &mut *self.lock();
+        let forward = match forward {
+            Some(forward) => forward,
+            None => forward.insert(Compiled::new(self.definition.module.clone(), &self.definition.target)?),
+        };
+        let program = forward.bind(inputs.iter().map(|input| (input.dtype(), input.shape())))?;
+        let mut outputs = program.new_outputs()?;
+        program.run_on(inputs.iter(), &mut outputs, weights.iter_mut())?;
+        Ok(outputs)
+    }
+
+    pub fn weight_names(&self) -> impl Iterator<Item = &str> {
+        self.definition.module.weights.values().map(|weight| weight.name.as_str())
+    }
+
+    /// A weight's value now. Later steps do not change the tensor.
+    pub fn weight(&self, name: &str) -> Result<Tensor, Error> {
+        Ok(self.lock().weights[self.position(name)?].to_tensor()?)
+    }
+
+    /// Every weight's name and value, all from one moment.
+    pub fn weights(&self) -> Result<Vec<(String, Tensor)>, Error> {
+        let state = self.lock();
+        self.weight_names()
+            .zip(&state.weights)
+            .map(|(name, weight)| Ok((name.into(), weight.to_tensor()?)))
+            .collect()
+    }
+
+    /// Replaces weights by name: all of these, or if one does not fit, none.
+    pub fn set_weights(&self, weights: &[(String, Tensor)]) -> Result<(), Error> {
+        let stored = weights.iter().map(|(name, value)| {
+            let position = self.position(name)?;
+            let ty = &self.definition.module.weights.values().as_slice()[position].ty;
+            if ty.sizes().as_deref() != Some(value.shape()) {
+                return Err(Error::Usage(format!(
+                    "weight `{name}` is {ty}, but the value is {}",
+                    TensorType::of(value)
+                )));
+            }
+            Ok((position, self.definition.target.device.store(convert(value, name, ty)?)?))
+        });
+        let (stored, mut state) = (stored.collect::<Result<Vec<_>, _>>()?, self.lock());
+        stored.into_iter().for_each(|(position, storage)| state.weights[position] = storage);
+        Ok(())
+    }
+
+    /// The graph, with the weights' current values.
+    pub fn module(&self) -> Result<Module, Error> {
+        let mut module = self.definition.module.clone();
+        for (weight, (_, value)) in module.weights.values_mut().zip(self.weights()?) {
+            weight.initial = Initializer::Value(value);
+        }
+        Ok(module)
+    }
+
+    fn position(&self, name: &str) -> Result<usize, Error> {
+        self.weight_names()
+            .position(|known| known == name)
+            .ok_or_else(|| unknown("weight", name, self.weight_names()))
+    }
+
+    /// A step either finishes or changes nothing, so a panic elsewhere leaves the weights whole.
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn outputs(module: &Module, target: &Target) -> Result<Vec<Port>, Error> {
+    fn flatten(ty: &Type, tensors: &mut Vec<TensorType>) -> Result<(), String> {
+        match ty {
+            Type::Tuple(items) => items.iter().try_for_each(|item| flatten(item, tensors)),
+            _ => ty.as_tensor().map(|tensor| tensors.push(tensor.clone())),
+        }
+    }
+    let mut result = module.signature(module.entry).result;
+    if !result.is_decided() {
+        let prepared = anfora_passes::prepare(module.clone(), &target.passes)?;
+        result = prepared.signature(prepared.entry).result;
+    }
+    let mut types = Vec::new();
+    flatten(&result, &mut types).map_err(|why| Error::Usage(format!("in the model's result: {why}")))?;
+    let (names, is_alone) = (&module[module.entry].result_names, types.len() == 1);
+    let name = |at: usize| {
+        names
+            .get(at)
+            .cloned()
+            .unwrap_or_else(|| if is_alone { "output".into() } else { format!("output{at}") })
+    };
+    Ok(types.into_iter().enumerate().map(|(at, ty)| Port { name: name(at), ty }).collect())
+}
+
+/// The inputs in the element types of their ports. If they have them already, nothing is allocated.
+pub(crate) fn conform<'t>(inputs: &'t [Tensor], ports: &[Port]) -> Result<Cow<'t, [Tensor]>, Error> {
+    if inputs.len() != ports.len() {
+        let names: Vec<_> = ports.iter().map(|port| port.name.as_str()).collect();
+        return Err(Error::Usage(format!(
+            "expected {} arrays ({}), but got {}",
+            ports.len(),
+            names.join(", "),
+            inputs.len()
+        )));
+    }
+    let mut conformed = Cow::Borrowed(inputs);
+    for (at, port) in ports.iter().enumerate().filter(|(at, port)| inputs[*at].dtype() != port.ty.dtype) {
+        conformed.to_mut()[at] = convert(&inputs[at], &port.name, &port.ty)?;
+    }
+    Ok(conformed)
+}
+
+fn convert(tensor: &Tensor, name: &str, ty: &TensorType) -> Result<Tensor, Error> {
+    let dtype = ty.dtype;
+    let is_lost = |value: &crate::Scalar| {
+        !dtype.is_float() && value.cast(dtype).cast(tensor.dtype()).as_f64() != value.as_f64()
+    };
+    match tensor.scalars().enumerate().find(|(_, value)| is_lost(value)) {
+        Some((at, value)) => Err(Error::Usage(format!(
+            "`{name}` must hold values of type {dtype}, but element {at} is {value}"
+        ))),
+        None => Ok(tensor.cast(dtype)?),
+    }
+}

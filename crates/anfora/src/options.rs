@@ -1,0 +1,84 @@
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::Error;
+use crate::engine::Target;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    #[default]
+    Cpu,
+    /// The NVIDIA GPU with this number.
+    Cuda(usize),
+}
+
+/// Reads `cpu`, `cuda` or `cuda:1`.
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        match name {
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            _ => name.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
+        }
+        .ok_or_else(|| crate::error::unknown("device", name, ["cpu", "cuda", "cuda:N"]))
+    }
+}
+
+/// How a model is compiled and where it runs. Start from the default, and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    pub device: Device,
+    /// By default, as many as the process may use. Results do not depend on it.
+    pub threads: Option<usize>,
+    /// For weights that start at random values.
+    pub seed: u64,
+    /// Optimisations to switch off: optional passes by name, `fusion`, `epilogues` or `jit`.
+    pub disable: Vec<String>,
+}
+
+impl Options {
+    /// The compiler's settings, with a device that is ready to use.
+    #[doc(hidden)]
+    pub fn target(&self) -> Result<Target, Error> {
+        if self.threads == Some(0) {
+            return Err(Error::Usage("the number of threads must be at least 1".into()));
+        }
+        self.target_on(match self.device {
+            Device::Cpu => {
+                let options = anfora_cpu::Options {
+                    threads: self.threads,
+                    jit: self.allows("jit"),
+                    ..Default::default()
+                };
+                Arc::new(anfora_cpu::Cpu::new(options))
+            }
+            Device::Cuda(ordinal) => {
+                Arc::new(anfora_cuda::Cuda::new(anfora_cuda::Options { ordinal, ..Default::default() })?)
+            }
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn target_on(&self, device: Arc<dyn anfora_program::Device>) -> Result<Target, Error> {
+        const LATER: [&str; 3] = ["fusion", "epilogues", "jit"];
+        let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional).map(|pass| pass.name);
+        let known = optional.chain(LATER);
+        if let Some(name) = self.disable.iter().find(|name| !known.clone().any(|known| known == *name)) {
+            return Err(crate::error::unknown("optional pass", name, known));
+        }
+        let disabled = self.disable.iter().filter(|name| !LATER.contains(&name.as_str())).cloned().collect();
+        Ok(Target {
+            device,
+            passes: anfora_passes::Options { disabled, ..Default::default() },
+            plan: anfora_plan::Options { fuse: self.allows("fusion"), epilogues: self.allows("epilogues") },
+        })
+    }
+
+    fn allows(&self, optimisation: &str) -> bool {
+        !self.disable.iter().any(|name| name == optimisation)
+    }
+}
