@@ -1,5 +1,7 @@
 //! Rewrites of a kernel that keep its meaning.
 
+use std::cmp::Reverse;
+
 use anfora_program::{Inst, Kernel, Level, Output, Value};
 
 /// Every list of strides in a kernel.
@@ -28,7 +30,8 @@ pub fn combines(output: &Output, axis: usize) -> bool {
     output.across_rows.is_some() && output.view.strides[axis] == 0
 }
 
-/// Drops dead values and unit axes, makes rows as long as they can be, and merges axes.
+/// Drops dead values and unit axes, puts the axes in the order of memory, makes rows as long as they
+/// can be, and merges axes.
 pub fn simplify(mut kernel: Kernel) -> Kernel {
     if kernel.row_length() == 1 {
         let nothing_to_reduce =
@@ -46,7 +49,11 @@ pub fn simplify(mut kernel: Kernel) -> Kernel {
             output.across_rows = None;
         }
     }
-    if !needs_whole_rows(&kernel) {
+    if needs_whole_rows(&kernel) {
+        sort_axes(&mut kernel);
+    } else {
+        kernel.row_axis = kernel.extents.len();
+        sort_axes(&mut kernel);
         let is_combined = |&axis: &usize| kernel.outputs.iter().any(|output| combines(output, axis));
         kernel.row_axis = (0..kernel.row_axis).rfind(is_combined).map_or(0, |axis| axis + 1);
     }
@@ -63,6 +70,24 @@ pub fn simplify(mut kernel: Kernel) -> Kernel {
         push_unit_row(&mut kernel);
     }
     kernel
+}
+
+/// How far a step along an axis moves in memory, on a logarithmic scale. Broadcast views stay in cache
+/// and do not count, and a scattered write costs more than a scattered read.
+pub fn distance(kernel: &Kernel, axis: usize) -> u32 {
+    let views = kernel.reads().map(|view| (view, 2)).chain(kernel.writes().map(|view| (view, 3)));
+    let dense = views.filter(|(view, _)| !view.strides.contains(&0));
+    dense.map(|(view, weight)| weight * view.strides[axis].unsigned_abs().ilog2()).sum()
+}
+
+/// Neighbouring threads take neighbouring points, so the shortest steps go last. Rows stay rows.
+fn sort_axes(kernel: &mut Kernel) {
+    let mut order: Vec<_> = (0..kernel.extents.len()).collect();
+    order.sort_by_cached_key(|&axis| (axis >= kernel.row_axis, Reverse(distance(kernel, axis))));
+    kernel.extents = order.iter().map(|&axis| kernel.extents[axis]).collect();
+    for strides in strides_mut(kernel) {
+        *strides = order.iter().map(|&axis| strides[axis]).collect();
+    }
 }
 
 /// Makes each point a row of its own.

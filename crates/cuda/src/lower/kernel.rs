@@ -3,13 +3,15 @@
 
 use anfora_program::{Inst, Kernel, Output, Value, View};
 
-use super::axes::{combines, is_per_row, needs_whole_rows, push_unit_row, simplify};
+use super::axes::{combines, distance, is_per_row, needs_whole_rows, push_unit_row, simplify};
 use super::{Lowerer, tiling};
 use crate::source::{self, Partial, Tiling};
 
 /// A row longer than this is shared among blocks, if there are too few rows to fill the device.
 const LONG_ROW: usize = 1 << 16;
 const FEW_ROWS: usize = 48;
+/// From this many points on, reading rows that run against the order of memory costs more than launches.
+const MANY_POINTS: usize = 1 << 19;
 
 impl Lowerer<'_> {
     pub(super) fn kernel(&mut self, kernel: Kernel) {
@@ -21,7 +23,10 @@ impl Lowerer<'_> {
         let has_column_totals =
             kernel.outputs.iter().any(|output| output.across_rows.is_some() && !is_per_row(&kernel, output));
         let is_long = kernel.row_length() > LONG_ROW && kernel.row_count() < FEW_ROWS;
-        if needs_whole_rows(&kernel) && (is_long || has_column_totals && !tiling.resident) {
+        let is_strided = kernel.row_axis > 0
+            && kernel.row_count() * kernel.row_length() >= MANY_POINTS
+            && distance(&kernel, kernel.row_axis - 1) < distance(&kernel, kernel.extents.len() - 1);
+        if needs_whole_rows(&kernel) && (is_long || is_strided || has_column_totals && !tiling.resident) {
             return self.in_phases(kernel);
         }
         let mut finishers = Vec::new();

@@ -20,7 +20,7 @@ pub use product::{Matrix, TILES};
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
 
-/// Choices that change speed, and nothing else but rounding. The defaults were measured on an H100.
+/// Choices that change speed, and nothing else but rounding.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     /// Whether independent launches go on parallel branches of the graph.

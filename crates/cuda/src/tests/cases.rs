@@ -19,6 +19,10 @@ pub fn kernels() -> Vec<Case> {
         Case::of_kernel("batch statistics", 30.0, &[40, 5, 144], 2, |k| {
             k.floats().reduce(Reduction::Sum).accumulate(Reduction::Sum, &[0, 1, 0]);
         }),
+        Case::of_kernel("rows against the order of memory", 30.0, &[516, 1024], 1, |k| {
+            let x = k.input(F32, &[1, 516]);
+            (x - x.reduce(Reduction::Sum)).store(&[1, 516]);
+        }),
         Case::of_kernel("huge row", 0.1, &[2, 70_004], 1, formulas::softmax),
         Case::of_kernel("streamed rows", 0.1, &[2, 20_000], 1, formulas::softmax),
         // Contracting the product into the difference would leave its rounding error, about 1e30.
