@@ -1,5 +1,8 @@
 """Anfora compiles a whole training step into fused native kernels."""
 
+from anfora import optim
+from anfora._model import Model, Port, load
 from anfora._native import Error, __version__
+from anfora._trainer import Trainer
 
-__all__ = ["Error", "__version__"]
+__all__ = ["Error", "Model", "Port", "Trainer", "__version__", "load", "optim"]

@@ -1,5 +1,5 @@
 use crate::Error;
-use crate::engine::{Algorithm, Group, Hyper};
+use crate::engine::{Algorithm, Group, Hyper, StepSpec};
 use crate::error::unknown;
 
 /// Each optimizer's settings, with their defaults. RMSProp and FTRL follow MindSpore, and the others
@@ -96,7 +96,7 @@ impl Optimizer {
         self.get(setting).is_some_and(|value| value != 0.0)
     }
 
-    pub(crate) fn group(&self, weights: Vec<anfora_ir::Weight>) -> Group {
+    pub(crate) fn spec(&self, weights: Vec<anfora_ir::Weight>) -> StepSpec {
         let algorithm = match self.name {
             "sgd" if !self.is_set("momentum") => Algorithm::Sgd,
             "sgd" | "momentum" => Algorithm::Momentum { nesterov: self.is_set("nesterov") },
@@ -109,12 +109,12 @@ impl Optimizer {
             "adagrad" => Algorithm::Adagrad,
             _ => Algorithm::Adam { amsgrad: false },
         };
-        Group {
-            weights,
-            algorithm,
-            decays: self.name != "adamw" && self.is_set("weight_decay"),
-            dampens: false,
-            maximize: false,
+        let decays = self.name != "adamw" && self.is_set("weight_decay");
+        StepSpec {
+            groups: vec![Group { weights, algorithm, decays, dampens: false, maximize: false }],
+            clips: self.max_grad_norm.is_some(),
+            requires_finite_loss: true,
+            ..StepSpec::default()
         }
     }
 

@@ -2,7 +2,7 @@ use std::borrow::Cow;
 
 use anfora_ir::{Dim, Module};
 
-use crate::engine::{Compiled, Step, StepSpec, Storage, training_step};
+use crate::engine::{Compiled, Step, Storage, training_step};
 use crate::model::conform;
 use crate::{DType, Error, Loss, Model, Optimizer, Port, Tensor};
 
@@ -59,13 +59,7 @@ impl Trainer {
         let objective =
             loss.attach(anfora_passes::run_until(module.clone(), "specialise", &target.passes)?, &output.ty)?;
         let weights = module.weights.iter().filter(|(_, weight)| weight.trainable).map(|(weight, _)| weight);
-        let spec = StepSpec {
-            groups: vec![optimizer.group(weights.collect())],
-            clips: optimizer.get("max_grad_norm").is_some(),
-            requires_finite_loss: true,
-            ..StepSpec::default()
-        };
-        let step = training_step(objective.clone(), &spec, target)?;
+        let step = training_step(objective.clone(), &optimizer.spec(weights.collect()), target)?;
         if step.trained.is_empty() {
             return Err(Error::Usage("the loss depends on no trainable weight".into()));
         }
@@ -90,9 +84,14 @@ impl Trainer {
         &self.optimizer
     }
 
-    /// Changes the learning rate. Nothing is compiled again.
-    pub fn set_lr(&mut self, lr: f64) -> Result<(), Error> {
-        self.optimizer = self.optimizer.clone().with("lr", lr)?;
+    /// Changes the optimizer's numbers, such as its learning rate. Nothing is compiled again, so what
+    /// shapes the step must stay: the kind of optimizer, its switches, and whether it has momentum,
+    /// weight decay and clipping at all.
+    pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<(), Error> {
+        if optimizer.spec(Vec::new()) != self.optimizer.spec(Vec::new()) {
+            return Err(Error::Usage("this change to the optimizer needs a new trainer".into()));
+        }
+        self.optimizer = optimizer;
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! The native half of the Python package, `anfora._native`.
 
+mod model;
+
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -14,5 +16,7 @@ fn error(cause: impl std::fmt::Display) -> PyErr {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<model::Trainer>()?;
     Ok(())
 }

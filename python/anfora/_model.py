@@ -1,0 +1,99 @@
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike, NDArray
+
+from anfora import _native
+from anfora._arrays import pack, pack_call, unpack
+
+
+class Port(NamedTuple):
+    """An input or an output. A size that is not fixed is a string."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+def _ports(described: list[tuple[str, str, list[str]]]) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, dtype, tuple(int(size) if size.isdigit() else size for size in shape))
+        for name, dtype, shape in described
+    )
+
+
+class Weights(Mapping[str, NDArray[Any]]):
+    """A model's weights by name. Reading gives a read-only copy; assigning replaces the weight."""
+
+    def __init__(self, model: _native.Model) -> None:
+        self._model = model
+        self._names = dict.fromkeys(model.weight_names())
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._names:
+            raise KeyError(name)
+        array = unpack(self._model.weight(name))
+        array.flags.writeable = False
+        return array
+
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
+        self._model.set_weight(name, pack(name, value))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Model:
+    """A graph and its weights, as `load` gives them."""
+
+    def __init__(self, native: _native.Model) -> None:
+        self._native = native
+        self.inputs = _ports(native.inputs())
+        self.outputs = _ports(native.outputs())
+        self._weights = Weights(native)
+
+    @property
+    def weights(self) -> Weights:
+        return self._weights
+
+    def __call__(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> tuple[NDArray[Any], ...]:
+        """Computes the outputs from inputs given by position or by name."""
+        inputs = pack_call([port.name for port in self.inputs], args, kwargs)
+        return tuple(map(unpack, self._native.run(inputs)))
+
+    def with_head(self, head: str) -> "Model":
+        """A new model that runs this one and then `head`, which is written in the text form.
+
+        Each of the head's parameters names an output or an input of this model.
+        """
+        return Model(self._native.with_head(head))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the weights (.safetensors), or the model with them (.anf, or .onnx if it came from one)."""
+        self._native.save(path)
+
+    def load_weights(self, path: str | os.PathLike[str]) -> None:
+        """Replaces weights by those of the same names in a .safetensors, .npz or .ckpt file."""
+        self._native.load_weights(path)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    seed: int = 0,
+    disable: Sequence[str] = (),
+) -> Model:
+    """Reads a model, in the format that its extension names.
+
+    `seed` is for weights that start at random values. `disable` names optimisations to switch off.
+    """
+    return Model(_native.Model(path, device, threads, seed, disable))
