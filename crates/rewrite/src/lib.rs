@@ -1,1 +1,9 @@
-//! Patterns, rules and the driver that applies them.
+//! Rules, and the driver that applies them.
+
+mod driver;
+mod rule;
+mod trace;
+
+pub use driver::Rewriter;
+pub use rule::{Accuracy, Rule, Site};
+pub use trace::Trace;

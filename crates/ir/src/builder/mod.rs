@@ -74,6 +74,15 @@ impl Builder {
         built
     }
 
+    /// Gives `origin` to the nodes from number `first` on that have none. It saves setting one for
+    /// code that seldom builds anything.
+    pub fn stamp(&self, first: usize, origin: &Origin) {
+        let mut module = self.module_mut();
+        for data in module.nodes.values_mut().skip(first).filter(|data| data.origin.source.is_empty()) {
+            Arc::make_mut(data).origin = origin.clone();
+        }
+    }
+
     pub fn val(&self, node: Node) -> Val<'_> {
         Val::new(self, node)
     }
@@ -83,7 +92,7 @@ impl Builder {
     pub fn apply<'g>(&'g self, op: impl Into<Op>, inputs: &[Val<'g>]) -> Val<'g> {
         let op = op.into();
         let references = match op.class() {
-            _ if matches!(op, Op::Load(_) | Op::Depend(_) | Op::UpdateState(_)) => inputs.len(),
+            _ if matches!(op, Op::Load(_) | Op::Depend(_) | Op::UpdateState(_) | Op::Grad(_)) => inputs.len(),
             Class::Updates(count) => count,
             _ => 0,
         };
@@ -125,6 +134,22 @@ impl Builder {
             Ok(ty) => self.push(op, inputs.iter().map(|input| input.node()).collect(), ty),
             Err(why) => self.fail(format!("{}({}): {why}", op.name(), list(&types))),
         }
+    }
+
+    /// Repeats a node, of any module, on operands of the very types that it had. Nothing is inferred.
+    pub fn reapply<'g>(&'g self, old: &NodeData, inputs: &[Val<'g>]) -> Val<'g> {
+        if !matches!(old.op.class(), Class::Tensors | Class::Arithmetic) {
+            self.note_effect(self.effect_of(&old.op, inputs));
+        }
+        let data = NodeData {
+            op: old.op.clone(),
+            inputs: inputs.iter().map(|&input| self.capture(input).node()).collect(),
+            ty: old.ty.clone(),
+            graph: self.graph(),
+            origin: old.origin.clone(),
+        };
+        let node = self.module_mut().nodes.push(Arc::new(data));
+        self.val(node)
     }
 
     /// Makes every user of `old` use `new`, a node of the same graph, type and value that does not

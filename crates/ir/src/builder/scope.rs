@@ -138,10 +138,11 @@ impl Builder {
 
     /// `value` as a node of the current graph, captured if it belongs to an enclosing one.
     pub fn capture<'g>(&'g self, value: Val<'g>) -> Val<'g> {
-        let data = value.data();
-        if data.graph == self.graph() {
+        let graph = self.graph();
+        if self.module()[value.node()].graph == graph {
             return value;
         }
+        let data = value.data();
         if let Some(node) = self.in_scope(|scope| scope.stand_ins.get(&value.node()).copied()) {
             return self.val(node);
         }

@@ -181,6 +181,9 @@ impl<'m> Evaluator<'m> {
             (Op::Backprop(_), _) => {
                 return Err(fail("a gradient has a value only after differentiation".into()));
             }
+            (Op::Grad(_) | Op::Keyword(_) | Op::Spread(_) | Op::WithSignature(_) | Op::UnpackGraph(_), _) => {
+                return Err(fail(format!("`{}` has a value only after specialisation", op.name())));
+            }
             _ if op.class() == Class::Calls => self.control(&op, &inputs, time, &data.origin)?,
             (_, [Value::Weight(..), ..]) => self.update(op, inputs, time).map_err(fail)?,
             _ => apply(op, &inputs, self.rounds).map_err(fail)?,

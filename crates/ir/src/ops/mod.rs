@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod batch_norm;
+mod calling;
 mod control;
 mod convolution;
 mod create;
@@ -31,9 +32,9 @@ pub use anfora_core::{Binary, Unary};
 use rustc_hash::FxHashMap;
 
 pub use self::{
-    activation::*, attention::*, batch_norm::*, control::*, convolution::*, create::*, differentiate::*,
-    effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*, optimizer::*,
-    pooling::*, recurrent::*, reduce::*, scan::*, slice::*, softmax::*, structure::*, view::*,
+    activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
+    differentiate::*, effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*,
+    optimizer::*, pooling::*, recurrent::*, reduce::*, scan::*, slice::*, softmax::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};
@@ -80,7 +81,9 @@ registry! {
 
     If While Scan
 
-    Watch Backprop StopGradient CustomGradient
+    Keyword Spread WithSignature UnpackGraph
+
+    Grad Watch Backprop StopGradient CustomGradient
 
     Unary Binary Select Cast Sign Clamp
 

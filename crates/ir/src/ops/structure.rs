@@ -166,6 +166,10 @@ impl Operator for Identity {
 /// The signature of a function operand once it has `arguments`, or `None` if that is undecided.
 pub(crate) fn applied(function: &Type, arguments: &[Type]) -> Result<Option<Signature>, String> {
     match function {
+        // An undecided argument may stand for several, and leaves the function's symbols unbound.
+        Type::Function(signature) if !arguments.iter().all(Type::is_decided) => {
+            Ok(Some(super::calling::undecided(signature.effect)))
+        }
         Type::Function(signature) => signature.bind(arguments).map(Some),
         Type::Unknown => Ok(None),
         other => Err(format!("expected a function, found {other}")),

@@ -1,0 +1,272 @@
+//! Runs everything that is known at compile time, and builds a module of what remains.
+//!
+//! Calls are inlined, and closures, tuples and tokens exist only in this pass. Afterwards:
+//! - each function operand is `function` or `partial(function, tensors...)`, of a typed, pure graph
+//!   that gives a flat tuple of tensors (the test of a loop gives a bool);
+//! - only the entry graph has effects, and its writes form one chain;
+//! - a weight has one `load`, at the entry token: a read after a write is the value written.
+
+mod call;
+mod control;
+mod grad;
+mod memory;
+mod recursion;
+mod value;
+
+use std::rc::Rc;
+
+use anfora_ir::{Bindings, Builder, Class, Error, Graph, Module, Node, NodeData, Op, Type, Val, ops};
+use memory::{Memory, Time};
+use recursion::{Flow, Frame};
+use rustc_hash::{FxHashMap, FxHashSet};
+use value::Value;
+
+pub fn run(source: &Module) -> Result<Module, Error> {
+    let mut module = Module::default();
+    module.weights = source.weights.clone();
+    let (b, old) = (Builder::new(module), &source[source.entry]);
+    let origin = old.result.map(|result| source[result].origin.clone()).unwrap_or_default();
+    let parameters: Vec<_> = source.parameters(source.entry).map(|(name, ty)| (name, ty.clone())).collect();
+    if let Some((name, _)) = parameters.iter().find(|(_, ty)| !is_data(ty)) {
+        return Err(Error::new(
+            &origin,
+            format!("the parameter `{name}` of `{}` needs a tensor type", old.name),
+        ));
+    }
+    let entry = b.with_origin(origin.clone(), || b.declare(&old.name, &parameters));
+    let outcome = b.within(entry, || {
+        b.with_origin(origin.clone(), || {
+            let (memory, bodies) = (Memory::new(&b), FxHashMap::default());
+            let mut specialiser = Specialiser { b: &b, source, memory, frames: Vec::new(), bodies };
+            let arguments = b.parameters(entry).into_iter().map(Value::of).collect();
+            let result = specialiser.call(&Value::Graph(source.entry, Rc::default()), arguments, 0)?;
+            specialiser.memory.finish(result.build(&b));
+            Ok(())
+        })
+    });
+    if let Err(Stop::Fault(error)) = outcome {
+        return Err(error);
+    }
+    let mut module = b.finish()?;
+    module.entry = entry;
+    module[entry].result_names.clone_from(&old.result_names);
+    Ok(module)
+}
+
+fn is_data(ty: &Type) -> bool {
+    if let Type::Tuple(items) = ty { items.iter().all(is_data) } else { ty.as_tensor().is_ok() }
+}
+
+enum Stop {
+    Fault(Error),
+    /// The frame at this depth has turned out to call itself, and must start again as a loop.
+    Recursion(usize),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Fault(error)
+    }
+}
+
+type Outcome<T> = Result<T, Stop>;
+
+/// A graph of the source, in the order in which it is run.
+struct Body {
+    nodes: Vec<Node>,
+    /// The call or branch that gives the result with nothing left to do after it. It comes last.
+    tail: Option<Node>,
+    /// The parameters that a `backprop` differentiates by.
+    variables: Vec<Node>,
+}
+
+impl Body {
+    fn new(source: &Module, graph: Graph) -> Self {
+        let mut nodes = source.body(graph);
+        let backprops = nodes.iter().filter(|&&node| matches!(source[node].op, Op::Backprop(_)));
+        let mut variables: Vec<_> = backprops.flat_map(|&node| source[node].inputs[2..].to_vec()).collect();
+        variables.retain(|&node| matches!(source[node].op, Op::Parameter(_)));
+
+        let only_orders = |node: Node| match source[node].op {
+            Op::Depend(_) => !matches!(source[source[node].inputs[1]].op, Op::CheckRange(_)),
+            ref op => matches!(op, Op::Identity(_) | Op::UpdateState(_)),
+        };
+        let mut passed_on =
+            std::iter::successors(source[graph].result, |&node| source[node].inputs.first().copied());
+        let mut tail = passed_on.find(|&node| !only_orders(node) || source[node].ty == Type::State);
+        tail.take_if(|&mut node| !matches!(source[node].op, Op::Call(_) | Op::If(_)));
+        if let Some(last) = tail {
+            let mut later = FxHashSet::from_iter([last]);
+            for &node in &nodes {
+                if source[node].inputs.iter().any(|input| later.contains(input)) {
+                    later.insert(node);
+                    tail.take_if(|_| !only_orders(node));
+                }
+            }
+            if tail.is_some() {
+                nodes.retain(|node| !later.contains(node));
+                nodes.push(last);
+            }
+        }
+        Self { nodes, tail, variables }
+    }
+}
+
+struct Specialiser<'g> {
+    b: &'g Builder,
+    source: &'g Module,
+    memory: Memory<'g>,
+    /// The calls being inlined, innermost last.
+    frames: Vec<Frame<'g>>,
+    bodies: FxHashMap<Graph, Rc<Body>>,
+}
+
+impl<'g> Specialiser<'g> {
+    fn fault<T>(&self, message: impl std::fmt::Display) -> Outcome<T> {
+        self.b.check()?;
+        Err(Error::new(&self.b.origin(), message).into())
+    }
+
+    /// Runs a graph. `tail` is the depth from which the frames have nothing left to do after it.
+    fn body(
+        &mut self,
+        (graph, sizes): (Graph, &Rc<Bindings>),
+        arguments: &[Value<'g>],
+        entered: Time,
+        tail: usize,
+    ) -> Outcome<Flow<'g>> {
+        let (b, source) = (self.b, self.source);
+        let body = self.bodies.entry(graph).or_insert_with(|| Rc::new(Body::new(source, graph))).clone();
+        let mut values = FxHashMap::with_capacity_and_hasher(body.nodes.len(), Default::default());
+        for (&parameter, argument) in source[graph].parameters.iter().zip(arguments) {
+            let is_variable = body.variables.contains(&parameter);
+            values.insert(
+                parameter,
+                (if is_variable { argument.map(&mut Val::watch) } else { argument.clone() }, entered),
+            );
+        }
+        let mut inputs = Vec::new();
+        for &node in &body.nodes {
+            let data = &source[node];
+            if let Op::Parameter(_) = data.op {
+                continue;
+            }
+            let time = data.inputs.iter().map(|input| values[input].1).fold(entered, Time::max);
+            inputs.clear();
+            inputs.extend(data.inputs.iter().map(|input| values[input].0.clone()));
+            if let Some(repeated) = self.repeat(data, &inputs, sizes) {
+                values.insert(node, (repeated, time));
+                continue;
+            }
+            let before = self.memory.now();
+            if body.tail == Some(node) {
+                return b.with_origin(data.origin.clone(), || self.jump(&data.op, &inputs, time, tail));
+            }
+            let value = b.with_origin(data.origin.clone(), || self.node(data, &inputs, sizes, time))?;
+            b.check()?;
+            values.insert(node, (value, if self.memory.now() > before { self.memory.now() } else { time }));
+        }
+        match source[graph].result {
+            Some(result) => Ok(Flow::returning(values[&result].0.clone())),
+            None => self.fault(format!("`{}` has no body", source[graph].name)),
+        }
+    }
+
+    /// The common case: an operator on tensors that have the types that they had.
+    fn repeat(&self, data: &NodeData, inputs: &[Value<'g>], sizes: &Bindings) -> Option<Value<'g>> {
+        let is_plain = matches!(data.op.class(), Class::Tensors | Class::Arithmetic)
+            && matches!(data.ty, Type::Tensor(_) | Type::Tuple(_));
+        if !is_plain || !sizes.is_empty() {
+            return None;
+        }
+        let same = |(input, &old): (&Value<'g>, &Node)| match input {
+            Value::Tensor(new) if self.b.module()[new.node()].ty == self.source[old].ty => Some(*new),
+            _ => None,
+        };
+        let inputs = inputs.iter().zip(&data.inputs).map(same).collect::<Option<Vec<_>>>()?;
+        let new = self.b.reapply(data, &inputs);
+        Some(match data.ty {
+            Type::Tensor(_) => Value::Tensor(new),
+            _ => self.b.with_origin(data.origin.clone(), || Value::of(new)),
+        })
+    }
+
+    fn node(
+        &mut self,
+        data: &NodeData,
+        inputs: &[Value<'g>],
+        sizes: &Rc<Bindings>,
+        time: Time,
+    ) -> Outcome<Value<'g>> {
+        let (b, mut op) = (self.b, data.op.clone());
+        op.substitute(sizes);
+        Ok(match &op {
+            Op::Function(function) => Value::Graph(function.graph, sizes.clone()),
+            Op::State(_) | Op::UpdateState(_) => Value::held(ops::State {}, Vec::new()),
+            Op::WeightRef(_) | Op::Tuple(_) | Op::Partial(_) | Op::Grad(_) => {
+                Value::held(op, inputs.to_vec())
+            }
+            Op::Keyword(_) | Op::Spread(_) | Op::WithSignature(_) => Value::held(op, inputs.to_vec()),
+            Op::UnpackGraph(_) => self.unpack_graph(inputs)?,
+            Op::Identity(_) => inputs[0].clone(),
+            Op::Get(get) => match inputs[0].as_tuple().and_then(|items| items.get(get.index)) {
+                Some(item) => item.clone(),
+                None => {
+                    return self.fault(format!("there is no item {} in {}", get.index, inputs[0].describe()));
+                }
+            },
+            // Every write is kept anyway, so only a check is left to keep alive.
+            Op::Depend(_) => {
+                let mut checks = inputs[1].leaves();
+                checks.retain(|leaf| matches!(leaf.data().op, Op::CheckRange(_)));
+                inputs[0].map(&mut |leaf| checks.iter().fold(leaf, |leaf, &check| leaf.depend(check)))
+            }
+            Op::Load(_) if inputs[0].as_weight().is_none() => {
+                return self.fault("only a weight can be loaded");
+            }
+            Op::Load(_) => Value::Tensor(self.tensor(&inputs[0], time)),
+            Op::Call(_) | Op::If(_) => self.jump(&op, inputs, time, self.frames.len())?.returned(),
+            Op::While(_) => self.while_loop(without_token(inputs), time)?,
+            Op::Scan(scan) => self.scan(scan, without_token(inputs), time)?,
+            Op::CustomGradient(_) => self.custom_gradient(inputs, time)?,
+            _ => {
+                let (count, inputs) = match op.class() {
+                    Class::Updates(count) => (count, without_token(inputs)),
+                    _ => (0, inputs),
+                };
+                let weights: Vec<_> = inputs.iter().take(count).map_while(Value::as_weight).collect();
+                let operands: Vec<_> =
+                    inputs[weights.len()..].iter().map(|input| self.tensor(input, time)).collect();
+                if weights.is_empty() {
+                    Value::of(b.apply_exact(op, &operands))
+                } else if weights.len() == count {
+                    Value::of(self.memory.update(op, &weights, &operands))
+                } else {
+                    return self
+                        .fault(format!("{}: the first {count} operands must all be weights", op.name()));
+                }
+            }
+        })
+    }
+
+    /// A call or a branch: the two operators that a recursion can go through.
+    fn jump(&mut self, op: &Op, inputs: &[Value<'g>], time: Time, tail: usize) -> Outcome<Flow<'g>> {
+        match (op, without_token(inputs)) {
+            (Op::If(_), [condition, then, otherwise]) => {
+                let condition = self.tensor(condition, time);
+                self.branch(condition, [then, otherwise], &[], time, tail)
+            }
+            (_, [function, arguments @ ..]) => self.tail_call(function, arguments.to_vec(), time, tail),
+            _ => self.fault("a call needs a function"),
+        }
+    }
+
+    /// A value as an operand. A weight is read.
+    fn tensor(&mut self, value: &Value<'g>, time: Time) -> Val<'g> {
+        value.as_weight().map_or_else(|| value.build(self.b), |weight| *self.memory.at(weight, time))
+    }
+}
+
+fn without_token<'a, 'g>(inputs: &'a [Value<'g>]) -> &'a [Value<'g>] {
+    &inputs[..inputs.len() - usize::from(inputs.last().is_some_and(Value::is_token))]
+}
