@@ -9,7 +9,9 @@ use std::sync::Arc;
 pub use array::Array;
 use rustc_hash::FxHashMap;
 
-use crate::{Bindings, Builder, Class, Error, Graph, Module, NodeData, Op, Origin, Tensor, Type, Weight};
+use crate::{
+    Bindings, Builder, Class, DType, Error, Graph, Module, NodeData, Op, Origin, Tensor, Type, Weight,
+};
 
 /// Calls nested deeper than this are refused, before they overflow the stack.
 const MAX_CALL_DEPTH: usize = 200;
@@ -163,6 +165,9 @@ impl<'m> Evaluator<'m> {
         if takes_token && matches!(op.class(), Class::Updates(_) | Class::Calls) {
             inputs.pop();
         }
+        if matches!(op.class(), Class::Arithmetic | Class::Updates(_)) {
+            self.settle_literals(data, &mut inputs);
+        }
         Ok(match (&op, &inputs[..]) {
             (Op::Function(function), _) => Value::Closure(function.graph, Vec::new(), sizes.clone()),
             (Op::WeightRef(reference), _) => Value::Weight(reference.weight, None),
@@ -188,6 +193,24 @@ impl<'m> Evaluator<'m> {
             (_, [Value::Weight(..), ..]) => self.update(op, inputs, time).map_err(fail)?,
             _ => apply(op, &inputs, self.rounds).map_err(fail)?,
         })
+    }
+
+    /// In a generic function, a number learns its type only when the operands beside it have theirs.
+    fn settle_literals(&self, data: &NodeData, inputs: &mut [Value]) {
+        let literal = |at: usize| match &self.module[data.inputs[at]].op {
+            Op::Literal(literal) => Some(literal),
+            _ => None,
+        };
+        let dtype = |at: usize| match &inputs[at] {
+            Value::Weight(weight, _) => Some(self.module[*weight].ty.dtype),
+            value => value.as_array().ok().map(|array| array.dtype),
+        };
+        let mut typed = (0..inputs.len()).filter(|&at| literal(at).is_none()).filter_map(dtype);
+        let neighbour =
+            typed.find(|&dtype| dtype != DType::Bool).or((0..inputs.len()).filter_map(dtype).max());
+        for (at, input) in inputs.iter_mut().enumerate() {
+            literal(at).inspect(|literal| *input = (&literal.beside(neighbour)).into());
+        }
     }
 
     fn update(&mut self, mut op: Op, mut inputs: Vec<Value>, time: Time) -> Result<Value, String> {
