@@ -1,0 +1,5 @@
+//! The whole compiler, against the reference evaluator and finite differences.
+
+mod operators;
+mod programs;
+mod support;

@@ -1,0 +1,146 @@
+//! Every operator's first and second derivatives, and its compiled form.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anfora_ir::eval::{Evaluator, Value};
+use anfora_ir::{Builder, Module, Op, Scalar, text};
+
+use crate::support::{Random, check_compiled, options, values};
+
+/// Operators that hold no arithmetic of their own: effects, and the ways to ask for a gradient.
+const TESTED_ELSEWHERE: [&str; 14] = [
+    "assign",
+    "backprop",
+    "call",
+    "custom_gradient",
+    "depend",
+    "grad",
+    "keywords",
+    "load",
+    "signature",
+    "state",
+    "stop_gradient",
+    "unpack_graph",
+    "update_state",
+    "watch",
+];
+
+fn cases() -> Vec<(String, Module)> {
+    let mut module = text::parse("operators.anf", include_str!("operators.anf")).unwrap();
+    let graphs: Vec<_> = module.graphs().filter(|&graph| module[graph].name != "closure").collect();
+    let case = |graph| {
+        module.entry = graph;
+        (module[graph].name.clone(), module.compact())
+    };
+    graphs.into_iter().map(case).collect()
+}
+
+/// A module that gives a weighted sum of the float results of `module`, and then the gradient of that
+/// by each float parameter.
+fn with_gradients(module: &Module) -> Module {
+    let b = Builder::new(module.clone());
+    let parameters: Vec<_> = module.parameters(module.entry).map(|(name, ty)| (name, ty.clone())).collect();
+    let mut random = Random(module.node_count() as u64);
+    b.main(&parameters, |inputs| {
+        let results =
+            b.inline(b.function(module.entry), inputs).leaves().into_iter().filter(|y| y.dtype().is_float());
+        let terms = results
+            .map(|y| (y * b.constant(random.tensor(&y.tensor_type()))).sum_all().cast(anfora::DType::F64));
+        let total = terms.reduce(|total, term| total + term).unwrap();
+        let floats: Vec<_> = inputs.iter().copied().filter(|x| x.dtype().is_float()).collect();
+        let gradients = b.gradients(total, total.full_like(1), &floats).into_iter().zip(&floats);
+        b.tuple(
+            &[total]
+                .into_iter()
+                .chain(gradients.map(|(dx, x)| dx.unwrap_or(x.zeros_like())))
+                .collect::<Vec<_>>(),
+        )
+    });
+    b.finish().unwrap().compact()
+}
+
+/// Checks each gradient of [`with_gradients`] along a random direction.
+fn check_finite_differences(case: &Module, order: usize, random: &mut Random) -> Result<(), String> {
+    // Central differences of a quadratic are exact at any step, and a long one hides a cast's rounding.
+    let step = if case[case.entry].name.starts_with("quadratic") { 0.5 } else { 1e-6 };
+    let module = &(0..order).fold(case.clone(), |module, _| with_gradients(&module));
+    let inputs = &values(&random.inputs(module))[..];
+    let run = |inputs: &[Value]| Evaluator::new(module).run(inputs).unwrap();
+    let result = run(inputs);
+    let floats = (0..inputs.len()).filter(|&at| inputs[at].as_array().unwrap().dtype.is_float());
+    for (at, gradient) in floats.zip(&result.arrays()[1..]) {
+        let direction: Vec<_> = random.tensor(&gradient.ty()).scalars().map(Scalar::as_f64).collect();
+        let moved = |step: f64| {
+            let (mut inputs, mut x) = (inputs.to_vec(), inputs[at].as_array().unwrap().clone());
+            x.elements =
+                Arc::new(x.to_f64().iter().zip(&direction).map(|(x, d)| (x + step * d).into()).collect());
+            inputs[at] = Value::Array(x);
+            run(&inputs).arrays()[0].to_f64()[0]
+        };
+        let expected = (moved(step) - moved(-step)) / (2.0 * step);
+        let got: f64 = gradient.to_f64().iter().zip(&direction).map(|(g, d)| g * d).sum();
+        if (got - expected).abs() > 1e-6 * expected.abs().max(1.0) || got.is_nan() {
+            return Err(format!("by parameter {at}: got {got}, finite differences give {expected}"));
+        }
+    }
+    Ok(())
+}
+
+fn check_all(check: impl Fn(&Module, &mut Random) -> Result<(), String>) {
+    let failures = cases()
+        .into_iter()
+        .filter_map(|(name, module)| Some(format!("{name}: {}", check(&module, &mut Random(1)).err()?)));
+    assert_eq!(failures.collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn every_operator_has_a_case() {
+    let mut used: HashSet<_> = TESTED_ELSEWHERE.into();
+    for (_, module) in cases() {
+        used.extend(module.graphs().flat_map(|graph| module.body(graph)).map(|node| module[node].op.name()));
+    }
+    assert_eq!(Op::names().into_iter().filter(|name| !used.contains(name)).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn first_derivatives_match_finite_differences() {
+    check_all(|module, random| check_finite_differences(module, 1, random));
+}
+
+#[test]
+fn second_derivatives_match_finite_differences() {
+    check_all(|module, random| check_finite_differences(module, 2, random));
+}
+
+#[test]
+fn compiled_values_and_gradients_match_the_reference() {
+    check_all(|module, random| {
+        let inputs = random.inputs(module);
+        check_compiled(module, &inputs, &options(&[]))?;
+        // The weighted sum is left out: it is an f64, but only as accurate as its f32 terms.
+        let b = Builder::new(with_gradients(module));
+        let (entry, parameters) =
+            (b.module().entry, module.parameters(module.entry).map(|(name, ty)| (name, ty.clone())));
+        b.main(&parameters.collect::<Vec<_>>(), |inputs| {
+            b.tuple(&b.inline(b.function(entry), inputs).items()[1..])
+        });
+        let gradients = b.finish().unwrap();
+        [&[][..], &["jit"], &["fusion"]]
+            .iter()
+            .try_for_each(|disable| check_compiled(&gradients, &inputs, &options(disable)))
+    });
+}
+
+#[test]
+fn text_round_trips() {
+    check_all(|module, random| {
+        let module = with_gradients(module);
+        let (printed, inputs) = (module.to_string(), values(&random.inputs(&module)));
+        let parsed = text::parse("printed", &printed).map_err(|error| format!("{error}\n{printed}"))?;
+        assert_eq!(Evaluator::new(&parsed).run(&inputs), Evaluator::new(&module).run(&inputs));
+        let reprinted = parsed.to_string();
+        assert_eq!(text::parse("reprinted", &reprinted).unwrap().to_string(), reprinted);
+        Ok(())
+    });
+}

@@ -1,0 +1,220 @@
+//! Random programs of views, reductions, products, writes, loops and gradients, compiled and
+//! compared with the reference. `ANFORA_PROGRAMS=N` runs more of them, and `ANFORA_SEED` starts elsewhere.
+
+use anfora::{DType, Tensor};
+use anfora_ir::{Builder, Dim, Module, Reduction, TensorType, Type, Val, WeightData, broadcast_shapes, ops};
+
+use crate::support::{Random, check_compiled, options};
+
+struct Generator<'a, 'g> {
+    b: &'g Builder,
+    random: &'a mut Random,
+    dtype: DType,
+    pool: Vec<Val<'g>>,
+    /// Those that may be written here.
+    weights: Vec<Val<'g>>,
+    depth: usize,
+}
+
+fn random_shape(random: &mut Random) -> Vec<usize> {
+    let rank = random.pick(&[0, 1, 2, 2, 2, 3, 3, 4]);
+    let sizes: &[usize] = if rank < 3 { &[1, 2, 3, 4, 6, 9, 17] } else { &[1, 2, 2, 3, 4] };
+    (0..rank).map(|_| if random.below(60) == 0 { 0 } else { random.pick(sizes) }).collect()
+}
+
+fn size(x: Val<'_>, axis: usize) -> usize {
+    x.dim(axis).size().unwrap()
+}
+
+impl<'g> Generator<'_, 'g> {
+    /// Mostly a recent value, so that chains form.
+    fn any(&mut self) -> Val<'g> {
+        let reach = self.random.pick(&[1, 2, 4, usize::MAX]).min(self.pool.len());
+        self.pool[self.pool.len() - 1 - self.random.below(reach)]
+    }
+
+    /// A value of this shape, made from those in the pool if their elements can be arranged so.
+    fn shaped(&mut self, shape: &[Dim]) -> Val<'g> {
+        for _ in 0..4 {
+            let x = self.any();
+            if x.tensor_type().count() == shape.iter().product::<Dim>() {
+                return x.reshape(shape);
+            }
+            if broadcast_shapes(&x.shape(), shape).is_ok_and(|both| both == shape) {
+                return x.broadcast(shape);
+            }
+        }
+        self.b.constant(self.random.tensor(&TensorType::new(self.dtype, shape)))
+    }
+
+    fn grow(&mut self, steps: usize) {
+        for _ in 0..steps {
+            let x = self.any();
+            let y = if x.rank() > 0 && self.random.below(2) == 0 {
+                self.along_an_axis(x)
+            } else {
+                self.anywhere(x)
+            };
+            if y.tensor_type().count().size().is_some_and(|count| count <= 600) && y.rank() <= 5 {
+                self.pool.push(y);
+            }
+        }
+    }
+
+    /// Builds more values in a nested function, and gives one like each of `like`.
+    fn nested(&mut self, arguments: &[Val<'g>], like: &[Val<'g>]) -> Vec<Val<'g>> {
+        let (pool, depth) = (self.pool.clone(), self.depth);
+        self.pool.extend(arguments);
+        self.depth += 1;
+        self.grow(3);
+        let results = like.iter().map(|x| self.shaped(&x.shape())).collect();
+        (self.pool, self.depth) = (pool, depth);
+        results
+    }
+
+    fn anywhere(&mut self, x: Val<'g>) -> Val<'g> {
+        let b = self.b;
+        let other = Some(self.any()).filter(|other| broadcast_shapes(&x.shape(), &other.shape()).is_ok());
+        let other = other.unwrap_or_else(|| self.shaped(&x.shape()));
+        match self.random.below(14) {
+            0 => x.tanh(),
+            1 => x.sigmoid() - 0.5,
+            2 | 3 => x + other,
+            4 | 5 => (x * other).sin(),
+            6 => (x - other) / (other.square() + 1),
+            7 => b.constant(self.random.tensor(&x.tensor_type().with_dtype(DType::Bool))).select(x, other),
+            8 => x.broadcast(&[&[Dim::from(2)], &x.shape()[..]].concat()),
+            9 | 10 if !self.weights.is_empty() => {
+                let weight = self.random.pick(&self.weights);
+                let (old, value) = (weight.loaded(), self.shaped(&weight.shape()));
+                weight.assign(self.random.pick(&[value, (old + value).tanh()]));
+                self.random.pick(&[old, weight.loaded()])
+            }
+            11 if self.depth < 2 => {
+                let this = std::cell::RefCell::new(self);
+                let branch = || this.borrow_mut().nested(&[], &[x]);
+                b.branch(other.sum_all().greater(0.123), branch, branch)[0]
+            }
+            12 if self.depth < 2 => {
+                let (first, rounds) = ([b.scalar(DType::I64, 0), x, other], self.random.below(3) as i64);
+                let body = |now: &[Val<'g>]| [vec![now[0] + 1], self.nested(&now[1..], &[x, other])].concat();
+                b.repeat_while(&first, |now| now[0].less(rounds), body)[1]
+            }
+            _ => x.reshape(&[x.tensor_type().count()]),
+        }
+    }
+
+    fn along_an_axis(&mut self, x: Val<'g>) -> Val<'g> {
+        let (b, axis, keep) = (self.b, self.random.below(x.rank()), self.random.below(2) == 0);
+        let (extent, other_axis) = (size(x, axis), self.random.below(x.rank()));
+        match self.random.below(14) {
+            0 | 1 => x.swap_axes(axis, other_axis),
+            2 => x.flatten(axis.min(other_axis)..axis.max(other_axis) + 1),
+            3 if extent % 2 == 0 => x.reshape_axes(axis..axis + 1, &[2.into(), (extent / 2).into()]),
+            4 => x.sum((0..x.rank()).filter(|_| self.random.below(2) == 0).collect::<Vec<_>>(), keep) * 0.25,
+            5 if extent > 0 => x - x.mean([axis], true),
+            6 if extent > 0 => {
+                self.random.pick(&[x.softmax(axis), x.stop_gradient().reduce(Reduction::Max, [axis], keep)])
+            }
+            7 if extent > 0 => {
+                let (start, step) = (self.random.below(extent), self.random.pick(&[1i64, 1, 2, -1, -2]));
+                let room =
+                    if step > 0 { extent - 1 - start } else { start } / step.unsigned_abs() as usize + 1;
+                x.apply(ops::Slice {
+                    axis: axis.into(),
+                    start: start.into(),
+                    size: (1 + self.random.below(room)).into(),
+                    step,
+                })
+            }
+            8 => {
+                let part = self.shaped(&x.shape());
+                b.concat(&[x, part], axis)
+            }
+            9 if extent > 2 => {
+                let indices = b.constant(self.random.tensor(&TensorType::new(DType::I64, [2, 2])));
+                let picked = x.gather(indices, axis);
+                if keep { picked } else { x.scatter_add(indices, self.shaped(&picked.shape()), axis) }
+            }
+            10 if extent > 2 => x.apply(ops::Windows {
+                axis: axis.into(),
+                size: 2,
+                stride: 1 + usize::from(keep),
+                dilation: 1,
+            }),
+            11 | 12 if x.rank() > 1 => {
+                let batch = &x.shape()[if keep { 0 } else { x.rank() - 2 }..x.rank() - 2];
+                let columns = self.random.pick(&[x.dim(-2), x.dim(-1), 5.into()]);
+                x.matmul(self.shaped(&[batch, &[x.dim(-1), columns]].concat())) * 0.25
+            }
+            13 if self.depth < 2 => {
+                let (first, rows) = (self.any(), x.move_axis(axis, 0));
+                let body =
+                    |now: &[Val<'g>], item: &[Val<'g>]| self.nested(&[now[0], item[0]], &[first, item[0]]);
+                let results = b.scan(&[first], &[rows], extent, keep, body);
+                self.random.pick(&results)
+            }
+            _ => x.pad(axis, 1, usize::from(keep), 0.5),
+        }
+    }
+}
+
+fn program(random: &mut Random) -> (Module, Vec<Tensor>) {
+    let (b, dtype, differentiates) =
+        (Builder::default(), random.pick(&[DType::F32, DType::F64]), random.below(2) == 0);
+    let shapes = [random_shape(random), random_shape(random)];
+    let mut tensor = || {
+        let shape = random.pick(&shapes);
+        random.tensor(&TensorType::new(dtype, shape))
+    };
+    let inputs = vec![tensor(), tensor(), tensor()];
+    let weights = ["v", "w"].map(|name| b.add_weight(WeightData::new(name, tensor(), true)));
+    let parameters: Vec<_> =
+        ["a", "b", "c"].into_iter().zip(inputs.iter().map(|x| Type::from(TensorType::of(x)))).collect();
+    b.main(&parameters, |inputs| {
+        let weights = weights.map(|weight| b.weight(weight));
+        let variables = [inputs, &weights.map(Val::loaded)].concat();
+        let writable = if differentiates { Vec::new() } else { weights.to_vec() };
+        let mut generator =
+            Generator { b: &b, random, dtype, pool: variables.clone(), weights: writable, depth: 0 };
+        let steps = 2 + generator.random.below(14);
+        generator.grow(steps);
+        let mut results = vec![generator.pool[generator.pool.len() - 1], generator.any()];
+        if differentiates {
+            let loss = results[0].sin().sum_all() + results[1].cos().sum_all();
+            let gradients = b.gradients(loss, loss.full_like(1), &variables);
+            results.extend(gradients[..inputs.len()].iter().flatten());
+            for (weight, gradient) in weights.into_iter().zip(&gradients[inputs.len()..]) {
+                gradient.inspect(|&gradient| _ = weight.assign(weight - gradient.tanh() * 0.125));
+            }
+        }
+        b.tuple(&results)
+    });
+    (b.finish().unwrap(), inputs)
+}
+
+#[test]
+fn random_programs_match_the_reference() {
+    let setting =
+        |name: &str, default: u64| std::env::var(name).map_or(default, |value| value.parse().unwrap());
+    let first = setting("ANFORA_SEED", 0);
+    let mut failures = Vec::new();
+    for seed in first..first + setting("ANFORA_PROGRAMS", 1000) {
+        let mut random = Random(seed);
+        let (module, inputs) = program(&mut random);
+        let options = options(random.pick(&[&[][..], &[], &[], &["jit"], &["fusion"], &["epilogues"]]));
+        let outcome = std::panic::catch_unwind(|| check_compiled(&module, &inputs, &options));
+        if let Err(why) = outcome.unwrap_or_else(|_| Err("a panic".into())) {
+            failures.push((module.to_string(), format!("seed {seed}: {why}")));
+        }
+    }
+    failures.sort_by_key(|(text, _)| text.lines().count());
+    let reasons: Vec<_> = failures.iter().take(20).map(|(_, why)| why.as_str()).collect();
+    assert!(
+        failures.is_empty(),
+        "{} failed:\n{}\nThe shortest:\n{}",
+        failures.len(),
+        reasons.join("\n"),
+        failures[0].0
+    );
+}
