@@ -3,3 +3,4 @@
 mod operators;
 mod programs;
 mod support;
+mod trainer;
