@@ -9,16 +9,17 @@ use anfora_ir::{Builder, Module, Op, Scalar, text};
 use crate::support::{Random, check_compiled, options, values};
 
 /// Operators that hold no arithmetic of their own: effects, and the ways to ask for a gradient.
-const TESTED_ELSEWHERE: [&str; 14] = [
+const TESTED_ELSEWHERE: &[&str] = &[
     "assign",
     "backprop",
     "call",
     "custom_gradient",
     "depend",
     "grad",
-    "keywords",
+    "keyword",
     "load",
     "signature",
+    "spread",
     "state",
     "stop_gradient",
     "unpack_graph",
@@ -96,7 +97,7 @@ fn check_all(check: impl Fn(&Module, &mut Random) -> Result<(), String>) {
 
 #[test]
 fn every_operator_has_a_case() {
-    let mut used: HashSet<_> = TESTED_ELSEWHERE.into();
+    let mut used: HashSet<_> = TESTED_ELSEWHERE.iter().copied().collect();
     for (_, module) in cases() {
         used.extend(module.graphs().flat_map(|graph| module.body(graph)).map(|node| module[node].op.name()));
     }
