@@ -17,7 +17,8 @@ pub fn read_module(path: &Path) -> Result<Module, Error> {
             Ok(anfora_ir::text::parse(&path.display().to_string(), &text)?)
         }
         "onnx" => Ok(anfora_formats::onnx::read(path)?),
-        _ => Err(fail(&"a model's name must end in .onnx or .anf")),
+        "mindir" => Ok(anfora_formats::mindir::read(path)?),
+        _ => Err(fail(&"a model's name must end in .onnx, .mindir or .anf")),
     }
 }
 

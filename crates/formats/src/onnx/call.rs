@@ -243,10 +243,6 @@ impl<'a, 'g> Call<'a, 'g> {
         let outputs = outputs.unwrap_or_else(|why| vec![self.b.fail(why); graph.outputs.len()]);
         outputs.into_iter().map(Val::loaded).collect()
     }
-
-    pub fn random_key(&self) -> Val<'g> {
-        self.importer.random_key()
-    }
 }
 
 fn utf8(bytes: &[u8]) -> &str {

@@ -1,26 +1,22 @@
 //! Walks a model's graphs and functions, and builds each node in the IR.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use anfora_ir::{
-    Builder, DType, Dim, Initializer, Module, Origin, TensorType, Type, Val, Weight, WeightData,
-};
+use anfora_ir::{Builder, Dim, Module, Origin, TensorType, Val, Weight, WeightData};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call::Call;
 use super::roles::{Role, Roles};
-use super::{NEWEST_OPSET, RANDOM_STATE, damaged, ops, proto};
-use crate::Error;
+use super::{NEWEST_OPSET, damaged, ops, proto};
 use crate::element::dtype_of_code;
 use crate::error::{Outcome, ensure};
 use crate::known::Folder;
+use crate::{Error, Options, lower};
 
 /// Functions may not recurse, so calls nest deeper than this only in a faulty file.
 const MAX_CALL_DEPTH: usize = 64;
 
-pub fn import(path: &Path, model: &proto::Model) -> Result<Module, Error> {
+pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<Module, Error> {
     let graph = model.graph.as_ref().ok_or_else(|| damaged(path, "it has no graph"))?;
     let opset = standard_opset(&model.opsets).ok_or_else(|| damaged(path, "it names no opset"))?;
     let at_file = |why: String| Error::new(path, why);
@@ -31,14 +27,13 @@ pub fn import(path: &Path, model: &proto::Model) -> Result<Module, Error> {
         folder: Folder::default(),
         functions: model.functions.iter().map(|f| ((&*f.domain, &*f.name, &*f.overload), f)).collect(),
         roles: Roles::new(model, graph),
-        random_state: Cell::default(),
     };
     importer.check_support(graph, opset).map_err(at_file)?;
 
     let stored: FxHashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
     let inputs = graph.inputs.iter().filter(|input| !stored.contains(&input.name)).map(|input| {
         let ty = input_type(input).map_err(|why| at_file(format!("input `{}`: {why}", input.name)))?;
-        Ok((input.name.as_str(), ty))
+        Ok((input.name.as_str(), options.input_type(ty)))
     });
     let inputs = inputs.collect::<Result<Vec<_>, Error>>()?;
     let main = b.with_origin(Origin::new(path.display().to_string()), || {
@@ -68,7 +63,7 @@ fn standard_opset(opsets: &[proto::Opset]) -> Option<i64> {
 }
 
 /// Axes of one name are one symbol, and an axis with no name is a symbol of its own.
-fn input_type(input: &proto::ValueInfo) -> Outcome<Type> {
+fn input_type(input: &proto::ValueInfo) -> Outcome<TensorType> {
     let tensor = input.ty.as_ref().and_then(|ty| ty.tensor.as_ref()).ok_or("it is not a tensor")?;
     let shape = tensor.shape.as_ref().ok_or("the file does not say how many axes it has")?;
     let dims = shape.dims.iter().enumerate().map(|(axis, dim)| match (dim.value, dim.name.as_str()) {
@@ -76,7 +71,7 @@ fn input_type(input: &proto::ValueInfo) -> Outcome<Type> {
         (_, "" | "?" | "None" | "-1") => Dim::symbol(format!("{}.{axis}", input.name)),
         (_, name) => Dim::symbol(name),
     });
-    Ok(Type::tensor(dtype_of_code(tensor.element)?, dims))
+    Ok(TensorType::new(dtype_of_code(tensor.element)?, dims))
 }
 
 /// The names that a graph or a function's body can see.
@@ -104,7 +99,6 @@ pub struct Importer<'g> {
     /// By domain, name and overload.
     functions: FxHashMap<(&'g str, &'g str, &'g str), &'g proto::Function>,
     roles: Roles<'g>,
-    random_state: Cell<Option<Weight>>,
 }
 
 impl<'g> Importer<'g> {
@@ -122,7 +116,7 @@ impl<'g> Importer<'g> {
             "it uses opset {opset}, and the newest that is supported is {NEWEST_OPSET}"
         );
         let (mut bodies, mut called) = (vec![&graph.nodes], FxHashSet::default());
-        let mut missing = BTreeMap::<String, Vec<&str>>::new();
+        let mut missing = Vec::new();
         while let Some(body) = bodies.pop() {
             for node in proto::nested(body) {
                 let name = if is_standard(&node.domain) {
@@ -133,16 +127,11 @@ impl<'g> Importer<'g> {
                 if let Some(function) = self.function(node) {
                     bodies.extend(called.insert((name, &node.overload)).then_some(&function.nodes));
                 } else if ops::lookup(&name).is_none() {
-                    missing.entry(name).or_default().push(label(node));
+                    missing.push((name, label(node)));
                 }
             }
         }
-        let lines = missing.iter().map(|(name, nodes)| match nodes.len() {
-            1 => format!("\n  {name}, in node `{}`", nodes[0]),
-            count => format!("\n  {name}, in node `{}` and {} more", nodes[0], count - 1),
-        });
-        ensure!(missing.is_empty(), "these operators are not supported:{}", lines.collect::<String>());
-        Ok(())
+        lower::refuse_unsupported(missing)
     }
 
     /// The outputs of a graph whose inputs are in `scope`.
@@ -227,23 +216,6 @@ impl<'g> Importer<'g> {
     /// Whether `name` is an optional input of a function, which its caller left out.
     fn is_absent_argument(&self, name: &String, scope: &Scope<'_, 'g>) -> bool {
         !scope.callers.is_empty() && self.functions.values().any(|function| function.inputs.contains(name))
-    }
-
-    /// A key for random numbers that no other use and no other run shares.
-    pub fn random_key(&self) -> Val<'g> {
-        let weight = self.random_state.get().unwrap_or_else(|| {
-            self.b.add_weight(WeightData {
-                name: RANDOM_STATE.into(),
-                ty: TensorType::scalar(DType::I64),
-                trainable: false,
-                initial: Initializer::Uniform { low: 0.0, high: 2f64.powi(53) },
-            })
-        });
-        self.random_state.set(Some(weight));
-        let state = self.b.weight(weight);
-        let key = state + 1;
-        state.assign(key);
-        key
     }
 }
 

@@ -16,21 +16,19 @@ use prost::Message;
 use prost::bytes::Bytes;
 pub use write::write;
 
-use crate::{Error, file};
+use crate::{Error, Options, file};
 
 /// The newest version of the standard operators whose meaning is known here.
 pub const NEWEST_OPSET: i64 = 29;
 
-/// The weight that a model's random operators draw from. It is no part of the file.
-const RANDOM_STATE: &str = "anfora.random_state";
-
 /// Imports a model. Its result is one tensor, or a tuple if the graph has several outputs.
 pub fn read(path: &Path) -> Result<Module, Error> {
-    import::import(path, &decode(path, file::read(path)?.into())?)
+    read_with(path, &Options::default())
 }
 
-fn decode(path: &Path, bytes: Bytes) -> Result<proto::Model, Error> {
-    proto::Model::decode(bytes).map_err(|why| damaged(path, why))
+pub fn read_with(path: &Path, options: &Options) -> Result<Module, Error> {
+    let model = proto::Model::decode(Bytes::from(file::read(path)?)).map_err(|why| damaged(path, why))?;
+    import::import(path, &model, options)
 }
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {

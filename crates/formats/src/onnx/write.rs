@@ -13,9 +13,10 @@ use prost::bytes::Bytes;
 use prost::encoding::{self, DecodeContext, WireType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{RANDOM_STATE, damaged, proto};
+use super::{damaged, proto};
 use crate::element::{dtype_of_code, shape_of};
 use crate::error::{Outcome, ensure};
+use crate::lower::RANDOM_STATE;
 use crate::{Error, file};
 
 /// Protocol buffers stop at 2 GiB.

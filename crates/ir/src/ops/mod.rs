@@ -13,6 +13,7 @@ mod elements;
 mod elementwise;
 mod index;
 mod layer_norm;
+mod layers;
 mod loss;
 mod matmul;
 mod optimizer;

@@ -24,12 +24,12 @@ pub const TABLE: Table = &[
     ("Cast", |n| cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?)),
     ("CastLike", |n| cast(n, n.input(1)?.dtype())),
     ("Ceil", |n| Ok(n.x()?.apply(Unary::Ceil))),
-    ("Celu", |n| Ok(exponential_unit(n.x()?, n.real("alpha", 1.0), n.real("alpha", 1.0)))),
+    ("Celu", |n| Ok((n.x()? / n.real("alpha", 1.0)).elu(1.0) * n.real("alpha", 1.0))),
     ("Clip", clip),
     ("Cos", |n| Ok(n.x()?.cos())),
     ("Cosh", |n| n.x().map(|x| (x.exp() + (-x).exp()) * 0.5)),
     ("Div", |n| binary(n, Binary::Div)),
-    ("Elu", |n| Ok(exponential_unit(n.x()?, n.real("alpha", 1.0), 1.0))),
+    ("Elu", |n| Ok(n.x()?.elu(n.real("alpha", 1.0)))),
     ("Equal", |n| binary(n, Binary::Eq)),
     ("Erf", |n| Ok(n.x()?.erf())),
     ("Exp", |n| Ok(n.x()?.exp())),
@@ -41,7 +41,7 @@ pub const TABLE: Table = &[
     ("Greater", |n| Ok(n.x()?.greater(n.input(1)?))),
     ("GreaterOrEqual", |n| Ok(n.x()?.at_least(n.input(1)?))),
     ("HardSigmoid", |n| Ok((n.x()? * n.real("alpha", 0.2) + n.real("beta", 0.5)).clamp(0, 1))),
-    ("HardSwish", |n| n.x().map(|x| x * (x / 6 + 0.5).clamp(0, 1))),
+    ("HardSwish", |n| n.x().map(Val::hard_swish)),
     ("Identity", |n| n.place(0).ok_or_else(|| "its input is missing".into())),
     ("IsInf", |n| {
         let x = n.x()?;
@@ -49,28 +49,28 @@ pub const TABLE: Table = &[
         Ok(detects("detect_positive", f64::INFINITY) | detects("detect_negative", f64::NEG_INFINITY))
     }),
     ("IsNaN", |n| n.x().map(|x| x.not_equal(x))),
-    ("LeakyRelu", |n| n.x().map(|x| x.greater(0).select(x, x * n.real("alpha", 0.01)))),
+    ("LeakyRelu", |n| Ok(n.x()?.leaky_relu(n.real("alpha", 0.01)))),
     ("Less", |n| binary(n, Binary::Lt)),
     ("LessOrEqual", |n| binary(n, Binary::Le)),
     ("Log", |n| Ok(n.x()?.log())),
     ("Max", |n| variadic(n, Binary::Max)),
     ("Mean", |n| Ok(variadic(n, Binary::Add)? / n.input_count() as f64)),
     ("Min", |n| variadic(n, Binary::Min)),
-    ("Mish", |n| n.x().map(|x| x * x.softplus().tanh())),
+    ("Mish", |n| n.x().map(Val::mish)),
     ("Mod", modulo),
     ("Mul", |n| binary(n, Binary::Mul)),
     ("Neg", |n| Ok(-n.x()?)),
     ("Not", |n| Ok(!n.x()?)),
     ("Or", |n| binary(n, Binary::Or)),
     ("Pow", power),
-    ("PRelu", |n| n.x().and_then(|x| Ok(x.greater(0).select(x, x * n.input(1)?)))),
+    ("PRelu", |n| Ok(n.x()?.leaky_relu(n.input(1)?))),
     ("Reciprocal", |n| Ok(1.0 / n.x()?)),
     ("Relu", |n| Ok(n.x()?.relu())),
     ("Round", |n| Ok(n.x()?.apply(Unary::Round))),
     ("Selu", |n| {
         let (alpha, gamma) =
             (n.real("alpha", 1.673_263_192_176_818_8), n.real("gamma", 1.050_701_022_148_132_3));
-        Ok(exponential_unit(n.x()?, alpha, 1.0) * gamma)
+        Ok(n.x()?.elu(alpha) * gamma)
     }),
     ("Shrink", |n| {
         let (x, bound, bias) = (n.x()?, n.real("lambd", 0.5), n.real("bias", 0.0));
@@ -81,7 +81,7 @@ pub const TABLE: Table = &[
     ("Sin", |n| Ok(n.x()?.sin())),
     ("Sinh", |n| n.x().map(|x| (x.apply(Unary::Expm1) - (-x).apply(Unary::Expm1)) * 0.5)),
     ("Softplus", |n| Ok(n.x()?.softplus())),
-    ("Softsign", |n| n.x().map(|x| x / (x.abs() + 1))),
+    ("Softsign", |n| n.x().map(Val::softsign)),
     ("Sqrt", |n| Ok(n.x()?.sqrt())),
     ("Sub", |n| binary(n, Binary::Sub)),
     ("Sum", |n| variadic(n, Binary::Add)),
@@ -116,11 +116,6 @@ fn asinh<'g>(x: Val<'g>) -> Val<'g> {
     let with_sign = |value: Val<'g>| x.less(0).select(-value, value);
     let size = with_sign(x);
     with_sign((size + size.square() / ((size.square() + 1).sqrt() + 1)).log1p())
-}
-
-fn exponential_unit(x: Val<'_>, alpha: f64, width: f64) -> Val<'_> {
-    let is_positive = x.greater(0);
-    is_positive.select(x, (is_positive.select(0, x) / width).apply(Unary::Expm1) * alpha)
 }
 
 fn clip<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {

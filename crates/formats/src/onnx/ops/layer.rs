@@ -4,6 +4,7 @@ use anfora_ir::{Axis, DType, Real, Val, ops};
 
 use super::{Call, Table};
 use crate::error::{Outcome, ensure};
+use crate::lower;
 
 pub const TABLE: Table = &[
     ("Dropout", dropout),
@@ -60,7 +61,7 @@ fn dropout<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     if ratio == 0.0 {
         return Ok(n.b.tuple(&[x, n.b.full(mask_type, &x.shape(), true)]));
     }
-    let key = n.random_key();
+    let key = lower::random_key(n.b);
     let drop = |x| n.b.apply(ops::Dropout { ratio: Real(ratio), site: 0 }, &[x, key]);
     Ok(n.b.tuple(&[drop(x), drop(x.full_like(1)).not_equal(0)]))
 }

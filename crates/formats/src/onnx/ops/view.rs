@@ -46,10 +46,7 @@ pub const TABLE: Table = &[
     ("Tile", |n| {
         let (x, repeats) = (n.x()?, n.sizes(1)?);
         ensure!(repeats.len() == x.rank(), "it needs one count for each of {} axes", x.rank());
-        Ok(repeats.iter().enumerate().filter(|(_, count)| **count != 1).fold(x, |x, (axis, count)| {
-            let copies = x.tensor_type().replace_axis(axis, &[count.clone(), x.dim(axis)]);
-            x.unsqueeze(axis).broadcast(&copies.shape).flatten(axis..axis + 2)
-        }))
+        Ok(x.tile(&repeats))
     }),
     ("Transpose", |n| {
         let x = n.x()?;

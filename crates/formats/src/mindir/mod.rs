@@ -1,0 +1,32 @@
+//! MindSpore's graphs (`.mindir`) and checkpoints (`.ckpt`).
+
+mod call;
+mod checkpoint;
+mod import;
+mod ops;
+mod proto;
+mod value;
+
+use std::path::Path;
+
+use anfora_ir::Module;
+pub use checkpoint::read_checkpoint;
+pub use ops::operator_names;
+use prost::Message;
+use prost::bytes::Bytes;
+
+use crate::{Error, Options, file};
+
+/// Imports a model or a whole training step. Weights have their checkpoint names.
+pub fn read(path: &Path) -> Result<Module, Error> {
+    read_with(path, &Options::default())
+}
+
+pub fn read_with(path: &Path, options: &Options) -> Result<Module, Error> {
+    let model = proto::Model::decode(Bytes::from(file::read(path)?)).map_err(|why| damaged(path, why))?;
+    import::import(path, &model, options)
+}
+
+fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::new(path, format!("it is truncated, encrypted, or not a MindIR model ({why})"))
+}

@@ -1,0 +1,148 @@
+//! CSV and TSV tables, as spreadsheets and people save them.
+//!
+//! A row is named by its line in the file, and no cell is ever given a value that it does not state.
+
+mod layout;
+mod number;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use anfora_core::{DType, Tensor};
+use layout::Row;
+use number::{Notation, is_missing, is_number};
+
+use crate::{Error, file};
+
+pub struct Table {
+    path: PathBuf,
+    /// Empty if the file has no header.
+    header: Vec<String>,
+    /// The positions in a row that are columns of data.
+    columns: std::ops::Range<usize>,
+    rows: Vec<Row>,
+    notation: Notation,
+}
+
+impl Table {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let bytes = file::read(path)?;
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        let at_file = |why: String| Error::new(path, why);
+        if text.contains('\0') {
+            return Err(at_file("it is not text: save it as CSV in UTF-8".into()));
+        }
+        let (delimiter, rows) =
+            layout::split(&text.replace("\r\n", "\n").replace('\r', "\n")).map_err(at_file)?;
+        let (header, columns, rows) = layout::arrange(rows).map_err(at_file)?;
+        let notation = Notation::of(delimiter, rows.iter().flat_map(|row| &row.cells));
+        Ok(Self { path: path.into(), header, columns, rows, notation })
+    }
+
+    /// The columns that hold data, as the other methods number them.
+    pub fn columns(&self) -> std::ops::Range<usize> {
+        self.columns.clone()
+    }
+
+    /// A column's header, or its number from 1 in a table without one.
+    pub fn name(&self, column: usize) -> String {
+        self.header
+            .get(column)
+            .filter(|name| !name.is_empty())
+            .cloned()
+            .unwrap_or_else(|| (column + 1).to_string())
+    }
+
+    pub fn has_header(&self) -> bool {
+        !self.header.is_empty()
+    }
+
+    /// The line of the file, from 1, on which each row starts.
+    pub fn lines(&self) -> Vec<usize> {
+        self.rows.iter().map(|row| row.line).collect()
+    }
+
+    /// The column of this name. Letter case counts only where it tells two columns apart.
+    pub fn find(&self, name: &str) -> Result<usize, Error> {
+        let matching = |fold: fn(&str) -> String| -> Vec<_> {
+            self.columns().filter(|&column| fold(&self.name(column)) == fold(name.trim())).collect()
+        };
+        let exact = Some(matching(str::to_owned)).filter(|found| !found.is_empty());
+        let complaint = match exact.unwrap_or_else(|| matching(str::to_lowercase))[..] {
+            [column] => return Ok(column),
+            [first, second, ..] => {
+                format!("columns {} and {} are both called `{name}`", first + 1, second + 1)
+            }
+            [] if self.has_header() => {
+                let mut names: Vec<_> = self.columns().map(|column| self.name(column)).collect();
+                if names.len() > 10 {
+                    names.splice(5..names.len() - 4, ["...".into()]);
+                }
+                format!("there is no column `{name}`; the columns are {}", names.join(", "))
+            }
+            [] => format!(
+                "there is no column `{name}`: the table has no header, so give a number from 1 to {}",
+                self.columns.end
+            ),
+        };
+        Err(Error::new(&self.path, complaint))
+    }
+
+    /// These columns as a matrix. An integer type takes only whole numbers.
+    pub fn numbers(&self, columns: &[usize], dtype: DType) -> Result<Tensor, Error> {
+        self.matrix(columns, dtype, |cell| self.notation.read(cell, dtype))
+    }
+
+    /// The different names in a column, sorted, unless it is a column of numbers. Letter case does not count.
+    pub fn class_names(&self, column: usize) -> Option<Vec<String>> {
+        let cells = || self.rows.iter().map(|row| row.cell(column)).filter(|cell| !is_missing(cell));
+        if 2 * cells().filter(|cell| is_number(cell)).count() >= cells().count() {
+            return None;
+        }
+        let names: BTreeMap<_, _> =
+            cells().rev().map(|cell| (cell.to_lowercase(), cell.to_owned())).collect();
+        Some(names.into_values().collect())
+    }
+
+    /// The position in `classes` of each name in a column, as a matrix of one column.
+    pub fn labels(&self, column: usize, classes: &[String]) -> Result<Tensor, Error> {
+        let positions: BTreeMap<_, _> = classes.iter().map(|name| name.to_lowercase()).zip(0_i64..).collect();
+        self.matrix(&[column], DType::I64, |cell| match positions.get(&cell.to_lowercase()) {
+            _ if cell.contains(char::REPLACEMENT_CHARACTER) => {
+                Err("is not UTF-8: save the file in that encoding")
+            }
+            _ if cell.eq_ignore_ascii_case(&self.name(column)) && self.has_header() => {
+                Err("repeats the header")
+            }
+            Some(&position) => Ok(position.into()),
+            None => Err("is not one of the classes of the training data"),
+        })
+    }
+
+    fn matrix(
+        &self,
+        columns: &[usize],
+        dtype: DType,
+        read: impl Fn(&str) -> Result<anfora_core::Scalar, &'static str>,
+    ) -> Result<Tensor, Error> {
+        let mut matrix = Tensor::zeros(dtype, &[self.rows.len(), columns.len()])
+            .map_err(|why| Error::new(&self.path, why))?;
+        let cells = self.rows.iter().flat_map(|row| columns.iter().map(move |&column| (row, column)));
+        for ((row, column), element) in cells.zip(matrix.bytes_mut().chunks_exact_mut(dtype.size())) {
+            let value = match row.cell(column) {
+                "" => Err("the cell is empty".into()),
+                cell if is_missing(cell) => Err(format!("`{cell}` is a missing value")),
+                cell => read(cell).map_err(|why| format!("`{cell}` {why}")),
+            };
+            value.map_err(|why: String| self.fault(row, column, why))?.write(dtype, element);
+        }
+        Ok(matrix)
+    }
+
+    fn fault(&self, row: &Row, column: usize, why: impl Display) -> Error {
+        let name = self.header.get(column).map(|name| format!(" (`{name}`)")).unwrap_or_default();
+        let place = format!("{}, row {}, column {}{name}", self.path.display(), row.line, column + 1);
+        Error { place, message: why.to_string() }
+    }
+}

@@ -1,0 +1,3 @@
+mod mindspore;
+mod table;
+mod tensors;
