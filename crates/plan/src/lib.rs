@@ -2,7 +2,8 @@
 //!
 //! 1. [`lower`] expands composites into a graph of array operations, where views are strides and
 //!    effects are stores.
-//! 2. [`cluster`] groups the operations that can share one sweep over memory.
+//! 2. [`cluster`] groups the operations that can share one sweep over memory, after [`recompute`] has
+//!    duplicated those that are cheaper to repeat than to store.
 //! 3. [`schedule`] orders the groups so that updates happen in place.
 //! 4. [`emit`] writes a step for each group, and [`memory`] packs their buffers into one arena.
 
@@ -14,6 +15,7 @@ mod kernel;
 mod layout;
 mod lower;
 mod memory;
+mod recompute;
 mod schedule;
 
 use anfora_ir::ops::CheckRange;
@@ -54,7 +56,10 @@ impl Default for Options {
 
 /// Plans a module with no symbols, whose functions are known and whose branches and loops are pure.
 pub fn plan(module: &Module, options: Options) -> Result<Plan, Error> {
-    let lowered = lower::lower(module)?;
+    let mut lowered = lower::lower(module)?;
+    if options.fuse {
+        recompute::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
+    }
     let (mut program, origins) = emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);
     memory::assign_arena(&mut program);
     Ok(Plan { program, outputs: lowered.outputs, checks: lowered.checks, origins })
