@@ -9,6 +9,7 @@ mod dead_code;
 mod dead_stores;
 mod differentiate;
 mod pipeline;
+mod push_slices;
 mod run;
 mod specialise;
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use anfora_ir::{Error, Module};
 use anfora_rewrite::{Rule, Trace};
 
-use crate::{algebra, dead_code, dead_stores, differentiate, specialise};
+use crate::{algebra, dead_code, dead_stores, differentiate, push_slices, specialise};
 
 /// The stages, in order.
 pub const STAGES: [&str; 6] = ["specialise", "effects", "recognise", "differentiate", "simplify", "fuse"];
@@ -69,6 +69,7 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
         vec![
             rules.clone(),
             optional("canonicalize", Simplify(algebra::canonical()), "folds and simplifies, keeping every derivative"),
+            optional("push_slices", Simplify(push_slices::rules()), "computes only the positions that a slice keeps"),
         ],
         vec![required("differentiate", Run(differentiate::run), "builds the gradients that `grad` asks for")],
         vec![
