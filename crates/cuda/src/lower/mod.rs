@@ -25,7 +25,7 @@ const LONGEST_RUN: usize = 4096;
 pub struct Tuning {
     /// Whether independent launches go on parallel branches of the graph.
     pub branches: bool,
-    /// Whether a kernel is started while its dependencies finish, where the device can do that.
+    /// Whether a small kernel is started while its dependencies finish, where the device can do that.
     pub early_launch: bool,
     /// Whether independent launches of one kernel become a single launch.
     pub merge: bool,

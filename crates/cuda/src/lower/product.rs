@@ -141,22 +141,31 @@ fn row_major(product: &Product, dtype: DType) -> (Product, Kernel) {
     (product, epilogue)
 }
 
+/// Generated kernels use no tensor cores, and never share `k` among blocks.
 fn library_is_faster(&Product { ref batch, m, n, k, .. }: &Product, tf32: bool) -> bool {
     let work = batch.iter().product::<usize>() as f64 * m as f64 * n as f64 * k as f64;
     work > if tf32 { 3e7 } else { 2e8 } || k > 4096
 }
 
-pub const TILES: [Tile; 3] = [
-    Tile { block: [16, 16], thread: [4, 4], slices: 16, depth: 64, stages: 2 },
-    Tile { block: [32, 32], thread: [4, 4], slices: 4, depth: 32, stages: 4 },
-    Tile { block: [64, 64], thread: [8, 4], slices: 2, depth: 32, stages: 3 },
+/// The tiles, each with the microseconds that it took on an H200: once, for each wave of blocks, for
+/// each fetch along `k`, and for each fetch of each wave. The first fits every device.
+pub const TILES: [(Tile, [f64; 4]); 6] = [
+    (Tile { block: [16, 16], thread: [4, 4], slices: 8, depth: 32, stages: 4 }, [0.89, 0.14, 0.11, 0.09]),
+    (Tile { block: [8, 8], thread: [4, 4], slices: 32, depth: 128, stages: 4 }, [0.89, 0.18, 0.14, 0.19]),
+    (Tile { block: [16, 16], thread: [4, 4], slices: 16, depth: 128, stages: 4 }, [0.79, 0.35, 0.15, 0.35]),
+    (Tile { block: [16, 32], thread: [4, 4], slices: 8, depth: 64, stages: 4 }, [0.79, 0.25, 0.11, 0.33]),
+    (Tile { block: [32, 32], thread: [4, 4], slices: 4, depth: 32, stages: 4 }, [0.77, 0.26, 0.14, 0.27]),
+    (Tile { block: [32, 64], thread: [8, 4], slices: 4, depth: 32, stages: 4 }, [0.0, 1.1, 0.24, 0.36]),
 ];
 
-fn fastest_tile(product: &Product, fits: impl Fn(&Tile) -> bool) -> Tile {
-    let blocks = |tile: &Tile| {
-        product.batch.iter().product::<usize>()
-            * product.m.div_ceil(tile.block[0])
-            * product.n.div_ceil(tile.block[1])
+fn fastest_tile(&Product { ref batch, m, n, k, .. }: &Product, fits: impl Fn(&Tile) -> bool) -> Tile {
+    /// One block for each multiprocessor.
+    const WAVE: usize = 132;
+    let time = |(tile, [once, per_wave, per_fetch, per_both]): &(Tile, [f64; 4])| {
+        let blocks = batch.iter().product::<usize>() * m.div_ceil(tile.block[0]) * n.div_ceil(tile.block[1]);
+        let (waves, fetches) = (blocks.div_ceil(WAVE) as f64, k.div_ceil(tile.depth) as f64);
+        once + per_wave * waves + (per_fetch + per_both * waves) * fetches
     };
-    TILES.into_iter().rfind(|tile| fits(tile) && blocks(tile) >= 90).unwrap_or(TILES[0])
+    let fitting = TILES.into_iter().filter(|(tile, _)| fits(tile));
+    fitting.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(TILES[0]).0
 }

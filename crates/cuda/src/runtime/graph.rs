@@ -14,6 +14,8 @@ use super::{Node, Result};
 use crate::lower::Work;
 
 const RECORD: &str = "record a step";
+/// Only small grids are started early: doing so for all slows a step whose kernels fill the device.
+const EARLY_BLOCKS: usize = 64;
 
 pub struct Graph {
     context: Arc<Context>,
@@ -90,7 +92,7 @@ unsafe fn capture(
         unsafe {
             match (node.work, blas) {
                 (Work::Kernel { source, blocks, copies }, _) => {
-                    let early = early_launch && !node.after.is_empty();
+                    let early = early_launch && !node.after.is_empty() && blocks * copies <= EARLY_BLOCKS;
                     launch(stream, &functions[source], [blocks, copies], &node.pointers, early)?;
                 }
                 (Work::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,

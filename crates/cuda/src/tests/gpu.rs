@@ -54,7 +54,7 @@ fn kernels_and_steps() {
 #[ignore = "needs a GPU"]
 fn products_every_way() {
     let cuda = open(Options::default());
-    for tile in TILES {
+    for (tile, _) in TILES {
         check(&tuned(&cuda, forcing(Products::Generated(tile))), cases::products());
     }
     let steps = [cases::writes_after_a_failed_check(), cases::training_step(96, &[64; 20])];

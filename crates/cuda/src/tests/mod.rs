@@ -66,7 +66,7 @@ fn emulated_kernels() {
 
 #[test]
 fn emulated_products_with_each_tile() {
-    for (at, tile) in TILES.into_iter().enumerate() {
+    for (at, (tile, _)) in TILES.into_iter().enumerate() {
         emulate(forcing(Products::Generated(tile)), cases::products().into_iter().skip(at % 2).step_by(2));
     }
 }

@@ -13,7 +13,6 @@ use super::protocol::Placed;
 use super::{cases, forcing};
 use crate::lower::{Products, TILES, Tuning};
 use crate::runtime::in_parallel;
-use crate::source::Tile;
 use crate::{Options, Stream};
 
 /// The median over `samples` of the time of `run`.
@@ -83,22 +82,7 @@ fn products() {
         (&[96], [64, 32, 64], [false; 3]),
         (&[18], [64; 3], [true, false, false]),
     ];
-    let t = |block, thread, slices, depth, stages| Tile { block, thread, slices, depth, stages };
-    let _ = TILES;
-    let tiles = [
-        t([8, 8], [4, 4], 32, 128, 4),
-        t([16, 16], [4, 4], 8, 32, 4),
-        t([16, 16], [4, 4], 16, 128, 4),
-        t([16, 32], [4, 4], 8, 64, 4),
-        t([32, 32], [4, 4], 4, 32, 4),
-        t([32, 32], [4, 4], 8, 64, 4),
-        t([32, 32], [8, 4], 8, 64, 3),
-        t([32, 64], [4, 4], 2, 32, 3),
-        t([32, 64], [8, 4], 4, 32, 4),
-        t([64, 64], [8, 4], 2, 32, 3),
-        t([64, 64], [8, 8], 4, 32, 3),
-        t([128, 64], [8, 8], 2, 16, 4),
-    ];
+    let tiles = TILES.map(|(tile, _)| tile);
     let serial = |products| Tuning { branches: false, merge: false, ..forcing(products) };
     let (cuda, tf32) = (open(Options::default()), open(Options { tf32: true, ..Options::default() }));
     let mut devices = vec![tuned(&tf32, serial(Products::Library))];
