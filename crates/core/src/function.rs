@@ -26,16 +26,21 @@ impl Domain {
 }
 
 macro_rules! functions {
-    ($(#[$doc:meta])* $set:ident { $($(#[$note:meta])* $variant:ident = $name:literal on $domain:ident,)* }) => {
+    ($(#[$doc:meta])* $set:ident { $($(#[doc = $note:literal])* $variant:ident = $name:literal on $domain:ident,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum $set { $($(#[$note])* $variant,)* }
+        pub enum $set { $($(#[doc = $note])* $variant,)* }
 
         impl $set {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
+            }
+
+            /// What the name does not say.
+            pub fn note(self) -> &'static str {
+                match self { $(Self::$variant => concat!($($note),*),)* }
             }
 
             pub fn domain(self) -> Domain {

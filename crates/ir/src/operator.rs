@@ -91,20 +91,25 @@ pub trait Operator: Declaration {
 
 /// Declares an operator's struct: its name in text, its operands, and its attributes with defaults.
 macro_rules! operator {
-    ($(#[$doc:meta])* $type:ident = $name:literal ($operands:literal)) => {
-        $crate::operator::operator!($(#[$doc])* $type = $name ($operands) {});
+    ($(#[doc = $doc:literal])* $type:ident = $name:literal ($operands:literal)) => {
+        $crate::operator::operator!($(#[doc = $doc])* $type = $name ($operands) {});
     };
     (
-        $(#[$doc:meta])* $type:ident = $name:literal ($operands:literal)
-        { $($(#[$note:meta])* $field:ident: $field_type:ty $(= $default:expr)?),* $(,)? }
+        $(#[doc = $doc:literal])* $type:ident = $name:literal ($operands:literal) $(deriving $derived:ident)?
+        { $($(#[doc = $note:literal])* $field:ident: $field_type:ty $(= $default:expr)?),* $(,)? }
     ) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-        pub struct $type { $($(#[$note])* pub $field: $field_type),* }
+        $(#[doc = $doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, Hash $(, $derived)?)]
+        pub struct $type { $($(#[doc = $note])* pub $field: $field_type),* }
 
         impl $crate::operator::Spelled for $type {
-            fn names() -> Vec<&'static str> {
-                vec![$name]
+            fn manual() -> Vec<$crate::ops::Entry> {
+                let attributes = vec![$((
+                    stringify!($field),
+                    None::<$field_type> $(.or(Some($default)))?.as_ref().map($crate::Attribute::to_attr),
+                    concat!($($note),*),
+                )),*];
+                vec![$crate::ops::Entry { name: $name, operands: $operands, attributes, note: concat!($($doc),*) }]
             }
 
             fn read(_name: &str, _given: &mut $crate::operator::Given<'_>) -> Result<Self, String> {
@@ -144,7 +149,8 @@ pub(crate) use operator;
 
 /// An operator that can be written by name.
 pub(crate) trait Spelled: Sized {
-    fn names() -> Vec<&'static str>;
+    /// An entry for each name that it goes by.
+    fn manual() -> Vec<crate::ops::Entry>;
 
     fn read(name: &str, given: &mut Given<'_>) -> Result<Self, String>;
 }

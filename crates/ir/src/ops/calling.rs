@@ -48,8 +48,7 @@ impl Operator for Spread {
 operator! {
     /// `function`, with values for the parameters that a call leaves out. An argument is cast to its
     /// parameter's element type where that loses nothing.
-    #[derive(Default)]
-    WithSignature = "signature"("function, values...") {
+    WithSignature = "signature"("function, values...") deriving Default {
         /// The parameter that each value is for.
         defaults: Vec<String> = Vec::new(),
         /// The parameter that takes the remaining positional arguments, as a tuple.

@@ -7,8 +7,7 @@ use crate::{Backward, Builder, Class, Effect, Gradients, Operator, Signature, Ty
 operator! {
     /// The function that gives the gradients of `function`: by its first argument, or by those chosen.
     /// With weights, it gives a tuple of theirs; with both, `(by arguments, by weights)`.
-    #[derive(Default)]
-    Grad = "grad"("function, weights...") {
+    Grad = "grad"("function, weights...") deriving Default {
         /// The arguments to differentiate by, from 0. A single one's gradient comes bare.
         positions: Option<Vec<usize>> = None,
         /// Whether to give a tuple over every argument but the first `skip`. `positions` overrides it.

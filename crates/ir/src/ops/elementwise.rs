@@ -13,8 +13,9 @@ use crate::{
 macro_rules! function_family {
     ($($family:ident($operands:literal)),*) => {$(
         impl Spelled for $family {
-            fn names() -> Vec<&'static str> {
-                Self::ALL.iter().map(|function| function.name()).collect()
+            fn manual() -> Vec<super::Entry> {
+                let entry = |function: Self| super::Entry { name: function.name(), operands: $operands, attributes: Vec::new(), note: function.note() };
+                Self::ALL.iter().copied().map(entry).collect()
             }
 
             fn read(name: &str, _: &mut Given<'_>) -> Result<Self, String> {

@@ -41,6 +41,16 @@ use crate::error::ensure;
 use crate::operator::{Given, Spelled};
 use crate::{Attr, Class, Operator, Type, list};
 
+/// What the manual says about an operator.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub name: &'static str,
+    pub operands: &'static str,
+    /// Each one's name, default and note.
+    pub attributes: Vec<(&'static str, Option<Attr>, &'static str)>,
+    pub note: &'static str,
+}
+
 type Reader = fn(&str, &mut Given<'_>) -> Result<Op, String>;
 
 macro_rules! registry {
@@ -65,10 +75,15 @@ macro_rules! registry {
             }
         }
 
+        /// Every operator that can be called by name.
+        pub fn manual() -> Vec<Entry> {
+            [$(<$op as Spelled>::manual()),*].concat()
+        }
+
         static READERS: LazyLock<FxHashMap<&str, Reader>> = LazyLock::new(|| {
             let mut readers = FxHashMap::<&str, Reader>::default();
-            $(for name in <$op as Spelled>::names() {
-                readers.insert(name, |name, given| $op::read(name, given).map(Op::$op));
+            $(for entry in <$op as Spelled>::manual() {
+                readers.insert(entry.name, |name, given| $op::read(name, given).map(Op::$op));
             })*
             readers
         });

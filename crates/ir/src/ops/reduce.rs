@@ -19,8 +19,16 @@ pub struct Reduce {
 }
 
 impl Spelled for Reduce {
-    fn names() -> Vec<&'static str> {
-        Reduction::ALL.iter().map(|how| how.name()).collect()
+    fn manual() -> Vec<super::Entry> {
+        let attributes =
+            vec![("axes", Some(Attr::None), " All, unless given."), ("keep", Some(Attr::Bool(false)), "")];
+        let entry = |how: &Reduction| super::Entry {
+            name: how.name(),
+            operands: "x",
+            attributes: attributes.clone(),
+            note: "",
+        };
+        Reduction::ALL.iter().map(entry).collect()
     }
 
     fn read(name: &str, given: &mut Given<'_>) -> Result<Self, String> {

@@ -18,7 +18,7 @@ macro_rules! leaf {
         pub struct $type { pub $field: $field_type }
 
         impl Spelled for $type {
-            fn names() -> Vec<&'static str> {
+            fn manual() -> Vec<super::Entry> {
                 Vec::new()
             }
 

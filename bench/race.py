@@ -1,0 +1,175 @@
+"""Race training engines on the same steps, side by side in one run.
+
+    python race.py [WORKLOAD ...] [--engines eager,inductor,jax,anfora] [--json FILE]
+
+Each engine lives in a process of its own and they take turns, so a noisy machine slows all
+alike. An engine whose first losses differ from eager PyTorch's is reported and not ranked.
+Needs: torch, transformers, jax, optax, and a C++ compiler for the `inductor` engine.
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import math
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+NAMES = ["mlp", "gpt", "bert", "lora", "resnet", "lstm", "ctr", "pinn"]
+CHECKED_STEPS = 4
+TURN_SECONDS = 0.5
+SETTLE_SECONDS = 0.25  # lets the last engine's worker threads stop spinning
+
+Result = dict[str, Any]
+
+
+def stepper(engine: str, name: str, workload: Any) -> Callable[[int], float]:
+    import torch
+
+    model, optimizer, batches = workload.model, workload.optimizer, workload.batches
+    if engine == "jax":
+        import jax_twins
+
+        return jax_twins.stepper(name, workload)
+    if engine == "anfora":
+        import anfora.torch
+
+        compiled = anfora.torch.train_step(model, optimizer, workload.loss)
+        return lambda index: float(compiled(*batches[index]))
+
+    if name == "resnet":  # the layout that PyTorch's CPU tuning guide advises
+        model.to(memory_format=torch.channels_last)
+        batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
+    loss_of, update = workload.loss, optimizer.step
+    if engine == "inductor":
+        loss_of = torch.compile(loss_of)
+        if not optimizer.defaults.get("fused"):
+            update = torch.compile(update)
+
+    def step(index: int) -> float:
+        optimizer.zero_grad()
+        loss = loss_of(model, *batches[index])
+        loss.backward()
+        update()
+        return loss.item()
+
+    return step
+
+
+def preload(engine: str) -> None:
+    """Import an engine's libraries, so that they count toward neither its time nor its memory."""
+    importlib.import_module("torch._dynamo")
+    importlib.import_module({"jax": "jax_twins", "anfora": "anfora.torch"}.get(engine, "torch"))
+
+
+def megabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
+
+
+def serve(engine: str, name: str, pipe: Connection, cold: bool) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        if cold:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = cache
+        try:
+            import workloads
+
+            preload(engine)
+            workload = workloads.build(name)
+            Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+            before, start = megabytes("VmRSS"), time.perf_counter()
+            step = stepper(engine, name, workload)
+            order = itertools.cycle(range(len(workload.batches)))
+            losses = [step(next(order))]
+            first = time.perf_counter() - start
+            losses += [step(next(order)) for _ in range(CHECKED_STEPS - 1)]
+        except Exception as error:
+            pipe.send({"error": f"{type(error).__name__}: {error}"[:300]})
+            return
+        pipe.send({"first_s": first, "losses": losses})
+        while pipe.recv():
+            times: list[float] = []
+            while len(times) < 2 or sum(times) < TURN_SECONDS:
+                start = time.perf_counter()
+                step(next(order))
+                times.append(time.perf_counter() - start)
+            pipe.send(statistics.median(times))
+        pipe.send(megabytes("VmHWM") - before)
+
+
+def race(name: str, engines: list[str], rounds: int, cold: bool) -> dict[str, Result]:
+    context = multiprocessing.get_context("spawn")
+    results: dict[str, Result] = {}
+    running = {}
+    for engine in engines:
+        pipe, far_end = context.Pipe()
+        process = context.Process(target=serve, args=(engine, name, far_end, cold))
+        process.start()
+        far_end.close()
+        try:
+            results[engine] = pipe.recv()
+        except EOFError:
+            results[engine] = {"error": "the process died"}
+        if "error" not in results[engine]:
+            running[engine] = (process, pipe, [])
+    for _ in range(rounds):
+        for _, pipe, medians in running.values():
+            time.sleep(SETTLE_SECONDS)
+            pipe.send(True)
+            medians.append(pipe.recv())
+    for engine, (process, pipe, medians) in running.items():
+        pipe.send(False)
+        result = results[engine]
+        result |= {"step_ms": 1e3 * statistics.median(medians), "extra_mb": pipe.recv()}
+        process.join()
+        expected = results["eager"]["losses"]
+        if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(result["losses"], expected, strict=True)):
+            result["error"] = f"losses {result['losses']} differ from {expected}"
+    return results
+
+
+def report(name: str, results: dict[str, Result]) -> float | None:
+    """Print one workload's rows; return anfora's speed-up over the fastest peer."""
+    ranked = {engine: r for engine, r in results.items() if "error" not in r}
+    best = min(r["step_ms"] for engine, r in ranked.items() if engine != "anfora")
+    for engine, r in results.items():
+        cells = r.get("error") or (
+            f"{r['step_ms']:9.2f} {best / r['step_ms']:9.2f}x {r['first_s']:9.2f} {r['extra_mb']:9.0f}"
+        )
+        print(f"{name:8} {engine:9} {cells}", flush=True)
+    return best / ranked["anfora"]["step_ms"] if "anfora" in ranked else None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", default=NAMES)
+    parser.add_argument("--engines", default="eager,inductor,jax,anfora")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--warm", action="store_true", help="keep the engines' compile caches")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    engines = list(dict.fromkeys(["eager", *args.engines.split(",")]))
+    print(f"{'workload':8} {'engine':9} {'step ms':>9} {'vs best':>10} {'first s':>9} {'extra MB':>9}")
+    results, speedups = {}, []
+    for name in args.workloads:
+        results[name] = race(name, engines, args.rounds, cold=not args.warm)
+        speedups.append(report(name, results[name]))
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    if ran := [s for s in speedups if s]:
+        print(
+            f"anfora over the fastest peer, {len(ran)} of {len(speedups)} workloads: "
+            f"geometric mean {statistics.geometric_mean(ran):.2f}x, worst {min(ran):.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()
