@@ -1,6 +1,8 @@
 //! The native half of the Python package, `anfora._native`.
 
 mod model;
+#[allow(unsafe_code)] // Borrows PyTorch's memory and stream.
+mod torch;
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -18,5 +20,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::Trainer>()?;
-    Ok(())
+    torch::register(module)
 }

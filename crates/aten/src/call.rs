@@ -1,0 +1,242 @@
+//! One ATen call, as its lowering sees it.
+
+use std::cell::{Cell, RefCell};
+use std::fmt::Display;
+
+use anfora_ir::{Bindings, Builder, DType, Dim, TensorType, Val};
+
+pub enum Value<'a, 'g> {
+    None,
+    Bool(bool),
+    Int(Dim),
+    Real(f64),
+    Text(&'a str),
+    Tensor(Val<'g>),
+    List(Vec<Self>),
+}
+
+/// Names an argument: by its position, or as the schema does.
+pub trait Key: Copy + Display {
+    fn matches(self, position: usize, name: &str) -> bool;
+}
+
+impl Key for usize {
+    fn matches(self, position: usize, _: &str) -> bool {
+        self == position
+    }
+}
+
+impl Key for &str {
+    fn matches(self, _: usize, name: &str) -> bool {
+        self == name
+    }
+}
+
+#[derive(Default)]
+pub struct Randomness<'g> {
+    pub key: Option<Val<'g>>,
+    sites: Cell<i64>,
+}
+
+impl Randomness<'_> {
+    pub fn is_used(&self) -> bool {
+        self.sites.get() > 0
+    }
+}
+
+/// An argument that this overload lacks reads as `None`. One of the wrong kind is a fault.
+pub struct Call<'a, 'g> {
+    pub b: &'g Builder,
+    pub results: &'a [TensorType],
+    operator: &'a str,
+    arguments: Vec<(&'a str, Value<'a, 'g>)>,
+    hints: &'a Bindings,
+    randomness: &'a Randomness<'g>,
+    side_effects: RefCell<Vec<(usize, Val<'g>)>>,
+}
+
+/// Half-precision tensors are computed with in `f32`.
+fn widened(x: Val<'_>) -> Val<'_> {
+    x.cast(x.dtype().computed_as())
+}
+
+impl<'a, 'g> Call<'a, 'g> {
+    /// There must be at least one result.
+    pub fn new(
+        b: &'g Builder,
+        operator: &'a str,
+        arguments: Vec<(&'a str, Value<'a, 'g>)>,
+        results: &'a [TensorType],
+        hints: &'a Bindings,
+        randomness: &'a Randomness<'g>,
+    ) -> Self {
+        Self { b, results, operator, arguments, hints, randomness, side_effects: RefCell::default() }
+    }
+
+    pub fn refuse(&self, case: impl Display) -> Val<'g> {
+        self.b.fail(format!("aten.{} is not supported {case}", self.operator))
+    }
+
+    fn misread<T: Default>(&self, key: impl Key) -> T {
+        self.refuse(format_args!("with this argument `{key}`"));
+        T::default()
+    }
+
+    /// The first result's shape.
+    pub fn shape(&self) -> &'a [Dim] {
+        &self.results[0].shape
+    }
+
+    /// The type in which to compute the first result.
+    pub fn dtype(&self) -> DType {
+        if self.results[0].dtype == DType::Bool { DType::I32 } else { self.results[0].dtype.computed_as() }
+    }
+
+    /// The value that a size had in the recording. PyTorch's guards cover the choices that it made by it.
+    pub fn hint(&self, dim: &Dim) -> i64 {
+        dim.substitute(self.hints).known().unwrap_or_default()
+    }
+
+    /// The key, and a site that no other draw has.
+    pub fn random_site(&self) -> (Val<'g>, i64) {
+        let Randomness { key, sites } = self.randomness;
+        (key.unwrap_or_else(|| self.refuse("without a random key")), sites.replace(sites.get() + 1))
+    }
+
+    /// Overwrites an argument that is not a result, with no effect on gradients.
+    pub fn overwrite(&self, key: impl Key, value: Val<'g>) {
+        self.side_effects.borrow_mut().extend(self.position(key).map(|position| (position, value)));
+    }
+
+    pub fn into_side_effects(self) -> Vec<(usize, Val<'g>)> {
+        self.side_effects.into_inner()
+    }
+
+    fn position(&self, key: impl Key) -> Option<usize> {
+        self.arguments.iter().enumerate().position(|(position, (name, _))| key.matches(position, name))
+    }
+
+    pub fn get(&self, key: impl Key) -> &Value<'a, 'g> {
+        self.position(key).map_or(&Value::None, |position| &self.arguments[position].1)
+    }
+
+    pub fn has(&self, key: impl Key) -> bool {
+        !matches!(self.get(key), Value::None)
+    }
+
+    /// The items of a list, or anything else but `None` alone.
+    pub fn list(&self, key: impl Key) -> &[Value<'a, 'g>] {
+        match self.get(key) {
+            Value::None => &[],
+            Value::List(items) => items,
+            single => std::slice::from_ref(single),
+        }
+    }
+
+    /// A tensor, in its own type.
+    pub fn stored(&self, key: impl Key) -> Val<'g> {
+        match self.get(key) {
+            Value::Tensor(x) => *x,
+            _ => self.refuse(format_args!("without a tensor for `{key}`")),
+        }
+    }
+
+    pub fn tensor(&self, key: impl Key) -> Val<'g> {
+        widened(self.stored(key))
+    }
+
+    pub fn optional(&self, key: impl Key) -> Option<Val<'g>> {
+        self.has(key).then(|| self.tensor(key))
+    }
+
+    pub fn tensors(&self, key: impl Key) -> Vec<Val<'g>> {
+        let tensor =
+            |item: &Value<'a, 'g>| if let Value::Tensor(x) = item { Some(widened(*x)) } else { None };
+        self.list(key).iter().map(tensor).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
+    }
+
+    /// A tensor or a Python number, converted.
+    pub fn operand(&self, key: impl Key, dtype: DType) -> Val<'g> {
+        match self.get(key) {
+            Value::Tensor(x) => x.cast(dtype),
+            Value::Bool(value) => self.b.scalar(dtype, *value),
+            Value::Int(dim) => self.b.size(dtype, dim),
+            Value::Real(value) => self.b.scalar(dtype, *value),
+            _ => self.refuse(format_args!("without a number for `{key}`")),
+        }
+    }
+
+    /// An operand in the type in which the result is computed.
+    pub fn number(&self, key: impl Key) -> Val<'g> {
+        self.operand(key, self.dtype())
+    }
+
+    /// `x` times an argument such as `alpha`, which is usually 1 or absent.
+    pub fn scaled(&self, x: Val<'g>, key: impl Key) -> Val<'g> {
+        if !self.has(key) || self.constant(key) == Some(1.0) { x } else { x * self.operand(key, x.dtype()) }
+    }
+
+    /// The value of a Python number that holds no symbol.
+    pub fn constant(&self, key: impl Key) -> Option<f64> {
+        match self.get(key) {
+            Value::Bool(value) => Some(u8::from(*value).into()),
+            Value::Int(dim) => dim.known().map(|value| value as f64),
+            Value::Real(value) => Some(*value),
+            _ => None,
+        }
+    }
+
+    pub fn real(&self, key: impl Key) -> f64 {
+        self.constant(key).unwrap_or_else(|| self.misread(key))
+    }
+
+    pub fn flag(&self, key: impl Key) -> bool {
+        self.has(key) && self.real(key) != 0.0
+    }
+
+    pub fn text(&self, key: impl Key) -> &'a str {
+        match self.get(key) {
+            Value::Text(text) => text,
+            Value::None => "",
+            _ => self.misread(key),
+        }
+    }
+
+    pub fn dims(&self, key: impl Key) -> Vec<Dim> {
+        let dim = |item: &Value<'a, 'g>| if let Value::Int(dim) = item { Some(dim.clone()) } else { None };
+        self.list(key).iter().map(dim).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
+    }
+
+    pub fn dim(&self, key: impl Key) -> Dim {
+        self.dims(key).pop().unwrap_or_else(|| self.misread::<i64>(key).into())
+    }
+
+    pub fn ints(&self, key: impl Key) -> Vec<i64> {
+        self.dims(key).iter().map(Dim::known).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
+    }
+
+    pub fn int(&self, key: impl Key) -> i64 {
+        self.ints(key).pop().unwrap_or_else(|| self.misread(key))
+    }
+
+    /// A setting for each of `rank` axes, where one number stands for all.
+    pub fn sizes(&self, key: impl Key, rank: usize) -> Vec<usize> {
+        let sizes: Vec<_> = self.ints(key).into_iter().map(|size| size.max(0) as usize).collect();
+        if let [size] = sizes[..] { vec![size; rank] } else { sizes }
+    }
+
+    /// Axes of the first argument, counted from the front. A scalar passes for a vector.
+    pub fn axes(&self, key: impl Key) -> Vec<usize> {
+        let rank = self.stored(0).rank().max(1) as i64;
+        self.ints(key).into_iter().map(|axis| axis.rem_euclid(rank) as usize).collect()
+    }
+
+    pub fn axis(&self, key: impl Key) -> usize {
+        self.axes(key).pop().unwrap_or_else(|| self.misread(key))
+    }
+}
+
+/// A scalar as a vector of one element, since PyTorch lets it have an axis 0.
+pub fn with_an_axis(x: Val<'_>) -> Val<'_> {
+    if x.rank() == 0 { x.unsqueeze(0) } else { x }
+}

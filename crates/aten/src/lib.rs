@@ -1,0 +1,18 @@
+//! Turns a recorded tape of PyTorch's ATen calls into an IR module.
+//!
+//! The tape is imperative: tensors are views of one another, and calls write to them. The module is
+//! functional, and assigns to each weight that the tape has changed once, at its end.
+//!
+//! Invariant: every value has the type that PyTorch gave it, or the import fails. Nothing here knows
+//! about Python.
+
+mod autograd;
+mod call;
+mod import;
+mod memory;
+mod ops;
+mod tape;
+mod view;
+
+pub use import::{Imported, import};
+pub use ops::is_supported;

@@ -1,0 +1,132 @@
+//! The present value of every tensor on the tape.
+//!
+//! Tensors that share memory form a tree. A write travels up to the root at once, and down to the
+//! other views when they are next read.
+
+use anfora_ir::{Builder, Val};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::autograd::with_gradient_of;
+use crate::tape::{Description, Id};
+use crate::view::{self, View};
+
+/// How a view comes from its base.
+#[derive(Clone)]
+pub struct Link {
+    pub base: Id,
+    pub steps: Vec<View>,
+    /// Whether the two share their elements but not their gradients.
+    pub detaches: bool,
+}
+
+#[derive(Clone)]
+struct Entry<'g> {
+    value: Val<'g>,
+    /// How many writes to the root `value` reflects.
+    version: usize,
+    root: Id,
+    link: Option<Link>,
+}
+
+#[derive(Clone)]
+pub struct Memory<'t, 'g> {
+    b: &'g Builder,
+    descriptions: &'t [Description],
+    /// The tensors that the tape differentiates by.
+    variables: &'t FxHashSet<Id>,
+    entries: FxHashMap<Id, Entry<'g>>,
+}
+
+impl<'t, 'g> Memory<'t, 'g> {
+    pub fn new(b: &'g Builder, descriptions: &'t [Description], variables: &'t FxHashSet<Id>) -> Self {
+        Self { b, descriptions, variables, entries: FxHashMap::default() }
+    }
+
+    pub fn define(&mut self, id: Id, value: Val<'g>) {
+        self.entries.insert(id, Entry { value, version: 0, root: id, link: None });
+        self.set(id, value, 0);
+    }
+
+    pub fn define_view(&mut self, id: Id, link: Link) {
+        let base = if link.detaches { self.read_detached(link.base) } else { self.read(link.base) };
+        let Some(&Entry { root, version, .. }) = self.entries.get(&link.base) else { return };
+        let value = view::read(&link.steps, base);
+        self.entries.insert(id, Entry { value, version, root, link: Some(link) });
+        self.set(id, value, version);
+    }
+
+    pub fn read(&mut self, id: Id) -> Val<'g> {
+        let Some(entry) = self.entries.get(&id) else {
+            return self.b.fail(format!("tensor {id} is used before it has a value"));
+        };
+        let (old, latest) = (entry.value, self.entries[&entry.root].version);
+        match &entry.link {
+            Some(link) if entry.version != latest => {
+                let link = link.clone();
+                let new = view::read(&link.steps, self.read(link.base));
+                self.set(id, if link.detaches { self.untracked(id, old, new) } else { new }, latest)
+            }
+            _ => old,
+        }
+    }
+
+    /// The value, as a constant to differentiation.
+    pub fn read_detached(&mut self, id: Id) -> Val<'g> {
+        let value = self.read(id);
+        if self.requires_grad(id) { value.stop_gradient() } else { value }
+    }
+
+    /// Overwrites a tensor. Unless the write is `tracked`, gradients go where they went before it.
+    pub fn write(&mut self, mut id: Id, mut value: Val<'g>, mut tracked: bool) {
+        let mut changes = Vec::new();
+        loop {
+            if !tracked {
+                let old = self.read(id);
+                value = self.untracked(id, old, value);
+            }
+            changes.push((id, value));
+            let Some(link) = self.entries.get(&id).and_then(|entry| entry.link.clone()) else { break };
+            value = view::write(&link.steps, self.read(link.base), value);
+            (id, tracked) = (link.base, !link.detaches);
+        }
+        let version = self.writes(id) + 1;
+        changes.into_iter().for_each(|(id, value)| _ = self.set(id, value, version));
+    }
+
+    /// Makes later uses of a tensor count toward gradients by it, and earlier ones not.
+    pub fn watch(&mut self, id: Id) {
+        let value = self.read(id);
+        self.set(id, value, self.writes(id));
+    }
+
+    /// How often a tensor's memory has been written.
+    pub fn writes(&self, id: Id) -> usize {
+        self.entries.get(&id).map_or(0, |entry| self.entries[&entry.root].version)
+    }
+
+    /// Whether any tensor of an `earlier` state has been written since.
+    pub fn has_overwritten(&self, earlier: &Self) -> bool {
+        earlier.entries.keys().any(|&id| self.writes(id) != earlier.writes(id))
+    }
+
+    fn set(&mut self, id: Id, value: Val<'g>, version: usize) -> Val<'g> {
+        let value = if self.variables.contains(&id) { value.watch() } else { value };
+        if let Some(entry) = self.entries.get_mut(&id) {
+            (entry.value, entry.version) = (value, version);
+        }
+        value
+    }
+
+    fn requires_grad(&self, id: Id) -> bool {
+        self.descriptions.get(id).is_some_and(|tensor| tensor.requires_grad)
+    }
+
+    /// The value of a tensor whose elements have changed behind autograd's back.
+    fn untracked(&self, id: Id, old: Val<'g>, new: Val<'g>) -> Val<'g> {
+        match (self.requires_grad(id), new.dtype().is_float()) {
+            (true, _) => with_gradient_of(old, new),
+            (false, true) => new.stop_gradient(),
+            (false, false) => new,
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Convolution, pooling and resizing.
+
+use anfora_ir::ops::{Conv, ConvTranspose, MaxPool, Sliding, SumPool};
+use anfora_ir::{DType, Dim, Reduction, Tensor, Val};
+
+use super::Table;
+use super::shape::repeat_each;
+use crate::call::{Call, Value};
+
+pub const TABLE: Table = &[
+    ("conv1d conv2d conv3d convolution _convolution", |c| convolution(c, c.flag("transposed"))),
+    ("conv_transpose1d conv_transpose2d conv_transpose3d", |c| convolution(c, true)),
+    ("max_pool1d max_pool1d_with_indices", |c| max_pool(c, 1)),
+    ("max_pool2d max_pool2d_with_indices", |c| max_pool(c, 2)),
+    ("max_pool3d max_pool3d_with_indices", |c| max_pool(c, 3)),
+    ("avg_pool1d", |c| average_pool(c, 1)),
+    ("avg_pool2d", |c| average_pool(c, 2)),
+    ("avg_pool3d", |c| average_pool(c, 3)),
+    ("adaptive_avg_pool1d", |c| adaptive_average(c, 1)),
+    ("adaptive_avg_pool2d _adaptive_avg_pool2d", |c| adaptive_average(c, 2)),
+    ("adaptive_avg_pool3d _adaptive_avg_pool3d", |c| adaptive_average(c, 3)),
+    ("adaptive_max_pool2d", |c| adaptive_max(c, 2)),
+    ("adaptive_max_pool3d", |c| adaptive_max(c, 3)),
+    ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| nearest(c, 0.0)),
+    ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", |c| nearest(c, 0.5)),
+];
+
+/// The first argument, with a batch axis even if it had none.
+fn batched<'g>(c: &Call<'_, 'g>, spatial: usize) -> Val<'g> {
+    let x = c.number(0);
+    if x.rank() == spatial + 1 { x.unsqueeze(0) } else { x }
+}
+
+/// The result's spatial sizes.
+fn extents<'a>(c: &Call<'a, '_>, spatial: usize) -> &'a [Dim] {
+    &c.shape()[c.shape().len().saturating_sub(spatial)..]
+}
+
+fn convolution<'g>(c: &Call<'_, 'g>, transposed: bool) -> Val<'g> {
+    let weight = c.number(1);
+    let rank = weight.rank().saturating_sub(2);
+    let (x, groups) = (batched(c, rank), c.int("groups") as usize);
+    let (strides, dilations) = (c.sizes("stride", rank), c.sizes("dilation", rank));
+    let pads: Vec<Dim> = match c.get("padding") {
+        Value::Text("same") => {
+            let total = |at: usize| (weight.dim(at + 2) - 1) * dilations[at];
+            (0..rank).map(|at| total(at) / 2).chain((0..rank).map(|at| total(at) - total(at) / 2)).collect()
+        }
+        Value::Text(_) => Vec::new(),
+        _ => c.sizes("padding", rank).repeat(2).into_iter().map(Dim::from).collect(),
+    };
+    let y = if transposed {
+        let extents = extents(c, rank).to_vec();
+        c.b.apply(ConvTranspose { extents, strides, dilations, pads, groups }, &[x, weight])
+    } else {
+        c.b.apply(Conv { strides, dilations, pads, groups }, &[x, weight])
+    };
+    if c.has("bias") { y + c.number("bias").per_channel(y) } else { y }
+}
+
+/// The windows of a pooling call. The padding after each axis grows to fit those that `ceil_mode` adds.
+fn windows(c: &Call<'_, '_>, x: Val<'_>, rank: usize) -> SumPool {
+    let (sizes, before) = (c.sizes("kernel_size", rank), c.sizes("padding", rank));
+    let strides = if c.list("stride").is_empty() { sizes.clone() } else { c.sizes("stride", rank) };
+    let dilations = if c.has("dilation") { c.sizes("dilation", rank) } else { vec![1; rank] };
+    let after = (0..rank).map(|at| {
+        let covered = (&extents(c, rank)[at] - 1) * strides[at] + (sizes[at] - 1) * dilations[at] + 1;
+        let given = Dim::from(before[at]);
+        if c.flag("ceil_mode") { (covered - x.dim(at + 2) - &given).maximum(given) } else { given }
+    });
+    let pads = before.iter().map(Dim::from).chain(after).collect();
+    SumPool { sizes, strides, dilations, pads }
+}
+
+/// Crops what generous padding has added to a pooled tensor.
+fn cropped<'g>(c: &Call<'_, 'g>, y: Val<'g>, rank: usize) -> Val<'g> {
+    let crop = |y: Val<'g>, (at, size): (usize, &Dim)| {
+        if c.hint(&y.dim(at + 2)) > c.hint(size) { y.slice(at + 2, 0, size) } else { y }
+    };
+    extents(c, rank).iter().enumerate().fold(y, crop)
+}
+
+/// The row-major position of each element within its channel.
+fn spatial_positions(x: Val<'_>) -> Val<'_> {
+    let spatial = &x.shape()[2..];
+    x.builder().iota(DType::I64, spatial.iter().product::<Dim>()).reshape(spatial).broadcast(&x.shape())
+}
+
+fn max_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+    let x = batched(c, rank);
+    let SumPool { sizes, strides, dilations, pads } = windows(c, x, rank);
+    let positions = (c.results.len() > 1).then(|| {
+        let sliding = Sliding { sizes: &sizes, strides: &strides, dilations: &dilations, pads: &pads };
+        let patches = |x: Val<'g>, border| sliding.patches(x, border).flatten(rank + 1..2 * rank + 1);
+        let values = patches(x, Reduction::Max.identity(x.dtype()));
+        let is_largest = values.equal(values.amax([-2], true)) | values.not_equal(values);
+        is_largest
+            .select(patches(spatial_positions(x), i64::MAX.into()), i64::MAX)
+            .amin([-2], false)
+            .move_axis(-1, 1)
+    });
+    let results = [x.apply(MaxPool { sizes, strides, dilations, pads })].into_iter().chain(positions);
+    c.b.tuple(&results.map(|y| cropped(c, y, rank)).collect::<Vec<_>>())
+}
+
+fn average_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+    let x = batched(c, rank);
+    let pool = windows(c, x, rank);
+    let sums = cropped(c, x.apply(pool.clone()), rank);
+    if c.has("divisor_override") {
+        return sums / c.number("divisor_override");
+    }
+    if !c.flag("ceil_mode") && (c.flag("count_include_pad") || pool.pads.iter().all(|pad| *pad == 0)) {
+        return sums / pool.sizes.iter().product::<usize>() as f64;
+    }
+    let covered = (0..rank).map(|at| {
+        let size = |dim: Dim| c.b.size(DType::I64, &dim);
+        let margin = if c.flag("count_include_pad") { pool.pads[at].clone() } else { Dim::ZERO };
+        let start =
+            sums.coordinates(at + 2, DType::I64) * pool.strides[at] as i64 - size(pool.pads[at].clone());
+        (start + pool.sizes[at] as i64).min(size(x.dim(at + 2) + &margin)) - start.max(-size(margin))
+    });
+    covered.reduce(|count, along| count * along).map_or(sums, |count| sums / count.cast(x.dtype()))
+}
+
+/// For each of `size` windows that together span `extent`, which positions it holds.
+fn adaptive_windows<'g>(c: &Call<'_, 'g>, extent: &Dim, size: &Dim) -> Val<'g> {
+    let (window, position) = (c.b.iota(DType::I64, size).unsqueeze(1), c.b.iota(DType::I64, extent));
+    let [extent, size] = [extent, size].map(|dim| c.b.size(DType::I64, dim));
+    (window * extent).less((position + 1) * size) & (position * size).less((window + 1) * extent)
+}
+
+fn adaptive_average<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+    let x = batched(c, rank);
+    if extents(c, rank).iter().all(|size| *size == 1) {
+        return x.mean(2..x.rank(), true);
+    }
+    extents(c, rank).iter().zip(2..).fold(x, |x, (size, axis): (_, usize)| {
+        let (extent, width) = (x.dim(axis), x.dim(axis) / size);
+        if &width * size == extent {
+            return x.reshape_axes(axis..axis + 1, &[size.clone(), width]).mean([axis + 1], false);
+        }
+        let holds = adaptive_windows(c, &extent, size);
+        let sums = holds.select(x.move_axis(axis, -1).unsqueeze(-2), 0).sum([-1], false);
+        (sums / holds.cast(x.dtype()).sum([-1], false)).move_axis(-1, axis)
+    })
+}
+
+/// One axis at a time from the last, so that the first of equal elements wins.
+fn adaptive_max<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+    let x = batched(c, rank);
+    let pooled =
+        extents(c, rank).iter().enumerate().rev().fold([x, spatial_positions(x)], |both, (at, size)| {
+            let spread = both.map(|x| x.move_axis(at + 2, -1).unsqueeze(-2));
+            let holds = adaptive_windows(c, &both[0].dim(at + 2), size);
+            let candidates = holds.select(spread[0], f64::NEG_INFINITY);
+            let first = holds.cast(DType::I32).argmax(-1, true);
+            let is_chosen =
+                candidates.coordinates(-1, DType::I64).equal(candidates.argmax(-1, true).max(first));
+            spread.map(|x| is_chosen.select(x, 0).sum([-1], false).move_axis(-1, at + 2))
+        });
+    c.b.tuple(&pooled)
+}
+
+/// `center` is where in its cell an output element is taken to lie.
+fn nearest<'g>(c: &Call<'_, 'g>, center: f32) -> Val<'g> {
+    let x = c.stored(0);
+    let rank = x.rank().saturating_sub(2);
+    let names =
+        if rank == 1 { &["scales"][..] } else { &["scales_d", "scales_h", "scales_w"][3 - rank.min(3)..] };
+    (0..rank).fold(x, |x, at| {
+        let (extent, size) = (x.dim(at + 2), &c.shape()[at + 2]);
+        let listed = c
+            .list("scale_factors")
+            .get(at)
+            .and_then(|scale| if let Value::Real(scale) = scale { Some(*scale) } else { None });
+        let (scale, times) = (listed.or(c.constant(names[at])), size / &extent);
+        if &times * &extent == *size
+            && scale.is_none_or(|scale| times.known() == Some(scale as i64) && scale.fract() == 0.0)
+        {
+            return repeat_each(x, at + 2, times);
+        }
+        let (Some(extent), Some(size)) = (extent.size(), size.size()) else {
+            return c.refuse("with sizes that vary and are not multiples");
+        };
+        // In f32, as PyTorch rounds it.
+        let step = scale.map_or(extent as f32 / size as f32, |scale| (1.0 / scale) as f32);
+        let source = |to: usize| (((to as f32 + center) * step) as i64).min(extent as i64 - 1).into();
+        let sources = Tensor::from_fn(DType::I64, &[size], source);
+        x.gather_clamped(sources.map_or_else(|why| c.b.fail(why), |sources| c.b.constant(sources)), at + 2)
+    })
+}

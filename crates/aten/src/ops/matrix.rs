@@ -1,0 +1,37 @@
+//! Matrix products.
+
+use anfora_ir::Val;
+use anfora_ir::ops::Linear;
+
+use super::Table;
+use crate::call::Call;
+
+pub const TABLE: Table = &[
+    ("matmul linalg_matmul mm bmm mv dot vdot", |c| c.number(0).matmul(c.number(1))),
+    ("linear", |c| {
+        let operands = (0..3).filter(|&at| c.has(at)).map(|at| c.number(at));
+        c.b.apply(Linear {}, &operands.collect::<Vec<_>>())
+    }),
+    ("addmm baddbmm addmv", |c| plus_first(c, c.number(1).matmul(c.number(2)))),
+    ("addbmm", |c| plus_first(c, c.number(1).matmul(c.number(2)).sum([0], false))),
+    ("bilinear", |c| {
+        let (first, second, weight) = (c.number(0), c.number(1), c.number(2));
+        let mixed = first.matmul(weight.swap_axes(0, 1).flatten(1..3));
+        let mixed = mixed.reshape_axes(first.rank() - 1..first.rank(), &[weight.dim(0), weight.dim(2)]);
+        let y = (mixed * second.unsqueeze(-2)).sum([-1], false);
+        c.optional("bias").map_or(y, |bias| y + bias)
+    }),
+    ("_cdist_forward cdist", |c| {
+        let differences = c.number(0).unsqueeze(-2) - c.number(1).unsqueeze(-3);
+        super::reduce::norm(differences, c.real("p"), vec![differences.rank() - 1], false)
+    }),
+];
+
+/// With a `beta` of zero, not even a NaN in the first argument counts.
+fn plus_first<'g>(c: &Call<'_, 'g>, product: Val<'g>) -> Val<'g> {
+    let product = c.scaled(product, "alpha");
+    if c.constant("beta") == Some(0.0) {
+        return product + c.b.scalar(anfora_ir::DType::Bool, false).select(c.number(0), 0);
+    }
+    product + c.scaled(c.number(0), "beta")
+}

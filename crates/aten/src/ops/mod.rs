@@ -1,0 +1,77 @@
+//! What each ATen operator means in the IR. The recorder decomposes those that are not listed.
+//!
+//! A lowering serves every overload of its operator, the in-place and `out=` forms too. It may return
+//! a wider element type than PyTorch's, and may differ from it in axes of size 1.
+
+mod activation;
+mod arithmetic;
+mod convolution;
+mod create;
+mod index;
+mod layers;
+mod loss;
+mod matrix;
+mod recurrent;
+mod reduce;
+mod shape;
+
+use std::sync::LazyLock;
+
+use anfora_ir::Val;
+use rustc_hash::FxHashMap;
+
+use crate::call::Call;
+use crate::view::View;
+
+/// Gives the result, or a tuple of them.
+type Lower = for<'g> fn(&Call<'_, 'g>) -> Val<'g>;
+
+/// Gives the steps from the first argument to each result, but for a last reshape.
+type LowerViews = fn(&Call<'_, '_>) -> Vec<Vec<View>>;
+
+/// Each row has the names of the operators that it serves, between spaces.
+type Table<T = Lower> = &'static [(&'static str, T)];
+
+#[derive(Clone, Copy)]
+pub enum Lowering {
+    Value(Lower),
+    Views(LowerViews),
+}
+
+/// Overloads that mean something else than the others of their name.
+const OTHER_MEANINGS: &[&str] = &["view.dtype", "view_copy.dtype", "where.default", "random_.default"];
+
+static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
+    let tables = [
+        activation::TABLE,
+        arithmetic::TABLE,
+        convolution::TABLE,
+        create::TABLE,
+        index::TABLE,
+        layers::TABLE,
+        loss::TABLE,
+        matrix::TABLE,
+        recurrent::TABLE,
+        reduce::TABLE,
+        shape::TABLE,
+    ];
+    let values = tables.into_iter().flatten().map(|&(names, lower)| (names, Lowering::Value(lower)));
+    let views = shape::VIEWS.iter().map(|&(names, lower)| (names, Lowering::Views(lower)));
+    values.chain(views).flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower))).collect()
+});
+
+/// `add` for `add_.Tensor`.
+pub fn base_name(operator: &str) -> &str {
+    let name = operator.rsplit_once('.').map_or(operator, |(name, _)| name);
+    if name.ends_with("__") { name } else { name.strip_suffix('_').unwrap_or(name) }
+}
+
+pub fn find(operator: &str) -> Option<Lowering> {
+    let lowering = LOWERINGS.get(operator).or_else(|| LOWERINGS.get(base_name(operator)));
+    lowering.copied().filter(|_| !OTHER_MEANINGS.contains(&operator))
+}
+
+/// Whether a tape may hold this operator, named with its overload as in `add_.Tensor`.
+pub fn is_supported(operator: &str) -> bool {
+    find(operator).is_some()
+}

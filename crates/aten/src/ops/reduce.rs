@@ -1,0 +1,135 @@
+//! Reductions, running totals and sorting.
+
+use anfora_ir::ops::CumSum;
+use anfora_ir::{DType, Dim, Reduction, Val};
+
+use super::Table;
+use crate::call::{Call, with_an_axis};
+
+pub const TABLE: Table = &[
+    ("sum prims.sum", |c| reduce(c, c.number(0), Reduction::Sum)),
+    ("prod", |c| reduce(c, c.number(0), Reduction::Product)),
+    ("amax", |c| reduce(c, c.number(0), Reduction::Max)),
+    ("amin", |c| reduce(c, c.number(0), Reduction::Min)),
+    ("any", |c| reduce(c, c.operand(0, DType::Bool).cast(DType::I32), Reduction::Max).greater(0)),
+    ("all", |c| reduce(c, c.operand(0, DType::Bool).cast(DType::I32), Reduction::Min).greater(0)),
+    ("mean", |c| c.number(0).mean(axes(c), c.flag("keepdim"))),
+    ("max", |c| extreme(c, Reduction::Max)),
+    ("min", |c| extreme(c, Reduction::Min)),
+    ("argmax", |c| position_of(c, Reduction::Max)),
+    ("argmin", |c| position_of(c, Reduction::Min)),
+    ("var", variance),
+    ("std", |c| root(variance(c), 2.0)),
+    ("var_mean", |c| c.b.tuple(&[variance(c), c.number(0).mean(axes(c), c.flag("keepdim"))])),
+    ("std_mean", |c| c.b.tuple(&[root(variance(c), 2.0), c.number(0).mean(axes(c), c.flag("keepdim"))])),
+    ("linalg_vector_norm", |c| norm(c.number(0), c.real("ord"), axes(c), c.flag("keepdim"))),
+    ("norm", |c| norm(c.number(0), c.constant("p").unwrap_or(2.0), axes(c), c.flag("keepdim"))),
+    ("logsumexp", |c| {
+        let largest = c.number(0).amax(axes(c), true).stop_gradient();
+        let shift = largest.abs().equal(f64::INFINITY).select(0, largest);
+        (c.number(0) - shift).exp().sum(axes(c), true).log() + shift
+    }),
+    ("cumsum", |c| with_an_axis(c.number(0)).apply(CumSum { axis: c.axis("dim").into() })),
+    ("cumprod", |c| {
+        let rows = with_an_axis(c.number(0)).move_axis(c.axis("dim"), 0);
+        let ones = c.b.full(rows.dtype(), &rows.shape()[1..], 1);
+        let products =
+            c.b.scan(&[ones], &[rows], rows.dim(0), false, |total, row| vec![total[0] * row[0]; 2]);
+        products[1].move_axis(0, c.axis("dim"))
+    }),
+    ("sort", |c| sorted(c, c.flag("descending"))),
+    ("topk", |c| sorted(c, c.flag("largest"))),
+    ("searchsorted", |c| match c.has("sorter") {
+        true => c.refuse("with a sorter"),
+        false => count_below(c, 0, 1, c.flag("right") || c.text("side") == "right"),
+    }),
+    ("bucketize", |c| count_below(c, 1, 0, c.flag("right"))),
+];
+
+/// The axes to reduce. For `any` and `all` an empty list means none, and for the others all.
+fn axes(c: &Call<'_, '_>) -> Vec<usize> {
+    let (rank, key) = (c.stored(0).rank(), if c.has("dims") { "dims" } else { "dim" });
+    let keeps_shape = c.has(key) && *c.stored(0).shape() == *c.shape();
+    match c.axes(key) {
+        axes if rank == 0 || axes.is_empty() && !keeps_shape => (0..rank).collect(),
+        axes => axes,
+    }
+}
+
+fn reduce<'g>(c: &Call<'_, 'g>, x: Val<'g>, how: Reduction) -> Val<'g> {
+    x.reduce(how, axes(c), c.flag("keepdim"))
+}
+
+/// The first argument, with `false` below `true`.
+fn ordered<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+    let x = with_an_axis(c.tensor(0));
+    if x.dtype() == DType::Bool { x.cast(DType::I32) } else { x }
+}
+
+fn position_of<'g>(c: &Call<'_, 'g>, how: Reduction) -> Val<'g> {
+    let x = ordered(c);
+    let x = match how {
+        Reduction::Max => x,
+        _ if x.dtype().is_float() => -x,
+        _ => !x,
+    };
+    if c.has("dim") { x.argmax(c.axis("dim"), true) } else { x.flatten(0..x.rank()).argmax(0, false) }
+}
+
+/// Along one axis, the first of equal elements gets the whole gradient.
+fn extreme<'g>(c: &Call<'_, 'g>, how: Reduction) -> Val<'g> {
+    if c.has("other") {
+        return c.number(0).binary(how.combiner(), c.number(1));
+    }
+    if !c.has("dim") {
+        return reduce(c, c.number(0), how);
+    }
+    let (x, axis, position) = (ordered(c), c.axis("dim"), position_of(c, how));
+    let is_chosen = x.coordinates(axis, DType::I32).equal(position.cast(DType::I32));
+    c.b.tuple(&[is_chosen.select(x, 0).sum([axis], true), position])
+}
+
+fn variance<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+    let (x, axes) = (c.number(0), axes(c));
+    let squares = (x - x.mean(axes.clone(), true)).square();
+    match c.constant("correction").or(c.constant("unbiased")).unwrap_or(1.0) {
+        0.0 => squares.mean(axes, c.flag("keepdim")),
+        correction => {
+            let count = c.b.size(x.dtype(), &axes.iter().map(|&axis| x.dim(axis)).product::<Dim>());
+            squares.sum(axes, c.flag("keepdim")) / (count - correction).max(0)
+        }
+    }
+}
+
+/// A root that has no gradient at zero.
+fn root(x: Val<'_>, degree: f64) -> Val<'_> {
+    let nonzero = x.equal(0).select(1, x);
+    let at_zero = if degree > 0.0 { 0.0 } else { f64::INFINITY };
+    x.equal(0).select(at_zero, if degree == 2.0 { nonzero.sqrt() } else { nonzero.pow(1.0 / degree) })
+}
+
+pub fn norm(x: Val<'_>, order: f64, axes: Vec<usize>, keep: bool) -> Val<'_> {
+    match order {
+        0.0 => x.not_equal(0).cast(x.dtype()).sum(axes, keep),
+        1.0 => x.abs().sum(axes, keep),
+        2.0 => root(x.square().sum(axes, keep), 2.0),
+        f64::INFINITY => x.abs().amax(axes, keep),
+        f64::NEG_INFINITY => x.abs().amin(axes, keep),
+        _ => root(root(x.abs(), 1.0 / order).sum(axes, keep), order),
+    }
+}
+
+fn sorted<'g>(c: &Call<'_, 'g>, descending: bool) -> Val<'g> {
+    let (x, axis) = (ordered(c), c.axis("dim"));
+    let order = x.sort_order(axis, descending, c.shape().get(axis).unwrap_or(&Dim::ONE));
+    c.b.tuple(&[x.gather_elements(order, axis), order])
+}
+
+/// How many of the boundaries come before each value.
+fn count_below<'g>(c: &Call<'_, 'g>, boundaries: usize, values: usize, counts_equal: bool) -> Val<'g> {
+    let (boundaries, values) =
+        (c.operand(boundaries, DType::F64), with_an_axis(c.operand(values, DType::F64)));
+    let (boundaries, values) = (boundaries.unsqueeze(-2), values.unsqueeze(-1));
+    let is_after = if counts_equal { boundaries.greater(values) } else { boundaries.at_least(values) };
+    (!is_after).cast(DType::I32).sum([-1], false)
+}

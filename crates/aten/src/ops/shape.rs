@@ -1,0 +1,162 @@
+//! Views, and the operators that join, pad and repeat.
+
+use anfora_ir::ops::Windows;
+use anfora_ir::{DType, Dim, Val};
+
+use super::{LowerViews, Table};
+use crate::call::{Call, with_an_axis};
+use crate::view::View;
+
+pub const VIEWS: Table<LowerViews> = &[
+    ("alias detach lift_fresh contiguous resolve_conj resolve_neg prims.view_of", |_| vec![Vec::new()]),
+    ("view view_as _unsafe_view reshape reshape_as _reshape_alias flatten unflatten ravel", reshape),
+    ("squeeze unsqueeze prims.squeeze prims.split_dim prims.collapse_view", reshape),
+    ("expand expand_as broadcast_to", |c| one([View::Broadcast(c.shape().to_vec())])),
+    ("prims.broadcast_in_dim", broadcast_in_dim),
+    ("permute prims.transpose", |c| one([View::transpose(c.axes(1))])),
+    ("t numpy_T matrix_H", |c| one([View::transpose((0..c.shape().len()).rev())])),
+    ("transpose", |c| {
+        let (a, b) = (c.axis(1), c.axis(2));
+        let swapped = |axis| if axis == a || axis == b { a + b - axis } else { axis };
+        one([View::transpose((0..c.shape().len()).map(swapped))])
+    }),
+    ("slice", |c| one([slice(c, c.shape()[c.axis("dim")].clone())])),
+    ("select", |c| one([select(c)])),
+    ("split split_with_sizes unsafe_split unsafe_split_with_sizes chunk unsafe_chunk", |c| {
+        let (axis, mut start) = (c.axis("dim"), Dim::ZERO);
+        let mut next = |size: &Dim| {
+            let part = View::slice(axis, start.clone(), size.clone(), 1);
+            start = &start + size;
+            vec![part]
+        };
+        c.results.iter().map(|part| next(&part.shape[axis])).collect()
+    }),
+    ("unbind", |c| {
+        (0..c.results.len()).map(|at| vec![View::slice(c.axis("dim"), at.into(), Dim::ONE, 1)]).collect()
+    }),
+    ("diagonal", |c| vec![diagonal(c, c.shape()[c.shape().len() - 1].clone())]),
+    ("unfold", |c| {
+        let (x, axis) = (with_an_axis(c.stored(0)), c.axis("dimension"));
+        let (size, stride) = (c.int("size") as usize, c.int("step") as usize);
+        let others = (0..=x.rank()).filter(|&other| other != axis + 1);
+        one([
+            View::Reshape(x.shape().to_vec()),
+            View::Windows(Windows { axis: axis.into(), size, stride, dilation: 1 }),
+            View::transpose(others.chain([axis + 1])),
+        ])
+    }),
+];
+
+pub const TABLE: Table = &[
+    ("cat concat prims.cat", |c| {
+        // PyTorch lets an empty vector join tensors of any rank.
+        let parts = c.tensors(0).into_iter().filter(|part| part.tensor_type().count() != 0);
+        c.b.concat(&parts.map(|part| part.cast(c.results[0].dtype)).collect::<Vec<_>>(), c.int("dim"))
+    }),
+    ("stack", |c| {
+        let parts: Vec<_> = c.tensors(0).iter().map(|part| part.cast(c.results[0].dtype)).collect();
+        c.b.stack(&parts, c.int("dim"))
+    }),
+    ("flip prims.rev", |c| c.axes(1).into_iter().fold(with_an_axis(c.stored(0)), Val::flip)),
+    ("constant_pad_nd", constant_pad),
+    ("repeat", repeat),
+    ("repeat_interleave.self_int", |c| {
+        let x = with_an_axis(c.stored(0));
+        let (x, axis) = if c.has("dim") { (x, c.axis("dim")) } else { (x.flatten(0..x.rank()), 0) };
+        repeat_each(x, axis, c.dim("repeats"))
+    }),
+    ("slice_scatter", |c| overwritten(c, &[slice(c, c.stored(1).dim(c.axis("dim")))])),
+    ("select_scatter", |c| overwritten(c, &[select(c)])),
+    ("diagonal_scatter", |c| overwritten(c, &diagonal(c, c.stored(1).dim(-1)))),
+    ("tril", |c| above_diagonal(c).at_most(c.operand("diagonal", DType::I64)).select(c.stored(0), 0)),
+    ("triu", |c| above_diagonal(c).at_least(c.operand("diagonal", DType::I64)).select(c.stored(0), 0)),
+];
+
+fn one(steps: impl Into<Vec<View>>) -> Vec<Vec<View>> {
+    vec![steps.into()]
+}
+
+fn reshape(c: &Call<'_, '_>) -> Vec<Vec<View>> {
+    one([View::Reshape(c.shape().to_vec())])
+}
+
+fn broadcast_in_dim(c: &Call<'_, '_>) -> Vec<Vec<View>> {
+    let mut shape = vec![Dim::ONE; c.shape().len()];
+    for (axis, dim) in c.ints("broadcast_dimensions").into_iter().zip(c.stored(0).shape().iter()) {
+        shape[axis as usize] = dim.clone();
+    }
+    one([View::Reshape(shape), View::Broadcast(c.shape().to_vec())])
+}
+
+/// A position as Python reads one in a slice: from the end if negative, and never outside the axis.
+fn position(c: &Call<'_, '_>, given: Dim, extent: Dim) -> Dim {
+    let at = if c.hint(&given) < 0 { given + &extent } else { given };
+    match c.hint(&at) {
+        ..0 => Dim::ZERO,
+        hint if hint > c.hint(&extent) => extent,
+        _ => at,
+    }
+}
+
+fn slice(c: &Call<'_, '_>, size: Dim) -> View {
+    let (axis, start) = (c.axis("dim"), if c.has("start") { c.dim("start") } else { Dim::ZERO });
+    View::slice(axis, position(c, start, c.stored(0).dim(axis)), size, c.int("step"))
+}
+
+fn select(c: &Call<'_, '_>) -> View {
+    let axis = c.axis("dim");
+    View::slice(axis, position(c, c.dim("index"), c.stored(0).dim(axis)), Dim::ONE, 1)
+}
+
+/// Evenly spaced elements of the two axes laid end to end.
+fn diagonal(c: &Call<'_, '_>, length: Dim) -> Vec<View> {
+    let (x, rows, columns, offset) = (c.stored(0), c.axis("dim1"), c.axis("dim2"), c.int("offset"));
+    let others: Vec<_> = (0..x.rank()).filter(|&axis| axis != rows && axis != columns).collect();
+    let Some(width) = x.dim(columns).known() else {
+        c.refuse("on an axis whose size varies");
+        return Vec::new();
+    };
+    let flat = others.iter().map(|&axis| x.dim(axis)).chain([x.dim(rows) * width]).collect();
+    let start = if length == 0 { 0 } else { offset.max(-offset * width) };
+    vec![
+        View::transpose(others.iter().copied().chain([rows, columns])),
+        View::Reshape(flat),
+        View::slice(others.len(), start.into(), length, width + 1),
+    ]
+}
+
+/// The first argument, with a view of it replaced by the second.
+fn overwritten<'g>(c: &Call<'_, 'g>, steps: &[View]) -> Val<'g> {
+    let base = c.stored(0);
+    let shape = crate::view::read(steps, base).shape();
+    crate::view::write(steps, base, c.stored(1).cast(base.dtype()).reshape(&shape))
+}
+
+fn above_diagonal<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+    c.stored(0).coordinates(-1, DType::I64) - c.stored(0).coordinates(-2, DType::I64)
+}
+
+/// Negative amounts crop.
+fn constant_pad<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+    let (x, amounts) = (c.stored(0), c.dims("pad"));
+    amounts.chunks_exact(2).zip((0..x.rank()).rev()).fold(x, |x, (ends, axis)| {
+        let added = |end: &Dim| if c.hint(end) < 0 { Dim::ZERO } else { end.clone() };
+        let padded = x.pad(axis, added(&ends[0]), added(&ends[1]), c.operand("value", x.dtype()));
+        let kept = View::slice(axis, added(&ends[0]) - &ends[0], x.dim(axis) + &ends[0] + &ends[1], 1);
+        crate::view::read(&[kept], padded)
+    })
+}
+
+fn repeat<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+    let (x, repeats) = (c.stored(0), c.dims("repeats"));
+    let shape = [&vec![Dim::ONE; repeats.len().saturating_sub(x.rank())][..], &x.shape()].concat();
+    let spaced: Vec<_> = shape.iter().flat_map(|dim| [Dim::ONE, dim.clone()]).collect();
+    let tiled: Vec<_> = repeats.into_iter().zip(shape).flat_map(<[Dim; 2]>::from).collect();
+    x.reshape(&spaced).broadcast(&tiled).reshape(c.shape())
+}
+
+/// Each position of an axis, `times` in a row.
+pub fn repeat_each(x: Val<'_>, axis: usize, times: Dim) -> Val<'_> {
+    let repeated = x.tensor_type().replace_axis(axis, &[x.dim(axis), times]);
+    x.unsqueeze(axis + 1).broadcast(&repeated.shape).flatten(axis..axis + 2)
+}

@@ -1,0 +1,189 @@
+//! The tape, as the recorder writes it in JSON.
+
+use anfora_ir::{DType, Dim, TensorType};
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+
+/// A position in [`Tape::tensors`].
+pub type Id = usize;
+
+#[derive(Deserialize)]
+pub struct Tape {
+    pub tensors: Vec<Description>,
+    /// The size that each symbol had during the recording.
+    pub symbols: FxHashMap<String, i64>,
+    pub inputs: Vec<(String, Id)>,
+    pub weights: Vec<Borrowed>,
+    /// Their bytes come beside the tape.
+    pub constants: Vec<Id>,
+    pub calls: Vec<Record>,
+    pub results: Vec<Id>,
+}
+
+#[derive(Deserialize)]
+pub struct Description {
+    pub dtype: Element,
+    pub shape: Vec<Size>,
+    /// Whether a gradient may flow through it at any time.
+    pub requires_grad: bool,
+}
+
+impl Description {
+    pub fn ty(&self) -> TensorType {
+        TensorType::new(self.dtype.stored_as(), self.shape.iter().map(Size::dim))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Element {
+    Bool,
+    Uint8,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    Float16,
+    Bfloat16,
+    Float32,
+    Float64,
+}
+
+impl Element {
+    pub fn stored_as(self) -> DType {
+        match self {
+            Self::Bool => DType::Bool,
+            Self::Uint8 | Self::Int8 | Self::Int16 | Self::Int32 => DType::I32,
+            Self::Int64 => DType::I64,
+            Self::Float16 => DType::F16,
+            Self::Bfloat16 => DType::BF16,
+            Self::Float32 => DType::F32,
+            Self::Float64 => DType::F64,
+        }
+    }
+
+    /// The lowest value and the mask of the bits, of an integer that is stored in a wider one.
+    pub fn narrow_range(self) -> Option<(i32, i32)> {
+        match self {
+            Self::Uint8 => Some((0, 0xff)),
+            Self::Int8 => Some((-0x80, 0xff)),
+            Self::Int16 => Some((-0x8000, 0xffff)),
+            _ => None,
+        }
+    }
+}
+
+/// A tensor whose memory its owner lends to each run.
+#[derive(Deserialize)]
+pub struct Borrowed {
+    pub name: String,
+    pub tensor: Id,
+    pub trainable: bool,
+    /// The axes as they lie in memory, outermost first.
+    pub order: Vec<usize>,
+}
+
+#[derive(Deserialize)]
+pub struct Record {
+    /// The name and the overload, as in `add_.Tensor`.
+    pub operator: String,
+    /// In the schema's order, with defaults filled in.
+    pub arguments: Vec<(String, Argument)>,
+    pub results: Vec<Id>,
+    pub kind: Kind,
+    /// Whether gradients were being tracked.
+    pub grad: bool,
+    pub origin: String,
+    /// Present for a custom autograd function.
+    pub backward: Option<Backward>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// The results have memory of their own.
+    Fresh,
+    /// The results share the first argument's memory.
+    View,
+    /// The results exist already, and are overwritten.
+    Write,
+}
+
+#[derive(Deserialize)]
+pub struct Backward {
+    /// Stand for the gradients of the function's results.
+    pub gradients: Vec<Id>,
+    pub calls: Vec<Record>,
+    /// The gradient of each input.
+    pub results: Vec<Option<Id>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub enum Argument {
+    None,
+    Bool(bool),
+    Int(i64),
+    Text(String),
+    List(Vec<Argument>),
+    Tensor {
+        tensor: Id,
+    },
+    /// In text, as JSON has no infinity.
+    Real {
+        real: String,
+    },
+    Size {
+        size: Size,
+    },
+}
+
+impl Argument {
+    pub fn tensors(&self) -> Vec<Id> {
+        match self {
+            Self::Tensor { tensor } => vec![*tensor],
+            Self::List(items) => items.iter().flat_map(Self::tensors).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub enum Size {
+    Known(i64),
+    Symbol(String),
+    Formula(Function, Box<Size>, Box<Size>),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Function {
+    Add,
+    Mul,
+    /// Rounds down.
+    Div,
+    Mod,
+    Min,
+    Max,
+}
+
+impl Size {
+    pub fn dim(&self) -> Dim {
+        match self {
+            Self::Known(value) => value.into(),
+            Self::Symbol(name) => Dim::symbol(name.as_str()),
+            Self::Formula(function, a, b) => {
+                let (a, b) = (a.dim(), b.dim());
+                match function {
+                    Function::Add => a + b,
+                    Function::Mul => a * b,
+                    Function::Div => a / b,
+                    Function::Mod => &a - &a / &b * b,
+                    Function::Min => a.minimum(b),
+                    Function::Max => a.maximum(b),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The steps that lead from a tensor to a view of it, and that carry a write back.
+
+use anfora_ir::ops::{Slice, Transpose, Unslice, Windows};
+use anfora_ir::{DType, Dim, Val};
+
+#[derive(Clone)]
+pub enum View {
+    Reshape(Vec<Dim>),
+    Transpose(Transpose),
+    Slice(Slice),
+    Broadcast(Vec<Dim>),
+    Windows(Windows),
+}
+
+impl View {
+    pub fn transpose(axes: impl IntoIterator<Item = usize>) -> Self {
+        Self::Transpose(Transpose { axes: axes.into_iter().map(Into::into).collect() })
+    }
+
+    pub fn slice(axis: usize, start: Dim, size: Dim, step: i64) -> Self {
+        Self::Slice(Slice { axis: axis.into(), start, size, step })
+    }
+
+    fn read<'g>(&self, base: Val<'g>) -> Val<'g> {
+        match self {
+            Self::Reshape(shape) => base.reshape(shape),
+            Self::Transpose(transpose) => base.transpose(&transpose.axes),
+            Self::Slice(slice) if slice.size == base.dim(slice.axis) => base,
+            Self::Slice(slice) => base.apply(slice.clone()),
+            Self::Broadcast(shape) => base.broadcast(shape),
+            Self::Windows(windows) => base.apply(windows.clone()),
+        }
+    }
+
+    /// What `base` becomes when this view of it is overwritten with `value`.
+    fn write<'g>(&self, base: Val<'g>, value: Val<'g>) -> Val<'g> {
+        let b = base.builder();
+        match self {
+            Self::Reshape(_) => value.reshape(&base.shape()),
+            Self::Transpose(transpose) => value.transpose(transpose.inverse()),
+            Self::Slice(Slice { axis, start, size, step: 1 }) => {
+                let end = start + size;
+                let rest = |start: &Dim, size: Dim| (size != 0).then(|| base.slice(axis, start, size));
+                let parts = [rest(&Dim::ZERO, start.clone()), Some(value), rest(&end, base.dim(axis) - &end)];
+                b.concat(&parts.into_iter().flatten().collect::<Vec<_>>(), axis)
+            }
+            Self::Slice(Slice { axis, start, step, .. }) => {
+                let unslice =
+                    Unslice { axis: *axis, start: start.clone(), extent: base.dim(axis), step: *step };
+                let is_written = b.full(DType::I32, &value.shape(), 1).apply(unslice.clone()).equal(1);
+                let number = if value.dtype() == DType::Bool { value.cast(DType::I32) } else { value };
+                is_written.select(number.apply(unslice).cast(base.dtype()), base)
+            }
+            Self::Broadcast(_) if value.tensor_type().count() == base.tensor_type().count() => {
+                value.reshape(&base.shape())
+            }
+            Self::Broadcast(_) | Self::Windows(_) => {
+                b.fail("writing through an expanded or unfolded view is not supported")
+            }
+        }
+    }
+}
+
+pub fn read<'g>(steps: &[View], base: Val<'g>) -> Val<'g> {
+    steps.iter().fold(base, |base, step| step.read(base))
+}
+
+pub fn write<'g>(steps: &[View], base: Val<'g>, value: Val<'g>) -> Val<'g> {
+    match steps {
+        [] => value,
+        [first, rest @ ..] => first.write(base, write(rest, first.read(base), value)),
+    }
+}

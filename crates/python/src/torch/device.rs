@@ -1,0 +1,63 @@
+use std::sync::Arc;
+
+use anfora::Options;
+use anfora::engine::{Argument, DeviceSlice, Role, Target};
+use anfora_cuda::{Cuda, Stream};
+use pyo3::prelude::*;
+
+use crate::error;
+
+/// The device on which PyTorch keeps a step's tensors.
+#[pyclass(frozen, module = "anfora._native")]
+#[derive(Clone)]
+pub struct TorchDevice {
+    pub target: Target,
+    cuda: Option<Arc<Cuda>>,
+}
+
+#[pymethods]
+impl TorchDevice {
+    #[staticmethod]
+    fn cpu(threads: usize) -> PyResult<Self> {
+        let mut options = Options::default();
+        options.threads = Some(threads);
+        Ok(Self { target: options.target().map_err(error)?, cuda: None })
+    }
+
+    #[staticmethod]
+    fn cuda(ordinal: usize, tf32: bool) -> PyResult<Self> {
+        let cuda = Cuda::new(anfora_cuda::Options { ordinal, tf32, ..Default::default() });
+        let cuda = Arc::new(cuda.map_err(error)?);
+        Ok(Self { target: Options::default().target_on(cuda.clone()).map_err(error)?, cuda: Some(cuda) })
+    }
+}
+
+impl TorchDevice {
+    /// Queues later work on a `CUstream`. The CPU has none.
+    ///
+    /// # Safety
+    /// It must be PyTorch's current stream, which PyTorch never destroys and in whose order it uses
+    /// and frees the tensors that it lends.
+    pub unsafe fn use_stream(&self, handle: usize) -> Result<(), anfora::Error> {
+        let Some(cuda) = &self.cuda else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        Ok(cuda.set_stream(unsafe { Stream::from_raw(handle).overlapping() })?)
+    }
+
+    /// # Safety
+    /// The address must start `bytes` bytes on this device. They must stay allocated while the
+    /// argument lives, and have no other user if the role writes them.
+    pub unsafe fn argument<'a>(&self, address: usize, bytes: usize, role: Role) -> Argument<'a> {
+        // SAFETY: the caller's promise. An empty tensor's address may be null, which no slice's may.
+        unsafe {
+            match role {
+                _ if self.cuda.is_some() => Argument::Device(DeviceSlice::new(address as u64, bytes)),
+                _ if bytes == 0 => Argument::Write(&mut []),
+                Role::Input | Role::Frozen => Argument::Read(std::slice::from_raw_parts(address as _, bytes)),
+                Role::Output | Role::State => {
+                    Argument::Write(std::slice::from_raw_parts_mut(address as _, bytes))
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! What `anfora.torch` calls. Tensors cross as addresses, for which that package answers.
+
+mod device;
+mod model;
+mod program;
+
+use pyo3::prelude::*;
+
+/// Whether a tape may hold an operator, named as in `add_.Tensor`.
+#[pyfunction]
+fn supports_aten(operator: &str) -> bool {
+    anfora_aten::is_supported(operator)
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(supports_aten, module)?)?;
+    module.add_class::<device::TorchDevice>()?;
+    module.add_class::<model::TorchModel>()?;
+    module.add_class::<program::TorchProgram>()
+}

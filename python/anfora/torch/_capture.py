@@ -1,0 +1,153 @@
+"""One recording of a function, imported as an IR module."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from anfora import _native
+from anfora._native import Error
+from anfora.torch._autograd import Autograd
+from anfora.torch._functions import recording_custom_functions
+from anfora.torch._modules import Modules
+from anfora.torch._nested import Outline, flatten
+from anfora.torch._sizes import Sizes
+from anfora.torch._tape import STORED_AS
+
+# Takes the input tensors, and gives any nest of tensors.
+Function = Callable[[list[Tensor]], Any]
+
+# A recording patches classes, so there is one at a time.
+_recording = threading.RLock()
+
+
+class Capture:
+    """The module takes the call's tensors, then `copied`, then a random key if it needs one.
+
+    Its weights are `weights`, whose memory it shares. It gives the function's tensors, and then the
+    new value of each input that the function writes to.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        function: Function,
+        inputs: Sequence[Tensor],
+        *,
+        symbolic: bool = False,
+    ) -> None:
+        self.sizes = Sizes() if symbolic else None
+        with _recording:
+            modules = Modules(module)
+            with modules.guarded():
+                with _modes(modules, self.sizes):
+                    fakes, result = run_recorded(modules, function, inputs, self.sizes)
+                    outputs: list[Tensor] = []
+                    self.outline: Outline = flatten(result, outputs)
+                    numbers = [modules.recorder.number(output) for output in outputs]
+                    assigned = modules.record_assignments()
+                if modules.may_carry_state():
+                    _refuse_carried_state(module, function, inputs)
+        recorder, tape = modules.recorder, modules.recorder.tape
+        if recorder.refusals:
+            raise Error(recorder.refusals[0])
+
+        borrowed = {key: (real, tape.first_number(fake)) for key, (real, fake) in recorder.borrowed.items()}
+        for before, key in assigned:
+            # Eager code leaves the old tensor as it is, and its maker may still have it.
+            old, number = borrowed[id(before[key])]
+            borrowed[id(old)] = old.detach().clone(), number
+            modules.replace(before, key, borrowed[id(old)][0])
+        self.device = _device_of([*inputs, *(real for real, _ in borrowed.values()), *outputs])
+        self.weights: list[Tensor] = []
+        self.names: list[str] = []
+        self.copied: list[Tensor] = []
+        self.copied_names: list[str] = []
+        weights: list[dict[str, Any]] = []
+        parameters = [(f"input{at}", number) for at, number in enumerate(fakes)]
+        for identity, (real, number) in borrowed.items():
+            name = modules.tensor_names.get(identity, [f"tensor{number}"])[0]
+            order = memory_order(real)
+            if order is not None and real.device == self.device and STORED_AS[real.dtype] == real.dtype:
+                weights.append(
+                    {"name": name, "tensor": number, "trainable": real.requires_grad, "order": order}
+                )
+                self.weights.append(real)
+                self.names.append(name)
+            else:
+                parameters.append((name, number))
+                self.copied.append(real)
+                self.copied_names.append(name)
+
+        symbols = self.sizes.hints if self.sizes else {}
+        text = tape.to_json(symbols=symbols, inputs=parameters, weights=weights, results=numbers)
+        self.model = _native.TorchModel(text, tape.constant_bytes())
+        self.takes_key, self.written_inputs = self.model.takes_key, self.model.written_inputs
+        self.written_weights = [self.weights[at] for at in self.model.written_weights]
+        self.output_types = [(output.dtype, output.device) for output in outputs]
+        self.output_is_tracked = [tape.requires_grad(number) for number in numbers]
+        self.watch = modules.watch()
+        self.watch.tensors(self.weights + self.copied)
+
+
+@contextlib.contextmanager
+def _modes(modules: Modules, sizes: Sizes | None) -> Iterator[None]:
+    autograd = Autograd(modules.recorder)
+    with (
+        FakeTensorMode(shape_env=sizes.environment if sizes else None, allow_fallback_kernels=False),
+        enable_python_dispatcher() if sizes else contextlib.nullcontext(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        recording_custom_functions(autograd),
+        modules.recorder,
+        autograd,
+    ):
+        try:
+            yield
+        finally:
+            # It may hold fake casts of the parameters.
+            torch.clear_autocast_cache()
+
+
+def run_recorded(
+    modules: Modules, function: Function, inputs: Sequence[Tensor], sizes: Sizes | None
+) -> tuple[list[int], Any]:
+    """Gives the numbers of the inputs' stand-ins, and the result. The recorder knows this frame by name."""
+    recorder, fakes = modules.recorder, []
+    for real in inputs:
+        with torch._C.DisableTorchFunction():
+            if real.layout != torch.strided:
+                raise Error(f"an input has the layout {real.layout}, which is not supported")
+            fakes.append(recorder.blank(sizes.symbolic(real.shape) if sizes else real.shape, real))
+            if real.requires_grad:
+                recorder.tape.track(recorder.number(fakes[-1]))
+    numbers = list(map(recorder.number, fakes))
+    recorder.varying.update(numbers)
+    return numbers, function(fakes)
+
+
+def _refuse_carried_state(module: nn.Module, function: Function, inputs: Sequence[Tensor]) -> None:
+    """Records a second call, which fails if it uses a tensor that the first has left behind."""
+    modules = Modules(module)
+    with modules.guarded(), _modes(modules, None):
+        run_recorded(modules, function, inputs, None)
+
+
+def _device_of(tensors: Sequence[Tensor]) -> torch.device:
+    accelerators = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
+    if len(accelerators) > 1 or any(device.type != "cuda" for device in accelerators):
+        names = ", ".join(sorted(map(str, accelerators)))
+        raise Error(f"a step runs on the CPU or on one CUDA device, but its tensors are on {names}")
+    return accelerators.pop() if accelerators else torch.device("cpu")
+
+
+def memory_order(tensor: Tensor) -> list[int] | None:
+    """The axes from the outermost in memory, or None if the elements overlap or leave gaps."""
+    order = list(range(tensor.dim()))
+    if not tensor.is_contiguous():
+        order.sort(key=lambda axis: -tensor.stride(axis))
+    return order if tensor.permute(order).is_contiguous() else None

@@ -1,0 +1,152 @@
+"""What training and evaluation steps share: finding the capture that fits a call, or making one."""
+
+import abc
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from anfora._native import Error, TorchDevice, TorchProgram
+from anfora.torch._capture import Capture
+from anfora.torch._nested import Outline, flatten, unflatten
+from anfora.torch._program import Program, Shapes, native_device, setting_for
+
+# The least recently used captures are dropped beyond this many.
+MAX_CAPTURES = 16
+_MAX_SHAPES = 4096
+
+
+class Variant:
+    """A capture, and the calls for which it holds."""
+
+    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> None:
+        self.capture, self.kind = capture, kind
+        self.setting = setting_for(capture.device)
+        self.shapes = {tuple(x.shape for x in inputs)}
+        self.copied_shapes = tuple(x.shape for x in capture.copied)
+        written = [(inputs + capture.copied)[at] for at in capture.written_inputs]
+        self._output_types = capture.output_types + [(x.dtype, x.device) for x in written]
+
+    @property
+    def device(self) -> TorchDevice:
+        return native_device(self.capture.device, self.setting)
+
+    def is_current(self) -> bool:
+        return self.capture.watch.holds() and setting_for(self.capture.device) == self.setting
+
+    def admits(self, shapes: Shapes) -> bool:
+        if self.capture.sizes is None or not self.capture.sizes.admits(shapes):
+            return False
+        if len(self.shapes) == _MAX_SHAPES:
+            self.shapes.clear()
+        self.shapes.add(shapes)
+        return True
+
+    def program(self, native: TorchProgram) -> Program:
+        return Program(native, self.capture.device, self._output_types)
+
+    def run(
+        self, program: Program, inputs: list[Tensor], shapes: Shapes, key: int | None, hyper: Any = None
+    ) -> list[Tensor]:
+        """Gives the program's outputs, and repeats on the caller's tensors what the function writes to them."""
+        capture = self.capture
+        if capture.copied:
+            inputs, shapes = inputs + capture.copied, shapes + self.copied_shapes
+        if not capture.written_inputs:
+            return program.run(inputs, shapes, key, hyper)
+        for at in capture.written_inputs:
+            if any(other != at and _overlap(inputs[at], x) for other, x in enumerate(inputs)):
+                raise Error(
+                    f"the step writes to input tensor {at}, which shares memory with another: pass a copy"
+                )
+        outputs = program.run(inputs, shapes, key, hyper)
+        first = len(capture.output_types)
+        with torch.no_grad():
+            for at, value in zip(capture.written_inputs, outputs[first:], strict=False):
+                inputs[at].copy_(value)
+        return outputs[:first] + outputs[first + len(capture.written_inputs) :]
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size() * bool(x.numel())
+
+    return max(a.data_ptr(), b.data_ptr()) < min(end(a), end(b))
+
+
+V = TypeVar("V", bound=Variant)
+
+
+class Step(abc.ABC, Generic[V]):
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+        if not isinstance(module, nn.Module):
+            raise Error(f"expected a torch.nn.Module, but got a {type(module).__name__}")
+        self._module, self._function = module, function
+        self._lock = threading.Lock()
+        # The most recently used first.
+        self._variants: list[V] = []
+        # The kinds of call whose sizes could not be made symbolic.
+        self._static: set[Hashable] = set()
+        self._captures = 0
+
+    @property
+    def captures(self) -> int:
+        """How many times the Python code has been recorded and compiled."""
+        return self._captures
+
+    @abc.abstractmethod
+    def _compile(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> V:
+        """Compiles for the shapes of `inputs` too, so that any fault shows now."""
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[V, list[Tensor], Shapes]:
+        inputs: list[Tensor] = []
+        outline = flatten(args, inputs), flatten(kwargs, inputs) if kwargs else ()
+        shapes = tuple([x.shape for x in inputs])
+        types = tuple([(x.dtype, x.device, x.requires_grad, x.ndim) for x in inputs])
+        kind = outline, types, torch._C._is_any_autocast_enabled() and _autocast_state()
+        variants = self._variants
+        for at, variant in enumerate(variants):
+            if (
+                variant.kind == kind
+                and (shapes in variant.shapes or variant.admits(shapes))
+                and variant.is_current()
+            ):
+                if at:
+                    variants.insert(0, variants.pop(at))
+                return variant, inputs, shapes
+        variants.insert(0, self._add(outline, kind, inputs))
+        self._captures += 1
+        del variants[MAX_CAPTURES:]
+        return variants[0], inputs, shapes
+
+    def _add(self, outline: tuple[Outline, Outline], kind: Hashable, inputs: list[Tensor]) -> V:
+        def function(fakes: list[Tensor]) -> Any:
+            remaining = iter(fakes)
+            args = unflatten(outline[0], remaining)
+            return self._function(
+                self._module, *args, **unflatten(outline[1], remaining) if outline[1] else {}
+            )
+
+        # Symbols make a capture slower, so they come only once the sizes are seen to vary.
+        if kind not in self._static and any(v.kind == kind and v.is_current() for v in self._variants):
+            try:
+                return self._compile(Capture(self._module, function, inputs, symbolic=True), kind, inputs)
+            except Exception:
+                variant = self._compile(Capture(self._module, function, inputs), kind, inputs)
+                self._static.add(kind)
+                return variant
+        return self._compile(Capture(self._module, function, inputs), kind, inputs)
+
+
+def _autocast_state() -> Hashable:
+    return tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
+
+
+def explanation(program: Program, shapes: Shapes) -> str:
+    module, kernels = program.native.explain(shapes)
+    return f"// The optimised graph\n{module}\n// Its kernels\n{kernels}"
