@@ -100,7 +100,10 @@ impl Loaded {
         mut after_each: impl FnMut(),
     ) -> Result<(), RunError> {
         self.bind(arguments)?;
-        self.context.pool = Pool::get(self.context.threads);
+        if self.context.threads > 1 {
+            // The process may have forked since the last run.
+            self.context.pool = Pool::get(self.context.threads);
+        }
         let _mode = FlushDenormals::new();
         for actions in &self.steps {
             // SAFETY: the arguments are checked, and borrowed for this call; the rest of the context

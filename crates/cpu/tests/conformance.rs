@@ -1,7 +1,11 @@
 //! Every case against the reference, on each executor, with the same bits at any thread count.
 
-use anfora_conformance::{Case, control, kernels, products, random};
+use anfora_conformance::products::Shape;
+use anfora_conformance::{Case, control, formulas, kernels, products, random};
+use anfora_core::DType::F32;
+use anfora_core::Reduction;
 use anfora_cpu::{Cpu, Options, Vectors};
+use anfora_program::Role;
 
 /// The JIT at each width that this processor has, and the portable code.
 pub fn executors() -> Vec<Options> {
@@ -23,7 +27,7 @@ fn check_case(case: &Case) -> Result<(), String> {
     })
 }
 
-pub fn check(cases: impl IntoIterator<Item = Case>) {
+fn check(cases: impl IntoIterator<Item = Case>) {
     let failures: Vec<_> = cases.into_iter().filter_map(|case| check_case(&case).err()).collect();
     assert!(
         failures.is_empty(),
@@ -36,6 +40,52 @@ pub fn check(cases: impl IntoIterator<Item = Case>) {
 /// `ANFORA_SEEDS=100000` makes a long run.
 fn seeds(usual: u64) -> std::ops::Range<u64> {
     0..std::env::var("ANFORA_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
+}
+
+/// Products and interpreted kernels together, as where executable memory is refused.
+#[test]
+fn without_the_jit() {
+    anfora_conformance::check_cases(
+        &Cpu::new(Options { jit: false, ..Options::default() }),
+        products::epilogues(),
+    );
+}
+
+/// Shapes that cross the limits of blocks: deep, wide, tall, and too deep to keep packed.
+#[test]
+fn large_products() {
+    let sizes = [[200, 530, 260], [400, 100, 300], [26, 80, 9000], [7, 2100, 520]];
+    let layouts = [[false; 3], [false, true, false], [true, false, true]];
+    check(sizes.into_iter().flat_map(|mnk| layouts.map(|layout| Shape::new(F32, &[], mnk, layout).stored())));
+    let too_deep_to_keep = Shape::new(F32, &[], [400, 96, 4200], [true, false, false]);
+    check([too_deep_to_keep.with_epilogue("adamw", |k, product| formulas::adamw(k, product * 0.01))]);
+}
+
+/// An epilogue may also keep a value for each row, in place.
+#[test]
+fn epilogue_with_a_row_output() {
+    check([Shape::new(F32, &[], [50, 1100, 20], [false; 3]).with_epilogue("row output", |k, product| {
+        let view = k.view(Role::State, F32, &k.per_row());
+        let old = k.load(&view);
+        (product * old).output();
+        (old + 1.0).write(&view, None);
+    })]);
+}
+
+/// More operands, totals and live values than there are registers.
+#[test]
+fn crowded_kernel() {
+    check([[5, 43], [40, 3]].map(|extents| {
+        Case::of_kernel("crowded", 40.0, &extents, 1, |k| {
+            let values: Vec<_> = (0..40).map(|_| k.floats() * k.input(F32, &k.per_row())).collect();
+            let sum = values[1..].iter().fold(values[0], |sum, &value| sum + value);
+            for (&value, reduction) in values.iter().zip([Reduction::Sum, Reduction::Max].into_iter().cycle())
+            {
+                (value * sum).reduce(reduction).store(&k.per_row());
+                (value - sum).output();
+            }
+        })
+    }));
 }
 
 #[test]

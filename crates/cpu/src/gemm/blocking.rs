@@ -4,13 +4,19 @@
 
 use super::Problem;
 use super::micro::ROWS;
+use super::pack::GROUP;
 use super::vector::Loops;
 use crate::nest::{Access, Base};
 
 /// The most terms that a register tile adds before it is stored.
-const MAX_DEPTH: usize = 384;
+const MAX_DEPTH: usize = 256;
 /// A packed block of the wide operand takes about half of a small second-level cache.
 const BLOCK_BYTES: usize = 256 << 10;
+const MAX_COLUMNS: usize = 512;
+/// A block that spans no more than this is as quick to read in place as packed.
+const NEAR_BYTES: usize = 16 << 10;
+/// The results that are worth a call of the epilogue.
+const STRIPE_POINTS: usize = 1024;
 /// A thread keeps the blocks for all of `k`, for its next task, if they fit this.
 const KEPT_BYTES: usize = 1 << 20;
 /// A task is worth handing to another thread from this many multiplications: about 2 µs.
@@ -41,7 +47,10 @@ pub struct Blocking {
     pub stripe: usize,
     pub packs_tall: bool,
     pub packs_wide: bool,
+    /// Whether a thread keeps its packed columns for its next task.
     pub keeps_wide: bool,
+    /// Whether the next block is fetched during this one.
+    pub fetches_wide: bool,
 }
 
 /// The size of the fewest equal pieces of at most about `limit`, as a multiple of `granule`.
@@ -84,24 +93,22 @@ impl Problem {
             + crossing * rows * columns as f64
     }
 
-    pub fn blocking(&self, loops: &Loops, threads: usize) -> Blocking {
-        let (extents, size) = (&self.sink.extents, self.dtype.size());
-        let (batch, k_axis) = (extents.len() - 2, extents.len());
-        let (straight, swapped) = ([batch, batch + 1], [batch + 1, batch]);
-        let swaps = self.cycles(swapped, loops) < self.cycles(straight, loops);
-        let [row_axis, column_axis] = if swaps { swapped } else { straight };
-        let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
-        let panel = loops.panel();
+    /// The rows and columns of a task in an `m` by `n` matrix, and whether its packed columns fit for all of `k`.
+    fn task_size(
+        &self,
+        [m, n]: [usize; 2],
+        depth: usize,
+        panel: usize,
+        threads: usize,
+    ) -> (usize, usize, bool) {
+        let (points, size) = (self.sink.extents.iter().product::<usize>(), self.dtype.size());
+        let most = if threads == 1 { 1 } else { TASKS_PER_THREAD * threads };
+        let wanted = (points.saturating_mul(self.k) / TASK_WORK).clamp(1, most).div_ceil(points / (m * n));
 
-        let depth = piece(self.k, MAX_DEPTH, 1);
-        let mut columns = piece(n, (BLOCK_BYTES / (depth * size)).min(512), panel);
-        let matrices: usize = extents[..batch].iter().product();
-        let work = (matrices * m * n).saturating_mul(self.k);
-        let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, TASKS_PER_THREAD * threads) };
-        let wanted = wanted.div_ceil(matrices);
-        // Threads that share columns each pack them, so with few rows it is the columns that are shared out.
-        let column_tasks = wanted.min(threads).max(wanted * 48 / m.max(48)).next_power_of_two();
+        let mut columns = piece(n, (BLOCK_BYTES / (depth * size)).min(MAX_COLUMNS), panel);
         if m < 4 * n {
+            // Threads that share columns each pack them, so with few rows it is the columns that are shared out.
+            let column_tasks = wanted.min(threads).max(wanted * GROUP / m.max(GROUP)).next_power_of_two();
             columns = columns.min(piece(n, n.div_ceil(column_tasks).max(2 * panel), panel));
         }
         let fitting = KEPT_BYTES / (self.k * size);
@@ -109,20 +116,32 @@ impl Problem {
         if can_keep {
             columns = piece(n, columns.min(fitting / panel * panel), panel);
         }
-        let row_tasks = wanted.div_ceil(n.div_ceil(columns));
-        let rows = if can_keep {
-            m.div_ceil(row_tasks).clamp(4 * ROWS, 192)
-        } else {
-            m.div_ceil(row_tasks).clamp(96, 384)
-        };
-        let rows = piece(m, rows, ROWS);
+        // A task that packs its columns anew needs more rows to pay for that.
+        let [least, most] = if can_keep { [GROUP / 2, 4 * GROUP] } else { [2 * GROUP, 8 * GROUP] };
+        let rows = m.div_ceil(wanted.div_ceil(n.div_ceil(columns))).clamp(least, most);
+        (piece(m, rows, ROWS), columns, can_keep)
+    }
 
-        let is_crossing = self.crossings(row_axis, column_axis) > 0;
-        let stripe = if is_crossing { 48 } else { (1024 / columns).max(1).next_multiple_of(ROWS) };
-        let rows = if is_crossing { rows.next_multiple_of(4 * ROWS) } else { rows };
-        let span = |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(depth);
-        let is_ragged = wide.strides[column_axis] != size as isize || !n.is_multiple_of(loops.lanes);
-        let packs_wide = is_ragged || m > 2 * ROWS && span(wide) > 16 << 10;
+    pub fn blocking(&self, loops: &Loops, threads: usize) -> Blocking {
+        let (extents, panel) = (&self.sink.extents, loops.panel());
+        let (batch, k_axis) = (extents.len() - 2, extents.len());
+        let (straight, swapped) = ([batch, batch + 1], [batch + 1, batch]);
+        let swaps = self.cycles(swapped, loops) < self.cycles(straight, loops);
+        let [row_axis, column_axis] = if swaps { swapped } else { straight };
+        let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
+
+        let depth = piece(self.k, MAX_DEPTH, 1);
+        let (rows, columns, can_keep) = self.task_size([m, n], depth, panel, threads);
+        // A sink that crosses the columns runs its vectors down the rows, so it needs whole vectors of them.
+        let (rows, stripe) = match self.crossings(row_axis, column_axis) {
+            0 => (rows, (STRIPE_POINTS / columns).max(1).next_multiple_of(ROWS)),
+            _ => (rows.next_multiple_of(GROUP / 2), GROUP),
+        };
+        let is_spread =
+            |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(depth) > NEAR_BYTES;
+        let has_whole_vectors =
+            wide.strides[column_axis] == self.dtype.size() as isize && n.is_multiple_of(loops.lanes);
+        let packs_wide = !has_whole_vectors || m > GROUP / 2 && is_spread(wide);
         Blocking {
             row_axis,
             column_axis,
@@ -130,9 +149,10 @@ impl Problem {
             columns,
             depth,
             stripe: stripe.min(rows),
-            packs_tall: span(tall) > 16 << 10 && columns > 2 * panel,
+            packs_tall: is_spread(tall) && columns > 2 * panel,
             packs_wide,
             keeps_wide: packs_wide && can_keep && (rows < m || depth == self.k),
+            fetches_wide: n * self.k * self.dtype.size() > 4 * NEAR_BYTES,
         }
     }
 }

@@ -5,19 +5,24 @@
 //! last block, each stripe of finished rows goes to the epilogue while it is still in the first-level cache.
 
 use super::Problem;
+use super::ahead::Ahead;
 use super::blocking::Blocking;
-use super::micro::{ROWS, Sliver};
-use super::pack::{Matrix, SLIVERS};
+use super::micro::{Block, ROWS, Sliver};
+use super::pack::{GROUP, Matrix};
 use super::vector::Loops;
 use crate::executable::Action;
 use crate::memory::{CACHE_LINE, Context, Scratch};
-use crate::nest::{Access, Base, Epilogue, MAX_RANK, Planner, Span};
+use crate::nest::{Access, Base, Launch, MAX_RANK, Planner, Span};
+use crate::sweep::Operand;
+
+/// The most operands of an epilogue that are fetched ahead.
+const MAX_STREAMS: usize = 6;
 
 enum Sink {
     /// Register tiles are stored straight into the destination.
     Direct(Access),
     /// They are gathered at this offset of the thread's scratch, with rows this many bytes apart.
-    Epilogue { epilogue: Epilogue, offset: usize, row_step: isize },
+    Epilogue { epilogue: Box<Launch>, offset: usize, row_step: isize },
 }
 
 pub struct Gemm {
@@ -29,6 +34,8 @@ pub struct Gemm {
     tall: Access,
     wide: Access,
     sink: Sink,
+    /// What the epilogue goes through row by row.
+    streams: Vec<Access>,
     blocking: Blocking,
     loops: &'static Loops,
     /// Offsets in the thread's scratch.
@@ -37,6 +44,21 @@ pub struct Gemm {
     /// The bytes of a packed panel of the wide operand, and of a block of panels.
     panel_bytes: usize,
     block_bytes: usize,
+}
+
+impl Problem {
+    /// The distinct buffers that the sink goes through row by row.
+    fn streams(&self, row_axis: usize, column_axis: usize) -> Vec<Access> {
+        let mut streams: Vec<Access> = Vec::new();
+        for access in self.sink.accesses.iter().filter(|access| matches!(access.base, Base::Buffer(_))) {
+            let is_dense =
+                access.strides[row_axis] != 0 && access.strides[column_axis] == access.dtype.size() as isize;
+            if is_dense && streams.len() < MAX_STREAMS && !streams.contains(access) {
+                streams.push(access.clone());
+            }
+        }
+        streams
+    }
 }
 
 impl Gemm {
@@ -48,6 +70,7 @@ impl Gemm {
         let extents = problem.sink.extents.clone();
         let blocks = problem.k.div_ceil(depth);
 
+        let mut streams = problem.streams(row_axis, column_axis);
         let fits_vectors = |target: &&Access| {
             target.strides[column_axis] == size as isize && extents[column_axis].is_multiple_of(loops.lanes)
         };
@@ -64,12 +87,16 @@ impl Gemm {
                 let (before, epilogue, after) = planner.epilogue(problem.sink, block);
                 let mut local = epilogue.local();
                 let offset = local.reserve(if blocks == 1 { stripe } else { rows }, row_step as usize);
-                (before, after, Sink::Epilogue { epilogue, offset, row_step }, local)
+                (before, after, Sink::Epilogue { epilogue: Box::new(epilogue), offset, row_step }, local)
             }
         };
+        if let Sink::Direct(_) = sink {
+            // The microkernel fetches its own results.
+            streams.clear();
+        }
         let panel_bytes = depth * loops.panel() * size + CACHE_LINE;
         let block_bytes = panel_bytes * columns.div_ceil(loops.panel());
-        let packed_tall = local.reserve(SLIVERS * ROWS * depth, size);
+        let packed_tall = local.reserve(GROUP * depth, size);
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
         planner.local = planner.local.max(local);
 
@@ -82,6 +109,7 @@ impl Gemm {
             tall,
             wide,
             sink,
+            streams,
             blocking,
             loops,
             packed_tall,
@@ -125,9 +153,8 @@ impl Gemm {
         spans: &mut [Span],
         packed: &mut Option<[usize; 3]>,
     ) {
-        let Blocking { row_axis, column_axis, depth, stripe, packs_tall, packs_wide, keeps_wide, .. } =
-            self.blocking;
-        let (rows, columns) = (spans[row_axis], spans[column_axis].len);
+        let Blocking { row_axis, column_axis, depth, keeps_wide, .. } = self.blocking;
+        let (rows, columns) = (spans[row_axis], spans[column_axis]);
         let k = self.last_k.filter(|_| spans[0].start + 1 == self.extents[0]).unwrap_or(self.k);
         let matrix = |access: &Access, axis: usize| Matrix {
             start: access.corner(spans, context),
@@ -135,82 +162,124 @@ impl Gemm {
             k_step: access.strides[spans.len()],
         };
         let (tall, wide) = (matrix(&self.tall, row_axis), matrix(&self.wide, column_axis));
-        let wanted = Some([wide.start.addr(), columns, k]);
+        let wanted = Some([wide.start.addr(), columns.len, k]);
         let is_packed = keeps_wide && std::mem::replace(packed, wanted) == wanted;
         let (result, result_step) = match &self.sink {
             Sink::Direct(target) => (target.corner(spans, context), target.strides[row_axis]),
             Sink::Epilogue { offset, row_step, .. } => (local.wrapping_add(*offset), *row_step),
         };
-        // With a single block, each stripe can take the place of the last.
-        let reuses_rows = depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
-        let result_row = |row: usize| {
-            result.wrapping_offset(if reuses_rows { row % stripe } else { row } as isize * result_step)
-        };
-        let (size, panel) = (self.size as isize, self.loops.panel());
+        let mut streams = [Operand::default(); MAX_STREAMS];
+        for (stream, access) in streams.iter_mut().zip(&self.streams) {
+            let (row_step, lane_step) = (access.strides[row_axis], access.strides[column_axis]);
+            *stream = Operand { address: access.corner(spans, context), row_step, lane_step };
+        }
+        let starts_new_columns = rows.start + rows.len == self.extents[row_axis]
+            && columns.start + columns.len < self.extents[column_axis];
 
-        for (block, done) in (0..k).step_by(depth).enumerate() {
+        for block in 0..k.div_ceil(depth) {
+            let (done, is_last) = (block * depth, (block + 1) * depth >= k);
+            let next_wide = match is_last {
+                false => (!is_packed).then(|| wide.at(0, done + depth)),
+                true => starts_new_columns.then(|| wide.at(columns.len, 0)),
+            };
+            let next_wide = next_wide.filter(|_| self.blocking.fetches_wide);
             let depth = depth.min(k - done);
-            let is_last = done + depth == k;
-            // SAFETY: the operands are read inside this task's spans and `k`. The scratch was reserved for
-            // whole panels and slivers of this depth, and for whole vectors of results. Where the wide operand
-            // or the destination is used in place, its rows are whole vectors. `loops` suits the processor.
+            // SAFETY: the operands are read inside this task's spans and `k`.
             unsafe {
-                let mut panels = Matrix { step: panel as isize * size, ..wide.at(0, done) };
-                if packs_wide {
-                    let start =
-                        local.add(self.packed_wide + if keeps_wide { block * self.block_bytes } else { 0 });
-                    panels = Matrix { start, step: self.panel_bytes as isize, k_step: panel as isize * size };
-                    if !is_packed {
-                        (self.loops.pack_wide)(wide.at(0, done), columns, depth, panels);
-                    }
-                }
-                let mut streams = Default::default();
-                let streams = match &self.sink {
-                    Sink::Epilogue { epilogue, .. } if is_last => {
-                        spans[row_axis] = rows;
-                        epilogue.streams(context, spans, [row_axis, column_axis], &mut streams)
-                    }
-                    _ => &[],
+                let block = Block {
+                    tall: tall.at(0, done),
+                    panels: self.panels(local, wide.at(0, done), [block, columns.len, depth], is_packed),
+                    result,
+                    result_step,
+                    columns: columns.len,
+                    depth,
+                    accumulates: block > 0,
+                    streams: &streams[..if is_last { self.streams.len() } else { 0 }],
                 };
-                for row in (0..rows.len).step_by(ROWS) {
-                    let mut sliver = tall.at(row, done);
-                    if packs_tall {
-                        let (start, place) = (local.add(self.packed_tall), row % (SLIVERS * ROWS));
-                        if place == 0 {
-                            (self.loops.pack_tall)(
-                                sliver,
-                                (rows.len - row).min(SLIVERS * ROWS),
-                                depth,
-                                start,
-                            );
+                let next_tall = if is_last { tall.at(rows.len, 0) } else { tall.at(0, done + depth) };
+                let ahead =
+                    next_wide.map(|next| Ahead::new(next, columns.len, self.blocking.depth, self.size));
+                self.slivers(
+                    &block,
+                    rows.len,
+                    local,
+                    next_tall,
+                    ahead.unwrap_or_default(),
+                    |first, len, products| {
+                        if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
+                            spans[row_axis] = Span { start: rows.start + first, len };
+                            epilogue.run_tile(context, local, spans, products);
                         }
-                        sliver = Matrix {
-                            start: start.add(place * depth * self.size),
-                            step: size,
-                            k_step: ROWS as isize * size,
-                        };
+                    },
+                );
+            }
+        }
+    }
+
+    /// A block of the wide operand as the microkernel reads it, packed now if need be.
+    unsafe fn panels(
+        &self,
+        local: *mut u8,
+        wide: Matrix,
+        [block, columns, depth]: [usize; 3],
+        is_packed: bool,
+    ) -> Matrix {
+        let row_bytes = (self.loops.panel() * self.size) as isize;
+        if !self.blocking.packs_wide {
+            return Matrix { step: row_bytes, ..wide };
+        }
+        let offset = self.packed_wide + if self.blocking.keeps_wide { block * self.block_bytes } else { 0 };
+        let panels =
+            Matrix { start: local.wrapping_add(offset), step: self.panel_bytes as isize, k_step: row_bytes };
+        if !is_packed {
+            // SAFETY: the scratch was reserved for whole panels, and `loops` suits the processor.
+            unsafe { (self.loops.pack_wide)(wide, columns, depth, panels) };
+        }
+        panels
+    }
+
+    /// Multiplies a block sliver by sliver. `finish` gets each stripe's first row, its rows and its results.
+    unsafe fn slivers(
+        &self,
+        block: &Block,
+        rows: usize,
+        local: *mut u8,
+        next_tall: Matrix,
+        next_wide: Ahead,
+        mut finish: impl FnMut(usize, usize, *mut u8),
+    ) {
+        let Blocking { stripe, packs_tall, .. } = self.blocking;
+        // With a single block, each stripe can take the place of the last.
+        let reuses_rows = self.blocking.depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
+        let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
+        let (mut ahead, mut first, mut stripe_start) = ([Ahead::default(), next_wide], 0, block.result);
+        for row in (0..rows).step_by(ROWS) {
+            let (mut tall, end) = (block.tall.at(row, 0), rows.min(row + ROWS));
+            // SAFETY: the scratch was reserved for whole slivers of this depth and whole vectors of results.
+            // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
+            // suits the processor.
+            unsafe {
+                if packs_tall {
+                    if row % GROUP == 0 {
+                        (self.loops.pack_tall)(tall, GROUP.min(rows - row), block.depth, packed);
+                        let next = if row + GROUP < rows { tall.at(GROUP, 0) } else { next_tall };
+                        ahead[0] = Ahead::new(next, GROUP, block.depth, self.size);
                     }
-                    let end = rows.len.min(row + ROWS);
-                    (self.loops.multiply)(&Sliver {
-                        tall: sliver,
-                        panels,
-                        result: result_row(row),
-                        result_step,
-                        rows: end - row,
-                        columns,
-                        depth,
-                        accumulates: block > 0,
-                        streams,
-                        first_row: row,
-                    });
-                    if let Sink::Epilogue { epilogue, .. } = &self.sink
-                        && is_last
-                        && (end == rows.len || end % stripe == 0)
-                    {
-                        let first = row - row % stripe;
-                        spans[row_axis] = Span { start: rows.start + first, len: end - first };
-                        epilogue.run(context, local, spans, result_row(first));
-                    }
+                    let start = packed.add(row % GROUP * block.depth * self.size);
+                    tall = Matrix { start, step: size, k_step: ROWS as isize * size };
+                }
+                let result = stripe_start.wrapping_offset((row - first) as isize * block.result_step);
+                (self.loops.multiply)(
+                    block,
+                    Sliver { tall, result, first_row: row, rows: end - row },
+                    &mut ahead,
+                );
+            }
+            if end == rows || end - first == stripe {
+                finish(first, end - first, stripe_start);
+                first = end;
+                if !reuses_rows {
+                    stripe_start = block.result.wrapping_offset(first as isize * block.result_step);
                 }
             }
         }

@@ -1,53 +1,66 @@
 //! The microkernel: a tile of the result that stays in registers for a whole block along `k`.
 
+use super::ahead::{Ahead, prefetch};
 use super::pack::Matrix;
-use super::vector::{Vector, prefetch};
+use super::vector::Vector;
 use crate::memory::CACHE_LINE;
 use crate::sweep::Operand;
 
 /// With two vectors to a row this fills sixteen registers, and with four it fills thirty-two.
 pub const ROWS: usize = 6;
 
-/// Up to [`ROWS`] rows of the tall operand, times a block of the wide one.
-pub struct Sliver<'a> {
+/// The steps along `k` in each round of the innermost loop.
+const UNROLL: usize = 4;
+
+/// A task's work for one block along `k`.
+pub struct Block<'a> {
     pub tall: Matrix,
-    /// Its `step` leads from panel to panel.
+    /// The wide operand. Its `step` leads from panel to panel.
     pub panels: Matrix,
     pub result: *mut u8,
     pub result_step: isize,
-    pub rows: usize,
     pub columns: usize,
     pub depth: usize,
     /// Whether to add to the result, or replace it.
     pub accumulates: bool,
     /// What the epilogue will touch. Fetching it now hides the wait behind the arithmetic.
     pub streams: &'a [Operand],
-    /// The row of `streams` that is this sliver's first.
+}
+
+/// Up to [`ROWS`] rows of a block.
+#[derive(Clone, Copy)]
+pub struct Sliver {
+    pub tall: Matrix,
+    pub result: *mut u8,
     pub first_row: usize,
+    pub rows: usize,
 }
 
 /// # Safety
 /// The processor must have `V`. The matrices must be valid for these extents, with the columns
 /// rounded up to whole vectors.
 #[inline(always)]
-pub unsafe fn multiply<V: Vector>(sliver: &Sliver) {
+pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
     // SAFETY: the caller's promise.
     unsafe {
         match sliver.rows {
-            1 => panels::<V, 1>(sliver),
-            2 => panels::<V, 2>(sliver),
-            3 => panels::<V, 3>(sliver),
-            4 => panels::<V, 4>(sliver),
-            5 => panels::<V, 5>(sliver),
-            _ => panels::<V, ROWS>(sliver),
+            1 => panels::<V, 1>(block, sliver, ahead),
+            2 => panels::<V, 2>(block, sliver, ahead),
+            3 => panels::<V, 3>(block, sliver, ahead),
+            4 => panels::<V, 4>(block, sliver, ahead),
+            5 => panels::<V, 5>(block, sliver, ahead),
+            _ => panels::<V, ROWS>(block, sliver, ahead),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn panels<V: Vector, const R: usize>(sliver: &Sliver) {
-    for (panel, column) in (0..sliver.columns).step_by(V::WIDTH * V::LANES).enumerate() {
-        for stream in sliver.streams {
+unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
+    let rows: [*const u8; R] = std::array::from_fn(|row| {
+        sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
+    });
+    for (panel, column) in (0..block.columns).step_by(V::WIDTH * V::LANES).enumerate() {
+        for stream in block.streams {
             let start = stream.address.wrapping_offset(column as isize * stream.lane_step);
             for row in sliver.first_row..sliver.first_row + R {
                 for line in (0..V::WIDTH * size_of::<V>()).step_by(CACHE_LINE) {
@@ -55,45 +68,59 @@ unsafe fn panels<V: Vector, const R: usize>(sliver: &Sliver) {
                 }
             }
         }
+        let count = block.depth / UNROLL;
+        let lines = ahead[0].take(count).or_else(|| ahead[1].take(count)).unwrap_or((rows[0], 0));
         let (wide, result) =
-            (sliver.panels.at(panel, 0), sliver.result.wrapping_add(column * size_of::<V::Element>()));
+            (block.panels.at(panel, 0), sliver.result.wrapping_add(column * size_of::<V::Element>()));
         // SAFETY: the promise of `multiply`.
         unsafe {
-            match (sliver.columns - column).div_ceil(V::LANES) {
-                1 => tile::<V, R, 1>(sliver, wide, result),
-                _ if V::WIDTH == 2 => tile::<V, R, 2>(sliver, wide, result),
-                2 => tile::<V, R, 2>(sliver, wide, result),
-                3 => tile::<V, R, 3>(sliver, wide, result),
-                _ => tile::<V, R, 4>(sliver, wide, result),
+            match (block.columns - column).div_ceil(V::LANES) {
+                1 => tile::<V, R, 1>(block, sliver.tall.k_step, rows, wide, result, lines),
+                _ if const { V::WIDTH == 2 } => {
+                    tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, lines)
+                }
+                2 => tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, lines),
+                3 => tile::<V, R, 3>(block, sliver.tall.k_step, rows, wide, result, lines),
+                _ => tile::<V, R, 4>(block, sliver.tall.k_step, rows, wide, result, lines),
             }
         }
     }
 }
 
-/// `R` rows of `W` vectors.
+/// `R` rows of `W` vectors. Meanwhile it fetches evenly spaced cache lines.
 #[inline(always)]
-unsafe fn tile<V: Vector, const R: usize, const W: usize>(sliver: &Sliver, wide: Matrix, result: *mut u8) {
+unsafe fn tile<V: Vector, const R: usize, const W: usize>(
+    block: &Block,
+    k_step: isize,
+    rows: [*const u8; R],
+    mut wide: Matrix,
+    result: *mut u8,
+    (mut line, line_step): (*const u8, isize),
+) {
     let place = |row: usize, at: usize| {
-        result.wrapping_offset(row as isize * sliver.result_step).wrapping_add(at * size_of::<V>())
+        result.wrapping_offset(row as isize * block.result_step).wrapping_add(at * size_of::<V>())
     };
     for row in 0..R {
         (0..W).step_by(CACHE_LINE / size_of::<V>()).for_each(|at| prefetch(place(row, at)));
     }
     // SAFETY: the promise of `multiply`.
     unsafe {
-        let mut sums = [[V::zero(); W]; R];
-        let (mut tall, mut wide) = (sliver.tall, wide);
-        for _ in 0..sliver.depth / 4 {
-            for _ in 0..4 {
-                add_products(&mut sums, &mut tall, &mut wide);
+        let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
+        for _ in 0..block.depth / UNROLL {
+            prefetch(line);
+            line = line.wrapping_offset(line_step);
+            for _ in 0..UNROLL {
+                add_products(&mut sums, rows, along, wide.start);
+                (along, wide) = (opaque(along + k_step), wide.at(0, 1));
             }
         }
-        for _ in 0..sliver.depth % 4 {
-            add_products(&mut sums, &mut tall, &mut wide);
+        for _ in 0..block.depth % UNROLL {
+            add_products(&mut sums, rows, along, wide.start);
+            (along, wide) = (opaque(along + k_step), wide.at(0, 1));
         }
-        for (row, sums) in sums.into_iter().enumerate() {
-            for (at, sum) in sums.into_iter().enumerate() {
-                if sliver.accumulates { sum.add(V::load(place(row, at))) } else { sum }.store(place(row, at));
+        for (row, sums) in sums.iter().enumerate() {
+            for (at, &sum) in sums.iter().enumerate() {
+                if block.accumulates { sum.add(V::load(place(row, at))) } else { sum }.store(place(row, at));
             }
         }
     }
@@ -103,21 +130,33 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(sliver: &Sliver, wide:
 #[inline(always)]
 unsafe fn add_products<V: Vector, const R: usize, const W: usize>(
     sums: &mut [[V; W]; R],
-    tall: &mut Matrix,
-    wide: &mut Matrix,
+    rows: [*const u8; R],
+    along: isize,
+    wide: *const u8,
 ) {
     // SAFETY: the promise of `multiply`.
     unsafe {
         let mut vectors = [V::zero(); W];
         for (at, vector) in vectors.iter_mut().enumerate() {
-            *vector = V::load(wide.start.add(at * size_of::<V>()));
+            *vector = V::load(wide.add(at * size_of::<V>()));
         }
-        for (row, sums) in sums.iter_mut().enumerate() {
-            let factor = V::splat(tall.at(row, 0).start);
-            for (sum, vector) in sums.iter_mut().zip(vectors) {
+        for (sums, row) in sums.iter_mut().zip(&rows) {
+            let factor = V::splat(row.offset(along));
+            for (sum, &vector) in sums.iter_mut().zip(&vectors) {
                 *sum = factor.mul_add(vector, *sum);
             }
         }
     }
-    (*tall, *wide) = (tall.at(0, 1), wide.at(0, 1));
+}
+
+/// Hides where an offset came from. That leaves the innermost loop with a register for each row and one
+/// addition for each step; otherwise the compiler finds clever forms that are slower.
+#[inline(always)]
+fn opaque(mut offset: isize) -> isize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
+    }
+    offset
 }

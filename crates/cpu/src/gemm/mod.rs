@@ -3,6 +3,7 @@
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, and `pack`
 //! and `micro` are the inner loops, written once over the `vector` types.
 
+mod ahead;
 mod blocking;
 mod driver;
 mod micro;
@@ -35,7 +36,7 @@ pub fn plan(product: &Product, program: &Program, planner: &mut Planner) -> Vec<
     let problem = Problem::new(product, program);
     let (m, n) = (product.m, product.n);
     if m.min(n) == 1 || m * n <= 16 {
-        return problem.as_sums(planner);
+        return problem.by_reduction(planner);
     }
     match blocking::parts(&problem) {
         1 => Gemm::plan(problem, planner),
@@ -96,7 +97,7 @@ impl Problem {
     }
 
     /// A product too thin to fill register tiles is an ordinary reduction, whose vectors may run along `k`.
-    fn as_sums(self, planner: &mut Planner) -> Vec<Action> {
+    fn by_reduction(self, planner: &mut Planner) -> Vec<Action> {
         let mut sums = Nest::flat([&self.sink.extents[..], &[self.k]].concat());
         let (a, b) = (sums.add_load(self.a.clone()), sums.add_load(self.b.clone()));
         let term = sums.add_node(Op::Binary(Binary::Mul, a, b), self.dtype);

@@ -3,8 +3,8 @@
 use super::micro::ROWS;
 use super::vector::Vector;
 
-/// The slivers of the tall operand that are packed at once: whole cache lines of a transposed one.
-pub const SLIVERS: usize = 8;
+/// The rows of the tall operand that are packed at once: whole slivers, and whole cache lines of it.
+pub const GROUP: usize = 8 * ROWS;
 
 /// An operand. Steps are in bytes.
 #[derive(Clone, Copy)]
@@ -46,8 +46,15 @@ pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, pane
         if source.step == size as isize {
             done = (columns - columns % V::LANES, depth);
             for k in 0..depth {
-                for column in (0..done.0).step_by(V::LANES) {
-                    V::load(source.at(0, k).start.add(column * size)).store(place(column, k));
+                let (mut from, mut to) = (source.at(0, k).start, panels.at(0, k).start);
+                for _ in 0..columns / panel {
+                    for at in (0..V::WIDTH).map(|vector| vector * size_of::<V>()) {
+                        V::load(from.add(at)).store(to.add(at));
+                    }
+                    (from, to) = (from.add(panel * size), to.wrapping_offset(panels.step));
+                }
+                for at in (0..columns % panel / V::LANES).map(|vector| vector * size_of::<V>()) {
+                    V::load(from.add(at)).store(to.add(at));
                 }
             }
         } else if source.k_step == size as isize {

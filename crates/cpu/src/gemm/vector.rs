@@ -4,7 +4,8 @@ use std::ops::{Add, Mul};
 
 use anfora_core::DType;
 
-use super::micro::{self, Sliver};
+use super::ahead::Ahead;
+use super::micro::{self, Block, Sliver};
 use super::pack::{self, Matrix};
 use crate::isa::Isa;
 
@@ -42,7 +43,7 @@ pub trait Vector: Copy {
 pub struct Loops {
     pub lanes: usize,
     width: usize,
-    pub multiply: unsafe fn(&Sliver),
+    pub multiply: unsafe fn(&Block, Sliver, &mut [Ahead; 2]),
     pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
 }
@@ -50,9 +51,9 @@ pub struct Loops {
 macro_rules! loops {
     ($V:ty $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
-        unsafe fn multiply(sliver: &Sliver) {
+        unsafe fn multiply(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
             // SAFETY: the caller makes the same promise.
-            unsafe { micro::multiply::<$V>(sliver) }
+            unsafe { micro::multiply::<$V>(block, sliver, ahead) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn pack_wide(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
@@ -84,18 +85,6 @@ impl Loops {
     pub fn panel(&self) -> usize {
         self.lanes * self.width
     }
-}
-
-/// Asks for a cache line ahead of its use. Any address will do.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has this instruction, and it never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }
 
 pub trait Float: Copy + Default + Add<Output = Self> + Mul<Output = Self> {

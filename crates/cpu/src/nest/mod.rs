@@ -18,7 +18,7 @@ use anfora_core::{DType, Reduction};
 use anfora_program::BufferId;
 
 use crate::sweep::{Id, Node, Op};
-pub use launch::{Epilogue, Launch, MAX_RANK, Span};
+pub use launch::{Launch, MAX_RANK, Span};
 pub use planner::Planner;
 
 /// What an access counts from.

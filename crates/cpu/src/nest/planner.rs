@@ -1,7 +1,7 @@
 //! Turns nests into launches.
 
 use super::tiling::Tiling;
-use super::{Epilogue, Launch, Nest};
+use super::{Launch, Nest};
 use crate::Cpu;
 use crate::executable::Action;
 use crate::memory::Scratch;
@@ -55,12 +55,12 @@ impl Planner {
 
     /// Plans a nest without reductions to run on blocks of about this size, with its axes as they are.
     /// Gives what must run before the first block, the epilogue, and what must run after the last.
-    pub fn epilogue(&mut self, nest: Nest, block: Vec<usize>) -> (Vec<Action>, Epilogue, Vec<Action>) {
+    pub fn epilogue(&mut self, nest: Nest, block: Vec<usize>) -> (Vec<Action>, Launch, Vec<Action>) {
         let (_, points, rows) = nest.flattened(&mut self.shared);
         let (before, nest) = points.hoisted(&mut self.shared);
         let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
         let tiling = Tiling { tile: block.clone(), block, lane, second: None };
-        let epilogue = Epilogue::new(Launch::new(&nest, tiling, &mut self.routines));
+        let epilogue = Launch::new(&nest, tiling, &mut self.routines);
         (self.plan_all(before), epilogue, self.plan(rows))
     }
 }

@@ -7,8 +7,8 @@ use super::{Axes, Nest, contains, volume};
 /// A tile is worth handing to another thread from this many points times instructions: about 2 µs.
 const TILE_WORK: usize = 100_000;
 const MAX_TILE_POINTS: usize = 1 << 16;
-/// Larger nests get larger tiles, instead of more than this.
-const ENOUGH_TILES: usize = 256;
+/// Beyond this many tiles, both their number and their size grow as the root of the work.
+const ENOUGH_TILES: usize = 8;
 
 /// The sweeps over the rows of a block find them in the first-level cache.
 const BLOCK_POINTS: usize = 2048;
@@ -40,7 +40,8 @@ impl Nest {
 
     pub(super) fn tiling(&self, lane: Option<usize>) -> Tiling {
         let total = self.points(self.all_axes());
-        let budget = (TILE_WORK / self.work()).max(total / ENOUGH_TILES).clamp(1, MAX_TILE_POINTS);
+        let least = TILE_WORK.div_ceil(self.work());
+        let budget = least.max((total / ENOUGH_TILES).saturating_mul(least).isqrt()).min(MAX_TILE_POINTS);
         let whole_rows =
             (0..self.rank()).map(|axis| if axis < self.row_axis { 1 } else { self.extents[axis] });
         let mut sizes = Sizes { nest: self, lane, sizes: whole_rows.collect() };

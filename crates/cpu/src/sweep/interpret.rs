@@ -3,9 +3,26 @@
 
 use super::tile::{self, Slot, Tile};
 use super::{Node, Op, Operand, Sweep};
+use crate::memory::{CACHE_LINE, Scratch};
 
 /// Small enough that a long body's slots stay in the first-level cache.
 const TILE_POINTS: usize = 256;
+
+/// Runs a loop in the version that `pulp` has compiled for the processor at hand.
+macro_rules! vectorised {
+    ($arch:expr, $body:expr) => {
+        $arch.dispatch(once(
+            #[inline(always)]
+            || $body,
+        ))
+    };
+}
+
+/// Makes a closure one that is called by value, without a shim that would keep it from being inlined.
+#[inline(always)]
+fn once(body: impl FnOnce()) -> impl FnOnce() {
+    body
+}
 
 pub struct Interpreter {
     sweep: Sweep,
@@ -24,14 +41,14 @@ impl Interpreter {
         }
         sweep.stores.iter().for_each(|store| last_use[store.value] = usize::MAX);
 
-        let (mut slots, mut frame_bytes) = (Vec::with_capacity(body.len()), 0);
+        let (mut slots, mut frame) = (Vec::with_capacity(body.len()), Scratch::default());
         let mut free: Vec<(usize, usize)> = Vec::new();
         for (id, node) in body.iter().enumerate() {
             // A constant is filled once for all tiles, so its slot is never shared.
             let fits = |&(size, _): &(usize, usize)| size == node.dtype.size() && !is_constant(node);
             slots.push(free.iter().rposition(fits).map(|at| free.remove(at).1).unwrap_or_else(|| {
-                frame_bytes += TILE_POINTS * node.dtype.size();
-                frame_bytes - TILE_POINTS * node.dtype.size()
+                // The odd cache line keeps slots from being a page apart, which delays loads behind stores.
+                frame.reserve(TILE_POINTS * node.dtype.size() + CACHE_LINE, 1)
             }));
             for input in node.op.inputs() {
                 if last_use[input] == id && !is_constant(&body[input]) {
@@ -40,7 +57,7 @@ impl Interpreter {
                 }
             }
         }
-        Self { sweep: sweep.clone(), slots, frame_bytes, arch: pulp::Arch::new() }
+        Self { sweep: sweep.clone(), slots, frame_bytes: frame.bytes(), arch: pulp::Arch::new() }
     }
 
     pub fn frame_bytes(&self) -> usize {
@@ -50,83 +67,61 @@ impl Interpreter {
     /// # Safety
     /// As for [`Routine::call`](super::Routine::call).
     pub unsafe fn call(&self, operands: &[Operand], rows: usize, lanes: usize, frame: *mut u8) {
-        self.arch.dispatch(Call { interpreter: self, operands, rows, lanes, frame });
+        let tile_lanes = lanes.min(TILE_POINTS);
+        let tile_rows = rows.min(TILE_POINTS / tile_lanes);
+        for row in (0..rows).step_by(tile_rows) {
+            for lane in (0..lanes).step_by(tile_lanes) {
+                let tile =
+                    Tile { row, lane, rows: tile_rows.min(rows - row), lanes: tile_lanes.min(lanes - lane) };
+                // SAFETY: the caller's promise.
+                unsafe { self.run_tile(tile, operands, frame) };
+            }
+        }
+    }
+
+    unsafe fn run_tile(&self, tile: Tile, operands: &[Operand], frame: *mut u8) {
+        let arch = self.arch;
+        // SAFETY: each slot lies in the frame and holds a tile of its node's type, and a node's slot differs
+        // from those of its inputs. The operands are valid at every point, and offsets are in bounds.
+        unsafe {
+            let slot = |id: usize| {
+                Slot::new(frame.add(self.slots[id]), tile.rows * tile.lanes, self.sweep.body[id].dtype)
+            };
+            for (id, node) in self.sweep.body.iter().enumerate() {
+                let out = slot(id);
+                match node.op {
+                    // The first tile is the largest.
+                    Op::Const(value) if tile.row + tile.lane == 0 => out.fill(value),
+                    Op::Const(_) => {}
+                    Op::Index(operand) => vectorised!(arch, tile.index(out, operands[operand])),
+                    Op::Load(operand) => vectorised!(arch, tile.load(out, operands[operand])),
+                    Op::Gather(operand, offset) => tile.gather(out, operands[operand], slot(offset)),
+                    Op::Unary(function, a) => vectorised!(arch, tile::unary(function, out, slot(a))),
+                    Op::Binary(function, a, b) => {
+                        vectorised!(arch, tile::binary(function, out, slot(a), slot(b)))
+                    }
+                    Op::Fused(signs, a, b, c) => {
+                        vectorised!(arch, tile::fused(signs, out, [slot(a), slot(b), slot(c)]))
+                    }
+                    Op::Select(test, a, b) => {
+                        vectorised!(arch, tile::select(out, [slot(test), slot(a), slot(b)]))
+                    }
+                    Op::Cast(a) => vectorised!(arch, tile::cast(out, slot(a))),
+                    Op::Reinterpret(a) => tile::reinterpret(out, slot(a)),
+                    Op::ReduceRow(..) => unreachable!("a sweep has no rows to reduce"),
+                }
+            }
+            for store in &self.sweep.stores {
+                let (operand, value) = (operands[store.operand], slot(store.value));
+                match store.combine {
+                    None => tile.store(operand, value),
+                    Some(reduction) => vectorised!(arch, tile.combine(reduction, operand, value)),
+                }
+            }
+        }
     }
 }
 
 fn is_constant(node: &Node) -> bool {
     matches!(node.op, Op::Const(_))
-}
-
-/// Invariant: the fields keep the promise of [`Interpreter::call`].
-struct Call<'a> {
-    interpreter: &'a Interpreter,
-    operands: &'a [Operand],
-    rows: usize,
-    lanes: usize,
-    frame: *mut u8,
-}
-
-impl pulp::WithSimd for Call<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: pulp::Simd>(self, _: S) {
-        let lanes = self.lanes.min(TILE_POINTS);
-        let rows = self.rows.min(TILE_POINTS / lanes);
-        for row in (0..self.rows).step_by(rows) {
-            for lane in (0..self.lanes).step_by(lanes) {
-                self.tile(Tile {
-                    row,
-                    lane,
-                    rows: rows.min(self.rows - row),
-                    lanes: lanes.min(self.lanes - lane),
-                });
-            }
-        }
-    }
-}
-
-impl Call<'_> {
-    #[inline(always)]
-    fn tile(&self, tile: Tile) {
-        let Interpreter { sweep, slots, .. } = self.interpreter;
-        let slot = |id: usize| {
-            // SAFETY: the slot lies in the frame and holds a tile of its node's type. A node's slot
-            // differs from those of its inputs.
-            unsafe { Slot::new(self.frame.add(slots[id]), tile.rows * tile.lanes, sweep.body[id].dtype) }
-        };
-        for (id, node) in sweep.body.iter().enumerate() {
-            let out = slot(id);
-            match node.op {
-                // The first tile is the largest.
-                Op::Const(value) if tile.row + tile.lane == 0 => out.fill(value),
-                Op::Const(_) => {}
-                Op::Index(operand) => tile.index(out, self.operands[operand]),
-                // SAFETY: the operand is valid at every point, and the tile is inside the sweep.
-                Op::Load(operand) => unsafe { tile.load(out, self.operands[operand]) },
-                // SAFETY: as above, and offsets are in bounds.
-                Op::Gather(operand, offset) => unsafe {
-                    tile.gather(out, self.operands[operand], slot(offset))
-                },
-                Op::Unary(function, a) => tile::unary(function, out, slot(a)),
-                Op::Binary(function, a, b) => tile::binary(function, out, slot(a), slot(b)),
-                Op::Fused(signs, a, b, c) => tile::fused(signs, out, [slot(a), slot(b), slot(c)]),
-                Op::Select(test, a, b) => tile::select(out, [slot(test), slot(a), slot(b)]),
-                Op::Cast(a) => tile::cast(out, slot(a)),
-                Op::Reinterpret(a) => tile::reinterpret(out, slot(a)),
-                Op::ReduceRow(..) => unreachable!("a sweep has no rows to reduce"),
-            }
-        }
-        for store in &sweep.stores {
-            let (operand, value) = (self.operands[store.operand], slot(store.value));
-            // SAFETY: the operand is valid for writing at every point.
-            unsafe {
-                match store.combine {
-                    None => tile.store(operand, value),
-                    Some(reduction) => tile.combine(reduction, operand, value),
-                }
-            }
-        }
-    }
 }

@@ -20,7 +20,9 @@ macro_rules! with_type {
 /// For loops that only move elements.
 macro_rules! with_bits {
     ($slot:expr, $T:ident, $body:expr) => {
-        with_type!($slot.dtype.size(), $T in { 1 => u8, 2 => u16, 4 => u32, _ => u64 }, $body)
+        with_type!($slot.dtype, $T in {
+            DType::Bool => u8, DType::F16 | DType::BF16 => u16, DType::I32 | DType::F32 => u32, _ => u64
+        }, $body)
     };
 }
 
@@ -79,14 +81,14 @@ impl Slot {
 
     #[inline(always)]
     fn get<'a, T>(self) -> &'a [T] {
-        assert_eq!(size_of::<T>(), self.dtype.size());
-        // SAFETY: the promise of `new`; this file uses only types for which all bits are valid.
+        debug_assert_eq!(size_of::<T>(), self.dtype.size());
+        // SAFETY: the promise of `new`; this file picks `T` by the slot's type, and all its bits are valid.
         unsafe { slice::from_raw_parts(self.start.cast(), self.len) }
     }
 
     #[inline(always)]
     fn set<'a, T>(self) -> &'a mut [T] {
-        assert_eq!(size_of::<T>(), self.dtype.size());
+        debug_assert_eq!(size_of::<T>(), self.dtype.size());
         // SAFETY: as above, and only results are set.
         unsafe { slice::from_raw_parts_mut(self.start.cast(), self.len) }
     }
@@ -243,12 +245,14 @@ impl Tile {
     fn pair<T>(self, values: Slot, operand: Operand, visit: impl Fn(&mut T, *mut T)) {
         for (row, values) in values.set::<T>().chunks_exact_mut(self.lanes).enumerate() {
             let (first, lanes) = (self.at::<T>(operand, row, 0), values.iter_mut().enumerate());
-            match operand.lane_step {
-                0 => lanes.for_each(|(_, value)| visit(value, first)),
-                step if step == size_of::<T>() as isize => {
-                    lanes.for_each(|(lane, value)| visit(value, first.wrapping_add(lane)));
+            if operand.lane_step == size_of::<T>() as isize {
+                for (lane, value) in lanes {
+                    visit(value, first.wrapping_add(lane));
                 }
-                _ => lanes.for_each(|(lane, value)| visit(value, self.at(operand, row, lane))),
+            } else {
+                for (lane, value) in lanes {
+                    visit(value, self.at(operand, row, lane));
+                }
             }
         }
     }
@@ -266,6 +270,11 @@ impl Tile {
         unsafe {
             match out.dtype {
                 DType::Bool => self.pair(out, operand, |out: &mut u8, at| *out = u8::from(*at != 0)),
+                _ if operand.lane_step == 0 => with_bits!(out, T, {
+                    for (row, out) in out.set::<T>().chunks_exact_mut(self.lanes).enumerate() {
+                        out.fill(*self.at(operand, row, 0));
+                    }
+                }),
                 _ => with_bits!(out, T, self.pair(out, operand, |out: &mut T, at| *out = *at)),
             }
         }

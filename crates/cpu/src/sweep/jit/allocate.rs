@@ -72,6 +72,11 @@ impl Allocator {
         *register
     }
 
+    /// Defines a value as one that is in memory already.
+    pub fn leave_at(&mut self, value: usize, home: Arg) {
+        self.values[value].home = Some(home);
+    }
+
     /// Gives a dying value's register to another.
     pub fn inherit(&mut self, value: usize, dying: usize) {
         self.registers

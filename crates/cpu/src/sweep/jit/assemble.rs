@@ -239,13 +239,21 @@ impl Assembler {
         }
     }
 
-    /// Puts `value` in the tail's lanes of a register. This and the next three may change the first spare.
-    pub fn merge_tail(&mut self, register: Arg, value: Arg) {
+    /// Keeps the tail's lanes of a register, and takes the others from `padding`. This and the next two may
+    /// change the first spare.
+    pub fn pad_tail(&mut self, result: Arg, register: Arg, padding: Arg) {
         if self.is_wide {
-            return self.masked(LOAD[1], &[register, value], TAIL_MASK, false);
+            self.copy(SPARE[0], padding);
+            return self.masked(
+                EVEX_Vblendmps_zmm_k1z_zmm_zmmm512b32,
+                &[result, SPARE[0], register],
+                TAIL_MASK,
+                false,
+            );
         }
-        self.copy(SPARE[0], self.tail_mask);
-        self.select(register, SPARE[0], value, register);
+        self.vector(XOR, &[SPARE[0]; 3]);
+        self.vector(INT_EQUAL, &[SPARE[0], SPARE[0], self.tail_mask]);
+        self.select(result, SPARE[0], padding, register);
     }
 
     pub fn load_tail(&mut self, register: Arg, from: Arg) {

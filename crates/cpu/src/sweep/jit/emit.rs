@@ -18,7 +18,7 @@ use crate::memory::Scratch;
 use crate::sweep::{Signs, Sweep};
 
 /// The registers that are always left for a body's own values.
-const LEAST_WORKING: usize = 6;
+const LEAST_WORKING: usize = 4;
 
 pub struct Image {
     pub bytes: Vec<u8>,
@@ -47,6 +47,22 @@ impl Body {
             most = most.max(live);
         }
         most
+    }
+
+    /// Whether each step's result has one use, with no store before it. Such a load can wait for that use.
+    fn used_once_and_soon(&self) -> Vec<bool> {
+        let (mut costs, mut after_store) = (vec![0; self.steps.len()], 0);
+        for (at, step) in self.steps.iter().enumerate() {
+            for source in &step.sources {
+                if let Source::Step(source) = *source {
+                    costs[source] += if source < after_store { 2 } else { 1 };
+                }
+            }
+            if let Kind::Store(..) = step.kind {
+                after_store = at + 1;
+            }
+        }
+        costs.into_iter().map(|cost| cost == 1).collect()
     }
 
     /// The fixed vectors, those that gain most from a register first.
@@ -90,10 +106,14 @@ impl<'s> Emitter<'s> {
         let mut asm = Assembler::new(is_wide, frame_slot(&mut frame));
         let mut working = SPARE.len() as u32..asm.registers();
         let pressure = body.pressure();
+        let for_four = 4 * (pressure + body.totals.len());
         let copies = match body.steps.len() {
-            600.. => 1,
-            _ if 4 * (pressure + body.totals.len()) <= working.len() + 2 => 4,
-            _ => 2,
+            // A short body is bound by its loads, so its fixed vectors should have registers.
+            ..=24 if for_four + body.fixed.len() < working.len() => 4,
+            // A long one is mostly a chain of dependent steps, which costs more than a few spills.
+            25..600 if for_four <= working.len() + 6 => 4,
+            ..600 => 2,
+            _ => 1,
         };
         let mut pin = |leaving: usize| {
             (working.len() > leaving).then(|| working.next_back()).flatten().map(Arg::Vector)
@@ -221,11 +241,20 @@ impl<'s> Emitter<'s> {
         for (time, &(at, copy)) in order.iter().enumerate().rev() {
             body.steps[at].sources.iter().for_each(|&source| values[number(source, copy)].uses.push(time));
         }
+        let is_foldable = body.used_once_and_soon();
         let mut allocator = Allocator::new(values, self.working.clone(), self.frame);
         for (at, copy) in order {
             let sources: Vec<_> = body.steps[at].sources.iter().map(|&source| number(source, copy)).collect();
             let place = Place { ahead: copy * self.asm.lanes(), is_tail };
-            self.step(&body.steps[at], number(Source::Step(at), copy), &sources, place, &mut allocator);
+            let result = number(Source::Step(at), copy);
+            if let Kind::Load(operand, None) = body.steps[at].kind
+                && is_foldable[at]
+                && let Some(words) = self.operands.direct(operand, place)
+            {
+                allocator.leave_at(result, words);
+                continue;
+            }
+            self.step(&body.steps[at], result, &sources, place, &mut allocator);
         }
         self.frame_with_spills = self.frame_with_spills.max(allocator.frame);
     }
@@ -238,10 +267,14 @@ impl<'s> Emitter<'s> {
         place: Place,
         allocator: &mut Allocator,
     ) {
+        // With AVX2, separate loads beat the gather instruction.
+        let is_by_lanes = !place.is_tail && self.asm.lanes() == 8;
         let may_be_memory = match step.kind {
+            Kind::LoadApart(_) if is_by_lanes => Some(0),
             Kind::Fused(signs) => return self.fused(signs, result, sources, allocator),
             Kind::Plain(..) => Some(sources.len() - 1),
             Kind::Select => Some(1),
+            Kind::Accumulate(_) if sources.len() == 2 => Some(1),
             _ => None,
         };
         let (asm, operands) = (&mut self.asm, &self.operands);
@@ -260,10 +293,13 @@ impl<'s> Emitter<'s> {
             Kind::Select => asm.select(out, args[0], args[1], args[2]),
             Kind::Load(operand, offsets) => operands.load(asm, out, operand, offsets, place),
             Kind::LoadBytes(operand) => operands.load_bytes(asm, out, operand, place),
-            Kind::Gather(operand) => operands.gather(asm, out, operand, args[0], place),
+            Kind::LoadApart(operand) if is_by_lanes => operands.load_apart(asm, out, operand, place),
+            Kind::LoadApart(operand) | Kind::Gather(operand) => {
+                operands.gather(asm, out, operand, args[0], place)
+            }
             Kind::Address(operand) => operands.address(asm, out, operand, place),
             Kind::Store(operand, dtype) => operands.store(asm, operand, dtype, args[0], place),
-            Kind::Accumulate(total) => self.accumulate(total, args[0], place),
+            Kind::Accumulate(total) => self.accumulate(total, &args, place),
             Kind::Fused(_) => unreachable!("handled above"),
         }
     }
@@ -307,12 +343,23 @@ impl<'s> Emitter<'s> {
         self.asm.vector(OR, &[out, SPARE[0], SPARE[1]]);
     }
 
-    fn accumulate(&mut self, total: usize, mut value: Arg, place: Place) {
+    /// `factors` is the value, or two whose product is to be added.
+    fn accumulate(&mut self, total: usize, factors: &[Arg], place: Place) {
         let (identity, accumulator) =
             (self.totals[total].0, self.totals[total].1[place.ahead / self.asm.lanes()]);
+        let mut value = factors[0];
+        match *factors {
+            [a, b] if !place.is_tail && !accumulator.is_memory() => {
+                return self.asm.vector(MUL_ADD_231, &[accumulator, a, b]);
+            }
+            [a, b] => {
+                self.asm.vector(MUL, &[SPARE[1], a, b]);
+                value = SPARE[1];
+            }
+            _ => {}
+        }
         if place.is_tail {
-            self.asm.copy(SPARE[1], identity);
-            self.asm.merge_tail(SPARE[1], value);
+            self.asm.pad_tail(SPARE[1], value, identity);
             value = SPARE[1];
         }
         let out = if accumulator.is_memory() { SPARE[1] } else { accumulator };

@@ -112,6 +112,12 @@ impl<'s> Operands<'s> {
         indexed(self.pointer(asm, operand), LANE, size, place.ahead * size)
     }
 
+    /// A vector of adjacent words, if an instruction can name it without help.
+    pub fn direct(&self, operand: usize, place: Place) -> Option<Arg> {
+        let R(pointer) = self.pointers[operand] else { return None };
+        (!place.is_tail).then(|| indexed(pointer, LANE, 4, place.ahead * 4))
+    }
+
     /// Puts the address of a vector's first lane in `RAX`.
     fn locate(&self, asm: &mut Assembler, operand: usize, place: Place) {
         asm.emit(Lea_r64_m, &[R(RAX), memory(LANE, place.ahead)]);
@@ -174,6 +180,25 @@ impl<'s> Operands<'s> {
     pub fn gather(&self, asm: &mut Assembler, register: Arg, operand: usize, offsets: Arg, place: Place) {
         self.locate(asm, operand, place);
         asm.gather(register, RAX, offsets, place.is_tail);
+    }
+
+    /// Only for a whole vector of AVX2.
+    pub fn load_apart(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {
+        self.locate(asm, operand, place);
+        asm.emit(Mov_r64_rm64, &[R(R11), lane_step(operand)]);
+        for lane in 0..8 {
+            let element = if lane % 2 == 0 { memory(RAX, 0) } else { indexed(RAX, R11, 1, 0) };
+            asm.vector(SPLAT, &[if lane == 0 { register } else { SPARE[0] }, element]);
+            if lane > 0 {
+                asm.emit(
+                    VEX_Vblendps_ymm_ymm_ymmm256_imm8,
+                    &[register, register, SPARE[0], Immediate(1 << lane)],
+                );
+            }
+            if lane % 2 == 1 {
+                asm.emit(Lea_r64_m, &[R(RAX), indexed(RAX, R11, 2, 0)]);
+            }
+        }
     }
 
     pub fn load_bytes(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {

@@ -36,12 +36,14 @@ pub enum Kind {
     /// Adjacent words, moved on by the word that a second operand, if any, has for this row.
     Load(usize, Option<usize>),
     LoadBytes(usize),
+    /// Words that are evenly spaced. The source has their offsets.
+    LoadApart(usize),
     /// Words at the source's offsets from the first lane's address.
     Gather(usize),
     /// The first lane's address, in every lane.
     Address(usize),
     Store(usize, DType),
-    /// Adds to the total at this position of [`Body::totals`].
+    /// Adds the source, or the product of two, to the total at this position of [`Body::totals`].
     Accumulate(usize),
 }
 
@@ -84,12 +86,21 @@ pub fn body(sweep: &Sweep) -> Option<Body> {
     };
     let mut loads: Vec<_> = (0..sweep.body.len()).filter(|&id| reads_lanes(&sweep.body[id])).collect();
     // To spare registers, leaves wait for their first use and stores come as early as they may.
+    let mut stores = sweep.stores.clone();
+    let summed: Vec<_> =
+        stores.iter().filter(|store| sweep.is_sum_of_products(store)).map(|store| store.value).collect();
     let (leaves, inner): (Vec<_>, Vec<_>) =
         (0..sweep.body.len()).partition(|&id| sweep.body[id].op.is_leaf());
     let stored_leaves = leaves.into_iter().filter(|&id| sweep.stores.iter().any(|store| store.value == id));
-    let mut stores = sweep.stores.clone();
     for id in stored_leaves.chain(inner) {
-        selector.source(id)?;
+        if summed.contains(&id) {
+            let factors =
+                sweep.body[id].op.inputs().map(|input| selector.source(input)).collect::<Option<Vec<_>>>()?;
+            let store = stores.extract_if(.., |store| store.value == id).next()?;
+            selector.add_product(store.operand, factors[0], factors[1]);
+        } else {
+            selector.source(id)?;
+        }
         loads.retain(|&load| selector.sources[load].is_none());
         let is_ready = |store: &mut Store| {
             selector.sources[store.value].is_some() && (loads.is_empty() || store.combine.is_some())
@@ -99,6 +110,20 @@ pub fn body(sweep: &Sweep) -> Option<Body> {
         }
     }
     Some(selector.body)
+}
+
+impl Sweep {
+    /// Whether a store sums a product that nothing else uses.
+    fn is_sum_of_products(&self, store: &Store) -> bool {
+        let uses = self
+            .body
+            .iter()
+            .flat_map(|node| node.op.inputs())
+            .chain(self.stores.iter().map(|store| store.value));
+        matches!(self.body[store.value], Node { op: Op::Binary(Binary::Mul, ..), dtype: F32 })
+            && store.combine == Some(Reduction::Sum)
+            && uses.filter(|&id| id == store.value).count() == 1
+    }
 }
 
 fn bits(dtype: DType, value: Scalar) -> u32 {
@@ -218,7 +243,7 @@ impl Selector<'_> {
             (Spacing::Adjacent, _) => self.step(Kind::Load(operand, None), &[]),
             _ => {
                 let ramp = self.fixed(Fixed::Ramp(operand, 2));
-                self.step(Kind::Gather(operand), &[ramp])
+                self.step(Kind::LoadApart(operand), &[ramp])
             }
         }
     }
@@ -231,13 +256,24 @@ impl Selector<'_> {
             }
             Some(reduction) => {
                 let old = self.load(operand, dtype);
-                value = self.binary(reduction.combiner(), dtype, old, value)?;
+                value = self.binary(reduction.combiner(), dtype, value, old)?;
             }
             None if dtype == Bool => value = self.with(AND, value, 1),
             None => {}
         }
         self.step(Kind::Store(operand, dtype), &[value]);
         Some(())
+    }
+
+    fn add_product(&mut self, operand: usize, a: Source, b: Source) {
+        if self.sweep.operands[operand] == Spacing::Same {
+            self.step(Kind::Accumulate(self.body.totals.len()), &[a, b]);
+            self.body.totals.push(Total { operand, opcode: ADD, identity: 0 });
+        } else {
+            let old = self.load(operand, F32);
+            let new = self.step(Kind::Fused(Signs::Add), &[a, b, old]);
+            self.step(Kind::Store(operand, F32), &[new]);
+        }
     }
 
     fn accumulate(
