@@ -39,6 +39,12 @@ impl FromStr for Loss {
     }
 }
 
+impl std::fmt::Display for Loss {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        NAMES.iter().filter(|(_, loss)| loss == self).try_for_each(|(name, _)| f.write_str(name))
+    }
+}
+
 impl Loss {
     /// The type of the target for an output of this type.
     pub(crate) fn target(self, output: &TensorType) -> Option<TensorType> {

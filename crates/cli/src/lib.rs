@@ -1,1 +1,57 @@
-//! The anfora command.
+//! The anfora command. It reads files and reports; the `anfora` crate compiles and trains.
+
+mod dataset;
+mod predict;
+mod settings;
+mod train;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use anfora::Error;
+use clap::{Parser, Subcommand};
+
+/// A training compiler. MODEL is an .onnx, .mindir or .anf file.
+#[derive(Parser)]
+#[command(name = "anfora", bin_name = "anfora", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train a model on a table or on arrays
+    Train(Box<train::Arguments>),
+    /// Compute a model's outputs
+    Run(predict::Arguments),
+}
+
+/// Runs a command line, whose first item is the program's name. The exit code is 0 for success, 2 for
+/// wrong arguments, and 1 for any other failure.
+pub fn run(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> u8 {
+    let command = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments.command,
+        Err(complaint) => {
+            _ = complaint.print();
+            return complaint.exit_code() as u8;
+        }
+    };
+    let outcome = match command {
+        Command::Train(arguments) => train::train(&arguments),
+        Command::Run(arguments) => predict::predict(&arguments),
+    };
+    let Err(error) = outcome else { return 0 };
+    _ = writeln!(std::io::stderr(), "error: {error}");
+    if matches!(error, Error::Usage(_)) { 2 } else { 1 }
+}
+
+/// Prints a line. A reader that has gone away does not stop the work.
+fn say(line: impl std::fmt::Display) {
+    _ = writeln!(std::io::stdout(), "{line}");
+}
+
+/// A fault in a file, or in a place within one.
+fn fault(place: impl std::fmt::Display, why: impl std::fmt::Display) -> Error {
+    Error::File(format!("{place}: {why}"))
+}
