@@ -73,9 +73,11 @@ const FORMULAS: [Formula; 8] = [
 /// The usual kernels of a step at every tail length, and at sizes that threads divide.
 pub fn tails() -> impl Iterator<Item = Case> {
     let shapes = (1..=67).chain([127, 128, 129]).map(|length| [3, length]);
-    shapes.chain([[1, 1], [1, 20011], [3, 9001], [130, 257], [4099, 1], [2500, 3], [1031, 10]]).flat_map(
-        |extents| FORMULAS.map(|(name, scale, formula)| Case::of_kernel(name, scale, &extents, 1, formula)),
-    )
+    shapes
+        .chain([[1, 1], [1, 20011], [3, 9001], [130, 257], [4099, 1], [2500, 3], [1031, 10], [1024, 12]])
+        .flat_map(|extents| {
+            FORMULAS.map(|(name, scale, formula)| Case::of_kernel(name, scale, &extents, 1, formula))
+        })
 }
 
 fn lookup(k: &KernelBuilder, dtype: DType, index: Val, strides: &[isize], stride: isize) {
@@ -128,13 +130,14 @@ pub fn layouts() -> impl Iterator<Item = Case> {
 
 /// Reductions along rows, across them and both, from many short rows to one long one.
 pub fn reductions() -> impl Iterator<Item = Case> {
-    let boxes: [([usize; 3], usize); 11] = [
+    let boxes: [([usize; 3], usize); 12] = [
         ([1, 1, 1], 2),
         ([2, 3, 13], 2),
         ([4, 5, 33], 1),
         ([3, 4, 9], 0),
         ([40, 50, 3], 2),
         ([700, 3, 1], 2),
+        ([2, 520, 5], 2),
         ([3, 100, 70], 2),
         ([30, 7, 100], 2),
         ([1, 2, 20001], 2),
@@ -163,6 +166,17 @@ pub fn reductions() -> impl Iterator<Item = Case> {
             },
         )
     });
+    // Normalisation over short rows of channels, with its sums.
+    let channels = [[1, 1024, 16], [3, 520, 10], [2, 2048, 3]].map(|extents| {
+        Case::of_kernel("channels", 50.0, &extents, 2, |k| {
+            let centred = k.floats() - k.input(F32, &[0, 0, -1]);
+            k.input(Bool, &k.per_column())
+                .select(centred, k.index(I32, 5, &k.per_point()).cast(F32) * 1e-4)
+                .output();
+            (centred * centred).accumulate(Reduction::Sum, &[0, 0, 2]);
+            centred.accumulate(Reduction::Max, &k.per_column());
+        })
+    });
     let not_a_number = [Reduction::Max, Reduction::Min, Reduction::Sum].map(|reduction| {
         let values: Vec<Scalar> =
             (0..37 * 37).map(|at| if at % 76 == 0 { f64::NAN } else { -1.0 }.into()).collect();
@@ -184,5 +198,5 @@ pub fn reductions() -> impl Iterator<Item = Case> {
         k.input(F32, &[1, 0]).reduce(Reduction::Sum).store(&[1, 0]);
         k.constant(I64, 3).reduce(Reduction::Sum).accumulate(Reduction::Sum, &[0, 0]);
     });
-    cases.chain(not_a_number).chain(long).chain([constant])
+    cases.chain(channels).chain(not_a_number).chain(long).chain([constant])
 }

@@ -46,10 +46,8 @@ pub fn plan(product: &Product, program: &Program, planner: &mut Planner) -> Vec<
 
 /// A nest that stores the product.
 fn store_into(target: Access, extents: Vec<usize>) -> Nest {
-    let mut nest = Nest::flat(extents);
-    let value = nest.add_load(Access::new(Base::Product, 0, vec![1; nest.extents.len()], target.dtype));
-    nest.add_output(target, value, None);
-    nest
+    let product = Access::new(Base::Product, 0, vec![1; extents.len()], target.dtype);
+    Nest::transfer(extents, product, target, None)
 }
 
 impl Problem {

@@ -6,13 +6,16 @@ use std::sync::Arc;
 use super::stages::Stage;
 use super::tiling::Tiling;
 use super::{Access, Base, Nest, contains};
-use crate::memory::{Context, Scratch};
+use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::sweep::{Operand, Routine, Routines, Spacing, Store, Sweep};
 
 pub const MAX_RANK: usize = 64;
 
 /// A sweep adds at most this many lanes into its accumulators, which keeps long sums accurate.
 const MAX_SUMMED_LANES: usize = 4096;
+
+/// Each region of scratch ends on a cache line, so it has room for a multiple of this many elements.
+const PADDED_LANES: usize = CACHE_LINE / 8;
 
 /// A range of coordinates along one axis.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,6 +49,8 @@ struct Pass {
     lane: Option<usize>,
     others: Vec<usize>,
     max_lanes: usize,
+    /// Whether it may run past the last lane to a multiple of [`PADDED_LANES`], which spares it a masked tail.
+    is_padded: bool,
 }
 
 impl Pass {
@@ -76,6 +81,9 @@ impl Pass {
             value: out.value,
             combine: out.combine,
         });
+        let is_in_scratch =
+            |(access, &spacing): (&Access, _)| access.base == Base::Local && spacing == Spacing::Adjacent;
+        let is_padded = row.is_none() && nest.accesses.iter().zip(&spacings).all(is_in_scratch);
         let operands = all.len()..all.len() + spacings.len();
         let sweep = Sweep { operands: spacings, body: nest.body, stores: stores.collect() };
         all.extend(nest.accesses.into_iter().map(|access| {
@@ -83,7 +91,7 @@ impl Pass {
             Placed { access, row_step, lane_step }
         }));
         let max_lanes = if sums_lanes { MAX_SUMMED_LANES } else { usize::MAX };
-        Self { routine: routines.get(sweep), operands, row, lane, others, max_lanes }
+        Self { routine: routines.get(sweep), operands, row, lane, others, max_lanes, is_padded }
     }
 }
 
@@ -251,7 +259,7 @@ impl Launch {
         };
         let extent = |axis: Option<usize>| axis.map_or(1, |axis| block[axis].len);
         let (rows, lanes) = (extent(pass.row), extent(pass.lane));
-        // SAFETY: the promise of `run_tile`; the operands stay inside the block.
+        // SAFETY: the promise of `run_tile`; the operands stay inside the block, or their padding.
         unsafe {
             match (others, pass.lane) {
                 (&[axis, ref inner @ ..], _) => {
@@ -267,6 +275,9 @@ impl Launch {
                         pass.routine.call(&operands[own()], rows, pass.max_lanes.min(lanes - start), frame);
                         advance(operands, lane, -(start as isize));
                     }
+                }
+                ([], _) if pass.is_padded => {
+                    pass.routine.call(&operands[own()], rows, lanes.next_multiple_of(PADDED_LANES), frame)
                 }
                 ([], _) => pass.routine.call(&operands[own()], rows, lanes, frame),
             }

@@ -111,6 +111,14 @@ impl Nest {
         Self { row_axis: extents.len(), extents, ..Self::default() }
     }
 
+    /// A flat nest that copies, or combines, one access into another.
+    pub fn transfer(extents: Vec<usize>, from: Access, to: Access, combine: Option<Reduction>) -> Self {
+        let mut nest = Self::flat(extents);
+        let value = nest.add_load(from);
+        nest.add_output(to, value, combine);
+        nest
+    }
+
     fn rank(&self) -> usize {
         self.extents.len()
     }

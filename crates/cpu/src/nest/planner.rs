@@ -33,6 +33,10 @@ impl Planner {
         let (before, nest) = nest.normalised().hoisted(&mut self.shared);
         let mut actions = self.plan_all(before);
         let mut nest = nest.normalised();
+        if let Some(nests) = nest.widened(&mut self.shared) {
+            actions.extend(self.plan_all(nests));
+            return actions;
+        }
         let lane = nest.lane_axis(&nest.extents, self.cpu.isa.lanes());
         let after = if nest.is_flat() || nest.has_handy_rows(lane) {
             let tiling = nest.tiling(lane);

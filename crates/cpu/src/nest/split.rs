@@ -101,6 +101,41 @@ impl Nest {
         (rounds, points.pruned(), rows)
     }
 
+    /// Lays many short rows side by side in fewer long ones, which have less overhead and no tails. What
+    /// belongs to a column is repeated beforehand, or summed afterwards. Gives the nests to run instead.
+    pub(super) fn widened(&self, shared: &mut Scratch) -> Option<Vec<Self>> {
+        let [.., rows @ (512..), columns @ ..=64] = self.extents[..] else { return None };
+        let (outer, inner) = (self.rank() - 2, self.rank() - 1);
+        let factor = 1 << (256 / columns).ilog2().min(rows.trailing_zeros());
+        let is_per_column = |access: &Access| access.axes() == 1 << inner && access.base != Base::Number;
+        let runs_on =
+            |access: &Access| access.strides[outer] == access.strides[inner].wrapping_mul(columns as isize);
+        let gathers = self.body.iter().any(|node| matches!(node.op, Op::Gather(..)));
+        let fits = self.accesses.iter().all(|access| runs_on(access) || is_per_column(access));
+        if !self.is_flat() || factor < 4 || gathers || !fits {
+            return None;
+        }
+        let (mut nest, mut before, mut after) = (self.clone(), Vec::new(), Vec::new());
+        (nest.extents[outer], nest.extents[inner]) = (rows / factor, columns * factor);
+        for (at, access) in nest.accesses.iter_mut().enumerate() {
+            if !is_per_column(access) {
+                access.strides[outer] = access.strides[outer].wrapping_mul(factor as isize);
+                continue;
+            }
+            let single = Access { strides: vec![0, access.strides[inner]], ..access.clone() };
+            let repeated = Access::reserve(Base::Shared, shared, &[factor, columns], Axes::MAX, access.dtype);
+            (access.base, access.offset, access.strides[inner]) =
+                (Base::Shared, repeated.offset, repeated.strides[1]);
+            match self.outputs.iter().find(|output| output.access == at) {
+                Some(output) => {
+                    after.push(Self::transfer(vec![factor, columns], repeated, single, output.combine))
+                }
+                None => before.push(Self::transfer(vec![factor, columns], single, repeated, None)),
+            }
+        }
+        Some(before.into_iter().chain([nest]).chain(after).collect())
+    }
+
     /// Where tiles divide a combined output's sum, gives each tile a partial result of its own. Returns
     /// the nests that then combine those, in order.
     pub(super) fn divide_sums(&mut self, tile: &[usize], shared: &mut Scratch) -> Vec<Self> {
@@ -129,14 +164,8 @@ impl Nest {
             self.accesses[output.access] =
                 Access { strides: partials.strides[1..].to_vec(), tile_strides, ..partials.clone() };
 
-            let mut combiner = Self::flat(extents);
-            let value = combiner.add_load(partials);
-            combiner.add_output(
-                Access { strides: [&[0], &target.strides[..]].concat(), ..target },
-                value,
-                output.combine,
-            );
-            combiners.push(combiner);
+            let target = Access { strides: [&[0], &target.strides[..]].concat(), ..target };
+            combiners.push(Self::transfer(extents, partials, target, output.combine));
         }
         combiners
     }

@@ -14,12 +14,15 @@ const ENOUGH_TILES: usize = 8;
 const BLOCK_POINTS: usize = 2048;
 
 /// A tile's partial result combines at least this many values, so that partial results stay small...
-const MIN_DEPTH: usize = 32;
+const MIN_DEPTH: usize = 64;
 /// ...and adds at most this many one after another, so that they stay accurate.
 const MAX_DEPTH: usize = 256;
 
 /// Runs of lanes are cut at multiples of this, which leaves no tails but the last.
 const LANE_GRANULE: usize = 32;
+
+/// Each lane of a transposed operand keeps a cache line in use, and they may all fall in one set.
+const TRANSPOSED_LANES: usize = 16;
 
 /// Sizes along each axis, and the two axes that sweeps prefer to run over.
 pub struct Tiling {
@@ -64,18 +67,15 @@ impl Nest {
         sizes.fill(Axes::MAX, Axes::MAX, budget);
         let tile = sizes.sizes;
 
-        let block = if self.is_flat() {
-            (0..self.rank())
-                .map(|axis| if second.is_some() && lane == Some(axis) { &smallest } else { &tile }[axis])
-                .collect()
-        } else {
-            let mut block = smallest;
+        let mut block = if self.is_flat() { tile.clone() } else { smallest };
+        if !self.is_flat() {
             for axis in (0..self.row_axis).rev() {
                 let times = (BLOCK_POINTS / volume(&block, Axes::MAX)).max(1);
                 block[axis] = tile[axis].min(block[axis] * times);
             }
-            block
-        };
+        } else if let (Some(lane), Some(_)) = (lane, second) {
+            block[lane] = TRANSPOSED_LANES;
+        }
         Tiling { tile, block, lane, second }
     }
 }

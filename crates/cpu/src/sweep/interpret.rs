@@ -6,7 +6,7 @@ use super::{Node, Op, Operand, Sweep};
 use crate::memory::{CACHE_LINE, Scratch};
 
 /// Small enough that a long body's slots stay in the first-level cache.
-const TILE_POINTS: usize = 256;
+const TILE_POINTS: usize = 512;
 
 /// Runs a loop in the version that `pulp` has compiled for the processor at hand.
 macro_rules! vectorised {
