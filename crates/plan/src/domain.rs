@@ -18,7 +18,7 @@ pub struct Domain {
 }
 
 fn cuts(layout: &Layout) -> impl Iterator<Item = usize> + use<> {
-    layout.coalesced().into_iter().rev().scan(1, |inside, (size, _)| {
+    layout.coalesced().shape.into_iter().rev().scan(1, |inside, size| {
         *inside *= size;
         Some(*inside)
     })

@@ -85,7 +85,7 @@ impl Emitter<'_> {
     /// Gives a store a buffer of its own, and returns the copy that completes it.
     fn stage(&mut self, store: Id) -> Option<Step> {
         let Kind::Store { target, into } = &self.graph[store].kind else { return None };
-        let mut extents: Vec<_> = target.coalesced().iter().map(|&(size, _)| size).collect();
+        let mut extents = target.coalesced().shape;
         extents.resize(extents.len().max(1), 1);
         let layout = target.reshape(&extents)?;
         let (aside, home) = (self.place(store, Place::Arena(0)), self.buffer(*into));

@@ -52,7 +52,11 @@ impl Layout {
     }
 
     /// The fewest axes that visit the same elements in the same order.
-    pub fn coalesced(&self) -> Vec<(usize, isize)> {
+    pub fn coalesced(&self) -> Self {
+        Self::new(self.merged_axes(), self.offset)
+    }
+
+    fn merged_axes(&self) -> Vec<(usize, isize)> {
         let mut axes: Vec<(usize, isize)> = Vec::new();
         for (size, stride) in self.axes().filter(|&(size, _)| size != 1) {
             match axes.last_mut() {
@@ -66,7 +70,7 @@ impl Layout {
     /// Whether this visits the `len` elements of a buffer in order, each `repeat` times in a row.
     pub fn sweeps(&self, len: usize, repeat: usize) -> bool {
         let expected = [(len, 1), (repeat, 0)].into_iter().filter(|&(size, _)| size != 1);
-        self.offset == 0 && expected.eq(self.coalesced())
+        self.offset == 0 && expected.eq(self.merged_axes())
     }
 
     /// The lowest and the highest element.
@@ -82,7 +86,7 @@ impl Layout {
         if self.count() == 0 {
             return Some(Self::row_major(shape));
         }
-        let (mut old, mut rest, mut axes) = (self.coalesced(), (1, 0), Vec::with_capacity(shape.len()));
+        let (mut old, mut rest, mut axes) = (self.merged_axes(), (1, 0), Vec::with_capacity(shape.len()));
         for &size in shape.iter().rev() {
             if rest.0 == 1 && size != 1 {
                 rest = old.pop()?;

@@ -109,7 +109,7 @@ fn reads_out_of_step(clusters: &Clusters<'_>, store: Id, old: Id) -> bool {
             .filter(|operand| operand.node == old)
             .map(|operand| &operand.layout);
         matches!(graph[reader].kind, Kind::Product | Kind::Map(Map::Gather { .. }))
-            || reads.any(|read| (read.offset, read.coalesced()) != (target.offset, target.coalesced()))
+            || reads.any(|read| read.coalesced() != target.coalesced())
     })
 }
 

@@ -27,7 +27,8 @@ pub struct Arrays {
     pub block: Block,
     pub origin: Origin,
     shared: FxHashMap<Computation, Id>,
-    copies: FxHashMap<(usize, Array), Array>,
+    /// By block, and by the elements copied in their order.
+    copies: FxHashMap<(usize, Array), Id>,
     /// What each concatenation or copy was made from, in its own axis order.
     parts: FxHashMap<Id, Vec<Part>>,
 }
@@ -247,10 +248,10 @@ impl Arrays {
 
     /// A row-major copy, which may be shared.
     fn copy(&mut self, x: &Array) -> Array {
-        let key = (self.block.id, x.clone());
-        let copy = self.copies.get(&key).cloned().unwrap_or_else(|| self.fresh_copy(x));
-        self.copies.insert(key, copy.clone());
-        copy
+        let key = (self.block.id, x.view(Layout::coalesced));
+        let node = self.copies.get(&key).copied().unwrap_or_else(|| self.fresh_copy(x).node);
+        self.copies.insert(key, node);
+        Array { node, layout: Layout::row_major(x.shape()) }
     }
 
     /// A row-major copy in a buffer of its own.
