@@ -1,18 +1,23 @@
 //! Scatters, checks, branches and loops.
 
 use anfora_core::DType::{self, Bool, F32, F64, I32, I64};
+use anfora_core::Reduction;
 use anfora_core::{Binary, Scalar, Tensor, Unary};
-use anfora_program::{
-    BufferId, Check, Cursor, Destination, Inst, Place, Product, Role, ScatterAdd, Step, View,
-};
+use anfora_program::{BufferId, Check, Cursor, Destination, Inst, Place, Product, Role, Scatter, Step, View};
 
 use crate::{Builder, Case, KernelBuilder};
 
 pub fn cases() -> impl Iterator<Item = Case> {
     let sizes = [[1, 1, 1, 1], [1, 300, 130, 15], [3, 50, 1, 9], [40, 30, 33, 25], [1, 5000, 4, 30]];
-    let scatters = [F32, F64, I32, I64].into_iter().flat_map(move |dtype| {
-        sizes.into_iter().flat_map(move |size| [false, true].map(|strided| scatter(dtype, size, strided)))
-    });
+    let scatters = [F32, F64, I32, I64]
+        .map(|dtype| (Reduction::Sum, dtype))
+        .into_iter()
+        .chain([(Reduction::Max, I32)])
+        .flat_map(move |(how, dtype)| {
+            sizes
+                .into_iter()
+                .flat_map(move |size| [false, true].map(|strided| scatter(how, dtype, size, strided)))
+        });
     let checks =
         [I32, I64].into_iter().flat_map(|dtype| [check(dtype, 0, 9), check(dtype, 1, 9), check(dtype, 0, 8)]);
     scatters.chain(checks).chain([branch(true), branch(false), count_to(0), count_to(7), recurrence()])
@@ -27,7 +32,7 @@ fn flat(builder: &mut Builder, length: usize, body: impl FnOnce(&KernelBuilder))
     Step::Kernel(builder.kernel(&[length], 0, body))
 }
 
-fn scatter(dtype: DType, [outer, count, inner, extent]: [usize; 4], strided: bool) -> Case {
+fn scatter(how: Reduction, dtype: DType, [outer, count, inner, extent]: [usize; 4], strided: bool) -> Case {
     let mut builder = Builder::default();
     let mut operand = |role, rows: usize| match strided {
         true => {
@@ -37,8 +42,8 @@ fn scatter(dtype: DType, [outer, count, inner, extent]: [usize; 4], strided: boo
     };
     let (target, updates) = (operand(Role::State, extent), operand(Role::Input, count));
     let indices = builder.dense(Role::Input, if strided { I32 } else { I64 }, &[count]);
-    let step = Step::ScatterAdd(ScatterAdd { outer, count, inner, extent, target, indices, updates });
-    let name = format!("scatter {dtype} {outer}x{count}x{inner} into {extent}, strided: {strided}");
+    let step = Step::Scatter(Scatter { how, outer, count, inner, extent, target, indices, updates });
+    let name = format!("scatter {how:?} {dtype} {outer}x{count}x{inner} into {extent}, strided: {strided}");
     builder.finish(name, count as f64 / 10.0 + 1.0, vec![step])
 }
 

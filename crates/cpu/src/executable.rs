@@ -13,13 +13,13 @@ use crate::gemm::{self, Gemm};
 use crate::memory::{Context, Pages, Scratch};
 use crate::nest::{Launch, Nest, Planner};
 use crate::pool::Pool;
-use crate::scatter::Scatter;
+use crate::scatter::ScatterLoop;
 
 /// A part of a step. One step may take several, which talk through the shared scratch.
 pub enum Action {
     Launch(Launch),
     Gemm(Box<Gemm>),
-    Scatter(Scatter),
+    Scatter(ScatterLoop),
     Check(Check, DType),
     If {
         condition: View,
@@ -148,7 +148,7 @@ impl Loader<'_> {
         let actions = match step {
             Step::Kernel(kernel) => self.planner.plan(Nest::from_kernel(kernel, program)),
             Step::Product(product) => gemm::plan(product, program, &mut self.planner),
-            Step::ScatterAdd(scatter) => vec![Action::Scatter(Scatter::new(scatter, program))],
+            Step::Scatter(scatter) => vec![Action::Scatter(ScatterLoop::new(scatter, program))],
             Step::Check(check) => vec![Action::Check(check.clone(), dtype(check.values.buffer))],
             Step::If { condition, then, otherwise } => {
                 let (then, otherwise) = (self.block(then), self.block(otherwise));

@@ -1,21 +1,21 @@
-//! Scatter-add. Threads divide the destination, so each element gets its updates in order.
+//! ScatterLoop-add. Threads divide the destination, so each element gets its updates in order.
 
-use anfora_core::DType;
-use anfora_program::{Program, ScatterAdd};
+use anfora_core::{DType, Reduction};
+use anfora_program::{Program, Scatter};
 
 use crate::memory::{CACHE_LINE, Context};
 
 /// Fewer updated elements than this are not worth another thread.
 const TASK_ELEMENTS: usize = 8192;
 
-pub struct Scatter {
-    step: ScatterAdd,
+pub struct ScatterLoop {
+    step: Scatter,
     dtype: DType,
     index_type: DType,
 }
 
-impl Scatter {
-    pub fn new(step: &ScatterAdd, program: &Program) -> Self {
+impl ScatterLoop {
+    pub fn new(step: &Scatter, program: &Program) -> Self {
         let [dtype, index_type] = [&step.target, &step.indices].map(|view| program.buffer(view.buffer).dtype);
         Self { step: step.clone(), dtype, index_type }
     }
@@ -28,6 +28,7 @@ impl Scatter {
             match self.dtype {
                 DType::F32 => self.add(context, |a: f32, b| a + b),
                 DType::F64 => self.add(context, |a: f64, b| a + b),
+                DType::I32 if self.step.how == Reduction::Max => self.add(context, i32::max),
                 DType::I32 => self.add(context, i32::wrapping_add),
                 _ => self.add(context, i64::wrapping_add),
             }
@@ -35,7 +36,7 @@ impl Scatter {
     }
 
     unsafe fn add<T: Copy>(&self, context: &Context, sum: impl Fn(T, T) -> T + Sync) {
-        let ScatterAdd { outer, count, inner, extent, ref target, ref indices, ref updates } = self.step;
+        let Scatter { outer, count, inner, extent, ref target, ref indices, ref updates, .. } = self.step;
         let tasks = (outer * count * inner / TASK_ELEMENTS).clamp(1, 4 * context.threads);
         let slab = outer.div_ceil(tasks);
         let slabs = outer.div_ceil(slab);

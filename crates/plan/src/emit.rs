@@ -2,7 +2,7 @@
 
 use anfora_ir::Origin;
 use anfora_program::{
-    BufferId, Check, Cursor, Inst, Kernel, Output, Place, Program, Role, ScatterAdd, Step, Value, View,
+    BufferId, Check, Cursor, Inst, Kernel, Output, Place, Program, Role, Scatter, Step, Value, View,
 };
 use rustc_hash::FxHashMap;
 
@@ -108,7 +108,8 @@ impl Emitter<'_> {
                 values: self.view(values),
                 allowed: low..high,
             }),
-            (Kind::ScatterAdd, [target, indices, updates]) => Step::ScatterAdd(ScatterAdd {
+            (&Kind::Scatter(how), [target, indices, updates]) => Step::Scatter(Scatter {
+                how,
                 outer: target.shape()[0],
                 extent: target.shape()[1],
                 inner: target.shape()[2],

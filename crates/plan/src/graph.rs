@@ -74,8 +74,8 @@ pub enum Kind {
 
     /// What its operands have left in its home. No step of its own.
     Join,
-    /// Adds in place to its first operand, whose home it shares.
-    ScatterAdd,
+    /// Combines updates in place into its first operand, whose home it shares.
+    Scatter(Reduction),
     Check {
         id: usize,
         low: i64,

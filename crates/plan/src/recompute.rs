@@ -40,6 +40,9 @@ fn is_worth_repeating(graph: &Graph, id: Id, users: &FxHashMap<Id, Vec<Id>>) -> 
     let is_kernel = |&user: &Id| {
         matches!(graph[user].kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::ReduceColumns { .. })
     };
+    if let Kind::Map(Map::Gather { .. }) = node.kind {
+        return 4 * graph[node.operands[0].node].len() <= node.len() && users[&id].iter().all(is_kernel);
+    }
     let mut streams = node.operands.iter().filter(|operand| !operand.layout.repeats());
     let (Some(stream), None) = (streams.next(), streams.next()) else { return false };
     // A product is in memory if anything else uses it, and so is whatever a product reads.

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Destination, Inst, Kernel, Place, Product, Program, ScatterAdd, Step, Value, View};
+use crate::{Destination, Inst, Kernel, Place, Product, Program, Scatter, Step, Value, View};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -62,8 +62,8 @@ impl Step {
                 };
                 format!("product {batch:?} x {m}x{n}x{k} of {a} and {b}: {destination}")
             }
-            Self::ScatterAdd(ScatterAdd { outer, count, inner, target, indices, updates, .. }) => {
-                format!("scatter-add {outer}x{count}x{inner} of {updates} at {indices}: {target}")
+            Self::Scatter(Scatter { how, outer, count, inner, target, indices, updates, .. }) => {
+                format!("scatter {} {outer}x{count}x{inner} of {updates} at {indices}: {target}", how.name())
             }
             Self::Check(check) => {
                 format!("check {} values of {} in {:?}", check.len, check.values, check.allowed)

@@ -13,6 +13,6 @@ mod verify;
 pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, RunError, Storage};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use program::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Check, Cursor, Destination, Place, Product, Program, Role, ScatterAdd,
+    ARENA_ALIGNMENT, Buffer, BufferId, Check, Cursor, Destination, Place, Product, Program, Role, Scatter,
     Step,
 };

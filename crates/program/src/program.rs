@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use anfora_core::{DType, Tensor};
+use anfora_core::{DType, Reduction, Tensor};
 
 use crate::{Kernel, View};
 
@@ -57,7 +57,7 @@ pub enum Role {
 pub enum Step {
     Kernel(Kernel),
     Product(Product),
-    ScatterAdd(ScatterAdd),
+    Scatter(Scatter),
     Check(Check),
     /// `condition` is one `Bool`, a view with no axes.
     If {
@@ -114,7 +114,9 @@ pub enum Destination {
 /// `target[o, indices[i], j] += updates[o, i, j]` for all `o < outer`, `i < count` and `j < inner`.
 /// No extent is zero. The back end clamps each index, an `I32` or an `I64`, to `0..extent`.
 #[derive(Clone, Debug)]
-pub struct ScatterAdd {
+pub struct Scatter {
+    /// `Sum`, or for an `I32` target `Max`, which keeps the largest in place of adding.
+    pub how: Reduction,
     pub outer: usize,
     pub count: usize,
     pub inner: usize,
@@ -190,7 +192,7 @@ impl Step {
                 [a, b].into_iter().chain(kernel.reads()).collect()
             }
             Self::Product(product) => vec![&product.a, &product.b],
-            Self::ScatterAdd(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
+            Self::Scatter(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
             Self::Check(check) => vec![&check.values],
             Self::If { condition, .. } | Self::While { condition, .. } => vec![condition],
             Self::Repeat { .. } => Vec::new(),
@@ -205,7 +207,7 @@ impl Step {
                 kernel.writes().collect()
             }
             Self::Product(Product { destination: Destination::Store(view), .. }) => vec![view],
-            Self::ScatterAdd(scatter) => vec![&scatter.target],
+            Self::Scatter(scatter) => vec![&scatter.target],
             _ => Vec::new(),
         }
     }

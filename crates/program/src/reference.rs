@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use anfora_core::{Binary, DType, Scalar, Tensor, strided_offsets};
+use anfora_core::{DType, Reduction, Scalar, Tensor, strided_offsets};
 
 use crate::{
     BufferId, Destination, Inst, Kernel, Level, Place, Product, Program, RunError, Step, Value, View,
@@ -52,6 +52,14 @@ fn offsets(view: &View, extents: &[usize]) -> impl Iterator<Item = isize> + use<
     strided_offsets(extents, &view.strides, view.offset as isize)
 }
 
+/// Combines one value or more by halves, so that the error of a long sum stays small.
+fn pairwise(how: Reduction, dtype: DType, values: &[Scalar]) -> Scalar {
+    match values.split_at(values.len() / 2) {
+        ([], only) => how.combiner().apply(dtype, how.identity(dtype), only[0]),
+        (left, right) => how.combiner().apply(dtype, pairwise(how, dtype, left), pairwise(how, dtype, right)),
+    }
+}
+
 impl Machine<'_> {
     fn locate(&self, buffer: BufferId, element: isize) -> (DType, std::ops::Range<usize>) {
         let dtype = self.program.buffer(buffer).dtype;
@@ -81,7 +89,7 @@ impl Machine<'_> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, &[]),
             Step::Product(product) => self.product(product),
-            Step::ScatterAdd(scatter) => {
+            Step::Scatter(scatter) => {
                 let (target, extents) = (&scatter.target, [scatter.outer, scatter.count, scatter.inner]);
                 let dtype = self.program.buffer(target.buffer).dtype;
                 let indices = self.load(&scatter.indices, &[scatter.count]);
@@ -96,7 +104,7 @@ impl Machine<'_> {
                     self.set(
                         target.buffer,
                         element,
-                        Binary::Add.apply(dtype, self.get(target.buffer, element), update),
+                        scatter.how.combiner().apply(dtype, self.get(target.buffer, element), update),
                     );
                 }
             }
@@ -180,10 +188,7 @@ impl Machine<'_> {
                 }
                 Inst::Cast(_, a) => each(&|at| of(a)[at].cast(dtype)),
                 Inst::ReduceRow(reduction, a) => {
-                    let combine = |total, &value| reduction.combiner().apply(dtype, total, value);
-                    let totals = of(a)
-                        .chunks(row_length)
-                        .map(|row| row.iter().fold(reduction.identity(dtype), combine));
+                    let totals = of(a).chunks(row_length).map(|row| pairwise(*reduction, dtype, row));
                     totals.flat_map(|total| std::iter::repeat_n(total, row_length)).collect()
                 }
             });

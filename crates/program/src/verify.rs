@@ -1,11 +1,11 @@
 //! Proves that a program is well typed and stays inside its buffers, which back ends rely on for
 //! memory safety.
 
-use anfora_core::{DType, element_count};
+use anfora_core::{DType, Reduction, element_count};
 
 use crate::{
     ARENA_ALIGNMENT, Buffer, BufferId, Cursor, Destination, Inst, Kernel, Level, Place, Product, Program,
-    Role, RunError, ScatterAdd, Step, View,
+    Role, RunError, Scatter, Step, View,
 };
 
 type Checked<T = ()> = Result<T, String>;
@@ -108,10 +108,12 @@ impl<'p> Verifier<'p> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, None),
             Step::Product(product) => self.product(product),
-            Step::ScatterAdd(ScatterAdd { outer, count, inner, extent, target, indices, updates }) => {
+            Step::Scatter(Scatter { how, outer, count, inner, extent, target, indices, updates }) => {
                 let dtype = self.write(target, &[*outer, *extent, *inner])?;
                 require(
-                    dtype.size() >= 4 && self.read(indices, &[*count])?.is_integer(),
+                    (*how == Reduction::Sum && dtype.size() >= 4
+                        || (*how, dtype) == (Reduction::Max, DType::I32))
+                        && self.read(indices, &[*count])?.is_integer(),
                     "a scatter's types are wrong",
                 )?;
                 require(self.read(updates, &[*outer, *count, *inner])? == dtype, "a scatter's types differ")
@@ -122,9 +124,9 @@ impl<'p> Verifier<'p> {
             }
             Step::If { condition, .. } | Step::While { condition, .. } => {
                 require(self.read(condition, &[])? == DType::Bool, "a condition is not a bool")?;
-                step.blocks().into_iter().try_for_each(|block| self.steps(block))
+                self.blocks(step)
             }
-            Step::Repeat { count, cursors, body } => {
+            Step::Repeat { count, cursors, .. } => {
                 let outer = self.cursors.len();
                 for cursor in cursors {
                     let window = self.buffer(cursor.buffer)?;
@@ -137,11 +139,19 @@ impl<'p> Verifier<'p> {
                     )?;
                     self.cursors.push(cursor);
                 }
-                self.steps(body)?;
+                self.blocks(step)?;
                 self.cursors.truncate(outer);
                 Ok(())
             }
         }
+    }
+
+    fn blocks(&mut self, step: &'p Step) -> Checked {
+        let was_committed = self.committed;
+        step.blocks().into_iter().try_for_each(|block| self.steps(block))?;
+        // A loop's second round follows the writes of its first.
+        let repeats = !matches!(step, Step::If { .. }) && self.committed != was_committed;
+        if repeats { self.blocks(step) } else { Ok(()) }
     }
 
     fn product(&mut self, Product { batch, m, n, k, a, b, destination }: &Product) -> Checked {

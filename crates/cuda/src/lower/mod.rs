@@ -206,7 +206,7 @@ impl Lowerer<'_> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel.clone()),
             Step::Product(product) => self.product(product),
-            Step::ScatterAdd(scatter) => self.launch(source::scatter_add(&self.memory, scatter)),
+            Step::Scatter(scatter) => self.launch(source::scatter_add(&self.memory, scatter)),
             Step::Check(check) => {
                 self.launch(source::check(&self.memory, check));
                 self.memory.may_have_failed = true;

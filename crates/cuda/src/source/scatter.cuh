@@ -24,7 +24,7 @@ template <int THREADS> INLINE void prefix_sum(u32 count, u32& before, u32& total
 // A scatter-add divided by destination. The block owns the rows that are `owner` modulo OWNERS, in
 // WIDTH columns, and within it one thread owns each element. That thread adds in a fixed order, so
 // the sums are repeatable; its additions are atomic only so that it need not wait for them.
-template <int THREADS, int WIDTH, u32 OWNERS, i64 COUNT, class Index, class T, class RowOf>
+template <int THREADS, int WIDTH, u32 OWNERS, i64 COUNT, bool KEEPS_LARGEST, class Index, class T, class RowOf>
 INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row_stride, const T* updates, Index update_stride) {
   constexpr int TEAMS = THREADS / WIDTH, BATCH = TEAMS * 2 < 128 ? TEAMS * 4 : 128;
   constexpr int SHARE = COUNT < 32 * THREADS ? (COUNT + THREADS - 1) / THREADS : 32;
@@ -53,7 +53,11 @@ INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row
       }
       __syncthreads();
       _Pragma("unroll 4") for (u32 entry = 0; entry < size; entry++)
-        if (live && (u32)rows[entry] / OWNERS % TEAMS == team) add_to(target + rows[entry] * row_stride, values[entry][column]);
+        if (live && (u32)rows[entry] / OWNERS % TEAMS == team) {
+          T* element = target + rows[entry] * row_stride;
+          if (!KEEPS_LARGEST) add_to(element, values[entry][column]);
+          else if (*element < values[entry][column]) *element = values[entry][column];
+        }
     }
   }
 }

@@ -1,17 +1,17 @@
 //! The source of the steps that have no body of instructions.
 
 use anfora_core::DType;
-use anfora_program::{Check, ScatterAdd, View};
+use anfora_program::{Check, Scatter, View};
 
 use super::values::literal;
 use super::{Kind, Launch, Writer, emit};
 use crate::memory::{Access, Address, FAULT_WORDS, Memory, Table};
 
-pub fn scatter_add(memory: &Memory, scatter: &ScatterAdd) -> Launch {
+pub fn scatter_add(memory: &Memory, scatter: &Scatter) -> Launch {
     const THREADS: usize = 512;
     /// Every owner reads all the indices, so there are only as many blocks as fill the device.
     const BLOCKS: usize = 128;
-    let &ScatterAdd { outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
+    let &Scatter { how, outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
     let columns = outer * inner;
     let width = columns.next_power_of_two().min(16);
     let strips = columns.div_ceil(width);
@@ -33,7 +33,8 @@ pub fn scatter_add(memory: &Memory, scatter: &ScatterAdd) -> Launch {
     };
     emit!(
         w,
-        "scatter_add<{THREADS}, {width}, {owners}, {count}, Offset>(blockIdx.x % {owners}, column < {columns}, row_of, {}, {});",
+        "scatter_add<{THREADS}, {width}, {owners}, {count}, {}, Offset>(blockIdx.x % {owners}, column < {columns}, row_of, {}, {});",
+        how == anfora_core::Reduction::Max,
         column(&to, target),
         column(&from, updates)
     );

@@ -4,7 +4,7 @@ use anfora_conformance::products::Shape;
 use anfora_conformance::{Builder, Case, KernelBuilder, Val, formulas};
 use anfora_core::DType::{BF16, Bool, F32, F64, I32, I64};
 use anfora_core::{Binary, Reduction, Scalar, Unary, contiguous_strides};
-use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Product, Role, ScatterAdd, Step, View};
+use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Product, Role, Scatter, Step, View};
 
 pub fn kernels() -> Vec<Case> {
     let mut cases = vec![
@@ -55,7 +55,16 @@ pub fn scatter(count: usize, inner: usize, extent: usize) -> Case {
     let updates = builder.dense(Role::Frozen, F32, &[1, count, inner]);
     let indices: Vec<_> = (0..count).map(|_| Scalar::Int(builder.rng.below(extent) as i64)).collect();
     let indices = view(builder.listed(I64, &indices), &[1]);
-    let step = Step::ScatterAdd(ScatterAdd { outer: 1, count, inner, extent, target, indices, updates });
+    let step = Step::Scatter(Scatter {
+        how: anfora_core::Reduction::Sum,
+        outer: 1,
+        count,
+        inner,
+        extent,
+        target,
+        indices,
+        updates,
+    });
     builder.finish(
         format!("scatter {count}x{inner} into {extent}"),
         (count / extent) as f64 / 10.0 + 1.0,
@@ -174,7 +183,8 @@ pub fn writes_after_a_failed_check() -> Case {
         check(2),
         Step::Product(Product { batch: vec![1], m: 8, n: 8, k: 8, a: x.clone(), b: x.clone(), destination }),
         Step::Kernel(b.kernel(&[5000, 4], 1, column_sum)),
-        Step::ScatterAdd(ScatterAdd {
+        Step::Scatter(Scatter {
+            how: anfora_core::Reduction::Sum,
             outer: 1,
             count: 3,
             inner: 8,

@@ -183,32 +183,6 @@ impl Arrays {
         self.cast(&result, dtype)
     }
 
-    pub fn gather(&mut self, x: &Array, indices: &Array, axis: usize) -> Array {
-        let x = self.in_memory(x);
-        let function = Map::Gather { extent: x.shape()[axis], stride: x.layout.strides[axis] };
-        let rows =
-            x.view(|layout| layout.splice(axis..axis + 1, indices.shape().iter().map(|&size| (size, 0))));
-        let (rank, after) = (indices.shape().len(), x.shape()[axis + 1..].iter().map(|&size| (size, 0)));
-        let shape = rows.shape().to_vec();
-        let indices = indices.view(|layout| layout.splice(rank..rank, after).broadcast(&shape));
-        self.pure(Kind::Map(function), vec![rows, indices], self.dtype(&x), &shape)
-    }
-
-    pub fn scatter_add(&mut self, x: &Array, indices: &Array, updates: &Array, axis: usize) -> Array {
-        if updates.layout.count() == 0 {
-            return x.clone();
-        }
-        let (outer, inner) = (x.shape()[..axis].iter().product(), x.shape()[axis + 1..].iter().product());
-        let count = indices.layout.count();
-        let target = self.fresh_copy(x).view(|_| Layout::row_major(&[outer, x.shape()[axis], inner]));
-        let [indices, updates] =
-            [(indices, vec![count]), (updates, vec![outer, count, inner])].map(|(x, shape)| {
-                let x = self.reshape(x, &shape);
-                self.in_memory(&x)
-            });
-        self.push_into(target.node, Kind::ScatterAdd, vec![target, indices, updates])
-    }
-
     pub fn product(&mut self, a: &Array, b: &Array, shape: &[usize]) -> Array {
         let (dtype, rank, k) = (self.dtype(a), shape.len(), a.shape()[a.shape().len() - 1]);
         let (batch, m, n) = (&shape[..rank - 2], shape[rank - 2], shape[rank - 1]);

@@ -3,6 +3,7 @@
 
 mod arrays;
 mod control;
+mod indexing;
 mod primitive;
 
 use anfora_ir::{Builder, Class, Error, Module, Node, Op, TensorType, Type, Val, Weight};
