@@ -4,14 +4,19 @@
 //! keep its derivatives too.
 
 mod algebra;
-pub mod compare;
+mod built_in;
 mod dead_code;
 mod dead_stores;
 mod differentiate;
+mod fuse;
+mod grad_partial;
 mod pipeline;
 mod push_slices;
+mod recognise;
 mod run;
 mod specialise;
 
+pub use anfora_rewrite::compare;
+pub use fuse::split::{split_node, with_split_token};
 pub use pipeline::{Pass, STAGES, passes};
 pub use run::{Options, Pipeline, Step, optimize, prepare, run_passes, run_until, simplify};

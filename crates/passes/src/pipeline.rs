@@ -5,10 +5,12 @@ use std::sync::LazyLock;
 use anfora_ir::{Error, Module};
 use anfora_rewrite::{Rule, Trace};
 
-use crate::{algebra, dead_code, dead_stores, differentiate, push_slices, specialise};
+use crate::recognise::{activation, attention, loss, norm};
+use crate::{algebra, dead_code, dead_stores, differentiate, fuse, grad_partial, push_slices, specialise};
 
-/// The stages, in order.
-pub const STAGES: [&str; 6] = ["specialise", "effects", "recognise", "differentiate", "simplify", "fuse"];
+/// The stages, in order. The last is the first step toward graph kernels, and runs once sizes are bound.
+pub const STAGES: [&str; 7] =
+    ["specialise", "effects", "recognise", "differentiate", "simplify", "fuse", "expand"];
 
 #[derive(Clone, Debug)]
 pub struct Pass {
@@ -26,8 +28,8 @@ pub(crate) enum Action {
     Rules(Vec<Rule>),
     /// Rules, with common subexpressions merged on the way.
     Simplify(Vec<Rule>),
-    /// The rules in the options.
-    UserRules,
+    /// The rules in the options, less those that mention these operators.
+    UserRules(&'static [&'static str]),
 }
 
 impl Pass {
@@ -59,16 +61,26 @@ fn required(name: &'static str, action: Action, summary: &'static str) -> Pass {
 #[rustfmt::skip]
 fn stages() -> [Vec<Pass>; STAGES.len()] {
     use Action::{Rules, Run, Simplify, UserRules};
-    let rules = optional("rules", UserRules, "applies your own rules");
+    let rules = |except| optional("rules", UserRules(except), "applies your own rules");
+    let softmax_grad = |name, spelling, summary| optional(name, Rules(fuse::softmax_grad_ext_fusion(name, spelling)), summary);
+    let unify = |name, operator, summary| optional(name, Rules(fuse::unify_output(name, operator)), summary);
     [
         vec![
+            optional("grad_partial_transform", Rules(grad_partial::rules()), "moves the bound values of a closure out of its grad"),
             required("specialise", Run(|module, _| specialise::run(&module)),
                 "inlines calls, turns tail recursion into loops and forwards writes to reads"),
         ],
         vec![optional("dead_stores", Run(dead_stores::run), "drops assignments that are overwritten or change nothing")],
         vec![
-            rules.clone(),
+            // Dropping one of these would keep the values and change the gradients.
+            rules(&["stop_gradient", "custom_gradient", "watch", "backprop"]),
             optional("canonicalize", Simplify(algebra::canonical()), "folds and simplifies, keeping every derivative"),
+            optional("recognise_layer_norm", Rules(norm::layer_norm()), "finds LayerNorm, with its scale and shift"),
+            optional("recognise_rms_norm", Rules(norm::rms_norm()), "finds RMSNorm"),
+            optional("recognise_gelu", Rules(activation::gelu()), "finds GELU, by erf or by tanh"),
+            optional("recognise_softmax", Rules(activation::softmax()), "finds softmax and its logarithm"),
+            optional("recognise_attention", Rules(attention::rules()), "finds scaled, masked attention"),
+            optional("recognise_cross_entropy", Rules(loss::rules()), "finds cross-entropy against labels"),
             optional("push_slices", Simplify(push_slices::rules()), "computes only the positions that a slice keeps"),
         ],
         vec![required("differentiate", Run(differentiate::run), "builds the gradients that `grad` asks for")],
@@ -76,9 +88,21 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
             required("drop_gradient_markers", Rules(differentiate::drop_markers()), "drops stop_gradient and custom_gradient"),
             optional("open_composites", Rules(algebra::open_composites()), "expands linear, attention and softmax_grad"),
             optional("algebra", Simplify(algebra::all()), "folds constants, merges common subexpressions and simplifies"),
-            rules,
+            rules(&[]),
             optional("dead_code", Run(dead_code::run), "drops unused outputs, carried values and captures of control flow"),
         ],
-        vec![],
+        vec![
+            optional("layer_norm_grad_split", Rules([fuse::layer_norm_grad_split(), algebra::structure()].concat()),
+                "splits LayerNorm's gradient into its row half and its column half"),
+            softmax_grad("softmax_grad_ext_fusion", "s * y * d", "fuses a scaled softmax's gradient, (s * y) * d"),
+            softmax_grad("softmax_grad_ext_fusion_v2", "ordered(s * (y * d))", "the same for s * (y * d)"),
+            softmax_grad("softmax_grad_ext_fusion_v3", "ordered(y * d * s)", "the same for (y * d) * s"),
+            unify("ftrl_unify_output", "apply_ftrl", "makes FTRL return all that it updates"),
+            unify("momentum_unify_output", "apply_momentum", "the same for Momentum"),
+            unify("rmsprop_unify_output", "apply_rmsprop", "the same for RMSProp"),
+            unify("centered_rmsprop_unify_output", "apply_centered_rmsprop", "the same for centered RMSProp"),
+            optional("split_assign", Rules(fuse::split::split_assign()), "moves an assignment's token onto its weight"),
+        ],
+        vec![optional("expand_updates", Rules(fuse::split::expand_updates()), "opens optimizers into loads, arithmetic and assignments")],
     ]
 }

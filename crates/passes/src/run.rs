@@ -90,7 +90,7 @@ impl Pipeline {
                 Some(Pass { action: Action::Rules(vec![rule.clone()]), ..pass.clone() })
             })
         };
-        let find = |name: &str| match passes().iter().find(|pass| pass.name == name) {
+        let find = |name: &str| match passes().iter().rfind(|pass| pass.name == name) {
             Some(pass) => Ok(pass.clone()),
             None if name == CSE => Ok(Pass {
                 name: CSE,
@@ -135,8 +135,12 @@ impl Pipeline {
                 Action::Simplify(rules) => {
                     rewriter(rules).with_cse(options.allows(CSE)).run(module, &mut trace)
                 }
-                Action::UserRules if options.rules.is_empty() => continue,
-                Action::UserRules => rewriter(&options.rules).run(module, &mut trace),
+                Action::UserRules(_) if options.rules.is_empty() => continue,
+                Action::UserRules(except) => {
+                    let mut rules = options.rules.clone();
+                    rules.retain(|rule| !except.iter().any(|operator| rule.mentions(operator)));
+                    rewriter(&rules).with_cse(options.allows(CSE)).run(module, &mut trace)
+                }
             }?;
             let time = start.elapsed();
             if options.verify {
@@ -157,14 +161,14 @@ pub fn prepare(module: Module, options: &Options) -> Result<Module, Error> {
     run_until(module, "differentiate", options)
 }
 
-/// Runs every stage.
+/// Runs every stage that comes before sizes are bound.
 pub fn optimize(module: Module, options: &Options) -> Result<Module, Error> {
     run_until(module, "fuse", options)
 }
 
-/// Simplifies an optimised module again, once its sizes are bound.
+/// Simplifies an optimised module again, once its sizes are bound, and opens its optimizers.
 pub fn simplify(module: Module, options: &Options) -> Result<Module, Error> {
-    Pipeline::stages("simplify", "fuse")?.run(module, options)
+    Pipeline::stages("simplify", "expand")?.run(module, options)
 }
 
 /// Runs the stages up to and including `stage`.

@@ -185,6 +185,17 @@ impl Builder {
     /// Gives literals their types, once the other operands have theirs.
     fn settle_literals<'g>(&'g self, op: &Op, inputs: &mut [Val<'g>]) {
         let is_literal = |input: &Val<'_>| matches!(input.data().op, Op::Literal(_));
+        if let (Op::Call(_) | Op::Partial(_), [function, arguments @ ..]) = (op, &mut *inputs)
+            && let Type::Function(signature) = function.ty()
+        {
+            let plain =
+                arguments.iter_mut().take_while(|argument| !matches!(argument.data().op, Op::Spread(_)));
+            for (argument, declared) in plain.zip(&signature.parameters) {
+                if let (Op::Literal(literal), Type::Tensor(declared)) = (&argument.data().op, declared) {
+                    *argument = self.constant(literal.beside(Some(declared.dtype)));
+                }
+            }
+        }
         if !matches!(op.class(), Class::Arithmetic | Class::Updates(_))
             || !inputs.iter().any(is_literal)
             || inputs.iter().any(|input| input.ty() == Type::Unknown)

@@ -91,10 +91,29 @@ impl Builder {
         built
     }
 
+    /// Adds nodes to the graph of a closure whose leading parameters are `captured`. Other outer values
+    /// that it uses become parameters too, and are appended there.
+    pub fn within_closure<T>(&self, graph: Graph, captured: &mut Vec<Node>, build: impl FnOnce() -> T) -> T {
+        let stand_ins = captured.iter().copied().zip(self.module()[graph].parameters.clone()).collect();
+        let scope =
+            Scope { graph, is_closure: true, captured: captured.clone(), stand_ins, ..Scope::default() };
+        self.scopes.borrow_mut().push(scope);
+        let built = build();
+        *captured = self.scopes.borrow_mut().pop().unwrap_or_default().captured;
+        built
+    }
+
     /// Runs `build` in a new graph with parameters of these types, leaving the graph without a result.
     pub fn scratch<'g, T>(&'g self, types: &[Type], build: impl FnOnce(&[Val<'g>]) -> T) -> (Graph, T) {
         let graph = self.declare("scratch", &types.iter().map(|ty| ("", ty.clone())).collect::<Vec<_>>());
         (graph, self.within(graph, || build(&self.parameters(graph))))
+    }
+
+    /// Gives the current graph one more parameter, after the others.
+    pub fn add_parameter(&self, name: &str, ty: &Type) -> Val<'_> {
+        let (graph, parameter) = (self.graph(), self.parameter(name, ty));
+        self.module_mut()[graph].parameters.push(parameter);
+        self.val(parameter)
     }
 
     pub fn parameters(&self, graph: Graph) -> Vec<Val<'_>> {

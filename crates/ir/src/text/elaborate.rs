@@ -1,12 +1,12 @@
 //! Resolves the names of a parsed file and builds its module.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::syntax::{Block, Expr, Function, Item, Kind, Target};
 use super::{Parser, Source};
-use crate::{Attr, Builder, DType, Dim, Error, Graph, Module, Op, Real, Scalar, Type, Val, Weight};
+use crate::{Attr, Builder, DType, Dim, Error, Graph, Module, Op, Real, Scalar, Type, Val, Weight, ops};
 
 /// Reads a module. Its entry is the function `main`, or else the last one. `name` is for messages.
 pub fn parse(name: &str, text: &str) -> Result<Module, Error> {
@@ -34,7 +34,14 @@ pub fn parse(name: &str, text: &str) -> Result<Module, Error> {
     b.module_mut().entry =
         main.or(graphs.last().copied()).ok_or_else(|| source.error(0, "there is no function"))?;
 
-    let elaborator = Elaborator { b: &b, source: &source, globals, graphs, locals: RefCell::default() };
+    let entry = graphs.iter().position(|&graph| graph == b.module().entry).map(|at| &functions[at]);
+    if let Some(entry) = entry.filter(|entry| is_flexible(entry)) {
+        return Err(source.error(entry.at, "the entry cannot have default or variadic parameters"));
+    }
+
+    let (locals, in_default) = Default::default();
+    let elaborator =
+        Elaborator { b: &b, source: &source, globals, functions: &functions, graphs, locals, in_default };
     for (function, &graph) in functions.iter().zip(&elaborator.graphs) {
         b.with_origin(source.origin(function.at), || {
             b.define(graph, |arguments| elaborator.function(function, arguments))
@@ -48,6 +55,10 @@ pub fn parse(name: &str, text: &str) -> Result<Module, Error> {
 
 fn parameters(function: &Function) -> Vec<(&str, Type)> {
     function.parameters.iter().map(|(name, ty)| (name.as_str(), ty.clone())).collect()
+}
+
+fn is_flexible(function: &Function) -> bool {
+    function.variadic.is_some() || !function.defaults.is_empty()
 }
 
 /// The value of an expression that is written as an attribute.
@@ -101,7 +112,10 @@ struct Elaborator<'g> {
     b: &'g Builder,
     source: &'g Source<'g>,
     globals: FxHashMap<String, Global>,
+    functions: &'g [Function],
     graphs: Vec<Graph>,
+    /// Whether the default of a global function's parameter is being built.
+    in_default: Cell<bool>,
     /// The names of each enclosing function, innermost last.
     locals: RefCell<Vec<FxHashMap<String, Val<'g>>>>,
 }
@@ -152,12 +166,67 @@ impl<'g> Elaborator<'g> {
         let local = self.locals.borrow().iter().rev().find_map(|names| names.get(name).copied());
         local.or_else(|| match *self.globals.get(name)? {
             Global::Weight(weight) => Some(self.b.weight(weight)),
-            Global::Function(at) => Some(self.b.function(self.graphs[at])),
+            Global::Function(at) => Some(self.global_function(at)),
         })
     }
 
+    /// Its defaults are built wherever it is named, but see only global names.
+    fn global_function(&self, at: usize) -> Val<'g> {
+        let (function, value) = (&self.functions[at], self.b.function(self.graphs[at]));
+        if !is_flexible(function) {
+            return value;
+        }
+        if self.in_default.replace(true) {
+            return self.b.fail("a default cannot name a function with default or variadic parameters");
+        }
+        let locals = self.locals.take();
+        let wrapped = self.with_signature(function, value);
+        self.locals.replace(locals);
+        self.in_default.set(false);
+        wrapped
+    }
+
+    fn with_signature(&self, function: &Function, value: Val<'g>) -> Val<'g> {
+        if !is_flexible(function) {
+            return value;
+        }
+        let (defaults, values): (_, Vec<_>) =
+            function.defaults.iter().map(|(name, default)| (name.clone(), self.expr(default))).unzip();
+        let op = ops::WithSignature { defaults, variadic: function.variadic.clone() };
+        self.b.apply(op, &[&[value], &values[..]].concat())
+    }
+
     fn exprs(&self, exprs: &[Expr]) -> Vec<Val<'g>> {
-        exprs.iter().map(|expr| self.expr(expr)).collect()
+        let values = |expr: &Expr| match &expr.kind {
+            Kind::Spread(tuple) => match self.expr(tuple) {
+                tuple if matches!(tuple.ty(), Type::Tuple(_)) => tuple.items(),
+                undecided => vec![undecided.spread()],
+            },
+            _ => vec![self.expr(expr)],
+        };
+        exprs.iter().flat_map(values).collect()
+    }
+
+    fn call(&self, callee: &Expr, arguments: &[Expr], named: &[(String, Expr)]) -> Val<'g> {
+        let (b, function, mut arguments) = (self.b, self.expr(callee), self.exprs(arguments));
+        // A sensitivity is the last positional argument, and stays behind the named ones.
+        let data = function.data();
+        let sensitivity = arguments.pop_if(|last| {
+            matches!(&data.op, Op::Grad(grad) if grad.sensitivity) && !matches!(last.data().op, Op::Spread(_))
+        });
+        arguments.extend(named.iter().map(|(name, value)| self.expr(value).keyword(name)));
+        let function = match &data.op {
+            Op::Grad(grad) if grad.sensitivity == sensitivity.is_some() => {
+                let mut operands = function.inputs();
+                if !matches!(operands[0].data().op, Op::UnpackGraph(_)) {
+                    operands[0] = b.apply(ops::UnpackGraph {}, &[&operands[..1], &arguments].concat());
+                }
+                b.apply(grad.clone(), &operands)
+            }
+            _ => function,
+        };
+        arguments.extend(sensitivity);
+        function.call(&arguments)
     }
 
     fn expr(&self, expr: &Expr) -> Val<'g> {
@@ -172,14 +241,15 @@ impl<'g> Elaborator<'g> {
             Kind::Tuple(items) => b.tuple(&self.exprs(items)),
             Kind::Item(tuple, index) => self.expr(tuple).get(*index),
             Kind::Operator(name, operands) => self.operator(name, operands, &[]),
-            Kind::Closure(function) => b.closure(&function.name, &parameters(function), |arguments| {
-                self.function(function, arguments)
-            }),
+            Kind::Closure(function) => {
+                let body = |arguments: &[Val<'g>]| self.function(function, arguments);
+                self.with_signature(function, b.closure(&function.name, &parameters(function), body))
+            }
             Kind::Call { callee, arguments, named } => match &callee.kind {
                 Kind::Name(name) if self.means_operator(name) => self.operator(name, arguments, named),
-                _ if named.is_empty() => self.expr(callee).call(&self.exprs(arguments)),
-                _ => b.fail("only an operator takes attributes"),
+                _ => self.call(callee, arguments, named),
             },
+            Kind::Spread(_) | Kind::Rest => b.fail("`...` must follow a tuple among the arguments of a call"),
             Kind::None | Kind::Text(_) | Kind::DType(_) | Kind::List(_) => {
                 b.fail("this can only be an attribute, written as `name=value`")
             }

@@ -223,22 +223,37 @@ impl<'s> Parser<'s> {
 
     fn function(&mut self, at: usize, name: String) -> Parsed<Function> {
         self.expect("(")?;
-        let parameters = self.list(")", Self::typed_name)?;
+        let (mut defaults, mut variadic) = (Vec::new(), None);
+        let parameters = self.list(")", |parser| {
+            let (name, ty) = parser.typed_name()?;
+            if variadic.is_none() && parser.eat("...") {
+                variadic = Some(name.clone());
+            } else if parser.eat("=") {
+                defaults.push((name.clone(), parser.expr()?));
+            }
+            Ok((name, ty))
+        })?;
         let result_names = if self.eat("->") {
             self.expect("(").and_then(|()| self.list(")", Self::name))?
         } else {
             Vec::new()
         };
-        Ok(Function { at, name, parameters, result_names, body: self.block()? })
+        Ok(Function { at, name, parameters, defaults, variadic, result_names, body: self.block()? })
     }
 
-    pub fn block(&mut self) -> Parsed<Block> {
+    fn block(&mut self) -> Parsed<Block> {
         self.expect("{")?;
+        let block = self.statements()?;
+        if self.eat("}") { Ok(block) } else { self.unexpected("`;` or `}`") }
+    }
+
+    /// Statements, and then an expression with no semicolon.
+    pub fn statements(&mut self) -> Parsed<Block> {
         let mut statements = Vec::new();
         loop {
             let target = self.target()?;
             let value = self.expr()?;
-            if matches!(target, Target::Nothing) && self.eat("}") {
+            if matches!(target, Target::Nothing) && self.peek(0).1 != ";" {
                 return Ok(Block { statements, result: Box::new(value) });
             }
             self.expect(";")?;
@@ -307,7 +322,7 @@ impl<'s> Parser<'s> {
                         parser.advance();
                         named.push((name, parser.expr()?));
                     } else {
-                        arguments.push(parser.expr()?);
+                        arguments.push(parser.argument()?);
                     }
                     Ok(())
                 })?;
@@ -325,6 +340,15 @@ impl<'s> Parser<'s> {
             self.deepen()?;
             expr = Expr { at, kind };
         }
+    }
+
+    fn argument(&mut self) -> Parsed<Expr> {
+        let at = self.position();
+        if self.eat("...") {
+            return Ok(Expr { at, kind: Kind::Rest });
+        }
+        let expr = self.expr()?;
+        Ok(if self.eat("...") { Expr { at, kind: Kind::Spread(Box::new(expr)) } } else { expr })
     }
 
     fn atom(&mut self) -> Parsed<Kind> {

@@ -14,6 +14,10 @@ pub struct Function {
     pub name: String,
     /// A parameter written without a type has [`Type::Unknown`].
     pub parameters: Vec<(String, Type)>,
+    /// The values of the parameters that a call may leave out.
+    pub defaults: Vec<(String, Expr)>,
+    /// The parameter that takes the remaining arguments.
+    pub variadic: Option<String>,
     pub result_names: Vec<String>,
     pub body: Block,
 }
@@ -66,4 +70,8 @@ pub enum Kind {
         named: Vec<(String, Expr)>,
     },
     Closure(Function),
+    /// `items...` among the arguments of a call.
+    Spread(Box<Expr>),
+    /// `...` alone among them: in a rule, the attributes that are not named.
+    Rest,
 }

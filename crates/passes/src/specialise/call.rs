@@ -38,11 +38,11 @@ impl<'g> Specialiser<'g> {
     pub(super) fn tail_call(
         &mut self,
         mut function: &Value<'g>,
-        arguments: Vec<Value<'g>>,
+        mut arguments: Vec<Value<'g>>,
         time: Time,
         tail: usize,
     ) -> Outcome<Flow<'g>> {
-        let (mut arguments, mut wrappers) = (self.spread(&arguments)?, Vec::new());
+        let mut wrappers = Vec::new();
         loop {
             function = match (function, function.as_held()) {
                 (Value::Graph(graph, sizes), _) => {
@@ -52,7 +52,7 @@ impl<'g> Specialiser<'g> {
                     return self.enter((*graph, &sizes), arguments, time, tail);
                 }
                 (_, Some((Op::Partial(_), [inner, bound @ ..]))) => {
-                    arguments.splice(0..0, self.spread(bound)?);
+                    arguments.splice(0..0, bound.iter().cloned());
                     inner
                 }
                 (_, Some((Op::WithSignature(signature), [inner, values @ ..]))) => {
@@ -88,16 +88,16 @@ impl<'g> Specialiser<'g> {
     }
 
     /// Keeps nothing of the arguments but their number and keywords.
-    pub(super) fn unpack_graph(&self, inputs: &[Value<'g>]) -> Outcome<Value<'g>> {
-        let slot = |argument: Value<'g>| match argument.as_held() {
+    pub(super) fn unpack_graph(&self, inputs: &[Value<'g>]) -> Value<'g> {
+        let slot = |argument: &Value<'g>| match argument.as_held() {
             Some((keyword @ Op::Keyword(_), _)) => Value::held(keyword.clone(), Vec::new()),
             _ => Value::tuple(Vec::new()),
         };
-        let slots = self.spread(&inputs[1..])?.into_iter().map(slot);
-        Ok(Value::held(ops::UnpackGraph {}, [inputs[0].clone()].into_iter().chain(slots).collect()))
+        let slots = inputs[1..].iter().map(slot);
+        Value::held(ops::UnpackGraph {}, [inputs[0].clone()].into_iter().chain(slots).collect())
     }
 
-    fn spread(&self, arguments: &[Value<'g>]) -> Outcome<Vec<Value<'g>>> {
+    pub(super) fn spread(&self, arguments: &[Value<'g>]) -> Outcome<Vec<Value<'g>>> {
         let mut flat = Vec::new();
         for argument in arguments {
             match argument.as_held() {

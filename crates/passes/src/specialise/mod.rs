@@ -158,6 +158,16 @@ impl<'g> Specialiser<'g> {
                 values.insert(node, (repeated, time));
                 continue;
             }
+            if !matches!(data.op, Op::Identity(_)) {
+                inputs = b.with_origin(data.origin.clone(), || self.spread(&inputs))?;
+                if inputs.len() < *data.op.arity().start() {
+                    return Err(Error::new(
+                        &data.origin,
+                        format!("{}: an operand is missing", data.op.name()),
+                    )
+                    .into());
+                }
+            }
             let before = self.memory.now();
             if body.tail == Some(node) {
                 return b.with_origin(data.origin.clone(), || self.jump(&data.op, &inputs, time, tail));
@@ -207,7 +217,7 @@ impl<'g> Specialiser<'g> {
                 Value::held(op, inputs.to_vec())
             }
             Op::Keyword(_) | Op::Spread(_) | Op::WithSignature(_) => Value::held(op, inputs.to_vec()),
-            Op::UnpackGraph(_) => self.unpack_graph(inputs)?,
+            Op::UnpackGraph(_) => self.unpack_graph(inputs),
             Op::Identity(_) => inputs[0].clone(),
             Op::Get(get) => match inputs[0].as_tuple().and_then(|items| items.get(get.index)) {
                 Some(item) => item.clone(),
