@@ -25,6 +25,9 @@ pub fn variables(calls: &[Record]) -> FxHashSet<Id> {
 
 /// `new`, whose gradient goes to `old` unchanged.
 pub fn with_gradient_of<'g>(old: Val<'g>, new: Val<'g>) -> Val<'g> {
+    if !old.dtype().is_float() {
+        return new;
+    }
     let b = old.builder();
     let pass_on = b.lambda("pass_on", &[old.ty()], |dy| b.tuple(dy));
     b.apply(CustomGradient {}, &[new.stop_gradient(), pass_on, old])

@@ -3,7 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 
-use anfora_ir::{Bindings, Builder, DType, Dim, TensorType, Val};
+use anfora_core::Element;
+use anfora_ir::{Bindings, Builder, DType, Dim, Tensor, TensorType, Val};
 
 pub enum Value<'a, 'g> {
     None,
@@ -61,7 +62,6 @@ fn widened(x: Val<'_>) -> Val<'_> {
 }
 
 impl<'a, 'g> Call<'a, 'g> {
-    /// There must be at least one result.
     pub fn new(
         b: &'g Builder,
         operator: &'a str,
@@ -74,7 +74,7 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn refuse(&self, case: impl Display) -> Val<'g> {
-        self.b.fail(format!("aten.{} is not supported {case}", self.operator))
+        self.b.fail(format!("{} is not supported {case}", crate::ops::qualified(self.operator)))
     }
 
     fn misread<T: Default>(&self, key: impl Key) -> T {
@@ -101,6 +101,11 @@ impl<'a, 'g> Call<'a, 'g> {
     pub fn random_site(&self) -> (Val<'g>, i64) {
         let Randomness { key, sites } = self.randomness;
         (key.unwrap_or_else(|| self.refuse("without a random key")), sites.replace(sites.get() + 1))
+    }
+
+    /// A constant that a lowering has worked out.
+    pub fn table<T: Element>(&self, shape: &[usize], elements: &[T]) -> Val<'g> {
+        Tensor::new(shape, elements).map_or_else(|why| self.b.fail(why), |tensor| self.b.constant(tensor))
     }
 
     /// Overwrites an argument that is not a result, with no effect on gradients.

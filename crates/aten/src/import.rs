@@ -34,6 +34,7 @@ pub fn import(json: &str, constants: &[&[u8]]) -> Result<Imported, Vec<String>> 
         hints: tape.symbols.iter().map(|(name, size)| (name.as_str().into(), size.into())).collect(),
         memory: Memory::new(&b, &tape.tensors, &variables),
         randomness: Randomness::default(),
+        assertions: Vec::new(),
         faults: Vec::new(),
     };
     let mut parameters: Vec<_> =
@@ -50,7 +51,10 @@ pub fn import(json: &str, constants: &[&[u8]]) -> Result<Imported, Vec<String>> 
             written_weights
                 .extend((0..weights.len()).filter(|&at| memory.writes(tape.weights[at].tensor) > 0));
             let results = tape.results.iter().chain(written_inputs.iter().map(|&at| &tape.inputs[at].1));
-            let results: Vec<_> = results.map(|&id| memory.read(id)).collect();
+            let mut results: Vec<_> = results.map(|&id| memory.read(id)).collect();
+            if let Some(first) = results.first_mut() {
+                *first = importer.assertions.iter().fold(*first, |first, &check| first.depend(check));
+            }
             for &at in &written_weights {
                 let borrowed = &tape.weights[at];
                 let value = memory.read_detached(borrowed.tensor).transpose(borrowed.order.iter().copied());
@@ -76,6 +80,8 @@ pub struct Importer<'t, 'g> {
     tape: &'t Tape,
     hints: Bindings,
     randomness: Randomness<'g>,
+    /// Checks that every run must pass.
+    assertions: Vec<Val<'g>>,
     faults: Vec<String>,
 }
 
@@ -155,7 +161,7 @@ impl<'g> Importer<'_, 'g> {
             }
             (name, None) => match ops::find(name) {
                 Some(lowering) => self.lower(record, lowering),
-                None => _ = self.b.fail(format!("aten.{name} is not supported")),
+                None => _ = self.b.fail(format!("{} is not supported", ops::qualified(name))),
             },
         }
     }
@@ -167,8 +173,12 @@ impl<'g> Importer<'_, 'g> {
             .map(|(name, argument)| (name.as_str(), self.value(argument, record.grad)));
         let arguments = arguments.collect();
         let results: Vec<_> = record.results.iter().map(|&id| self.ty(id)).collect();
-        let Some(first) = results.first() else { return };
         let call = Call::new(self.b, &record.operator, arguments, &results, &self.hints, &self.randomness);
+        let first = match (lowering, results.first()) {
+            (Lowering::Assertion(check), _) => return self.assertions.push(check(&call)),
+            (_, Some(first)) => first,
+            (_, None) => return,
+        };
         let base = record.arguments.first().and_then(|(_, argument)| argument.tensors().first().copied());
         let is_empty = results.iter().all(|ty| ty.count() == 0);
         let values = match (lowering, record.kind, base) {
@@ -184,7 +194,7 @@ impl<'g> Importer<'_, 'g> {
             (Lowering::Views(views), ..) => {
                 views(&call).iter().map(|steps| crate::view::read(steps, call.stored(0))).collect()
             }
-            (Lowering::Value(lower), ..) => lower(&call).items(),
+            (Lowering::Value(lower) | Lowering::Assertion(lower), ..) => lower(&call).items(),
         };
         for (position, value) in call.into_side_effects() {
             for id in record.arguments[position].1.tensors() {
@@ -204,7 +214,7 @@ impl<'g> Importer<'_, 'g> {
 
     fn store(&mut self, record: &Record, values: &[Val<'g>]) {
         if values.len() < record.results.len() {
-            self.b.fail(format!("aten.{} is not supported with these results", record.operator));
+            self.b.fail(format!("{} is not supported with these results", ops::qualified(&record.operator)));
         }
         for (&id, &value) in record.results.iter().zip(values) {
             let value = self.conform(record, id, value);
@@ -222,10 +232,8 @@ impl<'g> Importer<'_, 'g> {
             shape.iter().map(|dim| dim.substitute(&self.hints)).filter(|dim| *dim != 1).collect()
         };
         if sizes(&value.shape()) != sizes(&ty.shape) {
-            let (name, found) = (&record.operator, value.ty());
-            return self
-                .b
-                .fail(format!("aten.{name} is not supported here: it gives {ty}, and ours {found}"));
+            let (name, found) = (ops::qualified(&record.operator), value.ty());
+            return self.b.fail(format!("{name} is not supported here: it gives {ty}, and ours {found}"));
         }
         let value = value.reshape(&ty.shape).cast(ty.dtype);
         match self.tape.tensors.get(id).and_then(|tensor| tensor.dtype.narrow_range()) {

@@ -10,6 +10,8 @@ pub enum View {
     Slice(Slice),
     Broadcast(Vec<Dim>),
     Windows(Windows),
+    /// Of a vector: the offset, then the size and the stride of each axis.
+    Strided(Dim, Vec<(Dim, Dim)>),
 }
 
 impl View {
@@ -29,6 +31,13 @@ impl View {
             Self::Slice(slice) => base.apply(slice.clone()),
             Self::Broadcast(shape) => base.broadcast(shape),
             Self::Windows(windows) => base.apply(windows.clone()),
+            Self::Strided(offset, axes) => {
+                let b = base.builder();
+                let positions = axes.iter().fold(b.size(DType::I64, offset), |outer, (size, stride)| {
+                    outer.unsqueeze(-1) + b.iota(DType::I64, size) * b.size(DType::I64, stride)
+                });
+                base.gather(positions, 0)
+            }
         }
     }
 
@@ -54,8 +63,8 @@ impl View {
             Self::Broadcast(_) if value.tensor_type().count() == base.tensor_type().count() => {
                 value.reshape(&base.shape())
             }
-            Self::Broadcast(_) | Self::Windows(_) => {
-                b.fail("writing through an expanded or unfolded view is not supported")
+            Self::Broadcast(_) | Self::Windows(_) | Self::Strided(..) => {
+                b.fail("writing through a view made by `expand`, `unfold` or `as_strided` is not supported")
             }
         }
     }

@@ -9,7 +9,8 @@ from torch._C._functorch import TransformType, is_functorch_wrapped_tensor, peek
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-from anfora.torch._recorder import VALUES_ADVICE, Recorder, tensors_in
+from anfora.torch._operators import tensors_in
+from anfora.torch._recorder import VALUES_ADVICE, Recorder
 
 _tensor: Any = Tensor
 _HOOKS = "backward hooks are not supported"
@@ -56,6 +57,8 @@ class Autograd(TorchFunctionMode):
         kwargs = kwargs or {}
         if (transform := peek_interpreter_stack()) and transform.key() != TransformType.Vmap:
             self.recorder.refuse("`torch.func` transforms are not supported: use `torch.autograd.grad`")
+        if isinstance(func, torch._ops.HigherOrderOperator) and func.name() != "autograd_function_apply":
+            self.recorder.refuse(f"the higher-order operator `{func.name()}` is not supported")
         if func in _REFUSED:
             self.recorder.refuse(_REFUSED[func])
         is_batched = bool(args) and isinstance(args[0], Tensor) and is_functorch_wrapped_tensor(args[0])

@@ -17,7 +17,7 @@ from anfora.torch._functions import recording_custom_functions
 from anfora.torch._modules import Modules
 from anfora.torch._nested import Outline, flatten
 from anfora.torch._sizes import Sizes
-from anfora.torch._tape import STORED_AS
+from anfora.torch._tape import STORED_AS, memory_order
 
 # Takes the input tensors, and gives any nest of tensors.
 Function = Callable[[list[Tensor]], Any]
@@ -38,21 +38,22 @@ class Capture:
         module: nn.Module,
         function: Function,
         inputs: Sequence[Tensor],
-        *,
-        symbolic: bool = False,
+        sizes: Sizes | None = None,
     ) -> None:
-        self.sizes = Sizes() if symbolic else None
+        self.sizes = sizes
         with _recording:
             modules = Modules(module)
-            with modules.guarded():
-                with _modes(modules, self.sizes):
-                    fakes, result = run_recorded(modules, function, inputs, self.sizes)
-                    outputs: list[Tensor] = []
-                    self.outline: Outline = flatten(result, outputs)
-                    numbers = [modules.recorder.number(output) for output in outputs]
-                    assigned = modules.record_assignments()
-                if modules.may_carry_state():
-                    _refuse_carried_state(module, function, inputs)
+            with modules.guarded(), _modes(modules, sizes):
+                shapes = [sizes.symbolic(x.shape) if sizes else x.shape for x in inputs]
+                fakes, result = run_recorded(modules, function, inputs, shapes)
+                outputs: list[Tensor] = []
+                self.outline: Outline = flatten(result, outputs)
+                numbers = [modules.recorder.number(output) for output in outputs]
+                assigned = modules.record_assignments()
+                # A second call shows whether what the first has left in the modules is state.
+                if left := modules.left_behind():
+                    with modules.recorder.forbidding(left):
+                        run_recorded(modules, function, inputs, shapes)
         recorder, tape = modules.recorder, modules.recorder.tape
         if recorder.refusals:
             raise Error(recorder.refusals[0])
@@ -91,6 +92,8 @@ class Capture:
         self.written_weights = [self.weights[at] for at in self.model.written_weights]
         self.output_types = [(output.dtype, output.device) for output in outputs]
         self.output_is_tracked = [tape.requires_grad(number) for number in numbers]
+        self.output_is_tracked += [not tape.is_leaf(parameters[at][1]) for at in self.written_inputs]
+        self.needs_contiguous_inputs = recorder.reads_input_strides
         self.watch = modules.watch()
         self.watch.tensors(self.weights + self.copied)
 
@@ -114,27 +117,21 @@ def _modes(modules: Modules, sizes: Sizes | None) -> Iterator[None]:
 
 
 def run_recorded(
-    modules: Modules, function: Function, inputs: Sequence[Tensor], sizes: Sizes | None
+    modules: Modules, function: Function, inputs: Sequence[Tensor], shapes: list[Any]
 ) -> tuple[list[int], Any]:
     """Gives the numbers of the inputs' stand-ins, and the result. The recorder knows this frame by name."""
     recorder, fakes = modules.recorder, []
-    for real in inputs:
+    for real, shape in zip(inputs, shapes, strict=True):
         with torch._C.DisableTorchFunction():
             if real.layout != torch.strided:
                 raise Error(f"an input has the layout {real.layout}, which is not supported")
-            fakes.append(recorder.blank(sizes.symbolic(real.shape) if sizes else real.shape, real))
+            fakes.append(recorder.blank(shape, real))
             if real.requires_grad:
                 recorder.tape.track(recorder.number(fakes[-1]))
     numbers = list(map(recorder.number, fakes))
     recorder.varying.update(numbers)
+    recorder.inputs += numbers
     return numbers, function(fakes)
-
-
-def _refuse_carried_state(module: nn.Module, function: Function, inputs: Sequence[Tensor]) -> None:
-    """Records a second call, which fails if it uses a tensor that the first has left behind."""
-    modules = Modules(module)
-    with modules.guarded(), _modes(modules, None):
-        run_recorded(modules, function, inputs, None)
 
 
 def _device_of(tensors: Sequence[Tensor]) -> torch.device:
@@ -143,11 +140,3 @@ def _device_of(tensors: Sequence[Tensor]) -> torch.device:
         names = ", ".join(sorted(map(str, accelerators)))
         raise Error(f"a step runs on the CPU or on one CUDA device, but its tensors are on {names}")
     return accelerators.pop() if accelerators else torch.device("cpu")
-
-
-def memory_order(tensor: Tensor) -> list[int] | None:
-    """The axes from the outermost in memory, or None if the elements overlap or leave gaps."""
-    order = list(range(tensor.dim()))
-    if not tensor.is_contiguous():
-        order.sort(key=lambda axis: -tensor.stride(axis))
-    return order if tensor.permute(order).is_contiguous() else None

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from anfora.torch._capture import Capture
-from anfora.torch._nested import unflatten
 from anfora.torch._program import address_of, check_apart, random_key
 from anfora.torch._step import Step, Variant, explanation
 
@@ -53,7 +52,7 @@ class EvalStep(Step[_Evaluation]):
                 variant.forward, inputs, shapes, random_key() if capture.takes_key else None
             )
             increment_version(capture.written_weights)
-            return unflatten(capture.outline, iter(outputs))
+            return variant.results(inputs, outputs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """The optimised graph and the kernels that this call would run."""

@@ -12,7 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from anfora.torch._recorder import Recorder, tensors_in
+from anfora.torch._operators import tensors_in
+from anfora.torch._recorder import Recorder
 from anfora.torch._watch import Watch
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -109,14 +110,13 @@ class Modules:
                 old.copy_(new)
         return places
 
-    def may_carry_state(self) -> bool:
-        """Whether an attribute that held no tensor now holds one that differs from step to step."""
-        kept = [
-            x for *_, old, new in self._assignments() if not isinstance(old, Tensor) for x in tensors_in(new)
-        ]
-        return any(
-            isinstance(x, FakeTensor) and self.recorder.tape.number(x) in self.recorder.varying for x in kept
-        )
+    def left_behind(self) -> set[int]:
+        """The tensors that vary from step to step, and are now in attributes that were not read."""
+        recorder, left, carried = self.recorder, set[int](), set[int]()
+        for *_, old, new in self._assignments():
+            fakes = [tensor for tensor in tensors_in(new) if isinstance(tensor, FakeTensor)]
+            (carried if id(old) in recorder.borrowed else left).update(map(recorder.number, fakes))
+        return (left - carried) & recorder.varying
 
     def replace(self, before: Namespace, key: str, value: Tensor) -> None:
         """Changes an attribute for good, after the recording."""

@@ -25,6 +25,8 @@ def flatten(value: Any, tensors: list[Tensor]) -> Outline:
     if isinstance(value, Tensor):
         tensors.append(value)
         return None
+    if isinstance(value, torch.SymInt):
+        value = int(value)
     kind = type(value)
     if isinstance(value, tuple | list):
         return "items", kind, tuple([flatten(item, tensors) for item in value])

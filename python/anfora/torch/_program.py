@@ -14,12 +14,16 @@ Shapes = tuple[torch.Size, ...]
 TensorType = tuple[torch.dtype, torch.device]
 
 _MAX_SHAPES = 4096
+_DTYPES = {
+    "bool": torch.bool, "i32": torch.int32, "i64": torch.int64,
+    "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,
+}  # fmt: skip
 address_of = Tensor.data_ptr
 
 
 def setting_for(device: torch.device) -> int:
     """The one of PyTorch's settings that a program depends on: the use of TF32, or the number of threads."""
-    if device.index is not None and device.type == "cuda":
+    if device.type == "cuda":
         return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
     return torch.get_num_threads()
 
@@ -64,14 +68,13 @@ class Program:
         self._device = device
         self._cuda_index = device.index if device.type == "cuda" else None
         self._output_types = output_types
-        self._stored_types = [STORED_AS[dtype] for dtype, _ in output_types]
-        self._converts_outputs = list(output_types) != [(dtype, device) for dtype in self._stored_types]
+        self._converts_outputs = any(t != (STORED_AS[t[0]], device) for t in output_types)
         self._outputs: dict[Shapes, list[tuple[list[int], torch.dtype]]] = {}
 
     def plan(self, shapes: Shapes) -> list[tuple[list[int], torch.dtype]]:
         if len(self._outputs) == _MAX_SHAPES:
             self._outputs.clear()
-        self._outputs[shapes] = list(zip(self.native.plan(shapes), self._stored_types, strict=True))
+        self._outputs[shapes] = [(shape, _DTYPES[name]) for shape, name in self.native.plan(shapes)]
         return self._outputs[shapes]
 
     def run(
@@ -91,9 +94,8 @@ class Program:
             shapes, list(map(address_of, dense)), list(map(address_of, outputs)), key, hyper, stream
         )
         if self._converts_outputs:
-            return [
-                x.to(device, dtype) for x, (dtype, device) in zip(outputs, self._output_types, strict=True)
-            ]
+            for at, (dtype, place) in enumerate(self._output_types):
+                outputs[at] = outputs[at].to(place, dtype)
         return outputs
 
     def _convert(self, tensor: Tensor) -> Tensor:

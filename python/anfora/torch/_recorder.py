@@ -4,55 +4,27 @@ Below autograd, operators such as `linear` and `lstm` arrive whole. Real tensors
 model's parameters and whatever else the code has at hand, are replaced by stand-ins as they are met.
 """
 
-import functools
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
-from anfora._native import Error, supports_aten
-from anfora.torch._tape import Call, Tape
+from anfora._native import Error
+from anfora.torch._operators import Operator, aten, operator_of, tensors_in
+from anfora.torch._tape import Call, Tape, memory_order
 
-aten = torch.ops.aten
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _READS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 VALUES_ADVICE = "the values of a tensor cannot decide control flow, a size or a Python number"
-
-
-class Schema:
-    """What the recorder needs to know of an operator."""
-
-    def __init__(self, operator: OpOverload) -> None:
-        schema, namespace = operator._schema, operator.namespace
-        self.name = operator.__name__ if namespace == "aten" else f"{namespace}.{operator.__name__}"
-        self.is_supported = supports_aten(self.name)
-        self.defaults = [(argument.name, argument.default_value) for argument in schema.arguments]
-        self.writes = schema.is_mutable
-        self.changes_view = torch.Tag.inplace_view in operator.tags
-        self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        base = operator.overloadpacket.__name__
-        self.detaches = base in ("detach", "detach_") or base.startswith("new_") or base.endswith("_like")
-        # Of the other arguments, these read only the type.
-        self.reads_first_only = base == "to" or base.endswith("_as")
-
-
-schema_of = functools.cache(Schema)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 class Recorder(TorchDispatchMode):
@@ -69,10 +41,17 @@ class Recorder(TorchDispatchMode):
         self.varying: set[int] = set()
         # For each batch norm that averages over all batches, by the `id` of its mean, their count.
         self.batch_counts: dict[int, Tensor] = {}
+        self.inputs: list[int] = []
+        self.reads_input_strides = False
         self._module_names = module_names
         self._decomposing: list[OpOverload] = []
+        self._unsupported: list[str] = []
+        # The first tensor in each piece of memory.
+        self._owners: dict[int, Tensor] = {}
+        self._forbidden: set[int] = set()
         self._uniform: set[int] = set()
-        self._never_true: set[int] = set()
+        # The conditions that Python code may branch on, with their values.
+        self._truths: dict[int, bool] = {}
 
     def origin(self) -> str:
         """The line of the user's code that is running, and its module."""
@@ -89,12 +68,16 @@ class Recorder(TorchDispatchMode):
         return ", in ".join(part for part in (place, module, operator) if part) or "the model"
 
     def refuse(self, why: str) -> NoReturn:
-        self.refusals.append(f"{self.origin()}: {why}")
+        self.refusals.append("\n".join([*dict.fromkeys(self._unsupported), f"{self.origin()}: {why}"]))
         raise Error(self.refusals[-1])
 
     def blank(self, shape: Sequence[Any], like: Tensor, strides: Sequence[int] | None = None) -> Tensor:
         """A fake tensor that no call has made, with the type and device of `like`."""
-        with torch._C.DisableTorchFunction(), _unrecorded(self):
+        is_active = _get_current_dispatch_mode() is self
+        with (
+            torch._C.DisableTorchFunction(),
+            _pop_mode_temporarily() if is_active else contextlib.nullcontext(),
+        ):
             if strides is None:
                 blank = torch.empty(shape, dtype=like.dtype, device=like.device)
             else:
@@ -104,9 +87,22 @@ class Recorder(TorchDispatchMode):
 
     def define(self, tensor: Tensor, view_of: int | None = None) -> int:
         try:
-            return self.tape.define(tensor, view_of)
+            number = self.tape.define(tensor, view_of)
         except Error as error:
             self.refuse(str(error))
+        self._owners.setdefault(_storage(tensor), tensor)
+        return number
+
+    def owner_of(self, tensor: Tensor) -> Tensor:
+        return self._owners[_storage(self.fake(tensor))]
+
+    def memory_of(self, tensor: Tensor) -> Tensor:
+        """A vector that is a view of all the memory that `tensor` lies in."""
+        owner = self.owner_of(tensor)
+        order = memory_order(owner)
+        if order is None or self.tape.shape(self.tape.first_number(owner)) != owner.shape:
+            self.refuse("this tensor's memory has a layout that is not supported")
+        return owner.permute(order).view(-1)
 
     def fake(self, tensor: Tensor) -> Tensor:
         """The stand-in of a real tensor, or a fake one itself."""
@@ -132,18 +128,25 @@ class Recorder(TorchDispatchMode):
 
     def number(self, tensor: Tensor) -> int:
         number = self.tape.number(self.fake(tensor))
-        if number is None:
+        if number is None or number in self._forbidden:
             self.refuse(
                 "this tensor was kept from an earlier call: state that lasts from step to step must be "
                 "a buffer, or an attribute that already holds a tensor of its shape"
             )
         return number
 
+    @contextlib.contextmanager
+    def forbidding(self, numbers: set[int]) -> Iterator[None]:
+        """Refuses any use of these tensors, and records nothing."""
+        calls, self.tape.calls, self._forbidden = self.tape.calls, [], numbers
+        yield
+        self.tape.calls, self._forbidden = calls, set()
+
     def record(
         self, operator: str, arguments: list[tuple[str, Any]], results: list[int], **more: Any
     ) -> Call:
-        call = {"operator": operator, "arguments": [(name, self._encode(x)) for name, x in arguments]}
-        call |= {"results": results, "kind": "fresh", "grad": True, "origin": self.origin(), **more}  # type: ignore[dict-item]
+        call: Call = {"operator": operator, "arguments": [(name, self._encode(x)) for name, x in arguments]}
+        call |= {"results": results, "kind": "fresh", "grad": True, "origin": self.origin(), **more}
         self.tape.calls.append(call)
         return call
 
@@ -175,41 +178,72 @@ class Recorder(TorchDispatchMode):
                 return self._dispatch(func, args, kwargs or {})
             except _READS_VALUES as error:
                 self.refuse(f"{error.func} is not supported: {VALUES_ADVICE}")
+            except fake_tensor.UnsupportedOperatorException as error:
+                self.refuse(f"{error.func} is not supported")
 
     def _dispatch(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        schema = schema_of(func)
+        operator = operator_of(func)
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is Tensor:
             constant = func(*args)
             self.tape.constants.append((self.define(constant), args[0]))
             return constant
-        if schema.changes_view and not isinstance(args[0], FakeTensor):
+        if operator.changes_view and not isinstance(args[0], FakeTensor):
             self.refuse(f"{func} is not supported on a parameter or buffer")
-        if func is aten.is_nonzero.default and self.number(args[0]) in self._never_true:
-            return False
+        if func is aten.is_nonzero.default and self.number(args[0]) in self._truths:
+            return self._truths[self.number(args[0])]
+        if func is aten.as_strided.default:
+            args, kwargs = self._absolute_strides(*args, **kwargs), {}
         if func is aten.batch_norm.default and id(args[3]) in self.batch_counts:
             with self:
                 args = [*args[:6], self.batch_counts[id(args[3])].double().reciprocal(), *args[7:]]
         args, kwargs = self._with_stand_ins(args), {k: self._with_stand_ins(v) for k, v in kwargs.items()}
-        if not schema.is_supported and (result := self._decompose(func, args, kwargs)) is not NotImplemented:
+        if (
+            not operator.is_supported
+            and (result := self._decompose(func, args, kwargs)) is not NotImplemented
+        ):
             return result
         arguments = [
             (name, args[at] if at < len(args) else kwargs.get(name, default))
-            for at, (name, default) in enumerate(schema.defaults)
+            for at, (name, default) in enumerate(operator.defaults)
         ]
         operands = [tensor for _, value in arguments for tensor in tensors_in(value)]
         numbers = [self._operand(tensor) for tensor in operands]
-        result = _shortcuts.get(func, func)(*args, **kwargs)
+        result = operator.fake(*args, **kwargs)
         outputs = tensors_in(result)
-        if not outputs and not schema.writes and result is not None:
+        if not outputs and not operator.writes and result is not None:
             return result
-        if not schema.writes and not schema.detaches and operands and result is operands[0]:
+        if not operator.writes and not operator.detaches and operands and result is operands[0]:
             return result
-        call = self.record(schema.name, arguments, [], grad=torch.is_grad_enabled())
+        call = self.record(operator.name, arguments, [], grad=torch.is_grad_enabled())
         self._note_results(
-            schema, call, operands, numbers[:1] if schema.reads_first_only else numbers, outputs
+            operator, call, operands, numbers[:1] if operator.reads_first_only else numbers, outputs
         )
-        self._note_layer_drop(func, args, call["results"])
+        self._note_conditions(func, args, outputs)
+        if not operator.is_supported:
+            self._unsupported.append(f"{call['origin']}: {func} is not supported")
         return result
+
+    def _absolute_strides(self, x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> list[Any]:
+        """The arguments of `as_strided`, with the whole memory as the first."""
+        owner = self.owner_of(x)
+        # A stand-in starts at the start of its memory, so the real tensor must too.
+        if any(fake is owner and real.storage_offset() for real, fake in self.borrowed.values()):
+            self.refuse(
+                "aten.as_strided.default is not supported on a parameter that lies inside another tensor"
+            )
+        self.reads_input_strides |= self.tape.first_number(owner) in self.inputs
+        with self:
+            memory = self.memory_of(x)
+            if self.tape.root(self.number(x)) != self.tape.root(self.number(owner)):
+                if self.tape.requires_grad(self.number(x)):
+                    self.refuse("aten.as_strided.default is not supported on a leaf that is a view")
+                memory = memory.detach()
+        return [
+            memory,
+            size,
+            stride,
+            self.fake(x).storage_offset() if storage_offset is None else storage_offset,
+        ]
 
     def _operand(self, tensor: Tensor) -> int:
         number = self.number(tensor)
@@ -227,25 +261,34 @@ class Recorder(TorchDispatchMode):
         self.tape.track(self.number(tensor))
 
     def _note_results(
-        self, schema: Schema, call: Call, operands: list[Tensor], numbers: list[int], outputs: list[Tensor]
+        self,
+        operator: Operator,
+        call: Call,
+        operands: list[Tensor],
+        numbers: list[int],
+        outputs: list[Tensor],
     ) -> None:
         tape = self.tape
-        tracks = call["grad"] and not schema.detaches
-        varies = schema.is_random or not self.varying.isdisjoint(numbers)
+        tracks = call["grad"] and not operator.detaches
+        varies = operator.is_random or not self.varying.isdisjoint(numbers)
         for output in outputs:
             number = tape.number(output)
             if (
                 number is not None
-                and schema.writes
-                and not schema.changes_view
+                and operator.writes
+                and not operator.changes_view
                 and _fits(tape, number, output)
             ):
                 call["kind"] = "write"
                 if tracks and any(r.requires_grad and s is output for r, s in self.borrowed.values()):
                     self.refuse("a parameter that requires a gradient is changed in place outside `no_grad`")
                 self._uniform.clear()
-                self._never_true.clear()
-            elif operands and (schema.changes_view or not schema.writes) and _share(output, operands[0]):
+                self._truths.clear()
+            elif (
+                operands
+                and (operator.changes_view or not operator.writes)
+                and _storage(output) == _storage(operands[0])
+            ):
                 call["kind"] = "view"
                 number = self.define(output, numbers[0] if tracks else None)
             else:
@@ -256,12 +299,18 @@ class Recorder(TorchDispatchMode):
                 self.varying.add(number)
             call["results"].append(number)
 
-    def _note_layer_drop(self, func: OpOverload, args: Sequence[Any], results: list[int]) -> None:
-        """Many models ask `if torch.rand([]) < self.layerdrop`, with a rate of zero."""
+    def _note_conditions(self, func: OpOverload, args: Sequence[Any], outputs: list[Tensor]) -> None:
+        # Many models ask `if torch.rand([]) < self.layerdrop`, with a rate of zero.
         if func is aten.rand.default:
-            self._uniform.update(results)
+            self._uniform.add(self.number(outputs[0]))
         elif func is aten.lt.Scalar and self.number(args[0]) in self._uniform and args[1] <= 0:
-            self._never_true.update(results)
+            self._truths[self.number(outputs[0])] = False
+        # `torch.distributions` raises unless this holds. The step checks it when it runs.
+        elif func is aten._is_all_true.default:
+            self.record(
+                "_assert_async.msg", [("self", outputs[0]), ("assert_msg", "the arguments are valid")], []
+            )
+            self._truths[self.number(outputs[0])] = True
 
     def _decompose(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Records an operator as the simpler ones in which PyTorch has written it."""
@@ -270,53 +319,15 @@ class Recorder(TorchDispatchMode):
         self._decomposing.append(func)
         try:
             with self:
-                result = func.decompose(*args, **kwargs)
-                if result is NotImplemented and func in decomposition_table:
-                    result = decomposition_table[func](*args, **kwargs)
-            return result
+                return operator_of(func).decompose(*args, **kwargs)
         finally:
             self._decomposing.pop()
 
 
-class _unrecorded:
-    """Takes the recorder off the stack of modes for a while, if it is on it."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._is_active = torch.utils._python_dispatch._get_current_dispatch_mode() is recorder
-
-    def __enter__(self) -> None:
-        if self._is_active:
-            self._mode = torch.utils._python_dispatch._pop_mode()
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_active:
-            torch.utils._python_dispatch._push_mode(self._mode)
-
-
-def _share(a: Tensor, b: Tensor) -> bool:
-    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _fits(tape: Tape, number: int, tensor: Tensor) -> bool:
     """False for an `out=` tensor that has been resized."""
     return bool(tape.shape(number) == tensor.shape)
-
-
-def _recurrent_results(x: Tensor, first: Any, *settings: Any) -> tuple[Tensor, ...]:
-    """PyTorch would unroll the layers to find these shapes, which is slow and pins the length."""
-    *_, bidirectional, batch_first = settings
-    states = tensors_in(first)
-    outer = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
-    outputs = x.new_empty((*outer, states[0].shape[-1] * (2 if bidirectional else 1)))
-    return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(s.shape) for s in states)
-
-
-def _batch_norm_result(*args: Any) -> Any:
-    """The momentum may be a tensor here."""
-    return aten.batch_norm.default(*args[:6], 0.0, *args[7:])
-
-
-_shortcuts: dict[OpOverload, Callable[..., Any]] = {
-    **dict.fromkeys(_RECURRENT, _recurrent_results),
-    aten.batch_norm.default: _batch_norm_result,
-}

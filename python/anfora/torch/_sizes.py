@@ -18,9 +18,10 @@ _FUNCTIONS = {
 
 
 class Sizes:
-    """Makes a symbol of each size of the inputs. PyTorch notes what the model assumes about them."""
+    """Makes symbols of the inputs' sizes. PyTorch notes what the model assumes about them."""
 
-    def __init__(self) -> None:
+    def __init__(self, varying_axes: Sequence[Sequence[bool]]) -> None:
+        self._varying_axes = varying_axes
         self.environment = ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
         )
@@ -29,7 +30,8 @@ class Sizes:
 
     def symbolic(self, shape: Sequence[int]) -> list[Any]:
         """The next input's shape. Sizes 0 and 1 stay as they are, since they broadcast differently."""
-        self._shapes.append([size if size < 2 else self._symbol(size) for size in shape])
+        axes = zip(shape, self._varying_axes[len(self._shapes)], strict=True)
+        self._shapes.append([self._symbol(size) if varies and size > 1 else size for size, varies in axes])
         return self._shapes[-1]
 
     def _symbol(self, size: int) -> Any:

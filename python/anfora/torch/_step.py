@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from anfora._native import Error, TorchDevice, TorchProgram
 from anfora.torch._capture import Capture
 from anfora.torch._nested import Outline, flatten, unflatten
 from anfora.torch._program import Program, Shapes, native_device, setting_for
+from anfora.torch._sizes import Sizes
 
 # The least recently used captures are dropped beyond this many.
 MAX_CAPTURES = 16
@@ -50,23 +51,29 @@ class Variant:
     def run(
         self, program: Program, inputs: list[Tensor], shapes: Shapes, key: int | None, hyper: Any = None
     ) -> list[Tensor]:
-        """Gives the program's outputs, and repeats on the caller's tensors what the function writes to them."""
         capture = self.capture
         if capture.copied:
             inputs, shapes = inputs + capture.copied, shapes + self.copied_shapes
-        if not capture.written_inputs:
-            return program.run(inputs, shapes, key, hyper)
+        if capture.needs_contiguous_inputs and any(
+            x.storage_offset() or not x.is_contiguous() for x in inputs
+        ):
+            raise Error(
+                "a step that calls `as_strided` on an input needs inputs with memory of their own: clone them"
+            )
         for at in capture.written_inputs:
             if any(other != at and _overlap(inputs[at], x) for other, x in enumerate(inputs)):
                 raise Error(
                     f"the step writes to input tensor {at}, which shares memory with another: pass a copy"
                 )
-        outputs = program.run(inputs, shapes, key, hyper)
-        first = len(capture.output_types)
-        with torch.no_grad():
-            for at, value in zip(capture.written_inputs, outputs[first:], strict=False):
-                inputs[at].copy_(value)
-        return outputs[:first] + outputs[first + len(capture.written_inputs) :]
+        return program.run(inputs, shapes, key, hyper)
+
+    def results(self, inputs: list[Tensor], outputs: Sequence[Tensor]) -> Any:
+        """Repeats on the caller's tensors what the function writes to them, and gives what it returns."""
+        capture = self.capture
+        for position, at in enumerate(capture.written_inputs, len(capture.output_types)):
+            written, value = (inputs + capture.copied)[at], outputs[position]
+            (written if value.requires_grad else written.detach()).copy_(value)
+        return unflatten(capture.outline, iter(outputs))
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
@@ -101,6 +108,11 @@ class Step(abc.ABC, Generic[V]):
     def _compile(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> V:
         """Compiles for the shapes of `inputs` too, so that any fault shows now."""
 
+    def _varying_axes(self, kind: Hashable, inputs: list[Tensor]) -> list[list[bool]] | None:
+        """Symbols make a capture slower, so they come only once some size has been seen to vary."""
+        has_varied = any(variant.kind == kind and variant.is_current() for variant in self._variants)
+        return [[True] * x.ndim for x in inputs] if has_varied else None
+
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[V, list[Tensor], Shapes]:
         inputs: list[Tensor] = []
         outline = flatten(args, inputs), flatten(kwargs, inputs) if kwargs else ()
@@ -130,10 +142,9 @@ class Step(abc.ABC, Generic[V]):
                 self._module, *args, **unflatten(outline[1], remaining) if outline[1] else {}
             )
 
-        # Symbols make a capture slower, so they come only once the sizes are seen to vary.
-        if kind not in self._static and any(v.kind == kind and v.is_current() for v in self._variants):
+        if kind not in self._static and (axes := self._varying_axes(kind, inputs)):
             try:
-                return self._compile(Capture(self._module, function, inputs, symbolic=True), kind, inputs)
+                return self._compile(Capture(self._module, function, inputs, Sizes(axes)), kind, inputs)
             except Exception:
                 variant = self._compile(Capture(self._module, function, inputs), kind, inputs)
                 self._static.add(kind)

@@ -99,3 +99,11 @@ class Tape:
         stored = (value.detach().to("cpu", STORED_AS[value.dtype]) for _, value in self.constants)
         flat = (torch.empty(value.numel(), dtype=value.dtype).copy_(value.flatten()) for value in stored)
         return [value.view(torch.uint8).numpy().tobytes() for value in flat]
+
+
+def memory_order(tensor: Tensor) -> list[int] | None:
+    """The axes from the outermost in memory, or None if the elements overlap or leave gaps."""
+    order = list(range(tensor.dim()))
+    if not tensor.is_contiguous():
+        order.sort(key=lambda axis: -tensor.stride(axis))
+    return order if tensor.permute(order).is_contiguous() else None

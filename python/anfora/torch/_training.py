@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from anfora._native import Error
 from anfora.torch._capture import Capture
-from anfora.torch._nested import unflatten
 from anfora.torch._optimizers import algorithm_of
 from anfora.torch._program import random_key
 from anfora.torch._step import Step, Variant, explanation
@@ -85,7 +84,7 @@ class TrainStep(Step[_Training]):
             else:
                 self._pending, self._last = self._pending + 1, update
                 increment_version(capture.written_weights)
-            return unflatten(capture.outline, iter(outputs))
+            return variant.results(inputs, outputs)
 
     def _check_inputs(self, inputs: list[Tensor]) -> None:
         trained = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
@@ -93,9 +92,7 @@ class TrainStep(Step[_Training]):
             if tensor.grad_fn is not None:
                 raise Error(f"input tensor {at} needs a gradient, which the step cannot pass on: detach it")
             if tensor.requires_grad and id(tensor) in trained:
-                raise Error(
-                    f"input tensor {at} is a parameter of the optimizer: let `loss_fn` take it from the module"
-                )
+                raise Error(f"input tensor {at} is a parameter of the optimizer: take it from the module")
 
     def _check_same_parameters(self, update: Update) -> None:
         if self._last and set(map(id, self._last.trained)) != set(map(id, update.trained)):

@@ -68,7 +68,7 @@ class Update:
         for tensor, name in zip(capture.copied, capture.copied_names, strict=True):
             if tensor.requires_grad and id(tensor) in listed:
                 raise Error(
-                    f"`{name}` cannot be trained: it must be on {capture.device}, with no gaps in its memory"
+                    f"`{name}` cannot be trained: it must be dense in memory, and on {capture.device}"
                 )
         return [[places[identity] for identity in group if identity in places] for group in groups]
 

@@ -2,11 +2,13 @@
 //! It is not a stable interface.
 
 mod compiled;
+mod split;
 mod step;
 mod update;
 
 pub use anfora_program::{Argument, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
+pub use split::{Split, split_gradient};
 pub use step::{Group, Slot, Step, StepSpec, training_step};
 pub use update::{Algorithm, Hyper};
 

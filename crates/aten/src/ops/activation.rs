@@ -11,14 +11,14 @@ pub const TABLE: Table = &[
     ("sigmoid", |c| c.number(0).sigmoid()),
     ("silu", |c| c.number(0).apply(Silu {})),
     ("gelu", |c| c.number(0).apply(Gelu { tanh: c.text("approximate") == "tanh" })),
-    ("mish", |c| c.number(0) * c.number(0).softplus().tanh()),
+    ("mish", |c| c.number(0).mish()),
     ("log_sigmoid", |c| -(-c.number(0)).softplus()),
     ("softplus", |c| {
         let (x, scaled) = (c.number(0), c.scaled(c.number(0), "beta"));
         scaled.greater(c.number("threshold")).select(x, scaled.softplus() / c.number("beta"))
     }),
-    ("leaky_relu", |c| c.number(0).greater(0).select(c.number(0), c.number(0) * c.number("negative_slope"))),
-    ("_prelu_kernel", |c| c.number(0).greater(0).select(c.number(0), c.number(0) * c.number(1))),
+    ("leaky_relu", |c| c.number(0).leaky_relu(c.number("negative_slope"))),
+    ("_prelu_kernel", |c| c.number(0).leaky_relu(c.number(1))),
     ("elu", |c| c.scaled(elu(c, c.scaled(c.number(0), "input_scale")), "scale")),
     ("celu", |c| elu(c, c.number(0) / c.number("alpha"))),
     ("threshold", |c| c.number(0).at_most(c.number("threshold")).select(c.number("value"), c.number(0))),

@@ -8,11 +8,11 @@ use super::Table;
 use crate::call::{Call, Value};
 
 pub const TABLE: Table = &[
-    ("add prims.add", |c| c.number(0) + c.scaled(c.number(1), "alpha")),
-    ("sub prims.sub", |c| c.number(0) - c.scaled(c.number(1), "alpha")),
+    ("add", |c| c.number(0) + c.scaled(c.number(1), "alpha")),
+    ("sub", |c| c.number(0) - c.scaled(c.number(1), "alpha")),
     ("rsub", |c| c.number(1) - c.scaled(c.number(0), "alpha")),
-    ("mul prims.mul", |c| c.number(0) * c.number(1)),
-    ("div true_divide prims.div", |c| match c.text("rounding_mode") {
+    ("mul", |c| c.number(0) * c.number(1)),
+    ("div true_divide", |c| match c.text("rounding_mode") {
         "floor" => floor_divide(c.number(0), c.number(1)),
         "trunc" => rounded(c.number(0) / c.number(1), Unary::Trunc),
         _ => c.number(0) / c.number(1),
@@ -31,13 +31,16 @@ pub const TABLE: Table = &[
     }),
     ("maximum max.other", |c| c.number(0).max(c.number(1))),
     ("minimum min.other", |c| c.number(0).min(c.number(1))),
+    ("fmax", |c| (c.number(0).at_least(c.number(1)) | is_nan(c.number(1))).select(c.number(0), c.number(1))),
+    ("fmin", |c| (c.number(0).at_most(c.number(1)) | is_nan(c.number(1))).select(c.number(0), c.number(1))),
+    ("copysign", |c| sign_bit(c.number(1)).select(-c.number(0).abs(), c.number(0).abs())),
     ("clamp clip clamp_min clamp_max", |c| {
         let bound = |key, none: Reduction| {
             if c.has(key) { c.number(key) } else { c.b.scalar(c.dtype(), none.identity(c.dtype())) }
         };
         c.number(0).clamp(bound("min", Reduction::Max), bound("max", Reduction::Min))
     }),
-    ("neg prims.neg", |c| -c.number(0)),
+    ("neg", |c| -c.number(0)),
     ("abs", |c| c.number(0).abs()),
     ("sign sgn", |c| c.number(0).sign()),
     ("floor", |c| rounded(c.number(0), Unary::Floor)),
@@ -60,11 +63,7 @@ pub const TABLE: Table = &[
     ("log2", |c| c.operand(0, DType::F64).log() / LN_2),
     ("log10", |c| c.operand(0, DType::F64).log() / LN_10),
     ("log1p", |c| c.number(0).log1p()),
-    ("logaddexp", |c| {
-        let (a, b) = (c.number(0), c.number(1));
-        let gap = a.equal(b).select(0, a - b).abs();
-        a.max(b) + (-gap).exp().log1p()
-    }),
+    ("logaddexp", |c| log_add_exp(c.number(0), c.number(1))),
     ("erf", |c| c.number(0).erf()),
     ("erfc", |c| 1.0 - c.operand(0, DType::F64).erf()),
     ("sin", |c| c.number(0).sin()),
@@ -94,19 +93,16 @@ pub const TABLE: Table = &[
         (x + (x.square() - 1).sqrt()).log()
     }),
     ("atanh", |c| (c.number(0).log1p() - (-c.number(0)).log1p()) * 0.5),
-    ("eq prims.eq", |c| compare(c, Val::equal)),
-    ("ne prims.ne", |c| compare(c, Val::not_equal)),
-    ("lt prims.lt", |c| compare(c, Val::less)),
-    ("le prims.le", |c| compare(c, Val::at_most)),
-    ("gt prims.gt", |c| compare(c, Val::greater)),
-    ("ge prims.ge", |c| compare(c, Val::at_least)),
-    ("isnan", |c| c.tensor(0).not_equal(c.tensor(0))),
+    ("eq", |c| compare(c, Val::equal)),
+    ("ne", |c| compare(c, Val::not_equal)),
+    ("lt", |c| compare(c, Val::less)),
+    ("le", |c| compare(c, Val::at_most)),
+    ("gt", |c| compare(c, Val::greater)),
+    ("ge", |c| compare(c, Val::at_least)),
+    ("isnan", |c| is_nan(c.tensor(0))),
     ("isinf", |c| c.operand(0, float_for(c.tensor(0))).abs().equal(f64::INFINITY)),
     ("isfinite", |c| c.operand(0, float_for(c.tensor(0))).abs().less(f64::INFINITY)),
-    ("signbit", |c| {
-        let x = c.operand(0, float_for(c.tensor(0)));
-        x.less(0) | (1.0 / x).less(0)
-    }),
+    ("signbit", |c| sign_bit(c.operand(0, float_for(c.tensor(0))))),
     ("logical_not", |c| !c.operand(0, DType::Bool)),
     ("logical_and", |c| c.operand(0, DType::Bool) & c.operand(1, DType::Bool)),
     ("logical_or", |c| c.operand(0, DType::Bool) | c.operand(1, DType::Bool)),
@@ -120,7 +116,7 @@ pub const TABLE: Table = &[
         let x = c.number(0);
         x.less(0).select(!shift(c, !x, Binary::ShiftRight), shift(c, x, Binary::ShiftRight))
     }),
-    ("where prims.where", |c| c.operand(0, DType::Bool).select(own_type(c, 1), own_type(c, 2))),
+    ("where", |c| c.operand(0, DType::Bool).select(own_type(c, 1), own_type(c, 2))),
     ("masked_fill", |c| c.operand(1, DType::Bool).select(own_type(c, 2), own_type(c, 0))),
 ];
 
@@ -131,6 +127,18 @@ fn own_type<'g>(c: &Call<'_, 'g>, position: usize) -> Val<'g> {
 
 fn float_for(x: Val<'_>) -> DType {
     if x.dtype().is_float() { x.dtype() } else { DType::F32 }
+}
+
+fn is_nan(x: Val<'_>) -> Val<'_> {
+    x.not_equal(x)
+}
+
+fn sign_bit(x: Val<'_>) -> Val<'_> {
+    x.less(0) | (1.0 / x).less(0)
+}
+
+pub fn log_add_exp<'g>(a: Val<'g>, b: Val<'g>) -> Val<'g> {
+    a.max(b) + (-a.equal(b).select(0, a - b).abs()).exp().log1p()
 }
 
 fn rounded(x: Val<'_>, how: Unary) -> Val<'_> {

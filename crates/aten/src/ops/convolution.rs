@@ -1,10 +1,9 @@
-//! Convolution, pooling and resizing.
+//! Convolution and pooling.
 
 use anfora_ir::ops::{Conv, ConvTranspose, MaxPool, Sliding, SumPool};
-use anfora_ir::{DType, Dim, Reduction, Tensor, Val};
+use anfora_ir::{DType, Dim, Reduction, Val};
 
 use super::Table;
-use super::shape::repeat_each;
 use crate::call::{Call, Value};
 
 pub const TABLE: Table = &[
@@ -21,8 +20,6 @@ pub const TABLE: Table = &[
     ("adaptive_avg_pool3d _adaptive_avg_pool3d", |c| adaptive_average(c, 3)),
     ("adaptive_max_pool2d", |c| adaptive_max(c, 2)),
     ("adaptive_max_pool3d", |c| adaptive_max(c, 3)),
-    ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| nearest(c, 0.0)),
-    ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", |c| nearest(c, 0.5)),
 ];
 
 /// The first argument, with a batch axis even if it had none.
@@ -106,21 +103,12 @@ fn max_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
 fn average_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     let pool = windows(c, x, rank);
-    let sums = cropped(c, x.apply(pool.clone()), rank);
     if c.has("divisor_override") {
-        return sums / c.number("divisor_override");
+        return cropped(c, x.apply(pool), rank) / c.number("divisor_override");
     }
-    if !c.flag("ceil_mode") && (c.flag("count_include_pad") || pool.pads.iter().all(|pad| *pad == 0)) {
-        return sums / pool.sizes.iter().product::<usize>() as f64;
-    }
-    let covered = (0..rank).map(|at| {
-        let size = |dim: Dim| c.b.size(DType::I64, &dim);
-        let margin = if c.flag("count_include_pad") { pool.pads[at].clone() } else { Dim::ZERO };
-        let start =
-            sums.coordinates(at + 2, DType::I64) * pool.strides[at] as i64 - size(pool.pads[at].clone());
-        (start + pool.sizes[at] as i64).min(size(x.dim(at + 2) + &margin)) - start.max(-size(margin))
-    });
-    covered.reduce(|count, along| count * along).map_or(sums, |count| sums / count.cast(x.dtype()))
+    // What `ceil_mode` adds never counts.
+    let counted = if c.flag("count_include_pad") { [&pool.pads[..rank]; 2].concat() } else { Vec::new() };
+    cropped(c, x.average_pool(pool, &counted), rank)
 }
 
 /// For each of `size` windows that together span `extent`, which positions it holds.
@@ -160,33 +148,4 @@ fn adaptive_max<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
             spread.map(|x| is_chosen.select(x, 0).sum([-1], false).move_axis(-1, at + 2))
         });
     c.b.tuple(&pooled)
-}
-
-/// `center` is where in its cell an output element is taken to lie.
-fn nearest<'g>(c: &Call<'_, 'g>, center: f32) -> Val<'g> {
-    let x = c.stored(0);
-    let rank = x.rank().saturating_sub(2);
-    let names =
-        if rank == 1 { &["scales"][..] } else { &["scales_d", "scales_h", "scales_w"][3 - rank.min(3)..] };
-    (0..rank).fold(x, |x, at| {
-        let (extent, size) = (x.dim(at + 2), &c.shape()[at + 2]);
-        let listed = c
-            .list("scale_factors")
-            .get(at)
-            .and_then(|scale| if let Value::Real(scale) = scale { Some(*scale) } else { None });
-        let (scale, times) = (listed.or(c.constant(names[at])), size / &extent);
-        if &times * &extent == *size
-            && scale.is_none_or(|scale| times.known() == Some(scale as i64) && scale.fract() == 0.0)
-        {
-            return repeat_each(x, at + 2, times);
-        }
-        let (Some(extent), Some(size)) = (extent.size(), size.size()) else {
-            return c.refuse("with sizes that vary and are not multiples");
-        };
-        // In f32, as PyTorch rounds it.
-        let step = scale.map_or(extent as f32 / size as f32, |scale| (1.0 / scale) as f32);
-        let source = |to: usize| (((to as f32 + center) * step) as i64).min(extent as i64 - 1).into();
-        let sources = Tensor::from_fn(DType::I64, &[size], source);
-        x.gather_clamped(sources.map_or_else(|why| c.b.fail(why), |sources| c.b.constant(sources)), at + 2)
-    })
 }

@@ -33,6 +33,19 @@ pub const TABLE: Table = &[
         let bits = ((digits() << 48) ^ (digits() << 24) ^ digits()) >> 1;
         bits % (c.operand("high", DType::I64) - low) + low
     }),
+    ("multinomial", |c| {
+        // Each class waits for a time that is exponential at its rate, and the earliest is drawn.
+        let (rates, count) = (c.operand(0, DType::F32), c.dim("num_samples"));
+        let wait = |shape: &[Dim]| -uniform(c, shape).max(0.5_f64.powi(25)).log();
+        if !c.flag("replacement") && count != 1 {
+            return (rates / wait(&rates.shape())).sort_order(-1, true, &count);
+        }
+        (rates.unsqueeze(-2) / wait(&[c.shape(), &[rates.dim(-1)]].concat())).argmax(-1, false)
+    }),
+    ("rrelu_with_noise", |c| {
+        let share = if c.flag("training") { unit_interval(c) } else { c.b.scalar(c.dtype(), 0.5) };
+        c.number(0).leaky_relu(share * (c.number("upper") - c.number("lower")) + c.number("lower"))
+    }),
     ("randperm", |c| {
         let draw = || uniform(c, c.shape()).cast(DType::F64);
         (draw() + draw() * 0.5_f64.powi(24)).sort_order(0, false, &c.shape()[0])

@@ -4,13 +4,14 @@ use anfora_ir::ops::{Combine, CumSum};
 use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
 
 use super::Table;
+use crate::autograd::with_gradient_of;
 use crate::call::{Call, Value, with_an_axis};
 
 const ADD: Combine = Combine::By(Reduction::Sum);
 
 pub const TABLE: Table = &[
     ("embedding", |c| embedding(c, c.stored(0), c.stored(1))),
-    ("embedding_bag", embedding_bag),
+    ("embedding_bag _embedding_bag", embedding_bag),
     ("one_hot", |c| {
         let classes = &c.shape()[c.shape().len() - 1];
         c.stored(0).check_range(0, classes, "class").unsqueeze(-1).equal(c.b.iota(DType::I64, classes))
@@ -30,6 +31,13 @@ pub const TABLE: Table = &[
     ("index_copy", |c| by_slices(c, own_type(c, "source"), "")),
     ("index_fill", |c| by_slices(c, own_type(c, "value"), "")),
     ("index_reduce", |c| by_slices(c, own_type(c, "source"), c.text("reduce"))),
+    ("put", |c| {
+        let [x, index, source] = [0, 1, 2].map(|at| c.stored(at).flatten(0..c.stored(at).rank()));
+        let (positions, reduce) =
+            (index.wrap_indices(&x.dim(0)), if c.flag("accumulate") { "sum" } else { "" });
+        combine(c, x, source, reduce, |x, updates, how| x.scatter_rows(positions, updates, how))
+            .reshape(c.shape())
+    }),
     ("masked_scatter", |c| {
         let (mask, source) = (c.stored("mask").broadcast(c.shape()), c.stored("source"));
         let flat = mask.flatten(0..mask.rank());
@@ -148,8 +156,9 @@ fn index_put<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     let (others, own) = (&rows.shape()[1..], positions.rank());
     let updates = spread(values, &[&others[..place], &positions.shape(), &others[place..]].concat());
     let updates = updates.transpose((place..place + own).chain(0..place).chain(place + own..updates.rank()));
-    let how = if c.flag("accumulate") { ADD } else { Combine::Overwrite };
-    let written = rows.scatter_rows(positions.flatten(0..own), updates.flatten(0..own), how);
+    let scatter = |x: Val<'g>, updates: Val<'g>, how| x.scatter_rows(positions.flatten(0..own), updates, how);
+    let written =
+        combine(c, rows, updates.flatten(0..own), if c.flag("accumulate") { "sum" } else { "" }, scatter);
     let mut back: Vec<_> = (0..order.len()).collect();
     back.sort_by_key(|&at| order[at]);
     written.reshape(&order.iter().map(|&axis| x.dim(axis)).collect::<Vec<_>>()).transpose(back)
@@ -163,16 +172,21 @@ fn combine<'g>(
     reduce: &str,
     scatter: impl Fn(Val<'g>, Val<'g>, Combine) -> Val<'g>,
 ) -> Val<'g> {
+    let counts =
+        || scatter(c.b.full(c.dtype(), &x.shape(), 0), c.b.full(c.dtype(), &updates.shape(), 1), ADD);
     let how = match reduce {
-        "" => return scatter(x, updates, Combine::Overwrite),
+        "" if updates.as_uniform().is_some() => return scatter(x, updates, Combine::Overwrite),
+        "" => {
+            // In PyTorch, an update that a later one overwrites has a gradient all the same.
+            let sums = counts().equal(0).select(x, scatter(x.zeros_like(), updates, ADD));
+            return with_gradient_of(sums, scatter(x, updates, Combine::Overwrite));
+        }
         "add" | "sum" | "mean" => Reduction::Sum,
         "multiply" | "prod" => Reduction::Product,
         "amax" => Reduction::Max,
         "amin" => Reduction::Min,
         other => return c.refuse(format_args!("with the reduction `{other}`")),
     };
-    let counts =
-        || scatter(c.b.full(c.dtype(), &x.shape(), 0), c.b.full(c.dtype(), &updates.shape(), 1), ADD);
     let includes_self = !c.has("include_self") || c.flag("include_self");
     let start = if includes_self {
         x

@@ -15,9 +15,7 @@ pub const TABLE: Table = &[
         let normalized = c
             .b
             .apply(LayerNorm { axis, parameter_axis: axis, epsilon: Real(c.real("eps")) }, &[x, gamma, beta]);
-        // PyTorch gives the statistics no gradient.
-        let [mean, variance] = [1, 2].map(|at| normalized.get(at).stop_gradient());
-        c.b.tuple(&[normalized.get(0), mean, (variance + c.real("eps")).rsqrt()])
+        with_statistics(c, normalized.get(0), normalized.get(1), normalized.get(2))
     }),
     ("rms_norm", |c| {
         let unset = if c.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
@@ -26,15 +24,14 @@ pub const TABLE: Table = &[
             .apply(RmsNorm { axis: normalized_axis(c), epsilon: Real(c.constant("eps").unwrap_or(unset)) });
         if c.has("weight") { y * c.number("weight") } else { y }
     }),
-    ("batch_norm", batch_norm),
-    ("group_norm", |c| {
-        let (x, groups) = (c.number(0), c.dim("num_groups"));
-        let rows = x.reshape(&[x.dim(0), groups.clone(), x.shape()[1..].iter().product::<Dim>() / groups]);
-        let [ones, zeros] = [1, 0].map(|value| c.b.full(x.dtype(), &[rows.dim(2)], value));
-        let op = LayerNorm { axis: Axis::LAST, parameter_axis: Axis::LAST, epsilon: Real(c.real("eps")) };
-        let (gamma, beta) = affine(c, &[x.dim(1)]);
-        c.b.apply(op, &[rows, ones, zeros]).get(0).reshape(&x.shape()) * gamma.per_channel(x)
-            + beta.per_channel(x)
+    ("batch_norm native_batch_norm _native_batch_norm_legit", |c| batch_norm(c, c.flag("training"))),
+    ("_native_batch_norm_legit_no_training _batch_norm_no_update", |c| batch_norm(c, false)),
+    ("_batch_norm_with_update", |c| batch_norm(c, true)),
+    ("group_norm native_group_norm", |c| {
+        let (x, groups) = (c.number(0), if c.has("group") { c.dim("group") } else { c.dim("num_groups") });
+        let ([y, mean, variance], (gamma, beta)) =
+            (x.group_norm(&groups, c.real("eps")), affine(c, &[x.dim(1)]));
+        with_statistics(c, y * gamma.per_channel(x) + beta.per_channel(x), mean, variance)
     }),
     ("_weight_norm", |c| {
         let v = c.number(0);
@@ -56,12 +53,27 @@ fn affine<'g>(c: &Call<'_, 'g>, shape: &[Dim]) -> (Val<'g>, Val<'g>) {
     (or("weight", 1), or("bias", 0))
 }
 
-fn batch_norm<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+/// The native forms also give the mean and the scale, which have no gradient, or empty tensors.
+fn with_statistics<'g>(c: &Call<'_, 'g>, y: Val<'g>, mean: Val<'g>, variance: Val<'g>) -> Val<'g> {
+    let statistics = [mean, (variance + c.real("eps")).rsqrt()].into_iter().map(Some).chain([None]);
+    let more = c.results[1..].iter().zip(statistics).map(|(ty, statistic)| match statistic {
+        Some(statistic) if ty.count() != 0 => statistic.stop_gradient(),
+        _ => c.b.full(ty.dtype, &ty.shape, 0),
+    });
+    c.b.tuple(&[y].into_iter().chain(more).collect::<Vec<_>>())
+}
+
+fn batch_norm<'g>(c: &Call<'_, 'g>, training: bool) -> Val<'g> {
     let (x, epsilon) = (c.number(0), c.real("eps"));
     let (gamma, beta) = affine(c, &[x.dim(1)]);
-    if !c.flag("training") {
-        let scale = gamma * (c.number("running_var") + epsilon).rsqrt();
-        return (x - c.number("running_mean").per_channel(x)) * scale.per_channel(x) + beta.per_channel(x);
+    if !training {
+        let (mean, variance) = (c.number("running_mean"), c.number("running_var"));
+        return with_statistics(
+            c,
+            x.normalize_channels([gamma, beta, mean, variance], epsilon),
+            mean,
+            variance,
+        );
     }
     let normalized = c.b.apply(BatchNorm { epsilon: Real(epsilon) }, &[x, gamma, beta]);
     let count = c.b.size(x.dtype(), &(x.tensor_type().count() / x.dim(1)));
@@ -71,7 +83,7 @@ fn batch_norm<'g>(c: &Call<'_, 'g>) -> Val<'g> {
             c.overwrite(key, c.number(key) + (statistic - c.number(key)) * c.number("momentum"));
         }
     }
-    normalized.get(0)
+    with_statistics(c, normalized.get(0), normalized.get(1), normalized.get(2))
 }
 
 fn attention<'g>(c: &Call<'_, 'g>) -> Val<'g> {

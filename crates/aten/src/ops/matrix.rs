@@ -21,6 +21,15 @@ pub const TABLE: Table = &[
         let y = (mixed * second.unsqueeze(-2)).sum([-1], false);
         c.optional("bias").map_or(y, |bias| y + bias)
     }),
+    ("_pdist_forward", |c| {
+        let Some(count) = c.stored(0).dim(0).known() else {
+            return c.refuse("on a number of rows that varies");
+        };
+        let pairs = (0..count).flat_map(|first| (first + 1..count).map(move |second| (first, second)));
+        let (firsts, seconds): (Vec<_>, Vec<_>) = pairs.unzip();
+        let rows = |picks: &[i64]| c.number(0).gather_clamped(c.table(&[picks.len()], picks), 0);
+        super::reduce::norm(rows(&firsts) - rows(&seconds), c.real("p"), vec![1], false)
+    }),
     ("_cdist_forward cdist", |c| {
         let differences = c.number(0).unsqueeze(-2) - c.number(1).unsqueeze(-3);
         super::reduce::norm(differences, c.real("p"), vec![differences.rank() - 1], false)

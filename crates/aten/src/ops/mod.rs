@@ -13,11 +13,13 @@ mod loss;
 mod matrix;
 mod recurrent;
 mod reduce;
+mod resize;
 mod shape;
+mod special;
 
 use std::sync::LazyLock;
 
-use anfora_ir::Val;
+use anfora_ir::{DType, Val};
 use rustc_hash::FxHashMap;
 
 use crate::call::Call;
@@ -36,10 +38,12 @@ type Table<T = Lower> = &'static [(&'static str, T)];
 pub enum Lowering {
     Value(Lower),
     Views(LowerViews),
+    /// Has no result, and gives a check that can fail the run.
+    Assertion(Lower),
 }
 
 /// Overloads that mean something else than the others of their name.
-const OTHER_MEANINGS: &[&str] = &["view.dtype", "view_copy.dtype", "where.default", "random_.default"];
+const OTHER_MEANINGS: &[&str] = &["view.dtype", "where.default"];
 
 static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
     let tables = [
@@ -53,11 +57,21 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
         matrix::TABLE,
         recurrent::TABLE,
         reduce::TABLE,
+        resize::TABLE,
         shape::TABLE,
+        special::TABLE,
     ];
     let values = tables.into_iter().flatten().map(|&(names, lower)| (names, Lowering::Value(lower)));
     let views = shape::VIEWS.iter().map(|&(names, lower)| (names, Lowering::Views(lower)));
-    values.chain(views).flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower))).collect()
+    let assertion = Lowering::Assertion(|c| {
+        let what = format!("the assertion \"{}\" has failed: its negation", c.text("assert_msg"));
+        (!c.operand(0, DType::Bool)).cast(DType::I32).check_range(0, 1, &what)
+    });
+    values
+        .chain(views)
+        .chain([("_assert_async", assertion)])
+        .flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower)))
+        .collect()
 });
 
 /// `add` for `add_.Tensor`.
@@ -66,7 +80,17 @@ pub fn base_name(operator: &str) -> &str {
     if name.ends_with("__") { name } else { name.strip_suffix('_').unwrap_or(name) }
 }
 
+/// The name as PyTorch shows it.
+pub fn qualified(operator: &str) -> String {
+    if operator.matches('.').count() > 1 { operator.into() } else { format!("aten.{operator}") }
+}
+
 pub fn find(operator: &str) -> Option<Lowering> {
+    // PyTorch's decompositions end in `prims`, whose arithmetic means what ATen's does.
+    let is_arithmetic = |name: &&str| {
+        arithmetic::TABLE.iter().any(|(names, _)| names.split(' ').any(|known| known == base_name(name)))
+    };
+    let operator = operator.strip_prefix("prims.").filter(is_arithmetic).unwrap_or(operator);
     let lowering = LOWERINGS.get(operator).or_else(|| LOWERINGS.get(base_name(operator)));
     lowering.copied().filter(|_| !OTHER_MEANINGS.contains(&operator))
 }

@@ -4,6 +4,8 @@ use anfora_ir::ops::CumSum;
 use anfora_ir::{DType, Dim, Reduction, Val};
 
 use super::Table;
+use super::arithmetic::log_add_exp;
+use crate::autograd::with_gradient_of;
 use crate::call::{Call, with_an_axis};
 
 pub const TABLE: Table = &[
@@ -12,7 +14,9 @@ pub const TABLE: Table = &[
     ("amax", |c| reduce(c, c.number(0), Reduction::Max)),
     ("amin", |c| reduce(c, c.number(0), Reduction::Min)),
     ("any", |c| reduce(c, c.operand(0, DType::Bool).cast(DType::I32), Reduction::Max).greater(0)),
-    ("all", |c| reduce(c, c.operand(0, DType::Bool).cast(DType::I32), Reduction::Min).greater(0)),
+    ("all _is_all_true", |c| {
+        reduce(c, c.operand(0, DType::Bool).cast(DType::I32), Reduction::Min).greater(0)
+    }),
     ("mean", |c| c.number(0).mean(axes(c), c.flag("keepdim"))),
     ("max", |c| extreme(c, Reduction::Max)),
     ("min", |c| extreme(c, Reduction::Min)),
@@ -37,6 +41,19 @@ pub const TABLE: Table = &[
             c.b.scan(&[ones], &[rows], rows.dim(0), false, |total, row| vec![total[0] * row[0]; 2]);
         products[1].move_axis(0, c.axis("dim"))
     }),
+    ("cummax", |c| running_extreme(c, Val::at_least)),
+    ("cummin", |c| running_extreme(c, Val::at_most)),
+    ("logcumsumexp", |c| {
+        let rows = with_an_axis(c.number(0)).move_axis(c.axis("dim"), 0);
+        let none = c.b.full(rows.dtype(), &rows.shape()[1..], f64::NEG_INFINITY);
+        let sums = c
+            .b
+            .scan(&[none], &[rows], rows.dim(0), false, |total, row| vec![log_add_exp(total[0], row[0]); 2]);
+        sums[1].move_axis(0, c.axis("dim"))
+    }),
+    ("kthvalue", |c| ranked(c, |_| c.operand("k", DType::I64) - 1)),
+    ("median", |c| ranked(c, |x| median_rank(x, false))),
+    ("nanmedian", |c| ranked(c, |x| median_rank(x, true))),
     ("sort", |c| sorted(c, c.flag("descending"))),
     ("topk", |c| sorted(c, c.flag("largest"))),
     ("searchsorted", |c| match c.has("sorter") {
@@ -123,6 +140,45 @@ fn sorted<'g>(c: &Call<'_, 'g>, descending: bool) -> Val<'g> {
     let (x, axis) = (ordered(c), c.axis("dim"));
     let order = x.sort_order(axis, descending, c.shape().get(axis).unwrap_or(&Dim::ONE));
     c.b.tuple(&[x.gather_elements(order, axis), order])
+}
+
+/// The element whose rank along an axis `rank` gives, and its position. `rank` gets that axis last.
+fn ranked<'g>(c: &Call<'_, 'g>, rank: impl Fn(Val<'g>) -> Val<'g>) -> Val<'g> {
+    let x = ordered(c);
+    let x = if c.has("dim") { x.move_axis(c.axis("dim"), -1) } else { x.flatten(0..x.rank()) };
+    let order = x.sort_order(-1, false, &x.dim(-1));
+    let position = order.coordinates(-1, DType::I64).equal(rank(x)).select(order, 0).sum([-1], true);
+    let value = x.gather_elements(position, -1);
+    if c.has("dim") {
+        return c.b.tuple(&[value, position]);
+    }
+    // Over all elements, equal ones share the gradient.
+    let is_equal = x.equal(value) | x.not_equal(x) & value.not_equal(value);
+    let mean = is_equal.select(x, 0).sum_all() / is_equal.cast(x.dtype()).sum_all();
+    with_gradient_of(mean, value.reshape(&[]))
+}
+
+/// NaN sorts last. Unless it is ignored, the first one is the median.
+fn median_rank(x: Val<'_>, ignores_nan: bool) -> Val<'_> {
+    let length = x.builder().size(DType::I64, &x.dim(-1));
+    let numbers = x.equal(x).cast(DType::I64).sum([-1], true);
+    let middle = (numbers - 1).max(0) / 2;
+    if ignores_nan { middle } else { numbers.less(length).select(numbers, middle) }
+}
+
+/// The best element so far and its position. A later one wins a tie, and NaN beats every number.
+fn running_extreme<'g>(c: &Call<'_, 'g>, wins: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
+    let (x, axis) = (ordered(c), c.axis("dim"));
+    let rows = x.stop_gradient().move_axis(axis, 0);
+    let first = [rows.index(0, 0), c.b.full(DType::I64, &rows.shape()[1..], 0)];
+    let sequences = [rows, c.b.iota(DType::I64, rows.dim(0))];
+    let results = c.b.scan(&first, &sequences, rows.dim(0), false, |best, next| {
+        let is_better = wins(next[0], best[0]) | next[0].not_equal(next[0]);
+        let position = is_better.select(next[1], best[1]);
+        vec![is_better.select(next[0], best[0]), position, position]
+    });
+    let positions = results[2].move_axis(0, axis);
+    c.b.tuple(&[x.gather_elements(positions, axis), positions])
 }
 
 /// How many of the boundaries come before each value.

@@ -35,6 +35,13 @@ pub const VIEWS: Table<LowerViews> = &[
         (0..c.results.len()).map(|at| vec![View::slice(c.axis("dim"), at.into(), Dim::ONE, 1)]).collect()
     }),
     ("diagonal", |c| vec![diagonal(c, c.shape()[c.shape().len() - 1].clone())]),
+    // The recorder passes the whole of the tensor's memory, as a vector.
+    ("as_strided.default", |c| {
+        one([View::Strided(
+            c.dim("storage_offset"),
+            c.dims("size").into_iter().zip(c.dims("stride")).collect(),
+        )])
+    }),
     ("unfold", |c| {
         let (x, axis) = (with_an_axis(c.stored(0)), c.axis("dimension"));
         let (size, stride) = (c.int("size") as usize, c.int("step") as usize);
@@ -58,6 +65,21 @@ pub const TABLE: Table = &[
         c.b.stack(&parts, c.int("dim"))
     }),
     ("flip prims.rev", |c| c.axes(1).into_iter().fold(with_an_axis(c.stored(0)), Val::flip)),
+    ("roll", |c| {
+        let (x, shifts) = (c.stored(0), c.dims("shifts"));
+        let (x, axes) =
+            if c.list("dims").is_empty() { (x.flatten(0..x.rank()), vec![0]) } else { (x, c.axes("dims")) };
+        let rolled = axes.into_iter().zip(shifts).fold(x, |x, (axis, shift)| {
+            let moved = &shift - &shift / x.dim(axis) * x.dim(axis);
+            let kept = x.dim(axis) - &moved;
+            if moved == 0 {
+                x
+            } else {
+                c.b.concat(&[x.slice(axis, &kept, moved), x.slice(axis, 0, &kept)], axis)
+            }
+        });
+        rolled.reshape(c.shape())
+    }),
     ("constant_pad_nd", constant_pad),
     ("repeat", repeat),
     ("repeat_interleave.self_int", |c| {
@@ -150,9 +172,7 @@ fn constant_pad<'g>(c: &Call<'_, 'g>) -> Val<'g> {
 fn repeat<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     let (x, repeats) = (c.stored(0), c.dims("repeats"));
     let shape = [&vec![Dim::ONE; repeats.len().saturating_sub(x.rank())][..], &x.shape()].concat();
-    let spaced: Vec<_> = shape.iter().flat_map(|dim| [Dim::ONE, dim.clone()]).collect();
-    let tiled: Vec<_> = repeats.into_iter().zip(shape).flat_map(<[Dim; 2]>::from).collect();
-    x.reshape(&spaced).broadcast(&tiled).reshape(c.shape())
+    x.reshape(&shape).tile(&repeats)
 }
 
 /// Each position of an axis, `times` in a row.

@@ -1,4 +1,4 @@
-use anfora::engine::{Algorithm, Group, StepSpec, training_step};
+use anfora::engine::{Algorithm, Group, StepSpec, split_gradient, training_step};
 use anfora::ir::Weight;
 use anfora_aten::Imported;
 use pyo3::prelude::*;
@@ -66,6 +66,25 @@ impl TorchModel {
                 step.slots.iter().map(|slot| (slot.of.as_u32(), slot.name)).collect(),
                 step.trained.iter().map(|weight| weight.as_u32()).collect(),
             ))
+        };
+        py.detach(build).map_err(error)
+    }
+
+    /// The forward and the backward program, which inputs the latter reads, and which variables get a
+    /// gradient.
+    fn split(
+        &self,
+        py: Python<'_>,
+        device: &TorchDevice,
+        results: Vec<usize>,
+        variables: Vec<usize>,
+    ) -> PyResult<(TorchProgram, TorchProgram, Vec<bool>, Vec<bool>)> {
+        let Imported { module, written_inputs, .. } = &self.0;
+        let build = || -> Result<_, anfora::Error> {
+            let split = split_gradient(module.clone(), &results, &variables, written_inputs, &device.target)?;
+            let [forward, backward] =
+                [split.forward, split.backward].map(|half| TorchProgram::new(half, device));
+            Ok((forward?, backward?, split.reads_input, split.has_gradient))
         };
         py.detach(build).map_err(error)
     }

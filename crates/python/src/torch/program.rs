@@ -54,11 +54,11 @@ fn bind<'c>(
 
 #[pymethods]
 impl TorchProgram {
-    /// Compiles for input tensors of these shapes, and gives the shapes of the outputs.
-    fn plan(&mut self, py: Python<'_>, shapes: Vec<Vec<usize>>) -> PyResult<Vec<Vec<usize>>> {
+    /// Compiles for input tensors of these shapes, and gives the shape and element type of each output.
+    fn plan(&mut self, py: Python<'_>, shapes: Vec<Vec<usize>>) -> PyResult<Vec<(Vec<usize>, &'static str)>> {
         let State { compiled, input_types, fixed_shapes, .. } = self.state();
         let program = py.detach(|| bind(compiled, input_types, fixed_shapes, &shapes)).map_err(error)?;
-        Ok(program.outputs().iter().map(|(_, shape)| shape.clone()).collect())
+        Ok(program.outputs().iter().map(|(dtype, shape)| (shape.clone(), dtype.name())).collect())
     }
 
     /// The optimised module, and its program for these shapes.

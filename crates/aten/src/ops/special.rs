@@ -1,0 +1,64 @@
+//! The gamma function's logarithm and its relatives, as probability distributions need them. They are
+//! computed in `f64`.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, PI, TAU};
+
+use anfora_ir::{DType, Val};
+
+use super::Table;
+
+pub const TABLE: Table = &[
+    ("lgamma", |c| {
+        let (x, is_reflected, mirrored) = reflect(c.operand(0, DType::F64));
+        let sine = is_reflected.select((x - x.floor()) * PI, 1).sin();
+        is_reflected.select((PI / sine).log() - log_gamma(mirrored), log_gamma(mirrored))
+    }),
+    ("digamma", |c| {
+        let (x, is_reflected, mirrored) = reflect(c.operand(0, DType::F64));
+        let angle = is_reflected.select((x - x.floor()) * PI, 1);
+        let value = digamma(mirrored) - is_reflected.select(PI * angle.cos() / angle.sin(), 0);
+        (is_reflected & x.equal(x.floor())).select(f64::NAN, value)
+    }),
+    ("erfinv", |c| inverse_erf(c.operand(0, DType::F64))),
+];
+
+/// The series hold from this far above zero.
+const SHIFT: i32 = 8;
+
+/// `x`, whether it is negative, and `1 - x` in its place where it is.
+fn reflect(x: Val<'_>) -> (Val<'_>, Val<'_>, Val<'_>) {
+    (x, x.less(0), x.less(0).select(1.0 - x, x))
+}
+
+/// The polynomial with these coefficients, the constant first.
+fn polynomial<'g>(x: Val<'g>, coefficients: &[f64]) -> Val<'g> {
+    let zero = x.builder().scalar(x.dtype(), 0);
+    coefficients.iter().rev().fold(zero, |higher, &coefficient| higher * x + coefficient)
+}
+
+/// Stirling's series.
+fn log_gamma(x: Val<'_>) -> Val<'_> {
+    let z = x + SHIFT;
+    let tail = polynomial(1.0 / z.square(), &[1.0 / 12.0, -1.0 / 360.0, 1.0 / 1260.0, -1.0 / 1680.0]) / z;
+    let skipped = (1..SHIFT).fold(x, |product, step| product * (x + step));
+    (z - 0.5) * z.log() - z + 0.5 * TAU.ln() + tail - skipped.log()
+}
+
+fn digamma(x: Val<'_>) -> Val<'_> {
+    let z = x + SHIFT;
+    let tail = polynomial(1.0 / z.square(), &[0.0, 1.0 / 12.0, -1.0 / 120.0, 1.0 / 252.0, -1.0 / 240.0]);
+    (0..SHIFT).fold(z.log() - 0.5 / z - tail, |total, step| total - 1.0 / (x + step))
+}
+
+/// Winitzki's approximation, then Newton's steps. The last of those gives the gradient.
+fn inverse_erf(y: Val<'_>) -> Val<'_> {
+    const A: f64 = 0.147;
+    let fixed = y.stop_gradient();
+    let logarithm = (-fixed.square()).log1p();
+    let middle = logarithm * 0.5 + 2.0 / (PI * A);
+    let guess = ((middle.square() - logarithm / A).sqrt() - middle).max(0).sqrt() * fixed.sign();
+    let refined = [fixed, fixed, y, y]
+        .into_iter()
+        .fold(guess, |x, y| x - (x.erf() - y) * x.square().exp() / FRAC_2_SQRT_PI);
+    fixed.abs().equal(1).select(fixed * f64::INFINITY, refined)
+}

@@ -1,0 +1,135 @@
+"""Runs PyTorch's own OpInfo samples in f32 through Anfora, and compares values and gradients with eager.
+
+python tests/python/torch_opinfo.py [--samples N] [--verbose] [OPERATOR ...]
+"""
+
+import argparse
+import collections
+import logging
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import anfora
+import anfora.torch
+
+RTOL, ATOL = 1e-3, 1e-4
+AGREES, REFUSED, FAILS, WRONG, UNDEFINED = (
+    "agrees",
+    "refused",
+    "raises another error",
+    "WRONG",
+    "not comparable",
+)
+
+# Their elements are whatever the memory held.
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+
+
+def name_of(info):
+    return info.name + (f".{info.variant_test_name}" if info.variant_test_name else "")
+
+
+def values_and_gradients(info, sample):
+    """A function of the sample's tensors, and those tensors."""
+    leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def run(_, *tensors):
+        items, variables = list(leaves), []
+        with torch.enable_grad():
+            for at, tensor in zip(places, tensors, strict=True):
+                items[at] = tensor
+                if leaves[at].requires_grad:
+                    variables.append(tensor.requires_grad_())
+            first, args, kwargs = pytree.tree_unflatten(items, structure)
+            results = pytree.tree_leaves(info.op(first, *args, **kwargs))
+            results = [y for y in results if isinstance(y, torch.Tensor | int | float)]
+            outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
+            if not (outputs and variables):
+                return results, []
+            seeds = [(torch.arange(y.numel()).cos() + 0.25).reshape(y.shape).to(y.dtype) for y in outputs]
+            return results, torch.autograd.grad(outputs, variables, seeds, materialize_grads=True)
+
+    return run, lambda: [leaves[at].detach().clone() for at in places]
+
+
+def difference(found, expected):
+    if not (found[1] and expected[1]):
+        # One side finds that no gradient flows, and the other must then find zeros.
+        sides = [[torch.zeros_like(x) for x in found[1] or expected[1]]] * 2
+        found, expected = (found[0], found[1] or sides[0]), (expected[0], expected[1] or sides[1])
+    for what, ours, theirs in zip(("value", "gradient"), found, expected, strict=True):
+        try:
+            torch.testing.assert_close(ours, theirs, rtol=RTOL, atol=ATOL, equal_nan=True)
+        except AssertionError as error:
+            return f"{what}: {error}"
+    return None
+
+
+def check(info, sample):
+    """The outcome, and what there is to say about it."""
+    try:
+        run, tensors = values_and_gradients(info, sample)
+        expected = run(None, *tensors())
+    except Exception:
+        return UNDEFINED, "eager raises"
+    try:
+        step = anfora.torch.eval_step(torch.nn.Module(), run)
+        found = step(*tensors())
+    except anfora.Error as error:
+        return REFUSED, str(error)
+    except Exception as error:
+        return FAILS, f"{type(error).__name__}: {error}"
+    if (complaint := difference(found, expected)) is None:
+        return AGREES, ""
+    if step._variants[0].capture.takes_key or info.name in UNINITIALISED:
+        return UNDEFINED, "random"
+    return WRONG, complaint
+
+
+def outcomes(info, limit=None):
+    torch.manual_seed(0)
+    has_gradient = info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
+    samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=has_gradient))
+    if limit and len(samples) > limit:
+        samples = [samples[at * (len(samples) - 1) // max(limit - 1, 1)] for at in range(limit)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [(*check(info, sample), sample) for sample in samples]
+
+
+def entries(names=()):
+    chosen = [info for info in op_db if not names or info.name in names or name_of(info) in names]
+    return [info for info in chosen if torch.float32 in info.supported_dtypes("cpu")]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("operators", nargs="*")
+    parser.add_argument("--samples", type=int, help="at most this many of each operator's, evenly spread")
+    parser.add_argument("--verbose", action="store_true", help="show refusals too")
+    args = parser.parse_args()
+    logging.disable()
+    samples, operators = collections.Counter(), collections.Counter()
+    for info in entries(args.operators):
+        results = outcomes(info, args.samples)
+        counts = collections.Counter(outcome for outcome, *_ in results)
+        samples.update(counts)
+        operators["agree in every sample" if set(counts) - {UNDEFINED} == {AGREES} else "do not"] += 1
+        for shown in (WRONG, FAILS, REFUSED)[: 3 if args.verbose else 2]:
+            for _, why, sample in [result for result in results if result[0] == shown][:1]:
+                summary = " ".join(f"{why[-260:]} | {sample.summary() if shown == WRONG else ''}".split())
+                print(
+                    f"{name_of(info)}: {shown} in {counts[shown]} of {len(results)}: {summary[:520]}",
+                    flush=True,
+                )
+    print(f"PyTorch {torch.__version__}: operators {dict(operators)}; samples {dict(samples)}")
+    sys.exit(bool(samples[WRONG]))
+
+
+if __name__ == "__main__":
+    main()
