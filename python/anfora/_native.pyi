@@ -11,6 +11,8 @@ _Settings = Sequence[tuple[str, float]]
 
 class Error(Exception): ...
 
+def command_line(arguments: Sequence[str]) -> int: ...
+
 class Model:
     def __init__(
         self, path: _Path, device: str, threads: int | None, seed: int, disable: Sequence[str]

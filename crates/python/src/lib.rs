@@ -14,10 +14,17 @@ fn error(cause: impl std::fmt::Display) -> PyErr {
     Error::new_err(cause.to_string())
 }
 
+/// Runs the `anfora` command, and gives its exit code.
+#[pyfunction]
+fn command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| anfora_cli::run(arguments))
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
+    module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::Trainer>()?;
     torch::register(module)

@@ -154,7 +154,7 @@ impl Dataset {
 }
 
 /// A list, with the middle left out if it is long.
-fn abridged(names: &[String]) -> String {
+pub fn abridged(names: &[String]) -> String {
     match names {
         [first @ .., last] if names.len() > 8 => format!("{}, ..., {last}", first[..6].join(", ")),
         _ => names.join(", "),

@@ -15,7 +15,8 @@ impl Dataset {
             None => Vec::new(),
             Some([]) => {
                 let usual = table.columns().rfind(|&column| is_usual_target(&table.name(column)));
-                usual.or(table.columns().last()).into_iter().collect()
+                let of_names = || table.columns().rfind(|&column| table.class_names(column).is_some());
+                usual.or_else(of_names).or(table.columns().last()).into_iter().collect()
             }
             Some(names) => names.iter().map(|name| table.find(name)).collect::<Result<_, _>>()?,
         };

@@ -13,7 +13,7 @@ use folder::Folder;
 use indicatif::{ProgressBar, ProgressStyle};
 use learner::Learner;
 
-use crate::dataset::{Dataset, Wanted, shuffled};
+use crate::dataset::{Dataset, Wanted, abridged, shuffled};
 use crate::settings::{Machine, Training, fixed_batch};
 use crate::{fault, say};
 
@@ -24,7 +24,7 @@ pub struct Arguments {
     /// A table (.csv or .tsv), or arrays named after the model's inputs (.npz or .safetensors)
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// The columns or the array to predict [default: target, label, class or y; else the last column]
+    /// The columns or the array to predict [default: target, label, class or y; else the last column of names, or of all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     target: Vec<String>,
     /// The folder for weights.safetensors, metrics.jsonl and, for an ONNX model, model.onnx
@@ -92,6 +92,10 @@ pub fn train(arguments: &Arguments) -> Result<(), Error> {
     let held_out =
         validation.as_ref().map(|rows| format!(", and {} to validate on", rows.len())).unwrap_or_default();
     say(format!("{}\n{} rows in batches of {}{held_out}", learner.description, data.len(), batching.size));
+
+    if let Some(classes) = &data.classes {
+        say(format!("{} classes: {}", classes.len(), abridged(classes)));
+    }
 
     let style = ProgressStyle::with_template("{wide_bar} step {pos}/{len}  {msg}  {eta} left");
     let bar = ProgressBar::new(total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
