@@ -78,6 +78,43 @@ class Arithmetic(nn.Cell):
         return self.last(h.amax(-1) + h.sum(-1) + h.swapaxes(1, 2)[:, 1])
 
 
+class Repeated(nn.Cell):
+    """Applies one layer until its result is small, to any number of rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flatten, self.layer = nn.Flatten(), nn.Dense(6, 6)
+
+    def construct(self, x: ms.Tensor) -> ms.Tensor:
+        h = self.flatten(x)
+        limit = ops.ones((), ms.float32)
+        while h.abs().mean() * 4 > limit:
+            h, limit = ops.tanh(self.layer(h)), limit + 0.5
+        return h.reshape(x.shape[0] * 2, 3)
+
+
+def dynamic_case(out: Path) -> None:
+    net, data = randomised(Repeated()), {}
+    ms.export(
+        net,
+        ms.Tensor(shape=[None, 2, 3], dtype=ms.float32),
+        file_name=str(out / "dynamic"),
+        file_format="MINDIR",
+    )
+    for i, rows in enumerate((1, 4)):
+        x = normal(rows, 2, 3)
+        data |= {f"call{i}.in0": x, f"call{i}.out0": net(ms.Tensor(x)).asnumpy()}
+    np.savez_compressed(out / "dynamic", **data)
+
+
+def dropout_case(out: Path) -> None:
+    """Its masks are random, so it has no recorded values."""
+    net = nn.SequentialCell(nn.Dense(1, 1000, weight_init="ones", has_bias=False), nn.Dropout(p=0.25))
+    step = LossStep(net, nn.MSELoss(), nn.Momentum(net.trainable_params(), 100.0, 0.0)).set_train()
+    inputs = [ms.Tensor(np.zeros(shape, np.float32)) for shape in ((1, 1), (1, 1000))]
+    ms.export(step, *inputs, file_name=str(out / "train_dropout"), file_format="MINDIR")
+
+
 class LossStep(TrainStep):
     def __init__(self, net: nn.Cell, criterion: nn.Cell, optimizer: nn.Optimizer) -> None:
         super().__init__(net, optimizer)
@@ -129,7 +166,8 @@ def main() -> None:
     ms.set_seed(0)
     ms.set_context(mode=ms.GRAPH_MODE)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        cases(out)
+        for write in (cases, dynamic_case, dropout_case):
+            write(out)
     for path in out.glob("*.mindir"):  # MindSpore writes owner-only files
         path.chmod(0o644)
 

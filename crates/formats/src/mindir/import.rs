@@ -86,6 +86,8 @@ pub struct Importer<'g> {
     graphs: FxHashMap<&'g str, &'g proto::Graph>,
     primitives: FxHashMap<&'g str, &'g proto::Primitive>,
     weights: FxHashMap<&'g str, Value<'g>>,
+    /// A constant is listed by one graph, but any may use it.
+    constants: FxHashMap<&'g str, &'g proto::Attribute>,
     loop_heads: FxHashSet<&'g str>,
     instances: RefCell<Vec<Instance<'g>>>,
     depth: Cell<usize>,
@@ -104,6 +106,8 @@ impl<'g> Importer<'g> {
             let trainable = value.dtype().is_float();
             Ok((stored.name.as_str(), Value::Weight(b.add_weight(WeightData::new(name, value, trainable)))))
         });
+        let nodes = model.functions.iter().chain([entry]).flat_map(|graph| &graph.nodes);
+        let constants = nodes.filter(|node| node.op_type == "Constant");
         let mut importer = Self {
             b,
             path,
@@ -115,6 +119,7 @@ impl<'g> Importer<'g> {
                 .map(|primitive| (primitive.name.as_str(), primitive))
                 .collect(),
             weights: weights.collect::<Outcome<_>>()?,
+            constants: constants.filter_map(|node| Some((&*node.output, node.attributes.first()?))).collect(),
             loop_heads: FxHashSet::default(),
             instances: RefCell::default(),
             depth: Cell::new(0),
@@ -191,7 +196,11 @@ impl<'g> Importer<'g> {
     fn lookup(&self, name: &str, values: &FxHashMap<&str, Value<'g>>) -> Outcome<Value<'g>> {
         let function = || self.graphs.get(name).map(|graph| Value::Closure(&graph.name, Vec::new()));
         let value = values.get(name).or_else(|| self.weights.get(name)).cloned().or_else(function);
-        value.ok_or_else(|| format!("nothing before it computes `{name}`"))
+        match (value, self.constants.get(name)) {
+            (Some(value), _) => Ok(value),
+            (None, Some(constant)) => Value::of(self.b, self.path, constant),
+            (None, None) => Err(format!("nothing before it computes `{name}`")),
+        }
     }
 
     fn node(&self, node: &'g proto::Node, values: &FxHashMap<&str, Value<'g>>) -> Outcome<Value<'g>> {

@@ -58,7 +58,7 @@ macro_rules! cases {
 }
 
 cases! {
-    mlp lenet transformer control_flow assign convnet encoder activations arithmetic
+    mlp lenet transformer control_flow dynamic assign convnet encoder activations arithmetic
     train_momentum train_rmsprop train_centered_rmsprop train_ftrl train_lenet train_transformer
     train_convnet train_encoder train_activations train_arithmetic
 }
@@ -66,6 +66,21 @@ cases! {
 #[test]
 fn external_data() {
     replay("mlp_split_graph", "mlp");
+}
+
+/// The step fits `dropout(w · 1)` to zero, from weights of one, with a rate of 100.
+#[test]
+fn dropout_and_its_gradient_share_a_mask() {
+    let module = mindir::read(&case("train_dropout.mindir")).unwrap();
+    let batch = [Tensor::new(&[1, 1], &[1f32]), Tensor::new(&[1, 1000], &[0f32; 1000])];
+    let mut evaluator = Evaluator::new(&module);
+    let loss =
+        evaluator.run(&batch.map(|tensor| Value::from(&tensor.unwrap()))).unwrap().arrays()[0].to_f64()[0];
+    let mut moved = evaluator.weight(module.weight_named("0.weight").unwrap()).unwrap().to_f64();
+    moved.retain(|&weight| weight != 1.0);
+    let each_loss = 1.0 / (0.75 * 0.75 * 1000.0);
+    assert!((700..800).contains(&moved.len()) && (loss - moved.len() as f64 * each_loss).abs() < TOLERANCE);
+    assert!(moved.iter().all(|weight| (weight - (1.0 - 100.0 * 2.0 * each_loss)).abs() < TOLERANCE));
 }
 
 #[test]
