@@ -51,8 +51,15 @@ impl<'a, 'g> Call<'a, 'g> {
         Self { b, opset, importer, scope, node, inputs, attributes, asked_inputs, asked_attributes }
     }
 
-    pub fn lower(self) -> Outcome<Vec<Val<'g>>> {
-        let result = ops::lookup(&self.node.op_type).ok_or("the operator is not supported")?(&self)?;
+    pub fn lower(mut self) -> Outcome<Vec<Val<'g>>> {
+        let operator = ops::lookup(&self.node.op_type).ok_or("the operator is not supported")?;
+        let first_float =
+            self.inputs.iter().flatten().map(|input| input.dtype()).find(|dtype| dtype.is_float());
+        let narrow = first_float.filter(|dtype| operator.widens && dtype.size() == 2);
+        for input in self.inputs.iter_mut().flatten().filter(|_| narrow.is_some()) {
+            *input = input.loaded().cast(input.dtype().computed_as());
+        }
+        let result = (operator.lowering)(&self)?;
         for (name, _) in &self.attributes {
             ensure!(self.asked_attributes.borrow().contains(name), "its attribute `{name}` is not supported");
         }
@@ -60,7 +67,9 @@ impl<'a, 'g> Call<'a, 'g> {
             let is_read = input.is_none() || self.asked_inputs.borrow().contains(&at);
             ensure!(is_read, "its input `{}` is not supported", self.node.inputs[at]);
         }
-        Ok(result.items())
+        let rounded =
+            |x: Val<'g>| narrow.filter(|_| x.dtype() == DType::F32).map_or(x, |dtype| x.cast(dtype));
+        Ok(result.items().into_iter().map(rounded).collect())
     }
 
     pub fn output_count(&self) -> usize {

@@ -77,7 +77,8 @@ impl<'m> Roles<'m> {
             (Some(Use::Statistic), _) => return Role::Frozen,
             (None | Some(Use::Setting), None) => false,
             (_, Some(&is_parameter)) => is_parameter,
-            (Some(Use::Layer), _) => true,
+            // The exporter fills in the scale or the bias that a layer does not have.
+            (Some(Use::Layer), _) => sounds_learned || self.declared.is_empty() || !is_neutral(value),
             _ if is_mask(value) => false,
             (Some(Use::Standard), _) => sounds_learned,
             (Some(Use::Bias), _) => sounds_learned || !value.shape().is_empty(),
@@ -85,6 +86,11 @@ impl<'m> Roles<'m> {
         };
         if is_learned { Role::Trained } else { Role::Constant }
     }
+}
+
+fn is_neutral(value: &Tensor) -> bool {
+    value.shape().len() == 1
+        && [0.0, 1.0].iter().any(|&same| value.scalars().all(|number| number.as_f64() == same))
 }
 
 /// Whether a tensor hides logits, or is a pattern of zeros and ones.

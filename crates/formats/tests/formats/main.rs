@@ -1,3 +1,4 @@
+mod manual;
 mod mindspore;
 mod table;
 mod tensors;

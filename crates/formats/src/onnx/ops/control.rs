@@ -53,7 +53,7 @@ fn repeat<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     }
     ensure!(
         body.outputs.len() == carried + 1,
-        "it stacks an output of each round, but the number of rounds depends on data"
+        "it stacks an output of each round, so the number of rounds must be known before the model runs"
     );
     let limit = n.optional(0).map(|limit| limit.reshape(&[]));
     let last = b.repeat_while(

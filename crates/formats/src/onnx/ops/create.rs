@@ -1,12 +1,16 @@
 //! Tensors made from attributes and sizes.
 
-use anfora_ir::{DType, Dim, Tensor, Val, ops};
+use std::f64::consts::TAU;
+
+use anfora_ir::{DType, Dim, Tensor, TensorType, Val, ops};
 
 use super::{Call, Table};
 use crate::error::{Outcome, ensure};
+use crate::lower;
 use crate::onnx::call::missing;
 
 pub const TABLE: Table = &[
+    ("BlackmanWindow", |n| cosine_window(n, [0.42, 0.5, 0.08])),
     ("Constant", constant),
     ("ConstantOfShape", |n| {
         let value = n.tensor("value")?.unwrap_or_else(|| Tensor::scalar(DType::F32, 0));
@@ -17,7 +21,16 @@ pub const TABLE: Table = &[
         let is_on = diagonal(x).equal(n.int("k").unwrap_or(0));
         Ok(is_on.cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
     }),
+    ("HammingWindow", |n| {
+        let alpha = if n.opset < 29 { 25.0 / 46.0 } else { 0.54 };
+        cosine_window(n, [n.real("alpha", alpha), n.real("beta", 1.0 - alpha), 0.0])
+    }),
+    ("HannWindow", |n| cosine_window(n, [0.5, 0.5, 0.0])),
     ("OneHot", one_hot),
+    ("RandomNormal", normal),
+    ("RandomNormalLike", normal),
+    ("RandomUniform", uniform),
+    ("RandomUniformLike", uniform),
     ("Range", range),
     ("Shape", |n| {
         let shape = n.x()?.shape();
@@ -51,6 +64,37 @@ fn constant<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
         n.ints("value_ints").and_then(|values| Tensor::new(&[values.len()], values).ok()),
     ];
     Ok(n.b.constant(values.into_iter().flatten().next().ok_or_else(|| missing("value"))?))
+}
+
+fn cosine_window<'g>(n: &Call<'_, 'g>, [constant, first, second]: [f64; 3]) -> Outcome<Val<'g>> {
+    let size = n.size(0)?;
+    let period = n.b.size(DType::F64, &(&size - i64::from(!n.flag("periodic", true))));
+    let angle = n.b.iota(DType::F64, size) * TAU / period;
+    let window = constant - angle.cos() * first + (angle * 2).cos() * second;
+    Ok(window.cast(n.dtype("output_datatype")?.unwrap_or(DType::F32)))
+}
+
+/// `shape` applied to two draws from `[0, 1)`, of the node's shape and type. The model's seed decides them.
+fn random<'g>(n: &Call<'_, 'g>, shape: impl FnOnce([Val<'g>; 2]) -> Val<'g>) -> Outcome<Val<'g>> {
+    n.ignore(&["seed"]);
+    let ty = match n.optional(0) {
+        Some(like) => like.tensor_type(),
+        None => TensorType::new(DType::F32, n.ints("shape").ok_or_else(|| missing("shape"))?),
+    };
+    let (dtype, key) = (n.dtype("dtype")?.unwrap_or(ty.dtype), lower::random_key(n.b));
+    let draw =
+        |site| key.apply(ops::RandomUniform { shape: ty.shape.to_vec(), site, dtype: dtype.computed_as() });
+    Ok(shape([0, 1].map(draw)).cast(dtype))
+}
+
+fn uniform<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (low, high) = (n.real("low", 0.0), n.real("high", 1.0));
+    random(n, |[draw, _]| draw * (high - low) + low)
+}
+
+fn normal<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (mean, scale) = (n.real("mean", 0.0), n.real("scale", 1.0));
+    random(n, |[radius, angle]| ((-radius).log1p() * -2).sqrt() * (angle * TAU).cos() * scale + mean)
 }
 
 fn range<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {

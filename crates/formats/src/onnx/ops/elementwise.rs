@@ -5,7 +5,7 @@ use anfora_ir::{Binary, DType, Unary, Val, ops};
 use super::{Call, Table};
 use crate::error::Outcome;
 use crate::known::Known;
-use crate::onnx::call::{missing, unsupported};
+use crate::onnx::call::unsupported;
 
 pub const TABLE: Table = &[
     ("Abs", |n| Ok(n.x()?.abs())),
@@ -17,12 +17,11 @@ pub const TABLE: Table = &[
     ("Asinh", |n| n.x().map(asinh)),
     ("Atan", |n| Ok(n.x()?.binary(Binary::Atan2, 1))),
     ("Atanh", |n| n.x().map(|x| (x.log1p() - (-x).log1p()) * 0.5)),
+    ("BitShift", shift),
     ("BitwiseAnd", |n| binary(n, Binary::And)),
     ("BitwiseNot", |n| Ok(!n.x()?)),
     ("BitwiseOr", |n| binary(n, Binary::Or)),
     ("BitwiseXor", |n| binary(n, Binary::Xor)),
-    ("Cast", |n| cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?)),
-    ("CastLike", |n| cast(n, n.input(1)?.dtype())),
     ("Ceil", |n| Ok(n.x()?.apply(Unary::Ceil))),
     ("Celu", |n| Ok((n.x()? / n.real("alpha", 1.0)).elu(1.0) * n.real("alpha", 1.0))),
     ("Clip", clip),
@@ -33,16 +32,14 @@ pub const TABLE: Table = &[
     ("Equal", |n| binary(n, Binary::Eq)),
     ("Erf", |n| Ok(n.x()?.erf())),
     ("Exp", |n| Ok(n.x()?.exp())),
+    ("Expm1", |n| Ok(n.x()?.apply(Unary::Expm1))),
     ("Floor", |n| Ok(n.x()?.floor())),
-    ("Gelu", |n| match n.text("approximate", "none") {
-        form @ ("none" | "tanh") => Ok(n.x()?.apply(ops::Gelu { tanh: form == "tanh" })),
-        other => Err(unsupported("approximate", other)),
-    }),
+    ("GeGLU", |n| Ok(gelu(n)? * n.input(1)?)),
+    ("Gelu", gelu),
     ("Greater", |n| Ok(n.x()?.greater(n.input(1)?))),
     ("GreaterOrEqual", |n| Ok(n.x()?.at_least(n.input(1)?))),
     ("HardSigmoid", |n| Ok((n.x()? * n.real("alpha", 0.2) + n.real("beta", 0.5)).clamp(0, 1))),
     ("HardSwish", |n| n.x().map(Val::hard_swish)),
-    ("Identity", |n| n.place(0).ok_or_else(|| "its input is missing".into())),
     ("IsInf", |n| {
         let x = n.x()?;
         let detects = |name, value: f64| x.equal(value) & n.b.scalar(DType::Bool, n.flag(name, true));
@@ -53,6 +50,7 @@ pub const TABLE: Table = &[
     ("Less", |n| binary(n, Binary::Lt)),
     ("LessOrEqual", |n| binary(n, Binary::Le)),
     ("Log", |n| Ok(n.x()?.log())),
+    ("Log1p", |n| Ok(n.x()?.log1p())),
     ("Max", |n| variadic(n, Binary::Max)),
     ("Mean", |n| Ok(variadic(n, Binary::Add)? / n.input_count() as f64)),
     ("Min", |n| variadic(n, Binary::Min)),
@@ -85,7 +83,8 @@ pub const TABLE: Table = &[
     ("Sqrt", |n| Ok(n.x()?.sqrt())),
     ("Sub", |n| binary(n, Binary::Sub)),
     ("Sum", |n| variadic(n, Binary::Add)),
-    ("Swish", |n| n.x().map(|x| x * (x * n.real("alpha", 1.0)).sigmoid())),
+    ("SwiGLU", |n| Ok(swish(n)? * n.input(1)?)),
+    ("Swish", swish),
     ("Tan", |n| n.x().map(|x| x.sin() / x.cos())),
     ("Tanh", |n| Ok(n.x()?.tanh())),
     ("ThresholdedRelu", |n| n.x().map(|x| x.greater(n.real("alpha", 1.0)).select(x, 0))),
@@ -101,10 +100,27 @@ fn variadic<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
     Ok(n.inputs_from(1)?.into_iter().fold(n.x()?, |total, x| total.binary(function, x)))
 }
 
-fn cast<'g>(n: &Call<'_, 'g>, to: DType) -> Outcome<Val<'g>> {
-    // These two concern 8-bit floats.
-    n.ignore(&["saturate", "round_mode"]);
-    Ok(n.x()?.cast(to))
+fn gelu<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    match n.text("approximate", "none") {
+        form @ ("none" | "tanh") => Ok(n.x()?.apply(ops::Gelu { tanh: form == "tanh" })),
+        other => Err(unsupported("approximate", other)),
+    }
+}
+
+fn swish<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    n.x().map(|x| x * (x * n.real("alpha", 1.0)).sigmoid())
+}
+
+/// A shift to the right keeps the sign, and one by a count outside the type's width leaves only that.
+fn shift<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (x, count) = (n.x()?, n.input(1)?);
+    let within =
+        |shifted: Val<'g>| (count.at_least(0) & count.less(8 * x.dtype().size() as i64)).select(shifted, 0);
+    match n.text("direction", "") {
+        "LEFT" => Ok(within(x << count)),
+        "RIGHT" => Ok(x.less(0).select(!within(!x >> count), within(x >> count))),
+        other => Err(unsupported("direction", other)),
+    }
 }
 
 fn cosine_of_arcsine(x: Val<'_>) -> Val<'_> {

@@ -1,16 +1,33 @@
-//! Products, normalisation and dropout.
+//! Normalisation and dropout.
 
-use anfora_ir::{Axis, DType, Real, Val, ops};
+use anfora_ir::{Axis, DType, Dim, Real, Val, ops};
 
 use super::{Call, Table};
 use crate::error::{Outcome, ensure};
 use crate::lower;
 
 pub const TABLE: Table = &[
+    ("BatchNormalization", batch_norm),
     ("Dropout", dropout),
-    ("Gemm", gemm),
+    ("GroupNormalization", |n| group_norm(n, &n.required_int("num_groups")?.into())),
+    ("InstanceNormalization", |n| group_norm(n, &n.x()?.dim(1))),
     ("LayerNormalization", layer_norm),
-    ("MatMul", |n| Ok(n.x()?.matmul(n.input(1)?))),
+    ("LpNormalization", |n| {
+        let (x, axes) = (n.x()?, [n.axis(-1)]);
+        let norm = match n.int("p").unwrap_or(2) {
+            1 => x.abs().sum(axes, true),
+            2 => x.square().sum(axes, true).sqrt(),
+            _ => return Err("`p` must be 1 or 2".into()),
+        };
+        Ok(x / norm.equal(0).select(1, norm))
+    }),
+    ("MeanVarianceNormalization", |n| {
+        let (x, named) = (n.x()?, n.ints("axes").unwrap_or(&[0, 2, 3]));
+        let axes = if named.is_empty() { (0..x.rank() as i64).collect() } else { named.to_vec() };
+        let wide = x.cast(x.dtype().computed_as());
+        let centered = wide - wide.mean(axes.clone(), true);
+        Ok((centered / (centered.square().mean(axes, true).sqrt() + n.real("epsilon", 1e-9))).cast(x.dtype()))
+    }),
     ("RMSNormalization", |n| {
         let (x, scale) = (n.x()?, n.input(1)?);
         let op = ops::RmsNorm { axis: Axis(n.axis(-1)), epsilon: epsilon(n) };
@@ -27,16 +44,35 @@ fn stash_type(n: &Call<'_, '_>, x: Val<'_>) -> Outcome<DType> {
     Ok(n.dtype("stash_type")?.unwrap_or(DType::F32).computed_as().max(x.dtype()))
 }
 
-fn gemm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
-    let matrix = |at, name| {
-        let x = n.input(at)?;
-        ensure!(x.rank() == 2, "its input {} must be a matrix, but is {}", at + 1, x.ty());
-        Ok(if n.flag(name, false) { x.t() } else { x })
-    };
-    let scaled = |x: Val<'g>, factor: f64| if factor == 1.0 { x } else { x * factor };
-    let product = scaled(matrix(0, "transA")?.matmul(matrix(1, "transB")?), n.real("alpha", 1.0));
-    let beta = n.real("beta", 1.0);
-    Ok(n.optional(2).filter(|_| beta != 0.0).map_or(product, |bias| product + scaled(bias, beta)))
+/// In training mode, running statistics that are weights take their new values.
+fn batch_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (x, epsilon, momentum) = (n.x()?, epsilon(n), n.real("momentum", 0.9));
+    ensure!(n.flag("spatial", true), "it supports only statistics for each channel");
+    let dtype = x.dtype().computed_as();
+    let [gamma, beta, mean, variance] =
+        [n.input(1)?, n.input(2)?, n.input(3)?, n.input(4)?].map(|x| x.cast(dtype));
+    if !n.flag("training_mode", false) {
+        return Ok(x
+            .cast(dtype)
+            .normalize_channels([gamma, beta, mean, variance], epsilon.0)
+            .cast(x.dtype()));
+    }
+    let mut results = n.b.apply(ops::BatchNorm { epsilon }, &[x.cast(dtype), gamma, beta]).items();
+    results[0] = results[0].cast(x.dtype());
+    for (result, (at, old)) in results.iter_mut().skip(1).zip([(3, mean), (4, variance)]) {
+        *result = (old * momentum + *result * (1.0 - momentum)).cast(n.input(at)?.dtype());
+        n.place(at).filter(|place| place.is_weight()).map(|place| place.assign(*result));
+    }
+    Ok(n.b.tuple(&results))
+}
+
+fn group_norm<'g>(n: &Call<'_, 'g>, groups: &Dim) -> Outcome<Val<'g>> {
+    let x = n.x()?;
+    let normalized = x.cast(stash_type(n, x)?).group_norm(groups, epsilon(n).0)[0].cast(x.dtype());
+    // Before opset 21, the scale and the shift have an element for each group.
+    let spread =
+        |each: Val<'g>| each.unsqueeze(1).broadcast(&[each.dim(0), x.dim(1) / each.dim(0)]).per_channel(x);
+    Ok(normalized * spread(n.input(1)?) + spread(n.input(2)?))
 }
 
 fn layer_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {

@@ -1,12 +1,18 @@
 //! The meaning of each ONNX operator, in the IR's operators.
 
+mod attention;
 mod control;
 mod create;
 mod elementwise;
 mod index;
 mod layer;
+mod loss;
+mod product;
+mod recurrent;
 mod reduce;
+mod resample;
 mod view;
+mod window;
 
 use std::sync::LazyLock;
 
@@ -21,26 +27,41 @@ type Lowering = for<'g> fn(&Call<'_, 'g>) -> Outcome<Val<'g>>;
 
 type Table = &'static [(&'static str, Lowering)];
 
-const TABLES: &[Table] = &[
-    control::TABLE,
-    create::TABLE,
+/// Operators that compute. On 16-bit floats they do so in `f32`, and round once.
+const ARITHMETIC: &[Table] = &[
+    attention::TABLE,
     elementwise::TABLE,
-    index::TABLE,
-    layer::TABLE,
+    loss::TABLE,
+    recurrent::TABLE,
     reduce::TABLE,
-    view::TABLE,
+    resample::TABLE,
+    window::TABLE,
 ];
 
-static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> =
-    LazyLock::new(|| TABLES.iter().copied().flatten().copied().collect());
+/// Operators that see to their element types themselves.
+const OTHERS: &[Table] =
+    &[control::TABLE, create::TABLE, index::TABLE, layer::TABLE, product::TABLE, view::TABLE];
 
-pub(super) fn lookup(name: &str) -> Option<Lowering> {
-    LOWERINGS.get(name).copied()
+#[derive(Clone, Copy)]
+pub(super) struct Operator {
+    pub lowering: Lowering,
+    pub widens: bool,
+}
+
+static OPERATORS: LazyLock<FxHashMap<&str, Operator>> = LazyLock::new(|| {
+    let rows = |tables: &'static [Table], widens| {
+        tables.iter().copied().flatten().map(move |&(name, lowering)| (name, Operator { lowering, widens }))
+    };
+    rows(ARITHMETIC, true).chain(rows(OTHERS, false)).collect()
+});
+
+pub(super) fn lookup(name: &str) -> Option<Operator> {
+    OPERATORS.get(name).copied()
 }
 
 /// The standard operators that can be imported, sorted.
 pub fn operator_names() -> Vec<&'static str> {
-    let mut names: Vec<_> = LOWERINGS.keys().copied().collect();
+    let mut names: Vec<_> = OPERATORS.keys().copied().collect();
     names.sort_unstable();
     names
 }

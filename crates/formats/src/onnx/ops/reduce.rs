@@ -9,11 +9,16 @@ use crate::error::Outcome;
 pub const TABLE: Table = &[
     ("ArgMax", |n| Ok(position_of_largest(n, n.x()?))),
     ("ArgMin", |n| n.x().map(|x| position_of_largest(n, if x.dtype().is_float() { -x } else { !x }))),
-    ("CumSum", cumulative_sum),
+    ("CumProd", |n| cumulative(n, 1, |x, axis| running(x, axis, 1.0, |total, row| total * row))),
+    ("CumSum", |n| cumulative(n, 0, |x, axis| x.apply(ops::CumSum { axis: axis.into() }))),
     ("Hardmax", |n| {
         along_classes(n, |x, axis| {
             x.coordinates(axis, DType::I64).equal(x.argmax(axis, true)).cast(x.dtype())
         })
+    }),
+    ("LogCumSumExp", |n| {
+        let add = |total, row| log_sum_exp(n.b.stack(&[total, row], 0), vec![0], false);
+        Ok(running(n.x()?, n.axis(0), f64::NEG_INFINITY, add))
     }),
     ("LogSoftmax", |n| along_classes(n, Val::log_softmax)),
     ("ReduceL1", |n| reduce(n, |x, axes, keep| x.abs().sum(axes, keep))),
@@ -74,10 +79,29 @@ fn position_of_largest<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Val<'g> {
     }
 }
 
-fn cumulative_sum<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+/// `identity` is what an exclusive result starts with.
+fn cumulative<'g>(
+    n: &Call<'_, 'g>,
+    identity: i32,
+    inclusive: fn(Val<'g>, i64) -> Val<'g>,
+) -> Outcome<Val<'g>> {
     let axis = n.integer(1)?;
     let in_order = |x: Val<'g>| if n.flag("reverse", false) { x.flip(axis) } else { x };
     let x = in_order(n.x()?);
-    let terms = if n.flag("exclusive", false) { x.pad(axis, 1, 0, 0).slice(axis, 0, x.dim(axis)) } else { x };
-    Ok(in_order(terms.apply(ops::CumSum { axis: axis.into() })))
+    let terms =
+        if n.flag("exclusive", false) { x.pad(axis, 1, 0, identity).slice(axis, 0, x.dim(axis)) } else { x };
+    Ok(in_order(inclusive(terms, axis)))
+}
+
+fn running<'g>(
+    x: Val<'g>,
+    axis: i64,
+    first: f64,
+    combine: impl FnOnce(Val<'g>, Val<'g>) -> Val<'g>,
+) -> Val<'g> {
+    let (b, rows) = (x.builder(), x.cast(x.dtype().computed_as()).move_axis(axis, 0));
+    let first = b.full(rows.dtype(), &rows.tensor_type().replace_axis(0, &[]).shape, first);
+    let totals =
+        b.scan(&[first], &[rows], rows.dim(0), false, |total, row| vec![combine(total[0], row[0]); 2]);
+    totals[1].move_axis(0, axis).cast(x.dtype())
 }

@@ -1,12 +1,14 @@
-//! Operators that rearrange elements by sizes alone.
+//! Operators that convert elements, or rearrange them by sizes alone.
 
-use anfora_ir::{Dim, Val, broadcast_shapes, ops};
+use anfora_ir::{DType, Dim, Val, broadcast_shapes, ops};
 
 use super::{Call, Table};
 use crate::error::{Outcome, ensure};
 use crate::onnx::call::{missing, unsupported};
 
 pub const TABLE: Table = &[
+    ("Cast", |n| cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?)),
+    ("CastLike", |n| cast(n, n.input(1)?.dtype())),
     ("Concat", |n| Ok(n.b.concat(&n.inputs_from(0)?, n.required_int("axis")?))),
     ("DepthToSpace", |n| {
         let (x, block) = (n.x()?, Dim::from(n.required_int("blocksize")?));
@@ -20,6 +22,7 @@ pub const TABLE: Table = &[
     }),
     ("Expand", |n| n.x().and_then(|x| Ok(x.broadcast(&broadcast_shapes(&x.shape(), &n.sizes(1)?)?)))),
     ("Flatten", |n| Ok(as_matrix(n.x()?, n.axis(1)))),
+    ("Identity", |n| n.place(0).ok_or_else(|| "its input is missing".into())),
     ("Reshape", |n| {
         let (x, keeps_zero) = (n.x()?, n.flag("allowzero", false));
         let size = |(axis, size): (usize, Dim)| if size == 0 && !keeps_zero { x.dim(axis) } else { size };
@@ -62,6 +65,12 @@ pub const TABLE: Table = &[
         Ok(axes.into_iter().fold(x, Val::unsqueeze))
     }),
 ];
+
+fn cast<'g>(n: &Call<'_, 'g>, to: DType) -> Outcome<Val<'g>> {
+    // These two concern 8-bit floats.
+    n.ignore(&["saturate", "round_mode"]);
+    Ok(n.x()?.cast(to))
+}
 
 /// The axes before `axis` as rows, and the others as columns.
 pub fn as_matrix(x: Val<'_>, axis: i64) -> Val<'_> {

@@ -1,0 +1,268 @@
+//! Operators that read an axis at computed positions: padding, resizing and sampling.
+
+use anfora_ir::{DType, Dim, Unary, Val};
+
+use super::{Call, Table};
+use crate::error::{Outcome, ensure};
+use crate::onnx::call::{missing, unsupported};
+
+pub const TABLE: Table = &[
+    ("AffineGrid", affine_grid),
+    ("CenterCropPad", center),
+    ("GridSample", sample),
+    ("Pad", pad),
+    ("Resize", resize),
+    ("Upsample", resize),
+];
+
+fn all_axes(x: Val<'_>, named: Option<Vec<i64>>) -> Vec<i64> {
+    named.unwrap_or_else(|| (0..x.rank() as i64).collect())
+}
+
+/// Adds `value` at both ends of an axis. A negative amount cuts.
+fn pad_or_cut<'g>(x: Val<'g>, axis: i64, before: &Dim, after: &Dim, value: Val<'g>) -> Val<'g> {
+    let padded = x.pad(axis, before.maximum(0), after.maximum(0), value);
+    let size = x.dim(axis) + before + after;
+    if size == padded.dim(axis) { padded } else { padded.slice(axis, (before * -1).maximum(0), size) }
+}
+
+fn cycle<'g>(position: Val<'g>, period: Val<'g>) -> Val<'g> {
+    (position % period + period) % period
+}
+
+fn center<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let x = n.x()?;
+    Ok(all_axes(x, n.ints("axes").map(Vec::from)).into_iter().zip(n.sizes(1)?).fold(x, |x, (axis, size)| {
+        let growth = size - x.dim(axis);
+        let before = growth.maximum(0) / 2 - (&growth * -1).maximum(0) / 2;
+        pad_or_cut(x, axis, &before, &(growth - &before), n.b.scalar(x.dtype(), 0))
+    }))
+}
+
+fn pad<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (mut x, b, mode) = (n.x()?, n.b, n.text("mode", "constant"));
+    let (pads, axes) = (n.sizes_from("pads", 1)?.ok_or_else(|| missing("pads"))?, all_axes(x, n.axes(3)?));
+    ensure!(pads.len() == 2 * axes.len(), "it needs two amounts for each of {} axes", axes.len());
+    let value = n.optional(2).unwrap_or(b.scalar(x.dtype(), n.real("value", 0.0)));
+    for (at, &axis) in axes.iter().enumerate() {
+        let (before, after) = (&pads[at], &pads[axes.len() + at]);
+        let added = [before.maximum(0), after.maximum(0)];
+        if mode == "constant" || added.iter().all(|amount| *amount == 0) {
+            x = pad_or_cut(x, axis, before, after, value);
+            continue;
+        }
+        x = pad_or_cut(x, axis, &before.minimum(0), &after.minimum(0), value);
+        let (extent, size) = (x.dim(axis), |dim: &Dim| b.size(DType::I32, dim));
+        let position = b.iota(DType::I32, &extent + &added[0] + &added[1]) - size(&added[0]);
+        let source = match mode {
+            "edge" => position,
+            "wrap" => cycle(position, size(&extent)),
+            "reflect" => {
+                let period = size(&(extent * 2 - 2).maximum(1));
+                cycle(position, period).min(period - cycle(position, period))
+            }
+            other => return Err(unsupported("mode", other)),
+        };
+        x = x.gather_clamped(source, axis);
+    }
+    Ok(x)
+}
+
+/// One axis of a resize.
+struct Stretch {
+    axis: i64,
+    from: Dim,
+    to: Dim,
+    /// The factor, if it is not just `to / from`.
+    scale: Option<f64>,
+}
+
+fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
+    let axes = all_axes(x, n.ints("axes").map(Vec::from));
+    let policy = n.text("keep_aspect_ratio_policy", "stretch");
+    let scales =
+        if n.input_count() == 2 { n.numbers(1)? } else { n.given(2, Call::numbers)?.unwrap_or_default() };
+    let sizes = n.given(3, Call::sizes)?.unwrap_or_default();
+    ensure!(
+        scales.len() + sizes.len() == axes.len(),
+        "it needs a scale or a size for each of {} axes",
+        axes.len()
+    );
+    ensure!(scales.is_empty() || sizes.is_empty(), "it has both scales and sizes");
+    let ratio = |(&axis, size): (&i64, &Dim)| Some(size.known()? as f64 / x.dim(axis).known()? as f64);
+    let ratios = || axes.iter().zip(&sizes).map(ratio).collect::<Option<Vec<_>>>().into_iter().flatten();
+    let common = match policy {
+        _ if sizes.is_empty() => None,
+        "stretch" => None,
+        "not_larger" => Some(ratios().reduce(f64::min).ok_or("keeping the aspect ratio needs fixed sizes")?),
+        "not_smaller" => Some(ratios().reduce(f64::max).ok_or("keeping the aspect ratio needs fixed sizes")?),
+        other => return Err(unsupported("keep_aspect_ratio_policy", other)),
+    };
+    let stretch = |(at, &axis): (usize, &i64)| {
+        let (from, scale) = (x.dim(axis), common.or(scales.get(at).copied()));
+        let to = match (scale, from.known()) {
+            (None, _) => sizes[at].clone(),
+            (Some(scale), Some(from)) => {
+                Dim::from((from as f64 * scale + common.map_or(0.0, |_| 0.5)) as i64)
+            }
+            (Some(scale), None) => {
+                ensure!((scale * 1024.0).fract() == 0.0, "the scale {scale} needs an axis of fixed size");
+                &from * (scale * 1024.0) as i64 / 1024
+            }
+        };
+        Ok(Stretch { axis, from, to, scale })
+    };
+    axes.iter().enumerate().map(stretch).collect()
+}
+
+/// Where on the input's axis each element of the result lies.
+fn positions<'g>(n: &Call<'_, 'g>, stretch: &Stretch, mode: &str) -> Outcome<Val<'g>> {
+    let [from, to] = [&stretch.from, &stretch.to].map(|dim| n.b.size(DType::F64, dim));
+    let unscaled = |at: Val<'g>| stretch.scale.map_or(at * from / to, |scale| at / scale);
+    let at = n.b.iota(DType::F64, &stretch.to);
+    let centered = unscaled(at + 0.5) - 0.5;
+    Ok(match mode {
+        "asymmetric" => unscaled(at),
+        "half_pixel" => centered,
+        "half_pixel_symmetric" => centered + (from - unscaled(to)) * 0.5,
+        "pytorch_half_pixel" => to.greater(1).select(centered, 0),
+        "tf_half_pixel_for_nn" => unscaled(at + 0.5),
+        "align_corners" => {
+            let exact = stretch.scale.zip(stretch.from.known()).map(|(scale, from)| scale * from as f64);
+            let is_whole = exact.is_none_or(|size| size.fract() == 0.0);
+            ensure!(is_whole, "runtimes disagree on `align_corners` where a scale gives no whole size");
+            at * (from - 1) / (to - 1).max(1)
+        }
+        other => return Err(unsupported("coordinate_transformation_mode", other)),
+    })
+}
+
+fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    // The region and the value outside it belong to a mode that is refused.
+    n.place(1);
+    n.ignore(&["extrapolation_value"]);
+    let is_old = n.opset < 11;
+    let (mut x, mode) = (n.x()?, n.text("mode", "nearest"));
+    let transformation =
+        n.text("coordinate_transformation_mode", if is_old { "asymmetric" } else { "half_pixel" });
+    let rounding = n.text("nearest_mode", if is_old { "floor" } else { "round_prefer_floor" });
+    let filter = Filter {
+        cubic: Some(n.real("cubic_coeff_a", -0.75)).filter(|_| mode == "cubic"),
+        antialias: n.flag("antialias", false),
+        exclude_outside: n.flag("exclude_outside", false),
+    };
+    for stretch in stretches(n, x)? {
+        let position = positions(n, &stretch, transformation)?;
+        let is_same = stretch.from == stretch.to && stretch.scale.is_none_or(|scale| scale == 1.0);
+        let pick = |whole: Val<'g>| x.gather_clamped(whole.cast(DType::I32), stretch.axis);
+        x = match (mode, rounding) {
+            _ if is_same => x,
+            ("linear" | "cubic", _) => filter.apply(x, &stretch, position)?,
+            ("nearest", "round_prefer_floor") => pick((position - 0.5).apply(Unary::Ceil)),
+            ("nearest", "round_prefer_ceil") => pick((position + 0.5).floor()),
+            ("nearest", "floor") => pick(position.floor()),
+            ("nearest", "ceil") => pick(position.apply(Unary::Ceil)),
+            ("nearest", other) => return Err(unsupported("nearest_mode", other)),
+            (other, _) => return Err(unsupported("mode", other)),
+        };
+    }
+    Ok(x)
+}
+
+/// A weighted sum of the elements around each position.
+struct Filter {
+    /// The coefficient of a cubic filter. Without it the filter is linear.
+    cubic: Option<f64>,
+    antialias: bool,
+    exclude_outside: bool,
+}
+
+impl Filter {
+    fn apply<'g>(&self, x: Val<'g>, stretch: &Stretch, position: Val<'g>) -> Outcome<Val<'g>> {
+        ensure!(x.dtype().is_float(), "only floats can be interpolated");
+        let (b, axis) = (x.builder(), x.axis(stretch.axis));
+        let scale = stretch.scale.or_else(|| Some(stretch.to.known()? as f64 / stretch.from.known()? as f64));
+        let narrowing =
+            if self.antialias { scale.ok_or("antialiasing needs fixed sizes")?.min(1.0) } else { 1.0 };
+        let reach = (if self.cubic.is_some() { 2.0 } else { 1.0 } / narrowing).ceil();
+        let position = position.unsqueeze(1);
+        let taps = position.floor() + (b.iota(DType::F64, (2.0 * reach) as i64) + (1.0 - reach));
+        let mut weights = tap_weights((taps - position).abs() * narrowing, self.cubic);
+        if self.exclude_outside {
+            weights = (taps.at_least(0) & taps.less(b.size(DType::F64, &stretch.from))).select(weights, 0);
+        }
+        let weights = (weights / weights.sum([1], true)).cast(x.dtype());
+        let weights = weights.reshape_axes(2..2, &vec![Dim::ONE; x.rank().saturating_sub(axis + 1)]);
+        Ok((x.gather_clamped(taps.cast(DType::I32), axis) * weights).sum([axis + 1], false))
+    }
+}
+
+fn tap_weights(distance: Val<'_>, cubic: Option<f64>) -> Val<'_> {
+    cubic.map_or((1.0 - distance).max(0), |a| {
+        let near = (distance * (a + 2.0) - (a + 3.0)) * distance.square() + 1;
+        let far = (((distance - 5) * distance + 8) * distance - 4) * a;
+        distance.at_most(1).select(near, distance.less(2).select(far, 0))
+    })
+}
+
+/// A grid gives each point's coordinates from -1 to 1, for the last spatial axis first.
+fn affine_grid<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (matrices, sizes) = (n.x()?, n.sizes(1)?);
+    let (extents, dtype) = (sizes.get(2..).unwrap_or_default(), matrices.dtype());
+    let (ones, gap) = (n.b.full(dtype, extents, 1), i64::from(n.flag("align_corners", false)));
+    let coordinate = |axis: usize| {
+        let steps = n.b.size(dtype, &(&extents[axis] - gap).maximum(1));
+        ((ones.coordinates(axis, dtype) * 2 + (1 - gap)) / steps - 1).broadcast(extents)
+    };
+    let points = n.b.stack(&(0..extents.len()).rev().map(coordinate).chain([ones]).collect::<Vec<_>>(), -1);
+    Ok(points.flatten(0..extents.len()).matmul(matrices.t()).reshape_axes(1..2, extents))
+}
+
+fn sample<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+    let (b, x, grid, is_aligned) = (n.b, n.x()?, n.input(1)?, n.flag("align_corners", false));
+    let (mode, padding, rank) = (n.text("mode", "linear"), n.text("padding_mode", "zeros"), x.rank());
+    ensure!(
+        rank > 2 && grid.rank() == rank && grid.dim(-1) == rank as i64 - 2,
+        "{} is no grid for {}",
+        grid.ty(),
+        x.ty()
+    );
+    // Both are `[batch, point, tap]`, and each axis multiplies the taps.
+    let points = grid.flatten(1..rank - 1);
+    let mut rows = points.coordinates(0, DType::I64);
+    let mut weights = rows.cast(x.dtype()).full_like(1);
+    for axis in 2..rank {
+        let extent = b.size(grid.dtype(), &x.dim(axis));
+        let unit = (points.slice(2, rank - 1 - axis, 1) + 1) * 0.5;
+        let position = if is_aligned { unit * (extent - 1) } else { unit * extent - 0.5 };
+        let offsets = |count: i32| b.iota(grid.dtype(), count) - (count / 2 - 1);
+        let (taps, shares) = match mode {
+            "nearest" => (position.apply(Unary::Round), position.full_like(1)),
+            "linear" | "bilinear" => {
+                let fraction = position - position.floor();
+                (position.floor() + offsets(2), b.concat(&[1.0 - fraction, fraction], 2))
+            }
+            "cubic" | "bicubic" if padding != "border" => {
+                let taps = position.floor() + offsets(4);
+                (taps, tap_weights((taps - position).abs(), Some(-0.75)))
+            }
+            other => return Err(unsupported("mode", other)),
+        };
+        let (taps, shares) = match padding {
+            "zeros" => (taps, (taps.at_least(0) & taps.less(extent)).select(shares, 0)),
+            "border" => (taps, shares),
+            "reflection" => {
+                let period = if is_aligned { (extent * 2 - 2).max(1) } else { extent * 2 };
+                let folded = cycle(taps, period);
+                (folded.min(period - i32::from(!is_aligned) - folded), shares)
+            }
+            other => return Err(unsupported("padding_mode", other)),
+        };
+        let taps = taps.clamp(0, extent - 1).cast(DType::I64);
+        rows = (rows.unsqueeze(3) * b.size(DType::I64, &x.dim(axis)) + taps.unsqueeze(2)).flatten(2..4);
+        weights = (weights.unsqueeze(3) * shares.cast(x.dtype()).unsqueeze(2)).flatten(2..4);
+    }
+    let picked = x.move_axis(1, -1).flatten(0..rank - 1).gather_clamped(rows, 0);
+    let sums = (picked * weights.unsqueeze(3)).sum([2], false);
+    Ok(sums.swap_axes(1, 2).reshape_axes(2..3, &grid.shape()[1..rank - 1]))
+}
