@@ -12,9 +12,11 @@ const ENOUGH_TILES: usize = 8;
 
 /// The sweeps over the rows of a block find them in the first-level cache.
 const BLOCK_POINTS: usize = 2048;
+/// With only two sweeps, starting them less often gains more than the first-level cache does.
+const TWO_SWEEP_BLOCK_POINTS: usize = 1 << 15;
 
 /// A tile's partial result combines at least this many values, so that partial results stay small...
-const MIN_DEPTH: usize = 64;
+const MIN_DEPTH: usize = 128;
 /// ...and adds at most this many one after another, so that they stay accurate.
 const MAX_DEPTH: usize = 256;
 
@@ -69,8 +71,10 @@ impl Nest {
 
         let mut block = if self.is_flat() { tile.clone() } else { smallest };
         if !self.is_flat() {
+            let has_two_sweeps = self.depths().into_iter().all(|depth| depth < 2);
+            let points = if has_two_sweeps { TWO_SWEEP_BLOCK_POINTS } else { BLOCK_POINTS };
             for axis in (0..self.row_axis).rev() {
-                let times = (BLOCK_POINTS / volume(&block, Axes::MAX)).max(1);
+                let times = (points / volume(&block, Axes::MAX)).max(1);
                 block[axis] = tile[axis].min(block[axis] * times);
             }
         } else if let (Some(lane), Some(_)) = (lane, second) {
