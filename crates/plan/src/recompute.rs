@@ -30,12 +30,10 @@ pub fn duplicate_cheap_values(graph: &mut Graph, block: &Block) {
 
 fn is_worth_repeating(graph: &Graph, id: Id, users: &FxHashMap<Id, Vec<Id>>) -> bool {
     let node = &graph[id];
+    // Not a product: a back end may fuse one into a sum, and then the copies would round differently.
     let is_cheap = matches!(
         node.kind,
-        Kind::Map(
-            Map::Unary(Unary::Neg)
-                | Map::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Lt | Binary::Le)
-        )
+        Kind::Map(Map::Unary(Unary::Neg) | Map::Binary(Binary::Add | Binary::Sub | Binary::Lt | Binary::Le))
     );
     let is_kernel = |&user: &Id| {
         matches!(graph[user].kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::ReduceColumns { .. })

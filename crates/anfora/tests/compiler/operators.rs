@@ -145,3 +145,11 @@ fn text_round_trips() {
         Ok(())
     });
 }
+
+/// If the scaled logits were rounded for their maximum but not where it is subtracted, `exp` would overflow.
+#[test]
+fn a_value_is_the_same_for_all_its_users() {
+    let module = text::parse("case", "fn main(x: f32[3]) { softmax(x * 0.3) }").unwrap();
+    check_compiled(&module, &[anfora::Tensor::new(&[3], &[3e10f32, 1e10, -2e10]).unwrap()], &options(&[]))
+        .unwrap();
+}
