@@ -68,6 +68,17 @@ class Model:
         inputs = pack_call([port.name for port in self.inputs], args, kwargs)
         return tuple(map(unpack, self._native.run(inputs)))
 
+    def verify(self, /, *args: ArrayLike, steps: int = 1, **kwargs: ArrayLike) -> str:
+        """Compares calls of a copy of the model with the unoptimised f64 reference, and gives a summary.
+
+        A disagreement raises an `Error` that names the first pass at fault.
+        """
+        return self._native.verify(pack_call([port.name for port in self.inputs], args, kwargs), steps)
+
+    def explain(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> str:
+        """An HTML page on how the model is compiled for these inputs, with each kernel timed."""
+        return self._native.explain(pack_call([port.name for port in self.inputs], args, kwargs))
+
     def with_head(self, head: str) -> "Model":
         """A new model that runs this one and then `head`, which is written in the text form.
 
@@ -91,9 +102,19 @@ def load(
     threads: int | None = None,
     seed: int = 0,
     disable: Sequence[str] = (),
+    rules: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Reads a model, in the format that its extension names.
 
     `seed` is for weights that start at random values. `disable` names optimisations to switch off.
+    `rules` is a file of rewrite rules to apply as well.
     """
-    return Model(_native.Model(path, device, threads, seed, disable))
+    return Model(_native.Model(path, device, threads, seed, disable, rules))
+
+
+def verify_rules(path: str | os.PathLike[str], *, seed: int = 0) -> str:
+    """Tries each rule of a file on random shapes and values, and gives a summary.
+
+    An unsound rule raises an `Error` with a counter-example, and so does one that no case matches.
+    """
+    return _native.verify_rules(path, seed)

@@ -47,6 +47,17 @@ class Trainer:
         """The loss on a batch, with no step taken."""
         return self._native.loss(pack_call(self._names, args, kwargs))
 
+    def verify(self, /, *args: ArrayLike, steps: int = 3, **kwargs: ArrayLike) -> str:
+        """Compares steps on a copy of the weights with the unoptimised f64 reference, and gives a summary.
+
+        A disagreement raises an `Error` that names the first pass at fault.
+        """
+        return self._native.verify(pack_call(self._names, args, kwargs), steps)
+
+    def explain(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> str:
+        """An HTML page on how the step is compiled for this batch, with each kernel timed."""
+        return self._native.explain(pack_call(self._names, args, kwargs))
+
     def _described(self) -> tuple[str, list[tuple[str, float]]]:
         if not isinstance(self.optimizer, optim.Optimizer):
             raise _native.Error(f"the optimizer must come from anfora.optim, but is {self.optimizer!r}")

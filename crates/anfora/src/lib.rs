@@ -20,6 +20,7 @@ pub mod engine;
 mod error;
 mod files;
 mod head;
+mod inspect;
 mod loss;
 mod model;
 mod optimizer;
@@ -28,6 +29,7 @@ mod trainer;
 
 pub use anfora_core::{DType, Scalar, Tensor};
 pub use error::Error;
+pub use inspect::{Fault, Verification};
 pub use loss::Loss;
 pub use model::{Model, Port};
 pub use optimizer::Optimizer;
@@ -40,4 +42,21 @@ pub mod ir {
         Attr, Axis, Builder, Dim, Error, Graph, Initializer, Module, Op, Operand, Origin, Real, TensorType,
         Type, Val, Weight, WeightData, ops,
     };
+}
+
+/// What it takes to write a pass. Rules join the pipeline through [`Options::rules`].
+pub mod rewrite {
+    pub use anfora_passes::{split_node, with_split_token};
+    pub use anfora_rewrite::{
+        Accuracy, Attempt, AttrPattern, CounterExample, Match, Pattern, Rewriter, Rule, Site, Trace, Verdict,
+        parse_rules,
+    };
+
+    /// Reads a file of rules.
+    pub fn read_rules(path: impl AsRef<std::path::Path>) -> Result<Vec<Rule>, crate::Error> {
+        let name = path.as_ref().display().to_string();
+        let text =
+            std::fs::read_to_string(path).map_err(|why| crate::Error::File(format!("{name}: {why}")))?;
+        Ok(parse_rules(&name, &text)?)
+    }
 }

@@ -38,6 +38,8 @@ pub struct Options {
     pub seed: u64,
     /// Optimisations to switch off: optional passes by name, `fusion`, `epilogues` or `jit`.
     pub disable: Vec<String>,
+    /// More rewrite rules. They run on the model as it was written, and again on the simplified step.
+    pub rules: Vec<crate::rewrite::Rule>,
 }
 
 impl Options {
@@ -67,13 +69,19 @@ impl Options {
         const LATER: [&str; 3] = ["fusion", "epilogues", "jit"];
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional).map(|pass| pass.name);
         let known = optional.chain(LATER);
-        if let Some(name) = self.disable.iter().find(|name| !known.clone().any(|known| known == *name)) {
+        let is_rule = |name: &String| {
+            let (disabled, rules) = (vec![name.clone()], self.rules.clone());
+            anfora_passes::Options { disabled, rules, ..Default::default() }.check().is_ok()
+        };
+        if let Some(name) =
+            self.disable.iter().find(|name| !known.clone().any(|known| known == *name) && !is_rule(name))
+        {
             return Err(crate::error::unknown("optional pass", name, known));
         }
         let disabled = self.disable.iter().filter(|name| !LATER.contains(&name.as_str())).cloned().collect();
         Ok(Target {
             device,
-            passes: anfora_passes::Options { disabled, ..Default::default() },
+            passes: anfora_passes::Options { disabled, rules: self.rules.clone(), ..Default::default() },
             plan: anfora_plan::Options { fuse: self.allows("fusion"), epilogues: self.allows("epilogues") },
         })
     }

@@ -3,12 +3,14 @@ use std::borrow::Cow;
 use anfora_ir::{Dim, Module};
 
 use crate::engine::{Compiled, Step, Storage, training_step};
+use crate::inspect::{Subject, Verification};
 use crate::model::conform;
 use crate::{DType, Error, Loss, Model, Optimizer, Port, Tensor};
 
 /// A compiled training step. It updates the weights of its model in place.
 pub struct Trainer {
     model: Model,
+    minimised: Loss,
     optimizer: Optimizer,
     /// The model's inputs, and the target if the loss has one.
     batch: Vec<Port>,
@@ -40,6 +42,7 @@ impl Trainer {
         let target_port = loss.target(output).map(|ty| Port { name: "target".into(), ty });
         Ok(Self {
             model: model.clone(),
+            minimised: loss,
             batch: model.inputs().iter().cloned().chain(target_port).collect(),
             objective,
             evaluation: None,
@@ -130,6 +133,29 @@ impl Trainer {
         let program = evaluation.bind(batch.iter().map(|input| (input.dtype(), input.shape())))?;
         program.run_on(batch.iter(), &mut self.loss, self.model.lock().weights.iter_mut())?;
         Ok(self.loss[0].get(0).as_f64())
+    }
+
+    /// Takes a step on each batch with a copy of the weights, compiled and on the unoptimised f64
+    /// reference. It compares the losses, gradients, weights, buffers and optimizer state, and names
+    /// the first pass at fault. The reference is slow: keep batches small.
+    pub fn verify(&self, batches: &[Vec<Tensor>]) -> Result<Verification, Error> {
+        let batches = batches.iter().map(|batch| Ok(self.conform(batch)?.into_owned()));
+        self.subject()?.verify(&batches.collect::<Result<Vec<_>, Error>>()?)
+    }
+
+    /// One HTML page on how the step is compiled for this batch, with each kernel timed on a copy of
+    /// the weights.
+    pub fn explain(&self, batch: &[Tensor]) -> Result<String, Error> {
+        self.subject()?.explain(&self.conform(batch)?)
+    }
+
+    fn subject(&self) -> Result<Subject, Error> {
+        let mut state = self.model.weights()?;
+        for (slot, storage) in self.step.module().weights.values().skip(state.len()).zip(&self.slots) {
+            state.push((slot.name.clone(), storage.to_tensor()?));
+        }
+        let training = Some((self.minimised, self.optimizer.clone(), self.steps));
+        Ok(Subject { model: self.model.clone(), training, state: state.into_iter().collect() })
     }
 
     /// Converts element types, and lets a target have or lack a last axis of size 1.

@@ -1,9 +1,13 @@
 //! The anfora command. It reads files and reports; the `anfora` crate compiles and trains.
 
 mod dataset;
+mod explain;
+mod opt;
 mod predict;
 mod settings;
+mod subject;
 mod train;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -25,6 +29,12 @@ enum Command {
     Train(Box<train::Arguments>),
     /// Compute a model's outputs
     Run(predict::Arguments),
+    /// Print a model's IR after the passes
+    Opt(Box<opt::Arguments>),
+    /// Write a page on how a step is compiled, and where its time and memory go
+    Explain(Box<explain::Arguments>),
+    /// Check compiled steps against the reference, or rules on random cases
+    Verify(Box<verify::Arguments>),
 }
 
 /// Runs a command line, whose first item is the program's name. The exit code is 0 for success, 2 for
@@ -40,6 +50,9 @@ pub fn run(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> u8 {
     let outcome = match command {
         Command::Train(arguments) => train::train(&arguments),
         Command::Run(arguments) => predict::predict(&arguments),
+        Command::Opt(arguments) => opt::opt(&arguments),
+        Command::Explain(arguments) => explain::explain(&arguments),
+        Command::Verify(arguments) => verify::verify(&arguments),
     };
     let Err(error) = outcome else { return 0 };
     _ = writeln!(std::io::stderr(), "error: {error}");

@@ -24,6 +24,32 @@ pub struct Machine {
     /// CPU threads; results do not depend on them [default: all]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZero<usize>>,
+    #[command(flatten)]
+    pub rewriting: Rewriting,
+}
+
+/// Changes to the passes.
+#[derive(Args)]
+pub struct Rewriting {
+    /// Also apply the rewrite rules in this file
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| anfora::rewrite::read_rules(path).map(RuleFile))]
+    rules: Vec<RuleFile>,
+    /// Switch off these optional passes or rules
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub disable: Vec<String>,
+}
+
+#[derive(Clone)]
+struct RuleFile(Vec<anfora::rewrite::Rule>);
+
+impl Rewriting {
+    pub fn rules(&self) -> Vec<anfora::rewrite::Rule> {
+        self.rules.iter().flat_map(|file| file.0.clone()).collect()
+    }
+
+    pub fn apply(&self, options: &mut Options) {
+        (options.rules, options.disable) = (self.rules(), self.disable.clone());
+    }
 }
 
 impl Machine {
@@ -31,6 +57,7 @@ impl Machine {
         let mut options = Options::default();
         (options.device, options.threads, options.seed) =
             (self.device, self.threads.map(NonZero::get), self.seed);
+        self.rewriting.apply(&mut options);
         options
     }
 

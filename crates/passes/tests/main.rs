@@ -1,1 +1,5 @@
+mod engine;
 mod files;
+mod grad;
+mod mindspore;
+mod rule_files;

@@ -27,5 +27,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::Trainer>()?;
+    module.add_function(wrap_pyfunction!(model::verify_rules, module)?)?;
     torch::register(module)
 }

@@ -45,6 +45,21 @@ fn optimizer(name: &str, settings: &[(String, f64)]) -> PyResult<Optimizer> {
     Optimizer::new(name).and_then(|optimizer| settings.iter().try_fold(optimizer, with)).map_err(error)
 }
 
+/// A disagreement is raised.
+fn agreed(outcome: Result<anfora::Verification, anfora::Error>) -> PyResult<String> {
+    let verification = outcome.map_err(error)?;
+    if verification.fault.is_none() { Ok(verification.to_string()) } else { Err(error(verification)) }
+}
+
+#[pyfunction]
+pub fn verify_rules(py: Python<'_>, path: PathBuf, seed: u64) -> PyResult<String> {
+    let rules = anfora::rewrite::read_rules(path).map_err(error)?;
+    let verdicts: Vec<_> = py.detach(|| rules.iter().map(|rule| (rule.name(), rule.test(seed))).collect());
+    let lines: Vec<_> = verdicts.iter().map(|(name, verdict)| format!("rule `{name}` {verdict}")).collect();
+    let all_hold = verdicts.iter().all(|(_, verdict)| matches!(verdict, anfora::rewrite::Verdict::Holds(_)));
+    if all_hold { Ok(lines.join("\n")) } else { Err(error(lines.join("\n"))) }
+}
+
 #[pyclass(frozen)]
 pub struct Model(anfora::Model);
 
@@ -58,8 +73,10 @@ impl Model {
         threads: Option<usize>,
         seed: u64,
         disable: Vec<String>,
+        rules: Option<PathBuf>,
     ) -> PyResult<Self> {
         let mut options = Options::default();
+        options.rules = rules.map_or(Ok(Vec::new()), anfora::rewrite::read_rules).map_err(error)?;
         (options.device, options.threads, options.seed, options.disable) =
             (device.parse().map_err(error)?, threads, seed, disable);
         py.detach(|| anfora::Model::load(path, &options)).map(Self).map_err(error)
@@ -76,6 +93,16 @@ impl Model {
     fn run<'py>(&self, py: Python<'py>, inputs: Vec<Incoming>) -> PyResult<Vec<Outgoing<'py>>> {
         let inputs = tensors(py, &inputs)?;
         py.detach(|| self.0.run(&inputs)).map_err(error)?.iter().map(|output| array(py, output)).collect()
+    }
+
+    fn verify(&self, py: Python<'_>, inputs: Vec<Incoming>, steps: u16) -> PyResult<String> {
+        let calls = vec![tensors(py, &inputs)?; steps.into()];
+        agreed(py.detach(|| self.0.verify(&calls)))
+    }
+
+    fn explain(&self, py: Python<'_>, inputs: Vec<Incoming>) -> PyResult<String> {
+        let inputs = tensors(py, &inputs)?;
+        py.detach(|| self.0.explain(&inputs)).map_err(error)
     }
 
     fn weight_names(&self) -> Vec<&str> {
@@ -150,6 +177,16 @@ impl Trainer {
             trainer.set_optimizer(optimizer).and_then(|()| trainer.step(&batch))
         };
         py.detach(|| step(&mut self.lock())).map_err(error)
+    }
+
+    fn verify(&self, py: Python<'_>, batch: Vec<Incoming>, steps: u16) -> PyResult<String> {
+        let batches = vec![tensors(py, &batch)?; steps.into()];
+        agreed(py.detach(|| self.lock().verify(&batches)))
+    }
+
+    fn explain(&self, py: Python<'_>, batch: Vec<Incoming>) -> PyResult<String> {
+        let batch = tensors(py, &batch)?;
+        py.detach(|| self.lock().explain(&batch)).map_err(error)
     }
 
     fn loss(&self, py: Python<'_>, batch: Vec<Incoming>) -> PyResult<f64> {

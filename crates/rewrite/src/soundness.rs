@@ -23,6 +23,17 @@ pub enum Verdict {
     Untested,
 }
 
+/// Completes "rule NAME ...".
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Holds(cases) => write!(f, "holds in {cases} random cases"),
+            Self::Fails(example) => write!(f, "is unsound:\n{example}"),
+            Self::Untested => f.write_str("is untested: no random case matches it; give its variables types"),
+        }
+    }
+}
+
 pub struct CounterExample {
     pub before: Module,
     /// Absent if the rule cannot be run to its end.

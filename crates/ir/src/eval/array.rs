@@ -72,10 +72,15 @@ impl Array {
         ty: &TensorType,
         function: impl Fn(&[Scalar]) -> Scalar,
     ) -> Result<Self, String> {
-        let mut operands = Vec::new();
+        let (mut operands, mut position, count) = (Vec::new(), 0, ty.count().size());
         Self::from_fn(ty, |point| {
             operands.clear();
-            operands.extend(inputs.iter().map(|input| input.at_broadcast(point)));
+            operands.extend(inputs.iter().map(|input| match input.elements.len() {
+                1 => input.elements[0],
+                all if Some(all) == count => input.elements[position],
+                _ => input.at_broadcast(point),
+            }));
+            position += 1;
             function(&operands)
         })
     }
@@ -86,8 +91,13 @@ impl Array {
 
     /// The element that broadcasts to a point of a larger array.
     pub fn at_broadcast(&self, point: &[usize]) -> Scalar {
+        self.elements[self.position_broadcast(point)]
+    }
+
+    /// The row-major position of that element.
+    pub fn position_broadcast(&self, point: &[usize]) -> usize {
         let own = point[point.len() - self.shape.len()..].iter().zip(&self.shape);
-        self.at(own.map(|(&coordinate, &extent)| if extent == 1 { 0 } else { coordinate }))
+        position(&self.shape, own.map(|(&coordinate, &extent)| if extent == 1 { 0 } else { coordinate }))
     }
 
     /// The element at `point` with `coordinates` in place of some of its own.

@@ -135,11 +135,21 @@ impl<'m> Evaluator<'m> {
         sizes.iter().for_each(|(name, size)| _ = own.entry(name.clone()).or_insert_with(|| size.clone()));
         let (sizes, body) = (Arc::new(own), module.body(*graph));
         let mut values: FxHashMap<_, _> = module[*graph].parameters.iter().copied().zip(arguments).collect();
+        // A value is dropped after its last use, or a large step would hold every intermediate at once.
+        let last_users: FxHashMap<_, _> = body
+            .iter()
+            .flat_map(|&user| module[user].inputs.iter().map(move |&input| (input, user)))
+            .collect();
         self.depth += 1;
         let outcome = body.iter().try_for_each(|&node| {
             if !values.contains_key(&node) {
                 let inputs = module[node].inputs.iter().map(|input| values[input].clone()).collect();
                 values.insert(node, self.node(&module[node], inputs, &sizes, entered)?);
+                module[node]
+                    .inputs
+                    .iter()
+                    .filter(|input| last_users[input] == node)
+                    .for_each(|input| _ = values.remove(input));
             }
             Ok(())
         });

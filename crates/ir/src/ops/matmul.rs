@@ -39,11 +39,11 @@ impl Operator for MatMul {
     fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
         let (a, b, rank) = (&inputs[0], &inputs[1], result.rank());
         let element = |at: &[usize]| {
-            let term = |k: usize| {
-                let (mut left, mut right) = (at.to_vec(), at.to_vec());
-                (left[rank - 1], right[rank - 2]) = (k, k);
-                a.at_broadcast(&left).as_f64() * b.at_broadcast(&right).as_f64()
-            };
+            let (mut left, mut right) = (at.to_vec(), at.to_vec());
+            (left[rank - 1], right[rank - 2]) = (0, 0);
+            let (row, column, width) =
+                (a.position_broadcast(&left), b.position_broadcast(&right), b.shape[b.shape.len() - 1]);
+            let term = |k: usize| a.elements[row + k].as_f64() * b.elements[column + k * width].as_f64();
             Scalar::Float((0..a.shape[a.shape.len() - 1]).fold(0.0, |sum, k| sum + term(k)))
         };
         (a.shape.len() > 1 && b.shape.len() > 1 && result.dtype.is_float())

@@ -1,0 +1,157 @@
+//! Shows what the compiler does to a model, and checks it. All of it works on copies of the weights.
+
+mod explain;
+mod tolerance;
+mod verify;
+
+use std::collections::BTreeMap;
+
+use anfora_ir::{Module, TensorType, Type};
+use anfora_passes::{Pipeline, Step as PassStep};
+pub use verify::{Fault, Verification};
+
+use crate::engine::{Storage, Target, training_step};
+use crate::model::conform;
+use crate::{DType, Error, Loss, Model, Optimizer, Tensor};
+
+/// Weights and optimizer state, by name.
+pub(crate) type State = BTreeMap<String, Tensor>;
+
+/// A forward pass or a training step, with the state that it starts from.
+pub(crate) struct Subject {
+    pub model: Model,
+    /// The loss, the optimizer, and how many steps it has taken.
+    pub training: Option<(Loss, Optimizer, u64)>,
+    pub state: State,
+}
+
+/// What a module that passes work on is, from first to last.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Model,
+    /// The model with its loss.
+    Objective,
+    Step,
+    /// The step, with sizes in place of its symbols.
+    Bound,
+}
+
+/// Which training step to build. The last two are the halves of one with two micro-batches, which is
+/// how gradients are seen and supplied: they lie in the slots called `gradient_sum`.
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Whole,
+    Gradients,
+    FromGradients,
+}
+
+impl Subject {
+    fn of_model(model: &Model) -> Result<Self, Error> {
+        Ok(Self { model: model.clone(), training: None, state: model.weights()?.into_iter().collect() })
+    }
+
+    fn target(&self) -> &Target {
+        &self.model.definition.target
+    }
+
+    /// Takes a module of this phase to the step, with no optimisation.
+    fn complete(&self, mut module: Module, phase: Phase, variant: Variant) -> Result<Module, Error> {
+        let mut plain = self.target().clone();
+        let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional);
+        plain.passes.disabled = optional.map(|pass| pass.name.into()).collect();
+        if phase < Phase::Step {
+            module = anfora_passes::prepare(module, &plain.passes)?;
+        }
+        let Some((loss, optimizer, _)) = self.training.as_ref().filter(|_| phase < Phase::Step) else {
+            return Ok(module);
+        };
+        if phase == Phase::Model {
+            module = loss.attach(module, &self.model.outputs()[0].ty)?;
+        }
+        let trainable =
+            module.weights.iter().filter(|(_, weight)| weight.trainable).map(|(weight, _)| weight);
+        let mut spec = optimizer.spec(trainable.collect());
+        spec.micro_batches = if variant == Variant::Whole { 1 } else { 2 };
+        let step = training_step(module, &spec, &plain)?;
+        Ok(step.accumulate.filter(|_| variant == Variant::Gradients).unwrap_or(step.update))
+    }
+
+    /// The step as a trainer builds it, before it is optimised. `observer` sees each pass on the way.
+    fn build(
+        &self,
+        variant: Variant,
+        observer: &mut dyn FnMut(Phase, PassStep<'_>),
+    ) -> Result<Module, Error> {
+        let module = self.model.definition.module.clone();
+        let Some((loss, ..)) = &self.training else { return Ok(module) };
+        let model = self.run_passes(module, Phase::Model, ("specialise", "specialise"), observer)?;
+        let objective = loss.attach(model, &self.model.outputs()[0].ty)?;
+        let prepared =
+            self.run_passes(objective, Phase::Objective, ("specialise", "differentiate"), observer)?;
+        self.complete(prepared, Phase::Objective, variant)
+    }
+
+    /// Runs the passes that compiling `step` for these inputs runs.
+    fn replay(
+        &self,
+        step: Module,
+        inputs: &[Tensor],
+        observer: &mut dyn FnMut(Phase, PassStep<'_>),
+    ) -> Result<(), Error> {
+        let step = self.run_passes(step, Phase::Step, ("specialise", "fuse"), observer)?;
+        let given: Vec<Type> = inputs.iter().map(|input| TensorType::of(input).into()).collect();
+        let bound = step.bind(&Type::match_symbols(&step.signature(step.entry).parameters, &given))?;
+        self.run_passes(bound, Phase::Bound, ("simplify", "expand"), observer).map(drop)
+    }
+
+    fn run_passes(
+        &self,
+        module: Module,
+        phase: Phase,
+        (first, last): (&str, &str),
+        observer: &mut dyn FnMut(Phase, PassStep<'_>),
+    ) -> Result<Module, Error> {
+        Ok(Pipeline::stages(first, last)?
+            .observe(module, &self.target().passes, &mut |step| observer(phase, step))?)
+    }
+
+    /// A batch, and for a trainer the hyper-parameters of the step that comes after `earlier` more.
+    fn inputs(&self, batch: &[Tensor], earlier: usize) -> Result<Vec<Tensor>, Error> {
+        let Some((_, optimizer, taken)) = &self.training else {
+            return Ok(conform(batch, self.model.inputs())?.into_owned());
+        };
+        let max_grad_norm = optimizer.get("max_grad_norm").unwrap_or_default();
+        let hyper = optimizer.hyper(taken + earlier as u64 + 1);
+        let values: Vec<_> = crate::engine::Step::hyper_values([hyper], max_grad_norm).collect();
+        let hyper = Tensor::from_fn(DType::F64, &[values.len()], |at| values[at].into())?;
+        Ok([batch, &[hyper]].concat())
+    }
+
+    /// A copy on the device of each weight of `module`. One that has no value yet is zeros.
+    fn store(&self, module: &Module) -> Result<Vec<Box<dyn Storage>>, Error> {
+        let store = |weight: &anfora_ir::WeightData| {
+            let zeros = || Tensor::zeros(weight.ty.dtype, &weight.ty.sizes().unwrap_or_default());
+            Ok(self.target().device.store(self.state.get(&weight.name).cloned().map_or_else(zeros, Ok)?)?)
+        };
+        module.weights.values().map(store).collect()
+    }
+}
+
+impl Model {
+    /// Calls a copy of the model on each of `calls` in turn, compiled and on the unoptimised f64
+    /// reference, and compares the outputs and the weights. The reference is slow: keep inputs small.
+    pub fn verify(&self, calls: &[Vec<Tensor>]) -> Result<Verification, Error> {
+        Subject::of_model(self)?.verify(calls)
+    }
+
+    /// One HTML page on how the model is compiled for these inputs, with each kernel timed.
+    pub fn explain(&self, inputs: &[Tensor]) -> Result<String, Error> {
+        Subject::of_model(self)?.explain(inputs)
+    }
+
+    /// The training step, as it enters the passes.
+    #[doc(hidden)]
+    pub fn training_step(&self, loss: Loss, optimizer: &Optimizer) -> Result<Module, Error> {
+        Ok(crate::Trainer::build(self, loss, optimizer)?.1.update)
+    }
+}
