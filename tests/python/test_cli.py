@@ -142,6 +142,30 @@ def test_mindspore_models_and_whole_steps_train():
     assert metrics("forward")[-1]["loss"] < 0.1 * metrics("forward")[0]["loss"]
 
 
+def test_a_graph_that_needs_its_batch_size_keeps_it():
+    def save(name, graph):
+        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {graph}')
+        onnx.save(model, name)
+
+    save(
+        "fixed.onnx",
+        """main (float[4, 2] x) => (float[4, 1] y) <float[2, 1] w = {1, 2}, int64[2] shape = {4, 1}> {
+          h = MatMul(x, w)  y = Reshape(h, shape)
+        }""",
+    )
+    write_table("data.csv", [f"{row},1,{row / 2}" for row in range(10)], "a,b,y")
+    assert "leaves out 2 of 10 rows" in anfora("train fixed.onnx --data data.csv --out run")
+    assert len(metrics()) == 2
+    assert "only batches of 4" in anfora(
+        "train fixed.onnx --data data.csv --batch-size 5 --out other", code=1
+    )
+
+    save("sum.onnx", "main (float[3, 2] x, float[1, 2] shift) => (float[3, 2] y) { y = Add(x, shift) }")
+    np.savez("in.npz", shift=[[1, 2]], x=np.ones((3, 2)))
+    anfora("run sum.onnx --inputs in.npz --outputs out.npz")
+    assert np.load("out.npz")["y"].tolist() == [[2, 3]] * 3
+
+
 def test_a_run_is_not_overwritten_unasked_or_by_one_that_fails():
     train = ("train", DIGITS_MODEL, "--data", DIGITS, "--out run")
     anfora(*train)

@@ -63,8 +63,12 @@ impl Machine {
 
     /// Reads a model. One that was exported for one batch size takes any, if its graph allows that.
     pub fn load(&self, path: &Path) -> Result<Model, Error> {
+        if self.threads.is_some() && self.device != Device::Cpu {
+            return Err(Error::Usage("--threads is for --device cpu".into()));
+        }
         let mut model = Model::load(path, &self.options())?;
-        if fixed_batch(&model).is_some()
+        let mut first_axes = model.inputs().iter().filter_map(|input| input.ty.shape.first());
+        if fixed_batch(&model).is_some_and(|rows| first_axes.all(|axis| axis.size() == Some(rows)))
             && let Some(module) = with_free_batch(path)
         {
             model = Model::new(module, &self.options())?;

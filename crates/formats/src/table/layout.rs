@@ -73,46 +73,78 @@ fn median(values: impl Iterator<Item = usize>) -> usize {
     values.get(values.len() / 2).copied().unwrap_or(0)
 }
 
+fn is_word(cell: &str) -> bool {
+    !is_number(cell) && !is_missing(cell)
+}
+
+/// Whether a row's numbers are 0, 1, 2 and so on, as in the header that pandas gives unnamed columns.
+fn counts_columns(row: &Row) -> bool {
+    let numbers: Vec<_> = row.cells.iter().filter(|cell| is_number(cell)).collect();
+    numbers.len() > 1 && numbers.iter().enumerate().all(|(at, cell)| *cell == at.to_string())
+}
+
+/// What an ordinary row looks like, judged from rows that lie below any heading.
+struct Survey {
+    columns: Range<usize>,
+    /// The columns that mostly hold numbers.
+    numeric: Vec<usize>,
+}
+
+impl Survey {
+    fn of(rows: &[Row]) -> Self {
+        let sample = &rows[rows.len().min(SAMPLE) / 2..rows.len().min(SAMPLE)];
+        let extents = || sample.iter().map(Row::extent);
+        let columns =
+            median(extents().map(|extent| extent.start))..median(extents().map(|extent| extent.end));
+        let numbers = |column: usize| sample.iter().filter(|row| is_number(row.cell(column))).count();
+        Self {
+            numeric: columns.clone().filter(|&column| 2 * numbers(column) >= sample.len()).collect(),
+            columns,
+        }
+    }
+
+    /// How many of a row's cells in the numeric columns pass `test`.
+    fn count(&self, row: &Row, test: fn(&str) -> bool) -> usize {
+        self.numeric.iter().filter(|&&column| test(row.cell(column))).count()
+    }
+
+    /// A title or a note is much narrower than the table, and starts with a word where data could not.
+    fn is_title(&self, row: &Row) -> bool {
+        let (extent, width) = (row.extent(), self.columns.len());
+        extent.end < self.columns.end
+            && extent.len() < width
+            && extent.len() <= (width / 2).max(2)
+            && is_word(row.cell(extent.start))
+            && (self.count(row, is_number) == 0 || self.numeric.contains(&extent.start))
+    }
+
+    /// A header has words above the numbers, or counts the columns and has a word that no row `below` has.
+    fn is_header(&self, row: &Row, below: &[Row]) -> bool {
+        let is_name = |column: usize| {
+            is_word(row.cell(column)) && below.iter().all(|other| other.cell(column) != row.cell(column))
+        };
+        self.numeric.is_empty()
+            || self.count(row, is_word) >= self.count(row, is_number).max(1)
+            || counts_columns(row) && self.columns.clone().any(is_name)
+    }
+
+    /// Where the table starts: at a header that names every column, or else below the titles.
+    fn start(&self, rows: &[Row]) -> usize {
+        let is_heading = |&at: &usize| self.is_title(&rows[at]) || self.is_header(&rows[at], &rows[at + 1..]);
+        let is_full =
+            |&at: &usize| self.columns.clone().skip(1).all(|column| !rows[at].cell(column).is_empty());
+        let header = (0..rows.len()).take_while(is_heading).find(is_full);
+        header.or_else(|| rows.iter().position(|row| !self.is_title(row))).unwrap_or(0)
+    }
+}
+
 /// The header, if there is one; the columns of data; and the rows of data.
 pub fn arrange(mut rows: Vec<Row>) -> Outcome<(Vec<String>, Range<usize>, Vec<Row>)> {
     ensure!(!rows.is_empty(), "the table is empty");
-    let sample = &rows[rows.len().min(SAMPLE) / 2..rows.len().min(SAMPLE)];
-    let usual = median(sample.iter().map(|row| row.extent().start))
-        ..median(sample.iter().map(|row| row.extent().end));
-    let holds_numbers =
-        |&column: &usize| 2 * sample.iter().filter(|row| is_number(row.cell(column))).count() >= sample.len();
-    let numeric: Vec<_> = usual.clone().filter(holds_numbers).collect();
-    let is_word = |cell: &str| !is_number(cell) && !is_missing(cell);
-
-    // Titles and notes are narrower than the table, and start with a word.
-    let is_title = |row: &Row| {
-        let extent = row.extent();
-        let is_short =
-            extent.len() < usual.len() && extent.len() <= (usual.len() / 2).max(2) && extent.end < usual.end;
-        let numbers = numeric.iter().filter(|&&column| is_number(row.cell(column))).count();
-        is_short && is_word(row.cell(extent.start)) && (numbers == 0 || numeric.contains(&extent.start))
-    };
-    // A header has words above the numbers, or else the column numbers that pandas writes.
-    let counts_columns = |row: &Row| {
-        let numbers: Vec<_> = row.cells.iter().filter(|cell| is_number(cell)).collect();
-        numbers.len() > 1 && numbers.iter().enumerate().all(|(at, cell)| *cell == at.to_string())
-    };
-    let is_header = |row: &Row| {
-        let words = numeric.iter().filter(|&&column| is_word(row.cell(column))).count();
-        let numbers = numeric.iter().filter(|&&column| is_number(row.cell(column))).count();
-        numeric.is_empty() || words > 0 && (words >= numbers || counts_columns(row))
-    };
-    let mut first = rows.iter().position(|row| !is_title(row)).unwrap_or(0);
-    // Of several rows of words, the last that names every column is the header.
-    let heading =
-        rows[first..].iter().take_while(|row| !numeric.is_empty() && (is_title(row) || is_header(row)));
-    let is_full = |row: &&Row| usual.clone().skip(1).all(|column| !row.cell(column).is_empty());
-    first += heading.take_while(|row| !is_full(row)).count().min(rows.len() - first - 1)
-        * usize::from(rows[first..].iter().find(is_full).is_some_and(is_header));
-    rows.drain(..first);
-
-    let (mut header, mut columns) = (Vec::new(), usual);
-    if is_header(&rows[0]) {
+    let survey = Survey::of(&rows);
+    rows.drain(..survey.start(&rows));
+    let (mut header, mut columns) = (Vec::new(), survey.columns.clone());
+    if survey.is_header(&rows[0], &rows[1..]) {
         let row = rows.remove(0);
         header.extend(row.cells.iter().map(|name| name.trim_start_matches("# ").to_owned()));
         columns = columns.start.min(row.extent().start)..row.extent().end;
@@ -128,15 +160,9 @@ pub fn arrange(mut rows: Vec<Row>) -> Outcome<(Vec<String>, Range<usize>, Vec<Ro
     }
     ensure!(!rows.is_empty(), "the table has a header, but no rows");
     for row in &rows {
-        let (line, cells) = (
-            row.line,
-            if row.extent().end > columns.end { row.extent().end } else { row.cells.len().min(columns.end) },
-        );
-        ensure!(
-            cells == columns.end,
-            "row {line} has {cells} cells, but the table has {} columns",
-            columns.end
-        );
+        let (line, width) = (row.line, columns.end);
+        let cells = row.extent().end.max(row.cells.len().min(width));
+        ensure!(cells == width, "row {line} has {cells} cells, but the table has {width} columns");
     }
     Ok((header, columns, rows))
 }

@@ -72,6 +72,12 @@ fn faults_are_named_with_their_row_and_column() {
 }
 
 #[test]
+fn numbered_columns_beside_a_name_are_a_header() {
+    assert_eq!(table("0,1,kind\n5,6,cat\n7,8,dog").unwrap().lines(), [2, 3]);
+    assert_eq!(table("0,1,dog\n5,6,cat\n7,8,dog").unwrap().lines(), [1, 2, 3]);
+}
+
+#[test]
 fn class_names_are_numbered_in_sorted_order() {
     let table = table("x,Kind\n1,dog\n\n2,Cat\n3,cat\n4,\"big\nemu\"\n5,DOG\n").unwrap();
     let column = table.find("kind").unwrap();
