@@ -82,7 +82,11 @@ impl Options {
         Ok(Target {
             device,
             passes: anfora_passes::Options { disabled, rules: self.rules.clone(), ..Default::default() },
-            plan: anfora_plan::Options { fuse: self.allows("fusion"), epilogues: self.allows("epilogues") },
+            plan: anfora_plan::Options {
+                fuse: self.allows("fusion"),
+                epilogues: self.allows("epilogues"),
+                resting_bytes: if self.device == Device::Cpu { 0 } else { anfora_cuda::RESTING_BYTES },
+            },
         })
     }
 

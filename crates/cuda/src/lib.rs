@@ -25,6 +25,10 @@ use runtime::{Backend, Compiler, Gpu};
 
 pub use runtime::Stream;
 
+/// How much dead memory a planner should leave unused, so that reuse seldom ties one branch of a step
+/// to another.
+pub const RESTING_BYTES: usize = 32 << 20;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     /// Which of the visible GPUs to use.
@@ -64,19 +68,21 @@ impl Device for Cuda {
     }
 }
 
-/// Compiles the programs' kernels with NVRTC for a compute capability such as 90, and gives the
-/// number of distinct ones. It needs no GPU and uses no cache.
+/// Compiles the programs' kernels, with and without TF32, for a compute capability such as 90, and
+/// gives the number of distinct ones. It needs no GPU and uses no cache.
 ///
 /// Fails with [`RunError::Device`] if NVRTC is missing, and with [`RunError::Invalid`] if it refuses
 /// a kernel.
 pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError> {
     let compiler = Compiler::new(capability, None)?;
-    let target = Target { shared_bytes: 96 << 10, tf32: false, tuning: Tuning::default() };
     let mut sources = FxHashSet::default();
     for program in programs {
         program.verify()?;
         let aligned = vec![true; program.arguments().count()];
-        sources.extend(lower::lower(program, &Layout::new(program), target, &aligned, false).sources);
+        for tf32 in [false, true] {
+            let target = Target { shared_bytes: 163 << 10, tf32, tuning: Tuning::default() };
+            sources.extend(lower::lower(program, &Layout::new(program), target, &aligned, false).sources);
+        }
     }
     let sources: Vec<_> = sources.iter().collect();
     // Large units save most of the compiler's start-up time.

@@ -46,11 +46,14 @@ pub struct Options {
     pub fuse: bool,
     /// Whether a matrix product hands its blocks to the kernel that uses them.
     pub epilogues: bool,
+    /// How many bytes of dead buffers the arena leaves unused, the latest to die. A step that reuses
+    /// room must wait for its last user, which matters to a device that runs steps side by side.
+    pub resting_bytes: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fuse: true, epilogues: true }
+        Self { fuse: true, epilogues: true, resting_bytes: 0 }
     }
 }
 
@@ -61,6 +64,6 @@ pub fn plan(module: &Module, options: Options) -> Result<Plan, Error> {
         recompute::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
     }
     let (mut program, origins) = emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);
-    memory::assign_arena(&mut program);
+    memory::assign_arena(&mut program, options.resting_bytes);
     Ok(Plan { program, outputs: lowered.outputs, checks: lowered.checks, origins })
 }

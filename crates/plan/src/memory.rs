@@ -1,10 +1,10 @@
 //! Packs a program's temporary buffers into one arena, reusing the room of those that are dead.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anfora_program::{ARENA_ALIGNMENT, BufferId, Place, Program, Step};
 
-pub fn assign_arena(program: &mut Program) {
+pub fn assign_arena(program: &mut Program, resting_bytes: usize) {
     let mut lifetimes = Lifetimes { spans: vec![None; program.buffers.len()], touched: Vec::new(), now: 0 };
     lifetimes.visit(&program.steps);
     // At one time, what starts comes before what ends, and the larger before the smaller.
@@ -18,9 +18,19 @@ pub fn assign_arena(program: &mut Program) {
     }
     events.sort_unstable();
     let mut arena = Arena::default();
+    let (mut resting, mut resting_total) = (VecDeque::new(), 0usize);
     for (_, ends, std::cmp::Reverse(size), id) in events.into_iter().filter(|event| event.2.0 > 0) {
         match &mut program.buffers[id].place {
-            Place::Arena(offset) if ends => arena.release(*offset, size),
+            Place::Arena(offset) if ends => {
+                resting.push_back((*offset, size));
+                resting_total = resting_total.saturating_add(size);
+                while resting_total > resting_bytes
+                    && let Some((offset, size)) = resting.pop_front()
+                {
+                    resting_total = resting_total.saturating_sub(size);
+                    arena.release(offset, size);
+                }
+            }
             Place::Arena(offset) => *offset = arena.take(size),
             _ => {}
         }

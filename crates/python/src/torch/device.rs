@@ -28,7 +28,9 @@ impl TorchDevice {
     fn cuda(ordinal: usize, tf32: bool) -> PyResult<Self> {
         let cuda = Cuda::new(anfora_cuda::Options { ordinal, tf32, ..Default::default() });
         let cuda = Arc::new(cuda.map_err(error)?);
-        Ok(Self { target: Options::default().target_on(cuda.clone()).map_err(error)?, cuda: Some(cuda) })
+        let mut options = Options::default();
+        options.device = anfora::Device::Cuda(ordinal);
+        Ok(Self { target: options.target_on(cuda.clone()).map_err(error)?, cuda: Some(cuda) })
     }
 }
 

@@ -69,6 +69,13 @@ impl TorchProgram {
         Ok((compiled.module().to_string(), program))
     }
 
+    /// Compiles for a GPU of this compute capability, which need not be there, and counts the kernels.
+    fn compile_for_gpu(&mut self, shapes: Vec<Vec<usize>>, capability: u32) -> PyResult<usize> {
+        let State { compiled, input_types, fixed_shapes, .. } = self.state();
+        let program = &bind(compiled, input_types, fixed_shapes, &shapes).map_err(error)?.plan().program;
+        anfora_cuda::compile(std::slice::from_ref(program), capability).map_err(error)
+    }
+
     /// Takes the address of each weight, for all later runs.
     fn lend(&mut self, addresses: Vec<usize>) -> PyResult<()> {
         let weights = &mut self.state().weights;
