@@ -55,8 +55,8 @@ INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row
       _Pragma("unroll 4") for (u32 entry = 0; entry < size; entry++)
         if (live && (u32)rows[entry] / OWNERS % TEAMS == team) {
           T* element = target + rows[entry] * row_stride;
-          if (!KEEPS_LARGEST) add_to(element, values[entry][column]);
-          else if (*element < values[entry][column]) *element = values[entry][column];
+          if constexpr (KEEPS_LARGEST) atomicMax(element, values[entry][column]);
+          else add_to(element, values[entry][column]);
         }
     }
   }

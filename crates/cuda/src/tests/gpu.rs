@@ -5,7 +5,7 @@ use anfora_conformance::{Builder, Case};
 use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::{Device, Role, Step, Storage, View};
 
-use super::{cases, forcing, protocol};
+use super::{cases, forcing, planned, protocol};
 use crate::lower::{Products, TILES, Target, Tuning};
 use crate::runtime::{Backend, Gpu, in_parallel};
 use crate::{Cuda, Options, Stream};
@@ -47,7 +47,7 @@ fn conformance() {
 fn kernels_and_steps() {
     let steps = [cases::training_step(64, &[784, 512, 256, 10]), cases::training_step(96, &[64; 20])];
     let cases = cases::kernels().into_iter().chain(steps).chain([cases::writes_after_a_failed_check()]);
-    check(&open(Options::default()), cases);
+    check(&open(Options::default()), cases.chain(planned::cases()));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod cases;
 mod emulator;
 mod gpu;
+mod planned;
 mod protocol;
 mod speed;
 
@@ -62,6 +63,11 @@ fn emulated_control() {
 #[test]
 fn emulated_kernels() {
     emulate(Tuning::default(), cases::kernels());
+}
+
+#[test]
+fn emulated_steps_from_the_planner() {
+    emulate(Tuning::default(), planned::cases());
 }
 
 #[test]

@@ -45,6 +45,7 @@ template <class T> static T __shfl_xor_sync(unsigned, T value, int lane_mask) {
   return value;
 }
 template <class T> static void atomicAdd(T* target, T value) { *target += value; }
+static inline void atomicMax(int* target, int value) { *target = *target < value ? value : *target; }
 template <int BYTES> static void start_copy(void* to, const void* from, bool inside) { queue_copy(to, from, BYTES, inside); }
 template <int PENDING> static void await_copy_groups() { finish_copy_groups(PENDING); }
 

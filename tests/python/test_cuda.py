@@ -1,0 +1,248 @@
+"""The CUDA back end, with eager PyTorch or the CPU back end as the source of expected values."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import test_torch_hazards as hazards
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch_support import Twins, eager_step, sgd
+
+import anfora
+import anfora.torch
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
+import workloads
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+MLP = """
+weight w1: f32[5, 8] = normal(0, 0.5);
+weight w2: f32[8, 3] = normal(0, 0.5);
+fn main(x: f32[n, 5]) -> (y) { tanh(x @ w1) @ w2 }
+"""
+
+
+@pytest.fixture(autouse=True)
+def repeatable_float32():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def mlp_file(tmp_path):
+    (tmp_path / "mlp.anf").write_text(MLP)
+    return tmp_path / "mlp.anf"
+
+
+def test_a_missing_gpu_is_named(mlp_file):
+    code = f"import anfora; anfora.load({str(mlp_file)!r}, device='cuda:99')"
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert finished.returncode == 1
+    assert "CUDA" in finished.stderr.splitlines()[-1]
+    assert "panic" not in finished.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("mlp", "ctr") else pytest.param(n, marks=pytest.mark.slow) for n in workloads.WORKLOADS],
+)
+def test_nvrtc_compiles_every_kernel_of(name):
+    workload = workloads.build(name)
+    step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
+    variant, _, shapes = step._find(workload.batches[0], {})
+    for capability in (80, 90):
+        try:
+            count = variant.updates[0].update.native.compile_for_gpu(
+                shapes + variant.copied_shapes, capability
+            )
+        except anfora.Error as error:
+            if "was not found" in str(error):
+                pytest.skip(str(error))
+            raise
+        assert count > 5
+
+
+def check(model, loss, batches, optimizer=sgd, clip=None):
+    twins = Twins(model.cuda(), loss, optimizer, max_grad_norm=clip)
+    for batch in batches:
+        twins.train(*(x.cuda() for x in batch))
+
+
+def through(model, x):
+    """A mean with uneven weights: a uniform upstream gradient hides many faults."""
+    y = model(x)
+    y = (y[0] if isinstance(y, tuple) else y).flatten()
+    return (y * torch.arange(len(y), device=y.device).cos()).sum() / len(y) ** 0.5
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(33, 70), nn.Tanh(), nn.Linear(70, 5))
+
+
+def labelled(rows):
+    return torch.randn(rows, 33), torch.randint(5, (rows,))
+
+
+LAYERS = {
+    "odd sizes": (perceptron, (37, 33)),
+    "large products": (
+        lambda: nn.Sequential(nn.Linear(700, 900), nn.GELU(), nn.Linear(900, 515)),
+        (600, 700),
+    ),
+    "a long sum in the weight's gradient": (lambda: nn.Linear(20, 7), (30011, 20)),
+    "long rows": (lambda: nn.LayerNorm(70001), (3, 70001)),
+    "float64": (lambda: perceptron().double(), (37, 33)),
+    "convolution": (
+        lambda: nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.MaxPool2d(2)),
+        (5, 3, 19, 18),
+    ),
+    "lstm": (lambda: nn.LSTM(6, 9, 2, bidirectional=True), (7, 3, 6)),
+    "gru": (lambda: nn.GRU(6, 9, batch_first=True), (3, 7, 6)),
+    "attention": (lambda: nn.TransformerEncoderLayer(24, 3, 40, 0.0, batch_first=True), (3, 11, 24)),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("make", hazards.CASES)
+def test_hazards(make):
+    with torch.device("cuda"):
+        hazards.test_three_steps_agree_with_eager(make)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name):
+    make, shape = LAYERS[name]
+    model = make()
+    check(model, through, [(torch.randn(shape, dtype=next(model.parameters()).dtype),) for _ in range(3)])
+
+
+@needs_gpu
+@pytest.mark.parametrize("clip", [None, 0.1])
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda p: torch.optim.AdamW(p, fused=True),
+        lambda p: torch.optim.Adam(p, amsgrad=True),
+        lambda p: torch.optim.RMSprop(p, 1e-3, centered=True),
+    ],
+)
+def test_optimizers_with_changing_batch_sizes(make_optimizer, clip):
+    check(perceptron(), workloads.classify, [labelled(n) for n in (16, 16, 9, 1, 16)], make_optimizer, clip)
+
+
+@needs_gpu
+def test_tied_embedding_with_repeated_ids():
+    def loss(model, ids):
+        return F.cross_entropy(F.linear(model(ids), model.weight), ids.flip(0))
+
+    check(nn.Embedding(50, 6), loss, [(torch.randint(7, (3000,)),) for _ in range(3)])
+
+
+@needs_gpu
+def test_embedding_with_few_rows_in_use():
+    check(nn.Embedding(9000, 16), through, [(torch.randint(300, (40, 25)) * 30,) for _ in range(3)])
+
+
+@needs_gpu
+def test_weights_and_batches_that_are_not_aligned():
+    def shifted(x):
+        return F.pad(x.flatten(), (1, 0))[1:].view_as(x)
+
+    twins = Twins(nn.Linear(128, 256).cuda(), through)
+    twins.train(torch.randn(64, 128, device="cuda"))
+    twins.compiled.weight.data = shifted(twins.compiled.weight.data)
+    twins.train(shifted(torch.randn(64, 128, device="cuda")), steps=2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_workload_gives_eager_losses(name):
+    eager, compiled = workloads.build(name), workloads.build(name)
+    step = anfora.torch.train_step(compiled.model.cuda(), compiled.optimizer, compiled.loss)
+    for batch in eager.batches[:2] * 2:
+        batch = [x.cuda() for x in batch]
+        expected = eager_step(eager.model.cuda(), eager.optimizer, eager.loss, *batch).item()
+        assert step(*batch).item() == pytest.approx(expected, rel=2e-3)
+
+
+@needs_gpu
+def test_a_failed_step_changes_nothing():
+    model = nn.Sequential(nn.Embedding(10, 900), nn.BatchNorm1d(900), nn.Linear(900, 900)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    step = anfora.torch.train_step(model, optimizer, workloads.classify)
+    ids, labels = torch.randint(10, (2, 512), device="cuda")
+    step(ids, labels)
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+    for bad in [(ids.where(ids != ids[7], 1234), labels), (ids, labels.where(labels != labels[7], 1234))]:
+        with pytest.raises(anfora.Error, match="1234"):
+            step(*bad)
+        torch.testing.assert_close(
+            [model.state_dict(), optimizer.state_dict()["state"]], before, rtol=0, atol=0
+        )
+    step(ids, labels)
+    assert not torch.equal(model[2].weight, before[0]["2.weight"])
+
+
+@needs_gpu
+def test_dropout_equals_the_cpus():
+    def train(device):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(33, 300), nn.Dropout(0.4), nn.Linear(300, 5)).to(device)
+        step = anfora.torch.train_step(model, sgd(model.parameters()), workloads.classify)
+        batch = [x.to(device) for x in labelled(100)]
+        return [step(*batch).item() for _ in range(4)]
+
+    assert train("cuda") == pytest.approx(train("cpu"), rel=1e-5)
+
+
+@needs_gpu
+def test_the_step_keeps_the_order_of_the_current_stream():
+    def train(stream):
+        torch.manual_seed(0)
+        model = perceptron().cuda()
+        step = anfora.torch.train_step(model, sgd(model.parameters()), workloads.classify)
+        (x, y), sums = (part.cuda() for part in labelled(64)), []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(20):
+                torch.cuda._sleep(1_000_000)
+                step(x.mul_(-1.01), y)
+                sums.append(model[0].weight.sum())
+                if stream is None:
+                    torch.cuda.synchronize()
+            return torch.stack(sums).tolist()
+
+    assert train(torch.cuda.Stream()) == train(None)
+
+
+@needs_gpu
+def test_tf32_follows_pytorchs_setting():
+    layer, x = nn.Linear(1024, 1024, bias=False).cuda(), torch.randn(1024, 1024, device="cuda")
+    step, exact = anfora.torch.eval_step(layer), x.double() @ layer.weight.double().T
+    errors = []
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors.append(((step(x) - exact).norm() / exact.norm()).item())
+    assert errors[1] < 1e-5 < errors[0] < 1e-3
+
+
+@needs_gpu
+def test_a_loaded_model_trains_as_on_the_cpu(mlp_file):
+    random = np.random.default_rng(0)
+    batches = [(random.normal(size=(n, 5)).astype("f4"), random.integers(3, size=n)) for n in (6, 6, 1, 40)]
+    cpu, gpu = (anfora.Trainer(anfora.load(mlp_file, device=device)) for device in ("cpu", "cuda"))
+    for x, y in batches:
+        assert gpu.step(x, y) == pytest.approx(cpu.step(x, y), rel=1e-5)
+    with pytest.raises(anfora.Error):
+        gpu.step(x * np.nan, y)
+    np.testing.assert_allclose(gpu.model(x)[0], cpu.model(x)[0], atol=1e-5)
+    for name, weight in cpu.model.weights.items():
+        np.testing.assert_allclose(gpu.model.weights[name], weight, atol=1e-6)
