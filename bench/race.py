@@ -27,8 +27,10 @@ NAMES = ["mlp", "gpt", "bert", "lora", "resnet", "lstm", "ctr", "pinn"]
 CHECKED_STEPS = 4
 TURN_SECONDS = 0.5
 SETTLE_SECONDS = 0.25  # lets the last engine's worker threads stop spinning
+HEADING = f"{'workload':8} {'engine':9} {'step ms':>9} {'vs best':>10} {'first s':>9} {'extra MB':>9}"
 
 Result = dict[str, Any]
+Stepper = Callable[[str, str, Any], Callable[[int], float]]
 
 
 def stepper(engine: str, name: str, workload: Any) -> Callable[[int], float]:
@@ -75,7 +77,7 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
 
 
-def serve(engine: str, name: str, pipe: Connection, cold: bool) -> None:
+def serve(stepper: Stepper, engine: str, name: str, pipe: Connection, cold: bool) -> None:
     with tempfile.TemporaryDirectory() as cache:
         if cold:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = cache
@@ -95,9 +97,9 @@ def serve(engine: str, name: str, pipe: Connection, cold: bool) -> None:
             pipe.send({"error": f"{type(error).__name__}: {error}"[:300]})
             return
         pipe.send({"first_s": first, "losses": losses})
-        while pipe.recv():
+        while seconds := pipe.recv():
             times: list[float] = []
-            while len(times) < 2 or sum(times) < TURN_SECONDS:
+            while len(times) < 2 or sum(times) < seconds:
                 start = time.perf_counter()
                 step(next(order))
                 times.append(time.perf_counter() - start)
@@ -105,35 +107,49 @@ def serve(engine: str, name: str, pipe: Connection, cold: bool) -> None:
         pipe.send(megabytes("VmHWM") - before)
 
 
-def race(name: str, engines: list[str], rounds: int, cold: bool) -> dict[str, Result]:
-    context = multiprocessing.get_context("spawn")
-    results: dict[str, Result] = {}
-    running = {}
-    for engine in engines:
-        pipe, far_end = context.Pipe()
-        process = context.Process(target=serve, args=(engine, name, far_end, cold))
-        process.start()
+class Runner:
+    """One engine on one workload, in a process of its own."""
+
+    def __init__(self, stepper: Stepper, engine: str, name: str, cold: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far_end = context.Pipe()
+        self.process = context.Process(target=serve, args=(stepper, engine, name, far_end, cold))
+        self.process.start()
         far_end.close()
+        self.result: Result = {}
+
+    def await_first_steps(self, seconds: float | None = None) -> "Runner":
         try:
-            results[engine] = pipe.recv()
+            self.result = self.pipe.recv() if self.pipe.poll(seconds) else {"error": "out of time"}
         except EOFError:
-            results[engine] = {"error": "the process died"}
-        if "error" not in results[engine]:
-            running[engine] = (process, pipe, [])
+            self.result = {"error": "the process died"}
+        if "error" in self.result:
+            self.process.kill()
+        return self
+
+
+def take_turns(
+    runners: dict[str, Runner], rounds: int, turn: float = TURN_SECONDS, settle: float = SETTLE_SECONDS
+) -> dict[str, Result]:
+    medians: dict[Runner, list[float]] = {r: [] for r in runners.values() if "error" not in r.result}
     for _ in range(rounds):
-        for _, pipe, medians in running.values():
-            time.sleep(SETTLE_SECONDS)
-            pipe.send(True)
-            medians.append(pipe.recv())
-    for engine, (process, pipe, medians) in running.items():
-        pipe.send(False)
-        result = results[engine]
-        result |= {"step_ms": 1e3 * statistics.median(medians), "extra_mb": pipe.recv()}
-        process.join()
-        expected = results["eager"]["losses"]
+        for runner, times in medians.items():
+            time.sleep(settle)
+            runner.pipe.send(turn)
+            times.append(runner.pipe.recv())
+    for runner, times in medians.items():
+        runner.pipe.send(0)
+        result = runner.result
+        result |= {"step_ms": 1e3 * statistics.median(times), "extra_mb": runner.pipe.recv()}
+        runner.process.join()
+        expected = runners["eager"].result["losses"]
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(result["losses"], expected, strict=True)):
             result["error"] = f"losses {result['losses']} differ from {expected}"
-    return results
+    return {engine: runner.result for engine, runner in runners.items()}
+
+
+def race(name: str, engines: list[str], rounds: int, cold: bool) -> dict[str, Result]:
+    return take_turns({e: Runner(stepper, e, name, cold).await_first_steps() for e in engines}, rounds)
 
 
 def report(name: str, results: dict[str, Result]) -> float | None:
@@ -142,10 +158,18 @@ def report(name: str, results: dict[str, Result]) -> float | None:
     best = min(r["step_ms"] for engine, r in ranked.items() if engine != "anfora")
     for engine, r in results.items():
         cells = r.get("error") or (
-            f"{r['step_ms']:9.2f} {best / r['step_ms']:9.2f}x {r['first_s']:9.2f} {r['extra_mb']:9.0f}"
+            f"{r['step_ms']:9.3f} {best / r['step_ms']:9.2f}x {r['first_s']:9.2f} {r['extra_mb']:9.0f}"
         )
         print(f"{name:8} {engine:9} {cells}", flush=True)
     return best / ranked["anfora"]["step_ms"] if "anfora" in ranked else None
+
+
+def conclude(speedups: list[float | None]) -> None:
+    if ran := [s for s in speedups if s]:
+        print(
+            f"anfora over the fastest peer, {len(ran)} of {len(speedups)} workloads: "
+            f"geometric mean {statistics.geometric_mean(ran):.2f}x, worst {min(ran):.2f}x"
+        )
 
 
 def main() -> None:
@@ -157,18 +181,14 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     engines = list(dict.fromkeys(["eager", *args.engines.split(",")]))
-    print(f"{'workload':8} {'engine':9} {'step ms':>9} {'vs best':>10} {'first s':>9} {'extra MB':>9}")
+    print(HEADING)
     results, speedups = {}, []
     for name in args.workloads:
         results[name] = race(name, engines, args.rounds, cold=not args.warm)
         speedups.append(report(name, results[name]))
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
-    if ran := [s for s in speedups if s]:
-        print(
-            f"anfora over the fastest peer, {len(ran)} of {len(speedups)} workloads: "
-            f"geometric mean {statistics.geometric_mean(ran):.2f}x, worst {min(ran):.2f}x"
-        )
+    conclude(speedups)
 
 
 if __name__ == "__main__":
