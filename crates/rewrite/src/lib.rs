@@ -26,6 +26,7 @@ mod guard;
 mod matched;
 mod matcher;
 mod pattern;
+mod prefilter;
 mod rule;
 mod soundness;
 mod sweep;

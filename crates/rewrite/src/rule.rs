@@ -1,12 +1,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use anfora_ir::{Builder, Error, Node, Op, Origin, Type, Val};
+use anfora_ir::{Builder, Error, Module, Node, Op, Origin, Type, Val};
 use cranelift_entity::SecondaryMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::matcher::Matcher;
 use crate::{Match, Pattern};
+
+/// How many levels of a pattern are looked at before matching in earnest.
+const GLANCE: usize = 4;
 
 /// What a rule promises, apart from rounding and the sign of zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,6 +200,17 @@ impl Rule {
 
     pub(crate) fn is_offered(&self, operator: &str) -> bool {
         self.roots.is_empty() || self.roots.iter().any(|root| root == operator)
+    }
+
+    /// False if the pattern needs an operator that is not `present`.
+    pub(crate) fn could_match(&self, present: &FxHashSet<&str>) -> bool {
+        self.matching().is_none_or(|matching| matching.source.is_within(present, &mut FxHashMap::default()))
+    }
+
+    /// False if the operators near `node` rule out a match.
+    pub(crate) fn resembles(&self, module: &Module, node: Node) -> bool {
+        self.matching()
+            .is_none_or(|matching| matching.crosses_graphs || matching.source.resembles(module, node, GLANCE))
     }
 
     /// The replacement, or the reason for giving none if the site asks for it.

@@ -6,7 +6,7 @@
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
-use anfora_ir::{Builder, Error, Graph, Node, NodeData, Op, Val};
+use anfora_ir::{Builder, Error, Graph, Module, Node, NodeData, Op, Val};
 use cranelift_entity::SecondaryMap;
 use cranelift_entity::packed_option::PackedOption;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -31,6 +31,8 @@ pub struct Sweep<'a, 'g> {
     pub is_final: bool,
     /// If present, rules only say what they would do.
     pub attempts: Option<Vec<Attempt>>,
+    /// The rules whose patterns have no operator that the module lacks.
+    awake: Vec<usize>,
     /// For each operator met so far, the rules that are offered it.
     index: FxHashMap<&'static str, Rc<[usize]>>,
     uses: SecondaryMap<Node, u32>,
@@ -49,7 +51,7 @@ pub struct Sweep<'a, 'g> {
 impl<'a, 'g> Sweep<'a, 'g> {
     pub fn new(b: &'g Builder, rewriter: &'a Rewriter, trace: &'a mut Trace, budget: usize) -> Self {
         let patterns = || rewriter.rules.iter().filter_map(|rule| rule.matching());
-        let (index, uses, normal, computed, users, mentions, captured, swept) = Default::default();
+        let (awake, index, uses, normal, computed, users, mentions, captured, swept) = Default::default();
         let keeps_users = patterns().any(|matching| matches!(*matching.source.0, Form::Outputs(_)));
         let crosses_graphs = patterns().any(|matching| matching.crosses_graphs);
         let (is_final, attempts) = (true, None);
@@ -60,6 +62,7 @@ impl<'a, 'g> Sweep<'a, 'g> {
             budget,
             is_final,
             attempts,
+            awake,
             index,
             uses,
             normal,
@@ -78,22 +81,23 @@ impl<'a, 'g> Sweep<'a, 'g> {
         self.survey().into_iter().try_for_each(|graph| b.within(graph, || self.graph(graph)))
     }
 
-    /// Counts uses, and gives the graphs in which there may be something to do, callers first.
+    /// Counts uses, and finds the rules worth offering. Gives the graphs, callers first, unless there is
+    /// nothing to do in any.
     fn survey(&mut self) -> Vec<Graph> {
         let module = self.b.module();
         self.uses.resize(module.node_count());
-        let (mut graphs, mut busy, mut stack) = (vec![module.entry], Vec::new(), Vec::new());
+        let (mut graphs, mut next, mut stack) = (vec![module.entry], 0, Vec::new());
+        let mut present = FxHashSet::default();
         self.mentions.insert(module.entry, 1);
-        while let Some(graph) = graphs.pop() {
-            let mut is_busy = self.rewriter.cse || self.crosses_graphs;
+        while let Some(&graph) = graphs.get(next) {
+            next += 1;
             stack.extend(module[graph].result);
             while let Some(node) = stack.pop() {
                 self.uses[node] += 1;
                 if self.uses[node] == 1 {
                     let data = &module[node];
                     stack.extend(&data.inputs);
-                    is_busy =
-                        is_busy || matches!(data.op, Op::Identity(_)) || !self.offered(&data.op).is_empty();
+                    present.insert(data.op.name());
                     if let Op::Function(function) = &data.op {
                         let mentions = self.mentions.entry(function.graph).or_default();
                         *mentions += 1;
@@ -101,16 +105,32 @@ impl<'a, 'g> Sweep<'a, 'g> {
                     }
                 }
             }
-            busy.extend(is_busy.then_some(graph));
         }
-        busy
+        // A firing may bring in an operator that was missing, but it also brings another sweep.
+        let rules = &self.rewriter.rules;
+        self.awake = (0..rules.len())
+            .filter(|&at| self.attempts.is_some() || rules[at].could_match(&present))
+            .collect();
+        let is_offered = |&at: &usize| present.iter().any(|name| rules[at].is_offered(name));
+        let is_busy = self.rewriter.cse || present.contains("identity") || self.awake.iter().any(is_offered);
+        if is_busy { graphs } else { Vec::new() }
     }
 
     fn offered(&mut self, op: &Op) -> &Rc<[usize]> {
-        let (name, rules) = (op.name(), &self.rewriter.rules);
-        self.index
-            .entry(name)
-            .or_insert_with(|| (0..rules.len()).filter(|&at| rules[at].is_offered(name)).collect())
+        let (name, rules, awake) = (op.name(), &self.rewriter.rules, &self.awake);
+        let offered = || awake.iter().copied().filter(|&at| rules[at].is_offered(name)).collect();
+        self.index.entry(name).or_insert_with(offered)
+    }
+
+    /// Whether a node stays as it is for certain. In most passes nearly all do, and this is quick.
+    fn is_settled(&mut self, module: &Module, node: Node) -> bool {
+        let (data, rules) = (&module[node], &self.rewriter.rules);
+        let watches_all =
+            self.rewriter.cse || self.keeps_users || self.crosses_graphs || self.attempts.is_some();
+        !watches_all
+            && !matches!(data.op, Op::Identity(_))
+            && data.inputs.iter().all(|&input| self.normal[input] == input.into())
+            && !self.offered(&data.op).iter().any(|&at| rules[at].resembles(module, node))
     }
 
     fn graph(&mut self, graph: Graph) -> Result<(), Error> {
@@ -132,10 +152,15 @@ impl<'a, 'g> Sweep<'a, 'g> {
     fn visit(&mut self, node: Node, tasks: &mut Vec<Task>) -> Result<(), Error> {
         let b = self.b;
         {
-            let inputs = &b.module()[node].inputs;
+            let module = b.module();
+            let inputs = &module[node].inputs;
             if inputs.iter().any(|&input| self.normal[input].is_none()) {
                 tasks.push(Task::Visit(node));
                 tasks.extend(inputs.iter().rev().map(|&input| Task::Visit(input)));
+                return Ok(());
+            }
+            if self.is_settled(&module, node) {
+                self.normal[node] = node.into();
                 return Ok(());
             }
         }
@@ -227,6 +252,9 @@ impl<'a, 'g> Sweep<'a, 'g> {
         let Self { uses, users, captured, .. } = self;
         let site = Site { b, root, op: &data.op, inputs, uses, users, captured, explains };
         for rule in offered.iter().map(|&at| &self.rewriter.rules[at]) {
+            if !explains && !rule.resembles(&b.module(), root.node()) {
+                continue;
+            }
             let first_new = b.module().node_count();
             let answer = rule.offer(&site);
             if b.module().node_count() > first_new {

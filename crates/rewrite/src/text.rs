@@ -20,6 +20,9 @@ use crate::{AttrPattern, Pattern, Rule};
 /// Patterns are walked recursively, and each named part may nest inside the next.
 const MAX_NAMES: usize = 64;
 
+/// A word after a rule's variables, and what it does.
+type Modifier = (&'static str, fn(Rule) -> Rule);
+
 /// Reads a file of rules. `name` is for messages.
 pub fn parse_rules(name: &str, text: &str) -> Result<Vec<Rule>, Error> {
     let source = Source::new(name, text);
@@ -45,7 +48,7 @@ fn parse_rule(source: &Source<'_>, parser: &mut Parser<'_>) -> Result<Rule, Erro
         let pattern = if parser.eat("...") { Pattern::sequence(&name) } else { Pattern::typed(&name, ty) };
         reader.define(at, name, pattern)
     })?;
-    let modifiers: [(&str, fn(Rule) -> Rule); 3] =
+    let modifiers: [Modifier; 3] =
         [("finite", Rule::finite), ("shared", Rule::shared), ("across", Rule::across_graphs)];
     let modifiers: Vec<_> =
         std::iter::from_fn(|| modifiers.iter().find(|(word, _)| parser.eat(word))).collect();

@@ -76,7 +76,9 @@ impl Subject {
             let reads = inputs.iter().map(|input| Argument::Read(input.bytes()));
             let writes = outputs.iter_mut().map(|output| Argument::Write(output.bytes_mut()));
             let state = weights.iter_mut().zip(roles).map(|(weight, role)| weight.argument(role));
-            let times = program.profile(&mut reads.chain(writes).chain(state))?;
+            // A weight is copied when it is first lent for writing, which must not count as a kernel's time.
+            let arguments: Vec<_> = reads.chain(writes).chain(state).collect();
+            let times = program.profile(&mut arguments.into_iter())?;
             least.resize(times.len(), Duration::MAX);
             least.iter_mut().zip(times).for_each(|(least, time)| *least = time.min(*least));
         }

@@ -29,7 +29,8 @@ const time = (seconds) => scaled(seconds * 1e6, 1000, ["µs", "ms", "s"]);
 const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"]);
 const speed = (flops, seconds) => (flops ? scaled(flops / seconds / 1e6, 1000, ["MFLOP/s", "GFLOP/s", "TFLOP/s"]) : "");
 const share = (seconds) => `${((100 * seconds) / (stepTime || 1)).toFixed(1)}%`;
-const label = (kernel) => (kernel.origins[0] ?? kernel.kind).replaceAll("the gradient of ", "∇ ");
+const brief = (origin) => origin.replaceAll("the gradient of ", "∇ ").replace(/^((?:∇ )*).*?, node `(.*)` \(\w+\)$/, "$1$2");
+const label = (kernel) => brief(kernel.origins[0] ?? kernel.kind);
 const tail = (text, length) => (text.length > length ? `${text.match(/^(∇ )*/)[0]}…${text.slice(1 - length)}` : text);
 
 function choose(...nodes) {
@@ -40,7 +41,7 @@ function choose(...nodes) {
 function showKernel(kernel) {
   const facts = [`${time(kernel.seconds)} (${share(kernel.seconds)})`, speed(kernel.flops, kernel.seconds), `${size(kernel.bytes)} moved`, `${size(kernel.live)} alive`];
   replace($("detail"), html("h2", {}, `Kernel ${kernel.number}`), html("p", {}, facts.filter(Boolean).join(" · ")),
-    html("b", {}, "Does the work of"), html("ul", {}, kernel.origins.map((origin) => html("li", {}, origin))), html("pre", {}, kernel.code));
+    html("b", {}, "Does the work of"), html("ul", {}, kernel.origins.map((origin) => html("li", { title: origin }, brief(origin)))), html("pre", {}, kernel.code));
 }
 
 // The table of kernels.
@@ -170,13 +171,18 @@ function showPass(pass) {
 
 function drawPasses() {
   const counts = report.texts.map((text) => text.split("\n").length);
-  const rows = report.passes.flatMap((pass) => [
-    ...(pass.heading ? [html("tr", { class: "heading" }, html("td", { colspan: 5 }, pass.heading))] : []),
-    html("tr", { class: pass.before === pass.after ? "pick idle" : "pick", click: (event) => (choose(event.currentTarget), showPass(pass)) },
+  // The first pass of a phase is compared with the end of the last, so what it did not do is the phase's.
+  const entries = report.passes.flatMap((pass) => {
+    if (!pass.heading) return [pass];
+    const start = pass.firings.length || pass.name === "specialise" ? pass.before : pass.after;
+    return [{ ...pass, name: pass.heading, stage: "", summary: "", seconds: NaN, firings: [], after: start }, { ...pass, heading: null, before: start }];
+  });
+  const style = (pass) => (pass.heading ? "pick heading" : pass.before === pass.after ? "pick idle" : "pick");
+  const rows = entries.map((pass) =>
+    html("tr", { class: style(pass), click: (event) => (choose(event.currentTarget), showPass(pass)) },
       html("td", {}, pass.name), html("td", {}, pass.stage), html("td", { class: "number" }, time(pass.seconds)),
       html("td", { class: "number" }, pass.before === pass.after ? "" : `${counts[pass.before]} → ${counts[pass.after]}`),
-      html("td", {}, pass.firings.map(([rule, count]) => `${rule}\u00a0×${count}`).join(", "))),
-  ]);
+      html("td", {}, pass.firings.map(([rule, count]) => `${rule}\u00a0×${count}`).join(", "))));
   replace($("pass-rows"), rows);
   (rows.filter((row) => row.className === "pick").find((row) => row.lastChild.textContent) ?? rows[1])?.click();
 }
