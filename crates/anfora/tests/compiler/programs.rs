@@ -203,7 +203,9 @@ fn random_programs_match_the_reference() {
         let mut random = Random(seed);
         let (module, inputs) = program(&mut random);
         let options = options(random.pick(&[&[][..], &[], &[], &["jit"], &["fusion"], &["epilogues"]]));
-        let outcome = std::panic::catch_unwind(|| check_compiled(&module, &inputs, &options));
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            check_compiled(&module, &inputs, &options)
+        }));
         if let Err(why) = outcome.unwrap_or_else(|_| Err("a panic".into())) {
             failures.push((module.to_string(), format!("seed {seed}: {why}")));
         }
