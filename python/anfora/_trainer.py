@@ -9,14 +9,14 @@ class Trainer:
     """A compiled training step, which updates the model's weights in place.
 
     `loss` is `cross-entropy`, `binary-cross-entropy`, `mse` or `l1`, between the model's first output
-    and a target, or `output` where that output is the loss. The optimizer's settings are read at every
-    step, so a schedule only has to assign `optimizer.lr`.
+    and a target, or `output` or `None` where that output is the loss. The optimizer's settings are read
+    at every step, so a schedule only has to assign `optimizer.lr`.
     """
 
     def __init__(
         self,
         model: Model,
-        loss: str = "cross-entropy",
+        loss: str | None = "cross-entropy",
         optimizer: optim.Optimizer | None = None,
         *,
         max_grad_norm: float | None = None,
@@ -24,7 +24,7 @@ class Trainer:
         self._model = model
         self.optimizer = optimizer or optim.AdamW()
         self.max_grad_norm = max_grad_norm
-        self._native = _native.Trainer(model._native, loss, *self._described())
+        self._native = _native.Trainer(model._native, loss or "output", *self._described())
         self._names = [name for name, _, _ in self._native.batch()]
 
     @property

@@ -61,9 +61,14 @@ pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
     // Among the groups whose operands are ready: those free of hazards, and of them those that let go
     // of more memory than they take, and then the first in the program's own order.
     let is_urgent: Vec<_> = (0..groups.len()).map(|group| frees_memory(clusters, group)).collect();
-    let priority = |group: usize, waiting: Waiting| {
-        (waiting.hazards > 0, !is_urgent[group], groups[group].position, group)
+    // What needs nothing, such as a fill with zeros, waits until it is needed, and so does its buffer.
+    let position = |group: usize| {
+        let first_use = consumers[group].iter().map(|&consumer| groups[consumer].position).min();
+        first_use.filter(|_| clusters.producers(group).next().is_none()).unwrap_or(groups[group].position)
     };
+    let positions: Vec<_> = (0..groups.len()).map(position).collect();
+    let priority =
+        |group: usize, waiting: Waiting| (waiting.hazards > 0, !is_urgent[group], positions[group], group);
     let mut ready: BTreeSet<_> = live
         .iter()
         .filter(|&&group| waiting[group].producers == 0)
