@@ -60,7 +60,9 @@ def labels(rows):
 )
 def test_optimizers_match_torch(model, ours, theirs, settings, clip):
     trainer = anfora.Trainer(model, "cross-entropy", ours(lr=0.05, **settings), max_grad_norm=clip)
-    check_against_torch(model, trainer, lambda p: theirs(p, lr=0.05, **settings), F.cross_entropy, labels, clip)
+    check_against_torch(
+        model, trainer, lambda p: theirs(p, lr=0.05, **settings), F.cross_entropy, labels, clip
+    )
 
 
 @pytest.mark.parametrize(
