@@ -68,6 +68,10 @@ TRANSFORMERS = {
         ),
         predicted_text,
     ),
+    "mixtral": (
+        lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=3)),
+        predicted_text,
+    ),
     "bloom": (lambda: hf.BloomForCausalLM(hf.BloomConfig(**SIZES)), predicted_text),
     "t5": (
         lambda: hf.T5ForConditionalGeneration(

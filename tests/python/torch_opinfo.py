@@ -5,6 +5,7 @@ python tests/python/torch_opinfo.py [--samples N] [--verbose] [OPERATOR ...]
 
 import argparse
 import collections
+import contextlib
 import logging
 import sys
 import warnings
@@ -88,7 +89,16 @@ def check(info, sample):
         return AGREES, ""
     if step._variants[0].capture.takes_key or info.name in UNINITIALISED:
         return UNDEFINED, "random"
+    # Where a result is all rounding, as the gradient of a norm over one element is, f64 decides.
+    with contextlib.suppress(Exception):
+        exact = run(None, *(x.double() if x.dtype == torch.float32 else x for x in tensors()))
+        if difference(found, pytree.tree_map_only(torch.Tensor, in_single, exact)) is None:
+            return AGREES, ""
     return WRONG, complaint
+
+
+def in_single(x):
+    return x.float() if x.dtype == torch.float64 else x
 
 
 def outcomes(info, limit=None):

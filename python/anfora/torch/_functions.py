@@ -60,7 +60,7 @@ def recording_custom_functions(autograd: Autograd) -> Iterator[None]:
         yield
 
 
-def _subclasses(kind: type) -> list[type]:
+def _subclasses(kind: Any) -> list[type]:
     return [found for child in kind.__subclasses__() for found in (child, *_subclasses(child))]
 
 

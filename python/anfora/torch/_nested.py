@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from anfora._native import Error
 
 # All of a value but its tensors. Two values with equal outlines differ only in those.
-Outline = Hashable
+Outline = tuple[str, type, Any] | None
 
 _ATOMS = (
     types.NoneType, bool, int, float, str, bytes, range, enum.Enum, type, np.generic, torch.dtype,

@@ -29,14 +29,18 @@ def _recurrent_results(x: Tensor, first: Any, *settings: Any) -> tuple[Tensor, .
     return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(s.shape) for s in states)
 
 
+def _batch_norm_result(*args: Any) -> Any:
+    """The momentum may be a tensor here."""
+    return aten.batch_norm.default(*args[:6], 0.0, *args[7:])
+
+
 _SHORTCUTS: dict[OpOverload, Callable[..., Any]] = {
     aten.lstm.input: _recurrent_results,
     aten.gru.input: _recurrent_results,
     aten.rnn_tanh.input: _recurrent_results,
     aten.rnn_relu.input: _recurrent_results,
-    # The momentum may be a tensor here.
-    aten.batch_norm.default: lambda *args: aten.batch_norm.default(*args[:6], 0.0, *args[7:]),
-    aten._is_all_true.default: lambda x: x.all(),
+    aten.batch_norm.default: _batch_norm_result,
+    aten._is_all_true.default: aten.all.default,
 }
 
 # Its decomposition gives other results than the operator does.

@@ -29,7 +29,7 @@ VALUES_ADVICE = "the values of a tensor cannot decide control flow, a size or a 
 
 class Recorder(TorchDispatchMode):
     def __init__(self, module_names: dict[int, str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         # Each real tensor that was used, with its stand-in, by `id`.
         self.borrowed: dict[int, tuple[Tensor, Tensor]] = {}

@@ -109,13 +109,22 @@ class Step(abc.ABC, Generic[V]):
         """Compiles for the shapes of `inputs` too, so that any fault shows now."""
 
     def _varying_axes(self, kind: Hashable, inputs: list[Tensor]) -> list[list[bool]] | None:
-        """Symbols make a capture slower, so they come only once some size has been seen to vary."""
-        has_varied = any(variant.kind == kind and variant.is_current() for variant in self._variants)
-        return [[True] * x.ndim for x in inputs] if has_varied else None
+        """Symbols make a capture slower, so they come only once some size has been seen to vary.
+
+        Then they stand for it, for the batch, and for the axes of ids and masks. The arithmetic on an
+        image's sides can take minutes, and is left alone unless they have varied.
+        """
+        seen = [next(iter(v.shapes)) for v in self._variants if v.kind == kind and v.is_current()]
+
+        def varies(at: int, axis: int) -> bool:
+            has_varied = any(shapes[at][axis] != inputs[at].shape[axis] for shapes in seen)
+            return has_varied or axis == 0 or (inputs[at].ndim == 2 and not inputs[at].is_floating_point())
+
+        return [[varies(at, axis) for axis in range(x.ndim)] for at, x in enumerate(inputs)] if seen else None
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[V, list[Tensor], Shapes]:
         inputs: list[Tensor] = []
-        outline = flatten(args, inputs), flatten(kwargs, inputs) if kwargs else ()
+        outline = flatten(args, inputs), flatten(kwargs, inputs) if kwargs else None
         shapes = tuple([x.shape for x in inputs])
         types = tuple([(x.dtype, x.device, x.requires_grad, x.ndim) for x in inputs])
         kind = outline, types, torch._C._is_any_autocast_enabled() and _autocast_state()

@@ -105,5 +105,5 @@ def memory_order(tensor: Tensor) -> list[int] | None:
     """The axes from the outermost in memory, or None if the elements overlap or leave gaps."""
     order = list(range(tensor.dim()))
     if not tensor.is_contiguous():
-        order.sort(key=lambda axis: -tensor.stride(axis))
+        order.sort(key=lambda axis: -tensor.stride()[axis])
     return order if tensor.permute(order).is_contiguous() else None

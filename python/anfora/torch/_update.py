@@ -116,7 +116,7 @@ class Update:
         self._watch_optimizer()
         return self._read_counts()
 
-    def _hooks(self) -> list[dict[int, Any]]:
+    def _hooks(self) -> list[Any]:
         own = [self._optimizer._optimizer_step_pre_hooks, self._optimizer._optimizer_step_post_hooks]
         return [
             *own,
@@ -172,7 +172,7 @@ class Update:
         self._watch = watch
 
     def refresh(self) -> bool:
-        """Follows what has been done to the optimizer since the last step. False if it needs another program."""
+        """Follows what has been done to the optimizer. False if it now needs another program."""
         if list(map(self._algorithm.switched_on, self._optimizer.param_groups)) != self._switches:
             return False
         if not self._watch.holds() or list(map(address_of, self._lent)) != self._addresses:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ _TOLERANCE = 0.02
 def _undone(module: nn.Module, optimizer: Optimizer, tensors: list[Tensor]) -> Iterator[None]:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     gradients = [parameter.grad for parameter in parameters]
-    dictionaries = [vars(optimizer), optimizer.state, *optimizer.state.values()]
+    dictionaries: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values()]
     dictionaries += [namespace for part in module.modules() for namespace in (vars(part), part._buffers)]
     entries = [dict(dictionary) for dictionary in dictionaries]
     tensors = tensors + [

@@ -41,7 +41,7 @@ class Watch:
     def tensors(self, tensors: list[Tensor]) -> None:
         """Their types, shapes, strides, devices and `requires_grad` must stay, and no hook be added."""
         self._tensors, self._leaves = tensors, [tensor for tensor in tensors if tensor.requires_grad]
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[call-arg]
+        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def holds(self) -> bool:
         return (

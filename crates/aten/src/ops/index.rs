@@ -175,7 +175,9 @@ fn combine<'g>(
     let counts =
         || scatter(c.b.full(c.dtype(), &x.shape(), 0), c.b.full(c.dtype(), &updates.shape(), 1), ADD);
     let how = match reduce {
-        "" if updates.as_uniform().is_some() => return scatter(x, updates, Combine::Overwrite),
+        "" if c.has("value") || updates.as_uniform().is_some() => {
+            return scatter(x, updates, Combine::Overwrite);
+        }
         "" => {
             // In PyTorch, an update that a later one overwrites has a gradient all the same.
             let sums = counts().equal(0).select(x, scatter(x.zeros_like(), updates, ADD));

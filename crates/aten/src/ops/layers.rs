@@ -31,7 +31,7 @@ pub const TABLE: Table = &[
         let (x, groups) = (c.number(0), if c.has("group") { c.dim("group") } else { c.dim("num_groups") });
         let ([y, mean, variance], (gamma, beta)) =
             (x.group_norm(&groups, c.real("eps")), affine(c, &[x.dim(1)]));
-        with_statistics(c, y * gamma.per_channel(x) + beta.per_channel(x), mean, variance)
+        c.b.tuple(&[y * gamma.per_channel(x) + beta.per_channel(x), mean, (variance + c.real("eps")).rsqrt()])
     }),
     ("_weight_norm", |c| {
         let v = c.number(0);

@@ -1,7 +1,7 @@
 //! Matrix products.
 
-use anfora_ir::Val;
 use anfora_ir::ops::Linear;
+use anfora_ir::{DType, Val};
 
 use super::Table;
 use crate::call::Call;
@@ -14,6 +14,18 @@ pub const TABLE: Table = &[
     }),
     ("addmm baddbmm addmv", |c| plus_first(c, c.number(1).matmul(c.number(2)))),
     ("addbmm", |c| plus_first(c, c.number(1).matmul(c.number(2)).sum([0], false))),
+    // Each run of rows has a matrix of its own. The runs' lengths are data, so all rows meet all matrices.
+    ("_grouped_mm", |c| {
+        let (rows, matrices) = (c.number(0), c.number(1));
+        if (rows.rank(), matrices.rank()) != (2, 3) || c.has("bias") {
+            return c.refuse("but for rows and a stack of matrices");
+        }
+        let ends = c.stored("offs");
+        let run =
+            c.b.iota(ends.dtype(), rows.dim(0)).unsqueeze(1).at_least(ends).cast(DType::I32).sum([1], true);
+        let products = rows.matmul(matrices);
+        products.coordinates(0, DType::I32).equal(run).select(products, 0).sum([0], false)
+    }),
     ("bilinear", |c| {
         let (first, second, weight) = (c.number(0), c.number(1), c.number(2));
         let mixed = first.matmul(weight.swap_axes(0, 1).flatten(1..3));
@@ -40,7 +52,7 @@ pub const TABLE: Table = &[
 fn plus_first<'g>(c: &Call<'_, 'g>, product: Val<'g>) -> Val<'g> {
     let product = c.scaled(product, "alpha");
     if c.constant("beta") == Some(0.0) {
-        return product + c.b.scalar(anfora_ir::DType::Bool, false).select(c.number(0), 0);
+        return product + c.b.scalar(DType::Bool, false).select(c.number(0), 0);
     }
     product + c.scaled(c.number(0), "beta")
 }

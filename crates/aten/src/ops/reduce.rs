@@ -60,6 +60,17 @@ pub const TABLE: Table = &[
         true => c.refuse("with a sorter"),
         false => count_below(c, 0, 1, c.flag("right") || c.text("side") == "right"),
     }),
+    ("histc", |c| {
+        let (x, low, high, bins) = (c.number(0), c.real("min"), c.real("max"), c.int("bins"));
+        if low == high {
+            return c.refuse("without `min` and `max`");
+        }
+        let x = x.flatten(0..x.rank()).cast(if x.dtype().is_float() { x.dtype() } else { DType::F64 });
+        let bin = ((x - low) * bins / (high - low)).cast(DType::I64).min(bins - 1);
+        let is_in_bin =
+            x.at_least(low) & x.at_most(high) & c.b.iota(DType::I64, bins).unsqueeze(1).equal(bin);
+        is_in_bin.cast(DType::I32).sum([1], false)
+    }),
     ("bucketize", |c| count_below(c, 1, 0, c.flag("right"))),
 ];
 
