@@ -321,5 +321,7 @@ def test_shared_memory_that_the_step_writes_is_refused():
 
 
 def test_invalid_arguments_of_a_distribution_fail_the_step():
-    message = refusal(lambda m: torch.distributions.Normal(0.0, -m.w.abs()).entropy().sum())
+    message = refusal(
+        lambda m: torch.distributions.Normal(0.0, -m.w.abs(), validate_args=True).entropy().sum()
+    )
     assert "the arguments are valid" in message

@@ -94,7 +94,8 @@ def _apply(
         result = forward(context, *args) if takes_context else forward(*args)
         if not takes_context:
             kind.setup_context(context, args, result)
-    if not is_tracked:
+    # In PyTorch 2.11, checkpointing keeps its inputs with a function whose backward pass raises.
+    if not is_tracked or kind.__module__ == CheckpointFunction.__module__:
         return result
 
     items = list(result) if isinstance(result, tuple) else [result]
