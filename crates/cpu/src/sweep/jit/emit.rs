@@ -125,9 +125,7 @@ impl<'s> Emitter<'s> {
         });
         let totals = totals.collect();
         let mut pinned = vec![None; body.fixed.len()];
-        body.fixed_by_use()
-            .into_iter()
-            .for_each(|at| pinned[at] = pin(LEAST_WORKING.max(copies * pressure + 1)));
+        body.fixed_by_use().into_iter().for_each(|at| pinned[at] = pin(LEAST_WORKING.max(copies * pressure)));
         let fixed = body.fixed.iter().zip(pinned).map(|(fixed, register)| match (register, *fixed) {
             (Some(register), _) => register,
             (None, Fixed::Bits(bits)) => asm.constant(|_| bits),
@@ -244,7 +242,12 @@ impl<'s> Emitter<'s> {
         let is_foldable = body.used_once_and_soon();
         let mut allocator = Allocator::new(values, self.working.clone(), self.frame);
         for (at, copy) in order {
-            let sources: Vec<_> = body.steps[at].sources.iter().map(|&source| number(source, copy)).collect();
+            let mut sources: Vec<_> =
+                body.steps[at].sources.iter().map(|&source| number(source, copy)).collect();
+            // Only the second source can be read straight from memory.
+            if matches!(body.steps[at].kind, Kind::Plain(opcode, None) if [ADD, MUL, AND].contains(&opcode)) {
+                sources.sort_by_key(|&source| allocator.anywhere(source).is_memory());
+            }
             let place = Place { ahead: copy * self.asm.lanes(), is_tail };
             let result = number(Source::Step(at), copy);
             if let Kind::Load(operand, None) = body.steps[at].kind
