@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from anfora import _native, optim
 from anfora._arrays import Incoming, pack_call, unpack
 from anfora._model import Model, Path, Settings, budget, count, patterns_in
+from anfora._ranks import TIMEOUT, Mpi
 
 _Numbers = tuple[list[tuple[str, list[tuple[str, float]]]], tuple[str, int, int, float, int]]
 
@@ -28,6 +29,9 @@ class Trainer:
 
     With `accumulate=n`, every nth step makes an update, with the mean gradient. `train`, `freeze` and
     `no_decay` take patterns of weights' names: runs of their dotted parts, with `*` for any characters.
+
+    With `comm`, an mpi4py communicator, its ranks take each step together, each on its own rows. A step
+    fails if some rank has not answered in `timeout` seconds.
     """
 
     def __init__(
@@ -42,6 +46,8 @@ class Trainer:
         train: str | Sequence[str] = (),
         freeze: str | Sequence[str] = (),
         no_decay: str | Sequence[str] = (),
+        comm: Any = None,
+        timeout: float = TIMEOUT,
     ) -> None:
         # One, or for a step from PyTorch one for each group of parameters.
         self.optimizers = [optimizer or optim.AdamW()]
@@ -54,6 +60,8 @@ class Trainer:
         self._wrap(
             _native.Trainer(model._native, loss or "output", self._numbers(), accumulate, patterns), model
         )
+        if comm is not None:
+            self._native.join(Mpi(comm, timeout))
         for warning in model._native.warnings():
             warnings.warn(warning.replace("--update-batch-norm", "`update_batch_norm=True`"), stacklevel=2)
 
@@ -71,11 +79,15 @@ class Trainer:
         disable: Sequence[str] = (),
         rules: Path | None = None,
         memory_budget: int | None = None,
+        comm: Any = None,
+        timeout: float = TIMEOUT,
     ) -> "Trainer":
         """Reads what `save`, `anfora export` or PyTorch's `step.export` wrote, or a run's checkpoint."""
         native = _native.Trainer.load(
             path, Settings(device, threads, 0, disable, rules, budget(memory_budget))
         )
+        if comm is not None:
+            native.join(Mpi(comm, timeout))
         trainer = cls.__new__(cls)
         trainer._wrap(native, Model(native.model()))
         trainer.optimizers = []
@@ -124,7 +136,7 @@ class Trainer:
 
         A step that fails changes nothing. If the loss is not finite, the error names the operator.
         """
-        return self._native.step(pack_call(self._names, args, kwargs), self._numbers())
+        return self._native.step(lambda: (pack_call(self._names, args, kwargs), self._numbers()))
 
     def loss(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> float:
         """The loss on a batch, as `evaluate` finds it."""

@@ -34,11 +34,14 @@ pub enum Error {
     /// Memory ran out, or the device is missing or has failed.
     #[error("{0}")]
     Device(String),
+    /// Another rank has refused the step, is taking a different one, or cannot be reached.
+    #[error("{0}")]
+    Ranks(String),
 }
 
 impl From<RunError> for Error {
     fn from(error: RunError) -> Self {
-        Self::Device(error.to_string())
+        if let RunError::Peers(why) = error { Self::Ranks(why) } else { Self::Device(error.to_string()) }
     }
 }
 

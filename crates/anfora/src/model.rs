@@ -39,6 +39,8 @@ pub(crate) struct Definition {
 
 pub(crate) struct State {
     pub weights: Vec<Box<dyn Storage>>,
+    /// How often weights have been replaced, other than by a step.
+    pub edits: u64,
     forward: Option<Compiled>,
 }
 
@@ -82,7 +84,7 @@ impl Model {
         };
         Ok(Self {
             definition: Arc::new(definition),
-            state: Arc::new(Mutex::new(State { weights, forward: None })),
+            state: Arc::new(Mutex::new(State { weights, edits: 0, forward: None })),
         })
     }
 
@@ -109,7 +111,7 @@ impl Model {
     /// An input of another element type is converted, unless that would change an integer's value.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         let inputs = conform(inputs, self.inputs())?;
-        let State { weights, forward } = &mut *self.lock();
+        let State { weights, forward, .. } = &mut *self.lock();
         let forward = match forward {
             Some(forward) => forward,
             None => {
@@ -156,6 +158,7 @@ impl Model {
         });
         let (stored, mut state) = (stored.collect::<Result<Vec<_>, _>>()?, self.lock());
         stored.into_iter().for_each(|(position, storage)| state.weights[position] = storage);
+        state.edits += 1;
         Ok(())
     }
 

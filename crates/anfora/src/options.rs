@@ -98,6 +98,7 @@ impl Options {
                 in_place: is_cpu && self.allows("in_place"),
                 memory_budget: self.memory_budget,
                 resting_bytes: if is_cpu { 0 } else { anfora_cuda::RESTING_BYTES },
+                has_peers: false,
             },
         })
     }

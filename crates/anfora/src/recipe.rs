@@ -104,6 +104,7 @@ impl Method {
             clips: self.optimizers[0].get("max_grad_norm").is_some(),
             micro_batches: self.accumulate,
             requires_finite_loss: true,
+            rank: None,
         }
     }
 

@@ -1,3 +1,4 @@
+mod among;
 mod curve;
 mod diagnose;
 mod evaluate;
@@ -7,13 +8,14 @@ mod summary;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
+use among::Membership;
 use anfora_formats::Named;
 use anfora_ir::{Dim, Module, Weight, WeightData};
 pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
 use crate::adapt::written_weights;
-use crate::engine::{Compiled, Step, Storage, training_step};
+use crate::engine::{Arguments, Bound, Compiled, GRADIENT_SUM, Step, Storage, training_step};
 use crate::inspect::{Subject, Verification};
 use crate::model::conform;
 use crate::recipe::Method;
@@ -41,6 +43,7 @@ pub struct Trainer {
     best_weights: Named,
     hyper: Tensor,
     loss: [Tensor; 1],
+    membership: Option<Membership>,
 }
 
 impl Trainer {
@@ -96,6 +99,7 @@ impl Trainer {
             best_weights: Vec::new(),
             hyper: Tensor::zeros(DType::F64, &[method.hyper_values(0).count()])?,
             loss: [Tensor::scalar(output.dtype.computed_as(), 0)],
+            membership: None,
             method,
         })
     }
@@ -201,28 +205,49 @@ impl Trainer {
     /// The first batch of each shape is compiled for. After that, a batch in the types of
     /// [`batch`](Self::batch) allocates nothing.
     pub fn step(&mut self, batch: &[Tensor]) -> Result<f64, Error> {
-        let (batch, taken) = (self.conform(batch)?, self.steps());
-        if self.optimizer().name() == "ftrl" && self.method.share(taken) == 0.0 {
+        let rows = if let Some(mut membership) = self.membership.take() {
+            let rows = self.step_among(&mut membership, batch);
+            self.membership = Some(membership);
+            rows?
+        } else {
+            let batch = self.prepare(batch)?;
+            set_hyper(&mut self.hyper, self.method.hyper_values(self.progress.steps));
+            self.run(&batch, Bound::run)?;
+            rows_of(&batch)
+        };
+        let loss = self.loss[0].get(0).as_f64();
+        self.progress.steps += 1;
+        self.progress.examples += rows;
+        self.progress.curve.add(loss);
+        Ok(loss)
+    }
+
+    /// The batch as the next step takes it, if that step can be taken.
+    fn prepare<'t>(&self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
+        if self.optimizer().name() == "ftrl" && self.method.share(self.steps()) == 0.0 {
             return Err(Error::Usage(
                 "FTRL divides by its learning rate, which the schedule has taken to 0".into(),
             ));
         }
-        let hyper = self.hyper.as_mut_slice::<f64>().into_iter().flatten();
-        hyper.zip(self.method.hyper_values(taken)).for_each(|(slot, value)| *slot = value);
-        let updates = taken % self.method.accumulate as u64 == self.method.accumulate as u64 - 1;
+        self.conform(batch)
+    }
+
+    /// Gives `run` the next step's program for this batch, and its arguments.
+    fn run<T>(
+        &mut self,
+        batch: &[Tensor],
+        run: impl FnOnce(&mut Bound, Arguments<'_, '_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let updates = (self.steps() + 1).is_multiple_of(self.method.accumulate as u64);
         let compiled = self.micro_step.as_mut().filter(|_| !updates).unwrap_or(&mut self.step);
         let inputs = batch.iter().chain([&self.hyper]);
         let program = compiled.bind(inputs.clone().map(|input| (input.dtype(), input.shape())))?;
-        program.run_on(
+        program.with_arguments(
             inputs,
             &mut self.loss,
             self.model.lock().weights.iter_mut().chain(&mut self.slots),
-        )?;
-        let loss = self.loss[0].get(0).as_f64();
-        self.progress.steps += 1;
-        self.progress.examples += rows_of(&batch);
-        self.progress.curve.add(loss);
-        Ok(loss)
+            run,
+        )
     }
 
     /// The bytes that a step on a batch of these shapes needs for its temporaries, beside the weights and
@@ -250,7 +275,7 @@ impl Trainer {
 
     /// Each of its steps is an update of its own, so the sums of accumulation are left out.
     fn subject(&self) -> Result<Subject, Error> {
-        let slots = self.slot_values()?.into_iter().filter(|(name, _)| !name.ends_with(".gradient_sum"));
+        let slots = self.slot_values()?.into_iter().filter(|(name, _)| !name.ends_with(GRADIENT_SUM));
         let state = self.model.weights()?.into_iter().chain(slots).collect();
         let updates = self.steps() / self.method.accumulate as u64;
         let training = (self.method.loss, Method { accumulate: 1, ..self.method.clone() }, updates);
@@ -288,6 +313,10 @@ impl Trainer {
         }
         Ok(batch)
     }
+}
+
+fn set_hyper(hyper: &mut Tensor, values: impl Iterator<Item = f64>) {
+    hyper.as_mut_slice().into_iter().flatten().zip(values).for_each(|(slot, value)| *slot = value);
 }
 
 /// The first axis of the first tensor that has one.

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anfora_core::DType;
+use anfora_core::{DType, Tensor};
 use anfora_program::{
-    Argument, Arguments, BufferId, Check, Executable, Place, Program, Role, RunError, Step, View,
+    Argument, Arguments, Buffer, BufferId, Check, Executable, Peers, Place, Program, Role, RunError, Step,
+    View,
 };
 
 use crate::Cpu;
@@ -29,11 +30,19 @@ pub enum Action {
     Spread(Box<Spread>),
 }
 
+/// An outermost step. A bucket is known by its position among them.
+enum Stage {
+    Work(Vec<Action>),
+    Send(usize),
+    Receive(usize),
+}
+
 pub struct Loaded {
     /// Its steps are gone; its buffers keep the constants alive.
     program: Program,
     arguments: Vec<(BufferId, Role)>,
-    steps: Vec<Vec<Action>>,
+    buckets: Vec<BufferId>,
+    steps: Vec<Stage>,
     addresses: Vec<*mut u8>,
     /// Where the arena was when the addresses were set.
     arena: *mut u8,
@@ -55,7 +64,14 @@ impl Loaded {
         program.verify()?;
         let steps = std::mem::take(&mut program.steps);
         let mut loader = Loader { program: &program, planner: Planner::new(cpu), shared: Scratch::default() };
-        let steps = steps.iter().map(|step| loader.step(step)).collect();
+        let buckets: Vec<_> = program.buckets().collect();
+        let position = |bucket: &View| buckets.partition_point(|&id| id < bucket.buffer);
+        let stage = |step: &Step| match step {
+            Step::Send(bucket) => Stage::Send(position(bucket)),
+            Step::Receive(bucket) => Stage::Receive(position(bucket)),
+            _ => Stage::Work(loader.step(step)),
+        };
+        let steps = steps.iter().map(stage).collect();
 
         let (mut layout, local_bytes) = (Scratch::default(), loader.planner.local.bytes());
         layout.reserve(program.arena_bytes, 1);
@@ -64,12 +80,13 @@ impl Loaded {
         let spare = Pages::new(layout.bytes())?;
         let addresses = program.buffers.iter().map(|buffer| match &buffer.place {
             Place::Constant(tensor) => tensor.bytes().as_ptr().cast_mut(),
-            Place::Arena(_) | Place::Argument(_) | Place::Cursor => std::ptr::null_mut(),
+            Place::Arena(_) | Place::Argument(_) | Place::Cursor | Place::Bucket => std::ptr::null_mut(),
         });
         Ok(Self {
             arguments: program.arguments().collect(),
             addresses: addresses.collect(),
             program,
+            buckets,
             steps,
             arena: std::ptr::null_mut(),
             threads: cpu.threads,
@@ -110,9 +127,14 @@ impl Loaded {
     fn run_steps(
         &mut self,
         arguments: Arguments<'_, '_>,
+        buckets: &mut [Option<Tensor>],
+        peers: &mut dyn Peers,
         mut after_each: impl FnMut(),
     ) -> Result<(), RunError> {
         self.bind(arguments)?;
+        for (at, &id) in self.buckets.iter().enumerate() {
+            self.addresses[id.index()] = address_of(buckets.get_mut(at), self.program.buffer(id))?;
+        }
         let workspace = self.workspace.clone();
         let mut borrowed = workspace.borrow(self.spare.bytes());
         let start = borrowed.as_deref_mut().and_then(Option::as_mut).unwrap_or(&mut self.spare).start();
@@ -125,25 +147,67 @@ impl Loaded {
         let Self { threads, pool, local_bytes, .. } = *self;
         let mut context =
             Context { addresses: &mut self.addresses, shared, locals, local_bytes, threads, pool };
-        let _mode = FlushDenormals::new();
-        for actions in &self.steps {
-            // SAFETY: the arguments are checked, and like the pages borrowed for this call; the rest of
-            // the context was made for these actions.
-            unsafe { perform(actions, &mut context) }?;
+        let mode = FlushDenormals::new();
+        for stage in &self.steps {
+            match *stage {
+                // SAFETY: the arguments and buckets are checked, and like the pages borrowed for this call.
+                // No verified step touches a bucket that is away. The rest of the context was made for
+                // these actions.
+                Stage::Work(ref actions) => unsafe { perform(actions, &mut context) }?,
+                Stage::Send(at) => {
+                    mode.suspended(|| buckets[at].take().map_or(Ok(()), |bucket| peers.send(bucket)))?;
+                }
+                Stage::Receive(at) => {
+                    let id = self.buckets[at];
+                    buckets[at] = Some(mode.suspended(|| peers.receive())?);
+                    context.addresses[id.index()] = address_of(buckets.get_mut(at), self.program.buffer(id))?;
+                }
+            }
             after_each();
         }
         Ok(())
     }
 }
 
+fn address_of(bucket: Option<&mut Option<Tensor>>, buffer: &Buffer) -> Result<*mut u8, RunError> {
+    match bucket {
+        Some(Some(tensor)) if tensor.dtype() == buffer.dtype && tensor.len() >= buffer.len => {
+            Ok(tensor.bytes_mut().as_mut_ptr())
+        }
+        _ => Err(RunError::Invalid("a bucket is missing, or does not fit".into())),
+    }
+}
+
+/// The peers of a run that has no buckets.
+struct Nobody;
+
+impl Peers for Nobody {
+    fn send(&mut self, _: Tensor) -> Result<(), RunError> {
+        self.receive().map(drop)
+    }
+
+    fn receive(&mut self) -> Result<Tensor, RunError> {
+        Err(RunError::Invalid("there are no other ranks".into()))
+    }
+}
+
 impl Executable for Loaded {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError> {
-        self.run_steps(arguments, || {})
+        self.run_among(arguments, &mut [], &mut Nobody)
+    }
+
+    fn run_among(
+        &mut self,
+        arguments: Arguments<'_, '_>,
+        buckets: &mut [Option<Tensor>],
+        peers: &mut dyn Peers,
+    ) -> Result<(), RunError> {
+        self.run_steps(arguments, buckets, peers, || {})
     }
 
     fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, RunError> {
         let (mut times, mut start) = (Vec::with_capacity(self.steps.len()), Instant::now());
-        self.run_steps(arguments, || {
+        self.run_steps(arguments, &mut [], &mut Nobody, || {
             let now = Instant::now();
             times.push(now - std::mem::replace(&mut start, now));
         })?;
@@ -171,6 +235,8 @@ impl Loader<'_> {
             Step::Product(product) => gemm::plan(product, program, &mut self.planner),
             Step::Scatter(scatter) => vec![Action::Scatter(ScatterLoop::new(scatter, program))],
             Step::Check(check) => vec![Action::Check(check.clone(), dtype(check.values.buffer))],
+            // The verifier keeps these outermost, where each is a stage of its own.
+            Step::Send(_) | Step::Receive(_) => Vec::new(),
             Step::If { condition, then, otherwise } => {
                 let (then, otherwise) = (self.block(then), self.block(otherwise));
                 vec![Action::If { condition: condition.clone(), then, otherwise }]

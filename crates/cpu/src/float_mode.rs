@@ -9,6 +9,12 @@ impl FlushDenormals {
     pub fn new() -> Self {
         Self(control::swap(control::FLUSHING))
     }
+
+    /// Runs the caller's own code in the mode that the caller had.
+    pub fn suspended<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _resume = Self(control::swap(self.0));
+        call()
+    }
 }
 
 impl Drop for FlushDenormals {

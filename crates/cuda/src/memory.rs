@@ -99,7 +99,9 @@ impl Layout {
                 Place::Arena(offset) => (Space::Own, offset),
                 Place::Cursor => (Space::Own, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
-                Place::Argument(_) | Place::Constant(_) => (Space::Own, layout.reserve(buffer.bytes())),
+                Place::Argument(_) | Place::Constant(_) | Place::Bucket => {
+                    (Space::Own, layout.reserve(buffer.bytes()))
+                }
             };
             layout.starts.push(Address { space, offset });
             layout.staged.extend(matches!(buffer.place, Place::Argument(_)).then_some(None));

@@ -86,7 +86,7 @@ impl Checker<'_> {
     fn read(&self, id: BufferId) -> Result<(), String> {
         match (self.contents[id.index()], &self.program.buffer(id).place) {
             (Contents::Lost(to), _) => Err(format!("needs b{}, whose room b{} has taken", id.0, to.0)),
-            (Contents::First, Place::Arena(_) | Place::Argument(Role::Output)) => {
+            (Contents::First, Place::Arena(_) | Place::Bucket | Place::Argument(Role::Output)) => {
                 Err(format!("reads b{} before it is written", id.0))
             }
             _ => Ok(()),

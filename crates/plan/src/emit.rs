@@ -22,6 +22,8 @@ pub fn emit(
 ) -> (Program, Vec<Vec<Origin>>) {
     let mut emitter = Emitter { graph, options, program: Program::default(), buffers: FxHashMap::default() };
     arguments.iter().for_each(|&(node, role)| _ = emitter.place(node, Place::Argument(role)));
+    let sends = graph.nodes.iter().filter(|node| node.kind == Kind::Send);
+    sends.for_each(|send| _ = emitter.place(send.home, Place::Bucket));
     let (steps, origins) = emitter.block(entry).into_iter().unzip();
     (Program { steps, ..emitter.program }, origins)
 }
@@ -118,6 +120,8 @@ impl Emitter<'_> {
                 indices: self.view(indices),
                 updates: self.view(updates),
             }),
+            (Kind::Send, _) => Step::Send(view(self.buffer(id), &Layout::row_major(&[]))),
+            (Kind::Receive, _) => Step::Receive(view(self.buffer(id), &Layout::row_major(&[]))),
             (&Kind::Control(index), _) => match &graph.controls[index] {
                 Control::If { condition, then, otherwise } => Step::If {
                     condition: self.view(condition),

@@ -81,6 +81,10 @@ pub enum Kind {
         low: i64,
         high: i64,
     },
+    /// The two halves of a sum over the ranks, in the home of the first operand. The others only give
+    /// the order.
+    Send,
+    Receive,
     /// By its position in [`Graph::controls`]. Its operands are all that it uses from outside.
     Control(usize),
 }
@@ -113,7 +117,7 @@ impl Node {
 #[derive(Clone, Debug, Default)]
 pub struct Block {
     pub id: usize,
-    /// Stores and checks, and the branches and loops that hold checks.
+    /// Stores, checks and sums over the ranks, and the branches and loops that hold checks.
     pub roots: Vec<Id>,
 }
 

@@ -69,6 +69,8 @@ pub struct Options {
     /// How many bytes of dead buffers the arena leaves unused, the latest to die. A step that reuses
     /// room must wait for its last user, which matters to a device that runs steps side by side.
     pub resting_bytes: usize,
+    /// Whether there are other ranks. If not, `all_reduce` gives its operand.
+    pub has_peers: bool,
 }
 
 impl Default for Options {
@@ -82,6 +84,7 @@ impl Default for Options {
             in_place: true,
             memory_budget: None,
             resting_bytes: 0,
+            has_peers: false,
         }
     }
 }

@@ -24,11 +24,20 @@ struct Waiting {
     hazards: usize,
 }
 
+/// The most urgent first. A bucket so travels for as long as there is other work.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    Sends,
+    FreesMemory,
+    Ordinary,
+    Waits,
+}
+
 pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
     let (graph, groups) = (clusters.graph, &clusters.groups);
     let live: Vec<_> = (0..groups.len()).filter(|&group| !groups[group].members.is_empty()).collect();
     let may_fail = |&group: &usize| {
-        matches!(graph[groups[group].members[0]].kind, Kind::Check { .. } | Kind::Control(_))
+        matches!(graph[groups[group].members[0]].kind, Kind::Check { .. } | Kind::Control(_) | Kind::Receive)
     };
     let checks: Vec<_> = live.iter().copied().filter(may_fail).collect();
 
@@ -58,9 +67,9 @@ pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
         hazards.into_iter().for_each(|hazard| writers[hazard].push(group));
     }
 
-    // Among the groups whose operands are ready: those free of hazards, and of them those that let go
-    // of more memory than they take, and then the first in the program's own order.
-    let is_urgent: Vec<_> = (0..groups.len()).map(|group| frees_memory(clusters, group)).collect();
+    // Among the groups whose operands are ready: those free of hazards, and of them the most urgent, and
+    // then the first in the program's own order.
+    let urgencies: Vec<_> = (0..groups.len()).map(|group| urgency(clusters, group)).collect();
     // What needs nothing, such as a fill with zeros, waits until it is needed, and so does its buffer.
     let position = |group: usize| {
         let first_use = consumers[group].iter().map(|&consumer| groups[consumer].position).min();
@@ -68,7 +77,7 @@ pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
     };
     let positions: Vec<_> = (0..groups.len()).map(position).collect();
     let priority =
-        |group: usize, waiting: Waiting| (waiting.hazards > 0, !is_urgent[group], positions[group], group);
+        |group: usize, waiting: Waiting| (waiting.hazards > 0, urgencies[group], positions[group], group);
     let mut ready: BTreeSet<_> = live
         .iter()
         .filter(|&&group| waiting[group].producers == 0)
@@ -118,6 +127,16 @@ fn reads_out_of_step(clusters: &Clusters<'_>, store: Id, old: Id) -> bool {
     })
 }
 
+fn urgency(clusters: &Clusters<'_>, group: usize) -> Urgency {
+    match clusters.groups[group].members.first().map(|&first| &clusters.graph[first].kind) {
+        Some(Kind::Send) => Urgency::Sends,
+        Some(Kind::Receive) => Urgency::Waits,
+        _ if frees_memory(clusters, group) => Urgency::FreesMemory,
+        _ => Urgency::Ordinary,
+    }
+}
+
+/// Whether a group lets go of more memory than it takes.
 fn frees_memory(clusters: &Clusters<'_>, group: usize) -> bool {
     let (graph, members) = (clusters.graph, &clusters.groups[group].members);
     let bytes = |id: Id| graph[id].len() * graph[id].dtype.size();

@@ -20,6 +20,9 @@ pub enum RunError {
     /// The device is missing or has failed.
     #[error("{0}")]
     Device(String),
+    /// A bucket did not come back with its sum.
+    #[error("{0}")]
+    Peers(String),
 }
 
 /// Memory on a GPU, borrowed for one run.
@@ -97,6 +100,14 @@ impl Storage for Tensor {
     }
 }
 
+/// The other ranks, as a running program meets them. A bucket changes hands, and is never copied.
+pub trait Peers {
+    fn send(&mut self, bucket: Tensor) -> Result<(), RunError>;
+
+    /// The earliest of the buckets that are away, with the sum over the ranks in it.
+    fn receive(&mut self) -> Result<Tensor, RunError>;
+}
+
 pub trait Device: Send + Sync {
     /// Moves a tensor into the device's memory.
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError>;
@@ -114,6 +125,17 @@ pub trait Executable: Send {
     /// Runs to the end. A run that fails a check changes no state buffer. After the first run, a
     /// successful one allocates nothing.
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError>;
+
+    /// Runs like [`run`](Self::run), with a tensor for each of the program's buckets, of its type and at
+    /// least its length. Those that are away when the run fails are left `None`.
+    fn run_among(
+        &mut self,
+        _arguments: Arguments<'_, '_>,
+        _buckets: &mut [Option<Tensor>],
+        _peers: &mut dyn Peers,
+    ) -> Result<(), RunError> {
+        Err(RunError::Invalid("this device has no buckets".into()))
+    }
 
     /// Runs like [`run`](Self::run), and gives the time of each of the program's outermost steps.
     fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, RunError>;

@@ -68,6 +68,8 @@ impl Step {
             Self::Check(check) => {
                 format!("check {} values of {} in {:?}", check.len, check.values, check.allowed)
             }
+            Self::Send(bucket) => format!("send b{}", bucket.buffer.0),
+            Self::Receive(bucket) => format!("receive b{}", bucket.buffer.0),
             Self::If { condition, .. } => format!("if {condition}"),
             Self::While { condition, .. } => format!("while {condition}"),
             Self::Repeat { count, independent: true, .. } => format!("repeat {count} times, side by side"),
@@ -115,6 +117,7 @@ impl Display for Program {
                 Place::Constant(_) => "constant".into(),
                 Place::Arena(offset) => format!("arena+{offset}"),
                 Place::Cursor => "cursor".into(),
+                Place::Bucket => "bucket".into(),
             };
             writeln!(f, "b{id}: {}[{}] {place}", buffer.dtype, buffer.len)?;
         }

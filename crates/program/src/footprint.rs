@@ -9,7 +9,7 @@ pub struct Footprint {
     pub reads: Vec<BufferId>,
     /// Ascending.
     pub writes: Vec<BufferId>,
-    /// Whether it holds a check.
+    /// Whether it holds a check, or depends on other ranks.
     pub may_fail: bool,
 }
 
@@ -29,7 +29,7 @@ impl Footprint {
         let (reads, writes) = (self.reads.len(), self.writes.len());
         self.reads.extend(step.reads().iter().map(|view| view.buffer));
         self.writes.extend(step.writes().iter().map(|view| view.buffer));
-        self.may_fail |= matches!(step, Step::Check(_));
+        self.may_fail |= matches!(step, Step::Check(_) | Step::Send(_) | Step::Receive(_));
         step.blocks().into_iter().flatten().for_each(|inner| self.add(inner));
         if let Step::Repeat { cursors, .. } = step {
             for id in self.reads[reads..].iter_mut().chain(&mut self.writes[writes..]) {

@@ -11,7 +11,7 @@ mod program;
 pub mod reference;
 mod verify;
 
-pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, RunError, Storage};
+pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, Peers, RunError, Storage};
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use program::{

@@ -39,6 +39,9 @@ pub enum Place {
     Arena(usize),
     /// A window on another buffer, moved by the [`Step::Repeat`] that lists it.
     Cursor,
+    /// Memory that the caller lends for a run, and that [`Step::Send`] hands on. It holds nothing useful
+    /// when the run starts. Buckets are sent, and received, once each and in the order of their buffers.
+    Bucket,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +62,11 @@ pub enum Step {
     Product(Product),
     Scatter(Scatter),
     Check(Check),
+    /// Starts to sum a whole bucket with those of the other ranks. The view has no axes. No step may touch
+    /// the bucket until it is received.
+    Send(View),
+    /// Waits for that sum. Both halves may fail as a check does, and neither is nested in another step.
+    Receive(View),
     /// `condition` is one `Bool`, a view with no axes.
     If {
         condition: View,
@@ -173,6 +181,13 @@ impl Program {
             _ => None,
         })
     }
+
+    /// The buffers that are summed over the ranks, in order.
+    pub fn buckets(&self) -> impl Iterator<Item = BufferId> + '_ {
+        let buckets =
+            self.buffers.iter().zip(0..).filter(|(buffer, _)| matches!(buffer.place, Place::Bucket));
+        buckets.map(|(_, id)| BufferId(id))
+    }
 }
 
 impl Step {
@@ -219,6 +234,7 @@ impl Step {
             },
             Self::Scatter(Scatter { target, indices, updates, .. }) => vec![indices, updates, target],
             Self::Check(check) => vec![&mut check.values],
+            Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
             Self::If { condition, .. } | Self::While { condition, .. } => vec![condition],
             Self::Repeat { .. } => Vec::new(),
         }
@@ -243,6 +259,7 @@ impl Step {
             Self::Product(product) => vec![&product.a, &product.b],
             Self::Scatter(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
             Self::Check(check) => vec![&check.values],
+            Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
             Self::If { condition, .. } | Self::While { condition, .. } => vec![condition],
             Self::Repeat { .. } => Vec::new(),
         }
@@ -257,6 +274,7 @@ impl Step {
             }
             Self::Product(Product { destination: Destination::Store(view), .. }) => vec![view],
             Self::Scatter(scatter) => vec![&scatter.target],
+            Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
             _ => Vec::new(),
         }
     }

@@ -31,6 +31,7 @@ pub fn run(program: &Program, arguments: &mut [Tensor]) -> Result<(), RunError> 
         match &buffer.place {
             Place::Argument(_) => machine.memory.extend(given.next().map_or(&[][..], Tensor::bytes)),
             Place::Constant(tensor) => machine.memory.extend(tensor.bytes()),
+            Place::Bucket => machine.memory.resize(machine.memory.len() + buffer.bytes(), 0xff),
             Place::Arena(_) | Place::Cursor => {}
         }
     }
@@ -116,6 +117,8 @@ impl Machine<'_> {
                     return Err(RunError::Check { id: check.id, position, value });
                 }
             }
+            // It is the only rank.
+            Step::Send(_) | Step::Receive(_) => {}
             Step::If { condition, then, otherwise } => {
                 self.steps(if self.load(condition, &[])[0].is_true() { then } else { otherwise })?;
             }

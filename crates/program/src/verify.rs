@@ -16,8 +16,10 @@ fn require(holds: bool, complaint: &str) -> Checked {
 
 impl Program {
     pub fn verify(&self) -> Result<(), RunError> {
-        let mut verifier = Verifier { program: self, cursors: Vec::new(), committed: false };
+        let mut verifier =
+            Verifier { program: self, cursors: Vec::new(), committed: false, away: Vec::new() };
         (self.buffers.iter().try_for_each(|buffer| verifier.placement(buffer)))
+            .and_then(|()| verifier.order_of_buckets())
             .and_then(|()| verifier.steps(&self.steps))
             .map_err(RunError::Invalid)
     }
@@ -29,6 +31,8 @@ struct Verifier<'p> {
     cursors: Vec<&'p Cursor>,
     /// Whether a state buffer may have been written.
     committed: bool,
+    /// The buckets that have been sent and not received.
+    away: Vec<BufferId>,
 }
 
 impl<'p> Verifier<'p> {
@@ -44,8 +48,20 @@ impl<'p> Verifier<'p> {
                 (tensor.dtype(), tensor.len()) == (buffer.dtype, buffer.len),
                 "a constant has the wrong type",
             ),
-            Place::Argument(_) | Place::Cursor => Ok(()),
+            Place::Argument(_) | Place::Cursor | Place::Bucket => Ok(()),
         }
+    }
+
+    fn order_of_buckets(&self) -> Checked {
+        let (mut sent, mut received) = (Vec::new(), Vec::new());
+        for step in &self.program.steps {
+            match step {
+                Step::Send(bucket) => sent.push(bucket.buffer),
+                Step::Receive(bucket) => received.push(bucket.buffer),
+                _ => {}
+            }
+        }
+        require(sent == received && self.program.buckets().eq(sent), "the buckets travel out of order")
     }
 
     fn buffer(&self, id: BufferId) -> Checked<&'p Buffer> {
@@ -66,6 +82,7 @@ impl<'p> Verifier<'p> {
     fn read(&self, view: &View, extents: &[usize]) -> Checked<DType> {
         self.home(view.buffer)?;
         let buffer = self.buffer(view.buffer)?;
+        require(!self.away.contains(&view.buffer), "a bucket is used while it travels")?;
         require(view.strides.len() == extents.len(), "a view has the wrong rank")?;
         require(element_count(extents).is_some_and(|count| count > 0), "an extent is zero or too large")?;
         let (mut low, mut high) = (view.offset as i128, view.offset as i128);
@@ -80,7 +97,7 @@ impl<'p> Verifier<'p> {
     fn write(&mut self, view: &View, extents: &[usize]) -> Checked<DType> {
         match self.home(view.buffer)? {
             Place::Argument(Role::State) => self.committed = true,
-            Place::Argument(Role::Output) | Place::Arena(_) => {}
+            Place::Argument(Role::Output) | Place::Arena(_) | Place::Bucket => {}
             _ => return Err("a read-only buffer is written".into()),
         }
         let dtype = self.read(view, extents)?;
@@ -122,6 +139,15 @@ impl<'p> Verifier<'p> {
                 require(!self.committed, "a check follows a write to a state buffer")?;
                 require(self.read(&check.values, &[check.len])?.is_integer(), "a check needs integers")
             }
+            Step::Send(bucket) => {
+                self.away.push(bucket.buffer);
+                Ok(())
+            }
+            Step::Receive(bucket) => {
+                require(self.away.first() == Some(&bucket.buffer), "a bucket is received before it is sent")?;
+                self.away.remove(0);
+                require(!self.committed, "a bucket is received after a write to a state buffer")
+            }
             Step::If { condition, .. } | Step::While { condition, .. } => {
                 require(self.read(condition, &[])? == DType::Bool, "a condition is not a bool")?;
                 self.blocks(step)
@@ -159,6 +185,8 @@ impl<'p> Verifier<'p> {
     }
 
     fn blocks(&mut self, step: &'p Step) -> Checked {
+        let travels = |inner: &Step| matches!(inner, Step::Send(_) | Step::Receive(_));
+        require(!step.blocks().into_iter().flatten().any(travels), "a bucket travels in a nested step")?;
         let was_committed = self.committed;
         step.blocks().into_iter().try_for_each(|block| self.steps(block))?;
         // A loop's second round follows the writes of its first.

@@ -1,5 +1,6 @@
 //! The native half of the Python package, `anfora._native`.
 
+mod collective;
 mod model;
 #[allow(unsafe_code)] // Borrows PyTorch's memory and stream.
 mod torch;

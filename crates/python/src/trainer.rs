@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use anfora::{Error, Optimizer, Recipe, Schedule};
 use pyo3::prelude::*;
 
+use crate::collective::Adapter;
 use crate::error;
 use crate::model::{Described, Incoming, Model, Outgoing, Settings, agreed, array, describe, tensors};
 
@@ -80,6 +81,15 @@ impl Trainer {
             .map_err(error)
     }
 
+    fn join(&self, py: Python<'_>, collective: Bound<'_, PyAny>) -> PyResult<()> {
+        let collective = Adapter::new(collective)?;
+        self.with(py, |trainer| trainer.join(collective)).map_err(error)
+    }
+
+    fn refuse(&self, py: Python<'_>, why: &str) {
+        self.with(py, |trainer| trainer.refuse(why));
+    }
+
     fn save(&self, py: Python<'_>, path: PathBuf, numbers: Numbers, notes: Notes) -> PyResult<()> {
         let save = |trainer: &mut anfora::Trainer| {
             *trainer.notes() = notes;
@@ -128,10 +138,16 @@ impl Trainer {
         self.with(py, |trainer| trainer.examples())
     }
 
-    fn step(&self, py: Python<'_>, batch: Vec<Incoming>, numbers: Numbers) -> PyResult<f64> {
-        let batch = tensors(py, &batch)?;
+    /// `gather` gives the batch and the numbers. If it fails, other ranks are told so too.
+    fn step(&self, py: Python<'_>, gather: Bound<'_, PyAny>) -> PyResult<f64> {
+        let gathered = gather.call0().and_then(|gathered| {
+            let (batch, numbers): (Vec<Incoming>, Numbers) = gathered.extract()?;
+            Ok((tensors(py, &batch)?, numbers))
+        });
+        let (batch, numbers) = gathered.inspect_err(|why| self.refuse(py, &why.value(py).to_string()))?;
         let step = |trainer: &mut anfora::Trainer| {
-            set_numbers(trainer, &numbers).and_then(|()| trainer.step(&batch)).map_err(|why| {
+            let ready = set_numbers(trainer, &numbers).inspect_err(|why| trainer.refuse(&why.to_string()));
+            ready.and_then(|()| trainer.step(&batch)).map_err(|why| {
                 let cause = matches!(why, Error::NonFiniteLoss)
                     .then(|| trainer.why_not_finite(&batch).ok().flatten());
                 cause.flatten().map_or_else(|| why.to_string(), |cause| format!("{why}: {cause}"))

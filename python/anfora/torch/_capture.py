@@ -73,7 +73,7 @@ class Capture:
         weights: list[dict[str, Any]] = []
         parameters = [(f"input{at}", number) for at, number in enumerate(fakes)]
         for identity, (real, number) in borrowed.items():
-            name = modules.tensor_names.get(identity, [f"tensor{number}"])[0]
+            name = modules.tensor_names.get(identity, [f"tensor{len(self.names) + len(self.copied)}"])[0]
             order, dtype = memory_order(as_real(real)), as_real(real).dtype
             if order is not None and real.device == self.device and STORED_AS[dtype] == dtype:
                 weights.append(

@@ -1,17 +1,19 @@
 """Runs a compiled module on PyTorch's tensors, in their own memory."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anfora._native import Error, TorchDevice, TorchProgram
+from anfora._native import Error, TorchDevice, TorchProgram, TorchTeam
 from anfora.torch._tape import STORED_AS
 
 Shapes = tuple[torch.Size, ...]
 TensorType = tuple[torch.dtype, torch.device]
+# Called when all is ready for a step among other ranks.
+Propose = Callable[[], tuple[TorchTeam, int, int, int]]
 
 _MAX_SHAPES = 4096
 _DTYPES = {
@@ -78,7 +80,12 @@ class Program:
         return self._outputs[shapes]
 
     def run(
-        self, inputs: Sequence[Tensor], shapes: Shapes, key: int | None, hyper: Any = None
+        self,
+        inputs: Sequence[Tensor],
+        shapes: Shapes,
+        key: int | None,
+        hyper: Any = None,
+        propose: Propose | None = None,
     ) -> list[Tensor]:
         device = self._device
         dense = [
@@ -91,7 +98,13 @@ class Program:
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in planned]
         stream = 0 if self._cuda_index is None else torch._C._cuda_getCurrentRawStream(self._cuda_index)
         self.native.run(
-            shapes, list(map(address_of, dense)), list(map(address_of, outputs)), key, hyper, stream
+            shapes,
+            list(map(address_of, dense)),
+            list(map(address_of, outputs)),
+            key,
+            hyper,
+            stream,
+            propose() if propose else None,
         )
         if self._converts_outputs:
             for at, (dtype, place) in enumerate(self._output_types):

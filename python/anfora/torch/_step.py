@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from anfora._native import Error, TorchDevice, TorchProgram
 from anfora.torch._capture import Capture
 from anfora.torch._nested import Outline, flatten, unflatten
-from anfora.torch._program import Program, Shapes, native_device, setting_for
+from anfora.torch._program import Program, Propose, Shapes, native_device, setting_for
 from anfora.torch._sizes import Sizes
 
 # The least recently used captures are dropped beyond this many.
@@ -55,7 +55,13 @@ class Variant:
         return Program(native, self.capture.device, self._output_types)
 
     def run(
-        self, program: Program, inputs: list[Tensor], shapes: Shapes, key: int | None, hyper: Any = None
+        self,
+        program: Program,
+        inputs: list[Tensor],
+        shapes: Shapes,
+        key: int | None,
+        hyper: Any = None,
+        propose: Propose | None = None,
     ) -> list[Tensor]:
         capture = self.capture
         if capture.copied:
@@ -71,7 +77,7 @@ class Variant:
                 raise Error(
                     f"the step writes to input tensor {at}, which shares memory with another: pass a copy"
                 )
-        return program.run(inputs, shapes, key, hyper)
+        return program.run(inputs, shapes, key, hyper, propose)
 
     def results(self, inputs: list[Tensor], outputs: Sequence[Tensor]) -> Any:
         """Repeats on the caller's tensors what the function writes to them, and gives what it returns."""

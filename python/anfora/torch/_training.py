@@ -1,5 +1,6 @@
 """The compiled training step."""
 
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from anfora._model import budget
 from anfora._native import Error, TorchDevice
 from anfora.torch._capture import Capture
+from anfora.torch._distributed import Ranks
 from anfora.torch._explain import Explanation, explanation
 from anfora.torch._export import export
 from anfora.torch._optimizers import algorithm_of
@@ -50,7 +52,10 @@ class TrainStep(Step[_Training]):
         accumulate: int,
         memory_budget: int | None = None,
         disable: Iterable[str] = (),
+        process_group: Any = None,
     ) -> None:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise Error("pass the module that `DistributedDataParallel` wraps, and its `process_group`")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Error(f"`max_grad_norm` must be above 0, but is {max_grad_norm}")
         if not isinstance(accumulate, int) or accumulate < 1:
@@ -64,6 +69,9 @@ class TrainStep(Step[_Training]):
         # How many micro-batches have been added up, and the program that ran the last of them.
         self._pending = 0
         self._last: Update | None = None
+        self._ranks = None if process_group is None else Ranks(process_group, module, optimizer)
+        if self._ranks:
+            self._ranks.follow_first_rank()
 
     def _compile(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> _Training:
         variant = _Training(capture, kind, inputs, self._limits)
@@ -74,32 +82,38 @@ class TrainStep(Step[_Training]):
         for update in variant.updates:
             if update.refresh():
                 return update
-        clips = self._max_grad_norm is not None
+        clips, rank = self._max_grad_norm is not None, self._ranks.rank if self._ranks else None
         update = Update(
-            variant, self._optimizer, self._algorithm, clips, self._micro_batches, self._gradient_sums
+            variant, self._optimizer, self._algorithm, clips, self._micro_batches, self._gradient_sums, rank
         )
         variant.updates = [update, *variant.updates][:_MAX_UPDATES]
         return update
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
-            variant, inputs, shapes = self._find(args, kwargs)
-            if variant.has_input_gradients:
-                self._check_inputs(inputs)
-            capture, update = variant.capture, self._update_for(variant)
-            if self._pending and update is not self._last:
-                self._check_same_parameters(update)
-            is_last = self._pending + 1 == self._micro_batches
-            key = random_key() if capture.takes_key else None
-            hyper = update.hyper(), self._max_grad_norm or 0.0
-            outputs = variant.run(update.update if is_last else update.accumulate, inputs, shapes, key, hyper)
-            if is_last:
-                self._pending = 0
-                update.finish()
-            else:
-                self._pending, self._last = self._pending + 1, update
-                increment_version(capture.written_weights)
-            return variant.results(inputs, outputs)
+            return self._ranks.step(self._take, args, kwargs) if self._ranks else self._take(args, kwargs)
+
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        variant, inputs, shapes = self._find(args, kwargs)
+        if variant.has_input_gradients:
+            self._check_inputs(inputs)
+        capture, update = variant.capture, self._update_for(variant)
+        if self._pending and update is not self._last:
+            self._check_same_parameters(update)
+        is_last = self._pending + 1 == self._micro_batches
+        key = random_key() if capture.takes_key else None
+        hyper = update.hyper(), self._max_grad_norm or 0.0
+        propose = functools.partial(self._ranks.propose, variant) if self._ranks else None
+        outputs = variant.run(
+            update.update if is_last else update.accumulate, inputs, shapes, key, hyper, propose
+        )
+        if is_last:
+            self._pending = 0
+            update.finish()
+        else:
+            self._pending, self._last = self._pending + 1, update
+            increment_version(capture.written_weights)
+        return variant.results(inputs, outputs)
 
     def _check_inputs(self, inputs: list[Tensor]) -> None:
         trained = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
@@ -134,6 +148,10 @@ class TrainStep(Step[_Training]):
         It is the step for these arguments, or without any for those of the last call.
         """
         with self._lock:
+            if self._ranks and self._pending:
+                raise Error(
+                    "between the micro-batches of an update, each rank holds only a part of the gradient"
+                )
             export(self, path, args, kwargs)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
@@ -142,6 +160,8 @@ class TrainStep(Step[_Training]):
         Raises `anfora.Error` if they differ by more than rounding explains. Otherwise gives the largest
         relative difference among the loss and the changes to the weights.
         """
+        if self._ranks:
+            raise Error("a step among several ranks cannot be verified: make one without `process_group`")
         with self._lock:
             variant, inputs, _ = self._find(args, kwargs)
         capture = variant.capture
@@ -203,6 +223,7 @@ def train_step(
     accumulate: int = 1,
     memory_budget: int | None = None,
     disable: Iterable[str] = (),
+    process_group: Any = None,
 ) -> TrainStep:
     """Compiles zero_grad, forward, backward and `optimizer.step()` into one call.
 
@@ -213,5 +234,10 @@ def train_step(
     `max_grad_norm` clips as `clip_grad_norm_` does. With `accumulate=n`, every nth call makes an update,
     with the mean gradient. Values are computed again as needed to keep the temporaries within
     `memory_budget` bytes. `disable` names optimisations to go without.
+
+    The ranks of a `process_group` from torch.distributed start from rank 0's weights, and take each step
+    together, each on its own rows. The loss is then that of all the rows.
     """
-    return TrainStep(module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable)
+    return TrainStep(
+        module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable, process_group
+    )

@@ -35,6 +35,7 @@ class Update:
         clips: bool,
         micro_batches: int,
         gradient_sums: dict[Tensor, Tensor],
+        rank: int | None,
     ) -> None:
         self._capture = capture = variant.capture
         self._optimizer, self._algorithm, self._gradient_sums = optimizer, algorithm, gradient_sums
@@ -46,7 +47,7 @@ class Update:
                 parts.setdefault((group, self._updates_of(capture.weights[at])), []).append(at)
         specs = [(members, algorithm.name, self._switches[group]) for (group, _), members in parts.items()]
         self.recipe = specs, clips, micro_batches
-        update, accumulate, self._slots, trained = capture.model.training(variant.device, *self.recipe)
+        update, accumulate, self._slots, trained = capture.model.training(variant.device, *self.recipe, rank)
         if not trained:
             raise Error("the loss depends on no parameter of the optimizer that requires a gradient")
         self.update = variant.program(update)

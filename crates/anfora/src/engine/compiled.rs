@@ -7,7 +7,7 @@ use anfora_core::{DType, Tensor};
 use anfora_ir::ops::CheckRange;
 use anfora_ir::{Bindings, Module, TensorType, Type};
 use anfora_plan::Plan;
-use anfora_program::{Argument, Arguments, Device, Executable, Role, RunError, Storage};
+use anfora_program::{Argument, Arguments, Device, Executable, Peers, Role, RunError, Storage};
 
 use crate::Error;
 
@@ -37,7 +37,7 @@ pub struct Compiled {
 pub struct Bound {
     inputs: Vec<(DType, Vec<usize>)>,
     outputs: Vec<(DType, Vec<usize>)>,
-    weight_roles: Vec<Role>,
+    weight_roles: Arc<[Role]>,
     plan: Plan,
     executable: Box<dyn Executable>,
 }
@@ -150,6 +150,21 @@ impl Bound {
         self.executable.run(arguments).map_err(|error| self.explain(error))
     }
 
+    /// The type and length of each vector that is summed over the ranks.
+    pub(crate) fn buckets(&self) -> impl Iterator<Item = (DType, usize)> {
+        let program = &self.plan.program;
+        program.buckets().map(|id| (program.buffer(id).dtype, program.buffer(id).len))
+    }
+
+    pub(crate) fn run_among(
+        &mut self,
+        arguments: Arguments<'_, '_>,
+        buckets: &mut [Option<Tensor>],
+        peers: &mut dyn Peers,
+    ) -> Result<(), Error> {
+        self.executable.run_among(arguments, buckets, peers).map_err(|error| self.explain(error))
+    }
+
     /// Runs, and gives the time of each of the program's outermost steps.
     pub fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, Error> {
         self.executable.profile(arguments).map_err(|error| self.explain(error))
@@ -167,10 +182,22 @@ impl Bound {
         outputs: &'a mut [Tensor],
         weights: impl Iterator<Item = &'a mut Box<dyn Storage>>,
     ) -> Result<(), Error> {
+        self.with_arguments(inputs, outputs, weights, Self::run)
+    }
+
+    /// Gives `run` these as arguments.
+    pub(crate) fn with_arguments<'a, T>(
+        &mut self,
+        inputs: impl Iterator<Item = &'a Tensor>,
+        outputs: &'a mut [Tensor],
+        weights: impl Iterator<Item = &'a mut Box<dyn Storage>>,
+        run: impl FnOnce(&mut Self, Arguments<'_, '_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let roles = self.weight_roles.clone();
         let inputs = inputs.map(|input| Argument::Read(input.bytes()));
         let outputs = outputs.iter_mut().map(|output| Argument::Write(output.bytes_mut()));
-        let weights = weights.zip(&self.weight_roles).map(|(weight, &role)| weight.argument(role));
-        self.executable.run(&mut inputs.chain(outputs).chain(weights)).map_err(|error| self.explain(error))
+        let weights = weights.zip(roles.iter()).map(|(weight, &role)| weight.argument(role));
+        run(self, &mut inputs.chain(outputs).chain(weights))
     }
 
     fn explain(&self, error: RunError) -> Error {

@@ -6,12 +6,13 @@ mod split;
 mod step;
 mod update;
 
-pub use anfora_program::{Argument, DeviceSlice, Role, Storage};
+pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
 pub use split::{Split, split_gradient};
-pub use step::{Group, Slot, Step, StepSpec, training_step};
+pub use step::{GRADIENT_SUM, Group, Slot, Step, StepSpec, training_step};
 pub use update::{Algorithm, Hyper};
 
 pub use crate::adapt::{Lent, LentGraph, LentPart};
 pub use crate::files::read_module;
 pub use crate::inspect::explain_module;
+pub use crate::ranks::{Agreement, Digest, Proposal, Share, Team};

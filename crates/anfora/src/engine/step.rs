@@ -1,5 +1,6 @@
 //! Builds a training step: the model, its gradients, and the optimizer's writes.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Val, Weight, WeightData};
@@ -7,6 +8,12 @@ use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Va
 use super::compiled::NON_FINITE_LOSS;
 use super::{Algorithm, Hyper, Target};
 use crate::Error;
+use crate::adapt::written_weights;
+use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
+use crate::ranks::{Digest, Share};
+
+/// The slot in which micro-batches add up their gradients. It starts as zeros.
+pub const GRADIENT_SUM: &str = "gradient_sum";
 
 /// Weights that share an optimizer and its hyper-parameters.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,13 +36,16 @@ pub struct StepSpec {
     pub micro_batches: usize,
     /// Whether a loss that is infinite or NaN fails the step.
     pub requires_finite_loss: bool,
+    /// This process's number, if others take the step with it. The loss and the gradients are then those
+    /// of all their rows, and what the model writes ends as the leader's.
+    pub rank: Option<usize>,
 }
 
 /// State that the step keeps for a weight. It is a weight itself, after those of the model.
 #[derive(Clone, Debug)]
 pub struct Slot {
     pub of: Weight,
-    /// One of [`Algorithm::slots`], or `gradient_sum`, which starts as zeros.
+    /// One of [`Algorithm::slots`], or [`GRADIENT_SUM`].
     pub name: &'static str,
 }
 
@@ -48,10 +58,12 @@ pub struct Step {
     pub slots: Vec<Slot>,
     /// The weights that get a gradient. The others are left alone, and have no slots.
     pub trained: Vec<Weight>,
+    /// Zeros, unless the step is a rank's.
+    pub digest: Digest,
 }
 
 impl Step {
-    /// The elements of the last input, an `f64` vector.
+    /// The elements of the last input, an `f64` vector. A rank's [`Share`] follows them.
     pub fn hyper_values(
         groups: impl IntoIterator<Item = Hyper>,
         max_grad_norm: f64,
@@ -62,19 +74,27 @@ impl Step {
 
 /// The step that minimises the first result of `model`, a float with one element.
 pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<Step, Error> {
-    let model = anfora_passes::prepare(model, &target.passes)?;
+    let identity = spec.rank.map(|_| Digest::of_model(&model));
+    let (mut model, mut buffers) = (anfora_passes::prepare(model, &target.passes)?, Vec::new());
+    if let Some(rank) = spec.rank {
+        model = with_own_stream(&model, rank)?;
+        buffers.extend(written_weights(&model));
+        buffers.sort_unstable();
+    }
     let (forward, first_slot) = (model.entry, model.weights.len());
     let b = Builder::new(model);
     let mut builder = StepBuilder {
         b: &b,
         forward,
         spec,
+        buffers,
         slots: Vec::new(),
         known_slots: HashMap::new(),
         trained: Vec::new(),
     };
     let update = builder.graph(true);
     let accumulate = (spec.micro_batches > 1).then(|| builder.graph(false));
+    let digest = identity.map(|model| Digest { update: builder.digest(), ..model }).unwrap_or_default();
     let StepBuilder { slots, trained, .. } = builder;
     let mut module = b.finish()?;
     debug_assert_eq!(module.weights.len(), first_slot + slots.len());
@@ -82,13 +102,15 @@ pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<
         module.entry = graph;
         module.compact()
     };
-    Ok(Step { update: entered_at(update), accumulate: accumulate.map(entered_at), slots, trained })
+    Ok(Step { update: entered_at(update), accumulate: accumulate.map(entered_at), slots, trained, digest })
 }
 
 struct StepBuilder<'g> {
     b: &'g Builder,
     forward: Graph,
     spec: &'g StepSpec,
+    /// The weights that a rank's forward pass writes.
+    buffers: Vec<Weight>,
     slots: Vec<Slot>,
     known_slots: HashMap<(Weight, &'static str), Weight>,
     trained: Vec<Weight>,
@@ -102,7 +124,8 @@ impl<'g> StepBuilder<'g> {
         let (b, forward) = (self.b, self.forward);
         let mut parameters: Vec<_> =
             b.module().parameters(forward).map(|(name, ty)| (name.to_owned(), ty.clone())).collect();
-        let hyper_count = Step::hyper_values(self.spec.groups.iter().map(|_| Hyper::default()), 0.0).count();
+        let hyper_count = Step::hyper_values(self.spec.groups.iter().map(|_| Hyper::default()), 0.0).count()
+            + self.spec.rank.map_or(0, |_| <Share>::COUNT);
         parameters.push(("hyper".into(), Type::tensor(DType::F64, [hyper_count])));
         let parameters: Vec<_> = parameters.iter().map(|(name, ty)| (name.as_str(), ty.clone())).collect();
         let graph = b.with_origin(Origin::new("the optimizer"), || {
@@ -121,16 +144,25 @@ impl<'g> StepBuilder<'g> {
                 };
                 let mut gradients = self.gradients(loss);
                 self.trained = gradients.iter().rev().map(|&(weight, ..)| weight).collect();
+                let (mut total, share) = (loss, self.spec.rank.map(|_| Share::at_end_of(hyper[0])));
+                if let Some(share) = &share {
+                    total = share.weigh(total);
+                    gradients.iter_mut().for_each(|(.., gradient)| *gradient = share.weigh(*gradient));
+                }
+                if self.spec.requires_finite_loss {
+                    let is_bad = (!total.abs().less(f64::INFINITY)).cast(DType::I32);
+                    total = total + is_bad.check_range(0, 1, NON_FINITE_LOSS).cast(total.dtype());
+                }
                 if self.spec.micro_batches > 1 {
                     self.accumulate(&mut gradients, updates);
+                }
+                if let Some(share) = &share {
+                    self.sum_over_ranks(share, &mut total, if updates { &mut gradients } else { &mut [] });
                 }
                 if updates {
                     self.update(gradients, hyper[0]);
                 }
-                if self.spec.requires_finite_loss {
-                    let is_bad = (!loss.abs().less(f64::INFINITY)).cast(DType::I32);
-                    results[0] = loss + is_bad.check_range(0, 1, NON_FINITE_LOSS).cast(loss.dtype());
-                }
+                results[0] = total.cast(loss.dtype());
                 b.tuple(&results)
             })
         });
@@ -183,11 +215,46 @@ impl<'g> StepBuilder<'g> {
 
     fn accumulate(&mut self, gradients: &mut [Gradient<'g>], is_last: bool) {
         for (weight, _, gradient) in gradients {
-            let sum = self.slot(*weight, "gradient_sum");
-            let total = sum + *gradient;
+            let sum = self.slot(*weight, GRADIENT_SUM);
+            let total = sum + gradient.cast(sum.dtype());
             sum.assign(if is_last { total.zeros_like() } else { total });
             *gradient = total / self.spec.micro_batches as f64;
         }
+    }
+
+    fn sum_over_ranks(&self, share: &Share<Val<'g>>, loss: &mut Val<'g>, gradients: &mut [Gradient<'g>]) {
+        let b = self.b;
+        // Ranks whose graphs were captured for different sizes still number their weights alike.
+        gradients.sort_by_key(|&(weight, ..)| Reverse(weight));
+        let mut buffers: Vec<_> =
+            self.buffers.iter().map(|&buffer| share.if_leading(b.weight(buffer).loaded())).collect();
+        let values =
+            [loss].into_iter().chain(&mut buffers).chain(gradients.iter_mut().map(|(.., value)| value));
+        sum_in_buckets(&mut values.collect::<Vec<_>>());
+        for (buffer, value) in self.buffers.iter().map(|&buffer| b.weight(buffer)).zip(buffers) {
+            buffer.assign(value.cast(buffer.dtype()));
+        }
+        gradients.iter_mut().for_each(|(weight, _, sum)| *sum = sum.cast(b.weight(*weight).dtype()));
+    }
+
+    /// Of all that decides what ranks send each other, and what they do with the sums.
+    fn digest(&self) -> u64 {
+        let (module, StepSpec { groups, clips, micro_batches, .. }) = (self.b.module(), self.spec);
+        let mut trained = self.trained.clone();
+        trained.sort_unstable();
+        let describe = |weights: &[Weight]| -> Vec<_> {
+            weights.iter().map(|&weight| (&module[weight].name, &module[weight].ty)).collect()
+        };
+        let groups = groups.iter().map(|Group { weights, algorithm, decays, dampens, maximize }| {
+            (describe(weights), algorithm, decays, dampens, maximize)
+        });
+        digest((
+            groups.collect::<Vec<_>>(),
+            describe(&trained),
+            describe(&self.buffers),
+            clips,
+            micro_batches,
+        ))
     }
 
     fn update(&mut self, gradients: Vec<Gradient<'g>>, hyper: Val<'g>) {

@@ -23,6 +23,10 @@ impl Trainer {
                 path.display()
             )));
         }
+        if self.membership.is_some() && !self.steps().is_multiple_of(self.method.accumulate as u64) {
+            let why = "between the micro-batches of an update, each rank holds only a part of the gradient";
+            return Err(Error::Usage(format!("{}: not written, because {why}", path.display())));
+        }
         let (weights, slots) = (self.model.weights()?, self.slot_values()?);
         for (weight, (name, value)) in (0..).map(Weight::from_u32).zip(weights.iter().chain(&slots)) {
             let is_trained = self.trained.contains(&weight);
@@ -98,7 +102,7 @@ impl Trainer {
         self.model.set_weights(&weights)?;
         (self.method, self.slots, self.best_weights, self.progress) =
             (method, slots, best, saved.progress().clone());
-        Ok(())
+        self.keep_sums_once()
     }
 
     /// Takes over another library's optimizer. Slots that `state` lacks keep their first values.

@@ -4,5 +4,6 @@ mod blocks;
 mod mindspore;
 mod operators;
 mod programs;
+mod ranks;
 mod support;
 mod trainer;

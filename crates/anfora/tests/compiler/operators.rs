@@ -10,6 +10,7 @@ use crate::support::{Random, check_compiled, options, values};
 
 /// Operators that hold no arithmetic of their own: effects, and the ways to ask for a gradient.
 const TESTED_ELSEWHERE: &[&str] = &[
+    "all_reduce",
     "assign",
     "backprop",
     "call",

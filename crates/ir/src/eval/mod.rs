@@ -189,7 +189,9 @@ impl<'m> Evaluator<'m> {
             (Op::State(_), _) => Value::State(entered),
             (Op::UpdateState(_), _) => Value::State(self.now),
             (Op::Depend(_), [Value::Weight(weight, _), _]) => Value::Weight(*weight, Some(time)),
-            (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
+            (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::AllReduce(_), [value, ..]) => {
+                value.clone()
+            }
             (Op::Load(_), [Value::Weight(weight, _), ..]) => {
                 Value::Array(self.load(*weight, time).map_err(fail)?)
             }

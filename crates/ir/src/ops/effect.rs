@@ -1,4 +1,4 @@
-//! Reads and writes of weights, ordered by a state token.
+//! Reads and writes of weights, and sums over ranks, ordered by a state token.
 //!
 //! A token stands for the writes that it depends on. A load is a snapshot of the weight after those
 //! writes, whenever it is computed. The token may also reach a load or a write through its weight,
@@ -6,7 +6,7 @@
 
 use crate::error::ensure;
 use crate::operator::operator;
-use crate::{Backward, Builder, Class, Gradients, Operator, Type, Val};
+use crate::{Backward, Builder, Class, DType, Gradients, Operator, Type, Val};
 
 operator! {
     /// The token with which the graph was entered.
@@ -73,6 +73,25 @@ pub(crate) fn infer_update(op: &dyn Operator, inputs: &[Type], returns_all: bool
         ensure!(old.may_equal(new), "a weight of type {old} cannot take a value of type {new}");
     }
     Ok(if returns_all || weights == 0 { Type::Tuple(values[..count].into()) } else { values[0].clone() })
+}
+
+operator! {
+    /// The sum of `x` over the ranks that train together, or `x` for a process alone. Like a write, it
+    /// takes the state token, so every rank meets its sums in the same order.
+    AllReduce = "all_reduce"("x")
+}
+
+impl Operator for AllReduce {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        let is_summable = inputs[0] == Type::Unknown
+            || matches!(inputs[0].as_tensor()?.dtype, DType::F32 | DType::F64 | DType::I64);
+        ensure!(is_summable, "the operand must be f32, f64 or i64");
+        Ok(inputs[0].clone())
+    }
 }
 
 operator! {

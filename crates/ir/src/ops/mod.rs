@@ -95,7 +95,7 @@ macro_rules! registry {
 registry! {
     Parameter Constant Literal Function WeightRef Tuple Get Identity Partial Call
 
-    State Load Assign UpdateState Depend
+    State Load Assign AllReduce UpdateState Depend
 
     If While Scan
 
@@ -166,8 +166,8 @@ impl Op {
 
     /// How many of these operands come before the state token, if there is one.
     pub fn operand_count(&self, inputs: &[Type]) -> usize {
-        let takes_token =
-            matches!(self.class(), Class::Updates(_) | Class::Calls) || matches!(self, Self::Load(_));
+        let takes_token = matches!(self.class(), Class::Updates(_) | Class::Calls)
+            || matches!(self, Self::Load(_) | Self::AllReduce(_));
         inputs.len() - usize::from(takes_token && inputs.last() == Some(&Type::State))
     }
 

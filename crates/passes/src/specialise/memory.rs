@@ -96,6 +96,16 @@ impl<'g> Memory<'g> {
         result
     }
 
+    /// Sums over the ranks, in its turn among the writes.
+    pub fn all_reduce(&mut self, operand: Val<'g>) -> Val<'g> {
+        if self.b.graph() != self.entry {
+            return self.b.fail("`all_reduce` cannot be inside a branch, a loop or a gradient");
+        }
+        let sum = self.b.apply_exact(ops::AllReduce {}, &[operand, self.token]);
+        self.token = self.b.apply_exact(ops::UpdateState {}, &[self.token, sum]);
+        sum
+    }
+
     pub fn mark(&self) -> Mark<'g> {
         Mark(self.now(), self.token)
     }

@@ -252,6 +252,10 @@ impl<'g> Specialiser<'g> {
                 return self.fault("only a weight can be loaded");
             }
             Op::Load(_) => Value::Tensor(self.tensor(&inputs[0], time)),
+            Op::AllReduce(_) => {
+                let operand = self.tensor(&inputs[0], time);
+                Value::Tensor(self.memory.all_reduce(operand))
+            }
             Op::Call(_) | Op::If(_) => self.jump(&op, inputs, time, self.frames.len())?.returned(),
             Op::While(_) => self.while_loop(without_token(inputs), time)?,
             Op::Scan(scan) => self.scan(scan, without_token(inputs), time)?,

@@ -3,6 +3,7 @@
 
 mod arrays;
 mod control;
+mod exchange;
 mod indexing;
 mod primitive;
 mod winograd;
@@ -160,6 +161,9 @@ impl<'g> Lowerer<'g> {
             (Op::Tuple(_), _) => Value::Tuple(inputs),
             (Op::Get(get), [Value::Tuple(items)]) => items[get.index].clone(),
             (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
+            (Op::AllReduce(_), [Value::Array(x), ..]) => {
+                Value::Array(if self.options.has_peers { self.arrays.all_reduce(x) } else { x.clone() })
+            }
             (Op::Load(_), [Value::Weight(weight), ..]) => Value::Array(self.load(*weight, time)),
             (op, [Value::Weight(_), ..]) if matches!(op.class(), Class::Updates(_)) => {
                 return self.update(val, time);

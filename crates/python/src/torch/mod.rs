@@ -5,6 +5,7 @@ mod export;
 mod model;
 mod program;
 mod report;
+mod team;
 
 use pyo3::prelude::*;
 
@@ -19,6 +20,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(export::export_step, module)?)?;
     module.add_class::<device::TorchDevice>()?;
     module.add_function(wrap_pyfunction!(report::explain_recording, module)?)?;
+    module.add_class::<team::TorchTeam>()?;
     module.add_class::<model::TorchModel>()?;
     module.add_class::<program::TorchProgram>()
 }

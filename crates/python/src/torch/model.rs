@@ -1,4 +1,4 @@
-use anfora::engine::{Algorithm, Group, StepSpec, split_gradient, training_step};
+use anfora::engine::{Algorithm, Group, StepSpec, Team, split_gradient, training_step};
 use anfora::ir::Weight;
 use anfora_aten::Imported;
 use pyo3::prelude::*;
@@ -55,14 +55,21 @@ impl TorchModel {
         groups: Vec<GroupSpec>,
         clips: bool,
         micro_batches: usize,
+        rank: Option<usize>,
     ) -> PyResult<Training> {
         let groups = groups.into_iter().map(group).collect::<PyResult<_>>()?;
-        let spec = StepSpec { groups, clips, micro_batches, requires_finite_loss: false };
+        let spec = StepSpec { groups, clips, micro_batches, requires_finite_loss: false, rank };
+        let mut device = device.clone();
+        if rank.is_some() {
+            device.target = Team::target(&device.target);
+        }
         let build = || -> Result<Training, anfora::Error> {
             let step = training_step(self.0.module.clone(), &spec, &device.target)?;
+            let program =
+                |module| Ok::<_, anfora::Error>(TorchProgram::new(module, &device)?.known_as(step.digest));
             Ok((
-                TorchProgram::new(step.update, device)?,
-                step.accumulate.map(|module| TorchProgram::new(module, device)).transpose()?,
+                program(step.update)?,
+                step.accumulate.map(program).transpose()?,
                 step.slots.iter().map(|slot| (slot.of.as_u32(), slot.name)).collect(),
                 step.trained.iter().map(|weight| weight.as_u32()).collect(),
             ))

@@ -1,4 +1,4 @@
-use anfora::engine::{Argument, Bound as Program, Compiled, Hyper, Role, Step};
+use anfora::engine::{Argument, Bound as Program, Compiled, Digest, Hyper, Proposal, Role, Step};
 use anfora::ir::Module;
 use anfora::{DType, Error};
 use pyo3::prelude::*;
@@ -6,6 +6,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyDict;
 
 use super::device::TorchDevice;
+use super::team::TorchTeam;
 use crate::error;
 
 /// A compiled module that runs on PyTorch's memory. Its inputs are tensors, then a random key if it
@@ -21,7 +22,12 @@ struct State {
     fixed_shapes: Vec<Vec<usize>>,
     /// The address and the size in bytes of each weight.
     weights: Vec<(usize, usize)>,
+    digest: Digest,
 }
+
+/// A call among other ranks: their team, the number of earlier calls, the rows of this rank's batch, and a
+/// digest of what its capture depends on besides the tensors' types.
+type Among<'py> = (PyRef<'py, TorchTeam>, u64, u64, u64);
 
 fn bytes(dtype: DType, shape: &[usize]) -> usize {
     dtype.size() * shape.iter().product::<usize>()
@@ -34,7 +40,22 @@ impl TorchProgram {
         let weights = module.weights.values().map(|weight| &weight.ty);
         let weights = weights.map(|ty| (0, bytes(ty.dtype, &ty.sizes().unwrap_or_default()))).collect();
         let compiled = Compiled::new(module, &device.target)?;
-        Ok(Self(State { compiled, device: device.clone(), input_types, fixed_shapes, weights }.into()))
+        Ok(Self(
+            State {
+                compiled,
+                device: device.clone(),
+                input_types,
+                fixed_shapes,
+                weights,
+                digest: Digest::default(),
+            }
+            .into(),
+        ))
+    }
+
+    pub fn known_as(mut self, digest: Digest) -> Self {
+        self.state().digest = digest;
+        self
     }
 
     fn state(&mut self) -> &mut State {
@@ -94,7 +115,7 @@ impl TorchProgram {
     }
 
     /// Runs on contiguous tensors of the planned types. `hyper` has the settings of each group of
-    /// weights, and the largest norm of the gradients.
+    /// weights, and the largest norm of the gradients. If it fails, the other ranks have been told.
     #[allow(clippy::too_many_arguments)] // A class to hold them would cost each step a microsecond.
     fn run(
         &mut self,
@@ -105,10 +126,16 @@ impl TorchProgram {
         key: Option<i64>,
         hyper: Option<(Vec<Bound<'_, PyDict>>, f64)>,
         stream: usize,
+        among: Option<Among<'_>>,
     ) -> PyResult<()> {
-        let hyper = hyper.map(|(groups, max_grad_norm)| hyper_values(&groups, max_grad_norm)).transpose()?;
-        let State { compiled, device, input_types, fixed_shapes, weights } = self.state();
-        let run = || {
+        let among = among.as_ref().map(|(team, steps, rows, context)| (&**team, *steps, *rows, *context));
+        let refuse = |why: &dyn std::fmt::Display| {
+            among.map(|(team, ..)| team.with(|team| team.refuse(&why.to_string())))
+        };
+        let hyper = hyper.map(|(groups, max_grad_norm)| hyper_values(&groups, max_grad_norm)).transpose();
+        let mut hyper = hyper.inspect_err(|why| _ = py.detach(|| refuse(why)))?;
+        let State { compiled, device, input_types, fixed_shapes, weights, digest } = self.state();
+        let lay_out = || {
             let program = bind(compiled, input_types, fixed_shapes, &shapes)?;
             let input_bytes = input_types.iter().zip(&shapes).map(|(&dtype, shape)| bytes(dtype, shape));
             let inputs: Vec<_> =
@@ -126,6 +153,16 @@ impl TorchProgram {
                     return Err(Error::Usage(why));
                 }
             }
+            Ok((program, inputs, rest))
+        };
+        let run = || {
+            let (program, inputs, rest) = lay_out().inspect_err(|why| _ = refuse(why))?;
+            if let Some(((team, steps, rows, context), hyper)) = among.zip(hyper.as_mut()) {
+                let digest = Digest { inputs: digest.inputs ^ context, ..*digest };
+                let proposal = Proposal { digest, steps, hyper, rows, is_edited: false };
+                let agreement = team.with(|team| team.agree(&proposal, program))?;
+                hyper.extend(agreement.share.into_values());
+            }
             // SAFETY: `anfora.torch` keeps these tensors alive through the call, has checked that they
             // have the planned types and device, and that weights which are written overlap no other.
             // The outputs are new, and the inputs were checked above.
@@ -135,7 +172,11 @@ impl TorchProgram {
             let hyper = hyper.as_ref().map(|values| Argument::Read(bytemuck::cast_slice(values)));
             // SAFETY: `anfora.torch` passes PyTorch's current stream.
             let _turn = unsafe { device.use_stream(stream)? };
-            program.run(&mut inputs.iter().map(lent).chain(key).chain(hyper).chain(rest.iter().map(lent)))
+            let arguments = &mut inputs.iter().map(lent).chain(key).chain(hyper).chain(rest.iter().map(lent));
+            match among {
+                Some((team, ..)) => team.with(|team| team.run(program, arguments)),
+                None => program.run(arguments),
+            }
         };
         py.detach(run).map_err(error)
     }

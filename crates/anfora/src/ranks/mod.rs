@@ -1,0 +1,34 @@
+//! Data-parallel training: each rank takes the same step on its own part of the batch.
+//!
+//! Before a step, the ranks agree on what they are about to do ([`team`]). The step then sums its
+//! gradients over them, in buckets ([`replica`]) that travel beside the backward pass ([`traffic`]).
+//!
+//! Invariant: all ranks start the same sums in the same order, even when one refuses its batch. So a
+//! refusal fails that step everywhere, changes no weight, and leaves the ranks fit to go on.
+
+pub(crate) mod replica;
+mod team;
+mod traffic;
+
+pub use replica::{Digest, Share};
+pub use team::{Agreement, Proposal, Team};
+
+use crate::Tensor;
+
+/// The processes that train together, as one of them sees the rest. It adapts a library such as MPI.
+///
+/// After an error it is not used again. It should give one within a time limit if a rank is lost.
+pub trait Collective: Send {
+    /// This process's number, from 0.
+    fn rank(&self) -> usize;
+
+    /// How many processes there are.
+    fn ranks(&self) -> usize;
+
+    /// Starts to sum a vector of `f32`, `f64` or `i64` over all ranks, and returns without waiting.
+    fn start_sum(&mut self, vector: Tensor) -> Result<(), String>;
+
+    /// Waits for the earliest sum that is unfinished, and gives its vector back with the result in it.
+    /// Every rank must get the same bits.
+    fn finish_sum(&mut self) -> Result<Tensor, String>;
+}

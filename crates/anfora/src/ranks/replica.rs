@@ -1,0 +1,124 @@
+//! What turns one process's step into a rank's.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use anfora_ir::{DType, Dim, Module, Op, Origin, Val, ops};
+
+use crate::Error;
+use crate::adapt::{builder_with, rebuild};
+
+/// A bucket is sent once it has this much. Smaller ones would pay more latency; with larger ones, more is
+/// left to travel when the backward pass ends.
+const BUCKET_BYTES: usize = 4 << 20;
+
+/// A rank's part in one step: numbers, or the values that hold them. They end the step's last input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share<T = f64> {
+    /// Its rows, as a fraction of the whole batch's.
+    pub of_rows: T,
+    /// 1 for the first rank that has rows, and 0 for the others.
+    pub leads: T,
+}
+
+impl<T> Share<T> {
+    pub const COUNT: usize = 2;
+
+    pub fn into_values(self) -> [T; 2] {
+        [self.of_rows, self.leads]
+    }
+}
+
+impl<'g> Share<Val<'g>> {
+    pub(crate) fn at_end_of(hyper: Val<'g>) -> Self {
+        let [of_rows, leads] = [2, 1].map(|back| hyper.index(0, hyper.dim(0) - back));
+        Self { of_rows, leads }
+    }
+
+    /// This rank's term in a mean over the whole batch. A mean over no rows is NaN, and adds nothing.
+    pub(crate) fn weigh(&self, mean: Val<'g>) -> Val<'g> {
+        let mean = widened(mean);
+        self.of_rows.greater(0).select(mean * self.of_rows.cast(mean.dtype()), 0)
+    }
+
+    /// This rank's term in a sum that gives the leader's value.
+    pub(crate) fn if_leading(&self, value: Val<'g>) -> Val<'g> {
+        self.leads.greater(0).select(widened(value), 0)
+    }
+}
+
+/// In a type that a collective sums.
+fn widened(value: Val<'_>) -> Val<'_> {
+    value.cast(if value.dtype().is_float() { value.dtype().computed_as() } else { DType::I64 })
+}
+
+/// Replaces each value by its sum over the ranks. They are given in the order in which the step finds
+/// them, and neighbours of one type travel together.
+pub(crate) fn sum_in_buckets<'g>(values: &mut [&mut Val<'g>]) {
+    let sizes: Vec<Dim> = values.iter().map(|value| value.tensor_type().count()).collect();
+    let (mut buckets, mut open) = (Vec::new(), BTreeMap::<DType, (Vec<usize>, usize)>::new());
+    for (at, value) in values.iter().enumerate() {
+        let (members, bytes) = open.entry(value.dtype()).or_default();
+        members.push(at);
+        *bytes += sizes[at].size().unwrap_or_default() * value.dtype().size();
+        if *bytes >= BUCKET_BYTES {
+            buckets.extend(open.remove(&value.dtype()).map(|(members, _)| members));
+        }
+    }
+    buckets.extend(open.into_values().map(|(members, _)| members));
+    buckets.sort_by_key(|members| members.last().copied());
+    for members in buckets {
+        let b = values[members[0]].builder();
+        b.with_origin(Origin::new("the sum over the ranks"), || {
+            let sizes: Vec<_> = members.iter().map(|&at| sizes[at].clone()).collect();
+            let parts = members.iter().zip(sizes.chunks(1)).map(|(&at, size)| values[at].reshape(size));
+            let sum = widened(b.concat(&parts.collect::<Vec<_>>(), 0)).apply(ops::AllReduce {});
+            for (&at, part) in members.iter().zip(sum.split(0, &sizes)) {
+                *values[at] = part.reshape(&values[at].shape()).cast(values[at].dtype());
+            }
+        });
+    }
+}
+
+/// Moves the model's random numbers to a stream of this rank's own. The key stays the same on all ranks,
+/// so a checkpoint does not depend on their number.
+pub(crate) fn with_own_stream(model: &Module, rank: usize) -> Result<Module, Error> {
+    let b = builder_with(model.weights.values());
+    rebuild(model, &b, |data, inputs| {
+        let mut op = data.op.clone();
+        let (Op::RandomUniform(ops::RandomUniform { site, .. }) | Op::Dropout(ops::Dropout { site, .. })) =
+            &mut op
+        else {
+            return None;
+        };
+        *site = site.wrapping_add((rank as i64) << 40);
+        Some(b.apply_exact(op, inputs))
+    });
+    Ok(b.finish()?)
+}
+
+/// What ranks compare, to know that they have compiled the same step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Digest {
+    /// The weights that the step writes, and the optimizer.
+    pub update: u64,
+    /// The types of the inputs. A graph that was captured for other sizes may well be another.
+    pub inputs: u64,
+    pub graph: u64,
+}
+
+impl Digest {
+    /// All but `update`.
+    pub(crate) fn of_model(model: &Module) -> Self {
+        let nodes = model.reachable_graphs(model.entry).into_iter().flat_map(|graph| model.body(graph));
+        let nodes: Vec<_> = nodes.map(|node| (&model[node].op, &model[node].inputs[..])).collect();
+        Self { update: 0, inputs: digest(model.signature(model.entry).parameters), graph: digest(nodes) }
+    }
+}
+
+/// The same in every process that runs this build.
+pub(crate) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

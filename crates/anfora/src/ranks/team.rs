@@ -1,0 +1,234 @@
+//! How ranks agree on a step, and tell each other why they cannot take one.
+
+use anfora_program::Arguments;
+
+use super::replica::digest;
+use super::traffic::Traffic;
+use super::{Collective, Digest, Share};
+use crate::engine::{Bound, Target};
+use crate::{DType, Error, Tensor};
+
+/// The most bytes of an error that reach the other ranks.
+const MESSAGE_BYTES: usize = 1024;
+
+pub struct Team {
+    collective: Box<dyn Collective>,
+    /// Why the collective can no longer be used.
+    loss: Option<String>,
+    /// The buckets of earlier steps, and the [`Digest::update`] that they are for.
+    spare: (Vec<Tensor>, u64),
+    has_stepped: bool,
+}
+
+/// The step that a rank is about to take.
+pub struct Proposal<'a> {
+    pub digest: Digest,
+    /// How many it has taken.
+    pub steps: u64,
+    pub hyper: &'a [f64],
+    pub rows: u64,
+    /// Whether its weights have been replaced since the last step.
+    pub is_edited: bool,
+}
+
+pub struct Agreement {
+    pub share: Share,
+    /// Those of all ranks together.
+    pub rows: u64,
+    pub is_edited: bool,
+}
+
+/// What each rank tells all the others, whenever they meet.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Statement {
+    refuses: u64,
+    /// Zero, or where ranks meet outside a step, a digest of the model.
+    model: u64,
+    update: u64,
+    inputs: u64,
+    graph: u64,
+    steps: u64,
+    hyper: u64,
+    buckets: u64,
+    rows: u64,
+    is_edited: u64,
+}
+
+impl Team {
+    pub fn new(collective: Box<dyn Collective>) -> Result<Self, Error> {
+        let (rank, ranks) = (collective.rank(), collective.ranks());
+        if rank >= ranks {
+            return Err(Error::Usage(format!("there is no rank {rank} among {ranks}")));
+        }
+        Ok(Self { collective, loss: None, spare: Default::default(), has_stepped: false })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.collective.rank()
+    }
+
+    /// The target for a step whose sums really travel.
+    pub fn target(alone: &Target) -> Target {
+        let mut target = alone.clone();
+        target.plan.has_peers = true;
+        target
+    }
+
+    pub(super) fn ask<T>(
+        &mut self,
+        call: impl FnOnce(&mut dyn Collective) -> Result<T, String>,
+    ) -> Result<T, Error> {
+        let why = match self.loss.take().map_or_else(|| call(&mut *self.collective), Err) {
+            Ok(answer) => return Ok(answer),
+            Err(why) => self.loss.insert(why).clone(),
+        };
+        let advice = "no weight has changed, and the ranks can start again from a checkpoint";
+        Err(Error::Ranks(format!("rank {} has lost touch with the others: {why}; {advice}", self.rank())))
+    }
+
+    /// The bytes that some rank has put at each place, where the others have zeros.
+    fn merge(&mut self, length: usize, start: usize, own: &[u8]) -> Result<Tensor, Error> {
+        let count = length.div_ceil(DType::I64.size());
+        let mut words = Tensor::zeros(DType::I64, &[count])?;
+        words.bytes_mut()[start..][..own.len()].copy_from_slice(own);
+        self.ask(|collective| {
+            collective.start_sum(words)?;
+            let sum =
+                Some(collective.finish_sum()?).filter(|sum| (sum.dtype(), sum.len()) == (DType::I64, count));
+            sum.ok_or_else(|| "the collective gave back another vector".into())
+        })
+    }
+
+    /// `size` bytes from each rank.
+    fn gather(&mut self, size: usize, own: &[u8]) -> Result<Tensor, Error> {
+        self.merge(size * self.collective.ranks(), size * self.rank(), own)
+    }
+
+    /// Rank 0's value. All ranks give one of the same type.
+    pub fn broadcast(&mut self, value: &Tensor) -> Result<Tensor, Error> {
+        let length = value.bytes().len();
+        let words = self.merge(length, 0, if self.rank() == 0 { value.bytes() } else { &[] })?;
+        Ok(Tensor::from_bytes(value.dtype(), value.shape(), &words.bytes()[..length])?)
+    }
+
+    /// Tells the others this rank's fault, which may be none, and gives the first that any rank has.
+    fn share_faults(&mut self, own: &str) -> Result<Error, Error> {
+        let all = self.gather(MESSAGE_BYTES, &own.as_bytes()[..own.len().min(MESSAGE_BYTES)])?;
+        let mut faults = all.bytes().chunks(MESSAGE_BYTES).map(String::from_utf8_lossy).enumerate();
+        let (rank, why) = faults.find(|(_, why)| !why.starts_with('\0')).unwrap_or_default();
+        Ok(Error::Ranks(format!("rank {rank} cannot go on, so no rank does: {}", why.trim_end_matches('\0'))))
+    }
+
+    /// What a rank calls in place of [`meet`](Self::meet) or [`agree`](Self::agree), to fail those of the
+    /// others. It keeps its own error, even if they cannot be reached.
+    pub fn refuse(&mut self, why: &str) {
+        let statement = Statement { refuses: 1, ..Statement::default() };
+        _ = self
+            .gather(size_of::<Statement>(), bytemuck::bytes_of(&statement))
+            .and_then(|_| self.share_faults(why));
+    }
+
+    /// Each rank's statement, if none refuses and all say the same of what must be the same.
+    fn compare(&mut self, own: Statement) -> Result<Vec<Statement>, Error> {
+        let all = self.gather(size_of::<Statement>(), bytemuck::bytes_of(&own))?;
+        let all: &[Statement] = bytemuck::cast_slice(all.bytes());
+        if all.iter().any(|statement| statement.refuses != 0) {
+            return Err(self.share_faults("")?);
+        }
+        let differs = |(rank, other): (usize, &Statement)| {
+            let is_new = |earlier: &Statement| earlier.inputs == other.inputs && earlier.graph != other.graph;
+            let (with, what) = match all.iter().position(is_new).filter(|&with| with < rank) {
+                _ if (other.model == 0) != (all[0].model == 0) => {
+                    (0, "one is taking a step, and one is not".into())
+                }
+                _ if other.model != all[0].model => (
+                    0,
+                    "the names or types of their weights or their optimizers' state are not the same".into(),
+                ),
+                _ if other.update != all[0].update
+                    || other.steps == all[0].steps && other.buckets != all[0].buckets =>
+                {
+                    (
+                        0,
+                        "they have not compiled the same step: they train other weights, or in another way"
+                            .into(),
+                    )
+                }
+                Some(with) => {
+                    (with, "they have not compiled the same step: their models or losses differ".into())
+                }
+                _ if other.steps != all[0].steps => {
+                    (0, format!("they have taken {} and {} steps", all[0].steps, other.steps))
+                }
+                _ if other.hyper != all[0].hyper => {
+                    (0, "their learning rates, or other numbers of their optimizers, are not the same".into())
+                }
+                None => return None,
+            };
+            Some(Error::Ranks(format!("ranks {with} and {rank} disagree: {what}")))
+        };
+        all.iter().enumerate().find_map(differs).map_or_else(|| Ok(all.to_vec()), Err)
+    }
+
+    /// Checks that all ranks describe their weights alike, so that rank 0's fit everywhere.
+    pub fn meet(&mut self, description: &str) -> Result<(), Error> {
+        let model = digest((env!("CARGO_PKG_VERSION"), description)).max(1);
+        self.compare(Statement { model, ..Statement::default() }).map(drop)
+    }
+
+    /// If it succeeds on one rank it does on all, and each must then call [`run`](Self::run).
+    pub fn agree(&mut self, proposal: &Proposal<'_>, program: &Bound) -> Result<Agreement, Error> {
+        let Proposal { digest: Digest { update, inputs, graph }, steps, hyper, rows, is_edited } = *proposal;
+        let all = self.compare(Statement {
+            update,
+            inputs,
+            // Later captures of one function may differ with the sizes that each rank has seen.
+            graph: if self.has_stepped { 0 } else { graph },
+            steps,
+            hyper: digest(bytemuck::cast_slice::<_, u64>(hyper)),
+            buckets: digest(program.buckets().collect::<Vec<_>>()),
+            rows,
+            is_edited: is_edited.into(),
+            ..Statement::default()
+        })?;
+        let leader = all.iter().position(|statement| statement.rows > 0);
+        let leader = leader.ok_or_else(|| Error::Ranks("no rank has any row in its batch".into()))?;
+        let total: u64 = all.iter().map(|statement| statement.rows).sum();
+        if self.spare.1 != update {
+            self.spare = (Vec::new(), update);
+        }
+        self.has_stepped = true;
+        Ok(Agreement {
+            share: Share { of_rows: rows as f64 / total as f64, leads: (leader == self.rank()).into() },
+            rows: total,
+            is_edited: all.iter().any(|statement| statement.is_edited != 0),
+        })
+    }
+
+    /// Runs the step that was agreed on.
+    pub fn run(&mut self, program: &mut Bound, arguments: Arguments<'_, '_>) -> Result<(), Error> {
+        let buckets: Result<Vec<_>, _> =
+            program.buckets().map(|(dtype, len)| self.bucket(dtype, len + 1)).collect();
+        let mut buckets = buckets.inspect_err(|why| self.loss = Some(why.to_string()))?;
+        let mut traffic = Traffic::new(self);
+        let mut outcome = program.run_among(arguments, &mut buckets, &mut traffic);
+        if let Err(why) = &outcome {
+            let fault = if traffic.is_abandoned { String::new() } else { why.to_string() };
+            traffic.give_up(&mut buckets)?;
+            if traffic.is_abandoned {
+                let first = self.share_faults(&fault)?;
+                outcome = if fault.is_empty() { Err(first) } else { outcome };
+            }
+        }
+        self.spare.0.extend(buckets.into_iter().flatten());
+        outcome
+    }
+
+    fn bucket(&mut self, dtype: DType, len: usize) -> Result<Option<Tensor>, Error> {
+        Ok(Some(match self.spare.0.iter().position(|spare| (spare.dtype(), spare.len()) == (dtype, len)) {
+            Some(at) => self.spare.0.swap_remove(at),
+            None => Tensor::zeros(dtype, &[len])?,
+        }))
+    }
+}

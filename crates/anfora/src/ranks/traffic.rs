@@ -1,0 +1,58 @@
+//! The buckets of one run on their way. Each has one element more than the program needs, which a rank
+//! sets to say that it has given up.
+
+use anfora_program::{Peers, RunError};
+
+use super::Team;
+use crate::{Error, Tensor};
+
+pub(super) struct Traffic<'t> {
+    team: &'t mut Team,
+    sent: usize,
+    received: usize,
+    /// Whether a sum has shown that some rank gave up. All ranks then see it.
+    pub is_abandoned: bool,
+}
+
+impl<'t> Traffic<'t> {
+    pub fn new(team: &'t mut Team) -> Self {
+        Self { team, sent: 0, received: 0, is_abandoned: false }
+    }
+
+    fn start(&mut self, mut bucket: Tensor, gives_up: bool) -> Result<(), Error> {
+        let (dtype, bytes) = (bucket.dtype(), bucket.bytes_mut());
+        let flag = bytes.len() - dtype.size();
+        crate::Scalar::Int(gives_up.into()).write(dtype, &mut bytes[flag..]);
+        self.sent += 1;
+        self.team.ask(|collective| collective.start_sum(bucket))
+    }
+
+    fn finish(&mut self) -> Result<Tensor, Error> {
+        let bucket = self.team.ask(|collective| collective.finish_sum())?;
+        self.received += 1;
+        self.is_abandoned |= bucket.len().checked_sub(1).is_some_and(|flag| bucket.get(flag).is_true());
+        Ok(bucket)
+    }
+
+    /// Does the rest of the sums of a run that has failed, as the other ranks expect.
+    pub fn give_up(&mut self, buckets: &mut [Option<Tensor>]) -> Result<(), Error> {
+        for bucket in buckets[self.sent..].iter_mut().filter_map(Option::take) {
+            self.start(bucket, true)?;
+        }
+        for bucket in &mut buckets[self.received..self.sent] {
+            *bucket = Some(self.finish()?);
+        }
+        Ok(())
+    }
+}
+
+impl Peers for Traffic<'_> {
+    fn send(&mut self, bucket: Tensor) -> Result<(), RunError> {
+        self.start(bucket, false).map_err(|why| RunError::Peers(why.to_string()))
+    }
+
+    fn receive(&mut self) -> Result<Tensor, RunError> {
+        let bucket = self.finish().map_err(|why| RunError::Peers(why.to_string()))?;
+        if self.is_abandoned { Err(RunError::Peers("another rank has given up".into())) } else { Ok(bucket) }
+    }
+}

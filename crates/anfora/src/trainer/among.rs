@@ -1,0 +1,107 @@
+//! A trainer that is one of several ranks.
+
+use super::{Trainer, rows_of, set_hyper};
+use crate::engine::{Compiled, GRADIENT_SUM, Proposal, StepSpec, Team, training_step};
+use crate::ranks::{Digest, Share};
+use crate::{Collective, Error, Tensor};
+
+pub(super) struct Membership {
+    pub team: Team,
+    digest: Digest,
+    /// How often the model's weights had been replaced when the ranks last made theirs equal.
+    edits: u64,
+}
+
+impl Trainer {
+    /// Makes this trainer one of several that train together. Every rank calls it, and takes rank 0's
+    /// weights and optimizer state.
+    ///
+    /// From then on, all ranks call [`step`](Self::step) together, each with its own rows, of which it
+    /// may have none. The step is that of one process on all the rows, and gives their loss. If it fails
+    /// on one rank it fails on all. Everything else, saving too, is each rank's own affair.
+    pub fn join(&mut self, collective: impl Collective + 'static) -> Result<(), Error> {
+        let mut team = Team::new(Box::new(collective))?;
+        let (step, micro_step, digest) =
+            self.replica(team.rank()).inspect_err(|why| team.refuse(&why.to_string()))?;
+        let weights = step.module().weights.values();
+        team.meet(&weights.map(|weight| format!("{}: {}\n", weight.name, weight.ty)).collect::<String>())?;
+        let mut membership = Membership { team, digest, edits: 0 };
+        self.follow_first_rank(&mut membership)?;
+        self.hyper = Tensor::zeros(self.hyper.dtype(), &[self.hyper.len() + <Share>::COUNT])?;
+        (self.step, self.micro_step, self.membership) = (step, micro_step, Some(membership));
+        self.keep_sums_once()
+    }
+
+    fn replica(&self, rank: usize) -> Result<(Compiled, Option<Compiled>, Digest), Error> {
+        let definition = &self.model.definition;
+        let obstacle = match () {
+            () if self.membership.is_some() => "the trainer has joined other ranks already",
+            () if self.method.parts.is_empty() => {
+                "a model that has an optimizer of its own cannot train on several ranks"
+            }
+            () if definition.options.device != crate::Device::Cpu => "ranks can train together only on CPUs",
+            () => {
+                let (spec, target) =
+                    (StepSpec { rank: Some(rank), ..self.method.spec() }, Team::target(&definition.target));
+                let step = training_step(self.objective.clone(), &spec, &target)?;
+                let micro_step = step.accumulate.map(|module| Compiled::new(module, &target)).transpose()?;
+                return Ok((Compiled::new(step.update, &target)?, micro_step, step.digest));
+            }
+        };
+        Err(Error::Usage(obstacle.into()))
+    }
+
+    /// Takes rank 0's weights and slots, all or none. The sums of accumulation are each rank's own.
+    fn follow_first_rank(&mut self, membership: &mut Membership) -> Result<(), Error> {
+        let (device, mut state) = (&self.model.definition.target.device, self.model.lock());
+        let is_shared: Vec<_> = self.slot_data().map(|slot| !slot.name.ends_with(GRADIENT_SUM)).collect();
+        let slots =
+            self.slots.iter_mut().zip(is_shared).filter_map(|(slot, is_shared)| is_shared.then_some(slot));
+        membership.edits = state.edits;
+        let homes: Vec<_> = state.weights.iter_mut().chain(slots).collect();
+        let values =
+            homes.iter().map(|home| Ok(device.store(membership.team.broadcast(&home.to_tensor()?)?)?));
+        let values = values.collect::<Result<Vec<_>, Error>>()?;
+        homes.into_iter().zip(values).for_each(|(home, value)| *home = value);
+        Ok(())
+    }
+
+    /// Each rank has read the same sums of accumulation from a file, and they must count once.
+    pub(super) fn keep_sums_once(&mut self) -> Result<(), Error> {
+        if self.membership.as_ref().is_none_or(|membership| membership.team.rank() == 0) {
+            return Ok(());
+        }
+        for (at, slot) in self.slot_data().cloned().enumerate().collect::<Vec<_>>() {
+            if slot.name.ends_with(GRADIENT_SUM) {
+                let zeros = Tensor::zeros(slot.ty.dtype, &slot.ty.sizes().unwrap_or_default())?;
+                self.slots[at] = self.model.definition.target.device.store(zeros)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails the other ranks' next step with this cause, for a rank that has no batch to give its own.
+    /// A trainer that has joined nobody does nothing.
+    pub fn refuse(&mut self, why: &str) {
+        if let Some(membership) = &mut self.membership {
+            membership.team.refuse(why);
+        }
+    }
+
+    /// Takes a step with the other ranks, and gives the number of rows that they had together.
+    pub(super) fn step_among(&mut self, membership: &mut Membership, batch: &[Tensor]) -> Result<u64, Error> {
+        let compiled = self.prepare(batch).and_then(|batch| self.run(&batch, |_, _| Ok(())).map(|()| batch));
+        let batch = compiled.inspect_err(|why| membership.team.refuse(&why.to_string()))?;
+        let (steps, is_edited) = (self.steps(), self.model.lock().edits != membership.edits);
+        let hyper: Vec<_> = self.method.hyper_values(steps).collect();
+        let proposal =
+            Proposal { digest: membership.digest, steps, hyper: &hyper, rows: rows_of(&batch), is_edited };
+        let agreement = self.run(&batch, |program, _| membership.team.agree(&proposal, program))?;
+        if agreement.is_edited {
+            self.follow_first_rank(membership)?;
+        }
+        set_hyper(&mut self.hyper, hyper.into_iter().chain(agreement.share.into_values()));
+        self.run(&batch, |program, arguments| membership.team.run(program, arguments))?;
+        Ok(agreement.rows)
+    }
+}

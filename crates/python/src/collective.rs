@@ -1,0 +1,86 @@
+//! A collective that is written in Python, and the vectors that it is lent.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, PoisonError};
+
+use anfora::{DType, Tensor};
+use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+/// An `anfora._ranks.Collective`.
+pub struct Adapter {
+    object: Py<PyAny>,
+    rank: usize,
+    ranks: usize,
+    away: VecDeque<Py<Vector>>,
+}
+
+/// What NumPy sees as an array, with no copy. The array keeps this alive, so if a sum never finishes, the
+/// library that may still write to it keeps the memory.
+#[pyclass(frozen, module = "anfora._native")]
+struct Vector(Mutex<Option<Tensor>>);
+
+#[pymethods]
+impl Vector {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (mut tensor, interface) =
+            (self.0.lock().unwrap_or_else(PoisonError::into_inner), PyDict::new(py));
+        let tensor = tensor.as_mut().ok_or_else(|| crate::error("the vector has been taken back"))?;
+        let kind = if tensor.dtype() == DType::I64 { 'i' } else { 'f' };
+        interface.set_item("version", 3)?;
+        interface.set_item("shape", (tensor.len(),))?;
+        interface.set_item("typestr", format!("={kind}{}", tensor.dtype().size()))?;
+        interface.set_item("data", (tensor.bytes_mut().as_mut_ptr() as usize, false))?;
+        Ok(interface)
+    }
+}
+
+impl Adapter {
+    pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
+        let (rank, ranks) = (object.getattr("rank")?.extract()?, object.getattr("ranks")?.extract()?);
+        Ok(Self { object: object.unbind(), rank, ranks, away: VecDeque::new() })
+    }
+}
+
+fn in_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
+    Python::attach(|py| {
+        call(py).map_err(|why| {
+            if !why.is_instance_of::<PyKeyboardInterrupt>(py) {
+                return why.value(py).to_string();
+            }
+            // It is raised again once the step has returned.
+            _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
+            "it was interrupted".into()
+        })
+    })
+}
+
+impl anfora::Collective for Adapter {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    fn start_sum(&mut self, vector: Tensor) -> Result<(), String> {
+        in_python(|py| {
+            let vector = Py::new(py, Vector(Some(vector).into()))?;
+            self.away.push_back(vector.clone_ref(py));
+            self.object.call_method1(py, "start_sum", (vector,)).map(drop)
+        })
+    }
+
+    fn finish_sum(&mut self) -> Result<Tensor, String> {
+        in_python(|py| {
+            self.object.call_method0(py, "finish_sum")?;
+            let vector = self.away.pop_front();
+            let tensor = vector
+                .and_then(|vector| vector.get().0.lock().unwrap_or_else(PoisonError::into_inner).take());
+            tensor.ok_or_else(|| crate::error("no sum was started"))
+        })
+    }
+}

@@ -1,0 +1,153 @@
+"""Several processes on loopback, under the real launchers, against one process on the whole batch."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+
+import anfora
+import anfora.torch
+
+RANKS, EXAMPLES = Path(__file__).parent / "ranks", Path(__file__).parents[2] / "examples/ranks"
+# scripts/test puts an MPI there, on a machine that has none.
+OWN_MPI = Path(sys.prefix) / "mpi"
+MPIEXEC = shutil.which("mpiexec") or shutil.which(OWN_MPI / "bin/mpiexec")
+needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="there is no mpiexec")
+
+MLP = """
+weight w1: f32[5, 1100] = normal(0, 0.5);
+weight w2: f32[1100, 1000] = normal(0, 0.03);
+weight w3: f32[1000, 3] = normal(0, 0.03);
+fn main(x: f32[n, 5]) -> (y) { tanh(tanh(x @ w1) @ w2) @ w3 }
+"""
+
+
+def launch(launcher, ranks, *script):
+    env = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    if launcher == "torch":
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command.append(f"--nproc-per-node={ranks}")
+    else:
+        command = [MPIEXEC, "-n", str(ranks), sys.executable]
+        # Open MPI asks for these.
+        env |= dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
+        env |= {
+            "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        }
+        if Path(MPIEXEC).is_relative_to(OWN_MPI):
+            env["MPI4PY_LIBMPI"] = str(OWN_MPI / "lib")
+    return subprocess.Popen(
+        [*command, *script], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(job, succeeds=True):
+    try:
+        output = job.communicate(timeout=240)[0]
+    finally:
+        job.terminate()
+    assert (job.returncode == 0) == succeeds, output
+    return output
+
+
+@pytest.mark.parametrize(("ranks", "checks"), [(2, "all"), (4, "some")])
+def test_a_process_group_matches_one_process(ranks, checks):
+    assert finish(launch("torch", ranks, RANKS / "on_torch.py", checks)).count("is done") == ranks
+
+
+@pytest.fixture
+def batches(tmp_path):
+    torch.manual_seed(0)
+    batches = [(torch.randn(rows, 5), torch.randint(3, (rows,))) for rows in [8, 8, 8, 7, 3, 1]]
+    arrays = {
+        f"{name}{at}": x.numpy()
+        for at, batch in enumerate(batches)
+        for name, x in zip("xy", batch, strict=True)
+    }
+    np.savez(tmp_path / "batches.npz", **arrays)
+    (tmp_path / "mlp.anf").write_text(MLP)
+    return batches
+
+
+@needs_mpi
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_mpi_ranks_match_one_process(tmp_path, batches, ranks):
+    finish(launch("mpi", ranks, RANKS / "on_mpi.py", tmp_path, "trains"))
+    found = np.load(tmp_path / "results.npz")
+    first = anfora.load(tmp_path / "mlp.anf", seed=0).weights
+    w1, w2, w3 = weights = [torch.tensor(value, requires_grad=True) for value in first.values()]
+    optimizer = torch.optim.SGD(weights, lr=0.05, momentum=0.9)
+    for at, (x, y) in enumerate(batches):
+        loss = F.cross_entropy(torch.tanh(torch.tanh(x @ w1) @ w2) @ w3, y)
+        assert found["losses"][at] == pytest.approx(loss.item(), abs=1e-5)
+        (loss / 2).backward()
+        if at % 2:
+            assert torch.nn.utils.clip_grad_norm_(weights, 0.1) > 0.1
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, weight in zip(first, weights, strict=True):
+        np.testing.assert_allclose(found[name], weight.detach(), rtol=1e-6, atol=1e-7)
+    assert found["examples"] == 35
+
+
+@needs_mpi
+def test_a_silent_mpi_rank_ends_the_job(tmp_path, batches):
+    job = launch("mpi", 2, RANKS / "on_mpi.py", tmp_path, "waits_for_a_silent_rank")
+    assert "rank 0 has lost touch with the others: some rank has not answered in 3 s" in finish(
+        job, succeeds=False
+    )
+
+
+def read(checkpoint):
+    """Its epochs, and its weights."""
+    if checkpoint.suffix == ".pt":
+        state = torch.load(checkpoint)
+        return state["epochs"], state["model"]
+    trainer = anfora.Trainer.load(checkpoint)
+    return trainer.examples // 1797, {
+        name: torch.tensor(value) for name, value in trainer.model.weights.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("launcher", "name"), [pytest.param("mpi", "run.safetensors", marks=needs_mpi), ("torch", "run.pt")]
+)
+def test_a_killed_rank_is_survived_on_other_numbers_of_ranks(tmp_path, launcher, name):
+    script, checkpoint = EXAMPLES / f"train_{launcher}.py", tmp_path / name
+    job = launch(launcher, 2, script, checkpoint, "--epochs=100000")
+    assert any(line.startswith("epoch 2:") for line in job.stdout)
+    workers = [p for p in psutil.Process(job.pid).children(recursive=True) if str(script) in p.cmdline()]
+    workers[-1].send_signal(signal.SIGKILL)
+    finish(job, succeeds=False)
+
+    copy, done = Path(shutil.copy(checkpoint, tmp_path / f"copy-{name}")), read(checkpoint)[0]
+    assert done >= 2
+    jobs = [
+        launch(launcher, ranks, script, path, f"--epochs={done + 1}")
+        for ranks, path in [(3, checkpoint), (1, copy)]
+    ]
+    for job in jobs:
+        assert re.findall(r"^epoch (\d+):", finish(job), re.MULTILINE) == [str(done + 1)]
+    torch.testing.assert_close(read(checkpoint), read(copy), rtol=1e-4, atol=1e-4)
+
+
+def test_what_is_no_group_is_refused(tmp_path):
+    (tmp_path / "mlp.anf").write_text(MLP)
+    with pytest.raises(anfora.Error, match="must be an mpi4py intracommunicator"):
+        anfora.Trainer(anfora.load(tmp_path / "mlp.anf"), comm=4)
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(anfora.Error, match="must be a group that this process is in"):
+        anfora.torch.train_step(model, torch.optim.SGD(model.parameters()), process_group=4)
