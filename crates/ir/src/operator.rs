@@ -93,9 +93,13 @@ pub trait Operator: Declaration {
 }
 
 /// Declares an operator's struct: its name in text, its operands, and its attributes with defaults.
+/// Several operators may be declared as `sharing` one list of attributes.
 macro_rules! operator {
     ($(#[doc = $doc:literal])* $type:ident = $name:literal ($operands:literal)) => {
         $crate::operator::operator!($(#[doc = $doc])* $type = $name ($operands) {});
+    };
+    ($($(#[doc = $doc:literal])* $type:ident = $name:literal ($operands:literal)),+ sharing $attributes:tt) => {
+        $($crate::operator::operator!($(#[doc = $doc])* $type = $name ($operands) $attributes);)+
     };
     (
         $(#[doc = $doc:literal])* $type:ident = $name:literal ($operands:literal) $(deriving $derived:ident)?

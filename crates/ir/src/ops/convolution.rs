@@ -8,7 +8,11 @@ use crate::{Backward, Builder, Dim, Gradients, Operator, Type, Val};
 
 operator! {
     /// Cross-correlation with a weight of shape `[outputs, channels / groups, size...]`.
-    Conv = "conv"("x, weight") {
+    Conv = "conv"("x, weight"),
+    /// The gradients by `x` and by `weight` of the `conv` with these attributes. It unfolds its own windows,
+    /// so that those of the forward pass need not be kept.
+    ConvGrad = "conv_grad"("x, weight, dy")
+    sharing {
         strides: Vec<usize> = Vec::new(),
         dilations: Vec<usize> = Vec::new(),
         /// Before each spatial axis, then after each.
@@ -179,17 +183,6 @@ impl Operator for Conv {
             .b
             .apply(ConvGrad { strides, dilations, pads, groups }, &[call.inputs[0], call.inputs[1], call.dy]);
         Some(vec![call.of(0, || both.get(0)), call.of(1, || both.get(1))])
-    }
-}
-
-operator! {
-    /// The gradients by `x` and by `weight` of the `conv` with these attributes. It unfolds its own windows,
-    /// so that those of the forward pass need not be kept.
-    ConvGrad = "conv_grad"("x, weight, dy") {
-        strides: Vec<usize> = Vec::new(),
-        dilations: Vec<usize> = Vec::new(),
-        pads: Vec<Dim> = Vec::new(),
-        groups: usize = 1,
     }
 }
 

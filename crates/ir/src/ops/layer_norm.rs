@@ -24,7 +24,13 @@ fn parameter<'g>(value: Val<'g>, x: Val<'g>, axis: Axis) -> Val<'g> {
 
 operator! {
     /// Gives `(y, mean, variance)`. The statistics keep their axes, and are differentiable.
-    LayerNorm = "layer_norm"("x, gamma, beta") {
+    LayerNorm = "layer_norm"("x, gamma, beta"),
+    /// Gives `(dx, dgamma, dbeta)`.
+    LayerNormGrad = "layer_norm_grad"("x, dy, variance, mean, gamma"),
+    /// The half of the gradient that reduces along rows. Gives `(dx, res_for_gamma)`, the second
+    /// being the normalised input.
+    LayerNormXBackprop = "layer_norm_x_backprop"("x, dy, variance, mean, gamma")
+    sharing {
         axis: Axis = Axis::LAST,
         parameter_axis: Axis = Axis::LAST,
         epsilon: Real = Real(1e-5),
@@ -65,31 +71,12 @@ impl Operator for LayerNorm {
     }
 }
 
-operator! {
-    /// Gives `(dx, dgamma, dbeta)`.
-    LayerNormGrad = "layer_norm_grad"("x, dy, variance, mean, gamma") {
-        axis: Axis = Axis::LAST,
-        parameter_axis: Axis = Axis::LAST,
-        epsilon: Real = Real(1e-5),
-    }
-}
-
 impl Operator for LayerNormGrad {
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let Self { axis, parameter_axis, epsilon } = *self;
         let rows = b.apply(LayerNormXBackprop { axis, parameter_axis, epsilon }, inputs);
         let columns = b.apply(LayerNormBetaGammaBackprop { parameter_axis }, &[inputs[1], rows.get(1)]);
         Some(b.tuple(&[rows.get(0), columns.get(0), columns.get(1)]))
-    }
-}
-
-operator! {
-    /// The half of the gradient that reduces along rows. Gives `(dx, res_for_gamma)`, the second
-    /// being the normalised input.
-    LayerNormXBackprop = "layer_norm_x_backprop"("x, dy, variance, mean, gamma") {
-        axis: Axis = Axis::LAST,
-        parameter_axis: Axis = Axis::LAST,
-        epsilon: Real = Real(1e-5),
     }
 }
 

@@ -6,7 +6,12 @@ use crate::{Backward, Builder, DType, Dim, Gradients, Operator, Reduction, Val};
 
 operator! {
     /// The sum of each window of a `[batch, channel, spatial...]` tensor that is padded with zeros.
-    SumPool = "sum_pool"("x") {
+    SumPool = "sum_pool"("x"),
+    /// The largest element of each window. The first of equal ones gets the gradient.
+    MaxPool = "max_pool"("x"),
+    /// The gradient by `x` of the `max_pool` with these attributes.
+    MaxPoolGrad = "max_pool_grad"("x, dy")
+    sharing {
         sizes: Vec<usize>,
         strides: Vec<usize> = Vec::new(),
         dilations: Vec<usize> = Vec::new(),
@@ -20,17 +25,6 @@ impl Operator for SumPool {
         let Self { sizes, strides, dilations, pads } = self;
         let patches = Sliding { sizes, strides, dilations, pads }.patches(inputs[0], 0.into());
         Some(patches.sum(sizes.len() + 1..2 * sizes.len() + 1, false).move_axis(-1, 1))
-    }
-}
-
-operator! {
-    /// The largest element of each window. The first of equal ones gets the gradient.
-    MaxPool = "max_pool"("x") {
-        sizes: Vec<usize>,
-        strides: Vec<usize> = Vec::new(),
-        dilations: Vec<usize> = Vec::new(),
-        /// Before each spatial axis, then after each.
-        pads: Vec<Dim> = Vec::new(),
     }
 }
 
@@ -63,16 +57,6 @@ impl Operator for MaxPool {
         Some(vec![Some(
             call.b.apply(MaxPoolGrad { sizes, strides, dilations, pads }, &[call.inputs[0], call.dy]),
         )])
-    }
-}
-
-operator! {
-    /// The gradient by `x` of the `max_pool` with these attributes.
-    MaxPoolGrad = "max_pool_grad"("x, dy") {
-        sizes: Vec<usize>,
-        strides: Vec<usize> = Vec::new(),
-        dilations: Vec<usize> = Vec::new(),
-        pads: Vec<Dim> = Vec::new(),
     }
 }
 
