@@ -1,5 +1,4 @@
-//! Indexing element by element, overwriting scatters and sorting, all in terms of `gather` and
-//! `scatter_add`.
+//! Indexing element by element, and overwriting scatters, in terms of `gather` and `scatter_add`.
 
 use crate::{Axis, DType, Dim, Reduction, Val};
 
@@ -72,21 +71,5 @@ impl Val<'_> {
                 is_named.select(add(self.zeros_like(), per_row(is_last).select(updates, 0)), self)
             }
         }
-    }
-
-    /// The positions along `axis` of the first `count` elements of a stable sort, where NaN counts as
-    /// largest. Each pair of elements is compared.
-    pub fn sort_order(self, axis: impl Into<Axis>, descending: bool, count: &Dim) -> Self {
-        let axis = self.axis(axis);
-        let x = self.move_axis(axis, -1);
-        let (own, other) = (x.unsqueeze(-1), x.unsqueeze(-2));
-        let less = |a: Self, b: Self| a.less(b) | (a.equal(a) & b.not_equal(b));
-        let (before, after) = (less(other, own), less(own, other));
-        let (before, after) = if descending { (after, before) } else { (before, after) };
-        let is_earlier = before.coordinates(-1, DType::I32).less(before.coordinates(-2, DType::I32));
-        let ranks = (before | (is_earlier & !after)).cast(DType::I32).sum([-1], false);
-        let has_rank = ranks.unsqueeze(-2).equal(self.builder().iota(DType::I32, count).unsqueeze(1));
-        let positions = has_rank.select(has_rank.coordinates(-1, DType::I32), 0).sum([-1], false);
-        positions.cast(DType::I64).move_axis(-1, axis)
     }
 }

@@ -24,6 +24,7 @@ mod scan;
 mod slice;
 mod sliding;
 mod softmax;
+mod sort;
 mod structure;
 mod view;
 
@@ -36,7 +37,7 @@ use rustc_hash::FxHashMap;
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
     differentiate::*, effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*,
-    optimizer::*, pooling::*, recurrent::*, reduce::*, scan::*, slice::*, sliding::*, softmax::*,
+    optimizer::*, pooling::*, recurrent::*, reduce::*, scan::*, slice::*, sliding::*, softmax::*, sort::*,
     structure::*, view::*,
 };
 use crate::error::ensure;
@@ -111,7 +112,7 @@ registry! {
 
     Slice Unslice Windows Fold Pad
 
-    Reduce Mean ArgMax CumSum
+    Reduce Mean ArgMax ArgSort CumSum
 
     Gather ScatterAdd CheckRange
 
