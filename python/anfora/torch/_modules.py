@@ -18,6 +18,11 @@ from anfora.torch._watch import Watch
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 Namespace = dict[str, Any]
 
@@ -30,7 +35,7 @@ class Modules:
         self.tensor_names: dict[int, list[str]] = {}
         self.recorder = Recorder(self.names)
         self._modules: list[nn.Module] = []
-        # Each dictionary in which a module keeps tensors, with a copy from before the recording.
+        # Each dictionary of a module's tensors, layers or hooks, with a copy from before the recording.
         self._saved: list[tuple[nn.Module, Namespace, Namespace]] = []
         self._thread = threading.get_ident()
         self._add(root, "")
@@ -46,6 +51,9 @@ class Modules:
                 for key, value in namespace.items():
                     if isinstance(value, Tensor):
                         self.tensor_names.setdefault(id(value), []).append(f"{path}.{key}".lstrip("."))
+            # Code that adds a hook or a layer once notes that in an attribute. Both must be undone alike.
+            for name in ("_modules", *_HOOKS, *_HOOK_OPTIONS):
+                self._saved.append((module, vars(module)[name], dict(vars(module)[name])))
             if isinstance(module, _BatchNorm) and module.momentum is None and module.track_running_stats:
                 # Its forward pass would read the count as a Python number.
                 module.momentum = 0.0
