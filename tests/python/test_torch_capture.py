@@ -121,6 +121,16 @@ def strided_view(m, x):
     return weighted((m.w * x)[1:].as_strided((2, 3), (2, 1)).sin())
 
 
+def resized(m, x):
+    y = x.clone()
+    early = y[0]
+    y.resize_(2, 3).mul_(2)
+    shrunk = weighted((y + m.w[:2, :3]).sin()) + weighted((early + m.w[0]).sin())
+    y.resize_(16)[12:] = m.w[0]
+    blank = x.new_empty(0).resize_as_(x).fill_(2)
+    return shrunk + weighted(y.sin()) + weighted(x.clone()[1].resize_(2, 4) * blank[1:] * m.w[1:])
+
+
 def branches_on_autograd_state(m, x):
     y = m.w * x
     flags = [y.requires_grad, x.requires_grad, y.detach().requires_grad, y.grad_fn is None, y.is_leaf]
@@ -167,6 +177,12 @@ def distributions(m, x):
     return -(normal.log_prob(x) + beta.log_prob(x.sigmoid())).mean()
 
 
+def more_distributions(m, x):
+    factor = (m.w[:, :3] / 9).tril(-1) + torch.diag(m.w[:, 3].sigmoid() + 1)
+    normal = torch.distributions.MultivariateNormal(m.w[:, 0], scale_tril=factor, validate_args=False)
+    return F.gaussian_nll_loss(m.w, x, m.w.exp() + 1) - normal.log_prob(x.T).mean()
+
+
 def narrow_integers(m, x):
     pixels = (x.abs() * 60).to(torch.uint8)
     return weighted(m.w * (pixels * 7 + 200) / 255)
@@ -176,7 +192,7 @@ HONOURED = [
     writes_through_views, reshape_that_copies, untracked_writes, tracked_write_to_a_detached_alias,
     clamped_parameter, replaced_data, assigned_buffer, views_changed_in_place, strided_view,
     branches_on_autograd_state, custom_functions, custom_function_in_place, checkpoints, gradient_penalty,
-    gradient_by_a_late_leaf, distributions, narrow_integers,
+    gradient_by_a_late_leaf, distributions, narrow_integers, resized, more_distributions,
 ]  # fmt: skip
 
 
@@ -226,6 +242,19 @@ def test_state_in_an_attribute_is_carried():
     assert model.state.any() and not start.any() and model.table is None
 
 
+def test_a_hook_that_the_model_adds_once_is_added_once():
+    """transformers collects `hidden_states` so."""
+
+    def loss(model, x):
+        if not hasattr(model, "is_hooked"):
+            model.register_forward_hook(lambda module, x, y: y * 2)
+            model.is_hooked = True
+        return weighted(model(x))
+
+    twins = Twins(nn.Linear(3, 2), loss).train(randn(2, 3)).train(randn(4, 3))
+    torch.testing.assert_close(*(loss(model, torch.ones(3)) for model in twins.models))
+
+
 def refusal(loss, model=None, *args, optimizer=sgd):
     model = model or holding(w=randn(3))
     before = [parameter.clone() for parameter in model.parameters()]
@@ -240,6 +269,13 @@ def swallows_the_refusal(m):
         return m.w.sum() * m.w[0].item()
     except Exception:
         return m.w.sum()
+
+
+def view_of_memory_that_grew(m):
+    y = torch.ones(3)
+    view = y[1:]
+    y.resize_(9).zero_()
+    return m.w.sum() * view.sum()
 
 
 def second_derivative_of_a_saved_result(m):
@@ -261,6 +297,12 @@ def second_derivative_of_a_saved_result(m):
         (lambda m: torch.fft.fft(m.w).log().abs().sum(), "on complex numbers"),
         (lambda m: m.w * 2, "single float"),
         (lambda m: m.w.detach().sum(), "depends on no parameter"),
+        (lambda m: (m.w * 2).resize_(2).sum(), "requires a gradient"),
+        (lambda m: m.w.detach().resize_(9).sum() + m.w.sum(), "input, parameter or buffer"),
+        (view_of_memory_that_grew, "before `resize_`"),
+        (lambda m: F.gaussian_nll_loss(m.w, m.w * 2, -m.w.exp()), "no variance is negative"),
+        (lambda m: torch.linalg.cholesky(-torch.diag(m.w.exp())).sum(), "not positive-definite"),
+        (lambda m: torch.linalg.inv(m.w.expand(3, 3)).sum(), "singular"),
         (swallows_the_refusal, "control flow"),
         (second_derivative_of_a_saved_result, "second derivative of Pair"),
     ],

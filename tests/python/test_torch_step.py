@@ -2,7 +2,9 @@
 
 import copy
 import io
+import sys
 import threading
+import time
 import warnings
 from collections import namedtuple
 from dataclasses import dataclass
@@ -304,6 +306,43 @@ def test_verify_finds_python_state_that_was_fixed_at_capture():
     factor[0] = 2.0
     with pytest.raises(anfora.Error, match="the loss differs from eager"):
         step.verify(*batch())
+
+
+def test_evaluation_goes_without_what_is_disabled():
+    model, x = net(), randn(5, 4)
+    fused, plain = eval_step(model), eval_step(model, disable=["fusion", "epilogues"])
+    torch.testing.assert_close(plain(x), model(x))
+    assert len(plain.explain(x).splitlines()) > len(fused.explain(x).splitlines())
+    with pytest.raises(anfora.Error, match="fusion"):
+        eval_step(model, disable=["fushion"])(x)
+
+
+def test_other_threads_run_during_a_step():
+    model, x = holding(w=torch.zeros(64, 64)), torch.ones(64, 64)
+    step, ticks, is_done = train_step(model, sgd(model.parameters()), lambda m, x: (m.w @ x).sum()), [], False
+    step(x)
+
+    def watch(frame, event, function):
+        if getattr(function, "__name__", "") == "run" and event in ("c_call", "c_return"):
+            marks.append(len(ticks))
+
+    def tick():
+        while not is_done:
+            ticks.append(time.sleep(1e-5))
+
+    # Python itself now never takes the lock from this thread, so a tick within `run` shows its release.
+    thread, marks, interval = threading.Thread(target=tick), [], sys.getswitchinterval()
+    sys.setswitchinterval(1e3)
+    thread.start()
+    sys.setprofile(watch)
+    try:
+        ticked = any(step(x) is not None and marks[-1] > marks[-2] for _ in range(20_000))
+    finally:
+        is_done = True
+        sys.setprofile(None)
+        sys.setswitchinterval(interval)
+        thread.join()
+    assert ticked
 
 
 def test_threads_may_share_a_step():

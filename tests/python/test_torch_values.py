@@ -72,3 +72,19 @@ def test_any_other_value_is_refused(condition):
     twins = Twins(model, lambda m, *batch: m.w.sum() * (2 if condition(m, *batch) else 1))
     with pytest.raises(anfora.Error, match="cannot decide control flow"):
         twins.train(randn(2), tensor([0, 1]))
+
+
+@pytest.mark.parametrize(
+    "is_bad",
+    [
+        lambda y: not torch.isfinite(y).all(),
+        lambda y: y.isinf().any() or y.isnan().any(),
+        lambda y: (y.isnan() | ~y.isfinite()).any(),
+    ],
+)
+def test_a_guard_against_nan_is_checked_when_the_step_runs(is_bad):
+    twins = Twins(nn.Linear(3, 2), lambda m, x: weighted(m(x).nan_to_num() * 2 if is_bad(m(x)) else m(x)))
+    twins.train(randn(2, 3)).train(randn(4, 3))
+    with pytest.raises(anfora.Error, match=r"test_torch_values.py:\d+.*NaN or infinity"):
+        twins.step(torch.full((2, 3), torch.nan))
+    twins.compare()

@@ -1,6 +1,6 @@
 """Runs PyTorch's own OpInfo samples in f32 through Anfora, and compares values and gradients with eager.
 
-python tests/python/torch_opinfo.py [--samples N] [--verbose] [OPERATOR ...]
+python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--part I/N] [--verbose] [OPERATOR ...]
 """
 
 import argparse
@@ -101,10 +101,10 @@ def in_single(x):
     return x.float() if x.dtype == torch.float64 else x
 
 
-def outcomes(info, limit=None):
+def outcomes(info, limit=None, dtype=torch.float32):
     torch.manual_seed(0)
-    has_gradient = info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
-    samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=has_gradient))
+    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
     if limit and len(samples) > limit:
         samples = [samples[at * (len(samples) - 1) // max(limit - 1, 1)] for at in range(limit)]
     with warnings.catch_warnings():
@@ -112,21 +112,24 @@ def outcomes(info, limit=None):
         return [(*check(info, sample), sample) for sample in samples]
 
 
-def entries(names=()):
+def entries(names=(), dtype=torch.float32):
     chosen = [info for info in op_db if not names or info.name in names or name_of(info) in names]
-    return [info for info in chosen if torch.float32 in info.supported_dtypes("cpu")]
+    return [info for info in chosen if dtype in info.supported_dtypes("cpu")]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("operators", nargs="*")
     parser.add_argument("--samples", type=int, help="at most this many of each operator's, evenly spread")
+    parser.add_argument("--dtype", default=torch.float32, type=lambda name: getattr(torch, name))
+    parser.add_argument("--part", default="1/1", help="every Nth operator, from the Ith")
     parser.add_argument("--verbose", action="store_true", help="show refusals too")
     args = parser.parse_args()
     logging.disable()
     samples, operators = collections.Counter(), collections.Counter()
-    for info in entries(args.operators):
-        results = outcomes(info, args.samples)
+    first, stride = map(int, args.part.split("/"))
+    for info in entries(args.operators, args.dtype)[first - 1 :: stride]:
+        results = outcomes(info, args.samples, args.dtype)
         counts = collections.Counter(outcome for outcome, *_ in results)
         samples.update(counts)
         operators["agree in every sample" if set(counts) - {UNDEFINED} == {AGREES} else "do not"] += 1

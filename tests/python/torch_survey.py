@@ -77,6 +77,18 @@ def sounds(step):
     return {"input_values": randn(2 + step, 90 + 7 * step), "labels": randint(2, (2 + step,))}
 
 
+def spectra(step):
+    return {"input_values": randn(2 + step, 16, 12), "labels": randint(2, (2 + step,))}
+
+
+def segmented_images(step):
+    return {**images(step), "labels": randint(2, (2 + step, 16, 16))}
+
+
+def videos(step):
+    return {**images(step), "pixel_values": randn(2 + step, 4, 3, 16, 16)}
+
+
 def pairs(step):
     return {**text(step), "pixel_values": images(step)["pixel_values"], "return_loss": True}
 
@@ -93,6 +105,11 @@ WINDOWS = {"depths": [2, 2], "num_heads": [2, 2], "embed_dim": 8, "window_size":
 WAVES = {"conv_dim": [8, 8], "conv_stride": [3, 2], "conv_kernel": [5, 3], "num_conv_pos_embeddings": 4,
          "num_conv_pos_embedding_groups": 2, "classifier_proj_size": 8}  # fmt: skip
 RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
+LATENT = {"first_k_dense_replace": 0, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "q_lora_rank": 8,
+          "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 8}  # fmt: skip
+PYRAMID = {"num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 16],
+           "patch_sizes": [3, 3], "strides": [2, 2], "num_attention_heads": [1, 2], "mlp_ratios": [2, 2],
+           "decoder_hidden_size": 8}  # fmt: skip
 SETTINGS = {
     "deberta": RELATIVE, "deberta-v2": RELATIVE | {"position_buckets": 4}, "gpt_neox": {"rotary_pct": 0.5},
     "gpt_neo": {"attention_types": [[["local"], 1]], "window_size": 4}, "longformer": {"attention_window": 4},
@@ -100,6 +117,13 @@ SETTINGS = {
     "convnext": STAGES | {"patch_size": 2}, "convnextv2": STAGES | {"patch_size": 2}, "resnet": STAGES,
     "deit": {"architectures": ["DeiTForImageClassification"]},
     "swin": WINDOWS, "swinv2": WINDOWS, "wav2vec2": WAVES, "hubert": WAVES, "wavlm": WAVES,
+    "wav2vec2-conformer": WAVES | {"conv_depthwise_kernel_size": 3}, "rwkv": {"num_hidden_layers": 2,
+    "attention_hidden_size": 16}, "mamba2": {"head_dim": 16, "state_size": 4, "n_groups": 1, "chunk_size": 4},
+    "deepseek_v3": LATENT, "audio-spectrogram-transformer": {"num_mel_bins": 12, "max_length": 16,
+    "frequency_stride": 2, "time_stride": 2}, "segformer": PYRAMID, "videomae": {"num_frames": 4},
+    "longt5": {"local_radius": 2, "encoder_attention_type": "transient-global", "global_block_size": 2,
+    "decoder_start_token_id": 1},
+    "yolos": {"image_size": [16, 16], "num_detection_tokens": 3},
     **{kind: {"layer_types": ["sliding_attention"]} for kind in ("gemma2", "gemma3_text", "gpt_oss")},
     **{kind: {"layer_types": ["full_attention"]} for kind in ("qwen2", "qwen3", "qwen2_moe", "modernbert")},
 }  # fmt: skip
@@ -109,10 +133,13 @@ TASKS = [
     (hf.AutoModelForMaskedLM, predicted_text, "xlm-roberta"),
     (hf.AutoModelForCausalLM, predicted_text,
      "qwen2 qwen3 qwen2_moe gemma gemma2 gemma3_text mistral gpt_neox gpt_neo gptj opt phi phi3 falcon olmo2 "
-     "starcoder2 gpt_bigcode codegen mpt cohere gpt_oss mamba"),
-    (hf.AutoModelForSeq2SeqLM, translated_text, "bart mbart marian pegasus mt5 m2m_100"),
+     "starcoder2 gpt_bigcode codegen mpt cohere gpt_oss mamba mamba2 rwkv qwen3_moe olmoe deepseek_v3"),
+    (hf.AutoModelForSeq2SeqLM, translated_text, "bart mbart marian pegasus mt5 m2m_100 longt5"),
     (hf.AutoModelForImageClassification, images, "convnext convnextv2 swin swinv2 beit deit dinov2 resnet"),
-    (hf.AutoModelForAudioClassification, sounds, "wav2vec2 hubert wavlm"),
+    (hf.AutoModelForAudioClassification, sounds, "wav2vec2 hubert wavlm wav2vec2-conformer"),
+    (hf.AutoModelForAudioClassification, spectra, "audio-spectrogram-transformer"),
+    (hf.AutoModelForSemanticSegmentation, segmented_images, "segformer"),
+    (hf.AutoModelForVideoClassification, videos, "videomae"),
 ]  # fmt: skip
 
 
@@ -129,6 +156,24 @@ def from_transformers(kind, task, batch):
 def two_towers(kind):
     towers = {f"{part}_config": small(f"{kind}_{part}_model").to_dict() for part in ("text", "vision")}
     return hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **towers)), own_loss, pairs
+
+
+def detection_loss(model, pixel_values, labels):
+    """The detector's own loss matches boxes in SciPy. Here the first query takes the one object."""
+    found = model(pixel_values)
+    return F.cross_entropy(found.logits[:, 0], labels) + (found.pred_boxes[:, 0] - 0.3).abs().mean()
+
+
+def detector(kind):
+    backbone = small("resnet", **STAGES | {"out_indices": [1, 2]})
+    settings = SETTINGS.get(kind) or {
+        "backbone_config": backbone,
+        "num_queries": 3,
+        "d_model": 32,
+        "decoder_layers": 2,
+    }
+    model = hf.AutoModelForObjectDetection.from_config(small(kind, **settings))
+    return model, detection_loss, partial(images, side=16 if kind in SETTINGS else 32)
 
 
 def classifier_loss(model, pixel_values, labels):
@@ -156,6 +201,9 @@ TIMM = {
     "mambaout": named("test_mambaout"),
     "mixer": partial(timm.models.MlpMixer, img_size=32, num_blocks=1, embed_dim=16),
     "eva": partial(timm.models.Eva, img_size=32, embed_dim=16, depth=1, num_heads=2, use_rot_pos_emb=True),
+    "cait": partial(timm.models.Cait, img_size=32, embed_dim=16, depth=1, num_heads=2),
+    "davit": partial(timm.models.DaVit, depths=(1, 1), embed_dims=(8, 16), num_heads=(1, 2), window_size=3),
+    "focalnet": partial(timm.models.FocalNet, embed_dim=8, depths=(1, 1), drop_path_rate=0.0),
     "xcit": partial(timm.models.Xcit, img_size=32, embed_dim=16, depth=1, num_heads=2),
     "pvt": partial(
         timm.models.PyramidVisionTransformerV2, depths=(1, 1), embed_dims=(8, 16), num_heads=(1, 2),
@@ -167,6 +215,7 @@ TIMM = {
 MODELS = {
     **{k: partial(from_transformers, k, task, batch) for task, batch, kinds in TASKS for k in kinds.split()},
     **{kind: partial(two_towers, kind) for kind in ("clip", "siglip")},
+    **{kind: partial(detector, kind) for kind in ("yolos", "detr", "deformable_detr")},
     **{f"timm/{name}": partial(from_timm, make) for name, make in TIMM.items()},
 }
 

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use anfora_core::Element;
 use anfora_ir::{Bindings, Builder, DType, Dim, Tensor, TensorType, Val};
 
+#[derive(Clone)]
 pub enum Value<'a, 'g> {
     None,
     Bool(bool),
@@ -116,6 +117,20 @@ impl<'a, 'g> Call<'a, 'g> {
             }
             _ => self.b.full(ty.dtype, &ty.shape, 0),
         }
+    }
+
+    /// For a backward operator, the gradients by the `count` tensors that follow the result's gradient.
+    /// `forward` gets the call without that first argument.
+    pub fn gradients_of(&self, count: usize, forward: impl FnOnce(&Call<'_, 'g>) -> Val<'g>) -> Vec<Val<'g>> {
+        let (dy, inputs) = (self.tensor(0), (1..=count).map(|at| self.tensor(at)).collect::<Vec<_>>());
+        let (mut arguments, results) = (self.arguments[1..].to_vec(), [dy.tensor_type()]);
+        let run = |inputs: &[Val<'g>]| {
+            arguments.iter_mut().zip(inputs).for_each(|((_, value), &x)| *value = Value::Tensor(x));
+            let call = Call::new(self.b, self.operator, arguments, &results, self.hints, self.randomness);
+            (forward(&call).reshape(&dy.shape()), dy)
+        };
+        let gradients = self.b.vjp(&inputs, |_| true, run);
+        gradients.into_iter().zip(inputs).map(|(dx, x)| dx.unwrap_or_else(|| x.zeros_like())).collect()
     }
 
     /// Overwrites an argument that is not a result, with no effect on gradients.

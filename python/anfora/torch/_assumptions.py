@@ -2,6 +2,8 @@
 
 A small program works out each such value. The capture holds only for the batches on which that program
 gives the same value again, and the step checks it too.
+
+A test of floats for NaN or infinity is taken to find none, and the step fails if it does find one.
 """
 
 from collections.abc import Sequence
@@ -14,12 +16,20 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from anfora._native import TorchModel
+from anfora.torch._decompositions import nonzero_static
 from anfora.torch._operators import aten
 from anfora.torch._program import Program, native_device, setting_for
 from anfora.torch._tape import Call
 
 if TYPE_CHECKING:
     from anfora.torch._recorder import Recorder
+
+# What each test gives for finite numbers, and the operators that combine tests which agree.
+_TESTS = {"isfinite": True, "isnan": False, "isinf": False}
+_OF_CONDITIONS = {
+    "all", "any", "logical_not", "bitwise_not", "logical_and", "logical_or", "bitwise_and", "bitwise_or",
+    "__and__", "__or__",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Assumptions:
         self.batch: Sequence[Tensor] = ()
         self.numbers: list[int] = []
         self.symbols: dict[str, int] = {}
+        # Inside a function that branches on a tensor only to raise an error, what it then demands.
+        self.demand = ""
 
     def answer(self, func: OpOverload, args: Sequence[Any]) -> Any:
         """The result of an operator that needs its operands' values, or else `NotImplemented`."""
@@ -69,23 +81,34 @@ class Assumptions:
                 _check_masks(args[0], args[1])
                 return func(args[0], [index for indices in lists for index in indices])
         except _Unknowable:
-            pass
+            if func is aten._local_scalar_dense.default:
+                return self._expect(args[0])
         return NotImplemented
 
+    def _expect(self, condition: Tensor) -> Any:
+        """The value of a condition that only guards against bad numbers."""
+        value = False if self.demand else self._when_finite(self._recorder.number(condition))
+        if value is None or condition.dtype != torch.bool:
+            return NotImplemented
+        message = self.demand or "what Python code tests for NaN or infinity is finite"
+        torch._assert_async(condition == value, message)
+        return value
+
+    def _when_finite(self, number: int) -> bool | None:
+        call = next((c for c in reversed(self._recorder.tape.calls) if number in c["results"]), None)
+        name = call["operator"].split(".")[0] if call else ""
+        if call is None or name not in _OF_CONDITIONS:
+            return _TESTS.get(name)
+        values = {self._when_finite(operand) for operand in _numbers_in(call["arguments"])}
+        value = values.pop() if len(values) == 1 else None
+        return None if value is None else value != name.endswith("_not")
+
     def _nonzero(self, mask: Tensor) -> Tensor:
-        flat = mask.flatten()
-        total = flat.sum()
+        total = mask.sum()
         # A count that is one of the mask's sizes may well follow that size from batch to batch.
         sizes = [size for size in (*mask.shape[:1], mask.numel()) if self._probe(total == size).value]
         count = sizes[0] if sizes and self._assume(total == sizes[0]) else self._assume(total)
-        places = torch.where(flat, flat.cumsum(0) - 1, count)
-        positions = torch.arange(mask.numel(), device=mask.device)
-        positions = places.new_zeros(count + 1).scatter(0, places, positions)[:count]
-        coordinates: list[Tensor] = []
-        for size in reversed(mask.shape):
-            coordinates.insert(0, positions % size)
-            positions = positions // size
-        return torch.stack(coordinates, 1) if coordinates else positions.new_zeros(count, 0)
+        return nonzero_static(mask, size=count)
 
     def _assume(self, tensor: Tensor) -> Any:
         assumption = self._probe(tensor)

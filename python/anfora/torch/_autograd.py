@@ -49,6 +49,7 @@ class Autograd(TorchFunctionMode):
             Tensor.tolist: lambda x: recorder.fake(x).tolist(),
             torch.autograd.grad: self._grad,
             torch._C._set_grad_enabled: self._set_grad_enabled,
+            torch.nn.functional.gaussian_nll_loss: self._gaussian_nll_loss,
         }
 
     def __torch_function__(
@@ -80,6 +81,13 @@ class Autograd(TorchFunctionMode):
     def _set_grad_enabled(self, enabled: bool) -> None:
         self.grad_enabled = enabled
         torch._C._set_grad_enabled(enabled)
+
+    def _gaussian_nll_loss(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.recorder.assumptions.demand = "no variance is negative"
+        try:
+            return torch.nn.functional.gaussian_nll_loss(*args, **kwargs)
+        finally:
+            self.recorder.assumptions.demand = ""
 
     def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         recorder = self.recorder

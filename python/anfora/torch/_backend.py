@@ -15,7 +15,7 @@ from anfora.torch._capture import Capture
 from anfora.torch._evaluation import Lender
 from anfora.torch._program import Program, Shapes, random_key
 from anfora.torch._recorder import Recorder
-from anfora.torch._step import Step, Variant
+from anfora.torch._step import Limits, Step, Variant
 
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -38,8 +38,8 @@ class _View:
 
 
 class _Halves(Variant):
-    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> None:
-        super().__init__(capture, kind, inputs)
+    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor], limits: Limits) -> None:
+        super().__init__(capture, kind, inputs, limits)
         for name, tensor in zip(
             capture.names + capture.copied_names, capture.weights + capture.copied, strict=True
         ):
@@ -89,7 +89,7 @@ class _Graph(Step[_Halves]):
         }
 
     def _compile(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> _Halves:
-        return _Halves(capture, kind, inputs)
+        return _Halves(capture, kind, inputs, self._limits)
 
     def _varying_axes(self, kind: Hashable, inputs: list[Tensor]) -> list[list[bool]] | None:
         return self._symbolic_axes if any(map(any, self._symbolic_axes)) else None

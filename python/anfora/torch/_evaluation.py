@@ -1,6 +1,6 @@
 """The compiled evaluation step."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from anfora.torch._capture import Capture
 from anfora.torch._explain import Explanation, explanation
 from anfora.torch._program import address_of, check_apart, random_key
-from anfora.torch._step import Step, Variant
+from anfora.torch._step import Limits, Step, Variant
 
 
 class Lender:
@@ -30,8 +30,8 @@ class Lender:
 
 
 class _Evaluation(Variant):
-    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> None:
-        super().__init__(capture, kind, inputs)
+    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor], limits: Limits) -> None:
+        super().__init__(capture, kind, inputs, limits)
         self.forward = self.program(capture.model.evaluation(self.device))
         self.forward.plan(tuple(x.shape for x in inputs) + self.copied_shapes)
         self.lender = Lender(capture)
@@ -41,7 +41,7 @@ class EvalStep(Step[_Evaluation]):
     """What `eval_step` returns."""
 
     def _compile(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> _Evaluation:
-        return _Evaluation(capture, kind, inputs)
+        return _Evaluation(capture, kind, inputs, self._limits)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
@@ -62,14 +62,17 @@ class EvalStep(Step[_Evaluation]):
             return explanation(variant, variant.forward, inputs)
 
 
-def eval_step(module: nn.Module, fn: Callable[..., Any] | None = None) -> EvalStep:
+def eval_step(
+    module: nn.Module, fn: Callable[..., Any] | None = None, *, disable: Iterable[str] = ()
+) -> EvalStep:
     """Compiles `fn(module, *args, **kwargs)`, or else `module(*args, **kwargs)`, under `torch.no_grad()`.
 
     The step reads the module's own parameters and buffers, and follows its `train()` or `eval()` mode.
+    `disable` names optimisations to go without.
     """
 
     def evaluate(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
             return module(*args, **kwargs) if fn is None else fn(module, *args, **kwargs)
 
-    return EvalStep(module, evaluate)
+    return EvalStep(module, evaluate, disable=disable)

@@ -10,6 +10,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from anfora._native import supports_aten
+from anfora.torch._decompositions import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
@@ -34,12 +35,27 @@ def _batch_norm_result(*args: Any) -> Any:
     return aten.batch_norm.default(*args[:6], 0.0, *args[7:])
 
 
+def _ctc_loss_result(scores: Tensor, *others: Any) -> Tensor:
+    """PyTorch would read the lengths."""
+    is_reduced = len(others) < 5 or others[4] != 0
+    return scores.new_empty(() if is_reduced else scores.shape[1:-1])
+
+
+def _convolution_gradients(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    """Versions of PyTorch differ on whether a gradient that was not asked for is `None`."""
+    gradients = aten.convolution_backward.default(dy, x, weight, [dy.shape[1]], *settings[1:-1], [True] * 3)
+    return tuple(g if is_wanted else None for g, is_wanted in zip(gradients, settings[-1], strict=True))
+
+
 _SHORTCUTS: dict[OpOverload, Callable[..., Any]] = {
     aten.lstm.input: _recurrent_results,
     aten.gru.input: _recurrent_results,
     aten.rnn_tanh.input: _recurrent_results,
     aten.rnn_relu.input: _recurrent_results,
     aten.batch_norm.default: _batch_norm_result,
+    aten.ctc_loss.IntList: _ctc_loss_result,
+    aten.ctc_loss.Tensor: _ctc_loss_result,
+    aten.convolution_backward.default: _convolution_gradients,
     aten._is_all_true.default: aten.all.default,
 }
 
@@ -64,9 +80,11 @@ class Operator:
         self.reads_first_only = base == "to" or base.endswith("_as")
 
     def decompose(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the simpler operators in which PyTorch has written this one, or gives `NotImplemented`."""
+        """Calls the simpler operators in which this one is written, or gives `NotImplemented`."""
         overload = self._overload
-        result = overload.decompose(*args, **kwargs)
+        result = DECOMPOSITIONS[overload](*args, **kwargs) if overload in DECOMPOSITIONS else NotImplemented
+        if result is NotImplemented:
+            result = overload.decompose(*args, **kwargs)
         if result is NotImplemented and overload in decomposition_table and overload not in _NOT_DECOMPOSED:
             return decomposition_table[overload](*args, **kwargs)
         return result

@@ -27,12 +27,17 @@ from anfora._native import Error
 from anfora.torch._assumptions import Assumptions
 from anfora.torch._complex import ComplexNumbers, involves_complex
 from anfora.torch._operators import Operator, aten, operator_of, tensors_in
+from anfora.torch._strides import absolute_strides, resize
 from anfora.torch._tape import Call, Tape, as_real, memory_order
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 _READS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 VALUES_ADVICE = "the values of a tensor cannot decide control flow, a size or a Python number"
 _EXCEPTION = "unless they follow from the batch's integers and masks alone"
+_KEPT = (
+    "this tensor was kept from an earlier call: state that lasts from step to step must be "
+    "a buffer, or an attribute that already holds a tensor of its shape"
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -59,7 +64,8 @@ class Recorder(TorchDispatchMode):
         self._unsupported: list[str] = []
         # The first tensor in each piece of memory.
         self._owners: dict[int, Tensor] = {}
-        self._forbidden: set[int] = set()
+        # The tensors that may not be used, each with the reason.
+        self._forbidden: dict[int, str] = {}
         self._uniform: set[int] = set()
         # The conditions that Python code may branch on, with their values.
         self._truths: dict[int, bool] = {}
@@ -116,6 +122,10 @@ class Recorder(TorchDispatchMode):
     def owner_of(self, tensor: Tensor) -> Tensor:
         return self._owners[self.memory_key(tensor)]
 
+    def adopt(self, vector: Tensor) -> None:
+        """Makes a view of the whole of some memory its owner, since the first one has changed its shape."""
+        self._owners[_storage(vector)] = vector
+
     def memory_of(self, tensor: Tensor) -> Tensor:
         """A vector that is a view of all the memory that `tensor` lies in."""
         owner = self.owner_of(tensor)
@@ -157,18 +167,21 @@ class Recorder(TorchDispatchMode):
     def number(self, tensor: Tensor) -> int:
         number = self.tape.number(self.fake(tensor))
         if number is None or number in self._forbidden:
-            self.refuse(
-                "this tensor was kept from an earlier call: state that lasts from step to step must be "
-                "a buffer, or an attribute that already holds a tensor of its shape"
-            )
+            self.refuse(_KEPT if number is None else self._forbidden[number])
         return number
 
     @contextlib.contextmanager
     def forbidding(self, numbers: set[int]) -> Iterator[None]:
         """Refuses any use of these tensors, and records nothing."""
-        calls, self.tape.calls, self._forbidden = self.tape.calls, list(self.tape.calls), numbers
+        calls, forbidden = self.tape.calls, self._forbidden
+        self.tape.calls, self._forbidden = list(calls), forbidden | dict.fromkeys(numbers, _KEPT)
         yield
-        self.tape.calls, self._forbidden = calls, set()
+        self.tape.calls, self._forbidden = calls, forbidden
+
+    def retire(self, tensor: Tensor, why: str) -> None:
+        """Refuses any later use of the tensors that share this one's memory."""
+        sharing = (at for at, other in enumerate(self.tape.tensors()) if _storage(other) == _storage(tensor))
+        self._forbidden |= dict.fromkeys(sharing, why)
 
     def record(
         self, operator: str, arguments: list[tuple[str, Any]], results: list[int], **more: Any
@@ -220,12 +233,14 @@ class Recorder(TorchDispatchMode):
             constant = func(*args)
             self.tape.constants.append((self.define(constant), args[0]))
             return constant
+        if func in (aten.resize_.default, aten.resize_as_.default):
+            return resize(self, args[0], getattr(args[1], "shape", args[1]), **kwargs)
         if operator.changes_view and not isinstance(args[0], FakeTensor):
             self.refuse(f"{func} is not supported on a parameter or buffer")
         if func is aten.is_nonzero.default and self.number(args[0]) in self._truths:
             return self._truths[self.number(args[0])]
         if func is aten.as_strided.default:
-            args, kwargs = self._absolute_strides(*args, **kwargs), {}
+            args, kwargs = absolute_strides(self, *args, **kwargs), {}
         if func is aten.batch_norm.default and id(args[3]) in self.batch_counts:
             with self:
                 args = [*args[:6], self.batch_counts[id(args[3])].double().reciprocal(), *args[7:]]
@@ -264,28 +279,6 @@ class Recorder(TorchDispatchMode):
         if result is NotImplemented:
             self.refuse(f"{func} is not supported on complex numbers")
         return result
-
-    def _absolute_strides(self, x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> list[Any]:
-        """The arguments of `as_strided`, with the whole memory as the first."""
-        owner = self.owner_of(x)
-        # A stand-in starts at the start of its memory, so the real tensor must too.
-        if any(fake is owner and real.storage_offset() for real, fake in self.borrowed.values()):
-            self.refuse(
-                "aten.as_strided.default is not supported on a parameter that lies inside another tensor"
-            )
-        self.reads_input_strides |= self.tape.first_number(owner) in self.inputs
-        with self:
-            memory = self.memory_of(x)
-            if self.tape.root(self.number(x)) != self.tape.root(self.number(owner)):
-                if self.tape.requires_grad(self.number(x)):
-                    self.refuse("aten.as_strided.default is not supported on a leaf that is a view")
-                memory = memory.detach()
-        return [
-            memory,
-            size,
-            stride,
-            self.fake(x).storage_offset() if storage_offset is None else storage_offset,
-        ]
 
     def _operand(self, tensor: Tensor) -> int:
         number = self.number(tensor)

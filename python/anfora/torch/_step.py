@@ -3,12 +3,13 @@
 import abc
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from anfora._model import budget
 from anfora._native import Error, TorchDevice, TorchProgram
 from anfora.torch._capture import Capture
 from anfora.torch._nested import Outline, flatten, unflatten
@@ -21,12 +22,15 @@ _MAX_SHAPES = 4096
 # How many values Python code may find at one place. Each costs a capture.
 _MAX_VALUES = 8
 
+# The most bytes of temporaries, and the optimisations to go without.
+Limits = tuple[int | None, list[str]]
+
 
 class Variant:
     """A capture, and the calls for which it holds."""
 
-    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> None:
-        self.capture, self.kind = capture, kind
+    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor], limits: Limits) -> None:
+        self.capture, self.kind, self._limits = capture, kind, limits
         self.setting = setting_for(capture.device)
         self.shapes = {tuple(x.shape for x in inputs)}
         self.copied_shapes = tuple(x.shape for x in capture.copied)
@@ -35,7 +39,7 @@ class Variant:
 
     @property
     def device(self) -> TorchDevice:
-        return native_device(self.capture.device, self.setting)
+        return native_device(self.capture.device, self.setting).within(*self._limits)
 
     def is_current(self) -> bool:
         return self.capture.watch.holds() and setting_for(self.capture.device) == self.setting
@@ -100,10 +104,17 @@ V = TypeVar("V", bound=Variant)
 
 
 class Step(abc.ABC, Generic[V]):
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        memory_budget: int | None = None,
+        disable: Iterable[str] = (),
+    ) -> None:
         if not isinstance(module, nn.Module):
             raise Error(f"expected a torch.nn.Module, but got a {type(module).__name__}")
         self._module, self._function = module, function
+        self._limits = budget(memory_budget), [disable] if isinstance(disable, str) else list(disable)
         self._lock = threading.Lock()
         # The most recently used first.
         self._variants: list[V] = []

@@ -58,6 +58,9 @@ class Tape:
     def tensor(self, number: int) -> Tensor:
         return self._tensors[number][0]
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, *_ in self._tensors]
+
     def shape(self, number: int) -> torch.Size:
         return self._tensors[number][2]
 

@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from anfora._model import budget
-from anfora._native import Error, TorchDevice
+from anfora._native import Error
 from anfora.torch._capture import Capture
 from anfora.torch._distributed import Ranks
 from anfora.torch._explain import Explanation, explanation
 from anfora.torch._export import export
 from anfora.torch._optimizers import algorithm_of
 from anfora.torch._program import random_key
-from anfora.torch._step import Step, Variant
+from anfora.torch._step import Limits, Step, Variant
 from anfora.torch._update import Update
 from anfora.torch._verify import verify
 
@@ -27,17 +26,10 @@ _MAX_UPDATES = 3
 
 
 class _Training(Variant):
-    def __init__(
-        self, capture: Capture, kind: Hashable, inputs: list[Tensor], limits: tuple[int | None, list[str]]
-    ) -> None:
-        super().__init__(capture, kind, inputs)
-        self._limits = limits
+    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor], limits: Limits) -> None:
+        super().__init__(capture, kind, inputs, limits)
         self.has_input_gradients = any(x.requires_grad for x in inputs)
         self.updates: list[Update] = []
-
-    @property
-    def device(self) -> TorchDevice:
-        return super().device.within(*self._limits)
 
 
 class TrainStep(Step[_Training]):
@@ -60,9 +52,8 @@ class TrainStep(Step[_Training]):
             raise Error(f"`max_grad_norm` must be above 0, but is {max_grad_norm}")
         if not isinstance(accumulate, int) or accumulate < 1:
             raise Error(f"`accumulate` must be a whole number from 1, but is {accumulate}")
-        super().__init__(module, _objective(loss_fn))
+        super().__init__(module, _objective(loss_fn), memory_budget, disable)
         self._loss_fn = loss_fn
-        self._limits = budget(memory_budget), [disable] if isinstance(disable, str) else list(disable)
         self._optimizer, self._algorithm = optimizer, algorithm_of(optimizer)
         self._max_grad_norm, self._micro_batches = max_grad_norm, accumulate
         self._gradient_sums: dict[Tensor, Tensor] = {}

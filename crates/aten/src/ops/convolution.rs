@@ -20,6 +20,10 @@ pub const TABLE: Table = &[
     ("adaptive_avg_pool3d _adaptive_avg_pool3d", |c| adaptive_average(c, 3)),
     ("adaptive_max_pool2d", |c| adaptive_max(c, 2)),
     ("adaptive_max_pool3d", |c| adaptive_max(c, 3)),
+    // A custom function's backward pass may call these, as `torch.nn.grad` does.
+    ("convolution_backward", convolution_backward),
+    ("avg_pool2d_backward", |c| c.gradients_of(1, |c| average_pool(c, 2))[0]),
+    ("_adaptive_avg_pool2d_backward", |c| c.gradients_of(1, |c| adaptive_average(c, 2))[0]),
 ];
 
 /// The first argument, with a batch axis even if it had none.
@@ -53,6 +57,15 @@ fn convolution<'g>(c: &Call<'_, 'g>, transposed: bool) -> Val<'g> {
         c.b.apply(Conv { strides, dilations, pads, groups }, &[x, weight])
     };
     if c.has("bias") { y + c.number("bias").per_channel(y) } else { y }
+}
+
+/// Gives those of the gradients by the input, the weight and the bias that `output_mask` asks for.
+fn convolution_backward<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+    let (dy, mut gradients) = (c.tensor(0), c.gradients_of(2, |c| convolution(c, c.flag("transposed"))));
+    gradients.push(dy.sum((0..dy.rank()).filter(|&axis| axis != 1), false));
+    let mut mask = c.list("output_mask").iter();
+    gradients.retain(|_| matches!(mask.next(), Some(Value::Bool(true))));
+    c.b.tuple(&gradients)
 }
 
 /// The windows of a pooling call. The padding after each axis grows to fit those that `ceil_mode` adds.

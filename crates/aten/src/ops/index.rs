@@ -172,6 +172,8 @@ fn combine<'g>(
     reduce: &str,
     scatter: impl Fn(Val<'g>, Val<'g>, Combine) -> Val<'g>,
 ) -> Val<'g> {
+    // As a `bool`, the identity of `amax` would be true.
+    let [x, updates] = [x, updates].map(|x| if x.dtype() == DType::Bool { x.cast(DType::I32) } else { x });
     let counts =
         || scatter(c.b.full(c.dtype(), &x.shape(), 0), c.b.full(c.dtype(), &updates.shape(), 1), ADD);
     let how = match reduce {

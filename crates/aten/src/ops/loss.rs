@@ -31,9 +31,9 @@ pub const TABLE: Table = &[
 
 /// The values of the argument `reduction`.
 const NONE: i64 = 0;
-const MEAN: i64 = 1;
+pub const MEAN: i64 = 1;
 
-fn reduce<'g>(c: &Call<'_, 'g>, losses: Val<'g>) -> Val<'g> {
+pub fn reduce<'g>(c: &Call<'_, 'g>, losses: Val<'g>) -> Val<'g> {
     match c.int("reduction") {
         NONE => losses,
         MEAN => losses.mean_all(),

@@ -7,8 +7,10 @@ mod activation;
 mod arithmetic;
 mod convolution;
 mod create;
+mod ctc;
 mod index;
 mod layers;
+mod linear_algebra;
 mod loss;
 mod matrix;
 mod recurrent;
@@ -51,8 +53,10 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
         arithmetic::TABLE,
         convolution::TABLE,
         create::TABLE,
+        ctc::TABLE,
         index::TABLE,
         layers::TABLE,
+        linear_algebra::TABLE,
         loss::TABLE,
         matrix::TABLE,
         recurrent::TABLE,
@@ -70,6 +74,7 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
     values
         .chain(views)
         .chain([("_assert_async", assertion)])
+        .chain([("_linalg_check_errors", Lowering::Assertion(|c| linear_algebra::check_info(c.stored(0))))])
         .flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower)))
         .collect()
 });

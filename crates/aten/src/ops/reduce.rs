@@ -56,9 +56,9 @@ pub const TABLE: Table = &[
     ("nanmedian", |c| ranked(c, |x| median_rank(x, true))),
     ("sort", |c| sorted(c, c.flag("descending"))),
     ("topk", |c| sorted(c, c.flag("largest"))),
-    ("searchsorted", |c| match c.has("sorter") {
-        true => c.refuse("with a sorter"),
-        false => count_below(c, 0, 1, c.flag("right") || c.text("side") == "right"),
+    ("searchsorted", |c| {
+        let sorted = c.optional("sorter").map_or(c.tensor(0), |order| c.tensor(0).gather_elements(order, -1));
+        count_below(c, sorted, 1, c.flag("right") || c.text("side") == "right")
     }),
     ("histc", |c| {
         let (x, low, high, bins) = (c.number(0), c.real("min"), c.real("max"), c.int("bins"));
@@ -71,7 +71,7 @@ pub const TABLE: Table = &[
             x.at_least(low) & x.at_most(high) & c.b.iota(DType::I64, bins).unsqueeze(1).equal(bin);
         is_in_bin.cast(DType::I32).sum([1], false)
     }),
-    ("bucketize", |c| count_below(c, 1, 0, c.flag("right"))),
+    ("bucketize", |c| count_below(c, c.tensor(1), 0, c.flag("right"))),
 ];
 
 /// The axes to reduce. For `any` and `all` an empty list means none, and for the others all.
@@ -192,11 +192,24 @@ fn running_extreme<'g>(c: &Call<'_, 'g>, wins: fn(Val<'g>, Val<'g>) -> Val<'g>) 
     c.b.tuple(&[x.gather_elements(positions, axis), positions])
 }
 
-/// How many of the boundaries come before each value.
-fn count_below<'g>(c: &Call<'_, 'g>, boundaries: usize, values: usize, counts_equal: bool) -> Val<'g> {
-    let (boundaries, values) =
-        (c.operand(boundaries, DType::F64), with_an_axis(c.operand(values, DType::F64)));
-    let (boundaries, values) = (boundaries.unsqueeze(-2), values.unsqueeze(-1));
-    let is_after = if counts_equal { boundaries.greater(values) } else { boundaries.at_least(values) };
-    (!is_after).cast(DType::I32).sum([-1], false)
+/// How many of the sorted boundaries come before each of the argument `values`.
+fn count_below<'g>(c: &Call<'_, 'g>, boundaries: Val<'g>, values: usize, counts_equal: bool) -> Val<'g> {
+    /// Up to this many boundaries, each is compared.
+    const FEW: usize = 64;
+    let (boundaries, values) = (boundaries.cast(DType::F64), with_an_axis(c.operand(values, DType::F64)));
+    let is_below = |boundary: Val<'g>, value: Val<'g>| {
+        !if counts_equal { boundary.greater(value) } else { boundary.at_least(value) }
+    };
+    let Some(length) = boundaries.dim(-1).size().filter(|&length| length > FEW) else {
+        return is_below(boundaries.unsqueeze(-2), values.unsqueeze(-1)).cast(DType::I32).sum([-1], false);
+    };
+    // A binary search finds each bit of the count, the highest first.
+    (0..=length.ilog2()).rev().fold(c.b.full(DType::I64, &values.shape(), 0), |count, bit| {
+        let more = (count + (1i64 << bit)).min(length as i64);
+        let last = match boundaries.rank() {
+            1 => boundaries.gather_clamped(more - 1, 0),
+            _ => boundaries.gather_elements(more - 1, -1),
+        };
+        is_below(last, values).select(more, count)
+    })
 }

@@ -90,8 +90,8 @@ pub const TABLE: Table = &[
     ("slice_scatter", |c| overwritten(c, &[slice(c, c.stored(1).dim(c.axis("dim")))])),
     ("select_scatter", |c| overwritten(c, &[select(c)])),
     ("diagonal_scatter", |c| overwritten(c, &diagonal(c, c.stored(1).dim(-1)))),
-    ("tril", |c| above_diagonal(c).at_most(c.operand("diagonal", DType::I64)).select(c.stored(0), 0)),
-    ("triu", |c| above_diagonal(c).at_least(c.operand("diagonal", DType::I64)).select(c.stored(0), 0)),
+    ("tril", |c| triangle(c, Val::at_most)),
+    ("triu", |c| triangle(c, Val::at_least)),
 ];
 
 fn one(steps: impl Into<Vec<View>>) -> Vec<Vec<View>> {
@@ -154,8 +154,11 @@ fn overwritten<'g>(c: &Call<'_, 'g>, steps: &[View]) -> Val<'g> {
     crate::view::write(steps, base, c.stored(1).cast(base.dtype()).reshape(&shape))
 }
 
-fn above_diagonal<'g>(c: &Call<'_, 'g>) -> Val<'g> {
-    c.stored(0).coordinates(-1, DType::I64) - c.stored(0).coordinates(-2, DType::I64)
+/// `keeps` compares each element's height above the main diagonal with the argument `diagonal`.
+fn triangle<'g>(c: &Call<'_, 'g>, keeps: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
+    let x = c.stored(0);
+    let height = x.coordinates(-1, DType::I64) - x.coordinates(-2, DType::I64);
+    keeps(height, c.operand("diagonal", DType::I64)).select(x, c.b.scalar(x.dtype(), 0))
 }
 
 /// Negative amounts crop.
