@@ -143,6 +143,8 @@ def main() -> None:
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))
     race.conclude(speedups)
+    if "anfora" in engines and None in speedups:
+        raise SystemExit("Anfora has failed on some workload")
 
 
 if __name__ == "__main__":

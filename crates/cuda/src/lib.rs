@@ -4,13 +4,16 @@
 //! still symbolic (`memory`). Only `runtime` touches the GPU, and it finds NVIDIA's libraries when
 //! they are first needed, so the build needs no toolkit.
 
+#[cfg(any(test, feature = "emulator"))]
+#[allow(unsafe_code)] // Emulates the device in host memory.
+mod emulator;
 mod lower;
 mod memory;
 #[allow(unsafe_code)] // Calls NVIDIA's libraries, and shares memory with the device.
 mod runtime;
 mod source;
 #[cfg(test)]
-#[allow(unsafe_code)] // Emulates the device in host memory.
+#[allow(unsafe_code)] // Lends memory and streams to the device.
 mod tests;
 
 use std::sync::Arc;
@@ -66,6 +69,13 @@ impl Device for Cuda {
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
         self.0.load(program)
     }
+}
+
+/// For tests: a device that compiles the generated source with g++ and runs it on the CPU, slowly. Its
+/// addresses are the host's.
+#[cfg(feature = "emulator")]
+pub fn emulated() -> impl Device {
+    emulator::Emulator::device(Tuning::default())
 }
 
 /// Compiles the programs' kernels, with and without TF32, for a compute capability such as 90, and

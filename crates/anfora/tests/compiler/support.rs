@@ -1,4 +1,4 @@
-use anfora::engine::{Compiled, Storage, Target};
+use anfora::engine::{Compiled, Target};
 use anfora::{DType, Options, Scalar, Tensor};
 use anfora_ir::eval::{Array, Evaluator, Value};
 use anfora_ir::{Module, TensorType};
@@ -91,7 +91,7 @@ impl Planned {
             let initial = module
                 .weights
                 .values()
-                .map(|weight| Box::new(weight.initial_value(0).unwrap()) as Box<dyn Storage>);
+                .map(|weight| target.device.store(weight.initial_value(0).unwrap()).unwrap());
             let (mut weights, mut outputs): (Vec<_>, _) = (initial.collect(), Vec::new());
             for _ in 0..runs(module) {
                 let mut results = bound.new_outputs()?;

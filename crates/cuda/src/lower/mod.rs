@@ -16,9 +16,11 @@ use crate::source::{self, Launch, Source, Tile};
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{Slot, in_branches, in_line};
-pub use product::{Gemm, WORKSPACE_BYTES};
+#[cfg(any(test, feature = "emulator"))]
+pub use product::Matrix;
 #[cfg(test)]
-pub use product::{Matrix, TILES};
+pub use product::TILES;
+pub use product::{Gemm, WORKSPACE_BYTES};
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;

@@ -1,7 +1,6 @@
 //! Tests that need no GPU. Those that need one are in `gpu`, and are ignored unless asked for.
 
 mod cases;
-mod emulator;
 mod gpu;
 mod loops;
 mod planned;
@@ -13,11 +12,11 @@ use std::io::Write;
 use anfora_conformance::{Case, check_cases, control, kernels};
 use anfora_program::RunError;
 
+use crate::emulator::{self, Emulator};
 use crate::lower::{self, Products, TILES, Tuning};
 use crate::memory::Layout;
 use crate::runtime::Cache;
 use crate::{Cuda, Options};
-use emulator::Emulator;
 
 fn schedule(case: &Case, tuning: Tuning) -> lower::Schedule {
     let (program, target) = (&case.program, Emulator::device(tuning).target);

@@ -36,6 +36,16 @@ impl TorchDevice {
         Ok(Self { target, options, cuda: Some(Arc::new(cuda.into())) })
     }
 
+    /// Plans as for a GPU, and runs the generated source on tensors in host memory.
+    #[cfg(feature = "emulator")]
+    #[staticmethod]
+    fn emulated_cuda() -> PyResult<Self> {
+        let mut options = Options::default();
+        options.device = anfora::Device::Cuda(0);
+        let target = options.target_on(Arc::new(anfora_cuda::emulated())).map_err(error)?;
+        Ok(Self { target, options, cuda: None })
+    }
+
     /// The same device, whose programs keep their temporaries within this many bytes, and go without
     /// these optimisations.
     fn within(&self, memory_budget: Option<usize>, disable: Vec<String>) -> PyResult<Self> {
@@ -73,7 +83,9 @@ impl TorchDevice {
         // SAFETY: the caller's promise. An empty tensor's address may be null, which no slice's may.
         unsafe {
             match role {
-                _ if self.cuda.is_some() => Argument::Device(DeviceSlice::new(address as u64, bytes)),
+                _ if self.options.device != anfora::Device::Cpu => {
+                    Argument::Device(DeviceSlice::new(address as u64, bytes))
+                }
                 _ if bytes == 0 => Argument::Write(&mut []),
                 Role::Input | Role::Frozen => Argument::Read(std::slice::from_raw_parts(address as _, bytes)),
                 Role::Output | Role::State => {

@@ -34,6 +34,11 @@ fn settings(random: &mut Random, is_special: bool) -> Target {
     off.extend(inexact.filter(|_| is_special).map(|rule| rule.name()));
     let mut options = options(&off);
     options.threads = Some(1 + random.below(3));
+    #[cfg(feature = "emulator")]
+    if std::env::var_os("ANFORA_EMULATE").is_some() {
+        options.device = anfora::Device::Cuda(0);
+        return options.target_on(std::sync::Arc::new(anfora_cuda::emulated())).unwrap();
+    }
     let target = options.target().unwrap();
     if random.below(2) == 0 { in_tiny_blocks(target) } else { target }
 }

@@ -1,4 +1,5 @@
-//! A driver that runs the generated source on the CPU, under `shim.h` and `shim.cpp`.
+//! A driver that runs the generated source on the CPU, under `shim.h` and `shim.cpp`. `CXXFLAGS` adds to
+//! the flags of g++: `-O1` pays for large steps.
 
 use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_char};
@@ -33,6 +34,7 @@ fn build(text: &str, flags: &[&str], visibility: i32) -> &'static Library {
     std::fs::write(&source, text).unwrap();
     let mut command = Command::new("g++");
     command.args(["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-nodefaultlibs"]).args(flags);
+    command.args(std::env::var("CXXFLAGS").unwrap_or_default().split_whitespace());
     let output = command.arg(&source).arg("-o").arg(&library).output().expect("these tests need g++");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     // The C library is in the process already, but the maths library need not be.
@@ -69,6 +71,8 @@ pub fn compile<'s>(sources: impl IntoIterator<Item = &'s Source>) {
         checks,
         "-fsanitize-undefined-trap-on-error",
         "-fno-exceptions",
+        "-fno-strict-aliasing",
+        "-ffp-contract=off",
         "-lgcc",
         "-Wl,-u,__truncsfhf2,-u,__extendhfsf2",
     ];
@@ -196,6 +200,7 @@ unsafe fn multiply(Gemm { dtype, batch, a, b, c, .. }: Gemm, pointers: &[u64]) {
             && matches!(dtype, DType::F32 | DType::F64)
             && [a, b, c].iter().all(|m| m.leading >= m.rows)
     );
+    assert!(pointers[3].is_multiple_of(256), "the workspace is not aligned");
     let element = |operand: usize, item: usize, row: usize, column: usize| {
         let matrix = [a, b, c][operand];
         let (row, column) = if matrix.transposed { (column, row) } else { (row, column) };
@@ -208,10 +213,18 @@ unsafe fn multiply(Gemm { dtype, batch, a, b, c, .. }: Gemm, pointers: &[u64]) {
             )
         }
     };
-    for at in 0..batch * c.rows * c.columns {
-        let (item, row, column) = (at / c.columns / c.rows, at / c.columns % c.rows, at % c.columns);
+    for item in 0..batch {
         let get = |operand, row, column| Scalar::read(dtype, element(operand, item, row, column)).as_f64();
-        let sum = (0..depth).map(|k| get(0, row, k) * get(1, k, column)).sum();
-        Scalar::Float(sum).write(dtype, element(2, item, row, column));
+        let left: Vec<_> = (0..depth * c.rows).map(|at| get(0, at % c.rows, at / c.rows)).collect();
+        for column in 0..c.columns {
+            let mut sums = vec![0.0; c.rows];
+            for (k, terms) in left.chunks_exact(c.rows).enumerate() {
+                let factor = get(1, k, column);
+                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term * factor);
+            }
+            for (row, sum) in sums.into_iter().enumerate() {
+                Scalar::Float(sum).write(dtype, element(2, item, row, column));
+            }
+        }
     }
 }
