@@ -52,7 +52,7 @@ def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
 
 
 # The values of the arguments of `grid_sampler_3d`.
-_NEAREST = 1
+_LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 
 
@@ -68,7 +68,10 @@ def _source_position(coordinate: Tensor, size: Any, padding: int, align_corners:
     return position if padding == _ZEROS else F.hardtanh(position, 0, size - 1)
 
 
-def _grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+def _grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    if mode not in (_LINEAR, _NEAREST):
+        return NotImplemented
+
     def neighbours(coordinate: Tensor, size: Any) -> Sequence[tuple[Tensor, Any]]:
         position = _source_position(coordinate, size, padding, align_corners)
         if mode == _NEAREST:
