@@ -1,6 +1,8 @@
 //! Proves a finished memory plan from the program alone, sharing nothing with the code that made it. The
 //! program's own verifier then proves every access in bounds.
 
+mod rounds;
+
 use std::collections::BTreeMap;
 
 use anfora_program::{BufferId, Footprint, Inst, Place, Program, Role, Step, View};
@@ -15,7 +17,8 @@ enum Contents {
 }
 
 /// No temporary is read before it is written or after another has taken its room, every output is written,
-/// and a weight's old value is not read once its new one is stored.
+/// a weight's old value is not read once its new one is stored, and rounds that run side by side share
+/// nothing that they write.
 pub fn check_memory(program: &Program) -> Result<(), String> {
     let contents = vec![Contents::First; program.buffers.len()];
     let mut checker = Checker { program, contents, tenants: BTreeMap::new() };
@@ -62,6 +65,15 @@ impl Checker<'_> {
         if let Step::Repeat { cursors, .. } = step {
             inner.extend(cursors.iter().map(|cursor| (cursor.buffer, home(cursor.base))));
         }
+        let private = match step {
+            Step::Repeat { count, cursors, body, independent: true } => {
+                rounds::check_apart(*count, cursors, body, home)?
+            }
+            _ => Vec::new(),
+        };
+        if let Some(id) = private.iter().find(|id| self.contents[id.index()] == Contents::Written) {
+            return Err(format!("gives each round its own b{}, which already holds a value", id.0));
+        }
         let Footprint { reads, writes, .. } = step.footprint();
         let found = reads
             .into_iter()
@@ -80,7 +92,17 @@ impl Checker<'_> {
         lasting
             .into_iter()
             .filter(|id| self.contents[id.index()] != Contents::First)
-            .try_for_each(|id| self.read(id))
+            .try_for_each(|id| self.read(id))?;
+        private.into_iter().for_each(|id| self.forget(id));
+        Ok(())
+    }
+
+    /// What a round keeps in its own copy of a buffer ends with it.
+    fn forget(&mut self, id: BufferId) {
+        let was = std::mem::replace(&mut self.contents[id.index()], Contents::First);
+        if let (Contents::Written, Place::Arena(start)) = (was, &self.program.buffer(id).place) {
+            self.tenants.remove(start);
+        }
     }
 
     fn read(&self, id: BufferId) -> Result<(), String> {
@@ -131,7 +153,7 @@ fn in_step(step: &Step) -> Result<(), String> {
 #[cfg(test)]
 pub mod tests {
     use anfora_core::DType;
-    use anfora_program::{Kernel, Output, Value};
+    use anfora_program::{Cursor, Kernel, Output, Value};
 
     use super::*;
 
@@ -145,11 +167,11 @@ pub mod tests {
         Step::Kernel(Kernel { extents: vec![32], row_axis: 0, body: vec![Inst::Load(view(from))], outputs })
     }
 
-    /// The temporaries 3 and 4 start at 0 and at `second`.
+    /// The temporaries 3 and 4 start at 0 and at `second`, and 5 is a cursor.
     fn complaint(second: usize, steps: Vec<Step>) -> Option<String> {
         let mut program = Program { steps, ..Program::default() };
         let arguments = [Role::Input, Role::Output, Role::State].map(Place::Argument);
-        for place in arguments.into_iter().chain([Place::Arena(0), Place::Arena(second)]) {
+        for place in arguments.into_iter().chain([Place::Arena(0), Place::Arena(second), Place::Cursor]) {
             program.add_buffer(DType::F32, 32, place);
         }
         check_memory(&program).err()
@@ -174,6 +196,28 @@ pub mod tests {
         };
         assert_eq!(complaint(128, steps()), None);
         assert!(complaint(0, steps()).is_some());
+    }
+
+    #[test]
+    fn rounds_that_run_side_by_side_must_write_apart() {
+        const WINDOW: u32 = 5;
+        let rounds = |advance, body| {
+            let cursors =
+                vec![Cursor { buffer: BufferId(WINDOW), base: BufferId(OUTPUT), start: 0, advance }];
+            Step::Repeat { count: 2, cursors, body, independent: true }
+        };
+        let meet = |advance, body| {
+            complaint(128, vec![rounds(advance, body)]).is_some_and(|why| why.ends_with("may meet in b1"))
+        };
+        let (write, reread) = (|| vec![copy(INPUT, WINDOW)], || vec![copy(INPUT, WINDOW), copy(WINDOW, 3)]);
+        assert_eq!(complaint(128, vec![rounds(32, write()), rounds(32, reread())]), None);
+        assert!(meet(31, write()) && meet(31, reread()));
+        assert!(meet(32, vec![copy(INPUT, WINDOW), copy(OUTPUT, 3)]));
+        // A round's own buffer is no way in or out of the loop.
+        let after = complaint(128, vec![rounds(32, reread()), copy(3, 4)]);
+        assert!(after.unwrap().ends_with("reads b3 before it is written"));
+        let before = complaint(128, vec![copy(INPUT, 3), rounds(32, reread())]);
+        assert!(before.unwrap().ends_with("already holds a value"));
     }
 
     #[test]
