@@ -1,4 +1,4 @@
-//! Builds a random program of views, reductions, products, writes, loops, snippets and gradients.
+//! Builds a random program of views, reductions, products, writes, closures, loops, snippets and gradients.
 
 use anfora::{DType, Scalar, Tensor};
 use anfora_ir::{Builder, Dim, Module, Reduction, TensorType, Type, Val, WeightData, broadcast_shapes, ops};
@@ -11,8 +11,9 @@ struct Generator<'a, 'g> {
     random: &'a mut Random,
     dtype: DType,
     pool: Vec<Val<'g>>,
-    /// Those that may be written here.
     weights: Vec<Val<'g>>,
+    /// The builder's gradients need calls that are inlined, and branches and loops that are pure.
+    differentiates: bool,
     depth: usize,
 }
 
@@ -76,7 +77,7 @@ impl<'g> Generator<'_, 'g> {
         let b = self.b;
         let other = Some(self.any()).filter(|other| broadcast_shapes(&x.shape(), &other.shape()).is_ok());
         let other = other.unwrap_or_else(|| self.shaped(&x.shape()));
-        match self.random.below(17) {
+        match self.random.below(19) {
             0 => x.tanh(),
             1 => x.sigmoid() - 0.5,
             2 | 3 => x + other,
@@ -84,7 +85,7 @@ impl<'g> Generator<'_, 'g> {
             6 => (x - other) / (other.square() + 1),
             7 => b.constant(self.random.tensor(&x.tensor_type().with_dtype(DType::Bool))).select(x, other),
             8 => x.broadcast(&[&[Dim::from(2)], &x.shape()[..]].concat()),
-            9 | 10 if !self.weights.is_empty() => {
+            9 | 10 if self.depth == 0 || !self.differentiates => {
                 let weight = self.random.pick(&self.weights);
                 let (old, value) = (weight.loaded(), self.shaped(&weight.shape()));
                 weight.assign(self.random.pick(&[value, (old + value).tanh()]));
@@ -102,15 +103,47 @@ impl<'g> Generator<'_, 'g> {
             }
             13 => x.reshape(&[x.tensor_type().count()]),
             14 => self.sliding(),
+            15 if self.depth < 2 => self.closure(x, other),
             // What has been through a snippet's `f32` would not meet the tolerance of `f64`.
-            _ if self.dtype == DType::F32 => self.snippet().unwrap_or(x),
+            _ if self.dtype == DType::F32 => {
+                let results = self.snippet();
+                if results.is_empty() {
+                    x.apply(ops::Cast { to: self.dtype })
+                } else {
+                    self.random.pick(&results)
+                }
+            }
             _ => x.max(other),
         }
     }
 
-    /// One result of a snippet, called on values from the pool.
-    fn snippet(&mut self) -> Option<Val<'g>> {
-        let (b, snippet) = (self.b, &SNIPPETS[self.random.below(SNIPPETS.len())]);
+    /// A function that captures values and may write weights: called again and again, given leading
+    /// arguments, passed to another, or returned by one.
+    fn closure(&mut self, x: Val<'g>, other: Val<'g>) -> Val<'g> {
+        let (b, differentiates, form) = (self.b, self.differentiates, self.random.below(4));
+        let call = |f: Val<'g>, x: Val<'g>| if differentiates { b.inline(f, &[x]) } else { f.call(&[x]) };
+        let mut body = |arguments: &[Val<'g>]| self.nested(arguments, &[x])[0];
+        let f = match form {
+            0 => b.lambda("both", &[other.ty(), x.ty()], body).partial(&[other]),
+            1 => {
+                let make = |outer: &[Val<'g>]| b.lambda("made", &[x.ty()], |own| body(&[outer[0], own[0]]));
+                call(b.lambda("make", &[other.ty()], make), other)
+            }
+            _ => b.lambda("once", &[x.ty()], body),
+        };
+        if form == 3 && !differentiates {
+            b.lambda("twice", &[f.ty()], |given| call(given[0], call(given[0], x))).call(&[f])
+        } else {
+            call(f, call(f, x)) - x
+        }
+    }
+
+    /// The results of a snippet, called on values from the pool.
+    fn snippet(&mut self) -> Vec<Val<'g>> {
+        let (b, (snippet, has_gradient)) = (self.b, &SNIPPETS[self.random.below(SNIPPETS.len())]);
+        if self.differentiates && !has_gradient {
+            return Vec::new();
+        }
         let argument = |(_, ty): (&str, &Type)| match ty.as_tensor().unwrap() {
             ty if ty.dtype.is_float() => self.shaped(&ty.shape).sin().cast(ty.dtype),
             ty => b.constant(self.random.tensor(ty)),
@@ -119,7 +152,15 @@ impl<'g> Generator<'_, 'g> {
         let graph = b.module_mut().absorb(snippet);
         let mut results = b.inline(b.function(graph), &arguments).leaves();
         results.retain(|y| y.ty().as_tensor().is_ok());
-        (!results.is_empty()).then(|| self.random.pick(&results).cast(self.dtype))
+        results.into_iter().map(|y| y.cast(self.dtype)).collect()
+    }
+
+    /// Causal attention over enough queries to be cut into bands. The reference is slow on it.
+    fn long_attention(&mut self) -> Val<'g> {
+        let queries = 256 + self.random.below(9);
+        let keys = queries + self.random.below(3);
+        let operands = [queries, keys, keys].map(|rows| self.shaped(&[rows.into(), 1.into()]).sin());
+        self.b.apply(ops::Attention { scale: None, causal: true, zero_if_masked: true }, &operands)
     }
 
     /// A convolution or a pooling with any attributes.
@@ -243,14 +284,26 @@ pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Tensor>) {
     b.main(&parameters, |inputs| {
         let weights = weights.map(|weight| b.weight(weight));
         let variables = [inputs, &weights.map(Val::loaded)].concat();
-        let writable = if differentiates { Vec::new() } else { weights.to_vec() };
-        let mut generator =
-            Generator { b: &b, random, dtype, pool: variables.clone(), weights: writable, depth: 0 };
+        let mut generator = Generator {
+            b: &b,
+            random,
+            dtype,
+            pool: variables.clone(),
+            weights: weights.to_vec(),
+            differentiates,
+            depth: 0,
+        };
         let steps = 2 + generator.random.below(14);
         generator.grow(steps);
         let mut results = vec![generator.pool[generator.pool.len() - 1], generator.any()];
+        // Inside the program, most of a snippet goes unused.
+        match generator.random.below(1000) {
+            0 => results.push(generator.long_attention()),
+            ..400 if dtype == DType::F32 => results.extend(generator.snippet()),
+            _ => {}
+        }
         if differentiates {
-            let loss = results[0].sin().sum_all() + results[1].cos().sum_all();
+            let loss = results[1..].iter().fold(results[0].sin().sum_all(), |sum, y| sum + y.cos().sum_all());
             let gradients = b.gradients(loss, loss.full_like(1), &variables);
             results.extend(gradients[..inputs.len()].iter().flatten());
             for (weight, gradient) in weights.into_iter().zip(&gradients[inputs.len()..]) {

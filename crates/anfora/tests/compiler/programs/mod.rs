@@ -5,11 +5,15 @@ mod generator;
 mod shrink;
 mod snippets;
 
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use anfora::engine::Target;
 use anfora::{Scalar, Tensor};
+use anfora_cpu::{Cpu, Vectors};
 use anfora_ir::Module;
+use anfora_passes::Pipeline;
 use anfora_rewrite::Accuracy;
 
 use crate::support::{Planned, Random, check_planned, compare, expected, in_tiny_blocks, options};
@@ -32,14 +36,19 @@ fn settings(random: &mut Random, is_special: bool) -> Target {
     }
     let inexact = passes.flat_map(|pass| pass.rules()).filter(|rule| rule.accuracy() != Accuracy::Exact);
     off.extend(inexact.filter(|_| is_special).map(|rule| rule.name()));
-    let mut options = options(&off);
-    options.threads = Some(1 + random.below(3));
+    let options = options(&off);
     #[cfg(feature = "emulator")]
     if std::env::var_os("ANFORA_EMULATE").is_some() {
+        let mut options = options;
         options.device = anfora::Device::Cuda(0);
-        return options.target_on(std::sync::Arc::new(anfora_cuda::emulated())).unwrap();
+        return options.target_on(Arc::new(anfora_cuda::emulated())).unwrap();
     }
-    let target = options.target().unwrap();
+    let vectors = random.pick(&[Vectors::Portable, Vectors::Avx2, Vectors::Avx2, Vectors::Avx512]);
+    let (threads, jit) = (Some(1 + random.below(3)), !off.contains(&"jit"));
+    let mut target =
+        options.target_on(Arc::new(Cpu::new(anfora_cpu::Options { threads, jit, vectors }))).unwrap();
+    // Verifying the module after each pass would take most of the time.
+    target.passes.verify = random.below(8) == 0;
     if random.below(2) == 0 { in_tiny_blocks(target) } else { target }
 }
 
@@ -76,6 +85,7 @@ fn judge(module: &Module, inputs: &[Tensor], target: &Target) -> Verdict {
             Err(why) => return Verdict::Wrong(why),
         };
         let mut tight = target.clone();
+        tight.passes.verify = false;
         tight.plan.memory_budget = Some(free.program.arena_bytes.saturating_sub(1));
         match Planned::new(module, inputs, &tight) {
             Ok(tight) if tight.outputs != free.outputs => {
@@ -121,6 +131,28 @@ fn random_programs_match_the_reference() {
     }
     println!("{count} programs: {faults} wrong, {undecided} too ill-conditioned to judge");
     assert!(faults == 0 && undecided <= 2 + count / 50);
+}
+
+#[test]
+#[ignore = "takes several seconds, and says only how good the generator is"]
+fn random_programs_fire_every_rule() {
+    let rules = anfora_passes::passes().iter().flat_map(|pass| pass.rules());
+    let mut unfired: BTreeSet<_> = rules.map(|rule| rule.name()).collect();
+    let (pipeline, options) = (
+        Pipeline::stages("specialise", "expand").unwrap(),
+        anfora_passes::Options { verify: false, ..Default::default() },
+    );
+    // The reference gives `grad` no meaning of its own, so the passes' tests judge this rule.
+    unfired.remove("grad_partial_transform");
+    for seed in 0..40_000 {
+        let mut note =
+            |step: anfora_passes::Step<'_>| step.trace.counts().for_each(|it| _ = unfired.remove(it.0));
+        pipeline.observe(generator::program(&mut Random(seed), false).0, &options, &mut note).unwrap();
+        if unfired.is_empty() {
+            return;
+        }
+    }
+    panic!("no program fired {unfired:?}");
 }
 
 #[test]

@@ -10,7 +10,8 @@ use anfora_passes::{Options, Pipeline};
 use crate::operators::{cases, try_gradients};
 use crate::support::{Random, values};
 
-pub static SNIPPETS: LazyLock<Vec<Module>> = LazyLock::new(|| {
+/// Each with whether it can be differentiated.
+pub static SNIPPETS: LazyLock<Vec<(Module, bool)>> = LazyLock::new(|| {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../passes/tests/ir");
     let mut files: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
@@ -18,12 +19,12 @@ pub static SNIPPETS: LazyLock<Vec<Module>> = LazyLock::new(|| {
     let sources = texts.iter().flat_map(|text| text.split("// case:").skip(1));
     let of_passes: Vec<_> = sources.filter_map(|source| usable(&format!("//{source}"))).collect();
     assert!(of_passes.len() > 50, "only {} of the passes' cases can be called", of_passes.len());
-    cases().into_iter().map(|(_, module)| module).chain(of_passes).collect()
+    cases().into_iter().map(|(_, module)| (module, true)).chain(of_passes).collect()
 });
 
-/// The case with its sizes bound, if it is small, pure and differentiable, and computes in no half type.
-fn usable(source: &str) -> Option<Module> {
-    let module = text::parse("case", source).ok().filter(|module| module.weights.is_empty())?;
+/// The case with its sizes bound, if it is small and computes in no half type.
+fn usable(source: &str) -> Option<(Module, bool)> {
+    let module = text::parse("case", source).ok()?;
     let required = Pipeline::stages("specialise", "differentiate").unwrap().required();
     let module = required.run(module, &Options::default()).ok()?;
     let types =
@@ -36,6 +37,8 @@ fn usable(source: &str) -> Option<Module> {
     if !module.parameters(module.entry).all(is_small) || module.to_string().contains("f16") {
         return None;
     }
-    let gradients = try_gradients(&module, DType::F64)?;
-    Evaluator::new(&gradients).run(&values(&Random(0).inputs(&module))).ok().map(|_| module)
+    let runs = |module: &Module| Evaluator::new(module).run(&values(&Random(0).inputs(module))).is_ok();
+    let has_gradient =
+        module.weights.is_empty() && try_gradients(&module, DType::F64).is_some_and(|it| runs(&it));
+    runs(&module).then_some((module, has_gradient))
 }
