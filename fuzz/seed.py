@@ -1,7 +1,10 @@
 """Fills fuzz/corpus with files for each target to start from."""
 
 import io
+import json
 import random
+import re
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -11,6 +14,8 @@ import numpy as np
 import onnx
 import safetensors.numpy
 from onnx.backend.test.case.node import collect_testcases
+
+import anfora
 
 ROOT = Path(__file__).parents[1]
 LARGEST = 64_000
@@ -67,13 +72,50 @@ def tensors() -> Iterator[bytes]:
             yield file.getvalue()
 
 
+def unsealed(path: Path) -> bytes:
+    """A saved trainer as the target `saved` takes it."""
+    with safetensors.safe_open(path, "numpy") as file:
+        contents = json.loads(file.metadata()["anfora.contents"])
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    # Hundreds of sums would draw most mutations.
+    del contents["progress"]["curve"]["sums"][3:]
+    kinds = [[name, f"{array.dtype.kind}{8 * array.itemsize}", array.shape] for name, array in arrays.items()]
+    return json.dumps([contents, kinds]).replace('"b8"', '"bool"').encode()
+
+
+def trainers() -> Iterator[bytes]:
+    """The stored files of each version, and one with a loop, LoRA, accumulation and a best validation."""
+    yield from (unsealed(path) for path in ROOT.glob("tests/data/saved/v*/*") if path.suffix != ".json")
+    with tempfile.TemporaryDirectory() as folder:
+        text, saved, x = Path(folder, "model.anf"), Path(folder, "step.anfora"), np.ones((2, 3), np.float32)
+        text.write_text(
+            "weight w: f32[3, 3] = 1;  fn main(x: f32[n, 3]) {"
+            "scan(fn(h: f32[3], row: f32[3]) { (tanh(h + row), h) }, f32[3]{0, 1, 2}, x @ w, carried=1)[1] }"
+        )
+        trainer = anfora.Trainer(anfora.load(text).with_lora(["w"], rank=1), "mse", accumulate=2)
+        trainer.validate([(x, x)])
+        trainer.step(x, x)
+        trainer.step(x, x)
+        trainer.save(saved)
+        yield unsealed(saved)
+
+
+def cases() -> Iterator[bytes]:
+    """Each case of the passes' tests, and each function of the operators', as a file of its own."""
+    for text in files("crates/passes/tests/ir/*.anf"):
+        yield from (re.sub(rb"(?m)^//.*\n", b"", b"//" + case) for case in text.split(b"// case:")[1:])
+    for text in files("crates/anfora/tests/compiler/operators.anf"):
+        yield from (b"fn " + case for case in text.split(b"\nfn ")[1:])
+
+
 SEEDS = {
-    "anf": [*files("crates/**/*.anf", "examples/**/*.anf"), *examples("docs/language.md")],
+    "anf": [*cases(), *files("examples/**/*.anf"), *examples("docs/language.md")],
     "rules": examples("docs/rules.md"),
     "onnx": onnx_models(),
     "mindir": files("tests/data/mindspore/*.mindir"),
     "ckpt": files("tests/data/mindspore/*.ckpt"),
     "tensors": tensors(),
+    "saved": trainers(),
     "table": [b"a,b,y\n1.5,2,cat\n3,4,dog\n", b'sep=;\nTitle\n\n;"a";b\n0;1.234,5;2\n', b"0\t1\n2\t3\n"],
 }
 

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anfora_formats::{Named, file, safetensors};
-use anfora_ir::{Module, Weight, WeightData};
+use anfora_ir::{Module, WeightData};
 pub(crate) use graph::parse_attribute;
 use graph::{Program, Table};
 use records::{AdapterRecord, Contents, ModelRecord};
@@ -114,8 +114,12 @@ impl<'p> Saved<'p> {
         if checksum(note(CONTENTS_KEY), &tensors) != note(CHECKSUM_KEY) {
             return Err(fail("it is damaged: its checksum does not match".into()));
         }
-        let contents =
+        let contents: Contents =
             serde_json::from_str(note(CONTENTS_KEY)).map_err(|why| fail(format!("it is damaged: {why}")))?;
+        let Progress { steps, examples, stalled, .. } = contents.progress;
+        if i64::try_from(steps.max(examples).max(stalled)).is_err() {
+            return Err(fail("it is damaged: it counts more than any run could".into()));
+        }
         Ok(Self { path, contents, tensors: tensors.into_iter().collect() })
     }
 
@@ -163,7 +167,7 @@ impl<'p> Saved<'p> {
         let additions = Additions {
             inference: record.inference.as_ref().map(build).transpose()?,
             adapters: record.adapters.iter().map(AdapterRecord::adapter).collect(),
-            fresh: record.fresh.iter().copied().map(Weight::from_u32).collect(),
+            fresh: record.fresh.iter().copied().map(records::weight).collect(),
         };
         if !additions.is_like(&module) {
             return Err(self.damaged("its two graphs take or give different tensors"));
@@ -198,5 +202,32 @@ impl<'p> Saved<'p> {
             && ours.adapters == theirs.adapters
             && table.constants == self.constants();
         if is_same { Ok(()) } else { other("the graph differs".into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Trainer;
+
+    /// Loads the stored checkpoint with one piece of its contents replaced, and the checksum made right.
+    fn load_edited(old: &str, new: &str) -> Result<Trainer, Error> {
+        let stored =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/saved/v1/checkpoint.safetensors");
+        let (mut notes, tensors) = (safetensors::read_notes(&stored)?, safetensors::read(&stored)?);
+        assert!(notes[CONTENTS_KEY].contains(old));
+        let contents = notes[CONTENTS_KEY].replacen(old, new, 1);
+        notes.extend([(CHECKSUM_KEY.into(), checksum(&contents, &tensors)), (CONTENTS_KEY.into(), contents)]);
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("edited.anfora");
+        safetensors::write_noted(&path, &tensors, &notes)?;
+        Trainer::load(path, &Options::default())
+    }
+
+    #[test]
+    fn the_largest_numbers_are_errors() {
+        let refusal = |old: &str, new: String| load_edited(old, &new).err().unwrap().to_string();
+        assert!(refusal("\"steps\":5,\"ex", format!("\"steps\":{},\"ex", u64::MAX)).contains("counts more"));
+        assert!(refusal("\"base\":0", format!("\"base\":{}", u32::MAX)).contains("LoRA's factors"));
     }
 }

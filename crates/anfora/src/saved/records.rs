@@ -30,6 +30,11 @@ impl TryFrom<String> for Exact {
     }
 }
 
+/// The handle for a position in a file, which need not exist. The largest number is no handle at all.
+pub(super) fn weight(position: u32) -> Weight {
+    Weight::from_u32(position.min(u32::MAX - 1))
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Contents {
     pub model: ModelRecord,
@@ -64,7 +69,7 @@ impl AdapterRecord {
     }
 
     pub fn adapter(&self) -> Adapter {
-        let [base, a, b] = [self.base, self.a, self.b].map(Weight::from_u32);
+        let [base, a, b] = [self.base, self.a, self.b].map(weight);
         Adapter { base, a, b, scale: self.scale.0, is_transposed: self.is_transposed }
     }
 }
@@ -124,7 +129,7 @@ impl MethodRecord {
                 .try_fold(Optimizer::new(name)?, |optimizer, (name, value)| optimizer.with(name, value.0))
         };
         let part = |&PartRecord { ref weights, optimizer, decays, lag }| Part {
-            weights: weights.iter().copied().map(Weight::from_u32).collect(),
+            weights: weights.iter().copied().map(weight).collect(),
             optimizer,
             decays,
             lag,
