@@ -2,12 +2,16 @@
 
 mod dtype;
 mod function;
+mod interrupt;
 mod random;
+mod room;
 mod scalar;
 mod tensor;
 
 pub use dtype::{DType, Element};
 pub use function::{Binary, Domain, Reduction, Unary};
+pub use interrupt::{Interrupts, set_interrupt_test};
 pub use random::{split_mix, split_mix_next};
+pub use room::{require_room, try_with_capacity};
 pub use scalar::Scalar;
 pub use tensor::{Tensor, TensorError, contiguous_strides, element_count, strided_offsets};

@@ -92,6 +92,14 @@ impl Tensor {
         &bytemuck::cast_slice(&self.lines)[..self.len() * self.dtype.size()]
     }
 
+    /// Stops sharing bytes with clones. A write does so too, but aborts if there is no memory for it.
+    pub fn unshare(&mut self) -> Result<(), TensorError> {
+        if Arc::get_mut(&mut self.lines).is_none() {
+            *self = Self::from_bytes(self.dtype, &self.shape, self.bytes())?;
+        }
+        Ok(())
+    }
+
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let length = self.len() * self.dtype.size();
         &mut bytemuck::cast_slice_mut(Arc::make_mut(&mut self.lines).as_mut_slice())[..length]

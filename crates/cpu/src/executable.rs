@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anfora_core::{DType, Tensor};
+use anfora_core::{DType, Interrupts, Tensor};
 use anfora_program::{
     Argument, Arguments, Buffer, BufferId, Check, Executable, Peers, Place, Program, Role, RunError, Step,
     View,
@@ -25,7 +25,7 @@ pub enum Action {
     Scatter(ScatterLoop),
     Check(Check, DType),
     If { condition: View, then: Vec<Action>, otherwise: Vec<Action> },
-    While { test: Vec<Action>, condition: View, body: Vec<Action> },
+    While { test: Vec<Action>, condition: View, body: Vec<Action>, may_stop: bool },
     Repeat(Rounds, Vec<Action>),
     Spread(Box<Spread>),
 }
@@ -63,13 +63,20 @@ impl Loaded {
     pub fn new(cpu: &Cpu, mut program: Program) -> Result<Self, RunError> {
         program.verify()?;
         let steps = std::mem::take(&mut program.steps);
-        let mut loader = Loader { program: &program, planner: Planner::new(cpu), shared: Scratch::default() };
+        let (planner, shared) = (Planner::new(cpu), Scratch::default());
+        let mut loader = Loader { program: &program, planner, shared, has_committed: false };
         let buckets: Vec<_> = program.buckets().collect();
         let position = |bucket: &View| buckets.partition_point(|&id| id < bucket.buffer);
-        let stage = |step: &Step| match step {
-            Step::Send(bucket) => Stage::Send(position(bucket)),
-            Step::Receive(bucket) => Stage::Receive(position(bucket)),
-            _ => Stage::Work(loader.step(step)),
+        let is_state = |id: BufferId| matches!(program.buffer(id).place, Place::Argument(Role::State));
+        let stage = |step: &Step| {
+            loader.has_committed = loader.has_committed
+                || matches!(step, Step::Send(_))
+                || step.footprint().writes.into_iter().any(is_state);
+            match step {
+                Step::Send(bucket) => Stage::Send(position(bucket)),
+                Step::Receive(bucket) => Stage::Receive(position(bucket)),
+                _ => Stage::Work(loader.step(step)),
+            }
         };
         let steps = steps.iter().map(stage).collect();
 
@@ -220,6 +227,8 @@ pub struct Loader<'p> {
     pub planner: Planner,
     /// The most that any step needs.
     pub shared: Scratch,
+    /// Whether a state buffer may have been written or a bucket sent, after which a run must finish.
+    has_committed: bool,
 }
 
 impl Loader<'_> {
@@ -243,7 +252,12 @@ impl Loader<'_> {
             }
             Step::While { test, condition, body } => {
                 let (test, body) = (self.block(test), self.block(body));
-                vec![Action::While { test, condition: condition.clone(), body }]
+                vec![Action::While {
+                    test,
+                    condition: condition.clone(),
+                    body,
+                    may_stop: !self.has_committed,
+                }]
             }
             Step::Repeat { count, cursors, body, .. } => match Spread::plan(step, self) {
                 Some(spread) => vec![Action::Spread(Box::new(spread))],
@@ -279,9 +293,13 @@ pub unsafe fn perform(actions: &[Action], context: &mut Context) -> Result<(), R
                 Action::If { condition, then, otherwise } => {
                     perform(if holds(condition, context) { then } else { otherwise }, context)?;
                 }
-                Action::While { test, condition, body } => {
+                Action::While { test, condition, body, may_stop } => {
+                    let mut interrupts = Interrupts::default();
                     perform(test, context)?;
                     while holds(condition, context) {
+                        if *may_stop && interrupts.has_come() {
+                            return Err(RunError::Interrupted);
+                        }
                         perform(body, context)?;
                         perform(test, context)?;
                     }

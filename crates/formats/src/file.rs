@@ -4,6 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom};
 use std::path::{Component, Path};
 
+use anfora_core::{require_room, try_with_capacity};
+use prost::bytes::Bytes;
+
 use crate::Error;
 use crate::error::{Outcome, ensure};
 
@@ -18,6 +21,13 @@ pub(crate) fn stem(path: &Path) -> String {
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Error> {
     fs::read(path).map_err(|why| Error::new(path, format!("cannot read it: {why}")))
+}
+
+/// A file of protocol buffers, if there is also room for the lists of numbers that it may decode to.
+pub(crate) fn read_message(path: &Path) -> Result<Bytes, Error> {
+    let bytes = read(path)?;
+    require_room(2 * bytes.len(), "decoding it").map_err(|why| Error::new(path, why))?;
+    Ok(bytes.into())
 }
 
 /// A file to read, and its length.
@@ -74,7 +84,8 @@ pub(crate) fn read_beside(
     let length = length.unwrap_or(size.saturating_sub(offset));
     let end = offset.saturating_add(length);
     ensure!(end <= size, "its data ends at byte {end}, but `{location}` has only {size}: is it truncated?");
-    let mut bytes = vec![0; length as usize];
+    let mut bytes = try_with_capacity(length as usize, "its data")?;
+    bytes.resize(length as usize, 0);
     file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(unreadable)?;
     Ok(bytes)
 }

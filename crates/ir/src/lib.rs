@@ -21,7 +21,7 @@ mod verify;
 mod walk;
 mod weight;
 
-pub use anfora_core::{Binary, DType, Reduction, Scalar, Tensor, Unary};
+pub use anfora_core::{Binary, DType, Reduction, Scalar, Tensor, Unary, require_room};
 pub use attribute::{Attr, Attribute, Axis, Real};
 pub use builder::{Builder, Operand, Val};
 pub use dim::{Bindings, Dim, MAX_FACTORS};
@@ -31,7 +31,7 @@ pub use module::{Graph, GraphData, Module};
 pub use node::{Inputs, Node, NodeData, Operation};
 pub use operator::{Class, Declaration, Operator};
 pub use ops::Op;
-pub use types::{Effect, MAX_RANK, Shape, Signature, TensorType, Type, broadcast_shapes};
+pub use types::{Effect, MAX_RANK, Shape, Signature, TensorType, Type, broadcast_shapes, check_nesting};
 pub use walk::post_order;
 pub use weight::{Initializer, Weight, WeightData};
 

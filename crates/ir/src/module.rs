@@ -37,6 +37,12 @@ impl Module {
         self.nodes.len()
     }
 
+    /// Refuses to go on without the memory for a copy of the nodes, and for a pass's tables on them.
+    pub fn require_room(&self) -> Result<(), String> {
+        const BYTES_PER_NODE: usize = 256;
+        crate::require_room(self.node_count().saturating_mul(BYTES_PER_NODE), "the program's nodes")
+    }
+
     pub fn graphs(&self) -> impl Iterator<Item = Graph> + use<> {
         self.graphs.keys()
     }

@@ -9,6 +9,18 @@ use crate::{Bindings, Dim, list};
 
 pub const MAX_RANK: usize = 32;
 
+/// Tuples and closures that hold each other can double with each line of a program, and code that
+/// takes them apart recurses.
+const MAX_PARTS: usize = 1_000_000;
+const MAX_DEPTH: usize = 200;
+
+/// Refuses a tuple or a closure with this many parts, nested ones included, and of this depth.
+pub fn check_nesting(parts: usize, depth: usize) -> Result<(), String> {
+    ensure!(parts <= MAX_PARTS, "a tuple may hold {MAX_PARTS} items, those of nested tuples included");
+    ensure!(depth <= MAX_DEPTH, "tuples and functions hold each other more than {MAX_DEPTH} deep");
+    Ok(())
+}
+
 pub type Shape = Arc<[Dim]>;
 
 #[derive(Clone, Debug, Eq)]
@@ -193,6 +205,18 @@ impl Type {
     /// A tuple's items, or anything else alone.
     pub fn items(&self) -> &[Type] {
         if let Self::Tuple(items) = self { items } else { std::slice::from_ref(self) }
+    }
+
+    /// Applies [`check_nesting`], and counts no further than it must.
+    pub(crate) fn check_nesting(&self, parts: &mut usize, depth: usize) -> Result<(), String> {
+        check_nesting(*parts, depth)?;
+        let (items, result) = match self {
+            Self::Tuple(items) => (&items[..], None),
+            Self::Function(signature) => (&signature.parameters[..], Some(&signature.result)),
+            _ => return Ok(()),
+        };
+        *parts += items.len();
+        items.iter().chain(result).try_for_each(|item| item.check_nesting(parts, depth + 1))
     }
 
     /// Whether no part is [`Type::Unknown`].

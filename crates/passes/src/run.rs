@@ -129,6 +129,7 @@ impl Pipeline {
             |rules: &[Rule]| Rewriter::new(rules.iter().filter(|rule| options.allows(rule.name())).cloned());
         let mut survey = None;
         for pass in self.0.iter().filter(|pass| options.allows(pass.name)) {
+            module.require_room().map_err(complaint)?;
             let (start, mut trace) = (Instant::now(), Trace::default());
             module = match &pass.action {
                 Action::Run(run) => {

@@ -91,7 +91,9 @@ impl Default for Options {
 
 /// Plans a module with no symbols, whose functions are known and whose branches and loops are pure.
 pub fn plan(module: &Module, options: Options) -> Result<Plan, Error> {
+    require_room(module.node_count())?;
     let mut lowered = lower::lower(module, options)?;
+    require_room(lowered.graph.nodes.len())?;
     if options.fuse {
         duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
     }
@@ -108,6 +110,13 @@ pub fn plan(module: &Module, options: Options) -> Result<Plan, Error> {
         Error::new(&Origin::new("the planner"), format!("a fault in Anfora was caught: {why}"))
     })?;
     Ok(plan)
+}
+
+/// Refuses to go on without the memory that planning and loading this many nodes usually takes.
+fn require_room(nodes: usize) -> Result<(), Error> {
+    const BYTES_PER_NODE: usize = 1536;
+    anfora_core::require_room(nodes.saturating_mul(BYTES_PER_NODE), "planning the step")
+        .map_err(|why| Error::new(&Origin::new("the planner"), why))
 }
 
 fn place(program: &mut Program, options: Options) {

@@ -14,6 +14,9 @@ pub enum RunError {
     Check { id: usize, position: usize, value: i64 },
     #[error("not enough memory: {bytes} bytes are needed")]
     OutOfMemory { bytes: usize },
+    /// The host has ended a long `While`, before any state buffer was written.
+    #[error("the loop was interrupted, and nothing has changed")]
+    Interrupted,
     /// The program or its arguments break the contract, which is a fault of the compiler.
     #[error("invalid program: {0}")]
     Invalid(String),
@@ -83,6 +86,11 @@ pub trait Storage: Send {
     /// `role` says whether the program may write.
     fn argument(&mut self, role: Role) -> Argument<'_>;
 
+    /// Takes whatever memory it needs before it can be written.
+    fn prepare_to_write(&mut self) -> Result<(), RunError> {
+        Ok(())
+    }
+
     /// The contents, in a tensor of the type that was stored.
     fn to_tensor(&self) -> Result<Tensor, RunError>;
 }
@@ -93,6 +101,10 @@ impl Storage for Tensor {
             Role::Input | Role::Frozen => Argument::Read(self.bytes()),
             Role::Output | Role::State => Argument::Write(self.bytes_mut()),
         }
+    }
+
+    fn prepare_to_write(&mut self) -> Result<(), RunError> {
+        self.unshare().map_err(|_| RunError::OutOfMemory { bytes: self.bytes().len() })
     }
 
     fn to_tensor(&self) -> Result<Tensor, RunError> {

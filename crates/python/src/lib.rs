@@ -1,6 +1,8 @@
 //! The native half of the Python package, `anfora._native`.
 
 mod collective;
+#[allow(unsafe_code)] // Looks at a pending signal.
+mod interrupt;
 mod model;
 #[allow(unsafe_code)] // Borrows PyTorch's memory and stream.
 mod torch;
@@ -11,9 +13,10 @@ use pyo3::prelude::*;
 
 pyo3::create_exception!(anfora, Error, PyException, "The base of every error that Anfora raises.");
 
-/// Turns any of our errors into an `anfora.Error`.
+/// Turns any of our errors into an `anfora.Error`. If Ctrl-C has caused it, Python's own comes instead.
 fn error(cause: impl std::fmt::Display) -> PyErr {
-    Error::new_err(cause.to_string())
+    let interrupt = interrupt::is_pending().then(|| Python::attach(|py| py.check_signals().err()));
+    interrupt.flatten().unwrap_or_else(|| Error::new_err(cause.to_string()))
 }
 
 /// Runs the `anfora` command, and gives its exit code.
@@ -24,6 +27,7 @@ fn command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    anfora::engine::set_interrupt_test(interrupt::is_pending);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;

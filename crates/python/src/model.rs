@@ -31,7 +31,12 @@ pub fn array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Outgoing<'py>> {
     let tensor = tensor
         .cast(if tensor.dtype() == DType::BF16 { DType::F32 } else { tensor.dtype() })
         .map_err(error)?;
-    Ok((tensor.dtype().name(), tensor.shape().to_vec(), PyByteArray::new(py, tensor.bytes())))
+    // Unlike `new`, this raises an error where there is no memory.
+    let bytes = PyByteArray::new_with(py, tensor.bytes().len(), |bytes| {
+        bytes.copy_from_slice(tensor.bytes());
+        Ok(())
+    })?;
+    Ok((tensor.dtype().name(), tensor.shape().to_vec(), bytes))
 }
 
 pub fn describe(ports: &[Port]) -> Vec<Described> {

@@ -196,8 +196,16 @@ impl Bound {
         let roles = self.weight_roles.clone();
         let inputs = inputs.map(|input| Argument::Read(input.bytes()));
         let outputs = outputs.iter_mut().map(|output| Argument::Write(output.bytes_mut()));
-        let weights = weights.zip(roles.iter()).map(|(weight, &role)| weight.argument(role));
-        run(self, &mut inputs.chain(outputs).chain(weights))
+        // A program that lacks an argument does not start.
+        let mut readiness = Ok(());
+        let weights = weights.zip(roles.iter()).map_while(|(weight, &role)| {
+            if role == Role::State {
+                readiness = weight.prepare_to_write();
+            }
+            readiness.is_ok().then(|| weight.argument(role))
+        });
+        let outcome = run(self, &mut inputs.chain(outputs).chain(weights));
+        readiness.map_err(Error::from).and(outcome)
     }
 
     fn explain(&self, error: RunError) -> Error {

@@ -6,6 +6,7 @@ mod split;
 mod step;
 mod update;
 
+pub use anfora_core::{require_room, set_interrupt_test};
 pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
 pub use split::{Split, split_gradient};

@@ -69,6 +69,10 @@ impl Subject {
         if batches.is_empty() {
             return Err(Error::Usage("there is no step to verify".into()));
         }
+        // The reference holds each element as a wide scalar: before a step, after it, and to compare.
+        let given = self.state.values().chain(&batches[0]);
+        let bytes = 4 * size_of::<crate::Scalar>() * given.map(Tensor::len).sum::<usize>();
+        anfora_core::require_room(bytes, "the reference").map_err(Error::Device)?;
         let pair = |variant: Variant, reference: Variant| {
             let reference = self.complete(self.model.definition.module.clone(), Phase::Model, reference)?;
             let compiled = Compiled::new(self.build(variant, &mut |_, _| {})?, self.target())?;

@@ -193,6 +193,8 @@ fn decode(file: &[u8]) -> Result<DynamicImage, String> {
     if !(1..=LARGEST).contains(&decoder.total_bytes()) {
         return Err(format!("its size of {height}x{width} is not supported"));
     }
+    // It is decoded, turned, converted and resized.
+    anfora::engine::require_room(16 * width as usize * height as usize, "decoding it")?;
     let orientation = decoder.orientation().map_err(damaged)?;
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
     image.apply_orientation(orientation);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anfora_core::{DType, Tensor};
+use anfora_core::{DType, Tensor, try_with_capacity};
 use prost::Message;
 use prost::bytes::Bytes;
 
@@ -84,7 +84,8 @@ fn join(parts: &[Entry]) -> Outcome<Option<Tensor>> {
             _ => return Err(format!("the element type {other} is not supported")),
         },
     };
-    let bytes = pieces.iter().map(|piece| &piece.contents[..]).collect::<Vec<_>>().concat();
+    let mut bytes = try_with_capacity(pieces.iter().map(|piece| piece.contents.len()).sum(), "its data")?;
+    pieces.iter().for_each(|piece| bytes.extend_from_slice(&piece.contents));
     let is_scalar = pieces[0].dims == [0] && !bytes.is_empty();
     stored.decode(&shape_of(if is_scalar { &[] } else { &pieces[0].dims })?, &bytes).map(Some)
 }

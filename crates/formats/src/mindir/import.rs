@@ -207,14 +207,23 @@ impl<'g> Importer<'g> {
         }
     }
 
-    fn node(&self, node: &'g proto::Node, values: &FxHashMap<&str, Value<'g>>) -> Outcome<Value<'g>> {
-        let b = self.b;
-        let inputs = node.inputs.iter().map(|name| self.lookup(name, values)).collect::<Outcome<Vec<_>>>()?;
-        self.parts.update(|parts| parts + 1 + inputs.iter().map(Value::parts).sum::<usize>());
+    fn count_parts(&self, more: usize) -> Outcome<()> {
+        self.parts.update(|parts| parts + more);
         ensure!(
             self.parts.get() <= MAX_PARTS,
             "the model has more than {MAX_PARTS} parts once its calls are inlined"
         );
+        Ok(())
+    }
+
+    fn node(&self, node: &'g proto::Node, values: &FxHashMap<&str, Value<'g>>) -> Outcome<Value<'g>> {
+        let b = self.b;
+        self.count_parts(1)?;
+        let input = |name: &String| {
+            let value = self.lookup(name, values)?;
+            self.count_parts(value.parts()).map(|()| value)
+        };
+        let inputs = node.inputs.iter().map(input).collect::<Outcome<Vec<_>>>()?;
         let Some((operator, attributes)) = self.primitive(node) else {
             return self.call(&self.lookup(node.callee(), values)?, &inputs);
         };

@@ -13,7 +13,6 @@ use anfora_ir::Module;
 pub use checkpoint::read_checkpoint;
 pub use ops::operator_names;
 use prost::Message;
-use prost::bytes::Bytes;
 
 use crate::{Error, Options, file};
 
@@ -23,7 +22,7 @@ pub fn read(path: &Path) -> Result<Module, Error> {
 }
 
 pub fn read_with(path: &Path, options: &Options) -> Result<Module, Error> {
-    let model = proto::Model::decode(Bytes::from(file::read(path)?)).map_err(|why| damaged(path, why))?;
+    let model = proto::Model::decode(file::read_message(path)?).map_err(|why| damaged(path, why))?;
     import::import(path, &model, options)
 }
 

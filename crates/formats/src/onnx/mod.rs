@@ -17,7 +17,6 @@ use anfora_ir::Module;
 pub use damage::warnings;
 pub use ops::operator_names;
 use prost::Message;
-use prost::bytes::Bytes;
 pub use write::write;
 
 use crate::{Error, Options, file};
@@ -35,7 +34,7 @@ pub fn read_with(path: &Path, options: &Options) -> Result<Module, Error> {
 }
 
 fn decode(path: &Path) -> Result<proto::Model, Error> {
-    proto::Model::decode(Bytes::from(file::read(path)?)).map_err(|why| damaged(path, why))
+    proto::Model::decode(file::read_message(path)?).map_err(|why| damaged(path, why))
 }
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anfora_core::{DType, Tensor, element_count};
+use anfora_core::{DType, Tensor, element_count, try_with_capacity};
 
 use super::narrow::{Narrow, UINT64, element_of_code};
 use super::proto;
@@ -25,17 +25,19 @@ impl proto::Tensor {
             _ => stored.decode(&shape, bytes),
         };
         // Each element of a narrower type is the low bits of a wider one.
-        let low_bytes = |values: &mut dyn Iterator<Item = u64>| -> Vec<_> {
-            values.flat_map(|value| value.to_le_bytes().into_iter().take(stored.size())).collect()
+        let low_bytes = |values: &mut dyn ExactSizeIterator<Item = u64>| -> Outcome<_> {
+            let mut bytes = try_with_capacity(values.len() * stored.size(), "its data")?;
+            bytes.extend(values.flat_map(|value| value.to_le_bytes().into_iter().take(stored.size())));
+            Ok(bytes)
         };
         match dtype {
             _ if self.is_external => decode(&self.external_bytes(model)?),
             _ if !self.raw.is_empty() => decode(&self.raw),
             DType::F32 => decode(bytemuck::cast_slice(&self.floats)),
             DType::F64 => decode(bytemuck::cast_slice(&self.doubles)),
-            DType::I64 if narrow.is_some() => decode(&low_bytes(&mut self.uint64s.iter().copied())),
+            DType::I64 if narrow.is_some() => decode(&low_bytes(&mut self.uint64s.iter().copied())?),
             DType::I64 => decode(bytemuck::cast_slice(&self.int64s)),
-            _ => decode(&low_bytes(&mut self.int32s.iter().map(|&value| value as u64))),
+            _ => decode(&low_bytes(&mut self.int32s.iter().map(|&value| value as u64))?),
         }
     }
 
@@ -62,5 +64,7 @@ fn unpacked(bytes: &[u8], shape: &[usize], is_signed: bool) -> Outcome<Vec<u8>> 
     let count = element_count(shape).unwrap_or(usize::MAX);
     ensure!(bytes.len() == count.div_ceil(2), "shape {shape:?} does not fit {} bytes", bytes.len());
     let halves = bytes.iter().flat_map(|byte| [byte << 4, *byte]).take(count);
-    Ok(halves.map(|high| if is_signed { (high as i8 >> 4) as u8 } else { high >> 4 }).collect())
+    let mut elements = try_with_capacity(count, "its data")?;
+    elements.extend(halves.map(|high| if is_signed { (high as i8 >> 4) as u8 } else { high >> 4 }));
+    Ok(elements)
 }

@@ -51,6 +51,16 @@ fn unquoted(cell: &str) -> &str {
     cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell).trim()
 }
 
+/// About the most memory that splitting a file takes: copies of its text, and the bounds of cells and rows.
+pub fn bytes_needed(file: &[u8]) -> usize {
+    let cost = |byte: &u8| match byte {
+        b'\n' | b'\r' => 256,
+        b'\t' | b';' | b'|' | b',' | b' ' => 20,
+        _ => 4,
+    };
+    file.iter().map(cost).sum()
+}
+
 /// The delimiter, and the rows that it gives.
 pub fn split(text: &str) -> Outcome<(u8, Vec<Row>)> {
     // Excel lets a first line name the delimiter.

@@ -10,7 +10,7 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anfora_core::{DType, Tensor};
+use anfora_core::{DType, Tensor, require_room};
 use layout::Row;
 use number::{Notation, is_missing, is_number};
 use unicode_normalization::UnicodeNormalization;
@@ -37,8 +37,9 @@ pub struct Table {
 impl Table {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let bytes = file::read(path)?;
-        let text = encoding_rs::UTF_8.decode(&bytes).0;
         let at_file = |why: String| Error::new(path, why);
+        require_room(layout::bytes_needed(&bytes), "the table").map_err(at_file)?;
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
         if text.contains('\0') {
             return Err(at_file("it is not text: save it as CSV in UTF-8".into()));
         }

@@ -6,7 +6,7 @@ mod typing;
 mod val;
 
 use std::borrow::Cow;
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 
 use scope::Scope;
 use typing::Typing;
@@ -29,7 +29,12 @@ pub struct Builder {
     origin: RefCell<Origin>,
     error: RefCell<Option<Error>>,
     typing: RefCell<Typing>,
+    /// How many captures, each of an operand of the last, are under way.
+    capturing: Cell<usize>,
 }
+
+/// After every so many nodes, the builder asks whether the module has room to double.
+const NODES_BETWEEN_CHECKS: usize = 1 << 12;
 
 impl Builder {
     pub fn new(module: Module) -> Self {
@@ -175,6 +180,12 @@ impl Builder {
 
     fn push(&self, data: NodeData) -> Val<'_> {
         let node = self.module_mut().nodes.push(data);
+        if (node.as_u32() as usize).is_multiple_of(NODES_BETWEEN_CHECKS)
+            && !self.has_failed()
+            && let Err(why) = self.module().require_room()
+        {
+            self.error.replace(Some(Error::new(&self.origin(), why)));
+        }
         self.val(node)
     }
 

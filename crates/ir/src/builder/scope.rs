@@ -169,8 +169,13 @@ impl Builder {
         let is_static = matches!(data.ty, Type::Function(_) | Type::Weight(_)) && !data.op.is_unique()
             || matches!(data.op, Op::Constant(_) | Op::Literal(_) | Op::Tuple(_));
         let stand_in = if is_static && !matches!(data.op.class(), crate::Class::Calls) {
-            self.with_origin(data.origin.clone(), || self.apply_exact(data.op.clone(), &value.inputs()))
-                .node()
+            let depth = self.capturing.replace(self.capturing.get() + 1);
+            let rebuilt = self.with_origin(data.origin.clone(), || match crate::check_nesting(0, depth) {
+                Ok(()) => self.apply_exact(data.op.clone(), &value.inputs()),
+                Err(why) => self.fail(why),
+            });
+            self.capturing.set(depth);
+            rebuilt.node()
         } else if self.in_scope(|scope| scope.is_closure) {
             let parameter = self.with_origin(data.origin.clone(), || self.parameter("", &data.ty));
             let (graph, position) = self.in_scope(|scope| {

@@ -27,7 +27,7 @@ impl Typing {
             Op::Constant(constant) if constant.value.len() > 1 => return check(module, op, inputs),
             _ => return self.remembered(module, op, inputs),
         };
-        Ok(Operation::new(op, ty))
+        ty.check_nesting(&mut 0, 0).map(|()| Operation::new(op, ty))
     }
 
     fn remembered(&mut self, module: &Module, given: Op, inputs: &[Node]) -> Result<Arc<Operation>, String> {
@@ -54,7 +54,7 @@ fn check(module: &Module, mut op: Op, inputs: &[Node]) -> Result<Arc<Operation>,
     let types: Vec<_> = inputs.iter().map(|&input| module[input].ty.clone()).collect();
     let ty = op.type_check(&types).and_then(|ty| within_limits(&op).map(|()| ty));
     match ty {
-        Ok(ty) => Ok(Operation::new(op, ty)),
+        Ok(ty) => ty.check_nesting(&mut 0, 0).map(|()| Operation::new(op, ty)),
         Err(why) => Err(format!("{}({}): {why}", op.name(), list(&types))),
     }
 }

@@ -25,7 +25,11 @@ impl Evaluator<'_> {
             }
             (Op::While(_), [test, body, first @ ..]) => {
                 let mut values = Value::Tuple(first.to_vec());
+                let mut interrupts = anfora_core::Interrupts::default();
                 while holds(&call(test, values.items())?)? {
+                    if interrupts.has_come() {
+                        return Err(fail("the loop was interrupted".into()));
+                    }
                     values = call(body, values.items())?;
                 }
                 Ok(values)

@@ -67,7 +67,9 @@ impl Operator for Constant {
     }
 
     fn reference(&self, _: &[Array], _: &TensorType) -> Option<Result<Array, String>> {
-        Some(Ok(Array::from(&self.value)))
+        let room =
+            crate::require_room(self.value.len() * size_of::<Scalar>(), "a constant's reference value");
+        Some(room.map(|()| Array::from(&self.value)))
     }
 }
 
@@ -98,24 +100,12 @@ impl Operator for Literal {
 
 operator!(Tuple = "tuple"("items..."));
 
-/// A tuple of tuples can double with each line of a program.
-const MAX_TUPLE_ITEMS: usize = 1_000_000;
-
 impl Operator for Tuple {
     fn class(&self) -> Class {
         Class::Values
     }
 
     fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
-        let (mut unseen, mut count) = (vec![inputs], 0);
-        while let Some(items) = unseen.pop() {
-            count += items.len();
-            ensure!(
-                count <= MAX_TUPLE_ITEMS,
-                "a tuple may hold {MAX_TUPLE_ITEMS} items, those of nested tuples included"
-            );
-            unseen.extend(items.iter().filter(|item| matches!(item, Type::Tuple(_))).map(Type::items));
-        }
         Ok(Type::Tuple(inputs.into()))
     }
 

@@ -44,6 +44,10 @@ impl<'s> Source<'s> {
     }
 
     pub(super) fn tokens(&self) -> Result<Vec<(Token, Range<usize>)>, Error> {
+        // A token's own room, and that of the syntax that it becomes.
+        const BYTES_PER_TOKEN: usize = 192;
+        crate::require_room(Token::lexer(self.text).count() * BYTES_PER_TOKEN, "reading the text")
+            .map_err(|why| self.error(0, why))?;
         let tokens = Token::lexer(self.text).spanned().map(|(token, span)| match token {
             Ok(token) => Ok((token, span)),
             Err(()) => {

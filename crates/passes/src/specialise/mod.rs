@@ -38,8 +38,15 @@ pub fn run(source: &Module) -> Result<Module, Error> {
     let outcome = b.within(entry, || {
         b.with_origin(origin.clone(), || {
             let (memory, bodies) = (Memory::new(&b), FxHashMap::default());
-            let mut specialiser =
-                Specialiser { b: &b, source, memory, frames: Vec::new(), bodies, slots: SecondaryMap::new() };
+            let mut specialiser = Specialiser {
+                b: &b,
+                source,
+                memory,
+                frames: Vec::new(),
+                inlined: 0,
+                bodies,
+                slots: SecondaryMap::new(),
+            };
             let arguments = b.parameters(entry).into_iter().map(Value::of).collect();
             let result = specialiser.call(&Value::Graph(source.entry, Rc::default()), arguments, 0)?;
             specialiser.memory.finish(result.build(&b));
@@ -121,6 +128,8 @@ struct Specialiser<'g> {
     memory: Memory<'g>,
     /// The calls being inlined, innermost last.
     frames: Vec<Frame<'g>>,
+    /// The nodes of all the calls so far.
+    inlined: usize,
     bodies: FxHashMap<Graph, Rc<Body>>,
     /// Where each node of those bodies has its value while its graph runs.
     slots: SecondaryMap<Node, u32>,
@@ -143,6 +152,7 @@ impl<'g> Specialiser<'g> {
         let (b, source) = (self.b, self.source);
         let body = self.prepared(graph);
         let mut values = Vec::with_capacity(arguments.len() + body.nodes.len());
+        self.inlined += arguments.len() + body.nodes.len();
         for (parameter, argument) in source[graph].parameters.iter().zip(arguments) {
             let is_variable = body.variables.contains(parameter);
             values
@@ -180,6 +190,7 @@ impl<'g> Specialiser<'g> {
             }
             let value = b.with_origin(data.origin.clone(), || self.node(data, &inputs, sizes, time))?;
             b.check()?;
+            value.check_nesting().map_err(|why| Error::new(&data.origin, why))?;
             values.push((value, if self.memory.now() > before { self.memory.now() } else { time }));
         }
         match source[graph].result {

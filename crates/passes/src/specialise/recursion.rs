@@ -12,7 +12,8 @@ use super::{Outcome, Specialiser, Stop, Time, Value};
 
 const MAX_DEPTH: usize = 100;
 
-/// Inlining can double a program at each level. Beyond this it would only exhaust the memory.
+/// Inlining can double a program at each level. Beyond this it would only exhaust the memory, or
+/// take for ever over calls that build nothing.
 const MAX_NODES: usize = 10_000_000;
 
 pub struct Frame<'g> {
@@ -64,6 +65,8 @@ impl<'g> Specialiser<'g> {
     ) -> Outcome<Flow<'g>> {
         let (graph, arguments, depth) = (callee.0, Value::tuple(arguments), self.frames.len());
         let name = &self.source[graph].name;
+        self.b.check()?;
+        arguments.check_nesting().or_else(|why| self.fault(why))?;
         let is_same = |frame: &Frame<'g>| frame.graph == graph && frame.arguments.has_form_of(&arguments);
         match self.frames.iter().rposition(is_same) {
             Some(at) if at < tail => {
@@ -80,7 +83,7 @@ impl<'g> Specialiser<'g> {
                     "calls nest more than {MAX_DEPTH} deep at `{name}`; a recursion must keep the types of its arguments"
                 ));
             }
-            None if self.b.module().node_count() > MAX_NODES => {
+            None if self.inlined > MAX_NODES => {
                 return self.fault(format!("inlining `{name}` takes the program past {MAX_NODES} nodes"));
             }
             None => {}

@@ -12,12 +12,33 @@ pub enum Value<'g> {
     Graph(Graph, Rc<Bindings>),
     /// An operator that is not applied: a tuple, a weight, a token, `partial`, `grad` and the like.
     /// An `if` here is a choice between two functions.
-    Held(Rc<(Op, Vec<Value<'g>>)>),
+    Held(Rc<Held<'g>>),
+}
+
+pub struct Held<'g> {
+    op: Op,
+    operands: Vec<Value<'g>>,
+    /// The number of values inside, nested ones included, and how deeply they nest.
+    parts: usize,
+    depth: usize,
 }
 
 impl<'g> Value<'g> {
     pub fn held(op: impl Into<Op>, operands: Vec<Self>) -> Self {
-        Self::Held(Rc::new((op.into(), operands)))
+        let (parts, depth) = operands.iter().map(Self::nesting).fold((0usize, 0), |all, (parts, depth)| {
+            (all.0.saturating_add(parts).saturating_add(1), all.1.max(depth + 1))
+        });
+        Self::Held(Rc::new(Held { op: op.into(), operands, parts, depth }))
+    }
+
+    fn nesting(&self) -> (usize, usize) {
+        if let Self::Held(held) = self { (held.parts, held.depth) } else { (0, 0) }
+    }
+
+    /// The builder cannot see how values nest whose types are undecided.
+    pub fn check_nesting(&self) -> Result<(), String> {
+        let (parts, depth) = self.nesting();
+        anfora_ir::check_nesting(parts, depth)
     }
 
     pub fn tuple(items: Vec<Self>) -> Self {
@@ -35,7 +56,7 @@ impl<'g> Value<'g> {
     }
 
     pub fn as_held(&self) -> Option<(&Op, &[Self])> {
-        if let Self::Held(held) = self { Some((&held.0, &held.1)) } else { None }
+        if let Self::Held(held) = self { Some((&held.op, &held.operands)) } else { None }
     }
 
     pub fn as_tuple(&self) -> Option<&[Self]> {
@@ -100,7 +121,7 @@ impl<'g> Value<'g> {
         match self {
             Self::Tensor(tensor) => vec![*tensor],
             Self::Graph(..) => Vec::new(),
-            Self::Held(held) => held.1.iter().flat_map(Self::leaves).collect(),
+            Self::Held(held) => held.operands.iter().flat_map(Self::leaves).collect(),
         }
     }
 
@@ -109,7 +130,7 @@ impl<'g> Value<'g> {
             Self::Tensor(tensor) => Self::Tensor(change(*tensor)),
             Self::Graph(..) => self.clone(),
             Self::Held(held) => {
-                Self::held(held.0.clone(), held.1.iter().map(|item| item.map(change)).collect())
+                Self::held(held.op.clone(), held.operands.iter().map(|item| item.map(change)).collect())
             }
         }
     }
@@ -125,7 +146,9 @@ impl<'g> Value<'g> {
             (Self::Tensor(a), Self::Tensor(b)) => a.ty().may_equal(&b.ty()),
             (Self::Graph(a, a_sizes), Self::Graph(b, b_sizes)) => a == b && a_sizes == b_sizes,
             (Self::Held(a), Self::Held(b)) => {
-                a.0 == b.0 && a.1.len() == b.1.len() && a.1.iter().zip(&b.1).all(|(a, b)| a.has_form_of(b))
+                a.op == b.op
+                    && a.operands.len() == b.operands.len()
+                    && a.operands.iter().zip(&b.operands).all(|(a, b)| a.has_form_of(b))
             }
             _ => false,
         }
