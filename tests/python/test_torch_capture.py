@@ -303,7 +303,13 @@ def second_derivative_of_a_saved_result(m):
         (lambda m: F.gaussian_nll_loss(m.w, m.w * 2, -m.w.exp()), "no variance is negative"),
         (lambda m: torch.linalg.cholesky(-torch.diag(m.w.exp())).sum(), "not positive-definite"),
         (lambda m: torch.linalg.inv(m.w.expand(3, 3)).sum(), "singular"),
-        (lambda m: torch.grid_sampler_3d(*[m.w.expand(1, 1, 1, 1, 3)] * 2, 2, 0, True).sum(), "sampler_3d"),
+        pytest.param(
+            lambda m: torch.grid_sampler_3d(*[m.w.expand(1, 1, 1, 1, 3)] * 2, 2, 0, True).sum(),
+            "sampler_3d",
+            marks=pytest.mark.skipif(
+                torch.__version__ < "2.16", reason="PyTorch refuses bicubic volumes too"
+            ),
+        ),
         (swallows_the_refusal, "control flow"),
         (second_derivative_of_a_saved_result, "second derivative of Pair"),
     ],

@@ -97,6 +97,13 @@ def test_a_long_search(right):
     agree(lambda b, v: torch.bucketize(v, b[0], right=right), boundaries, values)
 
 
+def test_hann_windows():
+    agree(
+        lambda x: [x * torch.hann_window(n, periodic) for n in (0, 1, 7) for periodic in (False, True)],
+        randn(1),
+    )
+
+
 def test_repeats_that_are_data():
     agree(lambda x, repeats: x.repeat_interleave(repeats, 0), randn(4, 2), torch.tensor([2, 0, 1, 3]))
 

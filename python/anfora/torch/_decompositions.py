@@ -46,6 +46,15 @@ def _cov(
     return (centered @ centered.T / max(rows.shape[1] - correction, 0)).squeeze()
 
 
+def _hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """Later versions than 2.11 have their own."""
+    if length == 1:
+        return torch.ones(1, **options)
+    angles = torch.arange(length, device=options.get("device"), dtype=torch.float64) * math.tau
+    window = 0.5 - 0.5 * (angles / (length if periodic else length - 1)).cos()
+    return window.to(options.get("dtype") or torch.get_default_dtype())
+
+
 def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
     positions = settings[-1].flatten(-2)
     return torch.zeros_like(x).flatten(-2).scatter_add(-1, positions, dy.flatten(-2)).reshape(x.shape)
@@ -94,6 +103,8 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.angle.default: _angle,
     aten.cov.default: _cov,
     aten.grid_sampler_3d.default: _grid_sampler_3d,
+    aten.hann_window.default: _hann_window,
+    aten.hann_window.periodic: _hann_window,
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
     aten.nonzero_static.default: nonzero_static,
     aten.repeat_interleave.Tensor: _repeat_interleave,

@@ -55,7 +55,7 @@ def resize(recorder: "Recorder", x: Tensor, size: Sequence[Any], memory_format: 
             memory = torch.cat([old, old.new_zeros(start + count - old.numel())])
         resized = memory[start : start + count].view(list(size))
     with recorder.paused():
-        x.set_(resized.untyped_storage(), start, resized.shape, resized.stride())  # type: ignore[call-overload]
+        x.set_(resized.untyped_storage(), start, resized.shape, resized.stride())
     if memory is not old:
         recorder.retire(old, "a view that was made before `resize_` enlarged its memory is not supported")
     tape.alias(x, recorder.number(resized))
