@@ -88,3 +88,10 @@ def test_a_guard_against_nan_is_checked_when_the_step_runs(is_bad):
     with pytest.raises(anfora.Error, match=r"test_torch_values.py:\d+.*NaN or infinity"):
         twins.step(torch.full((2, 3), torch.nan))
     twins.compare()
+
+
+def test_a_guard_is_not_lost_where_no_tensor_is_returned():
+    with pytest.raises(anfora.Error, match="return this test's tensor"):
+        anfora.torch.eval_step(nn.Identity(), lambda _, x: x.isnan().any().item())(tensor([torch.nan]))
+    with pytest.raises(anfora.Error, match="NaN or infinity"):
+        anfora.torch.eval_step(nn.Identity(), lambda _, x: (x[:0], bool(x.isnan())))(tensor([torch.nan]))

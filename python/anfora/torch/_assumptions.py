@@ -61,6 +61,8 @@ class Assumptions:
         self.symbols: dict[str, int] = {}
         # Inside a function that branches on a tensor only to raise an error, what it then demands.
         self.demand = ""
+        # The places of the guards that only the step itself checks.
+        self.guards: list[str] = []
 
     def answer(self, func: OpOverload, args: Sequence[Any]) -> Any:
         """The result of an operator that needs its operands' values, or else `NotImplemented`."""
@@ -92,6 +94,7 @@ class Assumptions:
             return NotImplemented
         message = self.demand or "what Python code tests for NaN or infinity is finite"
         torch._assert_async(condition == value, message)
+        self.guards.append(self._recorder.origin())
         return value
 
     def _when_finite(self, number: int) -> bool | None:

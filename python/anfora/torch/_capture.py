@@ -58,6 +58,9 @@ class Capture:
         recorder, tape = modules.recorder, modules.recorder.tape
         if recorder.refusals:
             raise Error(recorder.refusals[0])
+        # A step makes its checks on the way to its first tensor.
+        if recorder.assumptions.guards and not outputs:
+            raise Error(f"{recorder.assumptions.guards[0]}: return this test's tensor, and not its value")
 
         borrowed = {key: (real, tape.first_number(fake)) for key, (real, fake) in recorder.borrowed.items()}
         for before, key in assigned:
