@@ -146,7 +146,9 @@ impl<'g> Generator<'_, 'g> {
         }
         let argument = |(_, ty): (&str, &Type)| match ty.as_tensor().unwrap() {
             ty if ty.dtype.is_float() => self.shaped(&ty.shape).sin().cast(ty.dtype),
-            ty => b.constant(self.random.tensor(ty)),
+            ty if ty.dtype == DType::Bool => b.constant(self.random.tensor(ty)),
+            // A zero that the compiler cannot see keeps the integers from being folded away.
+            ty => b.constant(self.random.tensor(ty)) + self.any().sum_all().sin().greater(2).cast(ty.dtype),
         };
         let arguments: Vec<_> = snippet.parameters(snippet.entry).map(argument).collect();
         let graph = b.module_mut().absorb(snippet);
