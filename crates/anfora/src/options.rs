@@ -57,8 +57,8 @@ impl Options {
         }
         self.target_on(match self.device {
             Device::Cpu => {
-                let is_wide = std::env::var_os("ANFORA_AVX512").is_some_and(|value| value == "1");
-                let vectors = if is_wide { Vectors::Avx512 } else { Vectors::default() };
+                let is_narrow = std::env::var_os("ANFORA_AVX512").is_some_and(|value| value == "0");
+                let vectors = if is_narrow { Vectors::Avx2 } else { Vectors::default() };
                 let options = anfora_cpu::Options { threads: self.threads, jit: self.allows("jit"), vectors };
                 Arc::new(anfora_cpu::Cpu::new(options))
             }

@@ -43,8 +43,8 @@ pub struct Options {
 pub enum Vectors {
     /// The code that processors other than x86-64 run. It has no JIT.
     Portable,
-    #[default]
     Avx2,
+    #[default]
     Avx512,
 }
 

@@ -7,11 +7,14 @@ use anfora_core::Reduction;
 use anfora_cpu::{Cpu, Options, Vectors};
 use anfora_program::Role;
 
-/// The JIT at each width that this processor has, and the portable code.
+/// The JIT at each width that this processor has, and the portable code. With `ANFORA_WIDEST` set, only
+/// the last of them, which spares an emulator the rest.
 pub fn executors() -> Vec<Options> {
     let all = [Vectors::Portable, Vectors::Avx2, Vectors::Avx512]
         .map(|vectors| Options { vectors, ..Options::default() });
-    all.into_iter().filter(|&options| Cpu::new(options).vectors() == options.vectors).collect()
+    let mut present: Vec<_> =
+        all.into_iter().filter(|&options| Cpu::new(options).vectors() == options.vectors).collect();
+    present.split_off(std::env::var_os("ANFORA_WIDEST").map_or(0, |_| present.len() - 1))
 }
 
 fn check_case(case: &Case) -> Result<(), String> {

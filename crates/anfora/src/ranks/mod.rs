@@ -7,6 +7,7 @@
 //! refusal fails that step everywhere, changes no weight, and leaves the ranks fit to go on.
 
 pub(crate) mod replica;
+mod statement;
 mod team;
 mod traffic;
 

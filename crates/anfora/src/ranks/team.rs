@@ -3,6 +3,7 @@
 use anfora_program::Arguments;
 
 use super::replica::digest;
+use super::statement::{Statement, disagreement};
 use super::traffic::Traffic;
 use super::{Collective, Digest, Share};
 use crate::engine::{Bound, Target};
@@ -36,23 +37,6 @@ pub struct Agreement {
     /// Those of all ranks together.
     pub rows: u64,
     pub is_edited: bool,
-}
-
-/// What each rank tells all the others, whenever they meet.
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct Statement {
-    refuses: u64,
-    /// Zero, or where ranks meet outside a step, a digest of the model.
-    model: u64,
-    update: u64,
-    inputs: u64,
-    graph: u64,
-    steps: u64,
-    hyper: u64,
-    buckets: u64,
-    rows: u64,
-    is_edited: u64,
 }
 
 impl Team {
@@ -136,39 +120,7 @@ impl Team {
         if all.iter().any(|statement| statement.refuses != 0) {
             return Err(self.share_faults("")?);
         }
-        let differs = |(rank, other): (usize, &Statement)| {
-            let is_new = |earlier: &Statement| earlier.inputs == other.inputs && earlier.graph != other.graph;
-            let (with, what) = match all.iter().position(is_new).filter(|&with| with < rank) {
-                _ if (other.model == 0) != (all[0].model == 0) => {
-                    (0, "one is taking a step, and one is not".into())
-                }
-                _ if other.model != all[0].model => (
-                    0,
-                    "the names or types of their weights or their optimizers' state are not the same".into(),
-                ),
-                _ if other.update != all[0].update
-                    || other.steps == all[0].steps && other.buckets != all[0].buckets =>
-                {
-                    (
-                        0,
-                        "they have not compiled the same step: they train other weights, or in another way"
-                            .into(),
-                    )
-                }
-                Some(with) => {
-                    (with, "they have not compiled the same step: their models or losses differ".into())
-                }
-                _ if other.steps != all[0].steps => {
-                    (0, format!("they have taken {} and {} steps", all[0].steps, other.steps))
-                }
-                _ if other.hyper != all[0].hyper => {
-                    (0, "their learning rates, or other numbers of their optimizers, are not the same".into())
-                }
-                None => return None,
-            };
-            Some(Error::Ranks(format!("ranks {with} and {rank} disagree: {what}")))
-        };
-        all.iter().enumerate().find_map(differs).map_or_else(|| Ok(all.to_vec()), Err)
+        disagreement(all).map_or_else(|| Ok(all.to_vec()), |why| Err(Error::Ranks(why)))
     }
 
     /// Checks that all ranks describe their weights alike, so that rank 0's fit everywhere.

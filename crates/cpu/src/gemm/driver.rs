@@ -267,8 +267,14 @@ impl Gemm {
         let reuses_rows = self.blocking.depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
         let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
         let (mut ahead, mut first, mut stripe_start) = ([Ahead::default(), next_wide], 0, block.result);
-        for row in (0..rows).step_by(ROWS) {
-            let (mut tall, end) = (block.tall.at(row, 0), rows.min(row + ROWS));
+        // The sums of one or two rows wait for each other, so the last two slivers share such a remainder.
+        let end_of = |row: usize| match rows - row {
+            left if left > ROWS && left <= ROWS + 2 && !packs_tall => row + left.div_ceil(2),
+            left => row + left.min(ROWS),
+        };
+        let mut row = 0;
+        while row < rows {
+            let (mut tall, end) = (block.tall.at(row, 0), end_of(row));
             // SAFETY: the scratch was reserved for whole slivers of this depth and whole vectors of results.
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
             // suits the processor.
@@ -289,7 +295,8 @@ impl Gemm {
                     &mut ahead,
                 );
             }
-            if end == rows || end - first == stripe {
+            row = end;
+            if end == rows || end_of(end) - first > stripe {
                 finish(first, end - first, stripe_start);
                 first = end;
                 if !reuses_rows {

@@ -274,6 +274,13 @@ impl Assembler {
 
     /// Loads each lane from as many words past `base` as a register's lane says. Changes both spares.
     pub fn gather(&mut self, result: Arg, base: Register, offsets: Arg, is_tail: bool) {
+        // Bochs, which runs the tests of this width elsewhere, refuses offsets in the upper sixteen registers.
+        let offsets = if self.is_wide {
+            self.copy(SPARE[0], offsets);
+            SPARE[0]
+        } else {
+            offsets
+        };
         let Arg::Vector(offsets) = offsets else { unreachable!("offsets are in a register") };
         let ([mask, lanes], from) = (SPARE, indexed(base, self.register(offsets), 4, 0));
         self.vector(XOR, &[lanes; 3]);
