@@ -2,8 +2,8 @@
 
 torchrun --standalone --nproc-per-node 2 bench/ranks.py [WORKLOAD ...] [--rounds 5]
 
-"Alone" is the step that sends nothing, run on all ranks at once. With the bytes that a step sends, it is
-what an estimate for more ranks starts from.
+"Alone" is the step that sends nothing, run on all ranks at once. The last columns are not measured: they
+estimate, from that time and the bytes sent, the speed of 64 ranks over that of one.
 """
 
 import argparse
@@ -25,6 +25,10 @@ from torch.nn.parallel import DistributedDataParallel
 import anfora.torch
 
 Step = Callable[..., torch.Tensor]
+
+MANY = 64
+# Each with its bytes a second, and the seconds that a message takes to start.
+NETWORKS = {"10 Gb/s": (1.25e9, 50e-6), "100 Gb/s": (12.5e9, 10e-6)}
 
 
 def data_parallel(workload: workloads.Workload) -> Step:
@@ -62,6 +66,12 @@ def timed(step: Step, batches: list[workloads.Batch], count: int) -> float:
     return over_ranks(statistics.median(times), dist.ReduceOp.MAX)
 
 
+def estimate(seconds: float, sizes: list[int], rate: float, latency: float) -> float:
+    """Each bucket, and the ranks' agreement, goes twice round a ring. None of it is taken to overlap."""
+    hops = 2 * (MANY - 1)
+    return MANY * seconds / (seconds + hops * ((len(sizes) + 1) * latency + sum(sizes) / MANY / rate))
+
+
 def row(name: str, rounds: int) -> str:
     workload, ranks = workloads.build(name), dist.get_world_size()
     batches = workload.batches[dist.get_rank() % len(workload.batches) :] + workload.batches
@@ -76,9 +86,11 @@ def row(name: str, rounds: int) -> str:
     times = [[timed(step, batches, count) for step in (theirs, ours, alone)] for _ in range(rounds)]
     ms = [1e3 * statistics.median(column) for column in zip(*times, strict=True)]
     buckets = re.findall(r"[fi](\d+)\[(\d+)\] bucket", str(ours.explain(*batches[0])))
-    sent = sum(int(bits) * int(length) for bits, length in buckets) / 8e6
-    race_cells = f"{ms[0]:.3g} | {ms[1]:.3g} | {ms[0] / ms[1]:.2f}x"
-    return f"| {name} | {race_cells} | {ms[2]:.3g} | {sent:.3g} | {len(buckets)} |"
+    sizes = [int(bits) // 8 * int(length) for bits, length in buckets]
+    cells = [name, f"{ms[0]:.3g}", f"{ms[1]:.3g}", f"{ms[0] / ms[1]:.2f}x", f"{ms[2]:.3g}"]
+    cells += [f"{sum(sizes) / 1e6:.3g}", str(len(sizes))]
+    cells += [f"{estimate(ms[2] / 1e3, sizes, *network):.0f}x" for network in NETWORKS.values()]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -88,7 +100,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    heading = "| Workload | DDP ms | Anfora ms | Speed | Alone ms | MB sent | Buckets |\n" + "|---" * 7 + "|"
+    columns = ["Workload", "DDP ms", "Anfora ms", "Speed", "Alone ms", "MB sent", "Buckets", *NETWORKS]
+    heading = f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
     for line in itertools.chain([heading], (row(name, args.rounds) for name in args.workloads)):
         if dist.get_rank() == 0:
             print(line, flush=True)
