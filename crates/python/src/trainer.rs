@@ -86,10 +86,6 @@ impl Trainer {
         self.with(py, |trainer| trainer.join(collective)).map_err(error)
     }
 
-    fn refuse(&self, py: Python<'_>, why: &str) {
-        self.with(py, |trainer| trainer.refuse(why));
-    }
-
     fn save(&self, py: Python<'_>, path: PathBuf, numbers: Numbers, notes: Notes) -> PyResult<()> {
         let save = |trainer: &mut anfora::Trainer| {
             *trainer.notes() = notes;
@@ -144,7 +140,10 @@ impl Trainer {
             let (batch, numbers): (Vec<Incoming>, Numbers) = gathered.extract()?;
             Ok((tensors(py, &batch)?, numbers))
         });
-        let (batch, numbers) = gathered.inspect_err(|why| self.refuse(py, &why.value(py).to_string()))?;
+        let (batch, numbers) = gathered.inspect_err(|why| {
+            let why = why.value(py).to_string();
+            self.with(py, |trainer| trainer.refuse(&why));
+        })?;
         let step = |trainer: &mut anfora::Trainer| {
             let ready = set_numbers(trainer, &numbers).inspect_err(|why| trainer.refuse(&why.to_string()));
             ready.and_then(|()| trainer.step(&batch)).map_err(|why| {

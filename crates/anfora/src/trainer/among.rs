@@ -71,13 +71,12 @@ impl Trainer {
         if self.membership.as_ref().is_none_or(|membership| membership.team.rank() == 0) {
             return Ok(());
         }
-        for (at, slot) in self.slot_data().cloned().enumerate().collect::<Vec<_>>() {
-            if slot.name.ends_with(GRADIENT_SUM) {
-                let zeros = Tensor::zeros(slot.ty.dtype, &slot.ty.sizes().unwrap_or_default())?;
-                self.slots[at] = self.model.definition.target.device.store(zeros)?;
-            }
-        }
-        Ok(())
+        let sums = self.slot_data().filter(|slot| slot.name.ends_with(GRADIENT_SUM));
+        let zeros = sums.map(|sum| {
+            Ok((sum.name.clone(), Tensor::zeros(sum.ty.dtype, &sum.ty.sizes().unwrap_or_default())?))
+        });
+        let zeros = zeros.collect::<Result<Vec<_>, Error>>()?;
+        self.adopt(&zeros, self.steps())
     }
 
     /// Fails the other ranks' next step with this cause, for a rank that has no batch to give its own.
@@ -90,13 +89,14 @@ impl Trainer {
 
     /// Takes a step with the other ranks, and gives the number of rows that they had together.
     pub(super) fn step_among(&mut self, membership: &mut Membership, batch: &[Tensor]) -> Result<u64, Error> {
-        let compiled = self.prepare(batch).and_then(|batch| self.run(&batch, |_, _| Ok(())).map(|()| batch));
-        let batch = compiled.inspect_err(|why| membership.team.refuse(&why.to_string()))?;
+        let batch = self.prepare(batch).inspect_err(|why| membership.team.refuse(&why.to_string()))?;
         let (steps, is_edited) = (self.steps(), self.model.lock().edits != membership.edits);
         let hyper: Vec<_> = self.method.hyper_values(steps).collect();
         let proposal =
             Proposal { digest: membership.digest, steps, hyper: &hyper, rows: rows_of(&batch), is_edited };
-        let agreement = self.run(&batch, |program, _| membership.team.agree(&proposal, program))?;
+        // The outer error is a batch that cannot be compiled for, of which the others have yet to hear.
+        let agreement = self.run(&batch, |program, _| Ok(membership.team.agree(&proposal, program)));
+        let agreement = agreement.inspect_err(|why| membership.team.refuse(&why.to_string()))??;
         if agreement.is_edited {
             self.follow_first_rank(membership)?;
         }

@@ -105,7 +105,7 @@ impl Trainer {
         self.keep_sums_once()
     }
 
-    /// Takes over another library's optimizer. Slots that `state` lacks keep their first values.
+    /// Sets slots by name, as from another library's optimizer. Those that `state` lacks keep their values.
     pub(crate) fn adopt(&mut self, state: &[(String, Tensor)], steps: u64) -> Result<(), Error> {
         for (at, slot) in self.slot_data().cloned().enumerate().collect::<Vec<_>>() {
             let Some((name, value)) = state.iter().find(|(name, _)| *name == slot.name) else { continue };
