@@ -20,7 +20,8 @@ pub fn cases() -> impl Iterator<Item = Case> {
         });
     let checks =
         [I32, I64].into_iter().flat_map(|dtype| [check(dtype, 0, 9), check(dtype, 1, 9), check(dtype, 0, 8)]);
-    scatters.chain(checks).chain([branch(true), branch(false), count_to(0), count_to(7), recurrence()])
+    let loops = [count_to(0), count_to(7), recurrence()].into_iter().chain([1, 2, 3, 7].map(side_by_side));
+    scatters.chain(checks).chain([branch(true), branch(false)]).chain(loops)
 }
 
 fn view(buffer: BufferId, strides: &[isize]) -> View {
@@ -121,4 +122,31 @@ fn recurrence() -> Case {
         Step::Repeat { count: 4, cursors: vec![row], body: vec![add_row], independent: false },
     ];
     builder.finish("recurrence", 2.0, vec![Step::Repeat { count: ROUNDS, cursors, body, independent: false }])
+}
+
+/// Independent rounds that each pass a product on through a temporary, to a loop of the same kind.
+fn side_by_side(count: usize) -> Case {
+    let (m, n, k, mut builder) = (240, 64, 40, Builder::default());
+    let inputs = builder.dense(Role::Input, F32, &[count, m, k]).buffer;
+    let outputs = builder.dense(Role::Output, F32, &[count, m, n]).buffer;
+    let (b, passed) = (builder.dense(Role::Frozen, F32, &[k, n]), builder.temporary(F32, m * n));
+    let mut cursor = |base, len: usize| Cursor {
+        buffer: builder.program.add_buffer(F32, len, Place::Cursor),
+        base,
+        start: 0,
+        advance: len as isize,
+    };
+    let cursors = vec![cursor(inputs, m * k), cursor(outputs, m * n)];
+    let thirds = vec![cursor(passed, m * n / 3), cursor(cursors[1].buffer, m * n / 3)];
+    let (a, to) = (view(cursors[0].buffer, &[k as isize, 1]), view(passed, &[n as isize, 1]));
+    let squash = flat(&mut builder, m * n / 3, |k| {
+        let [from, to] = [0, 1].map(|at| view(thirds[at].buffer, &[1]));
+        k.load(&from).unary(Unary::Tanh).write(&to, None);
+    });
+    let body = vec![
+        Step::Product(Product { batch: Vec::new(), m, n, k, a, b, destination: Destination::Store(to) }),
+        Step::Repeat { count: 3, cursors: thirds, body: vec![squash], independent: true },
+    ];
+    let steps = vec![Step::Repeat { count, cursors, body, independent: true }];
+    builder.finish(format!("{count} rounds side by side"), 7.0, steps)
 }

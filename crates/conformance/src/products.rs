@@ -74,6 +74,8 @@ pub fn shapes() -> impl Iterator<Item = Case> {
         [
             Shape::new(F32, &[2, 5], [19, 33, 12], transposed),
             Shape::new(F32, &[300], [2, 3, 2], transposed),
+            Shape::new(F32, &[2, 3, 13], [19, 48, 17], transposed),
+            Shape::new(F64, &[5], [8, 12, 30], transposed),
             Shape::new(F64, &[2], [9, 21, 300], transposed),
         ]
     });
@@ -96,7 +98,7 @@ pub fn shapes() -> impl Iterator<Item = Case> {
 
 /// Products that feed a kernel.
 pub fn epilogues() -> impl Iterator<Item = Case> {
-    let sizes: [(&[usize], _); 7] = [
+    let sizes: [(&[usize], _); 8] = [
         (&[], [1, 1, 1]),
         (&[], [7, 19, 5]),
         (&[], [100, 1, 40]),
@@ -104,6 +106,7 @@ pub fn epilogues() -> impl Iterator<Item = Case> {
         (&[], [37, 50, 600]),
         (&[], [150, 290, 20]),
         (&[2, 3], [20, 33, 16]),
+        (&[2, 25], [14, 32, 20]),
     ];
     sizes.into_iter().flat_map(|(batch, mnk)| {
         transposes().take(4).flat_map(move |transposed| {
@@ -112,6 +115,11 @@ pub fn epilogues() -> impl Iterator<Item = Case> {
             [
                 shape.with_epilogue("bias and gelu", formulas::bias_gelu),
                 shape.with_epilogue("adamw", |k, product| formulas::adamw(k, product * 0.01)),
+                shape.with_epilogue("added in place", |k, product| {
+                    let total = k.view(Role::State, F32, &k.per_point());
+                    (k.load(&total) + product).write(&total, None);
+                }),
+                shape.with_epilogue("added elsewhere", |k, product| (k.floats() + product).output()),
                 shape.with_epilogue("masked and transposed", |k, product| {
                     let keep = k.index(DType::I64, 0, &k.per_column());
                     let keep = keep.binary(Binary::Le, k.index(DType::I64, 0, &k.per_row()));

@@ -11,7 +11,7 @@ use anfora_program::{
 
 use crate::Cpu;
 use crate::float_mode::FlushDenormals;
-use crate::gemm::{self, Gemm};
+use crate::gemm::{self, Gemm, Small};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Launch, Nest, Planner};
 use crate::pool::Pool;
@@ -22,6 +22,7 @@ use crate::scatter::ScatterLoop;
 pub enum Action {
     Launch(Launch),
     Gemm(Box<Gemm>),
+    Small(Box<Small>),
     Scatter(ScatterLoop),
     Check(Check, DType),
     If { condition: View, then: Vec<Action>, otherwise: Vec<Action> },
@@ -64,7 +65,8 @@ impl Loaded {
         program.verify()?;
         let steps = std::mem::take(&mut program.steps);
         let (planner, shared) = (Planner::new(cpu), Scratch::default());
-        let mut loader = Loader { program: &program, planner, shared, has_committed: false };
+        let mut loader =
+            Loader { program: &program, planner, shared, has_committed: false, is_spread: false };
         let buckets: Vec<_> = program.buckets().collect();
         let position = |bucket: &View| buckets.partition_point(|&id| id < bucket.buffer);
         let is_state = |id: BufferId| matches!(program.buffer(id).place, Place::Argument(Role::State));
@@ -152,8 +154,15 @@ impl Loaded {
         }
         let [shared, locals] = self.scratch.map(|offset| start.wrapping_add(offset));
         let Self { threads, pool, local_bytes, .. } = *self;
-        let mut context =
-            Context { addresses: &mut self.addresses, shared, locals, local_bytes, threads, pool };
+        let mut context = Context {
+            addresses: &mut self.addresses,
+            shared,
+            locals,
+            local_bytes,
+            threads,
+            pool,
+            group: None,
+        };
         let mode = FlushDenormals::new();
         for stage in &self.steps {
             match *stage {
@@ -229,6 +238,8 @@ pub struct Loader<'p> {
     pub shared: Scratch,
     /// Whether a state buffer may have been written or a bucket sent, after which a run must finish.
     has_committed: bool,
+    /// Whether the steps are for the rounds of a [`Spread`].
+    pub is_spread: bool,
 }
 
 impl Loader<'_> {
@@ -280,6 +291,7 @@ pub unsafe fn perform(actions: &[Action], context: &mut Context) -> Result<(), R
             match action {
                 Action::Launch(launch) => launch.run(context),
                 Action::Gemm(gemm) => gemm.run(context),
+                Action::Small(small) => small.run(context),
                 Action::Scatter(scatter) => scatter.run(context),
                 Action::Check(check, dtype) => {
                     let integers = context.integers(&check.values, *dtype);

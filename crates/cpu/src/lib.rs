@@ -20,6 +20,7 @@ mod pool;
 mod rounds;
 mod scatter;
 mod sweep;
+mod team;
 
 use std::sync::Arc;
 

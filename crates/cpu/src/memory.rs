@@ -6,7 +6,8 @@ use anfora_core::DType;
 use anfora_program::{BufferId, RunError, View};
 use memmap2::MmapMut;
 
-use crate::pool::{Pool, Tasks};
+use crate::pool::{Group, Pool};
+use crate::team::Tasks;
 
 pub const CACHE_LINE: usize = 64;
 
@@ -83,6 +84,8 @@ pub struct Context<'a> {
     pub local_bytes: usize,
     pub threads: usize,
     pub pool: &'static Pool,
+    /// The threads, if they are not the pool's first.
+    pub group: Option<&'a Group>,
 }
 
 // SAFETY: the pointers are plain addresses. Each step divides its writes among its threads.
@@ -106,10 +109,14 @@ impl Context<'_> {
 
     /// Shares out the tasks `0..count`. Each thread that takes part calls `work` once, with its scratch.
     pub fn parallel(&self, count: usize, work: impl Fn(*mut u8, Tasks) + Sync) {
-        self.pool.run(self.threads, count, &|thread, tasks| work(self.local(thread), tasks));
+        let work = move |seat: usize, tasks: Tasks| work(self.local(seat), tasks);
+        match self.group {
+            Some(group) => group.run(count, work),
+            None => self.pool.run(self.threads, count, work),
+        }
     }
 
-    fn local(&self, thread: usize) -> *mut u8 {
+    pub fn local(&self, thread: usize) -> *mut u8 {
         self.locals.wrapping_add(thread * self.local_bytes)
     }
 }

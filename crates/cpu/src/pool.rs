@@ -1,16 +1,13 @@
-//! The process's one pool of threads.
-//!
-//! The caller works too, and never waits for a worker that has not started: a worker that is asleep
-//! or has lost its core costs only its share of the speed.
+//! The process's one pool of threads, and the groups that it can split into.
 
-use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crate::float_mode::FlushDenormals;
+use crate::team::{AbortOnPanic, Job, Padded, Tasks, Team, spin_until, wait_until};
 
 pub const MAX_THREADS: usize = 256;
 
@@ -18,44 +15,26 @@ pub const MAX_THREADS: usize = 256;
 /// inside a training loop are shorter than this.
 const PATIENCE: Duration = Duration::from_micros(1500);
 
-/// Spins between offers of the core to other threads.
-const SPINS: usize = 512;
-
-type Work<'a> = &'a (dyn Fn(usize, Tasks) + Sync);
-
-/// Keeps a value off its neighbours' cache lines, and off the lines prefetched with them.
-#[derive(Default)]
-#[repr(align(128))]
-struct Padded<T>(T);
-
-/// What the caller announces to the workers.
-#[derive(Default)]
-struct Notice {
-    /// A serial number above [`TEAM_BITS`], and below them the size of the open job's team, or zero.
-    ticket: AtomicU64,
-    /// Valid for a worker that has counted itself as working and then seen the ticket unchanged.
-    work: AtomicPtr<Work<'static>>,
-    count: AtomicUsize,
-}
-
-const TEAM_BITS: u64 = 0xffff;
-
 #[derive(Default)]
 struct Seat {
-    /// The next task of this seat's range.
-    next: Padded<AtomicUsize>,
     asleep: AtomicBool,
     thread: OnceLock<Thread>,
 }
 
 pub struct Pool {
     process: u32,
-    notice: Padded<Notice>,
-    working: Padded<AtomicUsize>,
+    team: Team,
     taken: Padded<AtomicBool>,
     /// Seats below this have been given a thread. Seat 0 is the caller's.
     staffed: AtomicUsize,
     seats: Box<[Seat]>,
+}
+
+/// Some of the pool's threads, whose first takes tasks and shares out their parts among them.
+pub struct Group {
+    team: Team,
+    size: usize,
+    is_led: Padded<AtomicBool>,
 }
 
 impl Pool {
@@ -82,9 +61,14 @@ impl Pool {
     }
 
     fn new(process: u32) -> Self {
-        let (notice, working, taken) = Default::default();
         let seats = (0..MAX_THREADS).map(|_| Seat::default()).collect();
-        Self { process, notice, working, taken, staffed: AtomicUsize::new(1), seats }
+        Self {
+            process,
+            team: Team::new(MAX_THREADS),
+            taken: Padded::default(),
+            staffed: AtomicUsize::new(1),
+            seats,
+        }
     }
 
     fn staff(&'static self, threads: usize) {
@@ -98,58 +82,61 @@ impl Pool {
 
     /// Runs the tasks `0..count` on up to `threads` threads, each of which calls `work` once with its
     /// seat. If another thread has the pool, the caller does them all.
-    pub fn run(&self, threads: usize, count: usize, work: Work) {
-        let team = threads.min(count);
-        if team <= 1 || self.taken.0.swap(true, Acquire) {
-            return work(0, Tasks { alone: 0..count, seats: &[], count, seat: 0, visited: 0 });
+    pub fn run(&self, threads: usize, count: usize, work: impl Fn(usize, Tasks) + Sync) {
+        let seats = threads.min(count);
+        if seats <= 1 || !self.take() {
+            return work(0, Tasks::all(count));
         }
-        let (notice, seats, bomb) = (&self.notice.0, &self.seats[..team], AbortOnPanic);
-        for (at, seat) in seats.iter().enumerate() {
-            seat.next.0.store(share(count, team, at), Relaxed);
+        let tasks = self.team.deal(count, seats);
+        self.lead_and_release(seats, &move |seat| work(seat, tasks(seat)));
+    }
+
+    /// The same, but only the first thread of each group calls `work`. The groups have one size.
+    pub fn run_in_groups(&self, groups: &[Group], count: usize, work: impl Fn(usize, &Group, Tasks) + Sync) {
+        if !self.take() {
+            return work(0, &groups[0], Tasks::all(count));
         }
-        let closed = notice.ticket.load(Relaxed) + TEAM_BITS + 1;
-        notice.work.store((&raw const work).cast_mut().cast(), Relaxed);
-        notice.count.store(count, Relaxed);
-        notice.ticket.store(closed + team as u64, SeqCst);
-        for seat in &seats[1..] {
-            if seat.asleep.load(SeqCst) && seat.asleep.swap(false, SeqCst) {
-                seat.thread.get().inspect(|thread| thread.unpark());
+        let (tasks, size) = (self.team.deal(count, groups.len()), groups[0].size);
+        self.lead_and_release(groups.len() * size, &|seat| {
+            let group = &groups[seat / size];
+            if seat % size > 0 {
+                return group.follow(seat % size, || self.team.has_open_job());
             }
-        }
-        work(0, Tasks { alone: 0..0, seats, count, seat: 0, visited: 0 });
-        notice.ticket.store(closed, SeqCst);
-        while !spin_until(|| self.working.0.load(SeqCst) == 0) {
-            thread::yield_now();
-        }
+            group.is_led.0.store(true, SeqCst);
+            work(seat, group, tasks(seat / size));
+            group.is_led.0.store(false, SeqCst);
+        });
+    }
+
+    fn take(&self) -> bool {
+        !self.taken.0.swap(true, Acquire)
+    }
+
+    fn lead_and_release(&self, seats: usize, job: Job) {
+        self.team.lead(seats, job, || {
+            for seat in &self.seats[1..seats] {
+                if seat.asleep.load(SeqCst) && seat.asleep.swap(false, SeqCst) {
+                    seat.thread.get().inspect(|thread| thread.unpark());
+                }
+            }
+        });
         self.taken.0.store(false, Release);
-        std::mem::forget(bomb);
     }
 
     fn serve(&self, seat: usize) {
         let (_mode, _bomb) = (FlushDenormals::new(), AbortOnPanic);
         self.seats[seat].thread.get_or_init(thread::current);
-        let (notice, mut ticket) = (&self.notice.0, 0);
+        let mut ticket = 0;
         loop {
             ticket = self.next_ticket(seat, ticket);
-            self.working.0.fetch_add(1, SeqCst);
-            if notice.ticket.load(SeqCst) == ticket {
-                // SAFETY: the job is still open, and its caller does not return before `working` is zero.
-                let work = unsafe { *notice.work.load(Relaxed) };
-                let (seats, count) =
-                    (&self.seats[..(ticket & TEAM_BITS) as usize], notice.count.load(Relaxed));
-                work(seat, Tasks { alone: 0..0, seats, count, seat, visited: 0 });
-            }
-            self.working.0.fetch_sub(1, Release);
+            self.team.join(seat, ticket);
         }
     }
 
-    /// Waits for a job, other than `last`, whose team includes `seat`.
+    /// Waits for a job, other than `last`, that has this seat.
     fn next_ticket(&self, seat: usize, last: u64) -> u64 {
         let mut ticket = last;
-        let mut is_wanted = || {
-            ticket = self.notice.0.ticket.load(SeqCst);
-            ticket != last && (seat as u64) < ticket & TEAM_BITS
-        };
+        let mut is_wanted = || self.team.offer(seat, last).inspect(|&new| ticket = new).is_some();
         let (asleep, mut since) = (&self.seats[seat].asleep, None);
         while !spin_until(&mut is_wanted) {
             if since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
@@ -167,57 +154,34 @@ impl Pool {
     }
 }
 
-/// Whether `condition` comes true within a few microseconds.
-fn spin_until(mut condition: impl FnMut() -> bool) -> bool {
-    (0..SPINS).any(|_| {
-        condition() || {
-            std::hint::spin_loop();
-            false
-        }
-    })
-}
-
-/// The first task of a seat's range.
-fn share(count: usize, team: usize, seat: usize) -> usize {
-    seat * (count / team) + seat.min(count % team)
-}
-
-/// Unwinding out of a job would free memory that other threads still use, or leave tasks undone.
-struct AbortOnPanic;
-
-impl Drop for AbortOnPanic {
-    fn drop(&mut self) {
-        std::process::abort();
+impl Group {
+    pub fn new(size: usize) -> Self {
+        Self { team: Team::new(size), size, is_led: Padded::default() }
     }
-}
 
-/// The tasks that one thread gets: its own range in order, then what is left of the others'. From
-/// step to step, a thread so meets the same rows and finds them in its own cache.
-pub struct Tasks<'a> {
-    alone: Range<usize>,
-    seats: &'a [Seat],
-    count: usize,
-    seat: usize,
-    visited: usize,
-}
+    pub fn size(&self) -> usize {
+        self.size
+    }
 
-impl Iterator for Tasks<'_> {
-    type Item = usize;
-
-    fn next(&mut self) -> Option<usize> {
-        let team = self.seats.len();
-        while self.visited < team {
-            let seat = (self.seat + self.visited) % team;
-            let (next, end) = (&self.seats[seat].next.0, share(self.count, team, seat + 1));
-            // Looking first spares the owner's cache line a write from each thread that passes by.
-            if next.load(Relaxed) < end
-                && let task = next.fetch_add(1, Relaxed)
-                && task < end
-            {
-                return Some(task);
-            }
-            self.visited += 1;
+    /// Like [`Pool::run`], for the group's first thread. Seats count from its own.
+    pub fn run(&self, count: usize, work: impl Fn(usize, Tasks) + Sync) {
+        let seats = self.size.min(count);
+        if seats <= 1 {
+            return work(0, Tasks::all(count));
         }
-        self.alone.next()
+        let tasks = self.team.deal(count, seats);
+        self.team.lead(seats, &move |seat| work(seat, tasks(seat)), || {});
+    }
+
+    /// Joins the leader's jobs until it has finished, or if it has not come, for as long as it `may_come`.
+    fn follow(&self, seat: usize, may_come: impl Fn() -> bool) {
+        let mut last = 0;
+        wait_until(|| {
+            if let Some(ticket) = self.team.offer(seat, last) {
+                self.team.join(seat, ticket);
+                last = ticket;
+            }
+            !may_come() && !self.is_led.0.load(SeqCst)
+        });
     }
 }

@@ -1,7 +1,8 @@
 //! Loops with a fixed number of rounds.
 //!
 //! Independent rounds are dealt out whole. A thread then runs all the steps of a round by itself, with no
-//! barrier between them, and the round's temporaries never leave its cache.
+//! barrier between them, and the round's temporaries never leave its cache. Where there are too few rounds
+//! for that, each goes to a group of threads.
 
 use std::mem::{replace, take};
 
@@ -9,6 +10,8 @@ use anfora_program::{BufferId, Cursor, Footprint, Place, Program, Step};
 
 use crate::executable::{Action, Loader, perform};
 use crate::memory::Context;
+use crate::pool::Group;
+use crate::team::Tasks;
 
 /// A round with more temporaries than this has work enough to share among threads.
 const LARGE_ROUND_BYTES: usize = 1 << 20;
@@ -39,8 +42,10 @@ impl Rounds {
 pub struct Spread {
     /// The outermost first.
     loops: Vec<Rounds>,
-    /// Planned for one thread.
+    /// Planned for one thread, or for a group.
     body: Vec<Action>,
+    /// Empty if each thread takes rounds by itself.
+    groups: Vec<Group>,
     /// The buffers that all rounds find in one place.
     common: Vec<BufferId>,
     /// Offsets in the thread's scratch: of each round's own buffers, of what its steps take for shared
@@ -50,8 +55,16 @@ pub struct Spread {
     addresses: usize,
 }
 
+/// How many threads should share each round.
+fn group_size(rounds: usize, bytes: usize, threads: usize) -> usize {
+    // What each thread after the first adds to a round's speed.
+    let gain = if bytes > LARGE_ROUND_BYTES { 0.7 } else { 0.25 };
+    let time = |size: usize| rounds.div_ceil(threads / size) as f64 / (1.0 + gain * (size - 1) as f64);
+    (1..=threads).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(1)
+}
+
 impl Spread {
-    /// `None` if the step is no such loop, or has too few rounds to keep the threads busy.
+    /// `None` if the step is no such loop, or its rounds are better run one after another.
     pub fn plan(step: &Step, loader: &mut Loader<'_>) -> Option<Self> {
         let (program, threads) = (loader.program, loader.planner.cpu.threads);
         let (mut loops, mut steps) = (Vec::new(), std::slice::from_ref(step));
@@ -67,14 +80,19 @@ impl Spread {
         let low = private.iter().map(|&(_, start, _)| start).min().unwrap_or(0);
         let bytes = private.iter().map(|&(.., end)| end - low).max().unwrap_or(0);
         let rounds = loops.iter().try_fold(1usize, |rounds, level| rounds.checked_mul(level.count))?;
-        if loops.is_empty() || threads == 1 || rounds < 2 * threads && bytes > LARGE_ROUND_BYTES {
+        // A group is not split again.
+        let size = if loader.is_spread { 1 } else { group_size(rounds, bytes, threads) };
+        if loops.is_empty() || 2 * size > threads {
             return None;
         }
+        let groups = (0..threads / size).filter(|_| size > 1).map(|_| Group::new(size)).collect();
 
-        loader.planner.cpu.threads = 1;
+        loader.planner.cpu.threads = size;
+        let was_spread = replace(&mut loader.is_spread, true);
         let outer_local = take(&mut loader.planner.local);
         let outer_shared = take(&mut loader.shared);
         let body = loader.block(steps);
+        loader.is_spread = was_spread;
         let mut local = loader.planner.local;
         let shared = local.reserve(replace(&mut loader.shared, outer_shared).bytes(), 1);
         let own = local.reserve(bytes, 1);
@@ -84,13 +102,14 @@ impl Spread {
         let bases = loops.iter().flat_map(|level| &level.cursors).map(|(cursor, _)| cursor.base);
         let common = step.footprint().buffers().chain(bases).collect();
         let private = private.into_iter().map(|(id, start, _)| (id, own + start - low)).collect();
-        Some(Self { loops, body, common, private, shared, addresses })
+        Some(Self { loops, body, groups, common, private, shared, addresses })
     }
 
     /// # Safety
     /// `context` must be that of this loop's program.
     pub unsafe fn run(&self, context: &Context) {
-        context.parallel(self.loops.iter().map(|level| level.count).product(), |local, tasks| {
+        let rounds = self.loops.iter().map(|level| level.count).product();
+        let work = |local: *mut u8, group: Option<&Group>, tasks: Tasks| {
             // SAFETY: the table was reserved for every buffer, and any bits are a valid address.
             let addresses = unsafe {
                 std::slice::from_raw_parts_mut(local.add(self.addresses).cast(), context.addresses.len())
@@ -98,9 +117,10 @@ impl Spread {
             self.common.iter().for_each(|&id| addresses[id.index()] = context.address(id));
             self.private.iter().for_each(|&(id, offset)| addresses[id.index()] = local.wrapping_add(offset));
             let shared = local.wrapping_add(self.shared);
-            let mut own = Context { addresses, shared, locals: local, threads: 1, ..*context };
+            let threads = group.map_or(1, Group::size);
+            let mut own = Context { addresses, shared, locals: local, threads, group, ..*context };
             for task in tasks {
-                let mut inside: usize = self.loops.iter().map(|level| level.count).product();
+                let mut inside: usize = rounds;
                 for level in &self.loops {
                     inside /= level.count;
                     level.enter(task / inside % level.count, &mut own);
@@ -109,6 +129,12 @@ impl Spread {
                 // for it, and the rounds are independent. The verifier allows it no check, so it cannot fail.
                 _ = unsafe { perform(&self.body, &mut own) };
             }
-        });
+        };
+        match &self.groups[..] {
+            [] => context.parallel(rounds, |local, tasks| work(local, None, tasks)),
+            groups => context.pool.run_in_groups(groups, rounds, |seat, group, tasks| {
+                work(context.local(seat), Some(group), tasks)
+            }),
+        }
     }
 }

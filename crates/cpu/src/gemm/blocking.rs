@@ -9,18 +9,18 @@ use super::vector::Loops;
 use crate::nest::{Access, Base};
 
 /// The most terms that a register tile adds before it is stored.
-const MAX_DEPTH: usize = 256;
+pub const MAX_DEPTH: usize = 256;
 /// A packed block of the wide operand takes about half of a small second-level cache.
 const BLOCK_BYTES: usize = 256 << 10;
 const MAX_COLUMNS: usize = 512;
 /// A block that spans no more than this is as quick to read in place as packed.
-const NEAR_BYTES: usize = 16 << 10;
+pub const NEAR_BYTES: usize = 16 << 10;
 /// The results that are worth a call of the epilogue.
 const STRIPE_POINTS: usize = 1024;
 /// A thread keeps the blocks for all of `k`, for its next task, if they fit this.
 const KEPT_BYTES: usize = 1 << 20;
 /// A task is worth handing to another thread from this many multiplications: about 2 µs.
-const TASK_WORK: usize = 100_000;
+pub const TASK_WORK: usize = 100_000;
 /// Small tasks let threads finish together.
 const TASKS_PER_THREAD: usize = 16;
 

@@ -7,7 +7,7 @@
 use super::Problem;
 use super::ahead::Ahead;
 use super::blocking::Blocking;
-use super::micro::{Block, ROWS, Sliver};
+use super::micro::{Block, ROWS, Sliver, next_rows};
 use super::pack::{GROUP, Matrix};
 use super::vector::Loops;
 use crate::executable::Action;
@@ -267,11 +267,7 @@ impl Gemm {
         let reuses_rows = self.blocking.depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
         let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
         let (mut ahead, mut first, mut stripe_start) = ([Ahead::default(), next_wide], 0, block.result);
-        // The sums of one or two rows wait for each other, so the last two slivers share such a remainder.
-        let end_of = |row: usize| match rows - row {
-            left if left > ROWS && left <= ROWS + 2 && !packs_tall => row + left.div_ceil(2),
-            left => row + left.min(ROWS),
-        };
+        let end_of = |row: usize| row + if packs_tall { ROWS.min(rows - row) } else { next_rows(rows - row) };
         let mut row = 0;
         while row < rows {
             let (mut tall, end) = (block.tall.at(row, 0), end_of(row));

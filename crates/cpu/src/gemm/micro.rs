@@ -38,11 +38,46 @@ pub struct Sliver {
     pub rows: usize,
 }
 
+/// Evenly spaced matrices, each of which is one block.
+pub struct Series {
+    pub count: usize,
+    pub rows: usize,
+    /// From one matrix to the next: of the tall operand, the wide one, and the result.
+    pub steps: [isize; 3],
+}
+
+/// How many of the rows that are left go into the next sliver. The sums of one or two rows wait for each
+/// other, so the last two slivers share such a remainder.
+#[inline(always)]
+pub fn next_rows(left: usize) -> usize {
+    if left > ROWS && left <= ROWS + 2 { left.div_ceil(2) } else { left.min(ROWS) }
+}
+
+/// Multiplies small matrices where they lie. It fetches nothing ahead, which would cost as much as a tile does.
+///
+/// # Safety
+/// As for [`multiply`], for each matrix. `first` is the first of them.
+#[inline(always)]
+pub unsafe fn multiply_series<V: Vector>(first: &Block, series: &Series) {
+    for matrix in 0..series.count as isize {
+        let [tall, wide, result] = series.steps.map(|step| step.wrapping_mul(matrix));
+        let block = Block { panels: first.panels.moved(wide), streams: &[], ..*first };
+        let mut row = 0;
+        while row < series.rows {
+            let result = first.result.wrapping_offset(result + row as isize * first.result_step);
+            let (tall, rows) = (first.tall.moved(tall).at(row, 0), next_rows(series.rows - row));
+            // SAFETY: the caller's promise.
+            unsafe { multiply::<V>(&block, Sliver { tall, result, first_row: row, rows }, None) };
+            row += rows;
+        }
+    }
+}
+
 /// # Safety
 /// The processor must have `V`. The matrices must be valid for these extents, with the columns
 /// rounded up to whole vectors.
 #[inline(always)]
-pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
+pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, ahead: Option<&mut [Ahead; 2]>) {
     // SAFETY: the caller's promise.
     unsafe {
         match sliver.rows {
@@ -57,7 +92,11 @@ pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, ahead: &mut [Ah
 }
 
 #[inline(always)]
-unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
+unsafe fn panels<V: Vector, const R: usize>(
+    block: &Block,
+    sliver: Sliver,
+    mut ahead: Option<&mut [Ahead; 2]>,
+) {
     let rows: [*const u8; R] = std::array::from_fn(|row| {
         sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
     });
@@ -66,7 +105,9 @@ unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, ahead
         fetch::<V, R>(written, sliver.first_row, column, prefetch_to_write);
         fetch::<V, R>(read, sliver.first_row, column, prefetch);
         let count = block.depth / UNROLL;
-        let lines = ahead[0].take(count).or_else(|| ahead[1].take(count)).unwrap_or((rows[0], 0));
+        let lines = ahead
+            .as_mut()
+            .map(|[tall, wide]| tall.take(count).or_else(|| wide.take(count)).unwrap_or((rows[0], 0)));
         let (wide, result) =
             (block.panels.at(panel, 0), sliver.result.wrapping_add(column * size_of::<V::Element>()));
         // SAFETY: the promise of `multiply`.
@@ -97,7 +138,7 @@ fn fetch<V: Vector, const R: usize>(streams: &[Operand], row: usize, column: usi
     }
 }
 
-/// `R` rows of `W` vectors. Meanwhile it fetches evenly spaced cache lines.
+/// `R` rows of `W` vectors. Meanwhile it may fetch evenly spaced cache lines.
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     block: &Block,
@@ -105,20 +146,21 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     rows: [*const u8; R],
     mut wide: Matrix,
     result: *mut u8,
-    (mut line, line_step): (*const u8, isize),
+    mut lines: Option<(*const u8, isize)>,
 ) {
     let place = |row: usize, at: usize| {
         result.wrapping_offset(row as isize * block.result_step).wrapping_add(at * size_of::<V>())
     };
-    for row in 0..R {
+    for row in (0..R).filter(|_| lines.is_some()) {
         (0..W).step_by(CACHE_LINE / size_of::<V>()).for_each(|at| prefetch_to_write(place(row, at)));
     }
     // SAFETY: the promise of `multiply`.
     unsafe {
         let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
         for _ in 0..block.depth / UNROLL {
-            prefetch(line);
-            line = line.wrapping_offset(line_step);
+            if let Some((line, step)) = &mut lines {
+                prefetch(std::mem::replace(line, line.wrapping_offset(*step)));
+            }
             for _ in 0..UNROLL {
                 add_products(&mut sums, rows, along, wide.start);
                 (along, wide) = (opaque(along + k_step), wide.at(0, 1));

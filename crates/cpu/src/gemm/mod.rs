@@ -1,13 +1,14 @@
 //! Matrix products.
 //!
-//! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, and `pack`
-//! and `micro` are the inner loops, written once over the `vector` types.
+//! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
+//! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
 
 mod ahead;
 mod blocking;
 mod driver;
 mod micro;
 mod pack;
+mod small;
 mod vector;
 
 use anfora_core::{Binary, DType, Reduction};
@@ -17,6 +18,7 @@ use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
 use crate::sweep::{Id, Op};
 pub use driver::Gemm;
+pub use small::Small;
 
 /// A product over a box whose last two axes are `m` and `n`.
 #[derive(Clone)]
@@ -37,6 +39,9 @@ pub fn plan(product: &Product, program: &Program, planner: &mut Planner) -> Vec<
     let (m, n) = (product.m, product.n);
     if m.min(n) == 1 || m * n <= 16 {
         return problem.by_reduction(planner);
+    }
+    if let Some(small) = Small::plan(&problem, planner) {
+        return vec![Action::Small(Box::new(small))];
     }
     match blocking::parts(&problem) {
         1 => Gemm::plan(problem, planner),
@@ -78,6 +83,17 @@ impl Problem {
         let is_product =
             |id: Id| matches!(body[id].op, Op::Load(access) if accesses[access].base == Base::Product);
         if let [only] = outputs[..] { is_product(only.value).then(|| &accesses[only.access]) } else { None }
+    }
+
+    /// Where the product is added to what is there, if nothing else is done with it.
+    fn added_target(&self) -> Option<&Access> {
+        let Nest { accesses, body, outputs, .. } = &self.sink;
+        let [only] = outputs[..] else { return None };
+        let Op::Binary(Binary::Add, x, y) = body[only.value].op else { return None };
+        let loaded = [x, y].map(|id| if let Op::Load(at) = body[id].op { Some(&accesses[at]) } else { None });
+        let target = &accesses[only.access];
+        (loaded.contains(&Some(target)) && loaded.iter().flatten().any(|access| access.base == Base::Product))
+            .then_some(target)
     }
 
     /// Gives the sink the sum of `value` along the last axis of `sums`, whose other axes are the box's.

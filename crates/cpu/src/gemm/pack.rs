@@ -18,10 +18,12 @@ pub struct Matrix {
 impl Matrix {
     #[inline(always)]
     pub fn at(self, index: usize, k: usize) -> Self {
-        Self {
-            start: self.start.wrapping_offset(index as isize * self.step + k as isize * self.k_step),
-            ..self
-        }
+        self.moved(index as isize * self.step + k as isize * self.k_step)
+    }
+
+    #[inline(always)]
+    pub fn moved(self, bytes: isize) -> Self {
+        Self { start: self.start.wrapping_offset(bytes), ..self }
     }
 
     #[inline(always)]

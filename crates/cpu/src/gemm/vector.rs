@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 use anfora_core::DType;
 
 use super::ahead::Ahead;
-use super::micro::{self, Block, Sliver};
+use super::micro::{self, Block, Series, Sliver};
 use super::pack::{self, Matrix};
 use crate::isa::Isa;
 
@@ -44,6 +44,7 @@ pub struct Loops {
     pub lanes: usize,
     width: usize,
     pub multiply: unsafe fn(&Block, Sliver, &mut [Ahead; 2]),
+    pub multiply_series: unsafe fn(&Block, &Series),
     pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
 }
@@ -53,7 +54,12 @@ macro_rules! loops {
         $(#[target_feature(enable = $features)])?
         unsafe fn multiply(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
             // SAFETY: the caller makes the same promise.
-            unsafe { micro::multiply::<$V>(block, sliver, ahead) }
+            unsafe { micro::multiply::<$V>(block, sliver, Some(ahead)) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn multiply_series(first: &Block, series: &Series) {
+            // SAFETY: the caller makes the same promise.
+            unsafe { micro::multiply_series::<$V>(first, series) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn pack_wide(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
@@ -61,7 +67,7 @@ macro_rules! loops {
             unsafe { pack::wide::<$V>(source, columns, depth, panels) }
         }
         let pack_tall = pack::tall::<<$V as Vector>::Element>;
-        Loops { lanes: <$V>::LANES, width: <$V>::WIDTH, multiply, pack_wide, pack_tall }
+        Loops { lanes: <$V>::LANES, width: <$V>::WIDTH, multiply, multiply_series, pack_wide, pack_tall }
     }};
 }
 

@@ -118,7 +118,9 @@ impl Pass {
         let is_padded = row.is_none() && nest.accesses.iter().zip(&spacings).all(is_in_scratch);
         let operands = all.len()..all.len() + spacings.len();
         let (followers, stores) = (nest.followers(&spacings), stores.collect());
-        let sweep = Sweep { operands: spacings, followers, body: nest.body, stores };
+        let is_still = |access: &Access| row.is_none_or(|row| access.strides[row] == 0);
+        let is_still = nest.accesses.iter().map(is_still).collect();
+        let sweep = Sweep { operands: spacings, is_still, followers, body: nest.body, stores };
         all.extend(nest.accesses.into_iter().map(|access| {
             let [row_step, lane_step] = [row, lane].map(|axis| axis.map_or(0, |axis| access.strides[axis]));
             Placed { access, row_step, lane_step }

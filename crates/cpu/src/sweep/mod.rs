@@ -127,6 +127,8 @@ pub const POINTER_REGISTERS: usize = 8;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sweep {
     pub operands: Vec<Spacing>,
+    /// Whether each operand is known to be at the same place in every row.
+    pub is_still: Vec<bool>,
     /// Operands that always lie so many bytes past another, which is not itself one of them. They are
     /// adjacent words, loaded or stored in place, and need no pointer of their own.
     pub followers: Vec<Follower>,

@@ -46,7 +46,7 @@ impl Default for Blocks {
 }
 
 /// Fewer rounds than this cannot be shared evenly among threads...
-const LEAST_ROUNDS: usize = 8;
+const LEAST_ROUNDS: usize = 4;
 /// ...and more than this gain nothing.
 const ENOUGH_ROUNDS: usize = 32;
 

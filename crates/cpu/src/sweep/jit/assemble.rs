@@ -264,12 +264,28 @@ impl Assembler {
         self.emit(VEX_Vmaskmovps_ymm_ymm_m256, &[register, SPARE[0], from]);
     }
 
-    pub fn store_tail(&mut self, to: Arg, register: Arg) {
+    /// `count` holds the number of the tail's lanes. May change `RAX`.
+    pub fn store_tail(&mut self, to: Arg, register: Arg, count: Register) {
         if self.is_wide {
             return self.masked(STORE[1], &[to, register], TAIL_MASK, false);
         }
-        self.copy(SPARE[0], self.tail_mask);
-        self.emit(VEX_Vmaskmovps_m256_ymm_ymm, &[to, SPARE[0], register]);
+        // On AMD's processors, AVX2's masked store takes several times as long as these.
+        let (address, pieces) = (
+            Arg::Register(Register::RAX),
+            [VEX_Vmovss_m32_xmm, VEX_Vmovlps_m64_xmm, VEX_Vmovups_xmmm128_xmm],
+        );
+        self.emit(Lea_r64_m, &[address, to]);
+        self.copy(SPARE[0], register);
+        for (code, lanes) in pieces.into_iter().zip([1, 2, 4]).rev() {
+            self.emit(Test_rm64_imm32, &[Arg::Register(count), Arg::Immediate(lanes)]);
+            let skip = self.jump(Je_rel32_64);
+            self.emit(code, &[memory(Register::RAX, 0), SPARE[0].low()]);
+            if lanes > 1 {
+                self.emit(Add_rm64_imm8, &[address, Arg::Immediate(4 * lanes)]);
+                self.swap_lanes(SPARE[0], SPARE[0], lanes as usize);
+            }
+            self.land(skip);
+        }
     }
 
     /// Loads each lane from as many words past `base` as a register's lane says. Changes both spares.

@@ -175,7 +175,7 @@ impl<'s> Emitter<'s> {
     fn set_fixed(&mut self, per_row: bool) {
         for (&fixed, &home) in self.body.fixed.iter().zip(&self.fixed) {
             let is_in_code = matches!(fixed, Fixed::Bits(_)) && home.is_memory();
-            if is_in_code || per_row == matches!(fixed, Fixed::Bits(_) | Fixed::Ramp(..)) {
+            if is_in_code || per_row != self.operands.changes_with_the_row(fixed) {
                 continue;
             }
             let register = if home.is_memory() { SPARE[0] } else { home };

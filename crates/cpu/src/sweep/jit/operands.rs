@@ -40,6 +40,7 @@ pub struct Place {
 
 pub struct Operands<'s> {
     spacings: &'s [Spacing],
+    is_still: &'s [bool],
     /// A register, or a word of the frame.
     pointers: Vec<Arg>,
     /// The operands that have pointers of their own.
@@ -59,10 +60,13 @@ fn lane_step(operand: usize) -> Arg {
 }
 
 impl<'s> Operands<'s> {
-    pub fn new(Sweep { operands: spacings, followers, .. }: &'s Sweep, frame: &mut Scratch) -> Self {
+    pub fn new(
+        Sweep { operands: spacings, is_still, followers, .. }: &'s Sweep,
+        frame: &mut Scratch,
+    ) -> Self {
         let leads = |&operand: &usize| followers.iter().all(|follower| follower.operand != operand);
         let mut leaders: Vec<_> = (0..spacings.len()).filter(leads).collect();
-        leaders.sort_by_key(|&operand| spacings[operand] == Spacing::Same);
+        leaders.sort_by_key(|&operand| (spacings[operand] == Spacing::Same, is_still[operand]));
         let (mut pointers, mut distances) =
             (vec![R(Register::None); spacings.len()], vec![0; spacings.len()]);
         for (rank, &operand) in leaders.iter().enumerate() {
@@ -72,7 +76,7 @@ impl<'s> Operands<'s> {
             (pointers[follower.operand], distances[follower.operand]) =
                 (pointers[follower.leader], follower.distance);
         }
-        Self { spacings, pointers, leaders, distances, transfer: frame.reserve(1, 64) }
+        Self { spacings, is_still, pointers, leaders, distances, transfer: frame.reserve(1, 64) }
     }
 
     fn own_pointers(&self) -> impl Iterator<Item = (usize, Arg)> {
@@ -93,7 +97,7 @@ impl<'s> Operands<'s> {
     }
 
     pub fn next_row(&self, asm: &mut Assembler) {
-        for (operand, pointer) in self.own_pointers() {
+        for (operand, pointer) in self.own_pointers().filter(|&(operand, _)| !self.is_still[operand]) {
             let step = field(operand, offset_of!(Operand, row_step));
             if pointer.is_memory() {
                 asm.emit(Mov_r64_rm64, &[R(RAX), step]);
@@ -142,6 +146,13 @@ impl<'s> Operands<'s> {
     pub fn splat_eax(&self, asm: &mut Assembler, register: Arg) {
         asm.emit(Mov_rm32_r32, &[memory(FRAME, self.transfer), R(EAX)]);
         asm.vector(SPLAT, &[register, memory(FRAME, self.transfer)]);
+    }
+
+    pub fn changes_with_the_row(&self, fixed: Fixed) -> bool {
+        match fixed {
+            Fixed::Word(operand) | Fixed::Truth(operand) | Fixed::Address(operand) => !self.is_still[operand],
+            Fixed::Bits(_) | Fixed::Ramp(..) => false,
+        }
     }
 
     /// Puts in every lane the number that a fixed vector is made from.
@@ -233,7 +244,7 @@ impl<'s> Operands<'s> {
             let to = self.adjacent(asm, operand, dtype.size(), place);
             return match (is_bool, place.is_tail) {
                 (true, _) => asm.store_bytes(to, register),
-                (_, true) => asm.store_tail(to, register),
+                (_, true) => asm.store_tail(to, register, LIMIT),
                 _ => asm.copy(to, register),
             };
         }

@@ -1,0 +1,153 @@
+//! Threads that do one job at a time together.
+//!
+//! The leader works too, and never waits for a member that has not started: one that is asleep or has lost
+//! its core costs only its share of the speed.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+
+/// Spins between offers of the core to other threads.
+const SPINS: usize = 512;
+
+/// Called once by each thread that takes part, with its seat. The leader's is 0.
+pub type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// Keeps a value off its neighbours' cache lines, and off the lines prefetched with them.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Padded<T>(pub T);
+
+/// What the leader announces.
+#[derive(Default)]
+struct Notice {
+    /// A serial number above [`SEAT_BITS`], and below them how many seats the open job has, or zero.
+    ticket: AtomicU64,
+    /// Valid for a member that has counted itself as working and then seen the ticket unchanged.
+    job: AtomicPtr<Job<'static>>,
+}
+
+const SEAT_BITS: u64 = 0xffff;
+
+pub struct Team {
+    notice: Padded<Notice>,
+    working: Padded<AtomicUsize>,
+    /// For each seat, the next task of its range.
+    next: Box<[Padded<AtomicUsize>]>,
+}
+
+impl Team {
+    pub fn new(seats: usize) -> Self {
+        let (notice, working) = Default::default();
+        Self { notice, working, next: (0..seats).map(|_| Padded::default()).collect() }
+    }
+
+    /// Divides the tasks `0..count` into a range for each of `takers`, and gives each one's tasks.
+    pub fn deal<'t>(&'t self, count: usize, takers: usize) -> impl Fn(usize) -> Tasks<'t> + Sync {
+        let next = &self.next[..takers];
+        next.iter().enumerate().for_each(|(at, next)| next.0.store(share(count, takers, at), Relaxed));
+        move |seat| Tasks { alone: 0..0, next, count, seat, visited: 0 }
+    }
+
+    /// Opens a job to so many seats, calls `wake`, and does the job. Only one thread at a time may lead.
+    pub fn lead(&self, seats: usize, job: Job, wake: impl FnOnce()) {
+        let (notice, bomb) = (&self.notice.0, AbortOnPanic);
+        let closed = notice.ticket.load(Relaxed) + SEAT_BITS + 1;
+        notice.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        notice.ticket.store(closed + seats as u64, SeqCst);
+        wake();
+        job(0);
+        notice.ticket.store(closed, SeqCst);
+        wait_until(|| self.working.0.load(SeqCst) == 0);
+        std::mem::forget(bomb);
+    }
+
+    pub fn has_open_job(&self) -> bool {
+        self.notice.0.ticket.load(SeqCst) & SEAT_BITS != 0
+    }
+
+    /// The ticket of an open job, other than `last`, that has this seat.
+    pub fn offer(&self, seat: usize, last: u64) -> Option<u64> {
+        let ticket = self.notice.0.ticket.load(SeqCst);
+        (ticket != last && (seat as u64) < ticket & SEAT_BITS).then_some(ticket)
+    }
+
+    /// Takes part in a job, unless it has closed since it was offered.
+    pub fn join(&self, seat: usize, ticket: u64) {
+        let notice = &self.notice.0;
+        self.working.0.fetch_add(1, SeqCst);
+        if notice.ticket.load(SeqCst) == ticket {
+            // SAFETY: the job is still open, and its leader does not return before `working` is zero.
+            let job = unsafe { *notice.job.load(Relaxed) };
+            job(seat);
+        }
+        self.working.0.fetch_sub(1, Release);
+    }
+}
+
+/// Whether `condition` comes true within a few microseconds.
+pub fn spin_until(mut condition: impl FnMut() -> bool) -> bool {
+    (0..SPINS).any(|_| {
+        condition() || {
+            std::hint::spin_loop();
+            false
+        }
+    })
+}
+
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    while !spin_until(&mut condition) {
+        std::thread::yield_now();
+    }
+}
+
+/// The first task of a seat's range.
+fn share(count: usize, takers: usize, seat: usize) -> usize {
+    seat * (count / takers) + seat.min(count % takers)
+}
+
+/// Unwinding out of a job would free memory that other threads still use, or leave tasks undone.
+pub struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
+/// The tasks that one thread gets: its own range in order, then what is left of the others'. From
+/// step to step, a thread so meets the same rows and finds them in its own cache.
+pub struct Tasks<'a> {
+    alone: Range<usize>,
+    next: &'a [Padded<AtomicUsize>],
+    count: usize,
+    seat: usize,
+    visited: usize,
+}
+
+impl Tasks<'_> {
+    pub fn all(count: usize) -> Self {
+        Self { alone: 0..count, next: &[], count, seat: 0, visited: 0 }
+    }
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        let takers = self.next.len();
+        while self.visited < takers {
+            let seat = (self.seat + self.visited) % takers;
+            let (next, end) = (&self.next[seat].0, share(self.count, takers, seat + 1));
+            // Looking first spares the owner's cache line a write from each thread that passes by.
+            if next.load(Relaxed) < end
+                && let task = next.fetch_add(1, Relaxed)
+                && task < end
+            {
+                return Some(task);
+            }
+            self.visited += 1;
+        }
+        self.alone.next()
+    }
+}
