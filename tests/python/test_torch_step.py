@@ -150,6 +150,33 @@ def test_a_parameter_that_thaws_has_its_own_step_count():
     twins.train(*batch(), steps=2)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state["step"].fill_(40),
+        lambda state: state["step"].numpy().fill(40),
+        lambda state: setattr(state["step"], "data", torch.tensor(40.0)),
+        lambda state: state.update(step=torch.tensor(40.0, dtype=torch.float64)),
+        lambda state: state.update(step=torch.tensor(40)),
+        lambda state: state["step"].share_memory_(),
+    ],
+)
+def test_changes_to_a_step_count_are_noticed(change):
+    twins = Twins(net(), mse, adam).train(*batch(), steps=2)
+    for optimizer in twins.optimizers:
+        for state in optimizer.state.values():
+            change(state)
+    twins.train(*batch(), steps=2)
+
+
+def test_two_steps_may_share_an_optimizer():
+    twins = Twins(net(), mse, adam)
+    steps = [twins.step, train_step(twins.compiled, twins.optimizers[1], mse)]
+    for turn in [0, 1, 1, 0, 1, 0]:
+        twins.step = steps[turn]
+        twins.train(*batch())
+
+
 def test_a_group_added_later_is_trained():
     twins = Twins(net(), mse, lambda parameters: adam(list(parameters)[:2]))
     twins.step(*(data := batch()))

@@ -1,6 +1,5 @@
 """A capture compiled with an optimizer, whose state it shares."""
 
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,13 +9,13 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_globals
 
 from anfora._native import Error
+from anfora.torch._counters import Counters
 from anfora.torch._optimizers import Algorithm
 from anfora.torch._program import address_of, check_apart
 from anfora.torch._step import Variant
 from anfora.torch._tape import as_real
 from anfora.torch._watch import Watch
 
-_version_of = attrgetter("_version")
 _GRADIENT_SUM = "gradient_sum"
 
 
@@ -87,7 +86,7 @@ class Update:
         weights = self._capture.weights
         counts = [{self._updates_of(weights[at]) for at in members} or {0.0} for _, members in self._parts]
         self._counts = [min(part) for part in counts]
-        self._versions = list(map(_version_of, self._counters))
+        self._counters.note()
         return all(len(part) == 1 for part in counts)
 
     def _lend(self) -> bool:
@@ -97,23 +96,24 @@ class Update:
             raise Error("hooks on the optimizer's step are not supported")
         groups = {at: optimizer.param_groups[group] for group, members in self._parts for at in members}
         self._new_state: list[tuple[Tensor, str, Tensor]] = []
-        self._counters = [
+        counters = [
             self._counter(capture.weights[at], g) for at, g in groups.items() if self._algorithm.counts
         ]
-        self._ones = {c.device: torch.ones((), dtype=c.dtype, device=c.device) for c in self._counters}
+        self._counters = Counters(counters)
         slots = [
             self._slot(capture.weights[at], capture.names[at], name, groups[at]) for at, name in self._slots
         ]
-        self._lent = capture.weights + slots
+        lent = capture.weights + slots
+        self._addressed = lent + counters
         self._written = capture.written_weights + self.trained + slots
         check_apart(
-            self._lent, capture.names + [f"{capture.names[at]}.{n}" for at, n in self._slots], self._written
+            lent, capture.names + [f"{capture.names[at]}.{n}" for at, n in self._slots], self._written
         )
-        self._addresses = list(map(address_of, self._lent))
+        self._addresses = list(map(address_of, self._addressed))
         # While these live, nothing of another size can take a slot's address.
         self._held = [slot.detach() for slot in slots]
-        self.update.native.lend(self._addresses)
-        self.accumulate.native.lend(self._addresses)
+        self.update.native.lend(self._addresses[: len(lent)])
+        self.accumulate.native.lend(self._addresses[: len(lent)])
         self._watch_optimizer()
         return self._read_counts()
 
@@ -178,9 +178,9 @@ class Update:
         """Follows what has been done to the optimizer. False if it now needs another program."""
         if list(map(self._algorithm.switched_on, self._optimizer.param_groups)) != self._switches:
             return False
-        if not self._watch.holds() or list(map(address_of, self._lent)) != self._addresses:
+        if not self._watch.holds() or list(map(address_of, self._addressed)) != self._addresses:
             return self._find_members() == self._members and self._lend()
-        return list(map(_version_of, self._counters)) == self._versions or self._read_counts()
+        return self._counters.are_as_noted() or self._read_counts()
 
     def hyper(self) -> list[dict[str, float]]:
         groups, hyper = self._optimizer.param_groups, self._algorithm.hyper
@@ -200,12 +200,7 @@ class Update:
             self._new_state = []
             self._watch_optimizer()
         self._counts = [count + 1 for count in self._counts]
-        if len(self._ones) == 1:
-            torch._foreach_add_(self._counters, *self._ones.values(), alpha=1)
-        else:
-            for counter in self._counters:
-                counter.add_(1)
-        self._versions = list(map(_version_of, self._counters))
+        self._counters.advance()
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
