@@ -13,7 +13,7 @@ use crate::Cpu;
 use crate::float_mode::FlushDenormals;
 use crate::gemm::{self, Gemm, Small};
 use crate::memory::{Context, Pages, Scratch, Workspace};
-use crate::nest::{Launch, Nest, Planner};
+use crate::nest::{Launch, Lookaheads, Nest, Planner};
 use crate::pool::Pool;
 use crate::rounds::{Rounds, Spread};
 use crate::scatter::ScatterLoop;
@@ -64,7 +64,7 @@ impl Loaded {
     pub fn new(cpu: &Cpu, mut program: Program) -> Result<Self, RunError> {
         program.verify()?;
         let steps = std::mem::take(&mut program.steps);
-        let (planner, shared) = (Planner::new(cpu), Scratch::default());
+        let (planner, shared) = (Planner::new(cpu, Lookaheads::new(&program, &steps)), Scratch::default());
         let mut loader =
             Loader { program: &program, planner, shared, has_committed: false, is_spread: false };
         let buckets: Vec<_> = program.buckets().collect();

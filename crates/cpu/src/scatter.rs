@@ -3,10 +3,13 @@
 use anfora_core::{DType, Reduction};
 use anfora_program::{Program, Scatter};
 
-use crate::memory::{CACHE_LINE, Context};
+use crate::memory::{CACHE_LINE, Context, prefetch_to_write};
 
 /// Fewer updated elements than this are not worth another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
+
+/// How many indices ahead a row is fetched.
+const AHEAD: usize = 24;
 
 pub struct ScatterLoop {
     step: Scatter,
@@ -55,11 +58,15 @@ impl ScatterLoop {
                         // SAFETY: the verifier has checked the three views at these extents, the row is
                         // clamped, and no other task has this slab and share.
                         unsafe {
-                            let row = indices.get(i).clamp(0, extent as i64 - 1);
-                            if row as usize & (shares - 1) != share {
-                                continue;
+                            let own_row = |i: usize| {
+                                let row = indices.get(i).clamp(0, extent as i64 - 1);
+                                (row as usize & (shares - 1) == share)
+                                    .then(|| target.offset(o * to[0] + row as isize * to[1]))
+                            };
+                            if let Some(later) = own_row((i + AHEAD).min(count - 1)) {
+                                prefetch_to_write(later.cast());
                             }
-                            let target = target.offset(o * to[0] + row as isize * to[1]);
+                            let Some(target) = own_row(i) else { continue };
                             let update = updates.offset(o * from[0] + i as isize * from[1]);
                             let add = |j: isize, k: isize| {
                                 *target.offset(j) = sum(*target.offset(j), *update.offset(k))

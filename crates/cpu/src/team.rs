@@ -129,25 +129,31 @@ impl Tasks<'_> {
     pub fn all(count: usize) -> Self {
         Self { alone: 0..count, next: &[], count, seat: 0, visited: 0 }
     }
+
+    /// Takes neighbouring tasks together: at most as many as `most` allows from the first of them, and half
+    /// of what is left of their range, so that threads still finish together.
+    pub fn next_run(&mut self, most: impl Fn(usize) -> usize) -> Option<Range<usize>> {
+        let takers = self.next.len();
+        while self.visited < takers {
+            let seat = (self.seat + self.visited) % takers;
+            let end = share(self.count, takers, seat + 1);
+            let end_of_run = |first: usize| first + most(first).min((end - first).div_ceil(2));
+            let take = |first: usize| (first < end).then(|| end_of_run(first));
+            if let Ok(first) = self.next[seat].0.fetch_update(Relaxed, Relaxed, take) {
+                return Some(first..end_of_run(first));
+            }
+            self.visited += 1;
+        }
+        let first = self.alone.next()?;
+        self.alone.start = self.alone.end.min(first + most(first));
+        Some(first..self.alone.start)
+    }
 }
 
 impl Iterator for Tasks<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        let takers = self.next.len();
-        while self.visited < takers {
-            let seat = (self.seat + self.visited) % takers;
-            let (next, end) = (&self.next[seat].0, share(self.count, takers, seat + 1));
-            // Looking first spares the owner's cache line a write from each thread that passes by.
-            if next.load(Relaxed) < end
-                && let task = next.fetch_add(1, Relaxed)
-                && task < end
-            {
-                return Some(task);
-            }
-            self.visited += 1;
-        }
-        self.alone.next()
+        self.next_run(|_| 1).map(|run| run.start)
     }
 }

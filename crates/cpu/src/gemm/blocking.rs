@@ -19,6 +19,8 @@ pub const NEAR_BYTES: usize = 16 << 10;
 const STRIPE_POINTS: usize = 1024;
 /// A thread keeps the blocks for all of `k`, for its next task, if they fit this.
 const KEPT_BYTES: usize = 1 << 20;
+/// The most operands of an epilogue that are fetched ahead.
+pub const MAX_STREAMS: usize = 6;
 /// A task is worth handing to another thread from this many multiplications: about 2 µs.
 pub const TASK_WORK: usize = 100_000;
 /// Small tasks let threads finish together.
@@ -43,6 +45,8 @@ pub struct Blocking {
     /// The size of a task.
     pub rows: usize,
     pub columns: usize,
+    /// How many tasks, one below the other, a thread may do as one.
+    pub most_joined: usize,
     /// Into how many bands the rows are divided, each of which is done for all columns before the next.
     pub bands: usize,
     /// The size of a block along `k`.
@@ -53,7 +57,8 @@ pub struct Blocking {
     pub packs_wide: bool,
     /// Whether a thread keeps its packed columns for its next task.
     pub keeps_wide: bool,
-    /// Whether the next block is fetched during this one.
+    /// Whether the next rows, and the next block, are fetched during these.
+    pub fetches_tall: bool,
     pub fetches_wide: bool,
 }
 
@@ -110,7 +115,7 @@ impl Problem {
         &self,
         [m, n]: [usize; 2],
         depth: usize,
-        panel: usize,
+        [panel, least_columns]: [usize; 2],
         threads: usize,
     ) -> (usize, usize, bool) {
         let (points, size) = (self.sink.extents.iter().product::<usize>(), self.dtype.size());
@@ -121,7 +126,7 @@ impl Problem {
         if m < 4 * n && self.bands([m, n], threads) == 1 {
             // Threads that share columns each pack them, so with few rows it is the columns that are shared out.
             let column_tasks = wanted.min(threads).max(wanted * GROUP / m.max(GROUP)).next_power_of_two();
-            columns = columns.min(piece(n, n.div_ceil(column_tasks).max(2 * panel), panel));
+            columns = columns.min(piece(n, n.div_ceil(column_tasks).max(least_columns), panel));
         }
         let fitting = KEPT_BYTES / (self.k * size);
         let can_keep = fitting >= columns.min(4 * panel);
@@ -129,7 +134,7 @@ impl Problem {
             columns = piece(n, columns.min(fitting / panel * panel), panel);
         }
         // A task that packs its columns anew needs more rows to pay for that.
-        let [least, most] = if can_keep { [GROUP / 2, 4 * GROUP] } else { [3 * GROUP, 8 * GROUP] };
+        let [least, most] = if can_keep { [GROUP, 4 * GROUP] } else { [3 * GROUP, 8 * GROUP] };
         let rows = m.div_ceil(wanted.div_ceil(n.div_ceil(columns))).clamp(least, most);
         (piece(m, rows, ROWS), columns, can_keep)
     }
@@ -143,7 +148,9 @@ impl Problem {
         let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
 
         let depth = piece(self.k, MAX_DEPTH, 1);
-        let (rows, columns, can_keep) = self.task_size([m, n], depth, panel, threads);
+        // A transposed operand costs more to read again for each task.
+        let least_columns = if tall.is_apart(k_axis) { 2 * panel } else { panel };
+        let (rows, columns, can_keep) = self.task_size([m, n], depth, [panel, least_columns], threads);
         // A sink that crosses the columns runs its vectors down the rows, so it needs whole vectors of them.
         let (rows, stripe) = match self.crossings(row_axis, column_axis) {
             0 => (rows, (STRIPE_POINTS / columns).max(1).next_multiple_of(ROWS)),
@@ -159,12 +166,14 @@ impl Problem {
             column_axis,
             rows,
             columns,
+            most_joined: (8 * GROUP).min(m).div_ceil(rows),
             bands: self.bands([m, n], threads),
             depth,
             stripe: stripe.min(rows),
             packs_tall: is_spread(tall) && columns > 2 * panel,
             packs_wide,
             keeps_wide: packs_wide && can_keep && (rows < m || depth == self.k),
+            fetches_tall: m * self.k * self.dtype.size() > 4 * NEAR_BYTES,
             fetches_wide: n * self.k * self.dtype.size() > 4 * NEAR_BYTES,
         }
     }

@@ -5,8 +5,8 @@
 //! last block, each stripe of finished rows goes to the epilogue while it is still in the first-level cache.
 
 use super::Problem;
-use super::ahead::Ahead;
-use super::blocking::Blocking;
+use super::ahead::{Ahead, Wishes};
+use super::blocking::{Blocking, MAX_STREAMS};
 use super::micro::{Block, ROWS, Sliver, next_rows};
 use super::pack::{GROUP, Matrix};
 use super::vector::Loops;
@@ -14,9 +14,6 @@ use crate::executable::Action;
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::nest::{Access, Base, Launch, MAX_RANK, Planner, Span};
 use crate::sweep::Operand;
-
-/// The most operands of an epilogue that are fetched ahead.
-const MAX_STREAMS: usize = 6;
 
 enum Sink {
     /// Register tiles are stored straight into the destination.
@@ -68,7 +65,7 @@ impl Gemm {
     pub(super) fn plan(mut problem: Problem, planner: &mut Planner) -> Vec<Action> {
         let (loops, size) = (Loops::new(planner.cpu.isa, problem.dtype), problem.dtype.size());
         let blocking = problem.blocking(loops, planner.cpu.threads);
-        let Blocking { row_axis, column_axis, rows, columns, depth, stripe, .. } = blocking;
+        let Blocking { row_axis, column_axis, rows, columns, depth, stripe, most_joined, .. } = blocking;
         let [tall, wide] = problem.operands(column_axis).map(Access::clone);
         let extents = problem.sink.extents.clone();
         let blocks = problem.k.div_ceil(depth);
@@ -89,7 +86,8 @@ impl Gemm {
                 problem.sink.read_product_from(&Access::new(Base::Product, 0, strides, problem.dtype));
                 let (before, epilogue, after) = planner.epilogue(problem.sink, block);
                 let mut local = epilogue.local();
-                let offset = local.reserve(if blocks == 1 { stripe } else { rows }, row_step as usize);
+                let offset =
+                    local.reserve(if blocks == 1 { stripe } else { rows * most_joined }, row_step as usize);
                 (before, after, Sink::Epilogue { epilogue: Box::new(epilogue), offset, row_step }, local)
             }
         };
@@ -128,16 +126,16 @@ impl Gemm {
     /// # Safety
     /// `context` must be that of this product's program.
     pub unsafe fn run(&self, context: &Context) {
-        let Blocking { row_axis, column_axis, rows, columns, bands, .. } = self.blocking;
+        let Blocking { row_axis, column_axis, rows, columns, bands, most_joined, .. } = self.blocking;
         let (m, n, batch) = (self.extents[row_axis], self.extents[column_axis], self.extents.len() - 2);
         let (per_band, across) = (m.div_ceil(rows).div_ceil(bands), n.div_ceil(columns));
         let per_matrix = per_band * across * bands;
-        context.parallel(per_matrix * self.extents[..batch].iter().product::<usize>(), |local, tasks| {
+        context.parallel(per_matrix * self.extents[..batch].iter().product::<usize>(), |local, mut tasks| {
             let mut spans = [Span::default(); MAX_RANK];
-            let (spans, mut packed) = (&mut spans[..self.extents.len()], None);
-            for task in tasks {
+            let (spans, mut packed, mut wishes) = (&mut spans[..self.extents.len()], None, Wishes::new());
+            while let Some(run) = tasks.next_run(|task| most_joined.min(per_band - task % per_band)) {
                 // Rows change fastest, so that a thread's next task needs the columns that it has just packed.
-                let (mut matrix, at) = (task / per_matrix, task % per_matrix);
+                let (mut matrix, at) = (run.start / per_matrix, run.start % per_matrix);
                 let (row, column) = (
                     (at / (per_band * across) * per_band + at % per_band) * rows,
                     at / per_band % across * columns,
@@ -145,7 +143,7 @@ impl Gemm {
                 if row >= m {
                     continue;
                 }
-                spans[row_axis] = Span { start: row, len: rows.min(m - row) };
+                spans[row_axis] = Span { start: row, len: (run.len() * rows).min(m - row) };
                 spans[column_axis] = Span { start: column, len: columns.min(n - column) };
                 for axis in (0..batch).rev() {
                     spans[axis] = Span { start: matrix % self.extents[axis], len: 1 };
@@ -153,7 +151,7 @@ impl Gemm {
                 }
                 // SAFETY: the spans are inside the box, no two tasks share a point, and nothing that is written
                 // overlaps an operand.
-                unsafe { self.task(context, local, spans, &mut packed) };
+                unsafe { self.task(context, local, spans, &mut packed, &mut wishes) };
             }
         });
     }
@@ -165,6 +163,7 @@ impl Gemm {
         local: *mut u8,
         spans: &mut [Span],
         packed: &mut Option<[usize; 3]>,
+        wishes: &mut Wishes,
     ) {
         let Blocking { row_axis, column_axis, depth, keeps_wide, .. } = self.blocking;
         let (rows, columns) = (spans[row_axis], spans[column_axis]);
@@ -204,6 +203,7 @@ impl Gemm {
                     panels: self.panels(local, wide.at(0, done), [block, columns.len, depth], is_packed),
                     result,
                     result_step,
+                    fetches_result: matches!(self.sink, Sink::Direct(_)),
                     columns: columns.len,
                     depth,
                     accumulates: block > 0,
@@ -211,23 +211,23 @@ impl Gemm {
                     written_streams: self.written_streams,
                 };
                 let next_tall = if is_last { tall.at(rows.len, 0) } else { tall.at(0, done + depth) };
-                let ahead =
-                    next_wide.map(|next| Ahead::new(next, columns.len, self.blocking.depth, self.size));
-                self.slivers(
-                    &block,
-                    rows.len,
-                    local,
-                    next_tall,
-                    ahead.unwrap_or_default(),
-                    |first, len, products| {
-                        if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
-                            spans[row_axis] = Span { start: rows.start + first, len };
-                            epilogue.run_tile(context, local, spans, products);
-                        }
-                    },
-                );
+                let ahead = next_wide.map(|next| self.ahead(next, columns.len, rows.len, columns.len));
+                wishes.ahead = [Ahead::default(), ahead.unwrap_or_default()];
+                self.slivers(&block, rows.len, local, next_tall, wishes, |first, len, products| {
+                    if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
+                        spans[row_axis] = Span { start: rows.start + first, len };
+                        epilogue.run_tile(context, local, spans, products);
+                    }
+                });
             }
         }
+    }
+
+    /// A block of either operand, to be fetched while so many rows and columns are multiplied.
+    fn ahead(&self, block: Matrix, count: usize, rows: usize, columns: usize) -> Ahead {
+        let panel = self.loops.panel();
+        let tiles = rows.div_ceil(ROWS) * columns.div_ceil(panel);
+        Ahead::new(block, [count, self.blocking.depth, self.size], tiles, panel * self.size)
     }
 
     /// A block of the wide operand as the microkernel reads it, packed now if need be.
@@ -259,18 +259,25 @@ impl Gemm {
         rows: usize,
         local: *mut u8,
         next_tall: Matrix,
-        next_wide: Ahead,
+        wishes: &mut Wishes,
         mut finish: impl FnMut(usize, usize, *mut u8),
     ) {
-        let Blocking { stripe, packs_tall, .. } = self.blocking;
+        let Blocking { stripe, packs_tall, fetches_tall, .. } = self.blocking;
         // With a single block, each stripe can take the place of the last.
         let reuses_rows = self.blocking.depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
         let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
-        let (mut ahead, mut first, mut stripe_start) = ([Ahead::default(), next_wide], 0, block.result);
+        let (mut first, mut stripe_start) = (0, block.result);
+        // Rows that share their cache lines are fetched a group at a time.
+        let fetched_rows = if block.tall.k_step == size { ROWS } else { GROUP };
         let end_of = |row: usize| row + if packs_tall { ROWS.min(rows - row) } else { next_rows(rows - row) };
         let mut row = 0;
         while row < rows {
             let (mut tall, end) = (block.tall.at(row, 0), end_of(row));
+            if (fetches_tall || packs_tall) && row % fetched_rows == 0 {
+                let now = fetched_rows.min(rows - row);
+                let next = if row + now < rows { tall.at(now, 0) } else { next_tall };
+                wishes.ahead[0] = self.ahead(next, fetched_rows, now, block.columns);
+            }
             // SAFETY: the scratch was reserved for whole slivers of this depth and whole vectors of results.
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
             // suits the processor.
@@ -278,8 +285,6 @@ impl Gemm {
                 if packs_tall {
                     if row % GROUP == 0 {
                         (self.loops.pack_tall)(tall, GROUP.min(rows - row), block.depth, packed);
-                        let next = if row + GROUP < rows { tall.at(GROUP, 0) } else { next_tall };
-                        ahead[0] = Ahead::new(next, GROUP, block.depth, self.size);
                     }
                     let start = packed.add(row % GROUP * block.depth * self.size);
                     tall = Matrix { start, step: size, k_step: ROWS as isize * size };
@@ -288,7 +293,7 @@ impl Gemm {
                 (self.loops.multiply)(
                     block,
                     Sliver { tall, result, first_row: row, rows: end - row },
-                    &mut ahead,
+                    wishes,
                 );
             }
             row = end;

@@ -1,16 +1,15 @@
 //! The microkernel: a tile of the result that stays in registers for a whole block along `k`.
 
-use super::ahead::{Ahead, prefetch, prefetch_to_write};
+use super::ahead::Wishes;
 use super::pack::Matrix;
 use super::vector::Vector;
-use crate::memory::CACHE_LINE;
 use crate::sweep::Operand;
 
 /// With two vectors to a row this fills sixteen registers, and with four it fills thirty-two.
 pub const ROWS: usize = 6;
 
 /// The steps along `k` in each round of the innermost loop.
-const UNROLL: usize = 4;
+pub const UNROLL: usize = 4;
 
 /// A task's work for one block along `k`.
 pub struct Block<'a> {
@@ -19,6 +18,7 @@ pub struct Block<'a> {
     pub panels: Matrix,
     pub result: *mut u8,
     pub result_step: isize,
+    pub fetches_result: bool,
     pub columns: usize,
     pub depth: usize,
     /// Whether to add to the result, or replace it.
@@ -77,68 +77,60 @@ pub unsafe fn multiply_series<V: Vector>(first: &Block, series: &Series) {
 /// The processor must have `V`. The matrices must be valid for these extents, with the columns
 /// rounded up to whole vectors.
 #[inline(always)]
-pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, ahead: Option<&mut [Ahead; 2]>) {
+pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, wishes: Option<&mut Wishes>) {
     // SAFETY: the caller's promise.
     unsafe {
         match sliver.rows {
-            1 => panels::<V, 1>(block, sliver, ahead),
-            2 => panels::<V, 2>(block, sliver, ahead),
-            3 => panels::<V, 3>(block, sliver, ahead),
-            4 => panels::<V, 4>(block, sliver, ahead),
-            5 => panels::<V, 5>(block, sliver, ahead),
-            _ => panels::<V, ROWS>(block, sliver, ahead),
+            1 => panels::<V, 1>(block, sliver, wishes),
+            2 => panels::<V, 2>(block, sliver, wishes),
+            3 => panels::<V, 3>(block, sliver, wishes),
+            4 => panels::<V, 4>(block, sliver, wishes),
+            5 => panels::<V, 5>(block, sliver, wishes),
+            _ => panels::<V, ROWS>(block, sliver, wishes),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn panels<V: Vector, const R: usize>(
-    block: &Block,
-    sliver: Sliver,
-    mut ahead: Option<&mut [Ahead; 2]>,
-) {
+unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, mut wishes: Option<&mut Wishes>) {
     let rows: [*const u8; R] = std::array::from_fn(|row| {
         sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
     });
     for (panel, column) in (0..block.columns).step_by(V::WIDTH * V::LANES).enumerate() {
-        let (written, read) = block.streams.split_at(block.written_streams.min(block.streams.len()));
-        fetch::<V, R>(written, sliver.first_row, column, prefetch_to_write);
-        fetch::<V, R>(read, sliver.first_row, column, prefetch);
-        let count = block.depth / UNROLL;
-        let lines = ahead
-            .as_mut()
-            .map(|[tall, wide]| tall.take(count).or_else(|| wide.take(count)).unwrap_or((rows[0], 0)));
         let (wide, result) =
             (block.panels.at(panel, 0), sliver.result.wrapping_add(column * size_of::<V::Element>()));
+        if let Some(wishes) = &mut wishes {
+            wishes.clear();
+            if block.fetches_result {
+                wishes.add_rows::<R>(result, block.result_step, true);
+            }
+            for (at, stream) in block.streams.iter().enumerate() {
+                let offset = column as isize * stream.lane_step + sliver.first_row as isize * stream.row_step;
+                wishes.add_rows::<R>(
+                    stream.address.wrapping_offset(offset),
+                    stream.row_step,
+                    at < block.written_streams,
+                );
+            }
+            wishes.add_ahead(V::WIDTH * size_of::<V>(), block.depth / UNROLL);
+        }
+        let wishes = wishes.as_deref();
         // SAFETY: the promise of `multiply`.
         unsafe {
             match (block.columns - column).div_ceil(V::LANES) {
-                1 => tile::<V, R, 1>(block, sliver.tall.k_step, rows, wide, result, lines),
+                1 => tile::<V, R, 1>(block, sliver.tall.k_step, rows, wide, result, wishes),
                 _ if const { V::WIDTH == 2 } => {
-                    tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, lines)
+                    tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, wishes)
                 }
-                2 => tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, lines),
-                3 => tile::<V, R, 3>(block, sliver.tall.k_step, rows, wide, result, lines),
-                _ => tile::<V, R, 4>(block, sliver.tall.k_step, rows, wide, result, lines),
+                2 => tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, wishes),
+                3 => tile::<V, R, 3>(block, sliver.tall.k_step, rows, wide, result, wishes),
+                _ => tile::<V, R, 4>(block, sliver.tall.k_step, rows, wide, result, wishes),
             }
         }
     }
 }
 
-/// Asks for the part of each stream that belongs to one tile.
-#[inline(always)]
-fn fetch<V: Vector, const R: usize>(streams: &[Operand], row: usize, column: usize, ask: impl Fn(*const u8)) {
-    for stream in streams {
-        let mut offset = column as isize * stream.lane_step + row as isize * stream.row_step;
-        for _ in 0..R {
-            let start = stream.address.wrapping_offset(offset);
-            (0..V::WIDTH * size_of::<V>()).step_by(CACHE_LINE).for_each(|line| ask(start.wrapping_add(line)));
-            offset = opaque(offset + stream.row_step);
-        }
-    }
-}
-
-/// `R` rows of `W` vectors. Meanwhile it may fetch evenly spaced cache lines.
+/// `R` rows of `W` vectors. Meanwhile it fetches what is wished for.
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     block: &Block,
@@ -146,20 +138,22 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     rows: [*const u8; R],
     mut wide: Matrix,
     result: *mut u8,
-    mut lines: Option<(*const u8, isize)>,
+    wishes: Option<&Wishes>,
 ) {
     let place = |row: usize, at: usize| {
         result.wrapping_offset(row as isize * block.result_step).wrapping_add(at * size_of::<V>())
     };
-    for row in (0..R).filter(|_| lines.is_some()) {
-        (0..W).step_by(CACHE_LINE / size_of::<V>()).for_each(|at| prefetch_to_write(place(row, at)));
-    }
+    let (rounds, mut asked, mut due) = (block.depth / UNROLL, 0, 0);
     // SAFETY: the promise of `multiply`.
     unsafe {
         let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
-        for _ in 0..block.depth / UNROLL {
-            if let Some((line, step)) = &mut lines {
-                prefetch(std::mem::replace(line, line.wrapping_offset(*step)));
+        for _ in 0..rounds {
+            if let Some(wishes) = wishes {
+                due += wishes.len() as isize;
+                while due > 0 {
+                    wishes.ask(asked, V::WIDTH * size_of::<V>());
+                    (asked, due) = (asked + 1, due - rounds as isize);
+                }
             }
             for _ in 0..UNROLL {
                 add_products(&mut sums, rows, along, wide.start);

@@ -67,6 +67,7 @@ impl Small {
                     panels: Matrix { start: corner(b), step: panel, k_step: b.strides[k_axis] },
                     result: corner(target),
                     result_step: target.strides[m_axis],
+                    fetches_result: false,
                     columns: self.extents[n_axis],
                     depth: self.k,
                     accumulates: self.accumulates,

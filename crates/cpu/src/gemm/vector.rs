@@ -4,7 +4,7 @@ use std::ops::{Add, Mul};
 
 use anfora_core::DType;
 
-use super::ahead::Ahead;
+use super::ahead::Wishes;
 use super::micro::{self, Block, Series, Sliver};
 use super::pack::{self, Matrix};
 use crate::isa::Isa;
@@ -43,7 +43,7 @@ pub trait Vector: Copy {
 pub struct Loops {
     pub lanes: usize,
     width: usize,
-    pub multiply: unsafe fn(&Block, Sliver, &mut [Ahead; 2]),
+    pub multiply: unsafe fn(&Block, Sliver, &mut Wishes),
     pub multiply_series: unsafe fn(&Block, &Series),
     pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
@@ -52,9 +52,9 @@ pub struct Loops {
 macro_rules! loops {
     ($V:ty $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
-        unsafe fn multiply(block: &Block, sliver: Sliver, ahead: &mut [Ahead; 2]) {
+        unsafe fn multiply(block: &Block, sliver: Sliver, wishes: &mut Wishes) {
             // SAFETY: the caller makes the same promise.
-            unsafe { micro::multiply::<$V>(block, sliver, Some(ahead)) }
+            unsafe { micro::multiply::<$V>(block, sliver, Some(wishes)) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn multiply_series(first: &Block, series: &Series) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::stages::Stage;
 use super::tiling::Tiling;
-use super::{Access, Base, Nest, contains};
+use super::{Access, Base, Lookaheads, Nest, contains};
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::sweep::{Follower, Op, Operand, POINTER_REGISTERS, Routine, Routines, Spacing, Store, Sweep};
 
@@ -90,6 +90,7 @@ impl Pass {
     fn new(
         Stage { nest, axes }: Stage,
         tiling: &Tiling,
+        lookaheads: &Lookaheads,
         all: &mut Vec<Placed>,
         routines: &mut Routines,
     ) -> Self {
@@ -120,7 +121,9 @@ impl Pass {
         let (followers, stores) = (nest.followers(&spacings), stores.collect());
         let is_still = |access: &Access| row.is_none_or(|row| access.strides[row] == 0);
         let is_still = nest.accesses.iter().map(is_still).collect();
-        let sweep = Sweep { operands: spacings, is_still, followers, body: nest.body, stores };
+        let fetched =
+            lane.map_or(Vec::new(), |lane| lookaheads.of_sweep(&nest, row, lane, tiling.block[lane]));
+        let sweep = Sweep { operands: spacings, is_still, followers, fetched, body: nest.body, stores };
         all.extend(nest.accesses.into_iter().map(|access| {
             let [row_step, lane_step] = [row, lane].map(|axis| axis.map_or(0, |axis| access.strides[axis]));
             Placed { access, row_step, lane_step }
@@ -166,13 +169,13 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub(super) fn new(nest: &Nest, tiling: Tiling, routines: &mut Routines) -> Self {
+    pub(super) fn new(nest: &Nest, tiling: Tiling, lookaheads: &Lookaheads, routines: &mut Routines) -> Self {
         let (mut local, mut placed) = (Scratch::default(), Vec::new());
         let [clearing, passes] =
             [nest.clearing_stages(), nest.stages(&tiling.block, &mut local)].map(|stages| {
                 stages
                     .into_iter()
-                    .map(|stage| Pass::new(stage, &tiling, &mut placed, routines))
+                    .map(|stage| Pass::new(stage, &tiling, lookaheads, &mut placed, routines))
                     .collect::<Vec<_>>()
             });
         let operands = local.reserve(placed.len(), size_of::<Operand>());

@@ -1,12 +1,13 @@
 //! Loop nests: kernels in the form in which they are reshaped, divided among threads and cut into sweeps.
 //!
 //! `lower` makes a nest from a kernel, `split` takes from it what is better done by nests of their
-//! own, `axes` orders its loops, `tiling` divides its points, `stages` cuts its body into sweeps and
-//! `launch` runs them.
+//! own, `axes` orders its loops, `tiling` divides its points, `stages` cuts its body into sweeps,
+//! `lookahead` says what they fetch, and `launch` runs them.
 
 mod axes;
 mod builder;
 mod launch;
+mod lookahead;
 mod lower;
 mod math;
 mod planner;
@@ -19,6 +20,7 @@ use anfora_program::BufferId;
 
 use crate::sweep::{Id, Node, Op};
 pub use launch::{Launch, MAX_RANK, Span};
+pub use lookahead::Lookaheads;
 pub use planner::Planner;
 
 /// What an access counts from.

@@ -1,7 +1,7 @@
 //! Turns nests into launches.
 
 use super::tiling::Tiling;
-use super::{Launch, Nest};
+use super::{Launch, Lookaheads, Nest};
 use crate::Cpu;
 use crate::executable::Action;
 use crate::memory::Scratch;
@@ -10,6 +10,7 @@ use crate::sweep::Routines;
 pub struct Planner {
     pub cpu: Cpu,
     routines: Routines,
+    lookaheads: Lookaheads,
     /// What the current step has reserved.
     pub shared: Scratch,
     /// The most that a thread needs for any launch.
@@ -17,10 +18,11 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(cpu: &Cpu) -> Self {
+    pub fn new(cpu: &Cpu, lookaheads: Lookaheads) -> Self {
         Self {
             cpu: cpu.clone(),
             routines: Routines::new(cpu),
+            lookaheads,
             shared: Scratch::default(),
             local: Scratch::default(),
         }
@@ -41,7 +43,7 @@ impl Planner {
         let after = if nest.is_flat() || nest.has_handy_rows(lane) {
             let tiling = nest.tiling(lane);
             let combiners = nest.divide_sums(&tiling.tile, &mut self.shared);
-            let launch = Launch::new(&nest, tiling, &mut self.routines);
+            let launch = Launch::new(&nest, tiling, &self.lookaheads, &mut self.routines);
             self.local = self.local.max(launch.local());
             actions.push(Action::Launch(launch));
             combiners
@@ -64,7 +66,8 @@ impl Planner {
         let (before, nest) = points.hoisted(&mut self.shared);
         let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
         let tiling = Tiling { tile: block.clone(), block, lane, second: None };
-        let epilogue = Launch::new(&nest, tiling, &mut self.routines);
+        // The product does the fetching.
+        let epilogue = Launch::new(&nest, tiling, &Lookaheads::default(), &mut self.routines);
         (self.plan_all(before), epilogue, self.plan(rows))
     }
 }

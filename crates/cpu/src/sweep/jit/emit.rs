@@ -217,6 +217,7 @@ impl<'s> Emitter<'s> {
         self.asm.emit(Cmp_r64_rm64, &[R(LANE), R(LIMIT)]);
         let too_few = self.asm.jump(Jg_rel32_64);
         let top = self.asm.position();
+        self.operands.fetch(&mut self.asm, copies);
         self.round(copies, false);
         self.asm.emit(Add_rm64_imm8, &[R(LANE), stride]);
         self.asm.emit(Cmp_r64_rm64, &[R(LANE), R(LIMIT)]);

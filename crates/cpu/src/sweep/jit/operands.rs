@@ -12,7 +12,7 @@ use super::allocate::frame_slot;
 use super::assemble::Arg::{self, Immediate, Register as R};
 use super::assemble::{Assembler, LOAD_BYTES, SPARE, SPLAT, indexed, memory};
 use super::select::Fixed;
-use crate::memory::Scratch;
+use crate::memory::{CACHE_LINE, Scratch};
 use crate::sweep::{Operand, POINTER_REGISTERS, Spacing, Sweep};
 
 // The function's arguments.
@@ -41,6 +41,7 @@ pub struct Place {
 pub struct Operands<'s> {
     spacings: &'s [Spacing],
     is_still: &'s [bool],
+    fetched: &'s [(usize, i32)],
     /// A register, or a word of the frame.
     pointers: Vec<Arg>,
     /// The operands that have pointers of their own.
@@ -61,7 +62,7 @@ fn lane_step(operand: usize) -> Arg {
 
 impl<'s> Operands<'s> {
     pub fn new(
-        Sweep { operands: spacings, is_still, followers, .. }: &'s Sweep,
+        Sweep { operands: spacings, is_still, followers, fetched, .. }: &'s Sweep,
         frame: &mut Scratch,
     ) -> Self {
         let leads = |&operand: &usize| followers.iter().all(|follower| follower.operand != operand);
@@ -76,7 +77,7 @@ impl<'s> Operands<'s> {
             (pointers[follower.operand], distances[follower.operand]) =
                 (pointers[follower.leader], follower.distance);
         }
-        Self { spacings, is_still, pointers, leaders, distances, transfer: frame.reserve(1, 64) }
+        Self { spacings, is_still, fetched, pointers, leaders, distances, transfer: frame.reserve(1, 64) }
     }
 
     fn own_pointers(&self) -> impl Iterator<Item = (usize, Arg)> {
@@ -128,6 +129,17 @@ impl<'s> Operands<'s> {
 
     fn adjacent(&self, asm: &mut Assembler, operand: usize, size: usize, place: Place) -> Arg {
         indexed(self.pointer(asm, operand), LANE, size, self.distances[operand] + place.ahead * size)
+    }
+
+    /// Asks for what later rounds will need, as much as a round of so many vectors uses.
+    pub fn fetch(&self, asm: &mut Assembler, vectors: usize) {
+        for &(operand, distance) in self.fetched {
+            let pointer = self.pointer(asm, operand);
+            for line in (0..4 * vectors * asm.lanes()).step_by(CACHE_LINE) {
+                let offset = (self.distances[operand] + line).wrapping_add_signed(distance as isize);
+                asm.emit(Prefetcht0_m8, &[indexed(pointer, LANE, 4, offset)]);
+            }
+        }
     }
 
     /// A vector of adjacent words, if an instruction can name it without help.

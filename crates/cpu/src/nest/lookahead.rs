@@ -1,0 +1,77 @@
+//! How far ahead a sweep fetches the arrays that it runs through.
+//!
+//! The processor's own guesses stop at each page and start slowly, and they do not keep enough cache lines
+//! on their way while a kernel is busy with arithmetic.
+
+use anfora_program::{BufferId, Program, Step};
+use rustc_hash::FxHashMap;
+
+use super::{Access, Base, Nest};
+use crate::sweep::Op;
+
+/// A smaller array is taken to be in this core's cache.
+const DISTANT_BYTES: usize = 128 << 10;
+/// A loop's round is through with a smaller window too soon to gain from fetching inside it.
+const BRIEF_BYTES: usize = 24 << 10;
+/// Enough to cover the wait for memory.
+const STREAM_BYTES: usize = 2048;
+
+#[derive(Clone, Copy)]
+enum Lookahead {
+    /// A little further in the sweep's own order.
+    Stream,
+    /// The same place in the loop's next round, so many bytes on.
+    NextRound(isize),
+}
+
+/// Those of the buffers that are worth fetching.
+#[derive(Default)]
+pub struct Lookaheads(FxHashMap<BufferId, Lookahead>);
+
+impl Lookaheads {
+    pub fn new(program: &Program, steps: &[Step]) -> Self {
+        let large = (0..program.buffers.len() as u32).map(BufferId);
+        let large = large.filter(|&id| program.buffer(id).bytes() >= DISTANT_BYTES);
+        let mut all = Self(large.map(|id| (id, Lookahead::Stream)).collect());
+        all.add_cursors(program, steps);
+        all
+    }
+
+    fn add_cursors(&mut self, program: &Program, steps: &[Step]) {
+        for step in steps {
+            let cursors = if let Step::Repeat { cursors, .. } = step { &cursors[..] } else { &[] };
+            for cursor in cursors {
+                let window = program.buffer(cursor.buffer);
+                let advance = cursor.advance.saturating_mul(window.dtype.size() as isize);
+                let is_brief = window.bytes().min(advance.unsigned_abs()) <= BRIEF_BYTES;
+                let own = if is_brief { Lookahead::NextRound(advance) } else { Lookahead::Stream };
+                self.0.extend(self.0.contains_key(&cursor.base).then_some((cursor.buffer, own)));
+            }
+            step.blocks().into_iter().for_each(|block| self.add_cursors(program, block));
+        }
+    }
+
+    /// The accesses to fetch and their distances in bytes, for a sweep with so many lanes in a row.
+    pub fn of_sweep(&self, nest: &Nest, row: Option<usize>, lane: usize, lanes: usize) -> Vec<(usize, i32)> {
+        let row_bytes = lanes.saturating_mul(4);
+        let distance = |access: &Access| {
+            let Base::Buffer(buffer) = access.base else { return None };
+            Some(match (self.0.get(&buffer)?, row.map(|row| access.strides[row])) {
+                (&Lookahead::NextRound(advance), _) => advance,
+                (_, Some(step)) if row_bytes <= STREAM_BYTES && step != row_bytes as isize => {
+                    step.saturating_mul(STREAM_BYTES.div_ceil(row_bytes) as isize)
+                }
+                _ => STREAM_BYTES as isize,
+            })
+        };
+        let is_run_of_words = |&(at, access): &(usize, &Access)| {
+            (access.dtype.size(), access.strides[lane]) == (4, 4)
+                && !nest.accesses[..at].contains(access)
+                && !nest.body.iter().any(|node| matches!(node.op, Op::Gather(own, _) if own == at))
+        };
+        let runs = nest.accesses.iter().enumerate().filter(is_run_of_words);
+        let distances = runs.filter_map(|(at, access)| Some((at, distance(access)?)));
+        let is_near = |&(_, distance): &(usize, isize)| (1..1 << 29).contains(&distance.unsigned_abs());
+        distances.filter(is_near).map(|(at, distance)| (at, distance as i32)).collect()
+    }
+}
