@@ -66,8 +66,15 @@ pub fn compare(got: &Tensor, expected: &Array, share: f64) -> Result<(), String>
 
 /// Has even the smallest steps run in blocks.
 pub fn in_tiny_blocks(mut target: Target) -> Target {
-    target.plan.blocks =
-        Some(Blocks { cached_bytes: 16, least_bytes: 4, most_bytes: 8192, huge_bytes: 8, least_rows: 2 });
+    target.plan.blocks = Some(Blocks {
+        cached_bytes: 16,
+        least_bytes: 4,
+        most_bytes: 8192,
+        huge_bytes: 8,
+        least_rows: 2,
+        least_run: 1,
+        weight_bytes: 8192,
+    });
     target
 }
 

@@ -77,9 +77,13 @@ pub fn accesses(step: &Step) -> Vec<Access> {
     all
 }
 
-/// Whether the parts of a step along an axis can run one after another. Sums along it are then
-/// finished afterwards, but a row that is reduced must stay whole.
-pub fn keeps_rows(step: &Step, axis: usize) -> bool {
+/// Whether the parts of a step along an axis can run one after another. `own` are its accesses.
+pub fn can_cut(step: &Step, own: &[Access], axis: usize) -> bool {
+    keeps_rows(step, axis) && own.iter().all(|access| access.axes[axis].1 >= 0)
+}
+
+/// Sums along the axis can be finished afterwards, but a row that is reduced must stay whole.
+fn keeps_rows(step: &Step, axis: usize) -> bool {
     match step {
         Step::Kernel(kernel) if axis >= kernel.row_axis => {
             !kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anfora_program::{BufferId, Place, Program, Role, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::access::{Access, accesses, extents, is_depth, keeps_rows};
+use super::access::{Access, accesses, can_cut, extents, is_depth};
 
 /// The most steps in a chain, and from its first to its last, which keeps the search linear.
 const MAX_STEPS: usize = 32;
@@ -120,8 +120,7 @@ impl Sequence {
     }
 
     fn can_cut(&self, step: usize, axis: usize) -> bool {
-        keeps_rows(&self.steps[step], axis)
-            && self.accesses(step).iter().all(|access| access.axes[axis].1 >= 0)
+        can_cut(&self.steps[step], self.accesses(step), axis)
     }
 
     fn absorb(&self, chain: &Chain, buffer: BufferId, period: usize) -> Option<Chain> {

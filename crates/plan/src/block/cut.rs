@@ -34,13 +34,13 @@ pub fn cut(
     program: &mut Program,
 ) -> Cut {
     let first = program.buffers.len();
-    let mut cutter = Cutter { program, parts, accumulates, before: Vec::new(), cursors: Vec::new() };
+    let mut cutter = Cutter { accumulates, ..Cutter::new(program, parts) };
     let shrunk: FxHashMap<_, _> =
         chain.inner.iter().map(|(&id, &period)| (id, (cutter.shrunk(id, period), period))).collect();
     let (mut body, mut after) = (Vec::new(), Vec::new());
     for member in sequence.members(chain) {
         let (mut step, axis) = (sequence.steps[member].clone(), chain.axes[&member]);
-        shorten(&mut step, axis, parts);
+        cutter.shorten(&mut step, axis);
         let (own, waits) = (accesses(&step), is_depth(&step, axis));
         for (view, access) in step.views_mut().into_iter().zip(own) {
             match shrunk.get(&view.buffer) {
@@ -49,16 +49,12 @@ pub fn cut(
                 None => view.buffer = cutter.cursor(view.buffer, access.period(axis), access.end()),
             }
         }
+        if !waits {
+            cutter.move_indices(&mut step, axis);
+        }
         let finish = match &mut step {
             Step::Product(product) if waits => cutter.divide_product(product),
-            Step::Product(Product { destination: Destination::Epilogue(kernel), .. }) => {
-                cutter.move_indices(kernel, axis);
-                Vec::new()
-            }
-            Step::Kernel(kernel) => {
-                cutter.move_indices(kernel, axis);
-                cutter.divide_reductions(kernel, axis)
-            }
+            Step::Kernel(kernel) => cutter.divide_reductions(kernel, axis),
             _ => Vec::new(),
         };
         body.push(step);
@@ -67,17 +63,13 @@ pub fn cut(
     Cut { before: cutter.before, cursors: cutter.cursors, body, after, shrunk: first..first + shrunk.len() }
 }
 
-/// Leaves the first part of an axis.
-fn shorten(step: &mut Step, axis: usize, parts: usize) {
-    let kernel = match step {
-        Step::Kernel(kernel) => Some(kernel),
-        Step::Product(Product { batch, m, n, k, destination, .. }) => {
-            batch.iter_mut().chain([m, n, k]).nth(axis).into_iter().for_each(|extent| *extent /= parts);
-            if let Destination::Epilogue(kernel) = destination { Some(kernel) } else { None }
+fn kernel_of(step: &mut Step) -> Option<&mut Kernel> {
+    match step {
+        Step::Kernel(kernel) | Step::Product(Product { destination: Destination::Epilogue(kernel), .. }) => {
+            Some(kernel)
         }
         _ => None,
-    };
-    kernel.and_then(|kernel| kernel.extents.get_mut(axis)).into_iter().for_each(|extent| *extent /= parts);
+    }
 }
 
 /// The same view, in a buffer that keeps only the first share of each period.
@@ -95,15 +87,28 @@ fn transfer(extents: &[usize], value: Inst, to: View, across_rows: Option<Reduct
     Kernel { extents: extents.to_vec(), row_axis, body: vec![value], outputs }
 }
 
-struct Cutter<'p> {
+pub struct Cutter<'p> {
     program: &'p mut Program,
     parts: usize,
     accumulates: bool,
     before: Vec<Step>,
-    cursors: Vec<Cursor>,
+    pub cursors: Vec<Cursor>,
 }
 
-impl Cutter<'_> {
+impl<'p> Cutter<'p> {
+    pub fn new(program: &'p mut Program, parts: usize) -> Self {
+        Self { program, parts, accumulates: false, before: Vec::new(), cursors: Vec::new() }
+    }
+
+    /// Leaves the first part of an axis.
+    pub fn shorten(&self, step: &mut Step, axis: usize) {
+        let divide = |extent: &mut usize| *extent /= self.parts;
+        if let Step::Product(Product { batch, m, n, k, .. }) = step {
+            batch.iter_mut().chain([m, n, k]).nth(axis).into_iter().for_each(divide);
+        }
+        kernel_of(step).and_then(|kernel| kernel.extents.get_mut(axis)).into_iter().for_each(divide);
+    }
+
     fn temporary(&mut self, dtype: DType, len: usize) -> BufferId {
         self.program.add_buffer(dtype, len, Place::Arena(0))
     }
@@ -114,21 +119,29 @@ impl Cutter<'_> {
     }
 
     /// A window on at least the first `len` elements of `base`, that moves on in each round.
-    fn cursor(&mut self, base: BufferId, advance: usize, len: usize) -> BufferId {
-        let advance = advance as isize;
-        if let Some(known) = self.cursors.iter().find(|known| (known.base, known.advance) == (base, advance))
-        {
+    pub fn cursor(&mut self, base: BufferId, advance: usize, len: usize) -> BufferId {
+        let (mut cursors, advance) = (std::mem::take(&mut self.cursors), advance as isize);
+        let buffer = self.window(&mut cursors, Cursor { buffer: base, base, start: 0, advance }, len);
+        self.cursors = cursors;
+        buffer
+    }
+
+    /// The one of a loop's cursors that moves as `like` does, with at least `len` elements. It may be new.
+    pub fn window(&mut self, cursors: &mut Vec<Cursor>, like: Cursor, len: usize) -> BufferId {
+        let course = |cursor: &Cursor| (cursor.base, cursor.start, cursor.advance);
+        if let Some(known) = cursors.iter().find(|known| course(known) == course(&like)) {
             let window = &mut self.program.buffers[known.buffer.index()];
             window.len = window.len.max(len);
             return known.buffer;
         }
-        let buffer = self.program.add_buffer(self.program.buffer(base).dtype, len, Place::Cursor);
-        self.cursors.push(Cursor { buffer, base, start: 0, advance });
+        let buffer = self.program.add_buffer(self.program.buffer(like.base).dtype, len, Place::Cursor);
+        cursors.push(Cursor { buffer, ..like });
         buffer
     }
 
     /// Adds the start of the round's part to each index that counts along the axis.
-    fn move_indices(&mut self, kernel: &mut Kernel, axis: usize) {
+    pub fn move_indices(&mut self, step: &mut Step, axis: usize) {
+        let Some(kernel) = kernel_of(step) else { return };
         let mut values = Vec::new();
         for mut inst in std::mem::take(&mut kernel.body) {
             inst.operands_mut().for_each(|operand| *operand = values[operand.index()]);

@@ -3,9 +3,11 @@
 //!
 //! A chain grows from a product, through each buffer whose users can all be cut into the same parts
 //! ([`chain`]). It becomes a loop over the parts, in which those buffers shrink to one part ([`cut`]), and
-//! the loop's body is then blocked again. Shapes alone decide, so the number of threads changes no bit.
+//! the loop's body is then blocked again. A recurrence is cut as a whole ([`bands`]). Shapes alone decide, so
+//! the number of threads changes no bit.
 
 mod access;
+mod bands;
 mod chain;
 mod cut;
 
@@ -31,6 +33,10 @@ pub struct Blocks {
     pub huge_bytes: usize,
     /// A product is not cut to fewer rows, columns or terms.
     pub least_rows: usize,
+    /// Nor is a large array cut into shorter runs of elements.
+    pub least_run: usize,
+    /// The most that each band of a recurrence may read again in every round.
+    pub weight_bytes: usize,
 }
 
 impl Default for Blocks {
@@ -41,6 +47,8 @@ impl Default for Blocks {
             most_bytes: 16 << 20,
             huge_bytes: 64 << 20,
             least_rows: 32,
+            least_run: 32,
+            weight_bytes: 512 << 10,
         }
     }
 }
@@ -56,6 +64,8 @@ const SEED_SHARE: usize = 4;
 
 /// Gives the new steps, each with the positions of the old ones that it stands for.
 pub fn block(steps: Vec<Step>, program: &mut Program, sizes: Blocks) -> Vec<(Step, Vec<usize>)> {
+    let in_bands = |step: Step| bands::in_bands(&step, program, sizes).unwrap_or(step);
+    let steps = steps.into_iter().map(in_bands).collect();
     Blocker { own: 0..program.buffers.len(), program, sizes, outer_rounds: 1, rejected: FxHashSet::default() }
         .steps(steps)
 }
@@ -167,11 +177,24 @@ impl Blocker<'_> {
         (extent / self.sizes.least_rows, repeated * self.program.buffer(product.a.buffer).dtype.size())
     }
 
+    /// The most parts that leave a step's large arrays in runs long enough for vectors and cache lines.
+    fn runs(&self, accesses: &[Access], axis: usize) -> usize {
+        let largest = accesses.iter().map(Access::count).max().unwrap_or(0);
+        let large = accesses.iter().filter(|access| SEED_SHARE * access.count() > largest);
+        let periods = large.map(|access| access.period(axis)).filter(|&period| period > 0);
+        periods.min().map_or(usize::MAX, |period| period / self.sizes.least_run)
+    }
+
     /// Into how many parts to cut a chain whose inner buffers have this size.
     fn parts(&self, sequence: &Sequence, chain: &Chain, inner: usize) -> Option<usize> {
         let costs = chain.axes.iter().map(|(&member, &axis)| self.cost(sequence, member, axis));
         let (most, repeated) =
             costs.fold((chain.parts, 0), |(most, repeated), own| (most.min(own.0), repeated + own.1));
+        let most = chain
+            .axes
+            .iter()
+            .map(|(&at, &axis)| self.runs(sequence.accesses(at), axis))
+            .fold(most, usize::min);
         let most = most.min(inner / self.sizes.least_bytes.max(repeated));
         let allowed = || (2..=most).filter(|&parts| chain.parts.is_multiple_of(parts));
         let suffices = |&parts: &usize| {

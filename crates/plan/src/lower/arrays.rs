@@ -26,6 +26,8 @@ pub struct Arrays {
     /// The block being built.
     pub block: Block,
     pub origin: Origin,
+    /// Inside a loop: the block around it, and the first node that may change from round to round.
+    pub around_loop: Option<(usize, Id)>,
     shared: FxHashMap<Computation, Id>,
     /// By block, and by the elements copied in their order.
     copies: FxHashMap<(usize, Array), Id>,
@@ -190,7 +192,8 @@ impl Arrays {
             x.view(|layout| layout.broadcast(&[batch, &[rows, columns]].concat()))
         };
         if m.min(n).min(k) > 1 {
-            let (a, b) = (self.as_matrices(a), self.as_matrices(b));
+            let (a, b) =
+                (self.as_matrices(a), self.by_rows_before_loop(b).unwrap_or_else(|| self.as_matrices(b)));
             return self.pure(Kind::Product, vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
         }
         // With a side of one, no element is reused, so this is an ordinary kernel that can be fused.
@@ -199,6 +202,16 @@ impl Arrays {
         let terms = self.map(Map::Binary(Binary::Mul), &[left, right], dtype, &[batch, &[m, k, n]].concat());
         self.reduce(Reduction::Sum, &terms, |axis| axis == rank - 1)
             .view(|layout| layout.splice(rank - 1..rank, []))
+    }
+
+    /// A copy of a loop's transposed weights, which the product would otherwise transpose in every round.
+    fn by_rows_before_loop(&mut self, x: &Array) -> Option<Array> {
+        let is_transposed = x.layout.strides.last() != Some(&1) && !x.layout.repeats();
+        let (outer, _) = self.around_loop.filter(|&(_, changing)| x.node < changing && is_transposed)?;
+        let inner = std::mem::replace(&mut self.block.id, outer);
+        let copy = self.copy(x);
+        self.block.id = inner;
+        Some(copy)
     }
 
     /// `x` with its last two axes laid out as matrix libraries expect, by rows or by columns.

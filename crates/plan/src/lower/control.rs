@@ -19,6 +19,10 @@ impl<'g> Lowerer<'g> {
             Op::While(_) => operands.len(),
             _ => 0,
         };
+        let outer_loop = self.arrays.around_loop;
+        if !matches!(data.op, Op::If(_)) {
+            self.arrays.around_loop = Some((self.arrays.block.id, self.arrays.graph.nodes.len()));
+        }
         // A carried value starts as a copy, which every round overwrites.
         let mut needs: Vec<_> =
             operands[..carried].iter().map(|first| self.arrays.fresh_copy(first)).collect();
@@ -49,7 +53,7 @@ impl<'g> Lowerer<'g> {
                 })
             }
         };
-        self.arrays.origin = data.origin.clone();
+        (self.arrays.origin, self.arrays.around_loop) = (data.origin.clone(), outer_loop);
         if let Some(control) = control {
             needs.extend(self.used_from_outside(&control));
             self.arrays.graph.controls.push(control);
