@@ -157,3 +157,18 @@ impl Iterator for Tasks<'_> {
         self.next_run(|_| 1).map(|run| run.start)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_shrink_toward_the_end_of_each_range_and_cover_every_task_once() {
+        let runs = |mut tasks: Tasks| {
+            std::iter::from_fn(|| tasks.next_run(|first| 6 - first % 6)).collect::<Vec<_>>()
+        };
+        assert_eq!(runs(Tasks::all(14)), [0..6, 6..12, 12..14]);
+        let team = Team::new(2);
+        assert_eq!(runs(team.deal(14, 2)(1)), [7..11, 11..12, 12..13, 13..14, 0..4, 4..6, 6..7]);
+    }
+}

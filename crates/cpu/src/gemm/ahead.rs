@@ -32,10 +32,16 @@ impl Ahead {
             unit if block.step == unit => (count, depth, block.k_step),
             _ => return Self::default(),
         };
-        let skew = block.start.addr() % CACHE_LINE;
-        let (run, run_bytes) = (block.start.wrapping_sub(skew), length * size + skew);
+        // Runs that do not all start on a cache line may reach into one more.
+        let is_aligned = (block.start.addr() | run_step.unsigned_abs()).is_multiple_of(CACHE_LINE);
+        let (run, run_bytes) = (block.start, length * size + if is_aligned { 0 } else { CACHE_LINE - 1 });
         let pieces = runs * run_bytes.div_ceil(piece);
         Self { run, run_bytes, run_step, next: 0, pieces, per_tile: pieces.div_ceil(tiles) }
+    }
+
+    /// A block of the same shape, so many bytes further on.
+    pub fn moved(self, bytes: usize) -> Self {
+        Self { run: self.run.wrapping_add(bytes), ..self }
     }
 }
 

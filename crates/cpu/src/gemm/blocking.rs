@@ -6,12 +6,13 @@ use super::Problem;
 use super::micro::ROWS;
 use super::pack::GROUP;
 use super::vector::Loops;
+use crate::isa::cache_bytes;
 use crate::nest::{Access, Base};
 
 /// The most terms that a register tile adds before it is stored.
 pub const MAX_DEPTH: usize = 256;
-/// A packed block of the wide operand takes about half of a small second-level cache.
-const BLOCK_BYTES: usize = 256 << 10;
+/// A packed block of the wide operand takes a quarter of the second-level cache, or half of a small one.
+const BLOCK_BYTES: [usize; 2] = [256 << 10, 512 << 10];
 const MAX_COLUMNS: usize = 512;
 /// A block that spans no more than this is as quick to read in place as packed.
 pub const NEAR_BYTES: usize = 16 << 10;
@@ -122,7 +123,8 @@ impl Problem {
         let most = if threads == 1 { 1 } else { TASKS_PER_THREAD * threads };
         let wanted = (points.saturating_mul(self.k) / TASK_WORK).clamp(1, most).div_ceil(points / (m * n));
 
-        let mut columns = piece(n, (BLOCK_BYTES / (depth * size)).min(MAX_COLUMNS), panel);
+        let block_bytes = (cache_bytes() / 4).clamp(BLOCK_BYTES[0], BLOCK_BYTES[1]);
+        let mut columns = piece(n, (block_bytes / (depth * size)).min(MAX_COLUMNS), panel);
         if m < 4 * n && self.bands([m, n], threads) == 1 {
             // Threads that share columns each pack them, so with few rows it is the columns that are shared out.
             let column_tasks = wanted.min(threads).max(wanted * GROUP / m.max(GROUP)).next_power_of_two();

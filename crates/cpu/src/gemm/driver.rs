@@ -242,6 +242,8 @@ impl Gemm {
         if !self.blocking.packs_wide {
             return Matrix { step: row_bytes, ..wide };
         }
+        // Gaps between the rows of a narrow panel would leave most sets of the cache unused.
+        let row_bytes = row_bytes.min((columns.next_multiple_of(self.loops.lanes) * self.size) as isize);
         let offset = self.packed_wide + if self.blocking.keeps_wide { block * self.block_bytes } else { 0 };
         let panels =
             Matrix { start: local.wrapping_add(offset), step: self.panel_bytes as isize, k_step: row_bytes };
@@ -269,14 +271,18 @@ impl Gemm {
         let (mut first, mut stripe_start) = (0, block.result);
         // Rows that share their cache lines are fetched a group at a time.
         let fetched_rows = if block.tall.k_step == size { ROWS } else { GROUP };
+        let first_rows = if fetches_tall {
+            self.ahead(block.tall, fetched_rows, fetched_rows.min(rows), block.columns)
+        } else {
+            Ahead::default()
+        };
         let end_of = |row: usize| row + if packs_tall { ROWS.min(rows - row) } else { next_rows(rows - row) };
         let mut row = 0;
         while row < rows {
             let (mut tall, end) = (block.tall.at(row, 0), end_of(row));
-            if (fetches_tall || packs_tall) && row % fetched_rows == 0 {
-                let now = fetched_rows.min(rows - row);
-                let next = if row + now < rows { tall.at(now, 0) } else { next_tall };
-                wishes.ahead[0] = self.ahead(next, fetched_rows, now, block.columns);
+            if fetches_tall && row % fetched_rows == 0 {
+                let next = if row + fetched_rows < rows { tall.at(fetched_rows, 0) } else { next_tall };
+                wishes.ahead[0] = first_rows.moved(next.start.addr().wrapping_sub(block.tall.start.addr()));
             }
             // SAFETY: the scratch was reserved for whole slivers of this depth and whole vectors of results.
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`

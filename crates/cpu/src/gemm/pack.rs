@@ -32,10 +32,10 @@ impl Matrix {
     }
 }
 
-/// Packs `columns` columns into `panels`. The lanes past the last column keep what they held.
+/// Packs `columns` columns into `panels`. The lanes past the last column may hold anything.
 ///
 /// # Safety
-/// The processor must have `V`. `source` must be valid for these extents, and `panels` for whole panels.
+/// The processor must have `V`. `source` must be valid for these extents, and `panels` for whole vectors of them.
 #[inline(always)]
 pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
     let (size, panel) = (size_of::<V::Element>(), V::WIDTH * V::LANES);
@@ -46,7 +46,7 @@ pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, pane
     // SAFETY: the caller's promise.
     unsafe {
         if source.step == size as isize {
-            done = (columns - columns % V::LANES, depth);
+            done = (columns, depth);
             for k in 0..depth {
                 let (mut from, mut to) = (source.at(0, k).start, panels.at(0, k).start);
                 for _ in 0..columns / panel {
@@ -58,17 +58,15 @@ pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, pane
                 for at in (0..columns % panel / V::LANES).map(|vector| vector * size_of::<V>()) {
                     V::load(from.add(at)).store(to.add(at));
                 }
+                if let rest @ 1.. = columns % V::LANES {
+                    V::load_some(source.at(columns - rest, k).start, rest).store(place(columns - rest, k));
+                }
             }
         } else if source.k_step == size as isize {
             done = (columns - columns % V::SQUARE, depth - depth % V::SQUARE);
             for column in (0..done.0).step_by(V::SQUARE) {
                 for k in (0..done.1).step_by(V::SQUARE) {
-                    V::transpose(
-                        source.at(column, k).start,
-                        source.step,
-                        place(column, k),
-                        (panel * size) as isize,
-                    );
+                    V::transpose(source.at(column, k).start, source.step, place(column, k), panels.k_step);
                 }
             }
         }

@@ -22,6 +22,8 @@ pub trait Vector: Copy {
 
     unsafe fn zero() -> Self;
     unsafe fn splat(element: *const u8) -> Self;
+    /// Reads fewer elements than there are lanes, and makes the rest zero.
+    unsafe fn load_some(from: *const u8, count: usize) -> Self;
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize);
@@ -132,6 +134,12 @@ impl<T: Float, const N: usize> Vector for [T; N] {
     }
 
     #[inline(always)]
+    unsafe fn load_some(from: *const u8, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        std::array::from_fn(|at| if at < count { unsafe { *from.cast::<T>().add(at) } } else { T::default() })
+    }
+
+    #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         std::array::from_fn(|at| self[at] + other[at])
     }
@@ -161,7 +169,7 @@ mod x86 {
     use super::Vector;
 
     macro_rules! vector {
-        ($V:ty, $width:literal, $zero:ident, $splat:ident, $add:ident, $mul_add:ident) => {
+        ($V:ty, $width:literal, $zero:ident, $splat:ident, $load_some:ident, $add:ident, $mul_add:ident) => {
             impl Vector for $V {
                 type Element = f32;
                 const WIDTH: usize = $width;
@@ -177,6 +185,12 @@ mod x86 {
                 unsafe fn splat(element: *const u8) -> Self {
                     // SAFETY: the caller's promise.
                     unsafe { $splat(*element.cast()) }
+                }
+
+                #[inline(always)]
+                unsafe fn load_some(from: *const u8, count: usize) -> Self {
+                    // SAFETY: the caller's promise.
+                    unsafe { $load_some(from.cast(), count) }
                 }
 
                 #[inline(always)]
@@ -202,8 +216,23 @@ mod x86 {
             }
         };
     }
-    vector!(__m256, 2, _mm256_setzero_ps, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps);
-    vector!(__m512, 4, _mm512_setzero_ps, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps);
+    vector!(__m256, 2, _mm256_setzero_ps, _mm256_set1_ps, load_some_of_8, _mm256_add_ps, _mm256_fmadd_ps);
+    vector!(__m512, 4, _mm512_setzero_ps, _mm512_set1_ps, load_some_of_16, _mm512_add_ps, _mm512_fmadd_ps);
+
+    #[inline(always)]
+    unsafe fn load_some_of_8(from: *const f32, count: usize) -> __m256 {
+        // SAFETY: the promise of `Vector::load_some`. A lane that is masked out touches no memory.
+        unsafe {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_some_of_16(from: *const f32, count: usize) -> __m512 {
+        // SAFETY: as above.
+        unsafe { _mm512_maskz_loadu_ps((1 << count) - 1, from) }
+    }
 
     /// Loading rows into the halves of vectors saves the shuffles that would cross between halves.
     #[inline(always)]

@@ -7,7 +7,9 @@ use super::stages::Stage;
 use super::tiling::Tiling;
 use super::{Access, Base, Lookaheads, Nest, contains};
 use crate::memory::{CACHE_LINE, Context, Scratch};
-use crate::sweep::{Follower, Op, Operand, POINTER_REGISTERS, Routine, Routines, Spacing, Store, Sweep};
+use crate::sweep::{
+    Follower, Op, Operand, POINTER_REGISTERS, Points, Routine, Routines, Spacing, Store, Sweep, shift,
+};
 
 pub const MAX_RANK: usize = 64;
 
@@ -76,7 +78,8 @@ struct Pass {
     routine: Arc<Routine>,
     /// Its part of the launch's operands.
     operands: Range<usize>,
-    /// The axes of the sweep's rows and lanes, and the others that the stage runs over.
+    /// The axes of the sweep's planes, rows and lanes, and the others that the stage runs over.
+    plane: Option<usize>,
     row: Option<usize>,
     lane: Option<usize>,
     others: Vec<usize>,
@@ -101,6 +104,8 @@ impl Pass {
             (0..others.len()).max_by_key(merit).map(|at| others.remove(at))
         };
         let (lane, row) = (take(tiling.lane), take(tiling.second));
+        others.retain(|&axis| tiling.block[axis] > 1);
+        let plane = others.pop();
         let spacing = |access: &Access| match lane.map(|lane| (lane, access.strides[lane])) {
             Some((_, 0)) => Spacing::Same,
             Some((lane, stride)) if access.is_apart(lane) && stride.unsigned_abs() >= 1 << 26 => Spacing::Far,
@@ -119,7 +124,7 @@ impl Pass {
         let is_padded = row.is_none() && nest.accesses.iter().zip(&spacings).all(is_in_scratch);
         let operands = all.len()..all.len() + spacings.len();
         let (followers, stores) = (nest.followers(&spacings), stores.collect());
-        let is_still = |access: &Access| row.is_none_or(|row| access.strides[row] == 0);
+        let is_still = |access: &Access| row.into_iter().chain(plane).all(|axis| access.strides[axis] == 0);
         let is_still = nest.accesses.iter().map(is_still).collect();
         let fetched =
             lane.map_or(Vec::new(), |lane| lookaheads.of_sweep(&nest, row, lane, tiling.block[lane]));
@@ -129,7 +134,7 @@ impl Pass {
             Placed { access, row_step, lane_step }
         }));
         let max_lanes = if sums_lanes { MAX_SUMMED_LANES } else { usize::MAX };
-        Self { routine: routines.get(sweep), operands, row, lane, others, max_lanes, is_padded }
+        Self { routine: routines.get(sweep), operands, plane, row, lane, others, max_lanes, is_padded }
     }
 }
 
@@ -138,13 +143,6 @@ struct Placed {
     access: Access,
     row_step: isize,
     lane_step: isize,
-}
-
-/// Moves each operand by `count` of its steps.
-fn shift(operands: &mut [Operand], steps: &[isize], count: isize) {
-    for (operand, step) in operands.iter_mut().zip(steps) {
-        operand.address = operand.address.wrapping_offset(step.wrapping_mul(count));
-    }
 }
 
 pub struct Launch {
@@ -296,7 +294,9 @@ impl Launch {
             shift(&mut operands[own()], &self.point_steps[axis][own()], count);
         };
         let extent = |axis: Option<usize>| axis.map_or(1, |axis| block[axis].len);
-        let (rows, lanes) = (extent(pass.row), extent(pass.lane));
+        let [planes, rows, lanes] = [pass.plane, pass.row, pass.lane].map(extent);
+        let plane_steps = pass.plane.map_or(&[][..], |axis| &self.point_steps[axis][own()]);
+        let points = |lanes: usize| Points { planes, rows, lanes, plane_steps };
         // SAFETY: the promise of `run_tile`; the operands stay inside the block, or their padding.
         unsafe {
             match (others, pass.lane) {
@@ -310,14 +310,20 @@ impl Launch {
                 ([], Some(lane)) if lanes > pass.max_lanes => {
                     for start in (0..lanes).step_by(pass.max_lanes) {
                         advance(operands, lane, start as isize);
-                        pass.routine.call(&operands[own()], rows, pass.max_lanes.min(lanes - start), frame);
+                        pass.routine.call(
+                            &mut operands[own()],
+                            points(pass.max_lanes.min(lanes - start)),
+                            frame,
+                        );
                         advance(operands, lane, -(start as isize));
                     }
                 }
-                ([], _) if pass.is_padded => {
-                    pass.routine.call(&operands[own()], rows, lanes.next_multiple_of(PADDED_LANES), frame)
-                }
-                ([], _) => pass.routine.call(&operands[own()], rows, lanes, frame),
+                ([], _) if pass.is_padded => pass.routine.call(
+                    &mut operands[own()],
+                    points(lanes.next_multiple_of(PADDED_LANES)),
+                    frame,
+                ),
+                ([], _) => pass.routine.call(&mut operands[own()], points(lanes), frame),
             }
         }
     }

@@ -65,7 +65,7 @@ impl Interpreter {
     }
 
     /// # Safety
-    /// As for [`Routine::call`](super::Routine::call).
+    /// As for [`Routine::call`](super::Routine::call), for one plane.
     pub unsafe fn call(&self, operands: &[Operand], rows: usize, lanes: usize, frame: *mut u8) {
         let tile_lanes = lanes.min(TILE_POINTS);
         let tile_rows = rows.min(TILE_POINTS / tile_lanes);

@@ -1,5 +1,5 @@
 //! The one kind of loop that is compiled or interpreted: a straight-line body, run at each of
-//! `rows × lanes` points. Extents, addresses and steps arrive at run time.
+//! `planes × rows × lanes` points. Extents, addresses and steps arrive at run time.
 
 mod interpret;
 #[cfg(target_arch = "x86_64")]
@@ -127,7 +127,7 @@ pub const POINTER_REGISTERS: usize = 8;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sweep {
     pub operands: Vec<Spacing>,
-    /// Whether each operand is known to be at the same place in every row.
+    /// Whether each operand is known to be at the same place in every row of every plane.
     pub is_still: Vec<bool>,
     /// Operands that always lie so many bytes past another, which is not itself one of them. They are
     /// adjacent words, loaded or stored in place, and need no pointer of their own.
@@ -145,6 +145,23 @@ pub struct Operand {
     pub address: *mut u8,
     pub row_step: isize,
     pub lane_step: isize,
+}
+
+/// Moves each operand by `count` of its steps.
+pub fn shift(operands: &mut [Operand], steps: &[isize], count: isize) {
+    for (operand, step) in operands.iter_mut().zip(steps) {
+        operand.address = operand.address.wrapping_offset(step.wrapping_mul(count));
+    }
+}
+
+/// The points of one call.
+#[derive(Clone, Copy)]
+pub struct Points<'a> {
+    pub planes: usize,
+    pub rows: usize,
+    pub lanes: usize,
+    /// How many bytes each operand moves from plane to plane. They may be missing if there is only one.
+    pub plane_steps: &'a [isize],
 }
 
 /// A sweep, ready to run.
@@ -182,16 +199,22 @@ impl Routine {
 
     /// # Safety
     /// There must be an operand for each of the sweep's, spaced as it says, aligned, and valid at every
-    /// point for what the sweep does with it. Neither extent may be zero. `frame` must start
+    /// point for what the sweep does with it. No extent may be zero. `frame` must start
     /// [`frame_bytes`](Self::frame_bytes) bytes of this thread's, on a cache line.
     #[inline]
-    pub unsafe fn call(&self, operands: &[Operand], rows: usize, lanes: usize, frame: *mut u8) {
+    pub unsafe fn call(&self, operands: &mut [Operand], points: Points, frame: *mut u8) {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
-                Self::Compiled(compiled) => compiled.call(operands, rows, lanes, frame),
-                Self::Interpreted(interpreter) => interpreter.call(operands, rows, lanes, frame),
+                Self::Compiled(compiled) => compiled.call(operands, points, frame),
+                Self::Interpreted(interpreter) => {
+                    for _ in 0..points.planes {
+                        interpreter.call(operands, points.rows, points.lanes, frame);
+                        shift(operands, points.plane_steps, 1);
+                    }
+                    shift(operands, points.plane_steps, -(points.planes as isize));
+                }
             }
         }
     }

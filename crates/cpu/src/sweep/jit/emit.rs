@@ -12,7 +12,7 @@ use iced_x86::Register::{EAX, RAX};
 use super::allocate::{Allocator, Value, frame_slot};
 use super::assemble::Arg::{Immediate, Register as R};
 use super::assemble::*;
-use super::operands::{LANE, LANES, LIMIT, Operands, Place, ROWS};
+use super::operands::{LANE, LANES, LIMIT, Operands, PLANE_STEPS, PLANES, Place, ROWS};
 use super::select::{Body, Fixed, Kind, Source, Step};
 use crate::memory::Scratch;
 use crate::sweep::{Signs, Sweep};
@@ -95,7 +95,8 @@ struct Emitter<'s> {
     /// Where each fixed vector is kept.
     fixed: Vec<Arg>,
     working: Range<u32>,
-    rows_left: Arg,
+    /// Words of the frame.
+    counters: [Arg; 4],
     frame: Scratch,
     frame_with_spills: Scratch,
 }
@@ -133,7 +134,8 @@ impl<'s> Emitter<'s> {
         });
         let fixed = fixed.collect();
         let lane_numbers = asm.constant(|lane| lane as u32);
-        let (operands, rows_left) = (Operands::new(sweep, &mut frame), frame_slot(&mut frame));
+        let operands = Operands::new(sweep, &mut frame);
+        let counters = std::array::from_fn(|_| frame_slot(&mut frame));
         Self {
             asm,
             body,
@@ -143,15 +145,17 @@ impl<'s> Emitter<'s> {
             totals,
             fixed,
             working,
-            rows_left,
+            counters,
             frame,
             frame_with_spills: frame,
         }
     }
 
     fn function(&mut self) {
-        let lanes = self.asm.lanes();
-        self.asm.emit(Mov_rm64_r64, &[self.rows_left, R(ROWS)]);
+        let (lanes, [rows, rows_left, planes_left, plane_steps]) = (self.asm.lanes(), self.counters);
+        for (word, argument) in [(rows, ROWS), (planes_left, PLANES), (plane_steps, PLANE_STEPS)] {
+            self.asm.emit(Mov_rm64_r64, &[word, R(argument)]);
+        }
         self.operands.enter(&mut self.asm);
         self.asm.emit(Mov_r64_rm64, &[R(RAX), R(LANES)]);
         self.asm.emit(And_rm32_imm8, &[R(EAX), Immediate(lanes as i32 - 1)]);
@@ -160,11 +164,19 @@ impl<'s> Emitter<'s> {
         self.asm.set_tail(SPARE[0]);
         self.set_fixed(false);
 
+        let plane = self.asm.position();
+        self.asm.emit(Mov_r64_rm64, &[R(RAX), rows]);
+        self.asm.emit(Mov_rm64_r64, &[rows_left, R(RAX)]);
         let row = self.asm.position();
         self.row();
         self.operands.next_row(&mut self.asm);
-        self.asm.emit(Dec_rm64, &[self.rows_left]);
+        self.asm.emit(Dec_rm64, &[rows_left]);
         self.asm.jump_to(Jne_rel32_64, row);
+        self.asm.emit(Dec_rm64, &[planes_left]);
+        let is_done = self.asm.jump(Je_rel32_64);
+        self.operands.next_plane(&mut self.asm, rows, plane_steps);
+        self.asm.jump_to(Jmp_rel32_64, plane);
+        self.asm.land(is_done);
 
         self.operands.leave(&mut self.asm);
         self.asm.emit(VEX_Vzeroupper, &[]);

@@ -11,10 +11,17 @@ mod select;
 
 use memmap2::{Mmap, MmapMut};
 
-use super::{Operand, Sweep};
+use super::{Operand, Points, Sweep};
 use crate::Vectors;
 
-type Entry = unsafe extern "sysv64" fn(operands: *const Operand, rows: usize, lanes: usize, frame: *mut u8);
+type Entry = unsafe extern "sysv64" fn(
+    operands: *const Operand,
+    rows: usize,
+    lanes: usize,
+    frame: *mut u8,
+    planes: usize,
+    plane_steps: *const isize,
+);
 
 pub struct Compiled {
     entry: Entry,
@@ -43,8 +50,9 @@ impl Compiled {
     /// # Safety
     /// As for [`Routine::call`](super::Routine::call), on a processor that has the vectors.
     #[inline]
-    pub unsafe fn call(&self, operands: &[Operand], rows: usize, lanes: usize, frame: *mut u8) {
+    pub unsafe fn call(&self, operands: &[Operand], points: Points, frame: *mut u8) {
+        let Points { planes, rows, lanes, plane_steps } = points;
         // SAFETY: the code touches only the frame and the operands' elements at the sweep's points.
-        unsafe { (self.entry)(operands.as_ptr(), rows, lanes, frame) }
+        unsafe { (self.entry)(operands.as_ptr(), rows, lanes, frame, planes, plane_steps.as_ptr()) }
     }
 }

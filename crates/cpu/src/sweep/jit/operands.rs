@@ -20,6 +20,8 @@ const TABLE: Register = RDI;
 pub const ROWS: Register = RSI;
 pub const LANES: Register = RDX;
 pub const FRAME: Register = RCX;
+pub const PLANES: Register = R8;
+pub const PLANE_STEPS: Register = R9;
 
 /// The first lane of the loop's current round.
 pub const LANE: Register = R8;
@@ -106,6 +108,17 @@ impl<'s> Operands<'s> {
             } else {
                 asm.emit(Add_r64_rm64, &[pointer, step]);
             }
+        }
+    }
+
+    /// Goes from the end of a plane to the start of the next. `rows` and `steps` hold those arguments.
+    pub fn next_plane(&self, asm: &mut Assembler, rows: Arg, steps: Arg) {
+        asm.emit(Mov_r64_rm64, &[R(R11), steps]);
+        for (operand, pointer) in self.own_pointers().filter(|&(operand, _)| !self.is_still[operand]) {
+            asm.emit(Mov_r64_rm64, &[R(RAX), field(operand, offset_of!(Operand, row_step))]);
+            asm.emit(Imul_r64_rm64, &[R(RAX), rows]);
+            asm.emit(Sub_r64_rm64, &[R(RAX), memory(R11, operand * size_of::<isize>())]);
+            asm.emit(Sub_rm64_r64, &[pointer, R(RAX)]);
         }
     }
 
