@@ -1,7 +1,7 @@
 //! Layers that model files name, and that are a few other operators each.
 
-use super::{LayerNorm, SumPool};
-use crate::{Axis, Dim, Operand, Real, Unary, Val};
+use super::SumPool;
+use crate::{Dim, Operand, Unary, Val};
 
 impl<'g> Val<'g> {
     pub fn leaky_relu(self, slope: impl Operand<'g>) -> Self {
@@ -62,17 +62,16 @@ impl<'g> Val<'g> {
     /// Normalises each of `groups` runs of channels in each example, with no scale or shift. Gives
     /// the result, and the means and variances as `[batch, groups]`.
     pub fn group_norm(self, groups: &Dim, epsilon: f64) -> [Self; 3] {
-        let (b, statistics) = (self.builder(), [self.dim(0), groups.clone()]);
-        let length = self.shape().iter().skip(1).product::<Dim>() / groups;
-        let rows = self.reshape(&[self.dim(0), groups.clone(), length.clone()]);
-        let [ones, zeros] = [1, 0].map(|value| b.full(self.dtype(), std::slice::from_ref(&length), value));
-        let op = LayerNorm { axis: Axis::LAST, parameter_axis: Axis::LAST, epsilon: Real(epsilon) };
-        let norm = b.apply(op, &[rows, ones, zeros]);
-        [
-            norm.get(0).reshape(&self.shape()),
-            norm.get(1).reshape(&statistics),
-            norm.get(2).reshape(&statistics),
-        ]
+        let by_group = [self.dim(0), groups.clone(), self.dim(1) / groups];
+        let by_channel: Vec<_> =
+            (0..self.rank()).map(|axis| if axis < 2 { self.dim(axis) } else { Dim::ONE }).collect();
+        // Going through each channel's own mean leaves the large array as it lies, with its channels first or last.
+        let mean_of = |x: Self| x.mean(2..x.rank(), false).reshape(&by_group).mean([2], false);
+        let spread = |statistic: Self| statistic.unsqueeze(2).broadcast(&by_group).reshape(&by_channel);
+        let mean = mean_of(self);
+        let centered = self - spread(mean);
+        let variance = mean_of(centered.square());
+        [centered * spread((variance + epsilon).rsqrt()), mean, variance]
     }
 
     /// The mean of each of `pool`'s windows. Of its padding, only `counted` is part of the divisor;
