@@ -25,6 +25,23 @@ def test_convolutions(name):
     Twins(model, lambda model, x: weighted(model(x)) / 100).train(torch.randn(16, 3, 29, 24), steps=2)
 
 
+def test_a_flattened_convolution_with_group_norms_and_pooling():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(1, 32, 3), nn.GroupNorm(8, 32), nn.Tanh(), nn.Conv2d(32, 64, 3), nn.Tanh(), nn.AvgPool2d(2),
+        nn.Flatten(), nn.Linear(9216, 32), nn.GroupNorm(2, 32),
+    )  # fmt: skip
+    Twins(model, lambda model, x: weighted(model(x)) / 100).train(torch.randn(16, 1, 28, 28), steps=2)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("batch", [16, 64])
+def test_recurrences_in_bands(kind, batch):
+    torch.manual_seed(0)
+    model = kind(12, 40, num_layers=2, batch_first=True, bidirectional=True)
+    Twins(model, lambda model, x: weighted(model(x)[0]) / 100).train(torch.randn(batch, 9, 12), steps=2)
+
+
 def test_long_causal_attention():
     def loss(model, x):
         q, k, v = model.qkv(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)

@@ -135,7 +135,7 @@ impl Plan {
 
     fn block(&mut self, sizes: Blocks) {
         let mut recomputation = Recomputation::new(&self.program);
-        if recomputation.drop_scores() {
+        if recomputation.drop_bulky() {
             self.adopt(recomputation.apply());
         }
         let steps = block::block(std::mem::take(&mut self.program.steps), &mut self.program, sizes);

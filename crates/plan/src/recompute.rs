@@ -5,13 +5,16 @@
 
 use std::collections::BTreeSet;
 
-use anfora_program::{BufferId, Footprint, Place, Product, Program, Step};
+use anfora_program::{BufferId, Footprint, Inst, Place, Product, Program, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Smaller scores are kept.
 const SCORES_BYTES: usize = 1 << 20;
 /// The most steps that are repeated to get them.
 const SCORES_STEPS: usize = 6;
+
+/// Smaller windows stay in the caches, and are kept.
+const WINDOWS_BYTES: usize = 2 << 20;
 
 /// How many arithmetic operations take as long as moving a byte.
 const OPERATIONS_PER_BYTE: f64 = 8.0;
@@ -168,13 +171,24 @@ impl<'a> Recomputation<'a> {
         (0..self.program.buffers.len() as u32).map(BufferId)
     }
 
-    /// Drops attention's probabilities, which grow as the square of a sequence, after their first use. Tells
-    /// whether there were any.
-    pub fn drop_scores(&mut self) -> bool {
-        let dropped: Vec<_> =
-            self.buffers().filter_map(|id| Some((id, self.first_use_of_scores(id)?))).collect();
+    /// Drops, after their first use, the arrays that are much larger than what they are made from: attention's
+    /// probabilities and a convolution's unfolded windows. Tells whether there were any.
+    pub fn drop_bulky(&mut self) -> bool {
+        let first_use = |id: BufferId| self.first_use_of_scores(id).or_else(|| self.first_use_of_windows(id));
+        let dropped: Vec<_> = self.buffers().filter_map(|id| Some((id, first_use(id)?))).collect();
         dropped.iter().for_each(|&(id, last)| self.kept_until[id.index()] = last);
         !dropped.is_empty()
+    }
+
+    /// Windows are a plain copy that repeats each element of its source.
+    fn first_use_of_windows(&self, id: BufferId) -> Option<usize> {
+        let (buffer, &[writer]) = (self.program.buffer(id), &self.writers[id.index()][..]) else {
+            return None;
+        };
+        let [Inst::Load(source)] = &self.program.steps[writer].kernel()?.body[..] else { return None };
+        let is_bulky =
+            buffer.bytes() >= WINDOWS_BYTES && buffer.len >= 2 * self.program.buffer(source.buffer).len;
+        self.gap(id).map(|(last, _)| last).filter(|&last| is_bulky && last > writer)
     }
 
     /// Scores come, through kernels alone, from a batch of products much larger than their operands, and

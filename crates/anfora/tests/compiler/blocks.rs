@@ -74,6 +74,82 @@ fn logits_are_computed_a_chunk_at_a_time() {
     assert!(has_loop(&planned.program.steps, false) && largest(&planned) <= 32 * 50, "{}", planned.program);
 }
 
+fn recurrence(next: &str) -> (Module, Vec<Tensor>) {
+    gradients(&format!(
+        "fn main(h: f32[32, 8], xs: f32[5, 32, 8], w: f32[8, 8]) {{
+           step = fn(h: f32[32, 8], x: f32[32, 8]) {{ y = tanh(linear(h, w) + x); ({next}, y * h) }};
+           scan(step, h, xs, carried=1)
+         }}"
+    ))
+}
+
+fn banded_loops(steps: &[Step]) -> usize {
+    steps
+        .iter()
+        .filter(|step| matches!(step, Step::Repeat { independent: true, body, .. } if has_loop(body, false)))
+        .count()
+}
+
+#[test]
+fn a_recurrence_runs_in_bands_with_its_weights_transposed_once() {
+    for next in ["y", "softmax(y) + h", "y * reshape(iota(size=32, dtype=f32), shape=[32, 1]) / 32"] {
+        let (module, inputs) = recurrence(next);
+        let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+        // The backward loop sums the weights' gradient over the rows.
+        assert_eq!(banded_loops(&planned.program.steps), 1, "{}", planned.program);
+        assert!(
+            !planned
+                .program
+                .to_string()
+                .lines()
+                .any(|line| line.contains("x 16x8x8") && line.contains("[1, 8]"))
+        );
+        for threads in [1, 5] {
+            assert_eq!(
+                planned.outputs,
+                Planned::new(&module, &inputs, &target(&[], threads)).unwrap().outputs
+            );
+        }
+        check_planned(&module, &inputs, &in_tiny_blocks(target(&[], 3))).unwrap();
+    }
+}
+
+#[test]
+fn a_recurrence_whose_rows_meet_is_left_whole() {
+    let turned = "concat(slice(y, axis=0, start=1, size=31), slice(y, axis=0, start=0, size=1), axis=0)";
+    for next in [
+        "y - mean(y, axes=[0], keep=true)",
+        "softmax(y, axis=0)",
+        "(y @ transpose(h, axes=[1, 0])) @ x * 0.1",
+        turned,
+    ] {
+        let (module, inputs) = recurrence(next);
+        let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+        assert_eq!(banded_loops(&planned.program.steps), 0, "{}", planned.program);
+    }
+}
+
+#[test]
+fn narrow_layers_keep_their_rows_on_one_thread_until_rows_meet() {
+    let layers = "x = tanh(linear(x, w, bias));".repeat(5);
+    for between in ["", "x = x - mean(x, axes=[0], keep=true);"] {
+        let (module, inputs) = gradients(&format!(
+            "fn main(x: f32[512, 32], w: f32[32, 32], bias: f32[32]) {{ {layers} {between} {layers} x }}"
+        ));
+        let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+        let outside = planned.program.steps.iter().filter(|step| matches!(step, Step::Product(_))).count();
+        assert!(has_loop(&planned.program.steps, true) && outside < 3, "{}", planned.program);
+        assert_eq!(planned.outputs, Planned::new(&module, &inputs, &target(&[], 5)).unwrap().outputs);
+    }
+}
+
+#[test]
+fn unpadded_windows_are_unfolded_again_and_never_whole() {
+    let (module, inputs) = gradients("fn main(x: f32[16, 3, 32, 32], w: f32[6, 3, 5, 5]) { conv(x, w) }");
+    let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+    assert!(largest(&planned) < 16 * 28 * 28 * 75 / 4, "{}", planned.program);
+}
+
 #[test]
 fn winograd_convolution_is_right_at_every_edge() {
     for (x, pads) in
@@ -92,7 +168,7 @@ fn winograd_convolution_is_right_at_every_edge() {
 fn a_memory_budget_is_met_with_the_same_bits_or_refused() {
     let layer = "x = x + gelu(layer_norm(x, g, g)[0] @ up) @ down;".repeat(8);
     let (module, inputs) = gradients(&format!(
-        "fn main(x: f32[256, 16], up: f32[16, 64], down: f32[64, 16], g: f32[16]) {{ {layer} x }}"
+        "fn main(x: f32[1024, 16], up: f32[16, 64], down: f32[64, 16], g: f32[16]) {{ {layer} x }}"
     ));
     let within = |budget: Option<usize>| {
         let mut options = options(&[]);

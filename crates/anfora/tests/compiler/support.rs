@@ -73,6 +73,7 @@ pub fn in_tiny_blocks(mut target: Target) -> Target {
         huge_bytes: 8,
         least_rows: 2,
         least_run: 1,
+        narrow_bytes: 1024,
         weight_bytes: 8192,
     });
     target

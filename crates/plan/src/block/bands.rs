@@ -81,8 +81,9 @@ impl<'s> Recurrence<'s> {
             || self.accesses.iter().zip(axes).flat_map(|(own, &axis)| own.iter().map(move |x| (x, axis)));
         let weights = all().filter(|(access, axis)| access.period(*axis) == 0);
         let bytes: usize = weights.map(|(x, _)| x.count() * program.buffer(x.buffer).dtype.size()).sum();
-        let least_rows = (sizes.least_rows / 4).max(1);
         let fits = |&bands: &usize| {
+            // The first cut gains the most, so it may leave fewer rows.
+            let least_rows = sizes.least_rows.div_ceil(if bands == 2 { 4 } else { 2 });
             all().all(|(access, axis)| {
                 let rows = access.axes[axis].0;
                 rows.is_multiple_of(bands)

@@ -42,6 +42,8 @@ pub struct Chain {
     pub parts: usize,
     /// The buffers that only these steps use, with their periods.
     pub inner: BTreeMap<BufferId, usize>,
+    /// Other buffers that lead from step to step, and stay whole.
+    pub passed: Vec<BufferId>,
 }
 
 /// What a group of steps reads and writes.
@@ -91,7 +93,8 @@ impl Sequence {
     /// Grows a chain from one step, through each buffer that `is_wanted`.
     pub fn grow(&self, seed: usize, axis: usize, is_wanted: impl Fn(BufferId) -> bool) -> Option<Chain> {
         let parts = extents(&self.steps[seed])?[axis];
-        let mut chain = Chain { axes: [(seed, axis)].into(), parts, inner: BTreeMap::new() };
+        let mut chain =
+            Chain { axes: [(seed, axis)].into(), parts, inner: BTreeMap::new(), passed: Vec::new() };
         if parts < 2 || !self.can_cut(seed, axis) {
             return None;
         }
@@ -108,6 +111,50 @@ impl Sequence {
                 return (before > 0).then_some(chain);
             }
         }
+    }
+
+    /// Follows a product's rows through all the later steps that are `is_light`. Cutting those costs nothing,
+    /// so the chain may be long, and a thread then keeps its rows from the first step to the last.
+    pub fn follow_rows(
+        &self,
+        seed: usize,
+        is_light: impl Fn(usize, usize) -> bool,
+        is_own: impl Fn(BufferId) -> bool,
+    ) -> Option<Chain> {
+        let parts = extents(&self.steps[seed])?[0];
+        let mut chain = Chain { axes: BTreeMap::new(), parts, inner: BTreeMap::new(), passed: Vec::new() };
+        let mut periods = BTreeMap::new();
+        for &at in self.order[self.position[seed]..].iter().take(MAX_SPAN).filter(|&&at| !self.is_taken[at]) {
+            let (own, Some(extents)) = (self.accesses(at), extents(&self.steps[at])) else { continue };
+            let follows = |&axis: &usize| {
+                extents[axis] == parts && own.iter().any(|x| periods.get(&x.buffer) == Some(&x.period(axis)))
+            };
+            let has_rows = matches!(&self.steps[at], Step::Product(product) if product.batch.is_empty() && product.m == parts);
+            let axis = (0..extents.len()).find(follows).or(has_rows.then_some(0));
+            let Some(axis) = axis.filter(|&axis| self.can_cut(at, axis) && is_light(at, axis)) else {
+                continue;
+            };
+            chain.axes.insert(at, axis);
+            if self.parts_are_independent(&chain) && self.gathered(&chain).is_some() {
+                let written = own.iter().filter(|x| x.writes && x.period(axis) > 0);
+                periods.extend(written.map(|x| (x.buffer, x.period(axis))));
+            } else {
+                chain.axes.remove(&at);
+            }
+        }
+        let is_inside = |id: BufferId| {
+            self.users[&id].iter().all(|at| {
+                let waits = |&axis: &usize| {
+                    is_depth(&self.steps[*at], axis)
+                        && self.accesses(*at).iter().any(|x| x.buffer == id && x.is_sink)
+                };
+                chain.axes.get(at).is_some_and(|axis| !waits(axis))
+            })
+        };
+        let (inner, passed): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            periods.into_iter().partition(|&(id, _)| is_own(id) && is_inside(id));
+        (chain.inner, chain.passed) = (inner, passed.into_keys().collect());
+        (!self.has_few_products(&chain) && self.parts_are_independent(&chain)).then_some(chain)
     }
 
     /// Each access inside the loop, with its axis. A product's destination waits outside for a sum that is cut.

@@ -2,7 +2,7 @@
 //! scores, a convolution's transformed tiles, the logits of a large vocabulary.
 //!
 //! A chain grows from a product, through each buffer whose users can all be cut into the same parts
-//! ([`chain`]). It becomes a loop over the parts, in which those buffers shrink to one part ([`cut`]), and
+//! ([`chain`]). It becomes a loop over the [`parts`], in which those buffers shrink to one part ([`cut`]), and
 //! the loop's body is then blocked again. A recurrence is cut as a whole ([`bands`]). Shapes alone decide, so
 //! the number of threads changes no bit.
 
@@ -10,14 +10,15 @@ mod access;
 mod bands;
 mod chain;
 mod cut;
+mod parts;
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use anfora_program::{BufferId, Footprint, Place, Program, Step};
+use anfora_program::{BufferId, Footprint, Place, Product, Program, Step};
 use rustc_hash::FxHashSet;
 
-use access::{Access, is_depth};
+use access::is_depth;
 use chain::{Chain, Sequence};
 
 /// The sizes that decide what is blocked. Tests shrink them.
@@ -35,6 +36,8 @@ pub struct Blocks {
     pub least_rows: usize,
     /// Nor is a large array cut into shorter runs of elements.
     pub least_run: usize,
+    /// Steps on arrays up to this size lose more between them than in them, and make long chains.
+    pub narrow_bytes: usize,
     /// The most that each band of a recurrence may read again in every round.
     pub weight_bytes: usize,
 }
@@ -48,6 +51,7 @@ impl Default for Blocks {
             huge_bytes: 64 << 20,
             least_rows: 32,
             least_run: 32,
+            narrow_bytes: 128 << 10,
             weight_bytes: 512 << 10,
         }
     }
@@ -119,22 +123,51 @@ impl Blocker<'_> {
     }
 
     fn inner_bytes(&self, chain: &Chain) -> usize {
-        chain.inner.keys().map(|&id| self.bytes(id)).sum()
+        chain.inner.keys().chain(&chain.passed).map(|&id| self.bytes(id)).sum()
+    }
+
+    fn is_own(&self, id: BufferId) -> bool {
+        self.own.contains(&id.index()) && matches!(self.program.buffer(id).place, Place::Arena(_))
     }
 
     fn loop_from(&mut self, sequence: &Sequence, seed: usize) -> Option<(Chain, Loop)> {
         let step = &sequence.steps[seed];
         let (Step::Product(product), false) = (step, sequence.is_taken[seed]) else { return None };
-        let program = &*self.program;
-        let is_own = |id: &BufferId| {
-            self.own.contains(&id.index()) && matches!(program.buffer(*id).place, Place::Arena(_))
-        };
-        let largest = step.footprint().buffers().filter(is_own).map(|id| self.bytes(id)).max()?;
+        let largest =
+            step.footprint().buffers().filter(|&id| self.is_own(id)).map(|id| self.bytes(id)).max()?;
+        let light = self.light_chain(sequence, seed, product, largest);
+        light.and_then(|chain| self.try_loop(sequence, chain)).or_else(|| {
+            let chains = self.chains(sequence, seed, product, largest);
+            chains.into_iter().find_map(|chain| self.try_loop(sequence, chain))
+        })
+    }
+
+    /// The many narrow layers that start at a product, whose largest temporary has this size.
+    fn light_chain(
+        &self,
+        sequence: &Sequence,
+        seed: usize,
+        product: &Product,
+        largest: usize,
+    ) -> Option<Chain> {
+        let is_light =
+            |at: usize, axis: usize| self.cost(sequence, at, axis).1 <= self.sizes.narrow_bytes / 3;
+        let may_pay = self.outer_rounds == 1
+            && product.batch.is_empty()
+            && product.m >= LEAST_ROUNDS * self.sizes.least_rows
+            && (self.sizes.least_bytes..=self.sizes.narrow_bytes).contains(&largest)
+            && is_light(seed, 0)
+            && !self.rejected.contains(&(seed, 0));
+        may_pay.then(|| sequence.follow_rows(seed, is_light, |id| self.is_own(id)))?
+    }
+
+    /// The chains through that largest temporary and its like, the one that hides the most first.
+    fn chains(&self, sequence: &Sequence, seed: usize, product: &Product, largest: usize) -> Vec<Chain> {
         let is_outermost = self.outer_rounds == 1 && largest < self.sizes.huge_bytes;
         if largest < 2 * self.sizes.least_bytes
             || is_outermost && SEED_SHARE * largest <= self.sizes.cached_bytes
         {
-            return None;
+            return Vec::new();
         }
         // Growing a chain is costly, so it is not tried where the seed alone rules a loop out.
         let rounds = if is_outermost && product.batch.is_empty() { LEAST_ROUNDS } else { 2 };
@@ -144,63 +177,28 @@ impl Blocker<'_> {
                 && rounds * repeated <= SEED_SHARE * largest
                 && !self.rejected.contains(&(seed, axis))
         };
-        let is_wanted = |id: BufferId| is_own(&id) && SEED_SHARE * program.buffer(id).bytes() > largest;
-        let axes = (0..product.batch.len() + 3).filter(may_pay);
-        let mut chains: Vec<_> = axes.filter_map(|axis| sequence.grow(seed, axis, is_wanted)).collect();
+        let grow = |axis: usize, share: usize| {
+            sequence.grow(seed, axis, |id| self.is_own(id) && share * self.bytes(id) > largest)
+        };
+        let has_largest = |chain: &Chain| chain.inner.keys().any(|&id| self.bytes(id) >= largest);
+        // The way to all the users of the largest buffer may lead through smaller ones.
+        let grow = |axis: usize| match grow(axis, SEED_SHARE)? {
+            chain if has_largest(&chain) => Some(chain),
+            chain => grow(axis, SEED_SHARE * SEED_SHARE).filter(has_largest).or(Some(chain)),
+        };
+        let mut chains: Vec<_> = (0..product.batch.len() + 3).filter(may_pay).filter_map(grow).collect();
         chains.sort_by_key(|chain| Reverse(self.inner_bytes(chain)));
-        chains.into_iter().find_map(|chain| {
-            let buffers = self.program.buffers.len();
-            let found = self.worthwhile_loop(sequence, &chain);
-            if found.is_none() {
-                self.program.buffers.truncate(buffers);
-                self.rejected.extend(chain.axes.iter().map(|(&step, &axis)| (step, axis)));
-            }
-            Some((chain, found?))
-        })
+        chains
     }
 
-    /// The most parts that a step may be cut into along an axis, and the bytes that each of them then repeats:
-    /// a product reads one operand whole, or else reads and writes the whole result.
-    fn cost(&self, sequence: &Sequence, at: usize, axis: usize) -> (usize, usize) {
-        let (step, operands) = (&sequence.steps[at], sequence.accesses(at).iter().take(2));
-        let Step::Product(product) = step else { return (usize::MAX, 0) };
-        let Some(&extent) = axis
-            .checked_sub(product.batch.len())
-            .and_then(|axis| [&product.m, &product.n, &product.k].get(axis).copied())
-        else {
-            return (usize::MAX, 0);
-        };
-        let repeated = match is_depth(step, axis) {
-            true => 2 * product.batch.iter().product::<usize>() * product.m * product.n,
-            false => operands.filter(|operand| operand.period(axis) == 0).map(Access::count).sum(),
-        };
-        (extent / self.sizes.least_rows, repeated * self.program.buffer(product.a.buffer).dtype.size())
-    }
-
-    /// The most parts that leave a step's large arrays in runs long enough for vectors and cache lines.
-    fn runs(&self, accesses: &[Access], axis: usize) -> usize {
-        let largest = accesses.iter().map(Access::count).max().unwrap_or(0);
-        let large = accesses.iter().filter(|access| SEED_SHARE * access.count() > largest);
-        let periods = large.map(|access| access.period(axis)).filter(|&period| period > 0);
-        periods.min().map_or(usize::MAX, |period| period / self.sizes.least_run)
-    }
-
-    /// Into how many parts to cut a chain whose inner buffers have this size.
-    fn parts(&self, sequence: &Sequence, chain: &Chain, inner: usize) -> Option<usize> {
-        let costs = chain.axes.iter().map(|(&member, &axis)| self.cost(sequence, member, axis));
-        let (most, repeated) =
-            costs.fold((chain.parts, 0), |(most, repeated), own| (most.min(own.0), repeated + own.1));
-        let most = chain
-            .axes
-            .iter()
-            .map(|(&at, &axis)| self.runs(sequence.accesses(at), axis))
-            .fold(most, usize::min);
-        let most = most.min(inner / self.sizes.least_bytes.max(repeated));
-        let allowed = || (2..=most).filter(|&parts| chain.parts.is_multiple_of(parts));
-        let suffices = |&parts: &usize| {
-            inner / parts <= self.sizes.cached_bytes && self.outer_rounds * parts >= ENOUGH_ROUNDS
-        };
-        allowed().find(suffices).or_else(|| allowed().next_back())
+    fn try_loop(&mut self, sequence: &Sequence, chain: Chain) -> Option<(Chain, Loop)> {
+        let buffers = self.program.buffers.len();
+        let found = self.worthwhile_loop(sequence, &chain);
+        if found.is_none() {
+            self.program.buffers.truncate(buffers);
+            self.rejected.extend(chain.axes.iter().map(|(&step, &axis)| (step, axis)));
+        }
+        Some((chain, found?))
     }
 
     fn worthwhile_loop(&mut self, sequence: &Sequence, chain: &Chain) -> Option<Loop> {
