@@ -2,17 +2,20 @@
 //! the arithmetic.
 //!
 //! A core awaits only about sixteen cache lines at once, and the tile's own loads queue behind any more.
-//! So the requests are spread evenly over each tile.
+//! So the requests are spread evenly over the arithmetic.
 
-use super::blocking::{MAX_DEPTH, MAX_STREAMS};
+use super::blocking::MAX_STREAMS;
 use super::micro::{ROWS, UNROLL};
 use super::pack::Matrix;
 use crate::memory::{CACHE_LINE, prefetch, prefetch_to_write};
 
-/// For each stream and the result, a piece in each row; and for each operand, one in each round of a tile.
-const MAX_PIECES: usize = (MAX_STREAMS + 1) * ROWS + 2 * MAX_DEPTH / UNROLL;
+/// Memory is asked for in pieces of this many bytes. A *strip* is the tiles that span one, side by side.
+pub const PIECE: usize = 4 * CACHE_LINE;
 
-/// What is still to be fetched of a block: evenly spaced runs of bytes, taken in pieces.
+/// The most pieces of each operand for one strip. Memory delivers no more in that time.
+const MAX_AHEAD: usize = 64;
+
+/// What is still to be fetched of a block: evenly spaced runs of bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Ahead {
     run: *const u8,
@@ -21,12 +24,12 @@ pub struct Ahead {
     /// The offset in the run of the next piece.
     next: usize,
     pieces: usize,
-    per_tile: usize,
+    per_strip: usize,
 }
 
 impl Ahead {
-    /// A block of elements of `size` bytes, to be fetched during so many tiles, in pieces of `piece` bytes.
-    pub fn new(block: Matrix, [count, depth, size]: [usize; 3], tiles: usize, piece: usize) -> Self {
+    /// A block of elements of `size` bytes, to be fetched during so many strips.
+    pub fn new(block: Matrix, count: usize, depth: usize, size: usize, strips: usize) -> Self {
         let (length, runs, run_step) = match size as isize {
             unit if block.k_step == unit => (depth, count, block.step),
             unit if block.step == unit => (count, depth, block.k_step),
@@ -34,9 +37,10 @@ impl Ahead {
         };
         // Runs that do not all start on a cache line may reach into one more.
         let is_aligned = (block.start.addr() | run_step.unsigned_abs()).is_multiple_of(CACHE_LINE);
-        let (run, run_bytes) = (block.start, length * size + if is_aligned { 0 } else { CACHE_LINE - 1 });
-        let pieces = runs * run_bytes.div_ceil(piece);
-        Self { run, run_bytes, run_step, next: 0, pieces, per_tile: pieces.div_ceil(tiles) }
+        let run_bytes = length * size + if is_aligned { 0 } else { CACHE_LINE - 1 };
+        let pieces = runs * run_bytes.div_ceil(PIECE);
+        let per_strip = pieces.div_ceil(strips).min(depth / UNROLL).min(MAX_AHEAD);
+        Self { run: block.start, run_bytes, run_step, next: 0, pieces, per_strip }
     }
 
     /// A block of the same shape, so many bytes further on.
@@ -45,19 +49,28 @@ impl Ahead {
     }
 }
 
-/// The pieces of memory to ask for during one tile. A piece is as long as a row of the tile.
+/// The pieces to ask for during one strip.
 pub struct Wishes {
     /// Of the tall operand and of the wide one.
     pub ahead: [Ahead; 2],
-    pieces: [*const u8; MAX_PIECES],
+    pieces: [*const u8; (MAX_STREAMS + 1) * ROWS + 2 * MAX_AHEAD],
     len: usize,
     /// So many, from the first, will be written.
     written: usize,
+    asked: usize,
+    each_time: usize,
 }
 
 impl Wishes {
     pub fn new() -> Self {
-        Self { ahead: Default::default(), pieces: [std::ptr::null(); MAX_PIECES], len: 0, written: 0 }
+        Self {
+            ahead: Default::default(),
+            pieces: [std::ptr::null(); _],
+            len: 0,
+            written: 0,
+            asked: 0,
+            each_time: 0,
+        }
     }
 
     #[inline(always)]
@@ -75,31 +88,31 @@ impl Wishes {
         self.written += if is_written { R } else { 0 };
     }
 
-    /// Adds this tile's share of the next blocks, but no more of each than it has rounds.
+    /// Adds the strip's share of the next blocks. It will ask so many times.
     #[inline(always)]
-    pub fn add_ahead(&mut self, piece: usize, rounds: usize) {
-        for ahead in &mut self.ahead {
-            let count = ahead.per_tile.min(ahead.pieces).min(rounds);
+    pub fn finish(&mut self, times: usize) {
+        for ahead in self.ahead.iter_mut().filter(|ahead| ahead.pieces > 0) {
+            let (count, mut run, mut next) = (ahead.per_strip.min(ahead.pieces), ahead.run, ahead.next);
             for place in &mut self.pieces[self.len..][..count] {
-                *place = ahead.run.wrapping_add(ahead.next);
-                ahead.next += piece;
-                if ahead.next >= ahead.run_bytes {
-                    (ahead.run, ahead.next) = (ahead.run.wrapping_offset(ahead.run_step), 0);
+                *place = run.wrapping_add(next);
+                next += PIECE;
+                if next >= ahead.run_bytes {
+                    (run, next) = (run.wrapping_offset(ahead.run_step), 0);
                 }
             }
-            (ahead.pieces, self.len) = (ahead.pieces - count, self.len + count);
+            (ahead.run, ahead.next, ahead.pieces) = (run, next, ahead.pieces - count);
+            self.len += count;
         }
+        (self.asked, self.each_time) = (0, self.len.div_ceil(times.max(1)));
     }
 
     #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    #[inline(always)]
-    pub fn ask(&self, at: usize, piece: usize) {
-        let Some(first) = self.pieces.get(at) else { return };
-        let lines = (0..piece).step_by(CACHE_LINE).map(|line| first.wrapping_add(line));
-        if at < self.written { lines.for_each(prefetch_to_write) } else { lines.for_each(prefetch) }
+    pub fn ask(&mut self) {
+        let due = self.asked..self.len.min(self.asked + self.each_time);
+        self.asked = due.end;
+        for (at, piece) in due.clone().zip(&self.pieces[due]) {
+            let lines = (0..PIECE).step_by(CACHE_LINE).map(|line| piece.wrapping_add(line));
+            if at < self.written { lines.for_each(prefetch_to_write) } else { lines.for_each(prefetch) }
+        }
     }
 }

@@ -5,7 +5,7 @@
 //! last block, each stripe of finished rows goes to the epilogue while it is still in the first-level cache.
 
 use super::Problem;
-use super::ahead::{Ahead, Wishes};
+use super::ahead::{Ahead, PIECE, Wishes};
 use super::blocking::{Blocking, MAX_STREAMS};
 use super::micro::{Block, ROWS, Sliver, next_rows};
 use super::pack::{GROUP, Matrix};
@@ -225,9 +225,8 @@ impl Gemm {
 
     /// A block of either operand, to be fetched while so many rows and columns are multiplied.
     fn ahead(&self, block: Matrix, count: usize, rows: usize, columns: usize) -> Ahead {
-        let panel = self.loops.panel();
-        let tiles = rows.div_ceil(ROWS) * columns.div_ceil(panel);
-        Ahead::new(block, [count, self.blocking.depth, self.size], tiles, panel * self.size)
+        let strips = rows.div_ceil(ROWS) * (columns * self.size).div_ceil(PIECE);
+        Ahead::new(block, count, self.blocking.depth, self.size, strips)
     }
 
     /// A block of the wide operand as the microkernel reads it, packed now if need be.

@@ -1,6 +1,6 @@
 //! The microkernel: a tile of the result that stays in registers for a whole block along `k`.
 
-use super::ahead::Wishes;
+use super::ahead::{PIECE, Wishes};
 use super::pack::Matrix;
 use super::vector::Vector;
 use crate::sweep::Operand;
@@ -96,10 +96,12 @@ unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, mut w
     let rows: [*const u8; R] = std::array::from_fn(|row| {
         sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
     });
-    for (panel, column) in (0..block.columns).step_by(V::WIDTH * V::LANES).enumerate() {
+    let panel_columns = V::WIDTH * V::LANES;
+    let strip = PIECE / size_of::<V::Element>();
+    for (panel, column) in (0..block.columns).step_by(panel_columns).enumerate() {
         let (wide, result) =
             (block.panels.at(panel, 0), sliver.result.wrapping_add(column * size_of::<V::Element>()));
-        if let Some(wishes) = &mut wishes {
+        if let Some(wishes) = wishes.as_mut().filter(|_| column % strip == 0) {
             wishes.clear();
             if block.fetches_result {
                 wishes.add_rows::<R>(result, block.result_step, true);
@@ -112,9 +114,10 @@ unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, mut w
                     at < block.written_streams,
                 );
             }
-            wishes.add_ahead(V::WIDTH * size_of::<V>(), block.depth / UNROLL);
+            let tiles = strip.min(block.columns - column).div_ceil(panel_columns);
+            wishes.finish(tiles * (block.depth / UNROLL).div_ceil(rounds_between_wishes::<V>()));
         }
-        let wishes = wishes.as_deref();
+        let wishes = wishes.as_deref_mut();
         // SAFETY: the promise of `multiply`.
         unsafe {
             match (block.columns - column).div_ceil(V::LANES) {
@@ -130,6 +133,11 @@ unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, mut w
     }
 }
 
+/// About 200 cycles. Asking inside the innermost loop would take the registers that it needs.
+const fn rounds_between_wishes<V: Vector>() -> usize {
+    16 / V::WIDTH
+}
+
 /// `R` rows of `W` vectors. Meanwhile it fetches what is wished for.
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
@@ -138,27 +146,28 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     rows: [*const u8; R],
     mut wide: Matrix,
     result: *mut u8,
-    wishes: Option<&Wishes>,
+    mut wishes: Option<&mut Wishes>,
 ) {
     let place = |row: usize, at: usize| {
         result.wrapping_offset(row as isize * block.result_step).wrapping_add(at * size_of::<V>())
     };
-    let (rounds, mut asked, mut due) = (block.depth / UNROLL, 0, 0);
     // SAFETY: the promise of `multiply`.
     unsafe {
         let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
-        for _ in 0..rounds {
-            if let Some(wishes) = wishes {
-                due += wishes.len() as isize;
-                while due > 0 {
-                    wishes.ask(asked, V::WIDTH * size_of::<V>());
-                    (asked, due) = (asked + 1, due - rounds as isize);
+        let mut left = block.depth / UNROLL;
+        while left > 0 {
+            let mut rounds = left;
+            if let Some(wishes) = &mut wishes {
+                wishes.ask();
+                rounds = opaque(left.min(rounds_between_wishes::<V>()) as isize) as usize;
+            }
+            for _ in 0..rounds {
+                for _ in 0..UNROLL {
+                    add_products(&mut sums, rows, along, wide.start);
+                    (along, wide) = (opaque(along + k_step), wide.at(0, 1));
                 }
             }
-            for _ in 0..UNROLL {
-                add_products(&mut sums, rows, along, wide.start);
-                (along, wide) = (opaque(along + k_step), wide.at(0, 1));
-            }
+            left -= rounds;
         }
         for _ in 0..block.depth % UNROLL {
             add_products(&mut sums, rows, along, wide.start);

@@ -84,19 +84,18 @@ pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, pane
 /// `source` must be valid for these extents, and `slivers` for whole slivers.
 #[inline(always)]
 pub unsafe fn tall<T: Copy>(source: Matrix, rows: usize, depth: usize, slivers: *mut u8) {
-    let place =
-        |row: usize, k: usize| slivers.cast::<T>().wrapping_add((row / ROWS * depth + k) * ROWS + row % ROWS);
+    let place = |sliver: usize, k: usize| slivers.cast::<T>().wrapping_add((sliver * depth + k) * ROWS);
     let whole = if source.step == size_of::<T>() as isize { rows / ROWS } else { 0 };
     // SAFETY: the caller's promise.
     unsafe {
         for k in 0..depth {
-            for row in (0..whole).map(|sliver| sliver * ROWS) {
-                place(row, k).copy_from_nonoverlapping(source.element::<T>(0, k).add(row), ROWS);
+            for sliver in 0..whole {
+                place(sliver, k).copy_from_nonoverlapping(source.element::<T>(0, k).add(sliver * ROWS), ROWS);
             }
         }
         for row in whole * ROWS..rows {
             for k in 0..depth {
-                *place(row, k) = *source.element(row, k);
+                *place(row / ROWS, k).add(row % ROWS) = *source.element(row, k);
             }
         }
     }
