@@ -194,9 +194,20 @@ pub fn reductions() -> impl Iterator<Item = Case> {
             x.accumulate(Reduction::Sum, &[0, 1]);
         })
     });
+    // A tile is several blocks along the first axis, and must clear its sums for all of them.
+    let kept = Case::of_kernel("sum that keeps three axes", 30.0, &[64, 2, 4, 1024], 3, |k| {
+        let x = k.floats();
+        let below = x - x.reduce(Reduction::Max);
+        (below - below.reduce(Reduction::Min)).accumulate(Reduction::Sum, &[1024, 65536, 0, 1]);
+    });
+    let tested = Case::of_kernel("tests of a single row's value", 1.0, &[80], 0, |k| {
+        let largest = k.floats().reduce(Reduction::Max);
+        largest.binary(Binary::Eq, largest.like(0)).output();
+        largest.like(0.25).binary(Binary::Lt, largest).output();
+    });
     let constant = Case::of_kernel("sum of a row's value", 1.0, &[5, 19], 1, |k| {
         k.input(F32, &[1, 0]).reduce(Reduction::Sum).store(&[1, 0]);
         k.constant(I64, 3).reduce(Reduction::Sum).accumulate(Reduction::Sum, &[0, 0]);
     });
-    cases.chain(channels).chain(not_a_number).chain(long).chain([constant])
+    cases.chain(channels).chain(not_a_number).chain(long).chain([kept, tested, constant])
 }

@@ -104,7 +104,7 @@ impl Pass {
             (0..others.len()).max_by_key(merit).map(|at| others.remove(at))
         };
         let (lane, row) = (take(tiling.lane), take(tiling.second));
-        others.retain(|&axis| tiling.block[axis] > 1);
+        others.retain(|&axis| tiling.tile[axis] > 1);
         let plane = others.pop();
         let spacing = |access: &Access| match lane.map(|lane| (lane, access.strides[lane])) {
             Some((_, 0)) => Spacing::Same,
@@ -130,7 +130,9 @@ impl Pass {
             lane.map_or(Vec::new(), |lane| lookaheads.of_sweep(&nest, row, lane, tiling.block[lane]));
         let sweep = Sweep { operands: spacings, is_still, followers, fetched, body: nest.body, stores };
         all.extend(nest.accesses.into_iter().map(|access| {
-            let [row_step, lane_step] = [row, lane].map(|axis| axis.map_or(0, |axis| access.strides[axis]));
+            let row_step = row.map_or(0, |row| access.strides[row]);
+            // A single lane counts as adjacent, and the lanes of its padding must not fall on it.
+            let lane_step = lane.map_or(access.dtype.size() as isize, |lane| access.strides[lane]);
             Placed { access, row_step, lane_step }
         }));
         let max_lanes = if sums_lanes { MAX_SUMMED_LANES } else { usize::MAX };
