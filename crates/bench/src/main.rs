@@ -60,7 +60,7 @@ fn main() {
             Table::Skinny => products::skinny(&race),
             Table::Epilogues => products::epilogues(&race),
             #[cfg(target_arch = "x86_64")]
-            Table::Fused if Cpu::default().vectors() == Vectors::Avx2 => fused::table(&race),
+            Table::Fused if Cpu::default().vectors() >= Vectors::Avx2 => fused::table(&race),
             Table::Fused => println!("\nThe hand-fused loops need AVX2."),
             Table::Kernels => kernels::table(&race),
             Table::Overheads => kernels::overheads(&race),
