@@ -129,7 +129,8 @@ impl Sequence {
             let follows = |&axis: &usize| {
                 extents[axis] == parts && own.iter().any(|x| periods.get(&x.buffer) == Some(&x.period(axis)))
             };
-            let has_rows = matches!(&self.steps[at], Step::Product(product) if product.batch.is_empty() && product.m == parts);
+            let has_rows =
+                matches!(self.steps[at], Step::Product(_)) && extents.len() == 3 && extents[0] == parts;
             let axis = (0..extents.len()).find(follows).or(has_rows.then_some(0));
             let Some(axis) = axis.filter(|&axis| self.can_cut(at, axis) && is_light(at, axis)) else {
                 continue;
