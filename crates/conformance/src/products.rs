@@ -68,7 +68,8 @@ pub fn shapes() -> impl Iterator<Item = Case> {
     let ragged = (1..=35).map(|size| [size % 15 + 1, size, size % 11 + 1]);
     let skinny = [1, 2, 8, 10].into_iter().flat_map(|few| [[70, few, 90], [few, 70, 90], [70, 90, few]]);
     let large = [[1, 1, 5000], [3, 5, 9001], [16, 27, 3000], [50, 70, 600], [16, 600, 70], [301, 290, 17]];
-    let single = (ragged.chain(skinny).chain(large))
+    let gradients = [[40, 24, 512], [21, 40, 1100]];
+    let single = (ragged.chain(skinny).chain(large).chain(gradients))
         .flat_map(|mnk| transposes().map(move |transposed| Shape::new(F32, &[], mnk, transposed)));
     let batched = transposes().flat_map(|transposed| {
         [
@@ -98,12 +99,13 @@ pub fn shapes() -> impl Iterator<Item = Case> {
 
 /// Products that feed a kernel.
 pub fn epilogues() -> impl Iterator<Item = Case> {
-    let sizes: [(&[usize], _); 8] = [
+    let sizes: [(&[usize], _); 9] = [
         (&[], [1, 1, 1]),
         (&[], [7, 19, 5]),
         (&[], [100, 1, 40]),
         (&[], [5, 6, 4000]),
         (&[], [37, 50, 600]),
+        (&[], [21, 40, 1100]),
         (&[], [150, 290, 20]),
         (&[2, 3], [20, 33, 16]),
         (&[2, 25], [14, 32, 20]),

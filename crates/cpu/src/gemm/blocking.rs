@@ -29,12 +29,20 @@ const TASKS_PER_THREAD: usize = 16;
 
 /// Into how many parts to divide `k`.
 pub fn parts(problem: &Problem) -> usize {
-    let results: usize = problem.sink.extents.iter().product();
+    let Problem { sink, a, b, k, .. } = problem;
+    let results: usize = sink.extents.iter().product();
     // Each part costs a pass over the results, so large results are divided instead, unless the parts are long.
-    let [short, long] =
-        [(512, 1 << 17), (2048, 1 << 21)].map(|(terms, room)| (problem.k / terms).min(room / results));
-    let parts = short.max(long).min(64);
-    if parts < 4 { 1 } else { 1 << parts.ilog2() }
+    let most = |terms: usize, room: usize| (k / terms).min(room / results);
+    let parts = most(512, 1 << 17).max(most(2048, 1 << 21)).min(64);
+    // In a weight's gradient, `k` counts rows that the steps before have shared out. With even a few parts,
+    // threads read their own rows, and pack less of what another packs too.
+    let sums_rows = sink.extents.len() == 2 && a.is_apart(2) && b.is_apart(2);
+    let parts = match parts {
+        4.. => parts,
+        _ if sums_rows => most(MAX_DEPTH, 1 << 18).clamp(1, 4),
+        _ => 1,
+    };
+    1 << parts.ilog2()
 }
 
 /// The product as the inner loops see it: elements of the tall operand are broadcast, one for each row,
