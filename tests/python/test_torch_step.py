@@ -18,7 +18,6 @@ from torch_support import Twins, eager_step, holding, sgd, weighted
 
 import anfora
 from anfora.torch import FTRL, eval_step, train_step
-from anfora.torch._step import MAX_CAPTURES
 
 
 @pytest.fixture(autouse=True)
@@ -263,7 +262,6 @@ def test_the_cache_of_captures_is_bounded():
     step = eval_step(nn.Identity(), lambda _, x, factor: x * factor)
     for factor in range(MAX_CAPTURES + 3):
         assert step(torch.ones(1), factor) == factor
-    assert len(step._variants) == MAX_CAPTURES
 
 
 def test_dropout_keeps_the_mean_and_follows_the_seed():

@@ -1,26 +1,22 @@
 //! The calls on a tape that are about gradients and not about values.
 
 use anfora_ir::ops::{Backprop, CustomGradient};
-use anfora_ir::{Op, Val};
-use rustc_hash::FxHashSet;
+use anfora_ir::Val;
 
 use crate::import::Importer;
-use crate::tape::{Backward, Id, Record};
+use crate::tape::{Argument, Backward, Id, Record};
 
-/// `torch.autograd.grad`, with the arguments `outputs`, `grad_outputs`, `inputs` and `create_graph`.
+/// Gradients, with the arguments `outputs`, `seeds`, `variables` and `partial`.
 pub const GRAD: &str = "autograd.grad";
-/// `Tensor.requires_grad_`.
+/// Gives the variable that a tensor now is, with the arguments `self` and `is_written`.
 pub const WATCH: &str = "autograd.watch";
 
 fn tensors(record: &Record, position: usize) -> Vec<Id> {
     record.arguments.get(position).map(|(_, argument)| argument.tensors()).unwrap_or_default()
 }
 
-/// The tensors that `calls` differentiate by.
-pub fn variables(calls: &[Record]) -> FxHashSet<Id> {
-    let own = calls.iter().filter(|call| call.operator == GRAD).flat_map(|call| tensors(call, 2));
-    let nested = calls.iter().filter_map(|call| call.backward.as_ref());
-    own.chain(nested.flat_map(|backward| variables(&backward.calls))).collect()
+fn flag(record: &Record, position: usize) -> bool {
+    matches!(record.arguments.get(position), Some((_, Argument::Bool(true))))
 }
 
 /// `new`, whose gradient goes to `old` unchanged.
@@ -39,21 +35,20 @@ impl<'g> Importer<'_, 'g> {
     }
 
     pub fn watch(&mut self, record: &Record) {
-        tensors(record, 0).into_iter().for_each(|id| self.memory.watch(id));
+        for (id, &variable) in tensors(record, 0).into_iter().zip(&record.results) {
+            let value = self.memory.watch(id, flag(record, 1));
+            self.memory.define(variable, value);
+        }
     }
 
     pub fn grad(&mut self, record: &Record) -> Vec<Val<'g>> {
         let b = self.b;
         let [outputs, seeds, variables] = [0, 1, 2].map(|position| self.read_all(record, position));
-        if variables.iter().any(|variable| !matches!(variable.data().op, Op::Watch(_))) {
-            return vec![b.fail("a tensor to differentiate by is not a variable")];
-        }
-        let parts = outputs.into_iter().zip(seeds).map(|(y, dy)| {
-            b.apply(Backprop {}, &[&[y, dy.cast(y.dtype())], &variables[..]].concat()).items()
-        });
-        let sums = parts.reduce(|total, part| total.into_iter().zip(part).map(|(a, b)| a + b).collect());
+        let seeds: Vec<_> = seeds.into_iter().zip(&outputs).map(|(dy, y)| dy.cast(y.dtype())).collect();
+        let operands = [&[b.tuple(&outputs), b.tuple(&seeds)], &variables[..]].concat();
+        let gradients = b.apply(Backprop { partial: flag(record, 3) }, &operands).items();
         let keep = |gradient: Val<'g>| if record.grad { gradient } else { gradient.stop_gradient() };
-        sums.unwrap_or_default().into_iter().map(keep).collect()
+        gradients.into_iter().map(keep).collect()
     }
 
     /// A custom autograd function, with the arguments `values` and `inputs`. Its forward pass is

@@ -1,10 +1,12 @@
 //! One ATen call, as its lowering sees it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fmt::Display;
 
 use anfora_core::Element;
 use anfora_ir::{Bindings, Builder, DType, Dim, Tensor, TensorType, Val};
+
+use crate::numbers::Numbers;
 
 #[derive(Clone)]
 pub enum Value<'a, 'g> {
@@ -15,6 +17,8 @@ pub enum Value<'a, 'g> {
     Text(&'a str),
     Tensor(Val<'g>),
     List(Vec<Self>),
+    /// A Python number that may differ from run to run: its position, and its value in the recording.
+    Number(usize, Box<Self>),
 }
 
 /// Names an argument: by its position, or as the schema does.
@@ -34,18 +38,6 @@ impl Key for &str {
     }
 }
 
-#[derive(Default)]
-pub struct Randomness<'g> {
-    pub key: Option<Val<'g>>,
-    sites: Cell<i64>,
-}
-
-impl Randomness<'_> {
-    pub fn is_used(&self) -> bool {
-        self.sites.get() > 0
-    }
-}
-
 /// An argument that this overload lacks reads as `None`. One of the wrong kind is a fault.
 pub struct Call<'a, 'g> {
     pub b: &'g Builder,
@@ -53,7 +45,7 @@ pub struct Call<'a, 'g> {
     operator: &'a str,
     arguments: Vec<(&'a str, Value<'a, 'g>)>,
     hints: &'a Bindings,
-    randomness: &'a Randomness<'g>,
+    numbers: &'a Numbers<'g>,
     side_effects: RefCell<Vec<(usize, Val<'g>)>>,
 }
 
@@ -69,9 +61,9 @@ impl<'a, 'g> Call<'a, 'g> {
         arguments: Vec<(&'a str, Value<'a, 'g>)>,
         results: &'a [TensorType],
         hints: &'a Bindings,
-        randomness: &'a Randomness<'g>,
+        numbers: &'a Numbers<'g>,
     ) -> Self {
-        Self { b, results, operator, arguments, hints, randomness, side_effects: RefCell::default() }
+        Self { b, results, operator, arguments, hints, numbers, side_effects: RefCell::default() }
     }
 
     pub fn refuse(&self, case: impl Display) -> Val<'g> {
@@ -98,10 +90,9 @@ impl<'a, 'g> Call<'a, 'g> {
         dim.substitute(self.hints).known().unwrap_or_default()
     }
 
-    /// The key, and a site that no other draw has.
+    /// The key, and a site that no other draw with that key has.
     pub fn random_site(&self) -> (Val<'g>, i64) {
-        let Randomness { key, sites } = self.randomness;
-        (key.unwrap_or_else(|| self.refuse("without a random key")), sites.replace(sites.get() + 1))
+        self.numbers.random_site().unwrap_or_else(|| (self.refuse("without a random key"), 0))
     }
 
     /// A constant that a lowering has worked out.
@@ -126,7 +117,7 @@ impl<'a, 'g> Call<'a, 'g> {
         let (mut arguments, results) = (self.arguments[1..].to_vec(), [dy.tensor_type()]);
         let run = |inputs: &[Val<'g>]| {
             arguments.iter_mut().zip(inputs).for_each(|((_, value), &x)| *value = Value::Tensor(x));
-            let call = Call::new(self.b, self.operator, arguments, &results, self.hints, self.randomness);
+            let call = Call::new(self.b, self.operator, arguments, &results, self.hints, self.numbers);
             (forward(&call).reshape(&dy.shape()), dy)
         };
         let gradients = self.b.vjp(&inputs, |_| true, run);
@@ -146,12 +137,41 @@ impl<'a, 'g> Call<'a, 'g> {
         self.arguments.iter().enumerate().position(|(position, (name, _))| key.matches(position, name))
     }
 
-    pub fn get(&self, key: impl Key) -> &Value<'a, 'g> {
+    fn argument(&self, key: impl Key) -> &Value<'a, 'g> {
         self.position(key).map_or(&Value::None, |position| &self.arguments[position].1)
     }
 
+    /// A lowering that looks at a number's value holds for that value alone.
+    pub fn get(&self, key: impl Key) -> &Value<'a, 'g> {
+        match self.argument(key) {
+            Value::Number(position, recorded) => {
+                self.numbers.pin(*position);
+                recorded
+            }
+            other => other,
+        }
+    }
+
+    /// An argument, for its kind alone.
+    pub fn kind_of(&self, key: impl Key) -> &Value<'a, 'g> {
+        match self.argument(key) {
+            Value::Number(_, recorded) => recorded,
+            other => other,
+        }
+    }
+
+    /// Whether an argument is a number that each run is given.
+    pub fn varies(&self, key: impl Key) -> bool {
+        matches!(self.argument(key), Value::Number(..))
+    }
+
+    /// The value of a Python number that is the same in every run.
+    pub fn literal(&self, key: impl Key) -> Option<f64> {
+        if self.varies(key) { None } else { self.constant(key) }
+    }
+
     pub fn has(&self, key: impl Key) -> bool {
-        !matches!(self.get(key), Value::None)
+        !matches!(self.argument(key), Value::None)
     }
 
     /// The items of a list, or anything else but `None` alone.
@@ -187,8 +207,13 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// A tensor or a Python number, converted.
     pub fn operand(&self, key: impl Key, dtype: DType) -> Val<'g> {
-        match self.get(key) {
+        match self.argument(key) {
             Value::Tensor(x) => x.cast(dtype),
+            Value::Number(position, recorded) => {
+                let number = self.numbers.get(self.b, *position);
+                // A whole number wraps around in a narrower type.
+                if matches!(**recorded, Value::Int(_)) && dtype.is_integer() { number.cast(DType::I64) } else { number }.cast(dtype)
+            }
             Value::Bool(value) => self.b.scalar(dtype, *value),
             Value::Int(dim) => self.b.size(dtype, dim),
             Value::Real(value) => self.b.scalar(dtype, *value),
@@ -203,7 +228,7 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// `x` times an argument such as `alpha`, which is usually 1 or absent.
     pub fn scaled(&self, x: Val<'g>, key: impl Key) -> Val<'g> {
-        if !self.has(key) || self.constant(key) == Some(1.0) { x } else { x * self.operand(key, x.dtype()) }
+        if !self.has(key) || self.literal(key) == Some(1.0) { x } else { x * self.operand(key, x.dtype()) }
     }
 
     /// The value of a Python number that holds no symbol.

@@ -4,82 +4,116 @@ use anfora_ir::{
     Bindings, Builder, DType, Dim, Initializer, Module, Origin, Tensor, TensorType, Val, WeightData,
 };
 
-use crate::autograd::{self, GRAD, WATCH};
-use crate::call::{Call, Randomness, Value};
+use crate::autograd::{GRAD, WATCH};
+use crate::call::{Call, Value};
 use crate::memory::{Link, Memory};
+use crate::numbers::Numbers;
 use crate::ops::{self, Lowering};
-use crate::tape::{Argument, Id, Kind, Record, Tape};
+use crate::tape::{Argument, Id, Kind, Placed, Record, Tape};
 use crate::view::View;
+
+/// Starts the name of a call that is none of PyTorch's, and that the caller of [`import`] lowers.
+const INTRINSIC: &str = "intrinsic ";
+
+/// Gives the results of such a call, from the rest of its name and its tensors and numbers.
+pub type Intrinsics = for<'g> fn(&'g Builder, &str, &[Val<'g>]) -> Vec<Val<'g>>;
 
 /// A module, and what whoever runs it must know.
 pub struct Imported {
     /// Takes the tape's inputs, and has its weights in their order. Gives a tuple of its results, and
-    /// then the last value of each input that was overwritten.
+    /// then the last value of each input that was overwritten. All have their axes in memory's order.
+    ///
+    /// If the tape has numbers, two inputs come first: an `f64` vector of them, and an empty tensor
+    /// whose other axes are the symbols.
     pub module: Module,
-    /// Whether there is one more input: an `i64` scalar that decides all random numbers.
+    /// Whether there is a last input: an `i64` scalar that decides all random numbers.
     pub takes_key: bool,
+    /// The positions of the numbers for whose recorded values alone the module holds.
+    pub pinned: Vec<usize>,
     pub written_inputs: Vec<usize>,
     pub written_weights: Vec<usize>,
 }
 
 /// Imports a tape in JSON, given the bytes of its constants. The error has a line for every call that
 /// cannot be imported.
-pub fn import(json: &str, constants: &[&[u8]]) -> Result<Imported, Vec<String>> {
+pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result<Imported, Vec<String>> {
     let tape: Tape =
         serde_json::from_str(json).map_err(|why| vec![format!("the tape is not valid: {why}")])?;
-    let (b, variables) = (Builder::default(), autograd::variables(&tape.calls));
+    let b = Builder::default();
     let mut importer = Importer {
         b: &b,
         tape: &tape,
+        intrinsics,
         hints: tape.symbols.iter().map(|(name, size)| (name.as_str().into(), size.into())).collect(),
-        memory: Memory::new(&b, &tape.tensors, &variables),
-        randomness: Randomness::default(),
+        memory: Memory::new(&b, &tape.tensors),
+        numbers: Numbers::default(),
         assertions: Vec::new(),
         faults: Vec::new(),
     };
-    let mut parameters: Vec<_> =
-        tape.inputs.iter().map(|(name, id)| (name.as_str(), importer.ty(*id).into())).collect();
+    let mut parameters = Vec::new();
+    if let Some(count) = tape.numbers {
+        let symbols = tape.symbols.iter().map(|(name, _)| Dim::symbol(name.as_str()));
+        parameters.push(("numbers", TensorType::new(DType::F64, [count]).into()));
+        parameters.push(("sizes", TensorType::new(DType::I32, [Dim::ZERO].into_iter().chain(symbols)).into()));
+    }
+    let first_input = parameters.len();
+    parameters.extend(tape.inputs.iter().map(|input| (input.name.as_str(), importer.stored(input).into())));
     parameters.push(("key", TensorType::scalar(DType::I64).into()));
     let weights = importer.declare_weights();
     let (mut written_inputs, mut written_weights) = (Vec::new(), Vec::new());
     let entry = b.with_origin(Origin::new("the model"), || {
         b.main(&parameters, |arguments| {
-            importer.begin(arguments, &weights, constants);
+            importer.numbers.vector = tape.numbers.map(|_| arguments[0]);
+            importer.begin(&arguments[first_input..], &weights, constants);
             importer.run(&tape.calls);
             let memory = &mut importer.memory;
-            written_inputs.extend((0..tape.inputs.len()).filter(|&at| memory.writes(tape.inputs[at].1) > 0));
-            written_weights
-                .extend((0..weights.len()).filter(|&at| memory.writes(tape.weights[at].tensor) > 0));
-            let results = tape.results.iter().chain(written_inputs.iter().map(|&at| &tape.inputs[at].1));
-            let mut results: Vec<_> = results.map(|&id| memory.read(id)).collect();
+            let written = |all: &[Placed]| (0..all.len()).filter(|&at| memory.writes(all[at].tensor) > 0).collect();
+            (written_inputs, written_weights) = (written(&tape.inputs), written(&tape.weights));
+            let results = tape.results.iter().chain(written_inputs.iter().map(|&at: &usize| &tape.inputs[at]));
+            let mut results: Vec<_> = results.map(|result| into_memory(memory.read(result.tensor), result)).collect();
+            // A check is made on the way to some result.
+            if results.is_empty() && !importer.assertions.is_empty() {
+                results.push(b.scalar(DType::I32, 0));
+            }
             if let Some(first) = results.first_mut() {
                 *first = importer.assertions.iter().fold(*first, |first, &check| first.depend(check));
             }
-            for &at in &written_weights {
-                let borrowed = &tape.weights[at];
-                let value = memory.read_detached(borrowed.tensor).transpose(borrowed.order.iter().copied());
-                b.weight(weights[at]).assign(value);
+            // The backward pass finds the last weight's gradient first, so this order frees memory soonest.
+            for &at in written_weights.iter().rev() {
+                let placed: &Placed = &tape.weights[at];
+                b.weight(weights[at]).assign(into_memory(memory.read_detached(placed.tensor), placed));
             }
             b.tuple(&results)
         })
     });
     importer.note_fault();
-    let Importer { faults, randomness, .. } = importer;
-    let takes_key = randomness.is_used();
+    let Importer { faults, numbers, .. } = importer;
+    let (takes_key, pinned) = (numbers.has_used_the_key(), numbers.pinned());
     if !faults.is_empty() {
         return Err(faults);
     }
     let mut module = b.finish().map_err(|fault| vec![fault.to_string()])?;
-    module[entry].parameters.truncate(tape.inputs.len() + usize::from(takes_key));
-    Ok(Imported { module: module.compact(), takes_key, written_inputs, written_weights })
+    module[entry].parameters.truncate(first_input + tape.inputs.len() + usize::from(takes_key));
+    Ok(Imported { module: module.compact(), takes_key, pinned, written_inputs, written_weights })
+}
+
+fn into_memory<'g>(value: Val<'g>, placed: &Placed) -> Val<'g> {
+    if placed.order.is_sorted() { value } else { value.transpose(placed.order.iter().copied()) }
+}
+
+fn from_memory<'g>(value: Val<'g>, placed: &Placed) -> Val<'g> {
+    let mut axes: Vec<_> = (0..placed.order.len()).collect();
+    axes.sort_by_key(|&axis| placed.order[axis]);
+    if axes.is_sorted() { value } else { value.transpose(axes) }
 }
 
 pub struct Importer<'t, 'g> {
     pub b: &'g Builder,
     pub memory: Memory<'t, 'g>,
     tape: &'t Tape,
+    intrinsics: Intrinsics,
     hints: Bindings,
-    randomness: Randomness<'g>,
+    numbers: Numbers<'g>,
     /// Checks that every run must pass.
     assertions: Vec<Val<'g>>,
     faults: Vec<String>,
@@ -93,13 +127,17 @@ impl<'g> Importer<'_, 'g> {
         }
     }
 
-    /// A weight has its axes in the order of its memory, so that it is contiguous.
+    /// The type with its axes in the order of its memory, in which it is contiguous.
+    fn stored(&self, placed: &Placed) -> TensorType {
+        let ty = self.ty(placed.tensor);
+        ty.with_shape(placed.order.iter().filter_map(|&axis| ty.shape.get(axis)))
+    }
+
     fn declare_weights(&self) -> Vec<anfora_ir::Weight> {
-        let declare = |weight: &crate::tape::Borrowed| {
-            let ty = self.ty(weight.tensor);
+        let declare = |weight: &Placed| {
             self.b.add_weight(WeightData {
                 name: weight.name.clone(),
-                ty: ty.with_shape(weight.order.iter().filter_map(|&axis| ty.shape.get(axis))),
+                ty: self.stored(weight),
                 trainable: weight.trainable,
                 initial: Initializer::External,
             })
@@ -109,14 +147,13 @@ impl<'g> Importer<'_, 'g> {
 
     fn begin(&mut self, arguments: &[Val<'g>], weights: &[anfora_ir::Weight], constants: &[&[u8]]) {
         let (b, tape) = (self.b, self.tape);
-        self.randomness.key = arguments.last().copied();
-        tape.inputs.iter().zip(arguments).for_each(|((_, id), &value)| self.memory.define(*id, value));
-        for (borrowed, &weight) in tape.weights.iter().zip(weights) {
-            let mut axes: Vec<_> = (0..borrowed.order.len()).collect();
-            axes.sort_by_key(|&axis| borrowed.order[axis]);
-            let value =
-                b.with_origin(Origin::new(&*borrowed.name), || b.weight(weight).loaded().transpose(axes));
-            self.memory.define(borrowed.tensor, value);
+        self.numbers.key = arguments.last().copied();
+        for (input, &value) in tape.inputs.iter().zip(arguments) {
+            self.memory.define(input.tensor, from_memory(value, input));
+        }
+        for (placed, &weight) in tape.weights.iter().zip(weights) {
+            let load = || from_memory(b.weight(weight).loaded(), placed);
+            self.memory.define(placed.tensor, b.with_origin(Origin::new(&*placed.name), load));
         }
         for (&id, bytes) in tape.constants.iter().zip(constants) {
             let ty = self.ty(id);
@@ -159,6 +196,7 @@ impl<'g> Importer<'_, 'g> {
                 let values = self.custom_function(record, backward);
                 self.store(record, &values);
             }
+            (name, None) if name.starts_with(INTRINSIC) => self.intrinsic(record),
             (name, None) => match ops::find(name) {
                 Some(lowering) => self.lower(record, lowering),
                 None => _ = self.b.fail(format!("{} is not supported", ops::qualified(name))),
@@ -166,14 +204,25 @@ impl<'g> Importer<'_, 'g> {
         }
     }
 
+    fn intrinsic(&mut self, record: &Record) {
+        let operands = record.arguments.iter().map(|(_, argument)| match self.value(argument, false) {
+            Value::Tensor(x) => x.cast(x.dtype().computed_as()),
+            Value::Number(position, _) => self.numbers.get(self.b, position),
+            _ => self.b.fail("an intrinsic takes only tensors and numbers that vary"),
+        });
+        let operands: Vec<_> = operands.collect();
+        self.store(record, &(self.intrinsics)(self.b, &record.operator[INTRINSIC.len()..], &operands));
+    }
+
     fn lower(&mut self, record: &Record, lowering: Lowering) {
+        self.numbers.own_key = record.key;
         let arguments = record
             .arguments
             .iter()
             .map(|(name, argument)| (name.as_str(), self.value(argument, record.grad)));
         let arguments = arguments.collect();
         let results: Vec<_> = record.results.iter().map(|&id| self.ty(id)).collect();
-        let call = Call::new(self.b, &record.operator, arguments, &results, &self.hints, &self.randomness);
+        let call = Call::new(self.b, &record.operator, arguments, &results, &self.hints, &self.numbers);
         let first = match (lowering, results.first()) {
             (Lowering::Assertion(check), _) => return self.assertions.push(check(&call)),
             (_, Some(first)) => first,
@@ -249,6 +298,9 @@ impl<'g> Importer<'_, 'g> {
             Argument::Int(value) => Value::Int(value.into()),
             Argument::Size { size } => Value::Int(size.dim()),
             Argument::Real { real } => real.parse().map_or(Value::Text(real), Value::Real),
+            Argument::Number { number, recorded } => {
+                Value::Number(*number, Box::new(self.value(recorded, tracked)))
+            }
             Argument::Text(text) => Value::Text(text),
             Argument::List(items) => {
                 Value::List(items.iter().map(|item| self.value(item, tracked)).collect())

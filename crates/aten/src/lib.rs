@@ -10,9 +10,10 @@ mod autograd;
 mod call;
 mod import;
 mod memory;
+mod numbers;
 mod ops;
 mod tape;
 mod view;
 
-pub use import::{Imported, import};
+pub use import::{Imported, Intrinsics, import};
 pub use ops::is_supported;

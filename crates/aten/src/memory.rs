@@ -4,7 +4,7 @@
 //! other views when they are next read.
 
 use anfora_ir::{Builder, Val};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use crate::autograd::with_gradient_of;
 use crate::tape::{Description, Id};
@@ -32,19 +32,16 @@ struct Entry<'g> {
 pub struct Memory<'t, 'g> {
     b: &'g Builder,
     descriptions: &'t [Description],
-    /// The tensors that the tape differentiates by.
-    variables: &'t FxHashSet<Id>,
     entries: FxHashMap<Id, Entry<'g>>,
 }
 
 impl<'t, 'g> Memory<'t, 'g> {
-    pub fn new(b: &'g Builder, descriptions: &'t [Description], variables: &'t FxHashSet<Id>) -> Self {
-        Self { b, descriptions, variables, entries: FxHashMap::default() }
+    pub fn new(b: &'g Builder, descriptions: &'t [Description]) -> Self {
+        Self { b, descriptions, entries: FxHashMap::default() }
     }
 
     pub fn define(&mut self, id: Id, value: Val<'g>) {
         self.entries.insert(id, Entry { value, version: 0, root: id, link: None });
-        self.set(id, value, 0);
     }
 
     pub fn define_view(&mut self, id: Id, link: Link) {
@@ -52,7 +49,6 @@ impl<'t, 'g> Memory<'t, 'g> {
         let Some(&Entry { root, version, .. }) = self.entries.get(&link.base) else { return };
         let value = view::read(&link.steps, base);
         self.entries.insert(id, Entry { value, version, root, link: Some(link) });
-        self.set(id, value, version);
     }
 
     pub fn read(&mut self, id: Id) -> Val<'g> {
@@ -93,10 +89,15 @@ impl<'t, 'g> Memory<'t, 'g> {
         changes.into_iter().for_each(|(id, value)| _ = self.set(id, value, version));
     }
 
-    /// Makes later uses of a tensor count toward gradients by it, and earlier ones not.
-    pub fn watch(&mut self, id: Id) {
-        let value = self.read(id);
-        self.set(id, value, self.writes(id));
+    /// Gives a variable to differentiate by, through which all later uses of the tensor go. If it has
+    /// just been written, so do those of its views.
+    pub fn watch(&mut self, id: Id, is_written: bool) -> Val<'g> {
+        let value = self.read(id).watch();
+        let root = self.entries.get(&id).map(|entry| entry.root);
+        if let Some(root) = root.filter(|_| is_written).and_then(|root| self.entries.get_mut(&root)) {
+            root.version += 1;
+        }
+        self.set(id, value, self.writes(id))
     }
 
     /// How often a tensor's memory has been written.
@@ -110,7 +111,6 @@ impl<'t, 'g> Memory<'t, 'g> {
     }
 
     fn set(&mut self, id: Id, value: Val<'g>, version: usize) -> Val<'g> {
-        let value = if self.variables.contains(&id) { value.watch() } else { value };
         if let Some(entry) = self.entries.get_mut(&id) {
             (entry.value, entry.version) = (value, version);
         }

@@ -1,7 +1,6 @@
 //! The tape, as the recorder writes it in JSON.
 
 use anfora_ir::{DType, Dim, TensorType};
-use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 /// A position in [`Tape::tensors`].
@@ -10,14 +9,17 @@ pub type Id = usize;
 #[derive(Deserialize)]
 pub struct Tape {
     pub tensors: Vec<Description>,
-    /// The size that each symbol had during the recording.
-    pub symbols: FxHashMap<String, i64>,
-    pub inputs: Vec<(String, Id)>,
-    pub weights: Vec<Borrowed>,
+    /// Each symbol, with the size that it had during the recording.
+    pub symbols: Vec<(String, i64)>,
+    /// How many Python numbers each run is given. Without any, the module is one that can be saved.
+    pub numbers: Option<usize>,
+    pub inputs: Vec<Placed>,
+    /// The tensors whose owners lend their memory to each run.
+    pub weights: Vec<Placed>,
     /// Their bytes come beside the tape.
     pub constants: Vec<Id>,
     pub calls: Vec<Record>,
-    pub results: Vec<Id>,
+    pub results: Vec<Placed>,
 }
 
 #[derive(Deserialize)]
@@ -73,11 +75,13 @@ impl Element {
     }
 }
 
-/// A tensor whose memory its owner lends to each run.
+/// A tensor that lies dense in the caller's memory.
 #[derive(Deserialize)]
-pub struct Borrowed {
+pub struct Placed {
+    #[serde(default)]
     pub name: String,
     pub tensor: Id,
+    #[serde(default)]
     pub trainable: bool,
     /// The axes as they lie in memory, outermost first.
     pub order: Vec<usize>,
@@ -94,7 +98,9 @@ pub struct Record {
     /// Whether gradients were being tracked.
     pub grad: bool,
     pub origin: String,
-    /// Present for a custom autograd function.
+    /// The position of the number that decides its random numbers.
+    pub key: Option<usize>,
+    /// Present for a custom autograd function whose backward pass is recorded ahead of its use.
     pub backward: Option<Backward>,
 }
 
@@ -135,6 +141,11 @@ pub enum Argument {
     },
     Size {
         size: Size,
+    },
+    /// One of the numbers that each run is given, by its position, and what it was in the recording.
+    Number {
+        number: usize,
+        recorded: Box<Argument>,
     },
 }
 

@@ -1,13 +1,15 @@
 //! The steps that lead from a tensor to a view of it, and that carry a write back.
 
 use anfora_ir::ops::{Slice, Transpose, Unslice, Windows};
-use anfora_ir::{DType, Dim, Val};
+use anfora_ir::{DType, Dim, Node, Val};
 
 #[derive(Clone)]
 pub enum View {
     Reshape(Vec<Dim>),
     Transpose(Transpose),
     Slice(Slice),
+    /// A slice whose start each run is given.
+    Moving { axis: usize, start: Node, size: Dim, step: i64 },
     Broadcast(Vec<Dim>),
     Windows(Windows),
     /// Of a vector: the offset, then the size and the stride of each axis.
@@ -29,6 +31,10 @@ impl View {
             Self::Transpose(transpose) => base.transpose(&transpose.axes),
             Self::Slice(slice) if slice.size == base.dim(slice.axis) => base,
             Self::Slice(slice) => base.apply(slice.clone()),
+            Self::Moving { axis, start, size, step } => {
+                let b = base.builder();
+                base.gather_clamped(b.iota(DType::I64, size) * *step + b.val(*start), *axis)
+            }
             Self::Broadcast(shape) => base.broadcast(shape),
             Self::Windows(windows) => base.apply(windows.clone()),
             Self::Strided(offset, axes) => {
@@ -59,6 +65,13 @@ impl View {
                 let is_written = b.full(DType::I32, &value.shape(), 1).apply(unslice.clone()).equal(1);
                 let number = if value.dtype() == DType::Bool { value.cast(DType::I32) } else { value };
                 is_written.select(number.apply(unslice).cast(base.dtype()), base)
+            }
+            Self::Moving { axis, start, size, step } => {
+                let distance = b.iota(DType::I64, base.dim(*axis)) - b.val(*start);
+                let position = distance / *step;
+                let is_written = distance.at_least(0) & (distance % *step).equal(0) & position.less(b.size(DType::I64, size));
+                let along = (*axis + 1..base.rank()).fold(is_written, |mask, _| mask.unsqueeze(-1));
+                along.select(value.gather_clamped(is_written.select(position, 0), *axis), base)
             }
             Self::Broadcast(_) if value.tensor_type().count() == base.tensor_type().count() => {
                 value.reshape(&base.shape())

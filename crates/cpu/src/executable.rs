@@ -10,7 +10,7 @@ use anfora_program::{
 };
 
 use crate::Cpu;
-use crate::float_mode::FlushDenormals;
+use crate::float_mode::StandardMode;
 use crate::gemm::{self, Gemm, Small};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Launch, Lookaheads, Nest, Planner};
@@ -163,7 +163,7 @@ impl Loaded {
             pool,
             group: None,
         };
-        let mode = FlushDenormals::new();
+        let mode = StandardMode::new();
         for stage in &self.steps {
             match *stage {
                 // SAFETY: the arguments and buckets are checked, and like the pages borrowed for this call.

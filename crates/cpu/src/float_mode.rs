@@ -1,13 +1,12 @@
 //! The floating-point mode of a run.
 
-/// While this lives, the thread rounds to nearest, traps nothing and treats denormals as zero.
-///
-/// Decaying optimizer state is full of denormals, which many processors handle a hundred times slower.
-pub struct FlushDenormals(control::Word);
+/// While this lives, the thread rounds to nearest, traps nothing and keeps subnormal numbers, whatever
+/// its owner has set. So all threads give the same bits.
+pub struct StandardMode(control::Word);
 
-impl FlushDenormals {
+impl StandardMode {
     pub fn new() -> Self {
-        Self(control::swap(control::FLUSHING))
+        Self(control::swap(control::STANDARD))
     }
 
     /// Runs the caller's own code in the mode that the caller had.
@@ -17,7 +16,7 @@ impl FlushDenormals {
     }
 }
 
-impl Drop for FlushDenormals {
+impl Drop for StandardMode {
     fn drop(&mut self) {
         control::swap(self.0);
     }
@@ -27,13 +26,13 @@ impl Drop for FlushDenormals {
 mod control {
     pub type Word = u32;
 
-    /// MXCSR with FTZ, DAZ and every exception masked.
-    pub const FLUSHING: Word = 0x9fc0;
+    /// MXCSR with every exception masked.
+    pub const STANDARD: Word = 0x1f80;
 
     pub fn swap(new: Word) -> Word {
         let mut old = 0;
         // SAFETY: both pointers are to live words, and `new` has no reserved bit set. Nothing in a run
-        // depends on denormals for memory safety.
+        // depends on the mode for memory safety.
         unsafe {
             std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut old, in(reg) &new, options(nostack))
         };
@@ -45,12 +44,12 @@ mod control {
 mod control {
     pub type Word = u64;
 
-    /// FPCR with FZ alone.
-    pub const FLUSHING: Word = 1 << 24;
+    /// FPCR with no flag.
+    pub const STANDARD: Word = 0;
 
     pub fn swap(new: Word) -> Word {
         let old;
-        // SAFETY: user code may set FPCR. Nothing in a run depends on denormals for memory safety.
+        // SAFETY: user code may set FPCR. Nothing in a run depends on the mode for memory safety.
         unsafe {
             std::arch::asm!("mrs {}, fpcr", "msr fpcr, {}", out(reg) old, in(reg) new, options(nostack))
         };
@@ -62,7 +61,7 @@ mod control {
 mod control {
     pub type Word = u32;
 
-    pub const FLUSHING: Word = 0;
+    pub const STANDARD: Word = 0;
 
     pub fn swap(new: Word) -> Word {
         new

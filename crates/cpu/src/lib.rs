@@ -10,6 +10,7 @@
 
 #![allow(unsafe_code)]
 
+mod affinity;
 mod executable;
 mod float_mode;
 mod gemm;
@@ -66,8 +67,7 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(options: Options) -> Self {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = options.threads.unwrap_or_else(cores).clamp(1, pool::MAX_THREADS);
+        let threads = options.threads.unwrap_or_else(affinity::cores).clamp(1, pool::MAX_THREADS);
         Self { threads, jit: options.jit, isa: Isa::detect(options.vectors), workspace: Arc::default() }
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::float_mode::FlushDenormals;
+use crate::float_mode::StandardMode;
 use crate::team::{AbortOnPanic, Job, Padded, Tasks, Team, spin_until, wait_until};
 
 pub const MAX_THREADS: usize = 256;
@@ -124,7 +124,8 @@ impl Pool {
     }
 
     fn serve(&self, seat: usize) {
-        let (_mode, _bomb) = (FlushDenormals::new(), AbortOnPanic);
+        let (_mode, _bomb) = (StandardMode::new(), AbortOnPanic);
+        crate::affinity::leave_the_callers_core();
         self.seats[seat].thread.get_or_init(thread::current);
         let mut ticket = 0;
         loop {

@@ -64,16 +64,13 @@ fn errors_stay_within_their_bounds() {
     for (function, bound) in BOUNDS {
         let (mut evaluate, mut worst) = (evaluator(function), (0.0, 0.0));
         let mut floats =
-            (0..=u32::MAX).step_by(step).map(f32::from_bits).filter(|x| x.is_normal()).peekable();
+            (0..=u32::MAX).step_by(step).map(f32::from_bits).filter(|x| x.is_finite()).peekable();
         while floats.peek().is_some() {
             let inputs: Vec<_> = floats.by_ref().take(BATCH).collect();
             for (&x, found) in inputs.iter().zip(evaluate(&inputs)) {
                 let expected = exact(function, x);
                 let rounded = expected as f32;
-                if found == rounded
-                    || found.is_nan() && rounded.is_nan()
-                    || found == 0.0 && expected.abs() < 2f64.powi(-125)
-                {
+                if found == rounded || found.is_nan() && rounded.is_nan() {
                     continue;
                 }
                 let unit = f64::from(rounded.abs().next_up() - rounded.abs());

@@ -69,12 +69,13 @@ fn a_run_allocates_nothing() {
 }
 
 #[test]
-fn denormals_are_flushed_on_every_thread_and_only_during_a_run() {
+fn subnormal_numbers_count_on_every_thread() {
     let case = Case::of_kernel("tiny", 0.0, &[1 << 20], 0, |k| (k.floats() * 1e-20 * 1e-20).output());
     for options in executors() {
         let outcome = case.run(&Cpu::new(Options { threads: Some(4), ..options })).unwrap();
-        assert!(outcome.arguments[1].as_slice::<f32>().unwrap()[..1 << 20].iter().all(|&x| x == 0.0));
-        assert!((black_box(1e-20f32) * black_box(1e-20f32)).is_subnormal());
+        let [inputs, outputs] = [0, 1].map(|at| &outcome.arguments[at].as_slice::<f32>().unwrap()[..1 << 20]);
+        assert!(outputs.iter().any(|y| y.is_subnormal()));
+        assert!(inputs.iter().zip(outputs).all(|(x, &y)| y == black_box(x * 1e-20) * 1e-20));
     }
 }
 

@@ -60,7 +60,13 @@ impl Builder {
     /// Between them and `y`, control flow must be pure and every function known. Composites with no
     /// gradient of their own are replaced by their expansions, whose values the gradient then shares.
     pub fn gradients<'g>(&'g self, y: Val<'g>, dy: Val<'g>, variables: &[Val<'g>]) -> Gradients<'g> {
-        self.sweep(self.capture(y), dy, variables, 0)
+        self.sweep(self.capture(y), dy, variables, |_| true)
+    }
+
+    /// The same, with each variable taken to be independent of the others.
+    pub fn partial_gradients<'g>(&'g self, y: Val<'g>, dy: Val<'g>, variables: &[Val<'g>]) -> Gradients<'g> {
+        let ends: FxHashSet<Node> = variables.iter().map(|variable| variable.node()).collect();
+        self.sweep(self.capture(y), dy, variables, |node| !ends.contains(&node))
     }
 
     /// Differentiates `function` on stand-ins for `arguments`, so that no other use of them counts.
@@ -78,7 +84,7 @@ impl Builder {
         let variables: Vec<_> =
             (0..arguments.len()).filter(|&at| wanted(at)).map(|at| stand_ins[at]).collect();
         let (y, dy) = function(&stand_ins);
-        let mut gradients = self.sweep(y, dy, &variables, first_new).into_iter();
+        let mut gradients = self.sweep(y, dy, &variables, |node| node.as_u32() as usize >= first_new).into_iter();
         (0..arguments.len()).map(|at| if wanted(at) { gradients.next().flatten() } else { None }).collect()
     }
 
@@ -88,15 +94,16 @@ impl Builder {
         self.tuple(&items.into_iter().map(|item| item.unwrap_or(unit)).collect::<Vec<_>>())
     }
 
-    /// Nodes added before `first_new` are known not to depend on the variables.
+    /// A gradient passes only through the nodes that are `open`.
     fn sweep<'g>(
         &'g self,
         y: Val<'g>,
         dy: Val<'g>,
         variables: &[Val<'g>],
-        first_new: usize,
+        open: impl Fn(Node) -> bool,
     ) -> Gradients<'g> {
-        let order = self.module().post_order([y.node()], |node| node.as_u32() as usize >= first_new);
+        let mut order = self.module().post_order([y.node()], &open);
+        order.retain(|&node| open(node));
         let mut active: FxHashSet<Node> = variables.iter().map(|variable| variable.node()).collect();
         for &node in &order {
             let data = &self.module()[node];

@@ -1,9 +1,11 @@
 """Training on the ranks of a torch.distributed process group."""
 
+import functools
+import io
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from anfora._native import Error, TorchTeam
-from anfora.torch._nested import flatten, unflatten
-from anfora.torch._step import Variant
+from anfora.torch._record.recorder import active
+from anfora.torch._record.stand_in import StandIn
+from anfora.torch._record.update import parameters_of
+from anfora.torch._skip.nested import Flattened, mapped, unflatten
+from anfora.torch._tape.call import Kind
+from anfora.torch._tape.operators import Intrinsic
+from anfora.torch._tape.rules import Refusal
+from anfora.torch._tape.tape import Tape
 
 
 class _Group:
@@ -32,11 +40,26 @@ class _Group:
         self._away.popleft().wait()
 
 
+class _Proposal(NamedTuple):
+    """`crates/python/src/torch/program.rs` describes the fields."""
+
+    team: TorchTeam
+    share: int
+    steps: int
+    rows: int
+    digests: tuple[int, int, int]
+    hyper: list[float]
+
+
+def _digest(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
 class Ranks:
-    def __init__(self, group: Any, module: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, group: Any, module: nn.Module, optimizer: Optimizer, *settings: Any) -> None:
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
             raise Error(f"`process_group` must be a group that this process is in, but is {group!r}")
-        self._group, self._module, self._optimizer = group, module, optimizer
+        self._group, self._module, self._optimizer, self._settings = group, module, optimizer, settings
         self.rank = dist.get_rank(group)
         self._team = TorchTeam(_Group(group))
         self._calls = 0
@@ -44,71 +67,130 @@ class Ranks:
         self._rows, self._usual_rows = 0, 2
         # Whether the native step has taken over, and so answers to the other ranks.
         self._has_proposed = False
+        self._follow_first_rank()
 
-    def _state(self) -> Iterator[tuple[str, Tensor]]:
-        names = {id(parameter): name for name, parameter in self._module.named_parameters()}
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        own = set(map(id, self._module.parameters()))
         yield from self._module.named_parameters()
         yield from self._module.named_buffers()
-        for at, parameter in enumerate(p for group in self._optimizer.param_groups for p in group["params"]):
-            name = names.get(id(parameter), f"parameter {at}")
-            if id(parameter) not in names:
-                yield name, parameter
-            for key, value in sorted(self._optimizer.state.get(parameter, {}).items()):
-                if isinstance(value, Tensor):
-                    yield f"{name}.{key}", value
+        yield from ((f"parameter {at}", p) for at, p in enumerate(parameters_of(self._optimizer)) if id(p) not in own)
 
-    def follow_first_rank(self) -> None:
+    def _follow_first_rank(self) -> None:
         """Takes rank 0's parameters, buffers and optimizer state."""
-        state = list(self._state())
-        for name, tensor in state:
+        weights = list(self._weights())
+        for name, tensor in weights:
             if tensor.device.type != "cpu":
                 why = f"ranks can train together only on CPUs, but `{name}` is on {tensor.device}"
                 self._team.refuse(why)
                 raise Error(why)
-        self._team.meet(repr([(name, x.dtype, x.shape, x.stride()) for name, x in state]))
-        for name, tensor in state:
-            dense = tensor.detach().contiguous()
-            try:
-                dist.broadcast(dense.view(-1).view(torch.uint8), group=self._group, group_src=0)
-            except RuntimeError as cause:
-                raise Error(f"rank {self.rank} did not get `{name}` from rank 0: {cause}") from cause
+        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+        self._team.meet(repr([sizes, *((name, x.dtype, x.shape, x.stride()) for name, x in weights)]))
+        for name, tensor in weights:
+            dense = self._receive(name, tensor.detach().contiguous())
             if not tensor.is_contiguous() and not torch.equal(tensor, dense):
                 tensor.detach().copy_(dense)
+        # The others may have no state yet, so it travels whole. With it go the settings that were saved with it.
+        file = io.BytesIO()
+        if self.rank == 0 and self._optimizer.state:
+            torch.save(self._optimizer.state_dict(), file)
+        size = int(self._receive("the optimizer's state", torch.tensor([file.tell()])))
+        data = bytearray(file.getbuffer()) if self.rank == 0 else bytearray(size)
+        if size:
+            self._receive("the optimizer's state", torch.frombuffer(data, dtype=torch.uint8))
+        if self.rank and size:
+            self._optimizer.load_state_dict(torch.load(io.BytesIO(data), weights_only=True))
+        elif self.rank:
+            self._optimizer.state.clear()
+
+    def _receive(self, name: str, tensor: Tensor) -> Tensor:
+        try:
+            dist.broadcast(tensor.view(-1).view(torch.uint8), group=self._group, group_src=0)
+        except RuntimeError as cause:
+            raise Error(f"rank {self.rank} did not get `{name}` from rank 0: {cause}") from cause
+        return tensor
 
     def step(self, take: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls `take`, which calls `propose` unless it fails first. The other ranks hear of either."""
         if not self._calls:
             # A checkpoint may have been loaded since the step was made.
-            self.follow_first_rank()
+            self._follow_first_rank()
         self._has_proposed = False
         try:
-            inputs: list[Tensor] = []
-            outline = flatten((args, kwargs), inputs)
-            self._rows = next((len(x) for x in inputs if x.ndim), 1)
+            self._rows = next((len(x) for x in Flattened((args, kwargs)).tensors if x.ndim), 1)
             self._usual_rows = self._rows or self._usual_rows
-            if not self._rows:
-                args, kwargs = unflatten(outline, map(self._stand_in, inputs))
-            result = take(args, kwargs)
+            result = take(*mapped((args, kwargs), self._filled)) if not self._rows else take(args, kwargs)
         except Exception as why:
             if not self._has_proposed:
                 self._team.refuse(f"{type(why).__name__}: {why}")
             raise
         self._calls += 1
-        return result if self._rows else _emptied(result)
+        return result if self._rows else _with_loss(result, None, lambda x: torch.atleast_1d(x)[:0])
 
-    def _stand_in(self, x: Tensor) -> Tensor:
-        """Many models take no empty batch, and its capture would train nothing. Zeros count for no rows."""
+    def _filled(self, x: Tensor) -> Tensor:
+        """Many models take no empty batch. Zeros count for no rows."""
         return x.new_zeros(self._usual_rows, *x.shape[1:]) if x.ndim and not len(x) else x
 
-    def propose(self, variant: Variant) -> tuple[TorchTeam, int, int, int]:
+    def propose(self, share: int, tape: Tape) -> _Proposal:
         self._has_proposed = True
-        # Python values that a capture has fixed may differ from rank to rank, and its graph with them.
-        fixed = variant.kind, [assumption.value for assumption in variant.capture.assumptions]
-        return self._team, self._calls, self._rows, 0 if self._calls else zlib.crc32(repr(fixed).encode())
+        optimizer = self._optimizer
+        flags = [p.requires_grad for p in parameters_of(optimizer)]
+        update, inputs, graph = _digest((type(optimizer).__name__, flags, self._settings)), 0, 0
+        if not self._calls:
+            # Sizes may differ from rank to rank, and the graph with them. So may what is drawn by Python.
+            inputs = _digest([tape.metas[slot].shape for slot in tape.borrowed])
+            graph = _digest([call.rule.operator.name for call in tape.calls if call.kind is Kind.OPERATOR])
+        values = [x for group in optimizer.param_groups for value in group.values() for x in (value if type(value) is tuple else [value])]
+        hyper = [float(x) for x in values if isinstance(x, int | float | Tensor)]
+        return _Proposal(self._team, share, self._calls, self._rows, (update, inputs, graph), hyper)
 
 
-def _emptied(result: Any) -> Any:
-    """The loss, which is the other ranks', with no element in any other output."""
-    outputs: list[Tensor] = []
-    outline = flatten(result, outputs)
-    return unflatten(outline, iter([outputs[0], *(torch.atleast_1d(x)[:0] for x in outputs[1:])]))
+def _with_loss(result: Any, loss: Tensor | None, change: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
+    """Replaces a result's first tensor if a loss is given, and changes the others."""
+    found = Flattened(result)
+    return unflatten(found.outline, iter([found.tensors[0] if loss is None else loss, *map(change, found.tensors[1:])]))
+
+
+def versions_of_buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
+    assert active.recorder
+    buffers = active.recorder.relay(list, module.named_buffers())
+    with torch._C.DisableTorchFunction():
+        return {name: (x, x._version) for name, x in buffers}
+
+
+@functools.cache
+def _sum(buffers: int, held: int, sends: bool) -> Intrinsic:
+    def results(_: float, __: float, loss: Tensor, *rest: Tensor) -> list[Tensor]:
+        return [torch.empty_like(x) for x in (loss, *rest[:buffers], *rest[buffers + held :])]
+
+    operator = Intrinsic(f"intrinsic ranks {buffers} {held}{' send' * sends}", results)
+    operator.is_collective = True
+    return operator
+
+
+def sum_over_ranks(
+    module: nn.Module, optimizer: Optimizer, before: dict[str, tuple[Tensor, int]], result: Any, loss: Tensor, sends: bool
+) -> Any:
+    """The backward pass of one micro-batch. Gives the result with the loss of all ranks' rows."""
+    recorder, parameters = active.recorder, parameters_of(optimizer)
+    assert recorder
+    sums = {p: p.grad for p in parameters if p.grad is not None}
+    for parameter in sums:
+        parameter.grad = None
+    loss.backward()
+    trained = [*sums, *(p for p in parameters if p.grad is not None and p not in sums)]
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
+    with torch._C.DisableTorchFunction(), torch.no_grad():
+        written = [
+            x
+            for name, x in module.named_buffers()
+            if isinstance(x, StandIn) or x is not before.get(name, (None,))[0] or x._version != before[name][1] or recorder.pending.writers_of(x)
+        ]
+        operands = [1.0, 1.0, Flattened(result).tensors[0], *written, *sums.values(), *gradients]
+        summed = recorder.operate(_sum(len(written), len(sums), sends), [operands], {})
+        if type(summed) is Refusal:
+            raise Error(f"ranks cannot sum {summed.what}")
+        for buffer, value in zip(written, summed[1:], strict=False):
+            buffer.copy_(value)
+        for parameter, gradient in zip(trained, summed[1 + len(written) :], strict=True):
+            recorder.set_grad(parameter, gradient)
+    return _with_loss(result, summed[0])

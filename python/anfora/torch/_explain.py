@@ -1,25 +1,23 @@
-"""Shows what a step was compiled to."""
+"""Shows what a call was compiled to."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
-
-from anfora._native import explain_recording
-from anfora.torch._program import Program
-from anfora.torch._step import Variant
-from anfora.torch._tape import as_real, bytes_of, memory_order
+from anfora._native import Error, explain_recording
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.plan import Plan
+from anfora.torch._run.segment import Run, Values
+from anfora.torch._tape.meta import bytes_of
 
 
 class Explanation(str):
-    """The optimised graph and its kernels, as text."""
+    """What runs in PyTorch, and each program's optimised graph and kernels, as text."""
 
     _page: Callable[[], str]
 
     def html(self) -> str:
-        """The page of `anfora explain`. It times each kernel, on copies of the batch and the weights."""
+        """The page of `anfora explain`, for the largest program. It times each kernel, on copies of the tensors."""
         return self._page()
 
     def write(self, path: str | os.PathLike[str]) -> None:
@@ -30,16 +28,24 @@ class Explanation(str):
         return str, (str(self),)
 
 
-def explanation(variant: Variant, program: Program, batch: list[Tensor], training: Any = None) -> Explanation:
-    capture = variant.capture
-    inputs = batch + capture.copied
-    module, kernels = program.native.explain([x.shape for x in inputs])
+def explanation(cache: Cache, plans: list[tuple[Plan, Values, Run]], unskipped: str) -> Explanation:
+    segments = [(segment, values, run) for plan, values, run in plans for segment in plan.segments]
+    parts = [f"// In PyTorch: {what}, at {origin}" for origin, what in cache.slow]
+    parts += [f"// Python runs at every call, as {unskipped}"] * bool(unskipped)
+    for program in (program for segment, *_ in segments for program in segment.programs):
+        module, kernels = program.native.explain(())
+        parts.append(f"// The optimised graph\n{module}\n// Its kernels\n{kernels}")
 
     def page() -> str:
-        weights = [bytes_of(w.permute(memory_order(w) or [])) for w in map(as_real, capture.weights)]
-        copies = [(x.shape, bytes_of(x)) for x in inputs]
-        return explain_recording(capture.model, variant.device, copies, weights, training)
+        if not segments:
+            raise Error("no part of the call is compiled")
+        segment, values, run = max(segments, key=lambda entry: len(entry[0].tape.calls))
+        metas = [segment.tape.metas[slot] for slot in segment.slots]
+        tensors = [values[slot] if slot in values else meta.empty().zero_() for slot, meta in zip(segment.slots, metas, strict=True)]
+        copies = [bytes_of(x, meta.order) for x, meta in zip(tensors, metas, strict=True)]
+        numbers, is_training = [run.numbers[at] for at in segment.taken], bool(segment.tape.covered)
+        return explain_recording(segment.model, cache.device(segment.device), is_training, numbers, (), copies)
 
-    text = Explanation(f"// The optimised graph\n{module}\n// Its kernels\n{kernels}")
+    text = Explanation("\n".join(parts))
     text._page = page
     return text

@@ -36,14 +36,14 @@ class FTRL(Optimizer):
             raise Error(f"`lr_power` must be 0 or less, but is {lr_power}")
         super().__init__(params, {"lr": lr, "lr_power": lr_power, **settings})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._update(parameter, parameter.grad.to_dense(), group)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad.to_dense(), group)
         return loss
 
     def _update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:

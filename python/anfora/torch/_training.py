@@ -1,137 +1,129 @@
-"""The compiled training step."""
+"""`train_step` and `eval_step`: the usual loop bodies, written once and compiled like any other function."""
 
-import functools
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from anfora._native import Error
-from anfora.torch._capture import Capture
-from anfora.torch._distributed import Ranks
-from anfora.torch._explain import Explanation, explanation
-from anfora.torch._export import export
-from anfora.torch._optimizers import algorithm_of
-from anfora.torch._program import random_key
-from anfora.torch._step import Limits, Step, Variant
-from anfora.torch._update import Update
+from anfora.torch._compiled import Compiled
+from anfora.torch._distributed import Ranks, sum_over_ranks, versions_of_buffers
+from anfora.torch._export import Batches, export
+from anfora.torch._record.recorder import active
+from anfora.torch._record.update import parameters_of
+from anfora.torch._skip.nested import mapped
 from anfora.torch._verify import verify
 
-# How many arrangements of the optimizer each capture keeps programs for.
-_MAX_UPDATES = 3
+_VERIFIED_UPDATES = 3
 
 
-class _Training(Variant):
-    def __init__(self, capture: Capture, kind: Hashable, inputs: list[Tensor], limits: Limits) -> None:
-        super().__init__(capture, kind, inputs, limits)
-        self.has_input_gradients = any(x.requires_grad for x in inputs)
-        self.updates: list[Update] = []
+def _check_module(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise Error(f"expected a torch.nn.Module, but got a {type(module).__name__}")
 
 
-class TrainStep(Step[_Training]):
+def _loss_in(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple | list) and result else result
+
+
+def _objective(module: nn.Module, loss_fn: Callable[..., Any] | None) -> Callable[..., Any]:
+    def objective(*args: Any, **kwargs: Any) -> Any:
+        with torch.enable_grad():
+            result = module(*args, **kwargs) if loss_fn is None else loss_fn(module, *args, **kwargs)
+        if not isinstance(result, Tensor) and hasattr(result, "loss"):
+            result = result.loss
+        loss = _loss_in(result)
+        if not isinstance(loss, Tensor):
+            raise Error(f"the loss must be a tensor, but is a {type(loss).__name__}")
+        if not loss.is_floating_point() or loss.numel() != 1:
+            raise Error(f"the loss must be a single float, but is {loss.dtype} of shape {tuple(loss.shape)}")
+        if not loss.requires_grad:
+            raise Error("the loss depends on no parameter that requires a gradient")
+        return result
+
+    return objective
+
+
+def _body(
+    module: nn.Module, optimizer: Optimizer, objective: Callable[..., Any], max_grad_norm: float | None,
+    micro_batches: int, has_ranks: bool,
+) -> Callable[..., Any]:  # fmt: skip
+    def body(is_first: bool, is_last: bool, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor | None]:
+        if is_first:
+            optimizer.zero_grad()
+        buffers = versions_of_buffers(module) if has_ranks else {}
+        result = objective(*args, **kwargs)
+        with torch.enable_grad():
+            loss = _loss_in(result) / micro_batches if micro_batches > 1 else _loss_in(result)
+        result, norm = mapped(result, Tensor.detach), None
+        if has_ranks:
+            result = sum_over_ranks(module, optimizer, buffers, result, loss, is_last)
+        else:
+            loss.backward()
+        if is_last:
+            if max_grad_norm is not None:
+                norm = nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+        return result, norm
+
+    return body
+
+
+class TrainStep(Compiled):
     """What `train_step` returns."""
 
+    _is_atomic = True
+
     def __init__(
-        self,
-        module: nn.Module,
-        optimizer: Optimizer,
-        loss_fn: Callable[..., Any] | None,
-        max_grad_norm: float | None,
-        accumulate: int,
-        memory_budget: int | None = None,
-        disable: Iterable[str] = (),
-        process_group: Any = None,
-    ) -> None:
+        self, module: nn.Module, optimizer: Optimizer, loss_fn: Callable[..., Any] | None,
+        max_grad_norm: float | None, accumulate: int, memory_budget: int | None = None,
+        disable: Iterable[str] = (), process_group: Any = None, strict: bool = False,
+    ) -> None:  # fmt: skip
+        _check_module(module)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise Error("pass the module that `DistributedDataParallel` wraps, and its `process_group`")
+        if not all(hasattr(optimizer, name) for name in ("step", "zero_grad", "param_groups")):
+            raise Error(f"expected an optimizer, but got a {type(optimizer).__name__}")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Error(f"`max_grad_norm` must be above 0, but is {max_grad_norm}")
         if not isinstance(accumulate, int) or accumulate < 1:
             raise Error(f"`accumulate` must be a whole number from 1, but is {accumulate}")
-        super().__init__(module, _objective(loss_fn), memory_budget, disable)
-        self._loss_fn = loss_fn
-        self._optimizer, self._algorithm = optimizer, algorithm_of(optimizer)
-        self._max_grad_norm, self._micro_batches = max_grad_norm, accumulate
-        self._gradient_sums: dict[Tensor, Tensor] = {}
-        # How many micro-batches have been added up, and the program that ran the last of them.
+        self._module, self._optimizer, self._loss_fn = module, optimizer, loss_fn
+        self._objective, self._max_grad_norm, self._micro_batches = _objective(module, loss_fn), max_grad_norm, accumulate
+        body = _body(module, optimizer, self._objective, max_grad_norm, accumulate, process_group is not None)
+        super().__init__(body, module, strict, memory_budget, disable)
+        # The norm of the gradients before the last update clipped them.
+        self.grad_norm: Tensor | None = None
+        # How many micro-batches of the present update have been taken.
         self._pending = 0
-        self._last: Update | None = None
-        self._ranks = None if process_group is None else Ranks(process_group, module, optimizer)
-        if self._ranks:
-            self._ranks.follow_first_rank()
+        self._batches = Batches(module)
+        if process_group is not None:
+            self._cache.ranks = Ranks(process_group, module, optimizer, max_grad_norm, accumulate)
 
-    def _compile(self, capture: Capture, kind: Hashable, inputs: list[Tensor]) -> _Training:
-        variant = _Training(capture, kind, inputs, self._limits)
-        self._update_for(variant).update.plan(tuple(x.shape for x in inputs) + variant.copied_shapes)
-        return variant
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._cache.ranks:
+            raise Error("a step among several ranks cannot be part of another compiled or traced call")
+        if recorder := active.recorder:
+            recorder.is_whole = False
+        return self._take(super()._inline, args, kwargs)
 
-    def _update_for(self, variant: _Training) -> Update:
-        for update in variant.updates:
-            if update.refresh():
-                return update
-        clips, rank = self._max_grad_norm is not None, self._ranks.rank if self._ranks else None
-        update = Update(
-            variant, self._optimizer, self._algorithm, clips, self._micro_batches, self._gradient_sums, rank
-        )
-        variant.updates = [update, *variant.updates][:_MAX_UPDATES]
-        return update
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._rehearsal and not self._rehearsal.finishes:
+            return super()._call((self._pending == 0, True, *args), kwargs)
+        if ranks := self._cache.ranks:
+            return ranks.step(lambda *given: self._take(super(TrainStep, self)._call, *given), args, kwargs)
+        return self._take(super()._call, args, kwargs)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            return self._ranks.step(self._take, args, kwargs) if self._ranks else self._take(args, kwargs)
-
-    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        variant, inputs, shapes = self._find(args, kwargs)
-        if variant.has_input_gradients:
-            self._check_inputs(inputs)
-        capture, update = variant.capture, self._update_for(variant)
-        if self._pending and update is not self._last:
-            self._check_same_parameters(update)
+    def _take(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_last = self._pending + 1 == self._micro_batches
-        key = random_key() if capture.takes_key else None
-        hyper = update.hyper(), self._max_grad_norm or 0.0
-        propose = functools.partial(self._ranks.propose, variant) if self._ranks else None
-        outputs = variant.run(
-            update.update if is_last else update.accumulate, inputs, shapes, key, hyper, propose
-        )
-        if is_last:
-            self._pending = 0
-            update.finish()
-        else:
-            self._pending, self._last = self._pending + 1, update
-            increment_version(capture.written_weights)
-        return variant.results(inputs, outputs)
-
-    def _check_inputs(self, inputs: list[Tensor]) -> None:
-        trained = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
-        for at, tensor in enumerate(inputs):
-            if tensor.grad_fn is not None:
-                raise Error(f"input tensor {at} needs a gradient, which the step cannot pass on: detach it")
-            if tensor.requires_grad and id(tensor) in trained:
-                raise Error(f"input tensor {at} is a parameter of the optimizer: take it from the module")
-
-    def _check_same_parameters(self, update: Update) -> None:
-        if self._last and set(map(id, self._last.trained)) != set(map(id, update.trained)):
-            raise Error("the micro-batches of one update must give gradients to the same parameters")
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """The optimised graph and the kernels of the update that this call would make."""
-        with self._lock:
-            variant, inputs, _ = self._find(args, kwargs)
-            update = self._update_for(variant)
-            training = *update.recipe, (update.hyper(), self._max_grad_norm or 0.0)
-            return explanation(variant, update.update, inputs, training)
-
-    def peak_memory(self, /, *args: Any, **kwargs: Any) -> int:
-        """The bytes that this call would need for its temporaries. The step is compiled, and not taken."""
-        with self._lock:
-            variant, _, shapes = self._find(args, kwargs)
-            update, shapes = self._update_for(variant), shapes + variant.copied_shapes
-            return max(program.native.peak_memory(shapes) for program in (update.update, update.accumulate))
+        result, norm = call((self._pending == 0, is_last, *args), kwargs)
+        self._batches.note(args, kwargs)
+        self._pending, self.grad_norm = (0, norm) if is_last else (self._pending + 1, self.grad_norm)
+        return result
 
     def export(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Writes the step, the weights and the optimizer's state to an .anfora file.
@@ -139,70 +131,35 @@ class TrainStep(Step[_Training]):
         It is the step for these arguments, or without any for those of the last call.
         """
         with self._lock:
-            if self._ranks and self._pending:
-                raise Error(
-                    "between the micro-batches of an update, each rank holds only a part of the gradient"
-                )
+            if self._cache.ranks and self._pending:
+                raise Error("between the micro-batches of an update, each rank holds only a part of the gradient")
             export(self, path, args, kwargs)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
-        """Makes one update on this batch, compiled and in eager PyTorch, and then undoes both.
+        """Makes three updates on this batch, compiled and in eager PyTorch with the same masks, and undoes all.
 
         Raises `anfora.Error` if they differ by more than rounding explains. Otherwise gives the largest
-        relative difference among the loss and the changes to the weights.
+        relative difference among the losses and the changes to the weights and buffers.
         """
-        if self._ranks:
+        if self._cache.ranks:
             raise Error("a step among several ranks cannot be verified: make one without `process_group`")
-        with self._lock:
-            variant, inputs, _ = self._find(args, kwargs)
-        capture = variant.capture
-        if capture.takes_key:
-            raise Error(
-                "a step that draws random numbers cannot be compared with PyTorch: call `eval()` first"
-            )
         if self._pending:
             raise Error("a step cannot be verified between the micro-batches of an update")
 
-        def compiled() -> Any:
-            return [self(*args, **kwargs) for _ in range(self._micro_batches)][0]  # noqa: RUF015
+        def state() -> dict[str, Tensor]:
+            own = {id(x): (name, x) for name, x in [*self._module.named_buffers(), *self._module.named_parameters()]}
+            others = [(f"parameter {at}", p) for at, p in enumerate(parameters_of(self._optimizer)) if id(p) not in own]
+            return {name: x for name, x in [*own.values(), *others] if x.requires_grad or not isinstance(x, nn.Parameter)}
 
-        def eager() -> Any:
-            results = [self._function(self._module, *args, **kwargs) for _ in range(self._micro_batches)]
-            parameters = [
-                p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad
-            ]
-            mean = torch.stack([loss_in(result) for result in results]).mean()
-            for parameter, gradient in zip(
-                parameters, torch.autograd.grad(mean, parameters, allow_unused=True), strict=True
-            ):
-                parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
-            if self._max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
-            self._optimizer.step()
-            return results[0]
+        def train() -> list[Tensor]:
+            return [_loss_in(self._call(args, kwargs)) for _ in range(_VERIFIED_UPDATES * self._micro_batches)]
 
-        runs = (lambda: loss_in(compiled())), (lambda: loss_in(eager()))
-        return verify(self._module, self._optimizer, capture, inputs, *runs)
-
-
-def loss_in(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple | list) and result else result
-
-
-def _objective(loss_fn: Callable[..., Any] | None) -> Callable[..., Any]:
-    def objective(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with torch.enable_grad():
-            result = module(*args, **kwargs) if loss_fn is None else loss_fn(module, *args, **kwargs)
-        if not isinstance(result, Tensor) and hasattr(result, "loss"):
-            result = result.loss
-        loss = loss_in(result)
-        if not isinstance(loss, Tensor):
-            raise Error(f"the loss must be a tensor, but is a {type(loss).__name__}")
-        if not loss.is_floating_point() or loss.numel() != 1:
-            raise Error(f"the loss must be a single float, but is {loss.dtype} of shape {tuple(loss.shape)}")
-        return result
-
-    return objective
+        with self._lock:
+            norm = self.grad_norm
+            try:
+                return verify(state, train, self._rehearsing)
+            finally:
+                self._pending, self.grad_norm = 0, norm
 
 
 def train_step(
@@ -215,20 +172,41 @@ def train_step(
     memory_budget: int | None = None,
     disable: Iterable[str] = (),
     process_group: Any = None,
+    strict: bool = False,
 ) -> TrainStep:
     """Compiles zero_grad, forward, backward and `optimizer.step()` into one call.
 
     `step(*args, **kwargs)` gives what `loss_fn(module, *args, **kwargs)` does: the loss, or a tuple that
-    starts with it. Without `loss_fn`, the module's result or its `.loss` is the loss. The step updates
-    the module's own parameters and buffers and the optimizer's own state.
+    starts with it. Without `loss_fn`, the module's result or its `.loss` is the loss.
 
-    `max_grad_norm` clips as `clip_grad_norm_` does. With `accumulate=n`, every nth call makes an update,
-    with the mean gradient. Values are computed again as needed to keep the temporaries within
-    `memory_budget` bytes. `disable` names optimisations to go without.
+    `max_grad_norm` clips as `clip_grad_norm_` does, and `step.grad_norm` is then its result. With
+    `accumulate=n`, every nth call makes an update, with the mean gradient. Values are computed again as
+    needed to keep the temporaries within `memory_budget` bytes. `disable` names optimisations to go
+    without. With `strict`, it is an error for any part to run in PyTorch.
 
     The ranks of a `process_group` from torch.distributed start from rank 0's weights, and take each step
     together, each on its own rows. The loss is then that of all the rows.
     """
-    return TrainStep(
-        module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable, process_group
-    )
+    return TrainStep(module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable, process_group, strict)
+
+
+class EvalStep(Compiled):
+    """What `eval_step` returns."""
+
+    _is_atomic = True
+
+
+def eval_step(
+    module: nn.Module, fn: Callable[..., Any] | None = None, *, disable: Iterable[str] = (), strict: bool = False
+) -> EvalStep:
+    """Compiles `fn(module, *args, **kwargs)`, or else `module(*args, **kwargs)`, under `torch.no_grad()`.
+
+    It follows the module's `train()` or `eval()` mode. The options are those of `train_step`.
+    """
+    _check_module(module)
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return module(*args, **kwargs) if fn is None else fn(module, *args, **kwargs)
+
+    return EvalStep(evaluate, module, strict, disable=disable)

@@ -2,6 +2,7 @@
 //! It is not a stable interface.
 
 mod compiled;
+mod intrinsic;
 mod split;
 mod step;
 mod update;
@@ -9,7 +10,8 @@ mod update;
 pub use anfora_core::{require_room, set_interrupt_test};
 pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
-pub use split::{Split, split_gradient};
+pub use intrinsic::{group, intrinsic};
+pub use split::{Split, gradient_module, split_gradient};
 pub use step::{GRADIENT_SUM, Group, Slot, Step, StepSpec, training_step};
 pub use update::{Algorithm, Hyper};
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anfora_ir::{Builder, Class, Dim, Module, Node, Op, Origin, Type, Val};
+use anfora_ir::{Builder, Class, Dim, Graph, Module, Node, Op, Origin, Type, Val};
 
 use super::Target;
 use crate::Error;
@@ -10,25 +10,37 @@ use crate::Error;
 pub struct Split {
     /// Takes the model's inputs. Gives its results, and then the values that it saves.
     pub forward: Module,
-    /// Takes the model's inputs, the saved values, and the gradient of each chosen result. Gives the
-    /// gradients that exist. Both modules have the model's weights.
+    /// Takes the model's inputs, the saved values, and the gradient of each chosen result. Gives that of
+    /// each variable.
     pub backward: Module,
     /// For each input, whether `backward` reads it. In place of one that it does not, it takes an empty
     /// tensor with an axis of size 0 before the input's own, to learn their sizes from.
     pub reads_input: Vec<bool>,
-    /// For each variable, whether it gets a gradient.
-    pub has_gradient: Vec<bool>,
 }
 
-/// Differentiates the results at the positions `results` by the inputs at `variables`. The inputs at
-/// `overwritten` may have changed by the time of the backward pass.
-pub fn split_gradient(
+/// The gradient of each input at `variables`, as a function of all the model's inputs and of the
+/// gradient of each result at `results`. It computes again whatever it needs.
+pub fn gradient_module(
     model: Module,
     results: &[usize],
     variables: &[usize],
-    overwritten: &[usize],
     target: &Target,
-) -> Result<Split, Error> {
+) -> Result<Module, Error> {
+    let (b, graph) = with_gradients(model, results, variables, target, |b, _, _, gradients| b.tuple(&gradients))?;
+    let mut module = b.finish()?;
+    module.entry = graph;
+    Ok(module.compact())
+}
+
+/// Adds a graph that takes the model's inputs and then a gradient for each of `results`. `body` gets
+/// those arguments, the model's results, and the variables' gradients.
+fn with_gradients(
+    model: Module,
+    results: &[usize],
+    variables: &[usize],
+    target: &Target,
+    body: impl for<'g> FnOnce(&'g Builder, &[Val<'g>], Vec<Val<'g>>, Vec<Val<'g>>) -> Val<'g>,
+) -> Result<(Builder, Graph), Error> {
     let model = anfora_passes::prepare(model, &target.passes)?;
     let (entry, signature) = (model.entry, model.signature(model.entry));
     if results.iter().any(|&at| at >= signature.result.items().len())
@@ -37,30 +49,43 @@ pub fn split_gradient(
         return Err(Error::Usage("the model has no such input or result".into()));
     }
     let b = Builder::new(model);
-    let mut cut = Cut::default();
     let seed_types = results.iter().map(|&at| signature.result.items()[at].clone());
-    let forward = main(&b, signature.parameters.iter().cloned().chain(seed_types), |arguments| {
+    let graph = main(&b, signature.parameters.iter().cloned().chain(seed_types), |arguments| {
         let (inputs, seeds) = arguments.split_at(signature.parameters.len());
         let outputs = b.inline(b.function(entry), inputs).items();
         let pick =
             |values: &[_], positions: &[usize]| positions.iter().map(|&at| values[at]).collect::<Vec<_>>();
-        let gradients =
-            b.gradients(b.tuple(&pick(&outputs, results)), b.tuple(seeds), &pick(inputs, variables));
-        let kept = (0..inputs.len()).filter(|at| !overwritten.contains(at)).map(|at| inputs[at]);
-        cut = Cut::new(&b, &outputs, gradients, &kept.chain(seeds.iter().copied()).collect::<Vec<_>>());
-        b.tuple(
-            &outputs.into_iter().chain(cut.saved.iter().flat_map(|saved| saved.items())).collect::<Vec<_>>(),
-        )
+        let variables = pick(inputs, variables);
+        let gradients = b.gradients(b.tuple(&pick(&outputs, results)), b.tuple(seeds), &variables);
+        let gradients = gradients.into_iter().zip(variables).map(|(dx, x)| dx.unwrap_or_else(|| x.zeros_like()));
+        body(&b, arguments, outputs, gradients.collect())
     });
+    Ok((b, graph))
+}
+
+/// Differentiates the results at the positions `results` by the inputs at `variables`.
+pub fn split_gradient(
+    model: Module,
+    results: &[usize],
+    variables: &[usize],
+    target: &Target,
+) -> Result<Split, Error> {
+    let mut cut = Cut::default();
+    let (b, forward) = with_gradients(model, results, variables, target, |b, arguments, mut outputs, gradients| {
+        cut = Cut::new(b, &outputs, &gradients, arguments);
+        outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
+        b.tuple(&outputs)
+    })?;
     // The gradients of the results belong to the backward pass alone.
-    let seeds = b.module_mut()[forward].parameters.split_off(signature.parameters.len());
+    let count = b.module()[forward].parameters.len() - results.len();
+    let seeds = b.module_mut()[forward].parameters.split_off(count);
     let inputs = b.parameters(forward);
     let reads_input: Vec<_> = inputs.iter().map(|input| cut.given.contains(&input.node())).collect();
     let input_types = inputs.iter().zip(&reads_input).map(|(input, &is_read)| match is_read {
         true => input.ty(),
         false => Type::tensor(input.dtype(), [&[Dim::ZERO], &input.shape()[..]].concat()),
     });
-    let later = cut.saved.iter().copied().chain(seeds.iter().map(|&seed| b.val(seed)));
+    let later = cut.saved.iter().chain(&seeds).map(|&node| b.val(node));
     let types: Vec<_> =
         input_types.chain(later.clone().flat_map(|value| value.ty().items().to_vec())).collect();
     let backward = main(&b, types, |arguments| {
@@ -73,7 +98,7 @@ pub fn split_gradient(
                 if let Type::Tuple(_) = value.ty() { b.tuple(&items) } else { items[0] },
             );
         }
-        for value in &cut.computed {
+        for value in cut.computed.iter().map(|&node| b.val(node)) {
             let (data, operands) = (value.data(), value.inputs());
             let operands: Vec<_> = operands.iter().map(|operand| copies[&operand.node()]).collect();
             copies.insert(
@@ -81,44 +106,38 @@ pub fn split_gradient(
                 b.with_origin(data.origin.clone(), || b.apply_exact(data.op.clone(), &operands)),
             );
         }
-        b.tuple(&cut.gradients.iter().flatten().map(|gradient| copies[&gradient.node()]).collect::<Vec<_>>())
+        b.tuple(&cut.gradients.iter().map(|gradient| copies[gradient]).collect::<Vec<_>>())
     });
-    let has_gradient = cut.gradients.iter().map(Option::is_some).collect();
     let mut module = b.finish()?;
     let [forward, backward] = [forward, backward].map(|graph| {
         module.entry = graph;
         module.compact()
     });
-    Ok(Split { forward, backward, reads_input, has_gradient })
+    Ok(Split { forward, backward, reads_input })
 }
 
 fn main<'g>(
     b: &'g Builder,
     types: impl IntoIterator<Item = Type>,
     body: impl FnOnce(&[Val<'g>]) -> Val<'g>,
-) -> anfora_ir::Graph {
+) -> Graph {
     let parameters: Vec<_> = types.into_iter().map(|ty| ("", ty)).collect();
     b.with_origin(Origin::new("the model"), || b.main(&parameters, body))
 }
 
 /// Where the backward pass gets each value that it needs.
 #[derive(Default)]
-struct Cut<'g> {
-    gradients: Vec<Option<Val<'g>>>,
+struct Cut {
+    gradients: Vec<Node>,
     given: HashSet<Node>,
-    saved: Vec<Val<'g>>,
+    saved: Vec<Node>,
     /// Each after its operands.
-    computed: Vec<Val<'g>>,
+    computed: Vec<Node>,
 }
 
-impl<'g> Cut<'g> {
+impl Cut {
     /// What the forward pass computes anyway is saved, unless it is as cheap to derive again.
-    fn new(
-        b: &'g Builder,
-        outputs: &[Val<'g>],
-        gradients: Vec<Option<Val<'g>>>,
-        at_hand: &[Val<'g>],
-    ) -> Self {
+    fn new<'g>(b: &'g Builder, outputs: &[Val<'g>], gradients: &[Val<'g>], at_hand: &[Val<'g>]) -> Self {
         let module = b.module();
         let forward: HashSet<_> =
             module.post_order(outputs.iter().map(|y| y.node()), |_| true).into_iter().collect();
@@ -132,15 +151,15 @@ impl<'g> Cut<'g> {
                 );
             !matches!(data.op, Op::Parameter(_)) && (is_free || !forward.contains(&node))
         };
-        let mut cut = Self::default();
-        for node in module.post_order(gradients.iter().flatten().map(|gradient| gradient.node()), is_computed)
-        {
-            match b.val(node) {
-                value if is_computed(node) => cut.computed.push(value),
-                value if at_hand.contains(&value) => _ = cut.given.insert(node),
-                value => cut.saved.push(value),
+        let mut cut = Self { gradients: gradients.iter().map(|dx| dx.node()).collect(), ..Self::default() };
+        let at_hand: HashSet<_> = at_hand.iter().map(|value| value.node()).collect();
+        for node in module.post_order(cut.gradients.clone(), is_computed) {
+            match () {
+                () if is_computed(node) => cut.computed.push(node),
+                () if at_hand.contains(&node) => _ = cut.given.insert(node),
+                () => cut.saved.push(node),
             }
         }
-        Self { gradients, ..cut }
+        cut
     }
 }

@@ -273,12 +273,8 @@ impl<'g> StepBuilder<'g> {
             b.with_origin(origin, || {
                 let like = |scalar: Val<'g>| scalar.cast(var.dtype());
                 let gradient = scale.map_or(gradient, |scale| gradient * like(scale));
-                let gradient = if group.maximize { -gradient } else { gradient };
-                let gradient =
-                    if group.decays { gradient + var * like(hyper.weight_decay) } else { gradient };
-                let gradient = if group.dampens { gradient * like(1.0 - hyper.dampening) } else { gradient };
                 let slots = group.algorithm.slots().into_iter().map(|name| self.slot(weight, name));
-                group.algorithm.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
+                group.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
             });
         }
     }

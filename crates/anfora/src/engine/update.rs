@@ -2,6 +2,8 @@
 
 use anfora_ir::{Op, Val, ops};
 
+use super::Group;
+
 /// What decides an optimizer's program. Its numbers are a [`Hyper`], and can change at every step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
@@ -93,11 +95,11 @@ impl Algorithm {
         optional.into_iter().flatten().collect()
     }
 
-    /// Updates `state`, which is a weight and then its slots.
-    pub(super) fn apply<'g>(self, state: &[Val<'g>], grad: Val<'g>, h: &Hyper<Val<'g>>) {
-        let (b, unified) = (grad.builder(), false);
+    /// The operator, and its operands after the weight and its slots.
+    fn operator<'g>(self, grad: Val<'g>, h: &Hyper<Val<'g>>) -> (Op, Vec<Val<'g>>) {
+        let unified = false;
         let adam = vec![grad, h.lr, h.beta1, h.beta2, h.eps, h.decoupled_decay, h.step];
-        let (op, rest): (Op, _) = match self {
+        let (op, mut rest): (Op, _) = match self {
             Self::Sgd => (ops::ApplySgd {}.into(), vec![h.lr, grad]),
             Self::Momentum { nesterov } => {
                 (ops::ApplyMomentum { nesterov, unified }.into(), vec![h.lr, grad, h.momentum])
@@ -115,12 +117,36 @@ impl Algorithm {
             Self::Adagrad => (ops::ApplyAdagrad {}.into(), vec![grad, h.lr, h.eps]),
         };
         if let Self::RmsProp { momentum: false, .. } = self {
-            // The operator as a pure function, with a momentum of zeros that is never stored.
-            let values = state.iter().map(|weight| weight.loaded()).chain([grad.zeros_like()]);
-            let new = b.apply(op, &values.chain(rest).collect::<Vec<_>>());
-            state.iter().enumerate().for_each(|(at, weight)| _ = weight.assign(new.get(at)));
+            rest.insert(0, grad.zeros_like());
+        }
+        (op, rest)
+    }
+}
+
+impl Group {
+    fn operator<'g>(&self, var: Val<'g>, grad: Val<'g>, h: &Hyper<Val<'g>>) -> (Op, Vec<Val<'g>>) {
+        let like = |scalar: Val<'g>| scalar.cast(var.dtype());
+        let grad = if self.maximize { -grad } else { grad };
+        let grad = if self.decays { grad + var * like(h.weight_decay) } else { grad };
+        self.algorithm.operator(if self.dampens { grad * like(1.0 - h.dampening) } else { grad }, h)
+    }
+
+    /// The new value of each of `state`, which are the values of a weight and then of its slots.
+    pub(super) fn updated<'g>(&self, state: &[Val<'g>], grad: Val<'g>, h: &Hyper<Val<'g>>) -> Vec<Val<'g>> {
+        let (op, rest) = self.operator(state[0], grad, h);
+        let new = grad.builder().apply(op, &[state, &rest].concat());
+        (0..state.len()).map(|at| new.get(at)).collect()
+    }
+
+    /// Updates `state`, which is a weight and then its slots.
+    pub(super) fn apply<'g>(&self, state: &[Val<'g>], grad: Val<'g>, h: &Hyper<Val<'g>>) {
+        if let Algorithm::RmsProp { momentum: false, .. } = self.algorithm {
+            // Its momentum of zeros is never stored, so the operator serves as a pure function.
+            let values: Vec<_> = state.iter().map(|weight| weight.loaded()).collect();
+            state.iter().zip(self.updated(&values, grad, h)).for_each(|(weight, new)| _ = weight.assign(new));
         } else {
-            b.apply(op, &[state, &rest].concat());
+            let (op, rest) = self.operator(state[0], grad, h);
+            grad.builder().apply(op, &[state, &rest].concat());
         }
     }
 }

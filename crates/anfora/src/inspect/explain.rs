@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anfora_ir::{Module, TensorType, WeightData};
+use anfora_ir::{Module, TensorType};
 use anfora_plan::Plan;
 use anfora_program::{BufferId, Footprint, Place, Program, Role, Step, Work};
 use serde_json::{Value, json};
 
 use super::{Phase, Subject, Variant};
-use crate::engine::{Argument, Compiled, StepSpec, Storage, Target, training_step};
+use crate::engine::{Argument, Compiled, Storage, Target};
 use crate::{Error, Tensor};
 
 /// Each kernel's time is the least of this many runs.
@@ -31,29 +31,17 @@ impl Subject {
     }
 }
 
-/// The page for a module whose weights are kept elsewhere. With `spec`, its first result is the loss.
-/// The inputs are the batch and then any settings, and the optimizer's state counts as zeros.
+/// The page for a module whose weights are kept elsewhere. The inputs are any settings, and then the batch.
 pub fn explain_module(
     module: &Module,
-    spec: Option<&StepSpec>,
+    is_training: bool,
     target: &Target,
     inputs: [&[Tensor]; 2],
     weights: &[Tensor],
 ) -> Result<String, Error> {
-    let (mut report, mut step) = (Report::new(module, spec.is_some()), module.clone());
-    if let Some(spec) = spec {
-        let stages = ("specialise", "differentiate");
-        target
-            .run_passes(module.clone(), Phase::Model, stages, &mut |phase, step| report.note(phase, step))?;
-        step = training_step(step, spec, target)?.update;
-    }
-    let store = |(at, weight): (usize, &WeightData)| {
-        let zeros = || Tensor::zeros(weight.ty.dtype, &weight.ty.sizes().unwrap_or_default());
-        Ok(target.device.store(weights.get(at).cloned().map_or_else(zeros, Ok)?)?)
-    };
-    let title = title(spec.map_or(ONE_CALL, |_| "Training step"), inputs[0]);
-    report.page(&title, step, target, &inputs.concat(), &|module| {
-        module.weights.values().enumerate().map(store).collect()
+    let title = title(if is_training { "Training step" } else { ONE_CALL }, inputs[1]);
+    Report::new(module, false).page(&title, module.clone(), target, &inputs.concat(), &|_| {
+        weights.iter().map(|weight| Ok(target.device.store(weight.clone())?)).collect()
     })
 }
 

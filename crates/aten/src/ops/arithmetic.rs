@@ -171,7 +171,7 @@ fn floor_divide<'g>(a: Val<'g>, b: Val<'g>) -> Val<'g> {
 
 fn power<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     let x = c.number(0);
-    match c.constant(1) {
+    match c.literal(1) {
         Some(1.0) => x,
         Some(2.0) => x.square(),
         Some(3.0) => x.square() * x,
@@ -224,7 +224,7 @@ fn promoted(operands: [&Value<'_, '_>; 2]) -> DType {
 }
 
 fn compare<'g>(c: &Call<'_, 'g>, how: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
-    let dtype = promoted([c.get(0), c.get(1)]);
+    let dtype = promoted([c.kind_of(0), c.kind_of(1)]);
     let wide = if dtype == DType::Bool { DType::I32 } else { dtype.computed_as() };
     how(c.operand(0, dtype).cast(wide), c.operand(1, dtype).cast(wide))
 }

@@ -17,7 +17,7 @@ pub const TABLE: Table = &[
     ("full full_like new_full", |c| filled(c, "fill_value")),
     ("scalar_tensor", |c| filled(c, 0)),
     ("arange prims.iota", range),
-    ("dropout", |c| dropout(c, c.tensor(0), if c.flag("train") { c.real("p") } else { 0.0 })),
+    ("dropout", |c| if c.flag("train") { dropout(c, c.tensor(0), "p") } else { c.tensor(0) }),
     ("rand rand_like", |c| unit_interval(c)),
     ("uniform", |c| unit_interval(c) * (c.number("to") - c.number("from")) + c.number("from")),
     ("randn randn_like", |c| normal(c)),
@@ -77,18 +77,23 @@ fn range<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     }
 }
 
-pub fn dropout<'g>(c: &Call<'_, 'g>, x: Val<'g>, ratio: f64) -> Val<'g> {
-    if ratio == 0.0 {
-        return x;
+/// `ratio` names the argument that gives the share to drop.
+pub fn dropout<'g>(c: &Call<'_, 'g>, x: Val<'g>, ratio: &str) -> Val<'g> {
+    match c.literal(ratio) {
+        Some(0.0) => x,
+        Some(ratio) => {
+            let (key, site) = c.random_site();
+            c.b.apply(Dropout { ratio: Real(ratio), site }, &[x, key])
+        }
+        None => {
+            let ratio = c.operand(ratio, DType::F64);
+            let scale = ratio.less(1).select(1.0 / (1.0 - ratio), 0).cast(x.dtype());
+            x * uniform(c, &x.shape()).less(ratio.cast(DType::F32)).select(0, scale)
+        }
     }
-    let (key, site) = c.random_site();
-    c.b.apply(Dropout { ratio: Real(ratio), site }, &[x, key])
 }
 
 fn uniform<'g>(c: &Call<'_, 'g>, shape: &[Dim]) -> Val<'g> {
-    if c.has("generator") {
-        return c.refuse("with a generator of its own");
-    }
     let (key, site) = c.random_site();
     key.apply(RandomUniform { shape: shape.to_vec(), site, dtype: DType::F32 })
 }

@@ -97,7 +97,7 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Val<'g> {
         .optional("attn_mask")
         .map(|mask| if mask.dtype() == DType::Bool { mask } else { mask.cast(c.dtype()) });
     let (scale, causal) = (c.constant("scale"), c.flag("is_causal"));
-    if c.real("dropout_p") == 0.0 {
+    if c.literal("dropout_p") == Some(0.0) {
         let operands: Vec<_> = [query, key, value].into_iter().chain(mask).collect();
         return c.b.apply(Attention { scale: scale.map(Real), causal, zero_if_masked: true }, &operands);
     }
@@ -110,6 +110,6 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     let scores = mask.into_iter().chain(earlier).fold(scores, |scores, mask| {
         scores + if mask.dtype() == DType::Bool { mask.select(0, hidden) } else { mask }
     });
-    dropout(c, scores.apply(Softmax { axis: Axis::LAST, zero_if_masked: true }), c.real("dropout_p"))
+    dropout(c, scores.apply(Softmax { axis: Axis::LAST, zero_if_masked: true }), "dropout_p")
         .matmul(value)
 }

@@ -101,12 +101,13 @@ impl<'g> Labels<'g> {
 }
 
 fn cross_entropy<'g>(c: &Call<'_, 'g>) -> Val<'g> {
-    let (logits, smoothing) = (classes_last(c), c.real("label_smoothing"));
-    let share = || c.b.scalar(c.dtype(), smoothing) / c.b.size(c.dtype(), &logits.dim(-1));
+    let (logits, is_smoothed) = (classes_last(c), c.literal("label_smoothing") != Some(0.0));
+    let kept = || (1.0 - c.operand("label_smoothing", DType::F64)).cast(c.dtype());
+    let share = || c.number("label_smoothing") / c.b.size(c.dtype(), &logits.dim(-1));
     let surprise = || -c.scaled(logits.log_softmax(-1), "weight");
     if c.stored(1).dtype().is_float() {
         let targets = class_axis_last(c.number(1));
-        let targets = if smoothing == 0.0 { targets } else { targets * (1.0 - smoothing) + share() };
+        let targets = if is_smoothed { targets * kept() + share() } else { targets };
         return reduce(c, (surprise() * targets).sum([-1], false));
     }
     let labels = Labels::new(c);
@@ -114,9 +115,9 @@ fn cross_entropy<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     if labels.weights.is_some() {
         losses = labels.weighted(losses);
     }
-    if smoothing != 0.0 {
+    if is_smoothed {
         losses =
-            losses * (1.0 - smoothing) + labels.is_ignored.select(0, surprise().sum([-1], false)) * share();
+            losses * kept() + labels.is_ignored.select(0, surprise().sum([-1], false)) * share();
     }
     labels.reduce(c, losses)
 }

@@ -71,9 +71,15 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
         let what = format!("the assertion \"{}\" has failed: its negation", c.text("assert_msg"));
         (!c.operand(0, DType::Bool)).cast(DType::I32).check_range(0, 1, &what)
     });
+    let expectation = Lowering::Assertion(|c| {
+        let (found, expected) = (c.operand(0, DType::F64), c.operand(1, DType::F64));
+        let differs = found.not_equal(expected) & expected.equal(expected);
+        differs.cast(DType::I32).check_range(0, 1, "a value that Python has read is another: this test")
+    });
     values
         .chain(views)
-        .chain([("_assert_async", assertion)])
+        // An expected value of NaN is met by any.
+        .chain([("_assert_async", assertion), ("anfora.expect", expectation)])
         .chain([("_linalg_check_errors", Lowering::Assertion(|c| linear_algebra::check_info(c.stored(0))))])
         .flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower)))
         .collect()

@@ -35,7 +35,7 @@ fn stack<'g>(c: &Call<'_, 'g>, cell: Cell) -> Val<'g> {
     let (mut x, mut lasts) = (time_first(c.tensor(0)), vec![Vec::new(); firsts.len()]);
     for depth in 0..layers {
         if depth > 0 && c.flag("train") {
-            x = dropout(c, x, c.real("dropout"));
+            x = dropout(c, x, "dropout");
         }
         let outputs = (0..directions).filter_map(|direction| {
             let at = depth * directions + direction;

@@ -121,13 +121,21 @@ fn position(c: &Call<'_, '_>, given: Dim, extent: Dim) -> Dim {
 }
 
 fn slice(c: &Call<'_, '_>, size: Dim) -> View {
-    let (axis, start) = (c.axis("dim"), if c.has("start") { c.dim("start") } else { Dim::ZERO });
-    View::slice(axis, position(c, start, c.stored(0).dim(axis)), size, c.int("step"))
+    part(c, "start", size, c.int("step"))
 }
 
 fn select(c: &Call<'_, '_>) -> View {
+    part(c, "index", Dim::ONE, 1)
+}
+
+/// The recorder has made sure that a `start` which varies leaves the part inside the axis.
+fn part(c: &Call<'_, '_>, start: &str, size: Dim, step: i64) -> View {
     let axis = c.axis("dim");
-    View::slice(axis, position(c, c.dim("index"), c.stored(0).dim(axis)), Dim::ONE, 1)
+    if c.varies(start) && size != 0 {
+        return View::Moving { axis, start: c.operand(start, DType::I64).node(), size, step };
+    }
+    let start = if c.has(start) { c.dim(start) } else { Dim::ZERO };
+    View::slice(axis, position(c, start, c.stored(0).dim(axis)), size, step)
 }
 
 /// Evenly spaced elements of the two axes laid end to end.

@@ -7,7 +7,7 @@
 //! | `tanh` | 3 ulp |
 //! | `erf` | 6.5 ulp |
 //!
-//! Results below 2⁻¹²⁵ may become zero. Coefficients are minimax fits of the relative error, lowest
+//! Subnormal operands and results count. Coefficients are minimax fits of the relative error, lowest
 //! power first.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
@@ -36,6 +36,12 @@ const ERF_LIMIT: f64 = 3.9375;
 const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
 
 const FRACTION_BITS: i32 = 23;
+
+/// Adding this to `n` leaves it, plus the bias of `2ⁿ⁻¹`, in the lowest bits.
+const SHIFTER: f32 = (3 << (FRACTION_BITS - 1)) as f32 + 126.0;
+
+/// Two to this power makes any subnormal number a normal one.
+const HEADROOM: i32 = 25;
 
 impl Builder {
     /// `function(x)`, expanded if it has an expansion.
@@ -80,11 +86,9 @@ impl Builder {
         self.mul_add(square, rest, x)
     }
 
-    /// Splits `x`, from -87.5 to 89, into `n · ln 2 + r`. Gives `r` and `2ⁿ⁻¹`, since `2ⁿ` may overflow
-    /// where `eˣ` does not. At the low end that power is zero.
-    fn reduce(&mut self, x: Id) -> (Id, Id) {
-        // Adding this leaves `n` plus the bias of `2ⁿ⁻¹` in the lowest bits.
-        let shifter = self.float((3 << (FRACTION_BITS - 1)) as f32 + 126.0);
+    /// Splits `x` into `n · ln 2 + r`. Gives `r` and `2ⁿ⁻¹`, since `2ⁿ` may overflow where `eˣ` does not.
+    /// With [`SHIFTER`], `x` may run from -87.5 to 89, and at the low end that power is zero.
+    fn reduce(&mut self, x: Id, shifter: Id) -> (Id, Id) {
         let shifted = self.scale_add(x, LOG2_E, shifter);
         let n = self.binary(Sub, shifted, shifter);
         let rough = self.scale_add(n, -LN_2, x);
@@ -93,32 +97,43 @@ impl Builder {
         (self.scale_add(n, -LN_2_REST, rough), self.push(Op::Reinterpret(exponent), F32))
     }
 
+    fn either(&mut self, condition: Id, yes: f32, no: f32) -> Id {
+        let (yes, no) = (self.float(yes), self.float(no));
+        self.select(condition, yes, no)
+    }
+
+    /// A small result is found at a larger scale. That of a masked score is zero at that scale too, so it
+    /// costs no slow underflow.
     fn exp(&mut self, x: Id) -> Id {
-        let x = self.clamp(x, -87.5, 89.0);
-        let (r, half_power) = self.reduce(x);
+        let (x, is_small) = (self.clamp(x, -104.7, 89.0), self.with(Lt, x, 0.0));
+        let shifter = self.either(is_small, SHIFTER + HEADROOM as f32, SHIFTER);
+        let (r, half_power) = self.reduce(x, shifter);
         let doubled: Vec<_> = [1.0, 1.0].iter().chain(&EXP).map(|coefficient| 2.0 * coefficient).collect();
         let doubled = self.polynomial(r, &doubled);
-        self.binary(Mul, doubled, half_power)
+        let (scaled, scale) = (self.binary(Mul, doubled, half_power), self.either(is_small, 0.5_f32.powi(HEADROOM), 1.0));
+        self.binary(Mul, scaled, scale)
     }
 
     /// `(eˣ - 1) / 2` for `x` from -87.5 to 89.
     fn half_expm1(&mut self, x: Id) -> Id {
-        let (r, half_power) = self.reduce(x);
+        let shifter = self.float(SHIFTER);
+        let (r, half_power) = self.reduce(x, shifter);
         let (small, offset) = (self.near_identity(r, &EXP), self.with(Sub, half_power, 0.5));
         self.mul_add(small, half_power, offset)
     }
 
-    /// `x` where it is zero, which keeps the sign, and `y` elsewhere.
-    fn keep_zero(&mut self, x: Id, y: Id) -> Id {
-        let is_zero = self.with(Eq, x, 0.0);
-        self.select(is_zero, x, y)
+    /// `x` where it is so near zero that halving it could round, and `y` elsewhere.
+    fn keep_tiny(&mut self, x: Id, y: Id) -> Id {
+        let size = self.unary(Unary::Abs, x);
+        let is_tiny = self.with(Lt, size, 1e-30);
+        self.select(is_tiny, x, y)
     }
 
     fn expm1(&mut self, x: Id) -> Id {
         let clamped = self.clamp(x, -87.5, 89.0);
         let half = self.half_expm1(clamped);
         let whole = self.binary(Add, half, half);
-        self.keep_zero(x, whole)
+        self.keep_tiny(x, whole)
     }
 
     /// `y`, which is not negative, with the sign of `x`.
@@ -152,11 +167,15 @@ impl Builder {
     fn log(&mut self, x: Id, correction: Option<Id>) -> Id {
         // Splits `x` into `2ⁿ · (1 + f)`.
         let (one, least) = (1f32.to_bits() as i32, FRAC_1_SQRT_2.to_bits() as i32);
-        let bits = self.push(Op::Reinterpret(x), I32);
+        let is_subnormal = self.with(Lt, x, f64::from(f32::MIN_POSITIVE));
+        let scale = self.either(is_subnormal, 2_f32.powi(HEADROOM), 1.0);
+        let normal = self.binary(Mul, x, scale);
+        let bits = self.push(Op::Reinterpret(normal), I32);
         let bits = self.with(Add, bits, one - least);
         let biased = self.with(ShiftRight, bits, FRACTION_BITS);
-        let n = self.with(Sub, biased, one >> FRACTION_BITS);
-        let n = self.cast(n, F32);
+        let bias = (one >> FRACTION_BITS) as f32;
+        let (biased, bias) = (self.cast(biased, F32), self.either(is_subnormal, bias + HEADROOM as f32, bias));
+        let n = self.binary(Sub, biased, bias);
         let fraction = self.with(And, bits, (1 << FRACTION_BITS) - 1);
         let fraction = self.with(Add, fraction, least);
         let fraction = self.push(Op::Reinterpret(fraction), F32);
@@ -169,8 +188,8 @@ impl Builder {
 
         let is_finite = self.with(Lt, x, f64::INFINITY);
         result = self.select(is_finite, result, x);
-        for (below, special) in [(f32::MIN_POSITIVE, f32::NEG_INFINITY), (0.0, f32::NAN)] {
-            let (applies, special) = (self.with(Lt, x, f64::from(below)), self.float(special));
+        for (test, special) in [(Eq, f32::NEG_INFINITY), (Lt, f32::NAN)] {
+            let (applies, special) = (self.with(test, x, 0.0), self.float(special));
             result = self.select(applies, special, result);
         }
         result
@@ -182,6 +201,6 @@ impl Builder {
         let lost = self.binary(Sub, x, kept);
         let correction = self.binary(Div, lost, sum);
         let result = self.log(sum, Some(correction));
-        self.keep_zero(x, result)
+        self.keep_tiny(x, result)
     }
 }

@@ -107,7 +107,10 @@ impl Operator for Watch {
 operator! {
     /// The tuple of the gradients of `y`, weighted by `dy`, by each of the variables, which are
     /// `watch` nodes or parameters. A variable that `y` does not use gets zeros.
-    Backprop = "backprop"("y, dy, variables...")
+    Backprop = "backprop"("y, dy, variables...") {
+        /// Whether a gradient stops at the first variable that it meets.
+        partial: bool = false,
+    }
 }
 
 impl Operator for Backprop {
@@ -121,7 +124,8 @@ impl Operator for Backprop {
     }
 
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let gradients = b.gradients(inputs[0], inputs[1], &inputs[2..]).into_iter().zip(&inputs[2..]);
+        let differentiate = if self.partial { Builder::partial_gradients } else { Builder::gradients };
+        let gradients = differentiate(b, inputs[0], inputs[1], &inputs[2..]).into_iter().zip(&inputs[2..]);
         Some(b.tuple(
             &gradients.map(|(gradient, x)| gradient.unwrap_or_else(|| x.zeros_like())).collect::<Vec<_>>(),
         ))

@@ -8,7 +8,7 @@
 
 use super::effect::infer_update;
 use crate::operator::operator;
-use crate::{Builder, Class, Operator, Type, Val};
+use crate::{Builder, Class, DType, Operator, Type, Val};
 
 macro_rules! optimizer {
     ($type:ident updates $count:literal, returns all if |$op:pat_param| $returns_all:expr, |$this:pat_param, $inputs:pat_param| $step:expr) => {
@@ -40,6 +40,20 @@ fn decayed<'g>(average: Val<'g>, value: Val<'g>, decay: Val<'g>) -> Val<'g> {
     average + (value - average) * like(average, 1.0 - decay)
 }
 
+const LEAST_NORMAL: f64 = f32::MIN_POSITIVE as f64;
+
+/// Decaying state as it is stored. Without gradients it would end as a subnormal number and stay one,
+/// which many processors handle a hundred times slower. It is flushed to zero if it only adds to a step.
+fn settled(state: Val<'_>) -> Val<'_> {
+    if state.dtype() == DType::F32 { state.abs().less(LEAST_NORMAL).select(0, state) } else { state }
+}
+
+/// The same for state that divides a step, which only an `epsilon` keeps finite.
+fn settled_divisor<'g>(state: Val<'g>, epsilon: Val<'g>) -> Val<'g> {
+    let least = like(state, epsilon).greater(0).cast(state.dtype()) * LEAST_NORMAL;
+    if state.dtype() == DType::F32 { state.less(least).select(0, state) } else { state }
+}
+
 operator!(ApplySgd = "apply_sgd"("var, lr, grad"));
 optimizer!(ApplySgd updates 1, returns all if |_| true, |_, [var, lr, grad]| [var - like(var, lr) * grad]);
 
@@ -47,7 +61,7 @@ operator!(ApplyMomentum = "apply_momentum"("var, accum, lr, grad, momentum") { n
 optimizer!(ApplyMomentum updates 2, returns all if |op| op.unified, |op, [var, accum, lr, grad, momentum]| {
     let accum = accum * like(var, momentum) + grad;
     let direction = if op.nesterov { accum * like(var, momentum) + grad } else { accum };
-    [var - like(var, lr) * direction, accum]
+    [var - like(var, lr) * direction, settled(accum)]
 });
 
 /// The new weight and momentum of either RMSProp, given its estimate of the gradient's variance.
@@ -59,10 +73,10 @@ fn rms_step<'g>(
     let [lr, momentum, epsilon] = scalars.map(|scalar| like(var, scalar));
     if pytorch {
         let mom = mom * momentum + grad / (variance.sqrt() + epsilon);
-        [var - lr * mom, mom]
+        [var - lr * mom, settled(mom)]
     } else {
         let mom = mom * momentum + lr * grad / (variance + epsilon).sqrt();
-        [var - mom, mom]
+        [var - mom, settled(mom)]
     }
 }
 
@@ -73,7 +87,7 @@ operator! {
 optimizer!(ApplyRmsProp updates 3, returns all if |op| op.unified, |op, [var, ms, mom, lr, grad, rho, momentum, epsilon]| {
     let ms = decayed(ms, grad.square(), rho);
     let [var, mom] = rms_step(op.pytorch, [var, mom, grad, ms], [lr, momentum, epsilon]);
-    [var, ms, mom]
+    [var, settled_divisor(ms, epsilon), mom]
 });
 
 operator! {
@@ -85,7 +99,7 @@ operator! {
 optimizer!(ApplyCenteredRmsProp updates 4, returns all if |op| op.unified, |op, [var, mg, ms, mom, grad, lr, rho, momentum, epsilon]| {
     let (mg, ms) = (decayed(mg, grad, rho), decayed(ms, grad.square(), rho));
     let [var, mom] = rms_step(op.pytorch, [var, mom, grad, ms - mg.square()], [lr, momentum, epsilon]);
-    [var, mg, ms, mom]
+    [var, settled(mg), settled_divisor(ms, epsilon), mom]
 });
 
 operator!(ApplyFtrl = "apply_ftrl"("var, accum, linear, grad, lr, l1, l2, lr_power") { unified: bool = false });
@@ -113,7 +127,7 @@ operator! {
 }
 optimizer!(ApplyAdam updates 3, returns all if |_| true, |_, [var, m, v, grad, lr, beta1, beta2, epsilon, decay, step]| {
     let (m, v) = (decayed(m, grad, beta1), decayed(v, grad.square(), beta2));
-    [adam_step([var, m, v], [lr, beta1, beta2, epsilon, decay, step]), m, v]
+    [adam_step([var, m, v], [lr, beta1, beta2, epsilon, decay, step]), settled(m), settled_divisor(v, epsilon)]
 });
 
 operator! {
@@ -123,7 +137,7 @@ operator! {
 optimizer!(ApplyAmsgrad updates 4, returns all if |_| true, |_, [var, m, v, max_v, grad, lr, beta1, beta2, epsilon, decay, step]| {
     let (m, v) = (decayed(m, grad, beta1), decayed(v, grad.square(), beta2));
     let max_v = max_v.max(v);
-    [adam_step([var, m, max_v], [lr, beta1, beta2, epsilon, decay, step]), m, v, max_v]
+    [adam_step([var, m, max_v], [lr, beta1, beta2, epsilon, decay, step]), settled(m), settled_divisor(v, epsilon), max_v]
 });
 
 operator!(ApplyAdagrad = "apply_adagrad"("var, sum, grad, lr, epsilon"));

@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anfora::Options;
-use anfora::engine::{Argument, DeviceSlice, Role, Target};
+use anfora::engine::{Argument, DeviceSlice, Role, Target, Team};
 use anfora_cuda::{Cuda, Stream};
 use pyo3::prelude::*;
 
@@ -56,6 +56,11 @@ impl TorchDevice {
         let target =
             if is_another { options.target() } else { options.target_on(self.target.device.clone()) };
         Ok(Self { target: target.map_err(error)?, options, cuda: self.cuda.clone() })
+    }
+
+    /// The same device, for programs whose sums travel among ranks.
+    fn with_peers(&self) -> Self {
+        Self { target: Team::target(&self.target), ..self.clone() }
     }
 }
 

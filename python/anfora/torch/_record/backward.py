@@ -1,0 +1,250 @@
+"""Records `backward` and `autograd.grad`. What cannot be recorded, mistakes included, is left to PyTorch."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from anfora.torch._record.actions import Leaf
+from anfora.torch._record.arguments import Foreign
+from anfora.torch._record.recorder import Recorder
+from anfora.torch._record.stand_in import StandIn
+from anfora.torch._tape.call import Call, Grad, Kind, Name
+from anfora.torch._tape.tape import Tape, history, leading_to
+
+
+class _Route(NamedTuple):
+    roots: list[Name]
+    targets: list[Name]
+    # The nodes from which a gradient reaches a target.
+    useful: set[Name]
+    # The custom functions on the way, the latest first.
+    customs: list[Call]
+
+
+def _route(outputs: Sequence[int], inputs: Sequence[int] | None, only_leaves: bool, tape: Tape) -> _Route | None:
+    roots = [node for slot in outputs if (node := tape.node(slot))]
+    nodes = history(roots)
+    asked = [node for slot in inputs or () if (node := tape.node(slot))]
+    targets = [node for node in nodes if node.is_leaf] if inputs is None else asked
+    useful = leading_to(targets, nodes).intersection(nodes)
+    passed = [node for node in nodes if not useful.isdisjoint(node.sources)]
+    customs = list(dict.fromkeys(node.call for node in reversed(passed) if node.call.kind is Kind.CUSTOM))
+    may_go_on = inputs is None or any(node.call.kind is Kind.BORROW for node in targets)
+    if (
+        (len(roots), len(asked)) != (len(outputs), len(inputs or ()))
+        or (may_go_on and any(node.is_outer for node in nodes))
+        or ((customs or only_leaves) and not all(node.is_leaf for node in targets))
+        or any(node.is_freed for node in passed)
+        or tape.spoilt(passed)
+    ):
+        return None
+    return _Route([node.name for node in roots], [node.name for node in targets], {node.name for node in useful}, customs)
+
+
+class _Pass:
+    """It goes in pieces, since Python runs the backward pass of each custom function."""
+
+    def __init__(self, recorder: Recorder, route: _Route, retains: bool) -> None:
+        self._recorder, self._route, self._retains = recorder, route, retains
+        self.gradients: dict[Name, Tensor] = {}
+        # The `id` of each that nothing else holds.
+        self.fresh: set[int] = set()
+        # A flush midway gives the edges of these in PyTorch's graph, where the pass must then go on.
+        self.names: list[Name] = []
+        self.edges: dict[Name, GradientEdge] | None = None
+
+    def _add(self, name: Name, gradient: Tensor) -> None:
+        if name in self._route.useful:
+            earlier = self.gradients.get(name)
+            self.gradients[name] = gradient if earlier is None else earlier + gradient
+
+    def run(self, seeds: Sequence[Tensor]) -> None:
+        recorder, route = self._recorder, self._route
+        for name, seed in zip(route.roots, seeds, strict=True):
+            self._add(name, seed)
+        for custom in route.customs:
+            self._piece(custom.depth)
+            given = [self.gradients.pop((custom, slot), None) for slot in custom.results]
+            if all(gradient is None for gradient in given):
+                continue
+            sources = recorder.pending.ask(("sources", custom), partial(_sources, custom))
+            customs, self.names = recorder.pending.run.customs, [*self.gradients, *filter(None, sources)]
+            recorder.passes.append(self)
+            try:
+                found = customs[custom].backward(recorder, given)
+            finally:
+                recorder.passes[:] = [other for other in recorder.passes if other is not self]
+            if not self._retains:
+                customs[custom].release()
+            for name, gradient in zip(sources, found, strict=True):
+                if name and gradient is not None:
+                    self._add(name, gradient)
+            if self.edges is not None:
+                return
+        self._piece(0)
+
+    def _piece(self, floor: int) -> None:
+        """Carries the gradients down to the nodes that are no deeper than `floor`, or have no sources."""
+        recorder, route = self._recorder, self._route
+
+        def is_end(name: Name) -> bool:
+            return name[0].depth <= floor or name[0].kind in (Kind.BORROW, Kind.WATCH)
+
+        def frontier(tape: Tape) -> tuple[Name, ...]:
+            nodes = history(map(tape.node_named, roots), lambda x: x.name in route.useful and not is_end(x.name))
+            wanted = route.useful if floor else route.useful.intersection(route.targets)
+            return tuple(x.name for x in nodes if x.name in wanted and (not floor or is_end(x.name)))
+
+        if not (roots := tuple(name for name in self.gradients if not is_end(name))):
+            return
+        variables = recorder.pending.ask(("frontier", roots, floor, tuple(route.targets)), frontier)
+        seeds = [recorder.slot(self.gradients.pop(name)) for name in roots]
+        found = recorder.add(Kind.GRAD, Grad(roots, variables, bool(floor), self._retains), seeds, len(variables))
+        for name, gradient in zip(variables, found, strict=True):
+            self._add(name, gradient)
+            self.fresh.add(id(self.gradients[name]))
+
+
+def _sources(custom: Call, tape: Tape) -> list[Name | None]:
+    return [node and node.name for node in tape.inputs_of(custom)]
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _has_hidden_hooks(leaf: Tensor) -> bool:
+    """Whether Python holds the node that accumulates its gradient, as it must to keep hooks there."""
+    if leaf._use_count() == 1:
+        return False
+    with torch._C._DisableTorchDispatch():
+        return sys.getrefcount(get_gradient_edge(leaf).node) > 1
+
+
+def _begin(
+    recorder: Recorder, outputs: list[Any], seeds: Any, inputs: list[Any] | None, accumulates: bool
+) -> tuple[_Route, list[Tensor], list[Tensor | None]] | None:
+    """The route, the seeds, and the tensor that each target is, if Python still holds it."""
+    seeds = [None] * len(outputs) if seeds is None else _listed(seeds)
+    if recorder.is_eager or len(seeds) != len(outputs) or inputs == [] or not outputs:
+        return None
+    if not all(isinstance(x, Tensor) for x in [*outputs, *(inputs or ())]):
+        return None
+    for y, seed in zip(outputs, seeds, strict=True):
+        is_implicit = seed is None and y.is_floating_point() and y.numel() == 1
+        if not (is_implicit or (isinstance(seed, Tensor) and (seed.shape, seed.dtype) == (y.shape, y.dtype))):
+            return None
+    try:
+        slots = tuple(map(recorder.slot, outputs)), None if inputs is None else tuple(map(recorder.slot, inputs))
+        for seed in seeds:
+            _ = seed is None or recorder.slot(seed)
+    except Foreign:
+        return None
+    pending = recorder.pending
+    route = pending.ask(("route", slots, accumulates), partial(_route, *slots, accumulates))
+    if route is None or (route.customs and recorder.cache.breaks_in_backward):
+        return None
+    held = pending.stand_ins
+    tensors = [pending.borrowed.get(slot) if slot in pending.borrowed else held.get(slot, _gone)() for _, slot in route.targets]
+    if accumulates and any(x._use_count() > 1 for x in tensors if _is_real(x)):
+        with recorder.outside():
+            if any(_has_hidden_hooks(x) for x in tensors if _is_real(x)):
+                return None
+    return route, [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)], tensors
+
+
+def _gone() -> None:
+    return None
+
+
+def _is_real(tensor: Any) -> Any:
+    return tensor is not None and not isinstance(tensor, StandIn)
+
+
+def _hooked(recorder: Recorder, tensor: Any, gradient: Tensor) -> Tensor:
+    if not isinstance(tensor, StandIn):
+        recorder.actions.append(Leaf(tensor))
+        for hook in _hooks(recorder, tensor._backward_hooks):
+            gradient = gradient if (changed := recorder.relay(hook, gradient)) is None else changed
+    return gradient
+
+
+def _hooks(recorder: Recorder, hooks: dict[int, Any] | None) -> list[Any]:
+    if hooks is not None and recorder.observer:
+        recorder.observer.visit(hooks)
+    return list(hooks.values()) if hooks else []
+
+
+def _accumulate(recorder: Recorder, leaf: Any, gradient: Tensor, is_fresh: bool) -> None:
+    hooked = _hooked(recorder, leaf, gradient)
+    if (earlier := recorder.grad_of(leaf)) is None:
+        is_own = is_fresh and (isinstance(leaf, StandIn) or not leaf._backward_hooks)
+        recorder.set_grad(leaf, hooked if is_own else torch.empty_like(leaf).copy_(hooked))
+    elif torch.is_grad_enabled() or earlier.is_sparse:
+        recorder.set_grad(leaf, hooked + earlier)
+    else:
+        earlier.add_(hooked)
+    for hook in () if isinstance(leaf, StandIn) else _hooks(recorder, leaf._post_accumulate_grad_hooks):
+        recorder.relay(hook, leaf)
+
+
+def _rest(done: _Pass) -> tuple[list[Any], list[Tensor]]:
+    assert done.edges is not None
+    names = [name for name in done.gradients if name in done.edges]
+    return [done.edges[name] for name in names], [done.gradients[name] for name in names]
+
+
+def of_tensor(recorder: Recorder, tensor: Tensor, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+    backward(recorder, tensor, gradient, *args, **kwargs)
+
+
+def backward(
+    recorder: Recorder, tensors: Any, grad_tensors: Any = None, retain_graph: bool | None = None,
+    create_graph: bool = False, inputs: Any = None,
+) -> None:  # fmt: skip
+    asked = None if inputs is None else _listed(inputs)
+    asked = None if inputs == () else asked
+    if begun := _begin(recorder, _listed(tensors), grad_tensors, asked, accumulates=True):
+        route, seeds, leaves = begun
+        done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)
+        with torch.set_grad_enabled(create_graph), torch._C._DisableAutocast():
+            done.run(seeds)
+            # Autograd reaches the latest leaves first.
+            for name, leaf in reversed(list(zip(route.targets, leaves, strict=True))) if done.edges is None else ():
+                if leaf is not None and (gradient := done.gradients.pop(name, None)) is not None:
+                    _accumulate(recorder, leaf, gradient, id(gradient) in done.fresh)
+        if done.edges is None:
+            return
+        tensors, grad_tensors = _rest(done)
+    recorder.flush()
+    if recorder.rehearsal:
+        with recorder.outside():
+            recorder.rehearsal.save_leaves(_listed(tensors))
+    with recorder.outside():
+        torch.autograd.backward(tensors, grad_tensors, retain_graph, create_graph, inputs=asked)
+
+
+def grad(
+    recorder: Recorder, outputs: Any, inputs: Any, grad_outputs: Any = None, retain_graph: bool | None = None,
+    create_graph: bool = False, **options: Any,
+) -> Any:  # fmt: skip
+    fills = options.get("materialize_grads")
+    begun = None if options.get("is_grads_batched") else _begin(recorder, _listed(outputs), grad_outputs, _listed(inputs), False)
+    if begun and (fills or options.get("allow_unused") or begun[0].useful.issuperset(begun[0].targets)):
+        route, seeds, _ = begun
+        done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)
+        with torch.set_grad_enabled(create_graph), torch._C._DisableAutocast():
+            done.run(seeds)
+            if done.edges is None:
+                pairs = zip(_listed(inputs), map(done.gradients.get, route.targets), strict=True)
+                unused = partial(torch.zeros_like, requires_grad=False) if fills else lambda _: None
+                return tuple(unused(x) if dx is None else _hooked(recorder, x, dx) for x, dx in pairs)
+        outputs, grad_outputs = _rest(done)
+    return recorder.with_values(
+        lambda: torch.autograd.grad(outputs, inputs, grad_outputs, retain_graph, create_graph, **options)
+    )

@@ -1,0 +1,38 @@
+"""Finds the line of the user's code that an operator comes from."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, f"{Path(__file__).parents[2]}{os.sep}", "<")
+
+
+class Unrecordable(BaseException):
+    """Ends a dry run. The arguments are a place and what happens there. Users' code must not catch it."""
+
+
+def origin(name_of: Callable[[Any], str], frame: FrameType | None = None) -> str:
+    """The line that is running, and the layer that it is in. PyTorch's own line serves if there is no other."""
+    place = fallback = layer = ""
+    frame = frame or sys._getframe(1)
+    while frame and not (place and layer) and frame.f_code.co_name != "_record_call":
+        code = frame.f_code
+        if not place and not code.co_filename.startswith(_LIBRARIES):
+            place = f"{code.co_filename}:{frame.f_lineno}"
+        if code.co_filename.startswith(_LIBRARIES[0]) and "optim" in code.co_filename:
+            fallback = fallback or f"{code.co_filename}:{frame.f_lineno}"
+        if not layer and code.co_name == "forward" and code.co_argcount:
+            # `f_locals` would keep every stand-in of the frame alive.
+            module = frame.f_back.f_locals.get("self") if _is_module_call(frame.f_back) else None  # type: ignore[union-attr]
+            layer = name_of(module) and f"{name_of(module)} ({type(module).__name__})"
+        frame = frame.f_back
+    return ", in ".join(filter(None, (place or fallback, layer))) or "the model"
+
+
+def _is_module_call(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code is torch.nn.Module._call_impl.__code__

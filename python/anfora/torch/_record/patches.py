@@ -1,0 +1,110 @@
+"""The few functions of PyTorch and Python that a recording must see, and no mode does.
+
+They are replaced only while some thread records, and do as before on the others.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from torch import Tensor
+from torch._functorch import apis, eager_transforms
+from torch.autograd import forward_ad
+from torch.autograd.function import FunctionMeta
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves
+
+from anfora.torch._record import functions, update
+from anfora.torch._record.algorithms import ALGORITHMS
+from anfora.torch._record.recorder import Recorder, active
+
+_HOOK: Any = "anfora"
+_lock = threading.Lock()
+_recordings = 0
+_originals: list[tuple[Any, str, Any]] = []
+
+
+def _intercepting(original: Any, handler: Callable[..., Any]) -> Any:
+    def intercept(*args: Any, **kwargs: Any) -> Any:
+        recorder = active.recorder
+        return handler(recorder, original, *args, **kwargs) if recorder else original(*args, **kwargs)
+
+    intercept.__wrapped__ = original  # type: ignore[attr-defined]
+    return intercept
+
+
+def _after_flush(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Another thread could not record what it does with stand-ins."""
+    recorder.flush()
+    return original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _in_pytorch(recorder: Recorder, original: Any) -> Iterator[Any]:
+    recorder.note_slow("a transform from `torch.func`")
+    recorder.flush()
+    with recorder.outside(recorder.autocast), original() as level:
+        yield level
+
+
+def _dual_level(recorder: Recorder, original: Any) -> Any:
+    recorder.note_slow("forward-mode differentiation, with all that follows it,")
+    recorder.flush()
+    recorder.is_eager = True
+    return original()
+
+
+def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A flush under it would lose gradients, so only maps over indices, which make masks, are recorded."""
+    if not any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args)):
+        return recorder.relay(original, *args, **kwargs)
+    with _in_pytorch(recorder, contextlib.nullcontext):
+        return original(*args, **kwargs)
+
+
+def _cell_of_step(kind: Any) -> Any:
+    """Where the innermost decorator keeps the function. Hooks, schedulers and wrappers all lead there."""
+    step = inspect.unwrap(kind.step)
+    wrapper = inspect.unwrap(kind.step, stop=lambda function: function.__wrapped__ is step)
+    return next(cell for cell in wrapper.__closure__ if cell.cell_contents is step)
+
+
+@functools.cache
+def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
+    return [
+        *((_cell_of_step(kind), "cell_contents", functools.partial(update.step, kind, algorithm)) for kind, algorithm in ALGORITHMS.items()),
+        (Optimizer, "zero_grad", update.zero_grad),
+        (threading.Thread, "start", _after_flush),
+        (ThreadPoolExecutor, "submit", _after_flush),
+        (eager_transforms, "grad_increment_nesting", _in_pytorch),
+        (eager_transforms, "jvp_increment_nesting", _in_pytorch),
+        (forward_ad, "enter_dual_level", _dual_level),
+        (apis, "vmap_impl", _vmap),
+    ]
+
+
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    global _recordings
+    with _lock:
+        _recordings += 1
+        if _recordings == 1:
+            for owner, name, handler in _targets():
+                _originals.append((owner, name, original := getattr(owner, name)))
+                setattr(owner, name, _intercepting(original, handler))
+            FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign,assignment]
+            _global_optimizer_pre_hooks[_HOOK] = update.keep_state
+    try:
+        yield
+    finally:
+        with _lock:
+            _recordings -= 1
+            if not _recordings:
+                del FunctionMeta.__getattribute__, _global_optimizer_pre_hooks[_HOOK]
+                while _originals:
+                    setattr(*_originals.pop())

@@ -1,0 +1,395 @@
+"""Follows one call of a compiled function, from flush to flush."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from anfora._native import Error
+from anfora.torch._record import values
+from anfora.torch._record.actions import Action, Flag, Key, draw_keys
+from anfora.torch._record.arguments import Arguments, Foreign
+from anfora.torch._record.origin import Unrecordable, origin
+from anfora.torch._record.pending import Pending
+from anfora.torch._record.stand_in import StandIn, real
+from anfora.torch._record.threads import ThreadState
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.interpreter import Interpreter
+from anfora.torch._run.runner import Runner
+from anfora.torch._run.segment import Run
+from anfora.torch._tape.call import Call, Exact, Kind, tensors_in
+from anfora.torch._tape.meta import Meta
+from anfora.torch._tape.operators import Operator, aten, operator_of
+from anfora.torch._tape.rules import FIXES_NUMBERS, STATIC, Made, Refusal, Rule, Rules
+from anfora.torch._tape.sizes import Sizes
+from anfora.torch._tape.tape import Tape
+
+T = TypeVar("T")
+_make: Any = Tensor._make_wrapper_subclass
+# A number that the operator takes for fixed has changed, so its parts are recorded, which take it as an input.
+IN_PARTS = Refusal("parts")
+
+
+class _Active(threading.local):
+    recorder: "Recorder | None" = None
+
+
+active = _Active()
+
+
+class Recorder:
+    """A dry one, which has a tree of its own, never flushes."""
+
+    stand_in = StandIn
+    # Whether the tape must hold everything, with no part left to Python.
+    is_export = False
+
+    def __init__(self, cache: Cache, is_dry: bool = False, sizes: Sizes | None = None) -> None:
+        self.cache, self.is_dry, self.sizes = cache, is_dry, sizes
+        self.rules = Rules(sizes) if sizes else STATIC
+        self._thread, self.lock = ThreadState(), threading.RLock()
+        self.dispatch: Any = None
+        self.api: Any = None
+        self.observer: Any = None
+        self.rehearsal: Any = None
+        self.holds_collector = False
+        self.autocast: Sequence[str] = ()
+        # Whether PyTorch is to run every operator but those that draw masks.
+        self.is_eager = False
+        self.has_flushed = self.has_peeked = False
+        # The custom function whose `apply` has begun, and whether gradients were on.
+        self.applying: tuple[type, bool] | None = None
+        self.detached: weakref.ref[Tensor] | None = None
+        # Whether new floats come from something that is known to change.
+        self.expects_change = False
+        # Whether the tape alone could stand for the call, given the actions that fill in its inputs.
+        self.is_whole = True
+        self.actions: list[Action] = []
+        # The backward passes that are waiting for a custom function.
+        self.passes: list[Any] = []
+        # The user's code may have caught it.
+        self.refusal: Error | None = None
+        self.pending = self._begin()
+
+    def _begin(self) -> Pending:
+        run = Run([], self.sizes, tuple(self.sizes.hints.values()) if self.sizes else (), ranks=self.cache.ranks)
+        return Pending(self.cache, Call() if self.is_dry else self.cache.root, run)
+
+    def origin(self) -> str:
+        return origin(self.cache.name_of)
+
+    @contextlib.contextmanager
+    def outside(self, autocast: Sequence[str] = ()) -> Iterator[None]:
+        outer, active.recorder = active.recorder, None
+        try:
+            with self._thread.restored(autocast):
+                yield
+        finally:
+            active.recorder = outer
+
+    def relay(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls the user's code from the recorder's own."""
+        is_off = self.api not in map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+        if is_off:
+            torch._C._push_on_torch_function_stack(self.api)
+        try:
+            with torch._C._EnableTorchFunction():
+                return function(*args, **kwargs)
+        finally:
+            if is_off:
+                torch._C._pop_torch_function_stack()
+
+    def release_collector(self) -> None:
+        if self.holds_collector:
+            self.holds_collector = False
+            gc.enable()
+
+    def slot(self, tensor: Tensor) -> int:
+        if isinstance(tensor, StandIn) and tensor._owner is self:
+            return tensor._slot
+        return self.pending.borrow(real(tensor))
+
+    def new(self, slot: int, meta: Meta) -> StandIn:
+        stand_in: StandIn = _make(self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3])
+        stand_in._slot, stand_in._owner = slot, self
+        self.pending.stand_ins[slot] = weakref.ref(stand_in)
+        return stand_in
+
+    def rebind(self, stand_in: StandIn, other: Any) -> None:
+        """Moves a stand-in to the slot of another, which nobody holds."""
+        del self.pending.stand_ins[stand_in._slot]
+        stand_in._slot = other._slot
+        self.pending.stand_ins[other._slot] = weakref.ref(stand_in)
+
+    def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lifts: Any = None) -> Any:
+        """Gives the operator's result, or a `Refusal`."""
+        found, pending, lifts = Arguments(self), self.pending, lifts or operator.lifts
+        try:
+            frozen = tuple(map(found.frozen, args, lifts))
+            named = kwargs and [(k, found.frozen(v, lifts[operator.positions[k]])) for k, v in kwargs.items()]
+        except Foreign as why:
+            return Refusal(why.args[0] and f"{operator} on {why.args[0]}")
+        numbers, operands = found.numbers, tuple(found.slots)
+        length = numbers[1] - numbers[0] if numbers and operator.base_name == "slice" else None
+        key = operator, frozen, tuple(named), torch.is_grad_enabled(), operands, length, torch.get_default_dtype()
+        call = pending.at.following.get(key) or self._learn(key, numbers)
+        if type(call) is Refusal:
+            return self.operate(operator, args, kwargs, [None] * len(lifts)) if call.what == FIXES_NUMBERS else call
+        pending.at, rule = call, call.rule
+        pending.run.numbers += numbers
+        if rule.is_keyed:
+            self._add_key()
+        result = rule.packed([
+            found.tensors[operand] if made is Made.SAME else self.new(slot, meta)
+            for slot, (meta, made, operand) in zip(call.results, rule.outputs, strict=True)
+        ])  # fmt: skip
+        if rule.writes:
+            storages = [call.storages[operand] for operand in rule.writes]
+            pending.unchecked_writes += storages
+            for slot in pending.exposed.keys() & storages if pending.exposed else ():
+                # NumPy may read it at any time.
+                if operator.writes and operator.overload and not self.is_dry:
+                    self.flush()
+                else:
+                    del pending.exposed[slot]
+        return result
+
+    def _add_key(self) -> None:
+        numbers = self.pending.run.numbers
+        self.cache.is_keyed = True
+        self.actions.append(Key(len(numbers)))
+        with torch._C._DisableTorchDispatch():
+            numbers += draw_keys(1, self.cache)
+
+    def _learn(self, key: Any, numbers: list[Any]) -> Call | Refusal:
+        operator, args, kwargs, grad, operands, *_ = key
+        pending = self.pending
+        if (IN_PARTS, operator) in pending.at.memo and not numbers:
+            return IN_PARTS
+        place = self.origin()
+        tape, floats = pending.tape, [number for number in numbers if isinstance(number, float)]
+        fixed = [x for x in (*args, *(x for _, x in kwargs)) if type(x) is Exact and x.kind is float]
+        site = place, operator
+        is_changing = self.cache.note_floats(site, [*floats, *fixed]) if floats or fixed else False
+        with self.outside():
+            rule = self.rules.find(operator, args, kwargs, grad, [tape.metas[slot] for slot in operands], numbers)
+        if isinstance(rule, Rule) and operator.writes and grad and not operator.detaches:
+            rule = _refusal_of_write(tape, rule, operands) or rule
+        if isinstance(rule, Rule) and fixed and is_changing and not numbers and rule.is_decomposed:
+            pending.at.memo[IN_PARTS, operator] = True
+            return IN_PARTS
+        if isinstance(rule, Refusal):
+            pending.at.following[key] = rule
+            return rule
+        call = pending.branch(key, Kind.OPERATOR)
+        call.rule, call.grad, call.operands, call.origin, call.site = rule, grad, operands, place, site
+        call.first_number, call.numbers = len(pending.run.numbers), tuple(numbers)
+        call.results = tuple(operands[at] if made is Made.SAME else call.new_slot() for _, made, at in rule.outputs)
+        call.storages = tuple(tape.storages[slot] for slot in operands)
+        if self.expects_change:
+            call.varies = {at for at, number in enumerate(numbers) if isinstance(number, float)}
+        return call
+
+    def add(self, kind: Kind, detail: Hashable, operands: Sequence[int], count: int) -> list[StandIn]:
+        """Records a call that is no operator."""
+        pending, key = self.pending, (kind, detail, tuple(operands), torch.is_grad_enabled())
+        if (call := pending.at.following.get(key)) is None:
+            call = pending.branch(key, kind, detail)
+            call.operands, call.grad, call.origin = key[2], key[3], self.origin()
+            call.results = tuple(call.new_slot() for _ in range(count))
+        pending.at = call
+        metas = pending.ask("results", lambda tape: [tape.metas[slot] for slot in call.results])
+        return list(map(self.new, call.results, metas))
+
+    def standing(self, slot: int) -> tuple[bool, bool]:
+        """Whether the tensor in a slot requires a gradient, and whether it is a leaf."""
+
+        def answer(tape: Tape) -> tuple[bool, bool]:
+            node = tape.node(slot)
+            return node is not None, node is None or node.is_leaf
+
+        if self.detached:
+            slot = self.check_detached(slot)
+        return self.pending.ask(("standing", slot), answer)
+
+    def check_detached(self, slot: int = -1) -> int:
+        """`Variable(x, requires_grad=True)` detaches, and sets the flag with no call that a mode sees."""
+        tensor, self.detached = self.detached and self.detached(), None
+        with torch._C.DisableTorchFunction():
+            if isinstance(tensor, StandIn) and super(StandIn, tensor).requires_grad:
+                is_asked = tensor._slot == slot
+                self.set_requires_grad(tensor)
+                return tensor._slot if is_asked else slot
+        return slot
+
+    def read(self, tensor: Tensor) -> Any:
+        with self.lock, torch._C.DisableTorchFunction():
+            return values.read(self, tensor)
+
+    def assume(self, tensor: Tensor) -> Any:
+        """What an export takes a value to be."""
+        raise NotImplementedError
+
+    def set_requires_grad(self, tensor: Any, requires_grad: bool = True) -> Tensor:
+        if requires_grad == tensor.requires_grad and (requires_grad or tensor.is_leaf):
+            return tensor  # type: ignore[no-any-return]
+        with torch._C.DisableTorchFunction():
+            if not isinstance(tensor, StandIn) and id(tensor) not in self.pending.slots and not self.is_dry:
+                self.actions.append(Flag(tensor, requires_grad))
+                self.note_change(tensor)
+                return tensor.requires_grad_(requires_grad)  # type: ignore[no-any-return]
+            if not (isinstance(tensor, StandIn) and tensor.is_leaf and Meta.of(tensor).is_differentiable):
+                self.note_change(tensor)
+                return self.with_values(lambda: real(tensor).requires_grad_(requires_grad))
+            self.is_whole &= tensor._slot not in self.pending.borrowed
+            if requires_grad:
+                self.rebind(tensor, self.add(Kind.WATCH, None, [tensor._slot], 1)[0])
+            else:
+                self.rebind(tensor, self.operate(operator_of(aten.detach.default), [tensor], {}))
+            return tensor
+
+    def grad_of(self, tensor: Tensor) -> Tensor | None:
+        pending, tensor = self.pending, self._lender_of(tensor)
+        if isinstance(tensor, StandIn):
+            return tensor._gradient
+        if (known := pending.grads.get(id(tensor))) is None:
+            known = pending.read_grads[id(tensor)] = tensor, tensor.grad
+        return known[1]
+
+    def _lender_of(self, tensor: Tensor) -> Tensor:
+        """The inputs of a dry run are stand-ins for real tensors."""
+        return self.pending.borrowed.get(tensor._slot, tensor) if isinstance(tensor, StandIn) else tensor
+
+    def set_grad(self, tensor: Tensor, value: Tensor | None) -> None:
+        self.note_change(tensor := self._lender_of(tensor))
+        if value is not None and not (isinstance(value, Tensor) and _is_like(value, tensor)):
+            # PyTorch judges it.
+            self.with_values(lambda: setattr(real(tensor), "grad", value))
+        elif isinstance(tensor, StandIn):
+            tensor._gradient = value
+        else:
+            self.pending.grads[id(tensor)] = tensor, value
+
+    def note_change(self, tensor: Tensor, of_values: bool = False) -> None:
+        if self.rehearsal and not isinstance(tensor, StandIn):
+            with self.outside():
+                self.rehearsal.save(tensor, of_values)
+
+    def note_slow(self, what: str) -> None:
+        if self.is_dry:
+            raise Unrecordable(self.origin(), f"{what} runs in PyTorch")
+        try:
+            if what and not self.is_eager:
+                self.cache.note_slow(self.origin(), what)
+        except Error as why:
+            self.refusal = why
+            raise
+
+    def with_values(self, function: Callable[[], T]) -> T:
+        """Calls a function where every tensor is real, and PyTorch as if nothing were recorded."""
+        self.flush()
+        with self.outside(self.autocast):
+            return function()
+
+    def flush_memory_of(self, tensor: Tensor) -> None:
+        """A view that nothing shares is otherwise made real by itself, without the rest of its memory."""
+        pending, owner = self.pending, None
+        if isinstance(tensor, StandIn) and tensor._owner is self:
+            slot, meta = pending.ask(("owner", tensor._slot), lambda tape: (at := tape.storages[tensor._slot], tape.metas[at]))
+            owner = None if slot in pending.live() or slot in pending.borrowed else self.new(slot, meta)
+        self.flush()
+        del owner
+
+    def help(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Refusal) -> Any:
+        """Has PyTorch run one operator."""
+        if not refusal.is_suspect:
+            self.note_slow(refusal.what)
+        if getattr(function, "__name__", "").startswith(("as_strided", "resize", "set_.")):
+            self.flush_memory_of(args[0])
+        self.flush(in_pytorch=refusal.is_suspect and self._fails(function, args, kwargs))
+        args, kwargs = tree_map_only(StandIn, real, (args, kwargs))
+        for tensor in tensors_in([args, list(kwargs.values())]) if self.rehearsal else ():
+            self.note_change(tensor, of_values=True)
+        with self.outside(self.autocast):
+            result = function(*args, **kwargs)
+        if refusal.is_suspect:
+            self.note_slow(refusal.what)
+        return result
+
+    def _fails(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """A mistake in the arguments is raised before anything has run, if zeros show it too."""
+        if self.is_dry:
+            return False
+        flags = {id(x): (x.requires_grad, x.is_leaf) for x in tensors_in([args, list(kwargs.values())])}
+
+        def zeros(x: Tensor) -> Tensor:
+            requires_grad, is_leaf = flags[id(x)]
+            value = Meta.of(x).densely().empty().zero_().requires_grad_(requires_grad)
+            return value if is_leaf else value.clone()
+
+        with self.outside(self.autocast), torch.random.fork_rng(devices=[]):
+            try:
+                function(*tree_map_only(Tensor, zeros, args), **tree_map_only(Tensor, zeros, kwargs))
+            except Exception:
+                return True
+        return False
+
+    def flush(self, in_pytorch: bool = False) -> None:
+        """Runs the tape so far. Every stand-in that is still held becomes a real tensor."""
+        if self.is_dry:
+            raise Unrecordable(self.origin(), "Python needs a tensor's values")
+        with self.lock:
+            pending, self.is_whole = self.pending, False
+            if pending.at.depth or pending.grads:
+                self.has_flushed = True
+                with self.outside(), torch._C.DisableTorchFunction():
+                    self._run(pending, in_pytorch)
+            self.pending = self._begin()
+            self.actions.clear()
+            self.release_collector()
+
+    def _run(self, pending: Pending, in_pytorch: bool) -> None:
+        try:
+            runner, stand_ins = pending.runner(), pending.live()
+            values = pending.values(stand_ins)
+            if self.rehearsal:
+                self.rehearsal.note_flush(runner, values, pending.run)
+            if self.passes or in_pytorch:
+                self._interpret(runner, values)
+            else:
+                runner.run(self.cache, values, pending.run, pending.clear_unread_grads)
+        except BaseException as why:
+            self.refusal = why if isinstance(why, Error) and self.cache.strict else self.refusal
+            self.abandon()
+            raise
+        pending.commit_grads(stand_ins)
+
+    def _interpret(self, runner: Runner, values: Any) -> None:
+        interpreter = Interpreter(self.cache, runner.tape, self.pending.run)
+        if self.passes:
+            self.cache.breaks_in_backward = True
+        interpreter.run(values, set(runner.live), {name for each in self.passes for name in each.names})
+        while self.passes:
+            self.passes.pop().edges = interpreter.edges
+
+    def abandon(self, computes: bool = True) -> None:
+        with self.lock, self.outside(), torch._C.DisableTorchFunction():
+            self.pending.abandon(computes and not self.is_dry)
+            self.pending, self.is_whole = self._begin(), False
+
+
+def _is_like(a: Tensor, b: Tensor) -> bool:
+    return a is not b and a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
+
+
+def _refusal_of_write(tape: Tape, rule: Rule, operands: Sequence[int]) -> Refusal | None:
+    for operand in rule.writes:
+        if (node := tape.node(tape.roots[operands[operand]])) and node.is_leaf:
+            return Refusal("a write to a leaf that requires a gradient", is_suspect=True)
+    return None

@@ -1,0 +1,126 @@
+"""The parts of a tensor's interface that reach no operator: autograd's state, and raw memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
+
+from anfora.torch._record import backward
+from anfora.torch._record.recorder import Recorder
+from anfora.torch._record.stand_in import NEED_VALUES, StandIn, real
+from anfora.torch._record.threads import autocast_devices
+from anfora.torch._tape.call import tensors_in
+from anfora.torch._tape.operators import DATA
+from anfora.torch._tape.rules import Refusal
+
+_tensor: Any = Tensor
+# These cannot write to a tensor's memory, or let other code do so.
+_ONLY_LOOK = (
+    "tolist", "data_ptr", "storage_offset", "is_shared", "is_set_to", "_is_view", "register_hook",
+    "register_post_accumulate_grad_hook", "__repr__", "__format__", "__deepcopy__",
+)  # fmt: skip
+
+
+class TensorApi(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        recorder = self._recorder
+        if recorder.detached:
+            recorder.check_detached()
+        recorder.autocast = autocast_devices() if torch._C._is_any_autocast_enabled() else ()
+        if handler := _HANDLERS.get(func):
+            with recorder.lock:
+                return handler(recorder, *args, **kwargs or {})
+        if HigherOrderOperator in type(func).__mro__ and func.name() != "autograd_function_apply":
+            return recorder.help(func, args, kwargs or {}, Refusal(f"`{func.name()}`"))
+        if not kwargs:
+            result = func(*args)
+        elif kwargs.get("requires_grad") is True:
+            return recorder.set_requires_grad(func(*args, **{**kwargs, "requires_grad": False}))
+        else:
+            result = func(*args, **kwargs)
+        return result._value if type(result) is StandIn and result._value is not None else result
+
+
+def _looking(function: Any) -> Callable[..., Any]:
+    def look(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_dry or isinstance(tensor, StandIn) or _is_written(recorder, tensor):
+            recorder.flush()
+        recorder.is_whole = False
+        with recorder.outside():
+            return function(real(tensor), *args, **kwargs)
+
+    return look
+
+
+def _touching(function: Any) -> Callable[..., Any]:
+    def touch(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        recorder.note_change(tensor, of_values=True)
+        return recorder.with_values(lambda: function(real(tensor), *args, **kwargs))
+
+    return touch
+
+
+def _is_written(recorder: Recorder, tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor) and bool(recorder.pending.writers_of(tensor))
+
+
+def _standing(name: str) -> Callable[..., Any]:
+    """A real tensor gains a history when the tape writes to it what has one."""
+
+    def get(recorder: Recorder, tensor: Tensor) -> Any:
+        slot = recorder.pending.slots.get(id(tensor))
+        if slot is not None and not tensor.requires_grad and recorder.standing(slot)[0]:
+            return True if name == "requires_grad" else recorder.with_values(lambda: getattr(tensor, name))
+        return getattr(tensor, name)
+
+    return get
+
+
+def _data(recorder: Recorder, tensor: Tensor) -> Any:
+    result = Refusal("") if recorder.is_eager else recorder.operate(DATA, [tensor], {})
+    return recorder.with_values(lambda: real(tensor).data) if type(result) is Refusal else result
+
+
+def _set_data(recorder: Recorder, tensor: Tensor, value: Tensor) -> None:
+    recorder.note_change(tensor)
+    recorder.with_values(lambda: setattr(real(tensor), "data", real(value)))
+
+
+def _from_data(function: Any, position: int) -> Callable[..., Any]:
+    """It reads the tensors in a list with no operator."""
+
+    def make(recorder: Recorder, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Any:
+        data = args[position] if position < len(args) else kwargs.get("data")
+        if isinstance(data, list | tuple) and tensors_in(data):
+            recorder.flush()
+        result = function(*args, **kwargs)
+        return recorder.set_requires_grad(result) if requires_grad else result
+
+    return make
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **{getattr(Tensor, name): (_looking if name in _ONLY_LOOK else _touching)(getattr(Tensor, name)) for name in NEED_VALUES},
+    **{getattr(Tensor, name).__get__: _looking(getattr(Tensor, name).__get__) for name in ("_version", "_base")},
+    **{getattr(Tensor, name).__get__: _standing(name) for name in ("requires_grad", "is_leaf", "grad_fn")},
+    **{make: _from_data(make, 0) for make in (torch.tensor, torch.as_tensor)},
+    Tensor.new_tensor: _from_data(Tensor.new_tensor, 1),
+    _tensor.requires_grad.__set__: Recorder.set_requires_grad,
+    Tensor.requires_grad_: Recorder.set_requires_grad,
+    _tensor.grad.__get__: Recorder.grad_of,
+    _tensor.grad.__set__: Recorder.set_grad,
+    _tensor.grad.__delete__: lambda recorder, tensor: recorder.set_grad(tensor, None),
+    _tensor.data.__get__: _data,
+    _tensor.data.__set__: _set_data,
+    Tensor.backward: backward.of_tensor,
+    torch.autograd.backward: backward.backward,
+    torch.autograd.grad: backward.grad,
+}

@@ -1,0 +1,199 @@
+"""Records the step of a stock optimizer as one call for each parameter, in place of a dozen."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from anfora._native import HYPER_NAMES, Error, Guards, optimizer_slots
+from anfora.torch._record.actions import Listing, Step
+from anfora.torch._record.algorithms import Algorithm
+from anfora.torch._record.arguments import Foreign
+from anfora.torch._record.counters import Counters
+from anfora.torch._record.recorder import Recorder, active
+from anfora.torch._record.stand_in import StandIn
+from anfora.torch._run.program import address_of
+from anfora.torch._tape.meta import as_real
+from anfora.torch._tape.operators import Intrinsic
+from anfora.torch._tape.rules import Refusal
+
+_MAX_UPDATES = 64
+_STACK = Intrinsic("intrinsic stack", lambda *numbers: torch.empty(len(numbers), dtype=torch.float64, device="cpu"))
+
+
+@functools.cache
+def _operator(words: tuple[str, ...]) -> Intrinsic:
+    return Intrinsic(" ".join(("intrinsic update", *words)), lambda hyper, gradient, *state: state, writes=True)
+
+
+class Update:
+    """Holds for one choice of parameters, and makes the state that they lack.
+
+    A part is those parameters of a group that have had equally many updates, and so share all their numbers.
+    """
+
+    def __init__(self, optimizer: Optimizer, algorithm: Algorithm, members: list[list[Tensor]]) -> None:
+        self.optimizer, self._algorithm = optimizer, algorithm
+        self._switches = list(map(algorithm.switched_on, optimizer.param_groups))
+        parts: dict[tuple[int, float], list[list[Tensor]]] = {}
+        self.counters: list[Tensor] = []
+        self._guards = Guards()
+        for at, (group, parameters) in enumerate(zip(optimizer.param_groups, members, strict=True)):
+            names = optimizer_slots(algorithm.name, self._switches[at])
+            for parameter in parameters:
+                count = self._count(parameter)
+                parts.setdefault((at, count), []).append([parameter, *self._state(parameter, group, names)])
+        self._groups, self._counts = [at for at, _ in parts], [count for _, count in parts]
+        # Each part's operator, and for each of its parameters that parameter and its slots.
+        self.parts = [(_operator((algorithm.name, *self._switches[at])), states) for (at, _), states in parts.items()]
+        self._guards.entries(vars(optimizer), {"state", "param_groups", "grad_scale", "found_inf"})
+        self._guards.entries(optimizer.state, {parameter for parameters in members for parameter in parameters})
+        self._counters, self._addresses = Counters(self.counters), list(map(address_of, self.counters))
+
+    def _count(self, parameter: Tensor) -> float:
+        """For an optimizer that does not count, whether there has been any update."""
+        state = self.optimizer.state.get(parameter, {})
+        return float(state.get("step", 0)) if self._algorithm.counts else state.get("momentum_buffer") is not None
+
+    def _state(self, parameter: Tensor, group: dict[str, Any], names: list[str]) -> list[Tensor]:
+        algorithm = self._algorithm
+        if not (names or algorithm.counts):
+            return []
+        state = self.optimizer.state[parameter]
+        if algorithm.counts:
+            if not isinstance(state.get("step"), Tensor):
+                device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+                is_double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
+                dtype = torch.float64 if is_double else torch.float32
+                state["step"] = torch.full((), state.get("step", 0), dtype=dtype, device=device)
+            self.counters.append(state["step"])
+        for name in names:
+            if state.get(name) is None:
+                state[name] = torch.empty_like(parameter, requires_grad=False)
+                as_real(state[name]).fill_(group[algorithm.initial[name]] if name in algorithm.initial else 0)
+            if state[name].shape != parameter.shape:
+                shapes = f"{tuple(state[name].shape)}, and its parameter {tuple(parameter.shape)}"
+                raise Error(f"the optimizer's `{name}` has the shape {shapes}")
+        self._guards.dictionary(state)
+        return [state[name] for name in names]
+
+    def holds(self) -> bool:
+        if not (
+            self._guards.hold()
+            and list(map(self._algorithm.switched_on, self.optimizer.param_groups)) == self._switches
+            and list(map(address_of, self.counters)) == self._addresses
+        ):
+            return False
+        if self._counters.are_as_noted():
+            return True
+        counts = [{self._count(state[0]) for state in states} for _, states in self.parts]
+        self._counts = list(map(min, counts))
+        if holds := all(len(part) == 1 for part in counts):
+            self._counters.note()
+        return holds
+
+    def numbers(self) -> list[list[float]]:
+        """Those of each part's next update."""
+        groups, hyper = self.optimizer.param_groups, self._algorithm.hyper
+        named = [hyper(groups[at], count) for at, count in zip(self._groups, self._counts, strict=True)]
+        return [[float(values.get(name, 0.0)) for name in HYPER_NAMES] for values in named]
+
+    def advance(self, count: int = 1) -> None:
+        self._counts = [earlier + count for earlier in self._counts]
+        self._counters.advance(count)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Unlike code that reads `param_groups` itself, a call of this is skipped while a learning rate changes."""
+    if (recorder := active.recorder) and isinstance(vars(optimizer).get("param_groups"), list):
+        recorder.actions.append(Listing(optimizer))
+    elif recorder:
+        recorder.is_whole = False
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def zero_grad(recorder: Recorder, original: Callable[..., None], optimizer: Optimizer, set_to_none: bool = True) -> None:
+    if not set_to_none:
+        return recorder.relay(original, optimizer, set_to_none)
+    for parameter in parameters_of(optimizer):
+        recorder.set_grad(parameter, None)
+
+
+def keep_state(optimizer: Optimizer, *_: Any) -> None:
+    """A hook before any optimizer's step, so that a step which fails leaves the state as it was."""
+    if recorder := active.recorder:
+        state = optimizer.state
+        saved = [(key, value, dict(value) if isinstance(value, dict) else None) for key, value in state.items()]
+
+        def restore() -> None:
+            state.clear()
+            for key, value, entries in saved:
+                state[key] = value
+                if entries is not None and (value.keys() != entries.keys() or any(value[k] is not entries[k] for k in entries)):
+                    value.clear()
+                    value.update(entries)
+
+        recorder.pending.undo.append(restore)
+        if recorder.rehearsal:
+            recorder.rehearsal.undo.append(restore)
+
+
+def step(
+    kind: type[Optimizer], algorithm: Algorithm, recorder: Recorder, original: Callable[..., Any],
+    optimizer: Optimizer, closure: Any = None,
+) -> Any:  # fmt: skip
+    with torch.enable_grad():
+        loss = None if closure is None else recorder.relay(closure)
+    is_altered = getattr(getattr(optimizer, "_init_group", None), "__func__", None) is not getattr(kind, "_init_group", None)
+    is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
+    with recorder.lock, torch._C.DisableTorchFunction():
+        is_recorded = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled()) and _record(recorder, optimizer, algorithm)
+    if not is_recorded:
+        recorder.relay(original, optimizer)
+    return loss
+
+
+def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> bool:
+    """False, with nothing done, where the optimizer's own code must run."""
+    groups, grad_of = optimizer.param_groups, recorder.grad_of
+    parameters_of(optimizer)
+    members = [[p for p in group["params"] if grad_of(p) is not None] for group in groups]
+    settings = [x for group in groups for value in group.values() for x in (value if type(value) is tuple else [value])]
+    if any(isinstance(x, StandIn) or (isinstance(x, Tensor) and recorder.pending.writers_of(x)) for x in settings):
+        recorder.flush()
+    key, updates = (id(optimizer), *(tuple(map(id, parameters)) for parameters in members)), recorder.cache.optimizers
+    parameters = [p for parameters in members for p in parameters]
+    try:
+        for parameter in parameters:
+            recorder.slot(parameter)
+            recorder.slot(grad_of(parameter))  # type: ignore[arg-type]
+    except Foreign:
+        return False
+    with torch._C._DisableTorchDispatch():
+        if not ((update := updates.get(key)) and update.holds()):
+            state = [x for p in parameters for x in optimizer.state.get(p, {}).values()]
+            if any(isinstance(x, StandIn) for x in parameters + state):
+                return False
+            if len(updates) == _MAX_UPDATES:
+                updates.clear()
+            update = updates[key] = Update(optimizer, algorithm, members)
+            recorder.is_whole &= len(state) == sum(len(optimizer.state.get(p, ())) for p in parameters)
+        if not recorder.pending.slots.keys().isdisjoint(map(id, update.counters)):
+            return False
+        numbers = update.numbers()
+        for counter in update.counters if recorder.rehearsal else ():
+            recorder.note_change(counter, of_values=True)
+        update.advance()
+    recorder.pending.undo.append(functools.partial(update.advance, -1))
+    positions = []
+    for (operator, states), values in zip(update.parts, numbers, strict=True):
+        positions.append(len(recorder.pending.run.numbers))
+        hyper = recorder.operate(_STACK, [values], {})
+        for state in states:
+            if type(result := recorder.operate(operator, [[hyper, grad_of(state[0]), *state]], {})) is Refusal:
+                raise Error(f"{recorder.origin()}: the optimizer's state does not suit its parameter: {result.what}")
+    recorder.actions.append(Step(update, positions))
+    return True

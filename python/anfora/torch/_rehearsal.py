@@ -1,0 +1,83 @@
+"""Makes real calls, and then puts back all that they have changed."""
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.plan import Plan
+from anfora.torch._run.runner import Runner
+from anfora.torch._run.segment import Run, Values
+from anfora.torch._skip.observer import Observer
+
+
+class Rehearsal:
+    """With `is_eager`, PyTorch runs the calls. Unless it `finishes`, a call's last flush is only compiled."""
+
+    def __init__(self, cache: Cache, finishes: bool = True, is_eager: bool = False) -> None:
+        self._cache, self.finishes, self.is_eager = cache, finishes, is_eager
+        self.observer = Observer(self._keep_generator)
+        self.undo: list[Callable[[], Any]] = []
+        # Each plan that has run, or would have, with what it was given.
+        self.plans: list[tuple[Plan, Values, Run]] = []
+        self._saved: dict[tuple[int, bool], Tensor] = {}
+
+    def __enter__(self) -> "Rehearsal":
+        generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+        for generator in [*generators, random.random.__self__, np.random.random.__self__]:  # type: ignore[attr-defined]
+            self._keep_generator(generator)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.observer.take_back()
+        while self.undo:
+            self.undo.pop()()
+
+    def _keep_generator(self, value: Any) -> None:
+        if isinstance(value, torch.Generator | np.random.RandomState):
+            state: Any = value.get_state()
+            self.undo.append(lambda: value.set_state(state))
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            state = value.getstate()
+            self.undo.append(lambda: value.setstate(state))
+        elif isinstance(value, np.random.Generator):
+            state = value.bit_generator.state
+            self.undo.append(lambda: setattr(value.bit_generator, "state", state))
+
+    def save(self, tensor: Tensor, of_values: bool) -> None:
+        """Either its values, or else its memory, its gradient and whether it requires one."""
+        if (id(tensor), of_values) in self._saved or tensor.layout != torch.strided or tensor.is_inference():
+            return
+        self._saved[id(tensor), of_values], data = tensor, tensor.data
+        if of_values and not torch._debug_has_internal_overlap(data) == 1:
+            values = data.clone()
+            self.undo.append(lambda: data.copy_(values))
+        elif not of_values and tensor.is_leaf:
+            gradient, requires_grad = tensor.grad, tensor.requires_grad
+
+            def restore() -> None:
+                tensor.data, tensor.grad, tensor.requires_grad = data, gradient, requires_grad
+
+            self.undo.append(restore)
+
+    def save_leaves(self, outputs: Iterable[Any]) -> None:
+        """Before PyTorch's own backward pass."""
+        nodes, seen = [getattr(y, "grad_fn", None) or getattr(y, "node", None) for y in outputs], set()
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in seen:
+                seen.add(node)
+                nodes += [source for source, _ in node.next_functions]
+                if (leaf := getattr(node, "variable", None)) is not None:
+                    self.save(leaf, of_values=False)
+                    _ = leaf.grad is None or self.save(leaf.grad, of_values=True)
+
+    def note_flush(self, runner: Runner, values: Values, run: Run, saves: bool = True) -> None:
+        for slot in runner.tape.borrowed if saves else ():
+            if slot in runner.tape.writes:
+                self.save(values[slot], of_values=True)
+        if plan := runner.plan(self._cache, run, is_required=True):
+            self.plans.append((plan, values, run))

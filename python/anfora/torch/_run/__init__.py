@@ -1,0 +1,4 @@
+"""Runs a tape on real tensors: as compiled programs, or else in PyTorch.
+
+All of it is called with no recording active.
+"""

@@ -1,0 +1,201 @@
+"""A compiled module as a node of PyTorch's autograd graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anfora._native import TorchModel
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_it_is
+from anfora.torch._tape.meta import Meta, as_stored
+
+# The numbers and the sizes come before a module's tensors.
+_FIRST = 2
+# It makes a result require a gradient even if no input does.
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+SECOND_TIME = (
+    "Trying to backward through the graph a second time: a compiled call has already freed its saved values. "
+    "Specify retain_graph=True if you need to backward through the graph a second time."
+)
+
+
+class _Spent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> Any:
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise RuntimeError(SECOND_TIME)
+
+
+def as_spent(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Tensors whose history a backward pass has used up. As in PyTorch, they still require a gradient."""
+    with torch.enable_grad():
+        return _Spent.apply(_ANCHOR, tensors)  # type: ignore[no-any-return,no-untyped-call]
+
+
+@dataclass
+class _Split:
+    forward: Program
+    backward: Program
+    reads: list[bool]
+
+
+class Differentiable:
+    """`reach` has, for each output that requires a gradient, the inputs that the gradient reaches.
+
+    The forward pass saves what is needed for the outputs that got gradients last time. Gradients of
+    others, or ones that are to be differentiated in turn, are another module, which starts from the inputs.
+    """
+
+    def __init__(
+        self, model: TorchModel, cache: Cache, device: torch.device, inputs: Sequence[Meta],
+        outputs: Sequence[Meta], reach: dict[int, set[int]], reusable: set[int],
+    ) -> None:  # fmt: skip
+        self._model, self._cache, self._device = model, cache, device
+        self._inputs, self._outputs, self._reach = inputs, outputs, reach
+        # The outputs through which any number of backward passes may go.
+        self.reusable = reusable
+        self._converted = [at for at, meta in enumerate(inputs) if not crosses_as_it_is(meta, device)]
+        self._orders = [meta.order for meta in inputs]
+        self.untracked = [at for at in range(len(outputs)) if at not in reach]
+        self.expected = tuple(reach)
+        self._splits: dict[tuple[int, ...], _Split] = {}
+        self._gradients: dict[tuple[int, ...], tuple[list[int], Differentiable]] = {}
+        self._variables: dict[tuple[int, ...], list[int]] = {}
+        self._plain: Program | None = None
+
+    def variables(self, seeded: tuple[int, ...]) -> list[int]:
+        if seeded not in self._variables:
+            self._variables[seeded] = sorted(set().union(*(self._reach[at] for at in seeded)))
+        return self._variables[seeded]
+
+    def split(self, seeded: tuple[int, ...]) -> _Split:
+        if seeded not in self._splits:
+            variables, device, pool = self.variables(seeded), self._device, self._cache.pool
+            positions = [_FIRST + at for at in variables]
+            forward, backward, reads = self._model.split(self._cache.device(device), seeded, positions)
+            gradients = [self._inputs[at].densely() for at in variables]
+            programs = Program(forward, device, self._outputs, pool), Program(backward, device, gradients, pool)
+            self._splits[seeded] = _Split(*programs, reads[_FIRST:])
+        return self._splits[seeded]
+
+    def gradient(self, seeded: tuple[int, ...]) -> tuple[list[int], "Differentiable"]:
+        """The inputs that it reads, and the module."""
+        if seeded not in self._gradients:
+            variables = self.variables(seeded)
+            model = self._model.gradient(self._cache.device(self._device), seeded, [_FIRST + at for at in variables])
+            inputs = [*self._inputs, *(self._outputs[at] for at in seeded)]
+            sources = {*variables, *range(len(self._inputs), len(inputs))}
+            outputs, reach = [self._inputs[at].densely() for at in variables], dict.fromkeys(range(len(variables)), sources)
+            reads = [at - _FIRST for at in model.read_inputs if _FIRST <= at < _FIRST + len(self._inputs)]
+            self._gradients[seeded] = reads, Differentiable(model, self._cache, self._device, inputs, outputs, reach, set())
+        return self._gradients[seeded]
+
+    def fed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        tensors = list(inputs)
+        for at in self._converted:
+            tensors[at] = as_stored(tensors[at], self._orders[at], self._device)
+        return tensors
+
+    def as_input(self, at: int, tensor: Tensor) -> Tensor:
+        return as_stored(tensor, self._orders[at], self._device)
+
+    def as_output(self, at: int, tensor: Tensor) -> Tensor:
+        return as_stored(tensor, self._outputs[at].order, self._device)
+
+    def like_input(self, at: int, tensor: Tensor) -> Tensor:
+        """A tensor of any layout in the input's own, with its history."""
+        order = self._orders[at]
+        inverse = sorted(range(len(order)), key=order.__getitem__)
+        return tensor.resolve_conj().resolve_neg().permute(order).contiguous().permute(inverse)
+
+    def apply(self, numbers: list[float], bindings: Bindings, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if torch.is_grad_enabled():
+            return _Node.apply(self, numbers, bindings, _ANCHOR, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+        if self._plain is None:
+            native = self._model.program(self._cache.device(self._device))
+            self._plain = Program(native, self._device, self._outputs, self._cache.pool)
+        fed = self.fed(inputs)
+        return self._plain.run(numbers, bindings, list(map(address_of, fed)))
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class _Node(torch.autograd.Function):
+    """It keeps its own saved values, as separate outputs may have separate backward passes."""
+
+    @staticmethod
+    def forward(ctx: Any, module: Differentiable, numbers: list[float], bindings: Bindings, _: Tensor, *inputs: Tensor) -> Any:
+        fed, count = module.fed(inputs), len(module._outputs)
+        addresses = list(map(address_of, fed))
+        outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
+        ctx.module, ctx.numbers, ctx.bindings, ctx.addresses = module, numbers, bindings, addresses
+        ctx.inputs, ctx.versions = inputs, list(map(_version, inputs))
+        ctx.saved, ctx.expected, ctx.unused = outputs[count:], module.expected, set(module._reach)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[at] for at in module.untracked))
+        return tuple(outputs[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
+        module: Differentiable = ctx.module
+        given = {at: seed for at, seed in enumerate(seeds) if seed is not None and at in module._reach}
+        seeded, gradients = tuple(given), list[Tensor | None]([None] * len(ctx.addresses))
+        if module.variables(seeded):
+            if ctx.inputs is None:
+                raise RuntimeError(SECOND_TIME)
+            is_saved = seeded == ctx.expected and ctx.saved is not None and not torch.is_grad_enabled()
+            found = (_from_saved if is_saved else _from_inputs)(ctx, module, given)
+            for at, gradient in zip(module.variables(seeded), found, strict=True):
+                gradients[at] = gradient
+            module.expected = seeded
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.unused -= given.keys() - module.reusable
+            ctx.saved = None if seeded else ctx.saved
+            ctx.inputs = ctx.inputs if ctx.unused else None
+        return None, None, None, None, *gradients
+
+
+def _check_unchanged(ctx: Any, at: int) -> None:
+    if _version(x := ctx.inputs[at]) != ctx.versions[at]:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {tuple(x.shape)} that a compiled call has read"
+        )
+
+
+def _from_saved(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor]:
+    split, addresses = module.split(ctx.expected), list(ctx.addresses)
+    held = [module.as_output(at, seed) for at, seed in seeds.items()]
+    later = [*map(address_of, ctx.saved), *map(address_of, held)]
+    for at, is_read in enumerate(split.reads):
+        if is_read:
+            _check_unchanged(ctx, at)
+            if address_of(ctx.inputs[at]) != addresses[at] or at in module._converted:
+                held.append(module.as_input(at, _same_kind(module, at, ctx.inputs[at])))
+                addresses[at] = address_of(held[-1])
+    return split.backward.run(ctx.numbers, ctx.bindings, addresses + later)
+
+
+def _from_inputs(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor]:
+    reads, gradient = module.gradient(tuple(seeds))
+    for at in reads:
+        _check_unchanged(ctx, at)
+    given = [*(_same_kind(module, at, x) for at, x in enumerate(ctx.inputs)), *seeds.values()]
+    return gradient.apply(ctx.numbers, ctx.bindings, [gradient.like_input(*pair) for pair in enumerate(given)])
+
+
+def _same_kind(module: Differentiable, at: int, tensor: Tensor) -> Tensor:
+    """`tensor.data = ...` changes a tensor without a trace."""
+    meta = module._inputs[at]
+    if tensor.dtype != meta.dtype or (meta.is_static and tensor.shape != meta.shape):
+        raise RuntimeError(f"a tensor of shape {meta.shape} has changed its shape or type since a compiled call read it")
+    return tensor

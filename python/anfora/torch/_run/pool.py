@@ -1,0 +1,37 @@
+"""Memory for large results, such as gradients. A fresh block would fault in each of its pages at every call."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# The C library keeps smaller blocks itself.
+LEAST_BYTES = 1 << 17
+
+
+class Pool:
+    """Gives out again what the last call gave out, once nothing refers to it."""
+
+    def __init__(self) -> None:
+        self._spare: dict[int, list[torch.UntypedStorage]] = {}
+        self._given: dict[int, list[torch.UntypedStorage]] = {}
+
+    def turn(self) -> None:
+        self._spare, self._given = self._given, {}
+
+    def take(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
+        if (spare := self._spare.get(size)) is None:
+            # The shapes are others now.
+            self._spare = {}
+        while spare:
+            storage = spare.pop()
+            # NumPy's views and other processes are told by the last two.
+            is_free = sys.getrefcount(storage) == 2 and torch._C._storage_Use_Count(storage._cdata) == 1
+            if is_free and storage.resizable() and not storage.is_shared() and storage.nbytes() == size:
+                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+                break
+        else:
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        self._given.setdefault(size, []).append(tensor.untyped_storage())
+        return tensor

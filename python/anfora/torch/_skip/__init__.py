@@ -1,0 +1,4 @@
+"""Skips a call's Python where guards prove that it would do the same again, and that it has no effects.
+
+Any doubt means that the Python runs.
+"""

@@ -1,0 +1,113 @@
+"""Watches Python run, line by line, and has the snapshot take in what each line could reach before it does."""
+
+import builtins
+import contextlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from anfora.torch._record.recorder import Recorder
+from anfora.torch._record.tensor_api import TensorApi
+from anfora.torch._skip.lines import Line, lines_of
+from anfora.torch._skip.purity import SYMBOLIC, UNSEEN_MODULES
+from anfora.torch._skip.snapshot import Snapshot
+
+_SYMBOLIC = tuple(f"{kind.__name__}." for kind in SYMBOLIC)
+# What these call is the user's code again.
+_RELAYS = (Recorder.relay.__code__, TensorApi.__torch_function__.__code__)
+# C++ looks these up.
+_IMPLICIT = ("forward", "backward", "setup_context", "vjp")
+# Builtins are replaced, so there is one observer at a time.
+lock = threading.RLock()
+
+
+class Observer:
+    """`doubt` hears of each object whose state cannot be known. It may raise, and so end the call."""
+
+    is_observer = True
+
+    def __init__(self, doubt: Callable[[Any], None]) -> None:
+        self._doubt = doubt
+        self.snapshot = Snapshot(doubt)
+        self.snapshot.visit(names=_IMPLICIT)
+        # Where each name first came up.
+        self.places: dict[str, str] = {}
+        self.is_on = True
+        self.changes: list[tuple[Any, Any, Any, Any]] = []
+        self._seen: set[tuple[int, int | None, int]] = set()
+        self._codes: dict[int, tuple[CodeType, dict[int | None, Line]]] = {}
+
+    def visit(self, *values: Any) -> None:
+        if self.is_on:
+            self.snapshot.visit(values)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        names = ("getattr", "hasattr", "setattr", "delattr", "vars")
+        with lock:
+            originals, tracer = {name: vars(builtins)[name] for name in names}, sys.gettrace()
+            namespace = vars(builtins)
+            namespace.update({name: self._noting(original) for name, original in originals.items()})
+            sys.settrace(self)
+            try:
+                yield
+            finally:
+                sys.settrace(None)
+                self.changes = list(self.snapshot.changes()) if self.is_on else []
+                namespace.update(originals)
+                sys.settrace(tracer)
+
+    def take_back(self) -> None:
+        """Undoes what the code has changed."""
+        self.snapshot.restore(self.changes)
+        self.changes = []
+
+    def _noting(self, original: Any) -> Any:
+        def noting(*args: Any) -> Any:
+            frame = sys._getframe(1)
+            if frame.f_trace is not None and self.is_on and sys.gettrace() is self:
+                if len(args) > 1:
+                    self.snapshot.visit(names=args[1:2] if isinstance(args[1], str) else ())
+                else:
+                    self.snapshot.open(args[0]) if args else self._doubt(original)
+            return original(*args) if args else frame.f_locals
+
+        return noting
+
+    def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
+        caller = frame.f_back
+        is_seen = caller is not None and (caller.f_trace is not None or caller.f_code in _RELAYS)
+        if not (is_seen and self.is_on) or str(frame.f_globals.get("__name__")).startswith(UNSEEN_MODULES):
+            return None
+        if frame.f_code.co_qualname.startswith(_SYMBOLIC):
+            return None
+        self._note(frame, None)
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and self.is_on:
+            self._note(frame, frame.f_lineno)
+        return self._on_event
+
+    def _note(self, frame: FrameType, number: int | None) -> None:
+        code, snapshot = frame.f_code, self.snapshot
+        if (key := (id(code), number, id(frame.f_globals))) in self._seen:
+            return
+        _, lines = self._codes.get(id(code)) or self._codes.setdefault(id(code), (code, lines_of(code, code.co_filename)))
+        line = lines.get(number) or Line()
+        for name in line.names.union(path[0] for path in line.globals):
+            self.places.setdefault(name, f"{code.co_filename}:{number}")
+        if line.is_blind:
+            self._doubt(frame)
+        for path in line.globals:
+            _ = snapshot.visit_path(frame.f_globals, path) or snapshot.visit_path(frame.f_builtins, path)
+        for module, *path in line.imports:
+            snapshot.visit_path(sys.modules, [importlib.util.resolve_name(module, frame.f_globals.get("__package__")), *path])
+        snapshot.visit(line.texts, line.names)
+        for name in line.opened:
+            snapshot.open(frame.f_locals.get(name))
+        if not line.opened:
+            self._seen.add(key)

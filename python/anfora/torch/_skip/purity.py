@@ -1,0 +1,98 @@
+"""Which of the objects and functions that are written in C are known to keep no state of their own."""
+
+import collections
+import contextvars
+import functools
+import re
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+_HEAP_TYPE = 1 << 9
+
+# Nothing that is reached through these can change.
+ATOMS = (
+    types.NoneType, bool, int, float, complex, str, bytes, range, types.EllipsisType, types.NotImplementedType,
+    types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType,
+    types.WrapperDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType,
+    type(collections.namedtuple("Pair", "first").first), type(threading.Lock()), type(threading.RLock()),  # type: ignore[attr-defined]
+    re.Pattern, np.generic, np.dtype, np.ufunc, type(np.sum), OpOverload, OpOverloadPacket,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo,
+    torch._C.DispatchKeySet, type(torch._C._VariableFunctions), type(vars(torch._C.DispatchKeySet)["has"]),
+)  # fmt: skip
+# These hold other objects, always the same ones.
+HOLDERS = (
+    tuple, frozenset, slice, types.MethodType, types.MethodWrapperType, types.MappingProxyType, property,
+    staticmethod, classmethod, functools.partial, type({}.keys()), type({}.values()), type({}.items()),
+)  # fmt: skip
+CACHE = type(functools.lru_cache(print))
+# The snapshot knows all the state of these.
+KNOWN = {
+    object, dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, str, int, float,
+    types.SimpleNamespace, types.ModuleType, types.FunctionType, types.CellType, threading.local,
+    contextvars.ContextVar, weakref.ref, torch._C.TensorBase, CACHE, *HOLDERS,
+}  # fmt: skip
+
+# Their state is no part of what the code computes: Anfora's own, and that behind operators and symbolic sizes.
+UNSEEN_MODULES = (
+    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape", "_compiled", "_distributed")),
+    *("torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy", "sympy"),
+)
+SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
+
+_PURE_MODULES = {
+    "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "types", "typing",
+    "weakref", "contextvars", "re", "sre", "thread", "heapq", "bisect", "struct", "json", "decimal", "numpy",
+}  # fmt: skip
+_IMPURE = {
+    "print", "open", "input", "exec", "eval", "globals", "locals", "dir", "breakpoint", "__import__",
+    "attrgetter", "methodcaller", "start_new_thread", "fromfile",
+}  # fmt: skip
+_OPERATORS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._C._sparse")
+# The guards on PyTorch's global state cover these.
+_COVERED = re.compile(
+    r"autocast|grad_enabled|torch_function|torch_dispatch|_log_api|_parse_to|_infer_size|functorch|dead_wrapper|_group_tensors"
+    r"|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
+)
+_GETTER = re.compile(r"_?(is|has|get|are|len)_")
+_CHANGING = ("random", "time", "datetime", "uuid", "urandom", "Generator")
+
+
+@functools.lru_cache(maxsize=4096)
+def native_bases(kind: type) -> frozenset[type]:
+    def is_native(base: type) -> bool:
+        methods = (x for x in vars(base).values() if isinstance(x, types.MethodDescriptorType | types.WrapperDescriptorType))
+        return not base.__flags__ & _HEAP_TYPE or any(method.__objclass__ is base for method in methods)
+
+    return frozenset(base for base in kind.__mro__ if is_native(base) and base.__module__ != "typing")
+
+
+def is_pure(function: Any) -> bool:
+    """For a function or a class. A method's object is judged by itself."""
+    module, name = function.__module__ or "", function.__name__
+    package = module.split(".")[0].lstrip("_")
+    if package in ("torch", "pybind11_builtins") and isinstance(function, type):
+        return "Event" not in name and "Stream" not in name
+    if module in _OPERATORS or getattr(torch._C._VariableFunctions, name, None) is function:
+        return name != "from_file"
+    if package in ("torch", "sys"):
+        return bool(_COVERED.search(name) or is_getter(function))
+    return package in _PURE_MODULES and name not in _IMPURE and "random" not in module
+
+
+def is_getter(function: Any) -> bool:
+    """Whether it may give one of PyTorch's settings."""
+    return (function.__module__ or "").startswith("torch") and bool(_GETTER.match(function.__name__))
+
+
+def is_changing(value: Any) -> bool:
+    """Whether it is there to give something else each time: a random generator, a clock or an iterator."""
+    named = value if isinstance(value, type | types.BuiltinFunctionType) else type(value)
+    words = f"{named.__module__}.{named.__name__}".replace("_", ".").split(".")
+    return isinstance(value, Iterator) or any(word in words for word in _CHANGING)

@@ -1,0 +1,130 @@
+"""Operators that PyTorch has not written in simpler ones, or only by reading their values."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload
+
+from anfora._native import Error
+
+aten = torch.ops.aten
+
+
+def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
+    flat = (x != 0).flatten()
+    places = torch.where(flat, flat.cumsum(0) - 1, size).clamp(max=size)
+    positions = places.new_full([size + 1], -1).scatter(0, places, torch.arange(x.numel(), device=x.device))
+    rest, coordinates = positions[:size], list[Tensor]()
+    for extent in reversed(x.shape):
+        coordinates.insert(0, rest % extent)
+        rest = rest // extent
+    found = torch.stack(coordinates, 1) if coordinates else rest.new_zeros(size, 0)
+    return found.masked_fill(positions[:size, None] < 0, fill_value)
+
+
+def _repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
+    size = int(repeats.sum()) if output_size is None else output_size
+    torch._assert_async((repeats >= 0).all() & (repeats.sum() == size), "the repeats add up to the size")
+    positions = torch.arange(size, device=repeats.device)
+    return torch.searchsorted(repeats.cumsum(0), positions, right=True).to(repeats.dtype)
+
+
+def _angle(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), math.nan, torch.where(x < 0, math.pi, x.sign().abs() * 0.0))
+
+
+def _cov(
+    x: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Any:
+    if fweights is not None or aweights is not None or x.ndim > 2:
+        return NotImplemented
+    rows = torch.atleast_2d(x)
+    centered = rows - rows.sum(1, keepdim=True) / rows.shape[1]
+    return (centered @ centered.T / max(rows.shape[1] - correction, 0)).squeeze()
+
+
+def _hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """Later versions than 2.11 have their own."""
+    if length == 1:
+        return torch.ones(1, **options)
+    angles = torch.arange(length, device=options.get("device"), dtype=torch.float64) * math.tau
+    window = 0.5 - 0.5 * (angles / (length if periodic else length - 1)).cos()
+    return window.to(options.get("dtype") or torch.get_default_dtype())
+
+
+def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    positions = settings[-1].flatten(-2)
+    return torch.zeros_like(x).flatten(-2).scatter_add(-1, positions, dy.flatten(-2)).reshape(x.shape)
+
+
+# The values of the arguments of `grid_sampler_3d`.
+_LINEAR, _NEAREST = 0, 1
+_ZEROS, _REFLECTION = 0, 2
+
+
+def _source_position(coordinate: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
+    low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+    distance = (coordinate + 1) / 2 * span
+    if padding == _REFLECTION and span:
+        distance = torch.where(distance < 0, -distance, distance)
+        is_mirrored = (distance / span).floor() % 2 == 1
+        distance = torch.where(is_mirrored, span - distance.fmod(span), distance.fmod(span))
+    position = distance + low
+    # Unlike `clamp`, this has no gradient at its bounds.
+    return position if padding == _ZEROS else F.hardtanh(position, 0, size - 1)
+
+
+def _grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    if mode not in (_LINEAR, _NEAREST):
+        return NotImplemented
+
+    def neighbours(coordinate: Tensor, size: Any) -> Sequence[tuple[Tensor, Any]]:
+        position = _source_position(coordinate, size, padding, align_corners)
+        if mode == _NEAREST:
+            return [(position.round(), 1.0)]
+        below = position.floor()
+        return [(below, below + 1 - position), (below + 1, position - below)]
+
+    sizes, terms = x.shape[2:], []
+    for corner in itertools.product(*map(neighbours, reversed(grid.flatten(1, 3).unbind(-1)), sizes)):
+        place, share, is_inside = x.new_zeros((), dtype=torch.long), x.new_ones(()), x.new_ones(()).bool()
+        for (position, weight), size in zip(corner, sizes, strict=True):
+            place = place * size + position.nan_to_num().clamp(0, size - 1).long()
+            share, is_inside = share * weight, is_inside & (position >= 0) & (position < size)
+        values = x.flatten(2).gather(2, place[:, None].expand(-1, x.shape[1], -1))
+        terms.append(torch.where(is_inside[:, None], values * share.expand_as(place)[:, None], 0))
+    return sum(terms[1:], terms[0]).reshape(*x.shape[:2], *grid.shape[1:4])
+
+
+def _renormalise_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    rows = table[ids.flatten()]
+    norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)
+    return table.index_put_([ids.flatten()], rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1))
+
+
+def _embedding(table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
+    """With `scale_grad_by_freq`. A sparse gradient is left to PyTorch."""
+    if sparse:
+        raise Error("an embedding with a sparse gradient")
+    rows, flat = aten.embedding(table, ids, padding), ids.flatten()
+    counts = table.new_zeros(table.shape[0]).index_add(0, flat, table.new_ones(flat.shape))[ids]
+    return torch.where(rows.isfinite(), rows.detach() + (rows - rows.detach()) / counts[..., None], rows)
+
+
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
+    aten.angle.default: _angle,
+    aten.cov.default: _cov,
+    aten.embedding.default: _embedding,
+    aten.embedding_renorm_.default: _renormalise_rows,
+    aten.grid_sampler_3d.default: _grid_sampler_3d,
+    aten.hann_window.default: _hann_window,
+    aten.hann_window.periodic: _hann_window,
+    aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+    aten.nonzero_static.default: nonzero_static,
+    aten.repeat_interleave.Tensor: _repeat_interleave,
+}

@@ -1,0 +1,187 @@
+"""What a recording needs to know of PyTorch's operators, whatever their arguments."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from anfora._native import supports_aten
+from anfora.torch._tape.call import tensors_in
+from anfora.torch._tape.decompositions import DECOMPOSITIONS
+
+aten = torch.ops.aten
+
+
+def _recurrent_results(x: Tensor, first: Any, *settings: Any) -> tuple[Tensor, ...]:
+    """PyTorch would unroll the layers to find these shapes, which is slow and pins the length."""
+    *_, bidirectional, batch_first = settings
+    states = tensors_in(first)
+    outer = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+    outputs = x.new_empty((*outer, states[0].shape[-1] * (2 if bidirectional else 1)))
+    return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(s.shape) for s in states)
+
+
+def _ctc_loss_result(scores: Tensor, *others: Any) -> Tensor:
+    """PyTorch would read the lengths."""
+    is_reduced = len(others) < 5 or others[4] != 0
+    return scores.new_empty(() if is_reduced else scores.shape[1:-1])
+
+
+def _convolution_gradients(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    """Versions of PyTorch differ on whether a gradient that was not asked for is `None`."""
+    gradients = aten.convolution_backward.default(dy, x, weight, [dy.shape[1]], *settings[1:-1], [True] * 3)
+    return tuple(g if is_wanted else None for g, is_wanted in zip(gradients, settings[-1], strict=True))
+
+
+_SHORTCUTS: dict[OpOverload, Callable[..., Any]] = {
+    aten.lstm.input: _recurrent_results,
+    aten.gru.input: _recurrent_results,
+    aten.rnn_tanh.input: _recurrent_results,
+    aten.rnn_relu.input: _recurrent_results,
+    aten.ctc_loss.IntList: _ctc_loss_result,
+    aten.ctc_loss.Tensor: _ctc_loss_result,
+    aten.convolution_backward.default: _convolution_gradients,
+    aten._is_all_true.default: aten.all.default,
+}
+
+# Its decomposition gives other results than the operator does.
+_NOT_DECOMPOSED = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
+
+# The numbers that these take decide the shapes of their results.
+_SIZED_BY_NUMBERS = ("range", "upsample", "linspace", "logspace")
+
+# PyTorch's gradients of these need no tensor, so any number of backward passes may go through them.
+_LINEAR = {
+    "add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack", "clone", "to", "_to_copy", "copy", "fill", "zero",
+    "flip", "roll", "repeat", "constant_pad_nd", "reshape", "flatten", "contiguous", "type_as",
+}  # fmt: skip
+
+
+# Their gradients need their operands, and not their results.
+_BILINEAR = {"mul", "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "clamp", "abs"}
+
+
+class Lifts(enum.Enum):
+    """Which Python numbers an argument may take from run to run, as an input of the program."""
+
+    ANY = enum.auto()
+    # Zero often turns a feature off, as it does dropout.
+    OTHER_REALS = enum.auto()
+
+
+class Operator:
+    """One of PyTorch's, or one of the recorder's own."""
+
+    overload: Any = None
+    base_name = ""
+    is_supported = True
+    # Whether PyTorch itself runs it as other operators.
+    is_composite = False
+    writes = detaches = is_random = False
+    # Whether its result has a version counter of its own, as `tensor.data` has.
+    has_own_version = False
+    # How many of its first operands a gradient may reach, if not all.
+    data_operands: int | None = None
+    # Whether it sums over ranks. Its first two numbers are then this rank's share.
+    is_collective = False
+    # Whether its numbers are inputs of the program even before they have been seen to change.
+    always_varies = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Each argument's name and default, and what it lifts.
+        self.defaults: list[tuple[str, Any]] = []
+        self.lifts: list[Lifts | None] = []
+        self.positions: dict[str, int] = {}
+
+    def __str__(self) -> str:
+        return str(self.overload or self.name)
+
+    @property
+    def saves_result(self) -> bool:
+        return self.base_name not in _BILINEAR
+
+    def saves(self, operands: int) -> bool:
+        return self.base_name not in _LINEAR and not (self.base_name in ("mul", "div") and operands == 1)
+
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        """Makes the results, as fake tensors."""
+        raise NotImplementedError
+
+    def decompose(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the simpler operators in which this one is written, or gives `NotImplemented`."""
+        return NotImplemented
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+        """In the schema's order, with defaults filled in."""
+        given = enumerate(self.defaults)
+        return [(name, args[at] if at < len(args) else kwargs.get(name, unset)) for at, (name, unset) in given]
+
+
+class Aten(Operator):
+    def __init__(self, overload: OpOverload) -> None:
+        name, base = overload.__name__, overload.overloadpacket.__name__
+        super().__init__(name if overload.namespace == "aten" else f"{overload.namespace}.{name}")
+        self.overload, self.base_name = overload, base.removesuffix("_")
+        self.is_supported = supports_aten(self.name)
+        self.is_composite = overload.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+            overload.name(), "CompositeImplicitAutograd"
+        ) if torch._C._dispatch_has_kernel(overload.name()) else False
+        self.writes = overload._schema.is_mutable
+        self.changes_view = torch.Tag.inplace_view in overload.tags
+        self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        self.detaches = self.base_name == "detach" or base.startswith("new_") or base.endswith("_like")
+        # Of the other arguments, these read only the type.
+        self.data_operands = 1 if base == "to" or base.endswith("_as") else None
+        can_lift = self.is_supported and not any(word in base for word in _SIZED_BY_NUMBERS)
+        for argument in overload._schema.arguments:
+            self.defaults.append((argument.name, argument.default_value))
+            kind = str(argument.type).removeprefix("Optional[").removesuffix("]")
+            lifts = {"number": Lifts.ANY, "Tensor": Lifts.ANY, "float": Lifts.OTHER_REALS}.get(kind)
+            self.lifts.append(lifts if can_lift else None)
+        self.positions = {name: at for at, (name, _) in enumerate(self.defaults)}
+
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        return _SHORTCUTS.get(self.overload, self.overload)(*args, **kwargs)
+
+    def decompose(self, *args: Any, **kwargs: Any) -> Any:
+        overload = self.overload
+        result = DECOMPOSITIONS[overload](*args, **kwargs) if overload in DECOMPOSITIONS else NotImplemented
+        if result is NotImplemented:
+            result = overload.decompose(*args, **kwargs)
+        if result is NotImplemented and overload in decomposition_table and overload not in _NOT_DECOMPOSED:
+            return decomposition_table[overload](*args, **kwargs)
+        return result
+
+
+operator_of = functools.cache(Aten)
+
+
+class Intrinsic(Operator):
+    """One that takes any count of tensors and numbers. `crates/anfora/src/engine/intrinsic.rs` has most."""
+
+    detaches = always_varies = True
+
+    def __init__(self, name: str, results: Callable[..., Any], writes: bool = False, eager: Any = None) -> None:
+        """Without an `eager` form, it is always compiled."""
+        super().__init__(name)
+        self._results, self.writes, self.overload = results, writes, eager
+        self.lifts = [Lifts.ANY]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        return self._results(*args[0])
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+        return [("", value) for value in args[0]]
+
+
+DATA = Aten(aten.detach.default)
+DATA.has_own_version = True
