@@ -59,12 +59,12 @@ def test_a_missing_gpu_is_named(mlp_file):
 def test_nvrtc_compiles_every_kernel_of(name):
     workload = workloads.build(name)
     step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
-    variant, _, shapes = step._find(workload.batches[0], {})
+    with step._rehearsing(finishes=False) as rehearsal:
+        step._call(workload.batches[0], {})
+    ((plan, *_),) = rehearsal.plans
     for capability in (80, 90):
         try:
-            count = variant.updates[0].update.native.compile_for_gpu(
-                shapes + variant.copied_shapes, capability
-            )
+            count = plan.segments[0].programs[0].native.compile_for_gpu((), capability)
         except anfora.Error as error:
             if "was not found" in str(error):
                 pytest.skip(str(error))

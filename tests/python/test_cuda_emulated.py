@@ -23,7 +23,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def emulated(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr("anfora.torch._step.native_device", lambda *_: TorchDevice.emulated_cuda())
+    monkeypatch.setattr("anfora.torch._run.cache.native_device", lambda *_: TorchDevice.emulated_cuda())
 
 
 @pytest.fixture

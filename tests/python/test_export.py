@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -189,3 +190,84 @@ def test_a_step_of_every_version_opens(version):
     trainer, batch = anfora.Trainer.load(SAVED / version / "step.anfora"), (expected["x"], expected["y"])
     assert [trainer.step(*batch) for _ in expected["losses"]] == pytest.approx(expected["losses"], rel=1e-5)
     assert trainer.loss(*batch) == pytest.approx(expected["evaluation"], rel=1e-5)
+
+
+def counted(m, x):
+    m.calls += 1
+    return m(x).sum() * (2 if m.calls > 99 else 1)
+
+
+def carried(m, x):
+    m.state = (y := m(x)).detach() + getattr(m, "state", 0)
+    return (y * m.state).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (counted, "Python changes `calls` at each call"),
+        (carried, "keeps a tensor from call to call"),
+        (lambda m, x: m(x).sum() * m.weight_of_loss, "has changed from call to call"),
+        (lambda m, x: m(x).sum() * (2 if random.random() > 2 else 1), "draws random numbers"),
+        (lambda m, x: m(x).sum() * np.random.rand(), "draws random numbers"),
+        (lambda m, x: m(x).sum() * m.weights.pop(), "does something else"),
+        (lambda m, x: m(x).sum() * x.max().item(), "needs a tensor's values"),
+        (lambda m, x: torch.linalg.svdvals(m(x)).sum(), "svd.* runs in PyTorch"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+def test_a_step_that_needs_python_or_pytorch_is_refused_with_its_line(tmp_path, loss, cause):
+    module, x = nn.Linear(2, 2), torch.ones(3, 2)
+    module.calls, module.weights = 0, [1.0, 2.0, 3.0]
+    step = anfora.torch.train_step(module, torch.optim.SGD(module.parameters(), 0.1), loss)
+    for module.weight_of_loss in (1.0, 0.5) if "has changed" in cause else ():
+        step(x)
+    with pytest.raises(anfora.Error, match=rf"test_export.py:\d+: the step cannot be exported, as .*{cause}"):
+        step.export(tmp_path / "step.anfora", x)
+    assert (module.calls, len(module.weights), hasattr(module, "state")) == (0, 3, False) and not os.listdir(tmp_path)
+
+
+def test_an_optimizer_that_needs_python_is_refused(tmp_path):
+    module = nn.Linear(2, 1)
+    wrapped, scheduled = (torch.optim.SGD(module.parameters()) for _ in range(2))
+    wrapped.step = lambda: None
+    for optimizer, cause in [(torch.optim.Adamax(module.parameters()), "Adamax"), (wrapped, "wrapped")]:
+        with pytest.raises(anfora.Error, match=cause):
+            anfora.torch.train_step(module, optimizer).export(tmp_path / "step.anfora", torch.ones(2))
+    torch.optim.lr_scheduler.StepLR(scheduled, 1)
+    anfora.torch.train_step(module, scheduled, lambda m, x: m(x).sum()).export(tmp_path / "step.anfora", torch.ones(3, 2))
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.saved_tensors[0] / 2
+
+
+def with_what_python_may_do(m, x):
+    y = Halved.apply(m(x) * torch.tensor([1.0, 0.5]))
+    m.last = y
+    if not y.isfinite().all() or torch.rand([]) < 0.0:
+        return y.sum()
+    (slope,) = torch.autograd.grad(y.sin().sum(), m.weight, create_graph=True)
+    return slope.square().sum() + y.mean()
+
+
+@pytest.mark.parametrize("name", ["python", "bert", "llama", "whisper"])
+def test_steps_that_libraries_write(tmp_path, name):
+    from test_torch_models import TRANSFORMERS
+
+    torch.manual_seed(0)
+    make, batch = TRANSFORMERS.get(name, (lambda: nn.Linear(2, 2), lambda step: {"x": torch.randn(2 + step, 2)}))
+    module, loss = make().train(), with_what_python_may_do if name == "python" else lambda m, **batch: m(**batch).loss
+    optimizer = torch.optim.SGD(module.parameters(), 0.05)
+    anfora.torch.train_step(module, optimizer, loss).export(tmp_path / "step.anfora", **batch(0))
+    trainer = anfora.Trainer.load(tmp_path / "step.anfora")
+    for data in map(batch, range(3)):
+        found = trainer.step(**{key: x.numpy() for key, x in data.items()})
+        assert found == pytest.approx(eager_step(module, optimizer, loss, **data).item(), rel=1e-4)

@@ -1,4 +1,4 @@
-"""What Python code does to tensors is honoured, or refused by name."""
+"""What Python code does to tensors is honoured. What runs in PyTorch is named."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import Twins, holding, sgd, weighted
 
 import anfora
-from anfora.torch import eval_step, train_step
+from anfora.torch import PerformanceWarning, eval_step, train_step
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ def assigned_buffer(m, x):
 
 def views_changed_in_place(m, x):
     y = (m.w * x).t_().unsqueeze_(0)
-    target = torch.empty(0)
+    target = torch.empty(3, 4)
     torch.add(x, 1, out=target)
     return weighted(y) + weighted(y.clone().detach_() * m.w.T) + weighted(m.w * target)
 
@@ -192,14 +192,14 @@ HONOURED = [
     writes_through_views, reshape_that_copies, untracked_writes, tracked_write_to_a_detached_alias,
     clamped_parameter, replaced_data, assigned_buffer, views_changed_in_place, strided_view,
     branches_on_autograd_state, custom_functions, custom_function_in_place, checkpoints, gradient_penalty,
-    gradient_by_a_late_leaf, distributions, narrow_integers, resized, more_distributions,
+    gradient_by_a_late_leaf, distributions, narrow_integers, more_distributions,
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("loss", HONOURED)
 def test_honoured(loss):
-    twins = Twins(holding({"average": torch.zeros(3, 4)}, w=randn(3, 4)), loss)
-    for _ in range(3):
+    twins = Twins(holding({"average": torch.zeros(3, 4)}, w=randn(3, 4)), loss, strict=True)
+    for _ in range(4):
         twins.train(randn(3, 4))
     assert twins.step.captures == 1
 
@@ -234,12 +234,13 @@ class Stateful(nn.Module):
         return weighted(self.last * self.table)
 
 
-def test_state_in_an_attribute_is_carried():
-    start = torch.zeros(2, 3)
-    model = Stateful(start)
-    Twins(Stateful(torch.zeros(2, 3)), lambda m, x: m(x)).train(randn(2, 3), steps=3)
-    train_step(model, sgd(model.parameters()))(randn(2, 3))
-    assert model.state.any() and not start.any() and model.table is None
+@pytest.mark.parametrize("start", [torch.zeros(2, 3), None])
+def test_state_in_an_attribute_is_carried(start):
+    twins = Twins(Stateful(start), lambda m, x: m(x))
+    first = twins.compiled.state
+    twins.train(randn(2, 3), steps=4)
+    torch.testing.assert_close(twins.compiled.last, twins.eager.last)
+    assert first is None or not first.any()
 
 
 def test_a_hook_that_the_model_adds_once_is_added_once():
@@ -255,118 +256,90 @@ def test_a_hook_that_the_model_adds_once_is_added_once():
     torch.testing.assert_close(*(loss(model, torch.ones(3)) for model in twins.models))
 
 
-def refusal(loss, model=None, *args, optimizer=sgd):
+def refusal(loss, model=None, *args, **options):
     model = model or holding(w=randn(3))
     before = [parameter.clone() for parameter in model.parameters()]
     with pytest.raises(anfora.Error) as caught:
-        train_step(model, optimizer(model.parameters()), loss)(*args)
+        train_step(model, sgd(model.parameters()), loss, **options)(*args)
     assert all(map(torch.equal, model.parameters(), before))
     return str(caught.value)
 
 
-def swallows_the_refusal(m):
+def swallows_the_refusal(m, x):
     try:
-        return m.w.sum() * m.w[0].item()
+        return torch.linalg.det(m.w[:, :3])
     except Exception:
         return m.w.sum()
 
 
-def view_of_memory_that_grew(m):
+def view_of_memory_that_grew(m, x):
     y = torch.ones(3)
     view = y[1:]
     y.resize_(9).zero_()
-    return m.w.sum() * view.sum()
+    return m.w.sum() * (view.sum() + 1)
 
 
-def second_derivative_of_a_saved_result(m):
-    return torch.autograd.grad(Pair.apply(m.w, m.w)[0].sum(), m.w, create_graph=True)[0].sum()
+def write_through_an_expanded_view(m, x):
+    y = x[0] * m.w[0]
+    y.expand(2, 4)[1].mul_(2)
+    return weighted(y)
+
+
+HELPED = {
+    "resize_": resized,
+    "resize_.default": view_of_memory_that_grew,
+    "resizes": lambda m, x: weighted(m.w * torch.add(x, 1, out=torch.empty(0))),
+    "det": swallows_the_refusal,
+    "torch.func": lambda m, x: torch.func.grad(lambda w: w.sin().sum())(m.w).sum(),
+    "on complex numbers": lambda m, x: torch.fft.fft(m.w).log().abs().sum(),
+    "as_strided": lambda m, x: weighted((m.w * x)[1].as_strided((2, 2), (1, 1), 1)),
+    "`expand`": write_through_an_expanded_view,
+}
+
+
+@pytest.mark.parametrize("name", HELPED)
+def test_what_runs_in_pytorch_is_right_and_is_named(name):
+    twins = Twins(holding(w=randn(3, 4)), HELPED[name])
+    with pytest.warns(PerformanceWarning, match=rf"test_torch_capture.py:\d+.*{name}") as warned:
+        twins.train(randn(3, 4), steps=4)
+    assert sum(warning.category is PerformanceWarning for warning in warned) == 1
+    assert name in refusal(HELPED[name], holding(w=randn(3, 4)), randn(3, 4), strict=True)
 
 
 @pytest.mark.parametrize(
     ("loss", "name"),
     [
-        (lambda m: m.w.sum() if m.w.sum() > 0 else m.w.mean(), "control flow"),
-        (lambda m: m.w.sum() * m.w.tolist()[0], "control flow"),
-        (lambda m: m.w.sum() * float(m.w.detach().numpy()[0]), "Tensor.numpy"),
-        (lambda m: m.w[m.w > 0].sum(), "aten.nonzero"),
-        (lambda m: ((y := m.w * 2).register_hook(torch.neg), y.sum())[1], "register_hook"),
-        (lambda m: m.w.sum().backward(), "backward pass itself"),
-        (lambda m: torch.func.grad(lambda w: w.sin().sum())(m.w).sum(), "torch.func"),
-        (lambda m: m.w.requires_grad_(False).sum(), "requires_grad"),
-        (lambda m: m.w.add_(1).sum(), "changed in place"),
-        (lambda m: torch.fft.fft(m.w).log().abs().sum(), "on complex numbers"),
         (lambda m: m.w * 2, "single float"),
         (lambda m: m.w.detach().sum(), "depends on no parameter"),
-        (lambda m: (m.w * 2).resize_(2).sum(), "requires a gradient"),
-        (lambda m: m.w.detach().resize_(9).sum() + m.w.sum(), "input, parameter or buffer"),
-        (view_of_memory_that_grew, "before `resize_`"),
-        (lambda m: F.gaussian_nll_loss(m.w, m.w * 2, -m.w.exp()), "no variance is negative"),
         (lambda m: torch.linalg.cholesky(-torch.diag(m.w.exp())).sum(), "not positive-definite"),
         (lambda m: torch.linalg.inv(m.w.expand(3, 3)).sum(), "singular"),
-        pytest.param(
-            lambda m: torch.grid_sampler_3d(*[m.w.expand(1, 1, 1, 1, 3)] * 2, 2, 0, True).sum(),
-            "sampler_3d",
-            marks=pytest.mark.skipif(
-                torch.__version__ < "2.16", reason="PyTorch refuses bicubic volumes too"
-            ),
-        ),
-        (swallows_the_refusal, "control flow"),
-        (second_derivative_of_a_saved_result, "second derivative of Pair"),
     ],
 )
 def test_refused(loss, name):
     assert name in refusal(loss)
 
 
-def test_one_error_lists_every_unsupported_operator_with_its_place():
+def test_explain_lists_all_that_runs_in_pytorch_with_its_place():
     class Odd(nn.Module):
         def forward(self, x):
-            return torch.linalg.matrix_exp(x).sum() + torch.special.bessel_j0(x).sum()
+            self.calls += 1
+            return torch.linalg.matrix_exp(x).sum() + torch.special.bessel_j0(x.detach()).sum()
 
-    line = Odd.forward.__code__.co_firstlineno + 1
-    lines = refusal(lambda m: m.odd(m.w), holding(w=randn(2, 2), odd=Odd())).splitlines()
+    line, model = Odd.forward.__code__.co_firstlineno + 2, holding(w=randn(2, 2), odd=Odd())
+    model.odd.calls, before = 0, model.w.detach().clone()
+    lines = train_step(model, sgd(model.parameters()), lambda m: m.odd(m.w)).explain().splitlines()[:2]
     assert [f"test_torch_capture.py:{line}, in odd (Odd)" in text for text in lines] == [True, True]
     assert "linalg_matrix_exp" in lines[0] and "bessel_j0" in lines[1]
+    assert model.odd.calls == 0 and model.w.grad is None and torch.equal(model.w, before)
 
 
-def test_state_that_starts_as_none_is_refused():
-    assert "kept from an earlier call" in refusal(None, Stateful(None), randn(2, 3))
-
-
-@pytest.mark.parametrize(
-    "add_hook",
-    [
-        lambda model, _: model.register_full_backward_hook(lambda *_: None),
-        lambda model, _: model.weight.register_hook(torch.neg),
-        lambda model, _: model.weight.register_post_accumulate_grad_hook(print),
-        lambda _, optimizer: optimizer.register_step_post_hook(print),
-    ],
-)
-def test_hooks_added_later_are_refused(add_hook):
-    model = nn.Linear(2, 1)
-    optimizer = sgd(model.parameters())
-    step = train_step(model, optimizer)
-    step(randn(2))
-    add_hook(model, optimizer)
-    with pytest.raises(anfora.Error, match="hooks"):
-        step(randn(2))
-
-
-def test_unknown_optimizers_are_refused():
-    class Signed(torch.optim.SGD):
-        def step(self):
-            pass
-
-    assert "Adamax" in refusal(None, optimizer=torch.optim.Adamax)
-    assert "Signed" in refusal(None, optimizer=Signed)
-
-
-def test_shared_memory_that_the_step_writes_is_refused():
-    model = holding(a=randn(3), b=randn(3))
-    assert "shares memory" in refusal(lambda m, x: (m.a * x).sum(), model, model.a.detach())
-    assert "detach it" in refusal(lambda m, x: (m.a * x).sum(), model, model.b * 2)
-    model.b.data = model.a.data
-    assert "`a` and `b` share memory" in refusal(lambda m: (m.a * m.b).sum(), model)
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+def test_tensors_that_share_memory_which_the_step_writes():
+    twins = Twins(holding(a=randn(3), b=randn(3)), lambda m, x: (m.a * m.b * x).sum()).train(randn(3), steps=3)
+    for model in twins.models:
+        model.b.data = model.a.data
+    twins.train(randn(3), steps=3)
+    assert "shares memory" in refusal(twins.loss, twins.compiled, randn(3), strict=True)
 
 
 def test_invalid_arguments_of_a_distribution_fail_the_step():

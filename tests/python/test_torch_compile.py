@@ -88,7 +88,22 @@ def test_the_backward_pass_has_the_mask_of_its_own_call():
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
-def test_second_derivatives_are_refused():
+def test_second_derivatives():
     x = randn(3, requires_grad=True)
-    with pytest.raises(anfora.Error, match="create_graph"):
-        torch.autograd.grad(compiled(lambda x: x.sin().sum())(x), x, create_graph=True)
+    (slope,) = torch.autograd.grad(compiled(lambda x: x.sin().sum())(x), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -x.sin())
+
+
+def test_an_operator_that_anfora_lacks_runs_in_pytorch():
+    x = randn(3, 3)
+    with pytest.warns(anfora.torch.PerformanceWarning, match="det"):
+        torch.testing.assert_close(compiled(lambda x: torch.linalg.det(x * 2))(x), torch.linalg.det(x * 2))
+    with pytest.raises(anfora.Error, match="strict"):
+        compiled(lambda x: torch.linalg.det(x), options={"strict": True})(x)
+
+
+def test_a_function_that_dynamo_compiles_may_be_called_inside():
+    inner = torch.compile(lambda x: x.sin() * 2, backend="eager")
+    outer, x = anfora.torch.compile(lambda x: inner(x + 1).sum()), randn(3)
+    for _ in range(3):
+        torch.testing.assert_close(outer(x), ((x + 1).sin() * 2).sum())

@@ -7,7 +7,6 @@ import torch
 from torch import fft, nn, optim, randn, view_as_complex, view_as_real
 from torch_support import Twins, holding, weighted
 
-import anfora
 from anfora.torch import eval_step
 
 
@@ -57,7 +56,7 @@ def test_values_and_gradients(name):
 
     torch.manual_seed(0)
     inputs = randn(3, 6), randn(3, 6, 2)
-    found = eval_step(nn.Module(), function)(*inputs)
+    found = eval_step(nn.Module(), function, strict=True)(*inputs)
     torch.testing.assert_close(found, function(None, *inputs), rtol=1e-4, atol=1e-4)
 
 
@@ -73,21 +72,22 @@ def test_a_fourier_layer_with_complex_weights_and_buffers(optimizer):
 
     torch.manual_seed(0)
     model = holding({"turns": randn(3, dtype=torch.cfloat)}, mixing=randn(2, 2, 3, dtype=torch.cfloat))
-    twins = Twins(model, loss, optimizer, max_grad_norm=0.5)
+    twins = Twins(model, loss, optimizer, max_grad_norm=0.5, strict=True)
     for length in (8, 9, 12):
         twins.train(randn(4, 2, length))
     assert twins.step.verify(randn(4, 2, 8)) < 1e-2
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    "function",
     [
-        (lambda x: fft.fft(x), "a complex tensor is not supported here"),
-        (lambda x: fft.fft(x).log().real, "aten.log.default is not supported on complex numbers"),
-        (lambda x: view_as_real(fft.fft(x)).zero_(), "clone it first"),
-        (lambda x: [z := fft.fft(x), z.conj(), z.zero_()][1].real, "clone it first"),
+        lambda x: fft.fft(x),
+        lambda x: fft.fft(x).log().real,
+        lambda x: [z := fft.fft(x), view_as_real(z).mul_(2)][0],
+        lambda x: [z := fft.fft(x), z.conj(), z.mul_(2)][1],
     ],
 )
-def test_refusals(function, message):
-    with pytest.raises(anfora.Error, match=message):
-        eval_step(nn.Module(), lambda _, x: function(x))(randn(4))
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+def test_complex_results_and_writes(function):
+    x = randn(4)
+    torch.testing.assert_close(eval_step(nn.Module(), lambda _, x: function(x))(x), function(x))

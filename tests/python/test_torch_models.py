@@ -92,7 +92,7 @@ def seed():
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(name):
     make, batch = TRANSFORMERS[name]
-    twins = Twins(make().train(), lambda model, **batch: model(**batch).loss)
+    twins = Twins(make().train(), lambda model, **batch: model(**batch).loss, strict=True)
     for step in range(3):
         twins.train(**batch(step))
     assert twins.step.captures == 2

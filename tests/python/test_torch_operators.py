@@ -7,7 +7,7 @@ from torch_opinfo import AGREES, UNDEFINED, entries, name_of, outcomes
 
 from anfora import _native
 from anfora.torch import eval_step
-from anfora.torch._operators import aten
+from anfora.torch._tape.operators import aten
 
 FUNCTIONAL = """
     adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm binary_cross_entropy
@@ -136,7 +136,7 @@ def test_backward_operators():
 def test_the_core_aten_set_is_covered():
     from torch._decomp import decomposition_table
 
-    from anfora.torch._decompositions import DECOMPOSITIONS
+    from anfora.torch._tape.decompositions import DECOMPOSITIONS
 
     packets = (name[6:].split(".") for name in torch._C._dispatch_get_all_op_names() if name[:6] == "aten::")
     overloads = [getattr(getattr(aten, name), rest[0] if rest else "default") for name, *rest in packets]

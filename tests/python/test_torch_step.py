@@ -2,6 +2,8 @@
 
 import copy
 import io
+import os
+import subprocess
 import sys
 import threading
 import time
@@ -87,7 +89,7 @@ def test_groups_and_a_scheduler_need_no_new_program():
             twins.train(*batch())
             for schedule in schedules:
                 schedule.step()
-    assert [len(variant.updates) for variant in twins.step._variants] == [1]
+    assert twins.step.captures == 1
 
 
 def test_clipping_limits_the_norm():
@@ -100,10 +102,9 @@ def test_accumulation_uses_the_mean_gradient_of_unequal_batches():
     for _ in range(2):
         batches = [batch(rows) for rows in (5, 2, 4)]
         for data in batches:
-            twins.compare()
             torch.testing.assert_close(twins.step(*data), mse(twins.eager, *data))
         eager_step(twins.eager, twins.optimizers[0], lambda m, all: sum(mse(m, *b) for b in all) / 3, batches)
-    twins.compare()
+        twins.compare()
 
 
 def test_checkpoints_load_into_a_running_step():
@@ -258,12 +259,6 @@ def test_a_branch_on_a_size_is_captured_again():
     assert twins.step.captures == 3
 
 
-def test_the_cache_of_captures_is_bounded():
-    step = eval_step(nn.Identity(), lambda _, x, factor: x * factor)
-    for factor in range(MAX_CAPTURES + 3):
-        assert step(torch.ones(1), factor) == factor
-
-
 def test_dropout_keeps_the_mean_and_follows_the_seed():
     def run():
         torch.manual_seed(1)
@@ -324,13 +319,22 @@ def test_verify_and_explain_change_nothing():
         twins.train(*batch())
 
 
-def test_verify_finds_python_state_that_was_fixed_at_capture():
-    model, factor = net(), [1.0]
-    step = train_step(model, sgd(model.parameters()), lambda m, x, y: mse(m, x, y) * factor[0])
-    step(*batch())
-    factor[0] = 2.0
-    with pytest.raises(anfora.Error, match="the loss differs from eager"):
-        step.verify(*batch())
+def test_verify_takes_dropout_and_covers_several_updates():
+    model = nn.Sequential(net(), nn.Dropout(0.5))
+    step = train_step(model, adam(model.parameters()), mse, accumulate=2)
+    data, state = batch(), torch.get_rng_state()
+    assert step.verify(*data) < 1e-3 and torch.equal(torch.get_rng_state(), state)
+
+    def loss(m, x, y):
+        # Only the third update differs from eager PyTorch's.
+        m.calls += 1
+        value = mse(m, x, y)
+        return value * (2 if m.calls == 3 and type(value) is torch.Tensor else 1)
+
+    model.calls = 0
+    with pytest.raises(anfora.Error, match="the loss of call 3 differs from eager"):
+        train_step(model, sgd(model.parameters()), loss).verify(*data)
+    assert model.calls == 0
 
 
 def test_evaluation_goes_without_what_is_disabled():
@@ -379,3 +383,18 @@ def test_threads_may_share_a_step():
     for thread in threads:
         thread.join()
     assert model.w.item() == 150
+
+
+BOUND = """
+import os, torch, anfora.torch
+before = set(os.listdir("/proc/self/task"))
+anfora.torch.compile(lambda x: x @ x)(torch.empty(512, 512))
+print(max(len(os.sched_getaffinity(int(thread))) for thread in set(os.listdir("/proc/self/task")) - before))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores, on Linux")
+def test_workers_are_not_bound_to_the_callers_core():
+    environment = os.environ | {"OMP_PROC_BIND": "close", "OMP_NUM_THREADS": "2"}
+    printed = subprocess.run([sys.executable, "-c", BOUND], env=environment, check=True, capture_output=True).stdout
+    assert int(printed) == len(os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""Python code that reads values which follow from the batch's integers and masks."""
+"""Python code that reads the values of tensors."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_value_gets_its_own_result(name):
     torch.manual_seed(0)
-    twins = Twins(nn.Linear(3, 2), LOSSES[name])
+    twins = Twins(nn.Linear(3, 2), LOSSES[name], strict=True)
     for labels in ([0, 1, 1], [1, -1, 0], [-1, 2, 0], [0, 1, 1], [-1, -1, -1], [1, 0, 1, 1]):
         twins.train(randn(len(labels), 3), tensor(labels))
 
@@ -48,13 +48,11 @@ def test_such_a_step_is_not_exported(tmp_path):
         twins.step.export(tmp_path / "step.anfora")
 
 
-def test_a_value_that_keeps_changing_is_refused():
+def test_a_value_that_keeps_changing_compiles_twice():
     twins = Twins(nn.Linear(3, 2), lambda m, x, count: weighted(m(x)) / count.item())
-    for count in range(1, 9):
+    for count in range(1, 20):
         twins.train(randn(2, 3), tensor(count))
-    with pytest.raises(anfora.Error, match=r"test_torch_values.py:\d+.*has had over 8 values"):
-        twins.train(randn(2, 3), tensor(9))
-    twins.train(randn(2, 3), tensor(8))
+    assert twins.step.captures == 2
 
 
 @pytest.mark.parametrize(
@@ -63,15 +61,17 @@ def test_a_value_that_keeps_changing_is_refused():
         lambda m, x, labels: x.sum() > labels.sum(),
         lambda m, x, labels: m.w.argmax() == labels[0],
         lambda m, x, labels: m.count + labels[0] > 0,
-        lambda m, x, labels: torch.randint_like(labels, 2).any(),
         lambda m, x, labels: labels.clone().copy_(x).any(),
     ],
 )
-def test_any_other_value_is_refused(condition):
-    model = holding({"count": tensor(0)}, w=randn(2))
-    twins = Twins(model, lambda m, *batch: m.w.sum() * (2 if condition(m, *batch) else 1))
-    with pytest.raises(anfora.Error, match="cannot decide control flow"):
-        twins.train(randn(2), tensor([0, 1]))
+def test_a_branch_on_any_value(condition):
+    def loss(m, *batch):
+        m.count.sub_(1)
+        return m.w.sum() * (2 if condition(m, *batch) else 1)
+
+    twins = Twins(holding({"count": tensor(6)}, w=randn(2)), loss, strict=True)
+    for at in range(10):
+        twins.train(torch.full((2,), float(at > 5)), tensor([0, 1]))
 
 
 @pytest.mark.parametrize(
@@ -82,16 +82,12 @@ def test_any_other_value_is_refused(condition):
         lambda y: (y.isnan() | ~y.isfinite()).any(),
     ],
 )
-def test_a_guard_against_nan_is_checked_when_the_step_runs(is_bad):
-    twins = Twins(nn.Linear(3, 2), lambda m, x: weighted(m(x).nan_to_num() * 2 if is_bad(m(x)) else m(x)))
-    twins.train(randn(2, 3)).train(randn(4, 3))
-    with pytest.raises(anfora.Error, match=r"test_torch_values.py:\d+.*NaN or infinity"):
-        twins.step(torch.full((2, 3), torch.nan))
-    twins.compare()
+def test_a_guard_against_nan_takes_its_branch(is_bad):
+    twins = Twins(nn.Linear(3, 2), lambda m, x: weighted(m.bias * 2 if is_bad(m(x)) else m(x)), strict=True)
+    twins.train(randn(2, 3), steps=4).train(torch.full((2, 3), torch.nan)).train(randn(4, 3), steps=2)
 
 
 def test_a_guard_is_not_lost_where_no_tensor_is_returned():
-    with pytest.raises(anfora.Error, match="return this test's tensor"):
-        anfora.torch.eval_step(nn.Identity(), lambda _, x: x.isnan().any().item())(tensor([torch.nan]))
-    with pytest.raises(anfora.Error, match="NaN or infinity"):
-        anfora.torch.eval_step(nn.Identity(), lambda _, x: (x[:0], bool(x.isnan())))(tensor([torch.nan]))
+    is_nan = anfora.torch.eval_step(nn.Identity(), lambda _, x: x.isnan().any().item())
+    values = [1.0, 2.0, 3.0, 4.0, torch.nan, 5.0]
+    assert [is_nan(tensor([value])) for value in values] == [False] * 4 + [True, False]

@@ -1,6 +1,6 @@
 """Runs PyTorch's own OpInfo samples in f32 through Anfora, and compares values and gradients with eager.
 
-python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--part I/N] [--verbose] [OPERATOR ...]
+python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--part I/N] [--helped] [OPERATOR ...]
 """
 
 import argparse
@@ -71,15 +71,17 @@ def difference(found, expected):
     return None
 
 
-def check(info, sample):
+def check(info, sample, strict):
     """The outcome, and what there is to say about it."""
     try:
         run, tensors = values_and_gradients(info, sample)
+        torch.manual_seed(0)
         expected = run(None, *tensors())
     except Exception:
         return UNDEFINED, "eager raises"
     try:
-        step = anfora.torch.eval_step(torch.nn.Module(), run)
+        step = anfora.torch.eval_step(torch.nn.Module(), run, strict=strict)
+        torch.manual_seed(0)
         found = step(*tensors())
     except anfora.Error as error:
         return REFUSED, str(error)
@@ -87,7 +89,7 @@ def check(info, sample):
         return FAILS, f"{type(error).__name__}: {error}"
     if (complaint := difference(found, expected)) is None:
         return AGREES, ""
-    if step._variants[0].capture.takes_key or info.name in UNINITIALISED:
+    if step._cache.is_keyed or info.name in UNINITIALISED:
         return UNDEFINED, "random"
     # Where a result is all rounding, as the gradient of a norm over one element is, f64 decides.
     with contextlib.suppress(Exception):
@@ -101,7 +103,7 @@ def in_single(x):
     return x.float() if x.dtype == torch.float64 else x
 
 
-def outcomes(info, limit=None, dtype=torch.float32):
+def outcomes(info, limit=None, dtype=torch.float32, strict=True):
     torch.manual_seed(0)
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
@@ -109,7 +111,7 @@ def outcomes(info, limit=None, dtype=torch.float32):
         samples = [samples[at * (len(samples) - 1) // max(limit - 1, 1)] for at in range(limit)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [(*check(info, sample), sample) for sample in samples]
+        return [(*check(info, sample, strict), sample) for sample in samples]
 
 
 def entries(names=(), dtype=torch.float32):
@@ -124,12 +126,13 @@ def main():
     parser.add_argument("--dtype", default=torch.float32, type=lambda name: getattr(torch, name))
     parser.add_argument("--part", default="1/1", help="every Nth operator, from the Ith")
     parser.add_argument("--verbose", action="store_true", help="show refusals too")
+    parser.add_argument("--helped", action="store_true", help="let PyTorch run what Anfora lacks")
     args = parser.parse_args()
     logging.disable()
     samples, operators = collections.Counter(), collections.Counter()
     first, stride = map(int, args.part.split("/"))
     for info in entries(args.operators, args.dtype)[first - 1 :: stride]:
-        results = outcomes(info, args.samples, args.dtype)
+        results = outcomes(info, args.samples, args.dtype, not args.helped)
         counts = collections.Counter(outcome for outcome, *_ in results)
         samples.update(counts)
         operators["agree in every sample" if set(counts) - {UNDEFINED} == {AGREES} else "do not"] += 1

@@ -1,7 +1,7 @@
 //! The calls on a tape that are about gradients and not about values.
 
-use anfora_ir::ops::{Backprop, CustomGradient};
 use anfora_ir::Val;
+use anfora_ir::ops::{Backprop, CustomGradient};
 
 use crate::import::Importer;
 use crate::tape::{Argument, Backward, Id, Record};

@@ -212,7 +212,12 @@ impl<'a, 'g> Call<'a, 'g> {
             Value::Number(position, recorded) => {
                 let number = self.numbers.get(self.b, *position);
                 // A whole number wraps around in a narrower type.
-                if matches!(**recorded, Value::Int(_)) && dtype.is_integer() { number.cast(DType::I64) } else { number }.cast(dtype)
+                if matches!(**recorded, Value::Int(_)) && dtype.is_integer() {
+                    number.cast(DType::I64)
+                } else {
+                    number
+                }
+                .cast(dtype)
             }
             Value::Bool(value) => self.b.scalar(dtype, *value),
             Value::Int(dim) => self.b.size(dtype, dim),

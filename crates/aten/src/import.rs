@@ -54,7 +54,8 @@ pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result
     if let Some(count) = tape.numbers {
         let symbols = tape.symbols.iter().map(|(name, _)| Dim::symbol(name.as_str()));
         parameters.push(("numbers", TensorType::new(DType::F64, [count]).into()));
-        parameters.push(("sizes", TensorType::new(DType::I32, [Dim::ZERO].into_iter().chain(symbols)).into()));
+        parameters
+            .push(("sizes", TensorType::new(DType::I32, [Dim::ZERO].into_iter().chain(symbols)).into()));
     }
     let first_input = parameters.len();
     parameters.extend(tape.inputs.iter().map(|input| (input.name.as_str(), importer.stored(input).into())));
@@ -67,10 +68,13 @@ pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result
             importer.begin(&arguments[first_input..], &weights, constants);
             importer.run(&tape.calls);
             let memory = &mut importer.memory;
-            let written = |all: &[Placed]| (0..all.len()).filter(|&at| memory.writes(all[at].tensor) > 0).collect();
+            let written =
+                |all: &[Placed]| (0..all.len()).filter(|&at| memory.writes(all[at].tensor) > 0).collect();
             (written_inputs, written_weights) = (written(&tape.inputs), written(&tape.weights));
-            let results = tape.results.iter().chain(written_inputs.iter().map(|&at: &usize| &tape.inputs[at]));
-            let mut results: Vec<_> = results.map(|result| into_memory(memory.read(result.tensor), result)).collect();
+            let results =
+                tape.results.iter().chain(written_inputs.iter().map(|&at: &usize| &tape.inputs[at]));
+            let mut results: Vec<_> =
+                results.map(|result| into_memory(memory.read(result.tensor), result)).collect();
             // A check is made on the way to some result.
             if results.is_empty() && !importer.assertions.is_empty() {
                 results.push(b.scalar(DType::I32, 0));

@@ -9,7 +9,12 @@ pub enum View {
     Transpose(Transpose),
     Slice(Slice),
     /// A slice whose start each run is given.
-    Moving { axis: usize, start: Node, size: Dim, step: i64 },
+    Moving {
+        axis: usize,
+        start: Node,
+        size: Dim,
+        step: i64,
+    },
     Broadcast(Vec<Dim>),
     Windows(Windows),
     /// Of a vector: the offset, then the size and the stride of each axis.
@@ -69,7 +74,9 @@ impl View {
             Self::Moving { axis, start, size, step } => {
                 let distance = b.iota(DType::I64, base.dim(*axis)) - b.val(*start);
                 let position = distance / *step;
-                let is_written = distance.at_least(0) & (distance % *step).equal(0) & position.less(b.size(DType::I64, size));
+                let is_written = distance.at_least(0)
+                    & (distance % *step).equal(0)
+                    & position.less(b.size(DType::I64, size));
                 let along = (*axis + 1..base.rank()).fold(is_written, |mask, _| mask.unsqueeze(-1));
                 along.select(value.gather_clamped(is_written.select(position, 0), *axis), base)
             }

@@ -18,7 +18,9 @@ mod openmp {
     /// Empty unless the process has an OpenMP that binds its threads.
     pub fn processors() -> Vec<usize> {
         // SAFETY: the name ends in a zero.
-        let find = |name: &CStr| Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|at| !at.is_null());
+        let find = |name: &CStr| {
+            Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|at| !at.is_null())
+        };
         let [Some(places), Some(size), Some(list)] =
             [c"omp_get_num_places", c"omp_get_place_num_procs", c"omp_get_place_proc_ids"].map(find)
         else {
@@ -50,7 +52,10 @@ mod openmp {
         // SAFETY: zeros are the empty set, no member is past its size, and the call is given that size.
         unsafe {
             let mut set: libc::cpu_set_t = std::mem::zeroed();
-            processors.into_iter().filter(|&id| id < libc::CPU_SETSIZE as usize).for_each(|id| libc::CPU_SET(id, &mut set));
+            processors
+                .into_iter()
+                .filter(|&id| id < libc::CPU_SETSIZE as usize)
+                .for_each(|id| libc::CPU_SET(id, &mut set));
             libc::sched_setaffinity(0, size_of_val(&set), &set);
         }
     }

@@ -84,7 +84,8 @@ impl Builder {
         let variables: Vec<_> =
             (0..arguments.len()).filter(|&at| wanted(at)).map(|at| stand_ins[at]).collect();
         let (y, dy) = function(&stand_ins);
-        let mut gradients = self.sweep(y, dy, &variables, |node| node.as_u32() as usize >= first_new).into_iter();
+        let mut gradients =
+            self.sweep(y, dy, &variables, |node| node.as_u32() as usize >= first_new).into_iter();
         (0..arguments.len()).map(|at| if wanted(at) { gradients.next().flatten() } else { None }).collect()
     }
 

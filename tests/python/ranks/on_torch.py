@@ -98,6 +98,42 @@ def buffers_are_the_first_ranks_and_masks_are_its_own():
     assert_same_everywhere(model)
 
 
+def a_checkpoint_on_the_first_rank_alone_reaches_all():
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+
+    whole, model = network(), network(1)
+    optimizers = adam(whole), adam(model)
+    step = compiled(model, optimizers[1])
+    for at in range(4):
+        if at == 2 and RANK == 0:
+            model.load_state_dict(whole.state_dict())
+            optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+        optimizers[0].zero_grad()
+        classify(whole, *batch(8, at)).backward()
+        optimizers[0].step()
+        if at >= 2:
+            step(*own(batch(8, at)))
+    torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def a_step_around_distributed_data_parallel_sums_its_gradients():
+    whole, model = network(), nn.parallel.DistributedDataParallel(network())
+    optimizers = momentum(whole), momentum(model)
+
+    def step(model, optimizer, *data):
+        optimizer.zero_grad()
+        classify(model, *data).backward()
+        optimizer.step()
+
+    with pytest.warns(anfora.torch.PerformanceWarning, match="DistributedDataParallel"):
+        around = anfora.torch.compile(step)
+        for at in range(3):
+            step(whole, optimizers[0], *batch(8, at))
+            around(model, optimizers[1], *own(batch(8, at)))
+    torch.testing.assert_close(model.module.state_dict(), whole.state_dict(), rtol=1e-4, atol=1e-5)
+
+
 def a_refusal_fails_the_step_everywhere_and_changes_nothing():
     model, untroubled = network(), network()
     step, (x, y), last = compiled(model), own(batch(8)), RANKS - 1
@@ -141,6 +177,8 @@ matches_one_process(clip=0.1, accumulate=2)
 buffers_are_the_first_ranks_and_masks_are_its_own()
 if "all" in sys.argv:
     matches_one_process(clip=None, accumulate=1)
+    a_checkpoint_on_the_first_rank_alone_reaches_all()
+    a_step_around_distributed_data_parallel_sums_its_gradients()
     a_refusal_fails_the_step_everywhere_and_changes_nothing()
     ranks_must_compile_the_same_step()
     a_silent_rank_is_given_up()

@@ -18,7 +18,8 @@ pub fn intrinsic<'g>(b: &'g Builder, words: &str, operands: &[Val<'g>]) -> Vec<V
         (["update", name, switches @ ..], [hyper, gradient, state @ ..]) => {
             let mut position = 0..;
             let hyper = Hyper::from_fn(|| hyper.index(0, position.next().unwrap_or(0)));
-            let group = group(name, switches).filter(|group| group.algorithm.slots().len() + 1 == state.len());
+            let group =
+                group(name, switches).filter(|group| group.algorithm.slots().len() + 1 == state.len());
             group.map(|group| group.updated(state, *gradient, &hyper))
         }
         (["ranks", buffers, held, send @ ..], &[of_rows, leads, loss, ref rest @ ..]) => (|| {

@@ -26,7 +26,8 @@ pub fn gradient_module(
     variables: &[usize],
     target: &Target,
 ) -> Result<Module, Error> {
-    let (b, graph) = with_gradients(model, results, variables, target, |b, _, _, gradients| b.tuple(&gradients))?;
+    let (b, graph) =
+        with_gradients(model, results, variables, target, |b, _, _, gradients| b.tuple(&gradients))?;
     let mut module = b.finish()?;
     module.entry = graph;
     Ok(module.compact())
@@ -57,7 +58,8 @@ fn with_gradients(
             |values: &[_], positions: &[usize]| positions.iter().map(|&at| values[at]).collect::<Vec<_>>();
         let variables = pick(inputs, variables);
         let gradients = b.gradients(b.tuple(&pick(&outputs, results)), b.tuple(seeds), &variables);
-        let gradients = gradients.into_iter().zip(variables).map(|(dx, x)| dx.unwrap_or_else(|| x.zeros_like()));
+        let gradients =
+            gradients.into_iter().zip(variables).map(|(dx, x)| dx.unwrap_or_else(|| x.zeros_like()));
         body(&b, arguments, outputs, gradients.collect())
     });
     Ok((b, graph))
@@ -71,11 +73,12 @@ pub fn split_gradient(
     target: &Target,
 ) -> Result<Split, Error> {
     let mut cut = Cut::default();
-    let (b, forward) = with_gradients(model, results, variables, target, |b, arguments, mut outputs, gradients| {
-        cut = Cut::new(b, &outputs, &gradients, arguments);
-        outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
-        b.tuple(&outputs)
-    })?;
+    let (b, forward) =
+        with_gradients(model, results, variables, target, |b, arguments, mut outputs, gradients| {
+            cut = Cut::new(b, &outputs, &gradients, arguments);
+            outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
+            b.tuple(&outputs)
+        })?;
     // The gradients of the results belong to the backward pass alone.
     let count = b.module()[forward].parameters.len() - results.len();
     let seeds = b.module_mut()[forward].parameters.split_off(count);

@@ -110,6 +110,5 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     let scores = mask.into_iter().chain(earlier).fold(scores, |scores, mask| {
         scores + if mask.dtype() == DType::Bool { mask.select(0, hidden) } else { mask }
     });
-    dropout(c, scores.apply(Softmax { axis: Axis::LAST, zero_if_masked: true }), "dropout_p")
-        .matmul(value)
+    dropout(c, scores.apply(Softmax { axis: Axis::LAST, zero_if_masked: true }), "dropout_p").matmul(value)
 }

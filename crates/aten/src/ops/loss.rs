@@ -116,8 +116,7 @@ fn cross_entropy<'g>(c: &Call<'_, 'g>) -> Val<'g> {
         losses = labels.weighted(losses);
     }
     if is_smoothed {
-        losses =
-            losses * kept() + labels.is_ignored.select(0, surprise().sum([-1], false)) * share();
+        losses = losses * kept() + labels.is_ignored.select(0, surprise().sum([-1], false)) * share();
     }
     labels.reduce(c, losses)
 }

@@ -110,7 +110,8 @@ impl Builder {
         let (r, half_power) = self.reduce(x, shifter);
         let doubled: Vec<_> = [1.0, 1.0].iter().chain(&EXP).map(|coefficient| 2.0 * coefficient).collect();
         let doubled = self.polynomial(r, &doubled);
-        let (scaled, scale) = (self.binary(Mul, doubled, half_power), self.either(is_small, 0.5_f32.powi(HEADROOM), 1.0));
+        let (scaled, scale) =
+            (self.binary(Mul, doubled, half_power), self.either(is_small, 0.5_f32.powi(HEADROOM), 1.0));
         self.binary(Mul, scaled, scale)
     }
 
@@ -174,7 +175,8 @@ impl Builder {
         let bits = self.with(Add, bits, one - least);
         let biased = self.with(ShiftRight, bits, FRACTION_BITS);
         let bias = (one >> FRACTION_BITS) as f32;
-        let (biased, bias) = (self.cast(biased, F32), self.either(is_subnormal, bias + HEADROOM as f32, bias));
+        let (biased, bias) =
+            (self.cast(biased, F32), self.either(is_subnormal, bias + HEADROOM as f32, bias));
         let n = self.binary(Sub, biased, bias);
         let fraction = self.with(And, bits, (1 << FRACTION_BITS) - 1);
         let fraction = self.with(Add, fraction, least);

@@ -58,8 +58,10 @@ impl<'g> Specialiser<'g> {
         let y = if grad.aux { &value.items()[0] } else { &value };
         let dy = self.seed(y, sensitivity.as_ref())?;
         let variables = [by_arguments.leaves(), by_weights.leaves()].concat();
-        let gradients =
-            b.apply_exact(ops::Backprop { partial: false }, &[&[y.build(b), dy.build(b)], &variables[..]].concat());
+        let gradients = b.apply_exact(
+            ops::Backprop { partial: false },
+            &[&[y.build(b), dy.build(b)], &variables[..]].concat(),
+        );
         let mut gradients = gradients.items().into_iter();
         let parts = [by_arguments, by_weights].map(|part| part.refill(&mut gradients).items().to_vec());
         Ok(grad.arrange((value.clone(), value.items()), parts.into(), Value::tuple))

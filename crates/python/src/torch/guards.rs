@@ -4,10 +4,10 @@
 
 use std::ptr::null_mut;
 
+use pyo3::ffi;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PySet, PyString};
-use pyo3::ffi;
 
 type Object = Py<PyAny>;
 
@@ -37,7 +37,9 @@ fn advance(dict: &Py<PyDict>, position: &mut isize) -> Option<(*mut ffi::PyObjec
     (unsafe { ffi::PyDict_Next(dict.as_ptr(), position, &mut key, &mut value) } != 0).then_some((key, value))
 }
 
-fn positions<'py>(dict: &Bound<'py, PyDict>) -> impl Iterator<Item = (isize, Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+fn positions<'py>(
+    dict: &Bound<'py, PyDict>,
+) -> impl Iterator<Item = (isize, Bound<'py, PyAny>, Bound<'py, PyAny>)> {
     let mut position = 0;
     dict.iter().map(move |(key, value)| {
         let before = position;
@@ -48,7 +50,10 @@ fn positions<'py>(dict: &Bound<'py, PyDict>) -> impl Iterator<Item = (isize, Bou
 
 fn dict_of<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
     // SAFETY: it gives a new reference, or null with an error set. No method of the object's class runs.
-    unsafe { Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), null_mut())).ok() }
+    unsafe {
+        Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), null_mut()))
+            .ok()
+    }
 }
 
 /// The same object, or the same number or text.
@@ -58,7 +63,8 @@ fn is_same(found: &Bound<'_, PyAny>, expected: &Object) -> bool {
         return a.value().to_bits() == b.value().to_bits();
     }
     let is_value = || found.is_exact_instance_of::<PyInt>() || found.is_exact_instance_of::<PyString>();
-    found.is(expected) || is_value() && found.get_type().is(expected.get_type()) && found.eq(expected).unwrap_or(false)
+    found.is(expected)
+        || is_value() && found.get_type().is(expected.get_type()) && found.eq(expected).unwrap_or(false)
 }
 
 #[pymethods]
@@ -131,23 +137,25 @@ impl Guards {
                         && advance(dict, &mut position).is_none()
                 })
         };
-        let has_entry = |&(ref dict, mut position, ref key, ref value): &(Py<PyDict>, isize, Object, Object)| {
-            match advance(dict, &mut position) {
-                Some(found) if found == (key.as_ptr(), value.as_ptr()) => true,
-                Some((found, _)) if found == key.as_ptr() => {
-                    dict.bind(py).get_item(key).ok().flatten().is_some_and(|found| is_same(&found, value))
+        let has_entry =
+            |&(ref dict, mut position, ref key, ref value): &(Py<PyDict>, isize, Object, Object)| {
+                match advance(dict, &mut position) {
+                    Some(found) if found == (key.as_ptr(), value.as_ptr()) => true,
+                    Some((found, _)) if found == key.as_ptr() => {
+                        dict.bind(py).get_item(key).ok().flatten().is_some_and(|found| is_same(&found, value))
+                    }
+                    _ => false,
                 }
-                _ => false,
-            }
-        };
+            };
         let has_items = |(container, items): &(Object, Vec<Object>)| {
             let container = container.bind(py);
             let same = |(found, item)| is_same(&found, item);
             match container.cast_exact::<PyList>() {
                 Ok(list) => list.len() == items.len() && list.iter().zip(items).all(same),
-                Err(_) => container.try_iter().and_then(Iterator::collect::<PyResult<Vec<_>>>).is_ok_and(|found| {
-                    found.len() == items.len() && found.into_iter().zip(items).all(same)
-                }),
+                Err(_) => container
+                    .try_iter()
+                    .and_then(Iterator::collect::<PyResult<Vec<_>>>)
+                    .is_ok_and(|found| found.len() == items.len() && found.into_iter().zip(items).all(same)),
             }
         };
         self.key_sets.iter().all(has_keys)
@@ -162,12 +170,17 @@ impl Guards {
             && self.attributes.iter().all(|(object, name, value)| {
                 object.bind(py).getattr(name).is_ok_and(|found| is_same(&found, value))
             })
-            && self.results.iter().all(|(function, result)| function.bind(py).call0().is_ok_and(|found| is_same(&found, result)))
+            && self.results.iter().all(|(function, result)| {
+                function.bind(py).call0().is_ok_and(|found| is_same(&found, result))
+            })
     }
 
     // A model that holds its own compiled step makes a cycle.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        let key_sets = self.key_sets.iter().flat_map(|(dict, _, last)| [dict.as_any()].into_iter().chain(last.iter().map(|(_, key)| key)));
+        let key_sets = self
+            .key_sets
+            .iter()
+            .flat_map(|(dict, _, last)| [dict.as_any()].into_iter().chain(last.iter().map(|(_, key)| key)));
         key_sets
             .chain(self.entries.iter().flat_map(|(dict, _, key, value)| [dict.as_any(), key, value]))
             .chain(self.absences.iter().flat_map(|(dict, key)| [dict.as_any(), key]))

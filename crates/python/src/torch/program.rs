@@ -42,7 +42,8 @@ fn bytes(dtype: DType, shape: &[usize]) -> usize {
 
 impl TorchProgram {
     pub fn new(module: Module, device: &TorchDevice) -> Result<Self, Error> {
-        let inputs = module.parameters(module.entry).filter_map(|(_, ty)| ty.as_tensor().ok().cloned()).collect();
+        let inputs =
+            module.parameters(module.entry).filter_map(|(_, ty)| ty.as_tensor().ok().cloned()).collect();
         let weights = module.weights.values().map(|weight| &weight.ty);
         let weight_bytes = weights.map(|ty| bytes(ty.dtype, &ty.sizes().unwrap_or_default())).collect();
         let compiled = Compiled::new(module, &device.target)?;
@@ -70,9 +71,11 @@ impl TorchProgram {
 
 /// The shapes of `types`, where the symbols that the second of them ends with have these values.
 pub(super) fn shapes(types: &[TensorType], sizes: &[usize]) -> Vec<Vec<usize>> {
-    let symbols = types.iter().skip(1).take(1).flat_map(|ty| ty.shape.iter().filter_map(|dim| dim.as_symbol()));
+    let symbols =
+        types.iter().skip(1).take(1).flat_map(|ty| ty.shape.iter().filter_map(|dim| dim.as_symbol()));
     let bindings = symbols.zip(sizes).map(|(symbol, size)| (symbol.clone(), size.into())).collect();
-    let shape = |ty: &TensorType| ty.shape.iter().map(|dim| dim.substitute(&bindings).size().unwrap_or(0)).collect();
+    let shape =
+        |ty: &TensorType| ty.shape.iter().map(|dim| dim.substitute(&bindings).size().unwrap_or(0)).collect();
     types.iter().map(shape).collect()
 }
 
@@ -109,7 +112,8 @@ impl TorchProgram {
 
     /// Compiles for a GPU of this compute capability, which need not be there, and counts the kernels.
     fn compile_for_gpu(&self, py: Python<'_>, sizes: Vec<usize>, capability: u32) -> PyResult<usize> {
-        let compile = |bound: &Program| anfora_cuda::compile(std::slice::from_ref(&bound.plan().program), capability);
+        let compile =
+            |bound: &Program| anfora_cuda::compile(std::slice::from_ref(&bound.plan().program), capability);
         self.inspect(py, sizes, compile)?.map_err(error)
     }
 
@@ -134,9 +138,12 @@ impl TorchProgram {
             let ready = bind(compiled, inputs, bound, sizes).and_then(|(program, shapes)| {
                 let fits = addresses.len() == first_output + program.outputs().len()
                     && among.as_ref().is_none_or(|(_, share, _)| share + 2 <= numbers.len());
-                fits.then_some((program, shapes)).ok_or_else(|| Error::Usage("the program has other arguments".into()))
+                fits.then_some((program, shapes))
+                    .ok_or_else(|| Error::Usage("the program has other arguments".into()))
             });
-            let refuse = |why: &Error| among.iter().for_each(|(team, ..)| team.with(|team| team.refuse(&why.to_string())));
+            let refuse = |why: &Error| {
+                among.iter().for_each(|(team, ..)| team.with(|team| team.refuse(&why.to_string())))
+            };
             let (program, shapes) = ready.inspect_err(refuse)?;
             if let Some((team, share, proposal)) = &among {
                 let agreement = team.with(|team| team.agree(proposal, program))?;
@@ -144,7 +151,8 @@ impl TorchProgram {
             }
             // A backward program that reads no number takes an empty tensor for them.
             numbers.truncate(shapes[0].iter().product());
-            let inputs = inputs.iter().zip(shapes).skip(2).map(|(ty, shape)| (bytes(ty.dtype, shape), Role::Input));
+            let inputs =
+                inputs.iter().zip(shapes).skip(2).map(|(ty, shape)| (bytes(ty.dtype, shape), Role::Input));
             let outputs = program.outputs().iter().map(|(dtype, shape)| (bytes(*dtype, shape), Role::Output));
             let weights = weight_bytes.iter().copied().zip(program.weight_roles().iter().copied());
             let tensors = (inputs.zip(&addresses))

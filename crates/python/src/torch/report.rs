@@ -23,9 +23,13 @@ pub fn explain_recording(
         let module = &model.0.module;
         let inputs = module.parameters(module.entry).filter_map(|(_, ty)| ty.as_tensor().ok());
         let types: Vec<_> = inputs.chain(module.weights.values().map(|weight| &weight.ty)).cloned().collect();
-        let bytes = [bytemuck::cast_slice(&numbers), &[]].into_iter().chain(tensors.iter().map(AsRef::as_ref));
-        let copy = |((ty, shape), bytes): ((&anfora::ir::TensorType, Vec<_>), _)| Tensor::from_bytes(ty.dtype, &shape, bytes);
-        let copies = types.iter().zip(shapes(&types, &sizes)).zip(bytes).map(copy).collect::<Result<Vec<_>, _>>()?;
+        let bytes =
+            [bytemuck::cast_slice(&numbers), &[]].into_iter().chain(tensors.iter().map(AsRef::as_ref));
+        let copy = |((ty, shape), bytes): ((&anfora::ir::TensorType, Vec<_>), _)| {
+            Tensor::from_bytes(ty.dtype, &shape, bytes)
+        };
+        let copies =
+            types.iter().zip(shapes(&types, &sizes)).zip(bytes).map(copy).collect::<Result<Vec<_>, _>>()?;
         let (inputs, weights) = copies.split_at(copies.len().saturating_sub(module.weights.len()));
         explain_module(module, is_training, &device.target, [&inputs[..2], &inputs[2..]], weights)
     };

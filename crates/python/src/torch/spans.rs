@@ -13,7 +13,8 @@ impl Spans {
 
     /// The position of a tensor that has lost its memory, or that overlaps another of which one is written.
     fn conflict(&self, addresses: Vec<usize>) -> Option<usize> {
-        let mut order: Vec<_> = (0..self.0.len().min(addresses.len())).filter(|&at| self.0[at].0 > 0).collect();
+        let mut order: Vec<_> =
+            (0..self.0.len().min(addresses.len())).filter(|&at| self.0[at].0 > 0).collect();
         order.sort_unstable_by_key(|&at| addresses[at]);
         // Address 0 counts as written.
         let (mut end_of_any, mut end_of_written) = (1, 1);

@@ -1,6 +1,5 @@
 """Records `backward` and `autograd.grad`. What cannot be recorded, mistakes included, is left to PyTorch."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -119,11 +118,10 @@ def _listed(tensors: Any) -> list[Any]:
 
 
 def _has_hidden_hooks(leaf: Tensor) -> bool:
-    """Whether Python holds the node that accumulates its gradient, as it must to keep hooks there."""
-    if leaf._use_count() == 1:
-        return False
-    with torch._C._DisableTorchDispatch():
-        return sys.getrefcount(get_gradient_edge(leaf).node) > 1
+    """Whether there are any on the node that accumulates its gradient. A handle leads to the others."""
+    node = get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
 def _begin(
@@ -153,7 +151,7 @@ def _begin(
     tensors = [pending.borrowed.get(slot) if slot in pending.borrowed else held.get(slot, _gone)() for _, slot in route.targets]
     if accumulates and any(x._use_count() > 1 for x in tensors if _is_real(x)):
         with recorder.outside():
-            if any(_has_hidden_hooks(x) for x in tensors if _is_real(x)):
+            if any(x._use_count() > 1 and _has_hidden_hooks(x) for x in tensors if _is_real(x)):
                 return None
     return route, [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)], tensors
 

@@ -82,12 +82,18 @@ class Dispatch(TorchDispatchMode):
                 result = self._in_parts(operator, args, kwargs, refusal is IN_PARTS)
         if result is not NotImplemented:
             return result
-        return recorder.help(operator.overload, args, kwargs, Refusal(str(operator)) if refusal is IN_PARTS else refusal)
+        if refusal is not IN_PARTS:
+            return recorder.help(operator.overload, args, kwargs, refusal)
+        recorder.parts_changes = False
+        try:
+            return self._record(operator, args, kwargs, lifts)
+        finally:
+            recorder.parts_changes = True
 
     def _in_parts(self, operator: Aten, args: Args, kwargs: Kwargs, has_changed: bool) -> Any:
-        recorder, expected_change = self._recorder, self._recorder.expects_change
+        recorder, was_in_parts = self._recorder, self._recorder.is_in_parts
         self._decomposing.append(operator)
-        recorder.expects_change |= has_changed
+        recorder.is_in_parts |= has_changed
         try:
             return operator.decompose(*args, **kwargs)
         except RuntimeError as why:
@@ -96,7 +102,7 @@ class Dispatch(TorchDispatchMode):
                 raise
             return NotImplemented
         finally:
-            recorder.expects_change = expected_change
+            recorder.is_in_parts = was_in_parts
             self._decomposing.pop()
 
     def _read(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
@@ -149,8 +155,17 @@ class Dispatch(TorchDispatchMode):
         return self._record(operator, args, kwargs)
 
     def _as_strided(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
-        """A tape knows nothing of offsets."""
-        result = self._record(operator, args, kwargs) if len(args) < 4 or args[3] is None else NotImplemented
+        """A tape knows nothing of offsets, so one that is given must count from the tensor's first element."""
+        x, recorder, result = args[0], self._recorder, NotImplemented
+        if len(args) < 4 or args[3] is None:
+            return self._record(operator, args, kwargs)
+        pending, slot = recorder.pending, recorder.slot(x) if isinstance(x, StandIn) else -1
+        if slot < 0 or slot in pending.borrowed:
+            is_first, recorder.is_whole = not pending.borrowed.get(slot, x).storage_offset(), False
+        else:
+            is_first = pending.ask(("is owner", slot), lambda tape: tape.storages[slot] == slot)
+        if is_first:
+            result = self._record(operator, args, kwargs)
         return self._or_help(result, operator, args, kwargs)
 
     def _change_view(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:

@@ -167,7 +167,8 @@ class _Application:
 
     def attach(self, values: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Puts the function in PyTorch's graph. Its forward pass has run."""
-        return _attached(self._kind.__name__).apply(self, list(values), *inputs)  # type: ignore[no-any-return]
+        with torch.enable_grad():
+            return _attached(self._kind.__name__).apply(self, list(values), *inputs)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -185,6 +186,8 @@ def _attached(name: str) -> Any:
 
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
         context = ctx.application._context
+        if all(seed is None for seed in seeds):
+            return (None,) * len(ctx.needs_input_grad)
         context.to_save = None if ctx.is_spent else ctx.saved_tensors
         try:
             return None, None, *ctx.application.backward(None, seeds)

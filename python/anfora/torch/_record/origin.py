@@ -1,5 +1,6 @@
 """Finds the line of the user's code that an operator comes from."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, f"{Path(__file__).parents[2]}{os.sep}", "<")
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, f"{Path(__file__).parents[2]}{os.sep}", contextlib.__file__, "<")
 
 
 class Unrecordable(BaseException):
@@ -24,7 +25,7 @@ def origin(name_of: Callable[[Any], str], frame: FrameType | None = None) -> str
         code = frame.f_code
         if not place and not code.co_filename.startswith(_LIBRARIES):
             place = f"{code.co_filename}:{frame.f_lineno}"
-        if code.co_filename.startswith(_LIBRARIES[0]) and "optim" in code.co_filename:
+        if code.co_filename.startswith(_LIBRARIES[0]):
             fallback = fallback or f"{code.co_filename}:{frame.f_lineno}"
         if not layer and code.co_name == "forward" and code.co_argcount:
             # `f_locals` would keep every stand-in of the frame alive.

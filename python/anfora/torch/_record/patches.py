@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._functorch import apis, eager_transforms
 from torch.autograd import forward_ad
@@ -22,11 +23,12 @@ from torch.utils._pytree import tree_leaves
 from anfora.torch._record import functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
 from anfora.torch._record.recorder import Recorder, active
+from anfora.torch._tape.rules import Refusal
 
 _HOOK: Any = "anfora"
 _lock = threading.Lock()
 _recordings = 0
-_originals: list[tuple[Any, str, Any]] = []
+_undo: list[Callable[[], None]] = []
 
 
 def _intercepting(original: Any, handler: Callable[..., Any]) -> Any:
@@ -67,6 +69,24 @@ def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
         return original(*args, **kwargs)
 
 
+def _as_subclass(recorder: Recorder, original: Any, tensor: Tensor, kind: type) -> Any:
+    return recorder.with_values(lambda: original(tensor, kind))
+
+
+def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.cond` and its kin start Dynamo, which would trace the recording itself."""
+    compiled = original(*args, **kwargs)
+    if not kwargs.get("fullgraph") or not inspect.isfunction(compiled) or not args:
+        return compiled
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if current := active.recorder:
+            return current.help(compiled, args, kwargs, Refusal("a higher-order operator"))
+        return compiled(*args, **kwargs)
+
+    return call
+
+
 def _cell_of_step(kind: Any) -> Any:
     """Where the innermost decorator keeps the function. Hooks, schedulers and wrappers all lead there."""
     step = inspect.unwrap(kind.step)
@@ -85,6 +105,8 @@ def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
         (eager_transforms, "jvp_increment_nesting", _in_pytorch),
         (forward_ad, "enter_dual_level", _dual_level),
         (apis, "vmap_impl", _vmap),
+        (Tensor, "as_subclass", _as_subclass),
+        (torch, "compile", _compile),
     ]
 
 
@@ -95,7 +117,8 @@ def applied() -> Iterator[None]:
         _recordings += 1
         if _recordings == 1:
             for owner, name, handler in _targets():
-                _originals.append((owner, name, original := getattr(owner, name)))
+                original, is_inherited = getattr(owner, name), isinstance(owner, type) and name not in vars(owner)
+                _undo.append(functools.partial(delattr, owner, name) if is_inherited else functools.partial(setattr, owner, name, original))
                 setattr(owner, name, _intercepting(original, handler))
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign,assignment]
             _global_optimizer_pre_hooks[_HOOK] = update.keep_state
@@ -106,5 +129,5 @@ def applied() -> Iterator[None]:
             _recordings -= 1
             if not _recordings:
                 del FunctionMeta.__getattribute__, _global_optimizer_pre_hooks[_HOOK]
-                while _originals:
-                    setattr(*_originals.pop())
+                while _undo:
+                    _undo.pop()()

@@ -68,6 +68,8 @@ class Recorder:
         self.detached: weakref.ref[Tensor] | None = None
         # Whether new floats come from something that is known to change.
         self.expects_change = False
+        # Whether an operator whose fixed number changes is to be recorded in parts.
+        self.parts_changes, self.is_in_parts = True, False
         # Whether the tape alone could stand for the call, given the actions that fill in its inputs.
         self.is_whole = True
         self.actions: list[Action] = []
@@ -130,6 +132,8 @@ class Recorder:
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lifts: Any = None) -> Any:
         """Gives the operator's result, or a `Refusal`."""
         found, pending, lifts = Arguments(self), self.pending, lifts or operator.lifts
+        if len(args) < len(operator.padding):
+            args = [*args, *operator.padding[len(args) :]]
         try:
             frozen = tuple(map(found.frozen, args, lifts))
             named = kwargs and [(k, found.frozen(v, lifts[operator.positions[k]])) for k, v in kwargs.items()]
@@ -141,7 +145,10 @@ class Recorder:
         call = pending.at.following.get(key) or self._learn(key, numbers)
         if type(call) is Refusal:
             return self.operate(operator, args, kwargs, [None] * len(lifts)) if call.what == FIXES_NUMBERS else call
-        pending.at, rule = call, call.rule
+        rule = call.rule
+        if rule.pins and self.parts_changes and (self.is_in_parts or any(numbers[at] != call.numbers[at] for at in rule.pins)):
+            return IN_PARTS
+        pending.at = call
         pending.run.numbers += numbers
         if rule.is_keyed:
             self._add_key()
@@ -170,7 +177,7 @@ class Recorder:
     def _learn(self, key: Any, numbers: list[Any]) -> Call | Refusal:
         operator, args, kwargs, grad, operands, *_ = key
         pending = self.pending
-        if (IN_PARTS, operator) in pending.at.memo and not numbers:
+        if (IN_PARTS, operator) in pending.at.memo and self.parts_changes and not numbers:
             return IN_PARTS
         place = self.origin()
         tape, floats = pending.tape, [number for number in numbers if isinstance(number, float)]
@@ -181,7 +188,7 @@ class Recorder:
             rule = self.rules.find(operator, args, kwargs, grad, [tape.metas[slot] for slot in operands], numbers)
         if isinstance(rule, Rule) and operator.writes and grad and not operator.detaches:
             rule = _refusal_of_write(tape, rule, operands) or rule
-        if isinstance(rule, Rule) and fixed and is_changing and not numbers and rule.is_decomposed:
+        if isinstance(rule, Rule) and fixed and (is_changing or self.is_in_parts) and self.parts_changes and not numbers and rule.is_decomposed:
             pending.at.memo[IN_PARTS, operator] = True
             return IN_PARTS
         if isinstance(rule, Refusal):
@@ -192,7 +199,7 @@ class Recorder:
         call.first_number, call.numbers = len(pending.run.numbers), tuple(numbers)
         call.results = tuple(operands[at] if made is Made.SAME else call.new_slot() for _, made, at in rule.outputs)
         call.storages = tuple(tape.storages[slot] for slot in operands)
-        if self.expects_change:
+        if self.expects_change or self.is_in_parts:
             call.varies = {at for at, number in enumerate(numbers) if isinstance(number, float)}
         return call
 

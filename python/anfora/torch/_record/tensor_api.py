@@ -17,6 +17,7 @@ from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
 
 _tensor: Any = Tensor
+_ORDINARY = {Tensor, torch.nn.Parameter, StandIn}
 # These cannot write to a tensor's memory, or let other code do so.
 _ONLY_LOOK = (
     "tolist", "data_ptr", "storage_offset", "is_shared", "is_set_to", "_is_view", "register_hook",
@@ -40,6 +41,9 @@ class TensorApi(TorchFunctionMode):
                 return handler(recorder, *args, **kwargs or {})
         if HigherOrderOperator in type(func).__mro__ and func.name() != "autograd_function_apply":
             return recorder.help(func, args, kwargs or {}, Refusal(f"`{func.name()}`"))
+        for kind in () if _ORDINARY.issuperset(types) or func.__name__ == "__get__" else types:
+            if kind not in _ORDINARY and kind.__torch_function__ is not torch._C._disabled_torch_function_impl:
+                return recorder.help(func, args, kwargs or {}, Refusal(f"{func.__name__} on a {kind.__name__}"))
         if not kwargs:
             result = func(*args)
         elif kwargs.get("requires_grad") is True:

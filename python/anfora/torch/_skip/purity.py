@@ -79,7 +79,7 @@ def is_pure(function: Any) -> bool:
     package = module.split(".")[0].lstrip("_")
     if package in ("torch", "pybind11_builtins") and isinstance(function, type):
         return "Event" not in name and "Stream" not in name
-    if module in _OPERATORS or getattr(torch._C._VariableFunctions, name, None) is function:
+    if module in _OPERATORS or function.__qualname__.startswith("TensorBase.") or getattr(torch._C._VariableFunctions, name, None) is function:
         return name != "from_file"
     if package in ("torch", "sys"):
         return bool(_COVERED.search(name) or is_getter(function))

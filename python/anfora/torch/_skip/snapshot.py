@@ -27,7 +27,10 @@ _get = object.__getattribute__
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b))
+    if a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b)):
+        return True
+    # A recording's patches come and go.
+    return any(type(x) is types.FunctionType and x.__globals__.get("__name__", "").startswith(purity.UNSEEN_MODULES) for x in (a, b))
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -128,6 +131,9 @@ class Snapshot:
                 self._enter_attributes(value, members)
         if (namespace := _dict_of(value)) is not None and (namespace or kind is not types.FunctionType):
             self._enter_namespace(namespace, value)
+        if issubclass(kind, types.SimpleNamespace):
+            # Its text and its equality are worked out in C.
+            self._stack += [key for key in namespace if type(key) is str]
         self._enter_contents(value, kind)
 
     def _enter_contents(self, value: Any, kind: type) -> None:
@@ -183,14 +189,17 @@ class Snapshot:
             self._namespaces[id(namespace)] = namespace, owner, (copy := dict(namespace))
             is_module = issubclass(type(owner), types.ModuleType)
             for key, value in copy.items():
-                (self._stack if self._is_watched(owner, key, value) else self._waiting[key, is_module]).append(value)
+                if self._is_watched(owner, key, value):
+                    self._stack.append(value)
+                elif key != "__annotations__":
+                    self._waiting[key, is_module].append(value)
 
     def _is_watched(self, owner: Any, key: Any, value: Any) -> bool:
         """Python calls special methods with no name in the code."""
         is_module = issubclass(type(owner), types.ModuleType)
         if (key, is_module) in self._names:
-            return True
-        is_method = type(value) in (types.FunctionType, staticmethod, classmethod)
+            return key != "__annotations__"
+        is_method = type(value.__func__ if type(value) in (staticmethod, classmethod) else value) is types.FunctionType
         return is_method and (is_module or isinstance(owner, type)) and str(key).startswith("__")
 
     def _enter_attributes(self, owner: Any, names: list[str]) -> None:

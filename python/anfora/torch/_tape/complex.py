@@ -122,7 +122,7 @@ class ComplexNumbers:
         name = func.overloadpacket.__name__
         named = dict(zip((key for key, _ in operator_of(func).defaults), args, strict=False)) | kwargs
         takes_number = isinstance(named.get("alpha"), complex) or named.get("rounding_mode")
-        if "out" in named or takes_number or func is aten.view.dtype:
+        if "out" in named or takes_number or (name == "linalg_vector_norm" and named.get("dtype")) or func is aten.view.dtype:
             return NotImplemented
         if name in _LINEAR.split():
             return self._part_by_part(func, named)
@@ -205,6 +205,8 @@ class ComplexNumbers:
                 return first
             case "abs":
                 return _magnitude(re, im)
+            case "linalg_vector_norm":
+                return aten.linalg_vector_norm(_magnitude(re, im), *args[1:])
             case "angle":
                 return _angle(re, im)
             case "exp":

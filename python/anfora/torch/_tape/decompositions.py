@@ -116,6 +116,13 @@ def _embedding(table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool
     return torch.where(rows.isfinite(), rows.detach() + (rows - rows.detach()) / counts[..., None], rows)
 
 
+def _attention(query: Tensor, *others: Any, scale: float | None = None, **options: Any) -> Any:
+    """With a scale that changes."""
+    if scale is None:
+        return NotImplemented
+    return aten.scaled_dot_product_attention(query * scale, *others, scale=1.0, **options)
+
+
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.angle.default: _angle,
     aten.cov.default: _cov,
@@ -127,4 +134,5 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
     aten.nonzero_static.default: nonzero_static,
     aten.repeat_interleave.Tensor: _repeat_interleave,
+    aten.scaled_dot_product_attention.default: _attention,
 }

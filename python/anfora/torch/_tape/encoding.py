@@ -84,10 +84,10 @@ class Encoder:
             for record in fragment.records
         ]
 
-    def alone(self, rule: "Rule", numbers: Sequence[Any]) -> TorchModel:
+    def alone(self, rule: "Rule", numbers: Sequence[Any], varies: bool = False) -> TorchModel:
         """One operator, whose operands are the inputs."""
         fragment, self._numbers = rule.fragment, numbers
-        self._varying = range(len(numbers)) if rule.operator.always_varies else None
+        self._varying = range(len(numbers)) if varies or rule.operator.always_varies else None
         count = rule.operand_count
         known = {at: self._define(at, meta, False) for at, meta in enumerate(fragment.tensors[:count])}
         calls = self._operator(rule, known, Call(), False)

@@ -98,6 +98,8 @@ class Operator:
         self.defaults: list[tuple[str, Any]] = []
         self.lifts: list[Lifts | None] = []
         self.positions: dict[str, int] = {}
+        # The defaults as far as the last that is a float. PyTorch leaves out an argument that passes through its own.
+        self.padding: list[Any] = []
 
     def __str__(self) -> str:
         return str(self.overload or self.name)
@@ -144,6 +146,9 @@ class Aten(Operator):
             kind = str(argument.type).removeprefix("Optional[").removesuffix("]")
             lifts = {"number": Lifts.ANY, "Tensor": Lifts.ANY, "float": Lifts.OTHER_REALS}.get(kind)
             self.lifts.append(lifts if can_lift else None)
+        positional = [x.default_value for x in overload._schema.arguments if not x.kwarg_only]
+        reals = [at for at, x in enumerate(positional) if type(x) is float and self.lifts[at]]
+        self.padding = positional[: max(reals, default=-1) + 1]
         self.positions = {name: at for at, (name, _) in enumerate(self.defaults)}
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:

@@ -65,6 +65,8 @@ class Rule:
         # Whether the compiler makes a copy where PyTorch makes a view.
         self.copies_views = False
         self.is_decomposed = False
+        # Which of its numbers the compiler takes only as constants.
+        self.pins: list[int] = []
         # The result, with `Tensor` in place of each.
         self.result: Any = None
 
@@ -168,6 +170,9 @@ class Rules:
         rule.fragment = fragment
         model = Encoder(self._sizes).alone(rule, numbers)
         rule.is_keyed, rule.writes = model.takes_key, model.written_inputs
+        if not rule.operator.always_varies and any(isinstance(number, float) for number in numbers):
+            encoder = Encoder(self._sizes)
+            rule.pins = [encoder.taken[at] for at in encoder.alone(rule, numbers, varies=True).pinned]
 
 
 # The rule depends on the numbers' values, so they must be part of the call.
