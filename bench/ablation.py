@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     # Both steps of a pair train the same tensors, so that neither has the luckier addresses.
-    built = [workloads.build(name) for name in args.workloads]
+    built = [workloads.build(workloads.WORKLOADS[name]) for name in args.workloads]
     whole = [turns.compiled(workload) for workload in built]
     print("| Switched off |", " | ".join(args.workloads), "|\n|---" + "|---" * len(built) + "|")
     for label, names in SWITCHES.items():

@@ -23,7 +23,11 @@ def text(x: float, y: float, words: str, anchor: str = "middle", more: str = "")
 
 
 def speeds(results: dict[str, Any]) -> dict[str, float]:
-    times = {engine: result["step_ms"] for engine, result in results.items() if "error" not in result}
+    times = {
+        engine: result["step_ms"]
+        for engine, result in results.items()
+        if engine in ENGINES and "error" not in result
+    }
     best = min(time for engine, time in times.items() if engine != "anfora")
     return {engine: best / time for engine, time in times.items()}
 

@@ -13,7 +13,7 @@ import anfora.torch
 
 
 def main() -> None:
-    workload = workloads.build("bert")
+    workload = workloads.build(workloads.WORKLOADS["bert"])
     step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
 
     def seconds(rows: int, length: int) -> float:

@@ -129,7 +129,9 @@ def main() -> None:
     make_step = functools.partial(stepper, args.precision == "tf32")
     deadline = time.monotonic() + args.patience
     runners = {
-        name: {engine: race.Runner(make_step, engine, name, cold=not args.warm) for engine in engines}
+        name: {
+            engine: race.Runner(make_step, engine, name, race.Setup(cold=not args.warm)) for engine in engines
+        }
         for name in args.workloads
     }
     for runner in (runner for group in runners.values() for runner in group.values()):

@@ -73,7 +73,7 @@ def estimate(seconds: float, sizes: list[int], rate: float, latency: float) -> f
 
 
 def row(name: str, rounds: int) -> str:
-    workload, ranks = workloads.build(name), dist.get_world_size()
+    workload, ranks = workloads.build(workloads.WORKLOADS[name]), dist.get_world_size()
     batches = workload.batches[dist.get_rank() % len(workload.batches) :] + workload.batches
     ours, alone = (compiled(copy.deepcopy(workload), group) for group in (dist.group.WORLD, None))
     theirs = data_parallel(workload)

@@ -30,7 +30,7 @@ def main() -> None:
     product = functools.partial(layer, torch.randn(SIDE, SIDE))
     print("| Workload | Its gain | The product's gain | Share |\n|---|---|---|---|")
     for name in args.workloads:
-        pair = [turns.compiled(workloads.build(name)), product]
+        pair = [turns.compiled(workloads.build(workloads.WORKLOADS[name])), product]
         steps = [functools.partial(on, threads, step) for step in pair for threads in (1, args.threads)]
         times = turns.take_turns(steps, args.rounds, seconds=0.15)
         own, best = turns.ratio(*times[:2]), turns.ratio(*times[2:])

@@ -57,7 +57,7 @@ def test_a_missing_gpu_is_named(mlp_file):
     [n if n in ("mlp", "ctr") else pytest.param(n, marks=pytest.mark.slow) for n in workloads.WORKLOADS],
 )
 def test_nvrtc_compiles_every_kernel_of(name):
-    workload = workloads.build(name)
+    workload = workloads.build(workloads.WORKLOADS[name])
     step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
     with step._rehearsing(finishes=False) as rehearsal:
         step._call(workload.batches[0], {})
@@ -183,7 +183,7 @@ def test_weights_and_batches_that_are_not_aligned():
 @needs_gpu
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload_gives_eager_losses(name):
-    eager, compiled = workloads.build(name), workloads.build(name)
+    eager, compiled = workloads.build(workloads.WORKLOADS[name]), workloads.build(workloads.WORKLOADS[name])
     step = anfora.torch.train_step(compiled.model.cuda(), compiled.optimizer, compiled.loss)
     for batch in eager.batches[:2] * 2:
         batch = [x.cuda() for x in batch]

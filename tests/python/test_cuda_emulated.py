@@ -34,7 +34,10 @@ def optimised(monkeypatch):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(name, optimised):
     """The optimizer's state holds every gradient, and the next loss depends on every update."""
-    compiled, eager = both = workloads.build(name), workloads.build(name)
+    compiled, eager = both = (
+        workloads.build(workloads.WORKLOADS[name]),
+        workloads.build(workloads.WORKLOADS[name]),
+    )
     step = anfora.torch.train_step(compiled.model, compiled.optimizer, compiled.loss)
     expected = eager_step(eager.model, eager.optimizer, eager.loss, *eager.batches[0])
     torch.testing.assert_close(step(*eager.batches[0]), expected, rtol=1e-4, atol=0)

@@ -224,7 +224,9 @@ def test_a_step_that_needs_python_or_pytorch_is_refused_with_its_line(tmp_path, 
         step(x)
     with pytest.raises(anfora.Error, match=rf"test_export.py:\d+: the step cannot be exported, as .*{cause}"):
         step.export(tmp_path / "step.anfora", x)
-    assert (module.calls, len(module.weights), hasattr(module, "state")) == (0, 3, False) and not os.listdir(tmp_path)
+    assert (module.calls, len(module.weights), hasattr(module, "state")) == (0, 3, False) and not os.listdir(
+        tmp_path
+    )
 
 
 def test_an_optimizer_that_needs_python_is_refused(tmp_path):
@@ -235,7 +237,9 @@ def test_an_optimizer_that_needs_python_is_refused(tmp_path):
         with pytest.raises(anfora.Error, match=cause):
             anfora.torch.train_step(module, optimizer).export(tmp_path / "step.anfora", torch.ones(2))
     torch.optim.lr_scheduler.StepLR(scheduled, 1)
-    anfora.torch.train_step(module, scheduled, lambda m, x: m(x).sum()).export(tmp_path / "step.anfora", torch.ones(3, 2))
+    anfora.torch.train_step(module, scheduled, lambda m, x: m(x).sum()).export(
+        tmp_path / "step.anfora", torch.ones(3, 2)
+    )
 
 
 class Halved(torch.autograd.Function):
@@ -263,8 +267,13 @@ def test_steps_that_libraries_write(tmp_path, name):
     from test_torch_models import TRANSFORMERS
 
     torch.manual_seed(0)
-    make, batch = TRANSFORMERS.get(name, (lambda: nn.Linear(2, 2), lambda step: {"x": torch.randn(2 + step, 2)}))
-    module, loss = make().train(), with_what_python_may_do if name == "python" else lambda m, **batch: m(**batch).loss
+    make, batch = TRANSFORMERS.get(
+        name, (lambda: nn.Linear(2, 2), lambda step: {"x": torch.randn(2 + step, 2)})
+    )
+    module, loss = (
+        make().train(),
+        with_what_python_may_do if name == "python" else lambda m, **batch: m(**batch).loss,
+    )
     optimizer = torch.optim.SGD(module.parameters(), 0.05)
     anfora.torch.train_step(module, optimizer, loss).export(tmp_path / "step.anfora", **batch(0))
     trainer = anfora.Trainer.load(tmp_path / "step.anfora")

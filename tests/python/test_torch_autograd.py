@@ -18,7 +18,9 @@ import anfora.torch
 OPTIMIZERS = sorted(
     name
     for name, kind in vars(optim).items()
-    if inspect.isclass(kind) and issubclass(kind, optim.Optimizer) and name not in ("Optimizer", "SparseAdam", "LBFGS")
+    if inspect.isclass(kind)
+    and issubclass(kind, optim.Optimizer)
+    and name not in ("Optimizer", "SparseAdam", "LBFGS")
 )
 
 
@@ -26,7 +28,10 @@ OPTIMIZERS = sorted(
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @as_eager
 def test_every_optimizer_compiles(lib, name, foreach):
-    kind, model = getattr(optim, name), nn.Sequential(nn.Linear(6, 16, False), nn.Tanh(), nn.Linear(16, 3, False))
+    kind, model = (
+        getattr(optim, name),
+        nn.Sequential(nn.Linear(6, 16, False), nn.Tanh(), nn.Linear(16, 3, False)),
+    )
     settings = {"foreach": foreach} if "foreach" in inspect.signature(kind).parameters else {}
     optimizer = kind(model.parameters(), lr=1e-4 if name == "Muon" else 0.01, **settings)
     schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -66,7 +71,9 @@ class Lookahead:
     def step(self):
         self.inner.step()
         self.count += 1
-        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.count % 3 == 0 else ():
+        for slow, fast in (
+            zip(self.slow, self.param_groups[0]["params"], strict=True) if self.count % 3 == 0 else ()
+        ):
             fast.data.copy_(slow.lerp_(fast.data, 0.5))
 
 
@@ -80,12 +87,18 @@ class Centred(optim.Adam):
 
 def hooked(parameters):
     optimizer = optim.Adam(parameters, 0.01)
-    optimizer.register_step_pre_hook(lambda own, *_: own.param_groups[0]["params"][0].grad.mul_(-1).sum() and None)
-    optimizer.register_step_post_hook(lambda own, *_: own.param_groups[0].update(lr=own.param_groups[0]["lr"] * 0.9))
+    optimizer.register_step_pre_hook(
+        lambda own, *_: own.param_groups[0]["params"][0].grad.mul_(-1).sum() and None
+    )
+    optimizer.register_step_post_hook(
+        lambda own, *_: own.param_groups[0].update(lr=own.param_groups[0]["lr"] * 0.9)
+    )
     return optimizer
 
 
-@pytest.mark.parametrize("make", [lambda p: Lookahead(optim.Adam(p, 0.01)), partial(Centred, lr=0.01), hooked])
+@pytest.mark.parametrize(
+    "make", [lambda p: Lookahead(optim.Adam(p, 0.01)), partial(Centred, lr=0.01), hooked]
+)
 @as_eager
 def test_wrappers_subclasses_and_hooks(lib, make):
     model = net()
@@ -171,7 +184,9 @@ def test_an_optimizer_inside_the_backward_pass(lib):
     model = net()
     optimizers = {p: optim.Adam([p], 0.01) for p in model.parameters()}
     for p in model.parameters():
-        p.register_post_accumulate_grad_hook(lambda p: [optimizers[p].step(), optimizers[p].zero_grad(), None][2])
+        p.register_post_accumulate_grad_hook(
+            lambda p: [optimizers[p].step(), optimizers[p].zero_grad(), None][2]
+        )
     step = lib.compile(lambda x, y: classify(model, x, y).backward(), strict=True)
     for batch in batches(count=6):
         step(*batch)
@@ -181,13 +196,18 @@ def test_an_optimizer_inside_the_backward_pass(lib):
 @pytest.mark.parametrize(
     "add_hook",
     [
-        lambda m, seen: m[2].register_full_backward_hook(lambda _, dx, dy: (seen.append(dy[0].sum()), (dx[0] * 2,))[1]),
+        lambda m, seen: m[2].register_full_backward_hook(
+            lambda _, dx, dy: (seen.append(dy[0].sum()), (dx[0] * 2,))[1]
+        ),
         lambda m, seen: m[2].register_full_backward_pre_hook(lambda _, dy: (dy[0] * 2,)),
         lambda m, seen: m[0].weight.register_hook(lambda g: seen.append(g.norm().item())),
         lambda m, seen: m[0].weight.register_hook(torch.neg),
         lambda m, seen: m[0].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())),
         lambda m, seen: m[1].register_forward_hook(lambda _, x, y: [y.register_hook(torch.neg), y][1]),
-        lambda m, seen: (node := torch.autograd.graph.get_gradient_edge(m[0].bias).node, node.register_hook(lambda *_: seen.append(1))),
+        lambda m, seen: (
+            node := torch.autograd.graph.get_gradient_edge(m[0].bias).node,
+            node.register_hook(lambda *_: seen.append(1)),
+        ),
     ],
 )
 @pytest.mark.parametrize("whole", [True, False])
@@ -229,7 +249,9 @@ def test_a_compiled_module_stays_the_same_object(lib):
 def test_a_graph_that_goes_on_across_calls(lib):
     cell = nn.GRUCell(6, 4)
     optimizer, forward = sgd(cell), lib.compile(cell.forward, strict=True)
-    finish = lib.compile(lambda state: [state.square().sum().backward(), optimizer.step(), optimizer.zero_grad()])
+    finish = lib.compile(
+        lambda state: [state.square().sum().backward(), optimizer.step(), optimizer.zero_grad()]
+    )
     for _ in range(3):
         state = torch.zeros(8, 4)
         for x, _ in batches(count=3):
@@ -328,17 +350,23 @@ MIDDLES = {
     "numpy": lambda m, h: InNumPy.apply(h),
     "nested": lambda m, h: Recomputed.apply(h, m.middle),
     "second derivative": second_derivative,
-    "variable": lambda m, h: h + torch.autograd.grad((v := torch.autograd.Variable(h.data, requires_grad=True)).sin().sum(), v)[0],
+    "variable": lambda m, h: (
+        h + torch.autograd.grad((v := torch.autograd.Variable(h.data, requires_grad=True)).sin().sum(), v)[0]
+    ),
     "retained": lambda m, h: [h.retain_grad(), h][1],
     "write that the gradient sees": lambda m, h: [y := h.sin(), h.data.mul_(2), y][2],
     "func": lambda m, h: torch.vmap(torch.func.grad(lambda row: m.middle(row).sin().sum()))(h),
     "jacobian": lambda m, h: h * torch.func.jacfwd(torch.sin)(h[0]).sum(0),
     "cond": lambda m, h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)),
-    "checkpoint around help": lambda m, h: checkpoint(lambda h: h * torch.linalg.svdvals(h)[0], h, use_reentrant=False),
+    "checkpoint around help": lambda m, h: checkpoint(
+        lambda h: h * torch.linalg.svdvals(h)[0], h, use_reentrant=False
+    ),
     "unique": lambda m, h: h * len(h.detach().round().unique()),
     "sparse": lambda m, h: torch.sparse.mm(torch.eye(8).to_sparse(), h),
     "subclass": lambda m, h: h.as_subclass(Marked).sin().as_subclass(torch.Tensor),
-    "packed": lambda m, h: nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(h[:, None].expand(8, 2, 16), torch.tensor([8, 3])))[0].sum(1),
+    "packed": lambda m, h: nn.utils.rnn.pad_packed_sequence(
+        nn.utils.rnn.pack_padded_sequence(h[:, None].expand(8, 2, 16), torch.tensor([8, 3]))
+    )[0].sum(1),
     "list of tensors": lambda m, h: h * torch.tensor([h[0, 0].detach(), m.norm.add_(1)]).sum(),
     "parameter": lambda m, h: h * nn.Parameter(h.detach() * 2),
 }
@@ -360,7 +388,11 @@ def test_what_a_forward_pass_may_hold(lib, name, whole):
         return F.cross_entropy(m[2](MIDDLES[name](m, m[0](x) / 2).tanh()), y)
 
     optimizer = sgd(model)
-    step = lib.train_step(model, optimizer, loss) if whole else Eager.train_step(model, optimizer, lib.compile(loss))
+    step = (
+        lib.train_step(model, optimizer, loss)
+        if whole
+        else Eager.train_step(model, optimizer, lib.compile(loss))
+    )
     return [step(*batch) for batch in batches(count=4)], model
 
 
@@ -384,7 +416,9 @@ def test_embeddings(lib, settings, make):
 @as_eager
 def test_a_parameter_that_is_sliced_away_decays(lib):
     model = nn.ParameterList([torch.ones(2), torch.ones(3), torch.ones(1)])
-    step = lib.train_step(model, optim.AdamW(model.parameters(), 0.1), lambda m: torch.cat([m[0], m[1]])[:2].sum())
+    step = lib.train_step(
+        model, optim.AdamW(model.parameters(), 0.1), lambda m: torch.cat([m[0], m[1]])[:2].sum()
+    )
     return [step() for _ in range(3)], model
 
 
@@ -394,7 +428,9 @@ DRAWS = {
     "in place": lambda x: x.clone().normal_(1, 2) + x.new_empty(3).uniform_() + torch.empty(3).exponential_(),
     "bernoulli": lambda x: torch.bernoulli(x.sigmoid()) + x.new_empty(4, 1).bernoulli_(0.5),
     "normal": lambda x: torch.normal(x, x.abs()) + torch.normal(x, 2.0) + torch.normal(1.0, 2.0, (3,)),
-    "categorical": lambda x: torch.distributions.Categorical(logits=x).sample() + torch.multinomial(x.exp(), 2).sum(1),
+    "categorical": lambda x: (
+        torch.distributions.Categorical(logits=x).sample() + torch.multinomial(x.exp(), 2).sum(1)
+    ),
     "gumbel": lambda x: F.gumbel_softmax(x, hard=True),
     "beta": lambda x: torch.distributions.Beta(x.exp(), 1.0).sample(),
 }
@@ -404,7 +440,10 @@ DRAWS = {
 @as_eager
 def test_draws_are_pytorchs_own(lib, name):
     function = lib.compile(DRAWS[name], strict=name != "beta")
-    return [function(torch.randn(rows, 3).T.T if name != "bernoulli" else torch.randn(4, 3)) for rows in (4, 4, 4, 5, 6, 7)], torch.rand(1)
+    return [
+        function(torch.randn(rows, 3).T.T if name != "bernoulli" else torch.randn(4, 3))
+        for rows in (4, 4, 4, 5, 6, 7)
+    ], torch.rand(1)
 
 
 def test_the_generators_state_repeats_masks():
@@ -425,7 +464,10 @@ def test_the_generators_state_repeats_masks():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpoint_around_a_compiled_module_has_the_same_masks(reentrant):
-    layer, x = anfora.torch.compile(nn.Sequential(nn.Dropout(), nn.Identity())), torch.ones(99, requires_grad=True)
+    layer, x = (
+        anfora.torch.compile(nn.Sequential(nn.Dropout(), nn.Identity())),
+        torch.ones(99, requires_grad=True),
+    )
     for _ in range(5):
         x.grad, y = None, checkpoint(lambda x: layer(x).square(), x, use_reentrant=reentrant)
         y.sum().backward()
@@ -452,6 +494,8 @@ def test_a_gradient_scaler(lib):
 @as_eager
 def test_lazy_and_reparametrised_layers(lib):
     norms = nn.utils.parametrizations
-    model = nn.Sequential(nn.LazyLinear(5), norms.spectral_norm(nn.Linear(5, 5)), norms.weight_norm(nn.Linear(5, 3)))
+    model = nn.Sequential(
+        nn.LazyLinear(5), norms.spectral_norm(nn.Linear(5, 5)), norms.weight_norm(nn.Linear(5, 3))
+    )
     step = lib.train_step(model, sgd(model), classify)
     return [step(*batch) for batch in batches(count=5)], model

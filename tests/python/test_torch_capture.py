@@ -335,7 +335,9 @@ def test_explain_lists_all_that_runs_in_pytorch_with_its_place():
 
 @pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
 def test_tensors_that_share_memory_which_the_step_writes():
-    twins = Twins(holding(a=randn(3), b=randn(3)), lambda m, x: (m.a * m.b * x).sum()).train(randn(3), steps=3)
+    twins = Twins(holding(a=randn(3), b=randn(3)), lambda m, x: (m.a * m.b * x).sum()).train(
+        randn(3), steps=3
+    )
     for model in twins.models:
         model.b.data = model.a.data
     twins.train(randn(3), steps=3)

@@ -31,27 +31,71 @@ def losses_of(step, make_batch, count=5):
 
 @as_eager
 def test_whisper_with_specaugment_and_layer_drop(lib):
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in [("layers", 2), ("ffn_dim", 24), ("attention_heads", 2), ("layerdrop", 0.3)]}
-    tokens = {"vocab_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-    masks = {"apply_spec_augment": True, "mask_time_prob": 0.3, "mask_time_length": 2, "mask_feature_prob": 0.3, "mask_feature_length": 1}
-    model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(d_model=16, num_mel_bins=4, max_source_positions=10, **sizes, **tokens, **masks)).train()
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in [("layers", 2), ("ffn_dim", 24), ("attention_heads", 2), ("layerdrop", 0.3)]
+    }
+    tokens = {
+        "vocab_size": 20,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "decoder_start_token_id": 1,
+    }
+    masks = {
+        "apply_spec_augment": True,
+        "mask_time_prob": 0.3,
+        "mask_time_length": 2,
+        "mask_feature_prob": 0.3,
+        "mask_feature_length": 1,
+    }
+    model = hf.WhisperForConditionalGeneration(
+        hf.WhisperConfig(d_model=16, num_mel_bins=4, max_source_positions=10, **sizes, **tokens, **masks)
+    ).train()
     step = lib.train_step(model, sgd(model), lambda m, **batch: m(**batch).loss, strict=True)
-    return losses_of(step, lambda: {"input_features": randn(2, 4, 20), "labels": randint(3, 20, (2, 4))}), model
+    return losses_of(
+        step, lambda: {"input_features": randn(2, 4, 20), "labels": randint(3, 20, (2, 4))}
+    ), model
 
 
 @as_eager
 def test_wav2vec2_with_specaugment_and_layer_drop(lib):
-    front = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (4, 2), "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
-    sizes = {"vocab_size": 9, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
-    config = hf.Wav2Vec2Config(**front, **sizes, **NO_DROPOUT, layerdrop=0.3, mask_time_prob=0.3, mask_time_length=2, ctc_loss_reduction="mean")
+    front = {
+        "conv_dim": (8, 8),
+        "conv_stride": (2, 2),
+        "conv_kernel": (4, 2),
+        "num_conv_pos_embeddings": 4,
+        "num_conv_pos_embedding_groups": 2,
+    }
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 24,
+    }
+    config = hf.Wav2Vec2Config(
+        **front,
+        **sizes,
+        **NO_DROPOUT,
+        layerdrop=0.3,
+        mask_time_prob=0.3,
+        mask_time_length=2,
+        ctc_loss_reduction="mean",
+    )
     model = hf.Wav2Vec2ForCTC(config).train()
-    step = lib.train_step(model, torch.optim.SGD(model.parameters(), 0.01), lambda m, **batch: m(**batch).loss)
+    step = lib.train_step(
+        model, torch.optim.SGD(model.parameters(), 0.01), lambda m, **batch: m(**batch).loss
+    )
     return losses_of(step, lambda: {"input_values": randn(2, 80), "labels": randint(1, 9, (2, 4))}), model
 
 
 @as_eager
 def test_peft_adapters_disabled_merged_and_scaled(lib):
-    config = hf.LlamaConfig(vocab_size=20, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
+    config = hf.LlamaConfig(
+        vocab_size=20, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2
+    )
     model = peft.get_peft_model(hf.LlamaForCausalLM(config), peft.LoraConfig(r=2, init_lora_weights=False))
 
     def plain_loss(m, ids):
@@ -81,8 +125,14 @@ def test_peft_adapters_disabled_merged_and_scaled(lib):
 
 @as_eager
 def test_a_diffusion_scheduler(lib):
-    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
-    model = diffusers.UNet2DModel(8, 1, 1, layers_per_block=1, norm_num_groups=2, attention_head_dim=4, **blocks)
+    blocks = {
+        "down_block_types": ("DownBlock2D",),
+        "up_block_types": ("UpBlock2D",),
+        "block_out_channels": (8,),
+    }
+    model = diffusers.UNet2DModel(
+        8, 1, 1, layers_per_block=1, norm_num_groups=2, attention_head_dim=4, **blocks
+    )
     scheduler = diffusers.DDPMScheduler(50)
 
     def loss(m, images):
@@ -105,7 +155,9 @@ def test_mixup(lib, cutmix):
 @as_eager
 def test_metrics(lib):
     model = net()
-    metrics = torchmetrics.MetricCollection([torchmetrics.Accuracy("multiclass", num_classes=3), torchmetrics.AUROC("multiclass", num_classes=3)])
+    metrics = torchmetrics.MetricCollection(
+        [torchmetrics.Accuracy("multiclass", num_classes=3), torchmetrics.AUROC("multiclass", num_classes=3)]
+    )
     mean = torchmetrics.MeanMetric()
 
     def loss(m, x, y):
@@ -120,8 +172,13 @@ def test_metrics(lib):
 @as_eager
 def test_graphs_of_other_sizes(lib, layer):
     model = getattr(torch_geometric.nn, layer)(4, 3)
-    step = lib.train_step(model, sgd(model), lambda m, graph: F.cross_entropy(m(graph.x, graph.edge_index), graph.y))
-    graphs = [torch_geometric.data.Data(randn(n, 4), randint(n, (2, 3 * n)), y=randint(3, (n,))) for n in (5, 5, 7, 9)]
+    step = lib.train_step(
+        model, sgd(model), lambda m, graph: F.cross_entropy(m(graph.x, graph.edge_index), graph.y)
+    )
+    graphs = [
+        torch_geometric.data.Data(randn(n, 4), randint(n, (2, 3 * n)), y=randint(3, (n,)))
+        for n in (5, 5, 7, 9)
+    ]
     return list(map(step, graphs)), model
 
 
@@ -129,7 +186,9 @@ def test_graphs_of_other_sizes(lib, layer):
 def test_accelerate_accumulates_and_schedules(lib):
     accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), net()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-    model, optimizer, schedule = accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8))
+    model, optimizer, schedule = accelerator.prepare(
+        model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+    )
 
     @lib.compile
     def step(x, y):
@@ -161,7 +220,14 @@ def test_lightning_counts_the_steps_of_its_optimizer(lib):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.01)
 
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    learner, trainer = Learner(), lightning.Trainer(accelerator="cpu", max_steps=7, max_epochs=2, plugins=[LightningEnvironment()], **quiet)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    learner, trainer = (
+        Learner(),
+        lightning.Trainer(
+            accelerator="cpu", max_steps=7, max_epochs=2, plugins=[LightningEnvironment()], **quiet
+        ),
+    )
     trainer.fit(learner, torch.utils.data.DataLoader(batches(), batch_size=None))
     return learner, trainer.global_step, trainer.callback_metrics["loss"]

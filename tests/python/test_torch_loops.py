@@ -14,7 +14,9 @@ from torch_loops import STEPS, as_eager, batches, classify, net, sgd
 @as_eager
 def test_penalty_annealed_through_an_attribute(lib):
     model = net()
-    step = lib.train_step(model, sgd(model), lambda m, x, y: classify(m, x, y) + m.beta * m(x).square().mean())
+    step = lib.train_step(
+        model, sgd(model), lambda m, x, y: classify(m, x, y) + m.beta * m(x).square().mean()
+    )
     losses = []
     for at, batch in enumerate(batches()):
         model.beta = at / STEPS
@@ -25,7 +27,9 @@ def test_penalty_annealed_through_an_attribute(lib):
 @as_eager
 def test_temperature_in_a_settings_object(lib):
     model, settings = net(), types.SimpleNamespace(loss={"temperature": 4.0})
-    step = lib.train_step(model, sgd(model), lambda m, x, y: F.cross_entropy(m(x) / settings.loss["temperature"], y))
+    step = lib.train_step(
+        model, sgd(model), lambda m, x, y: F.cross_entropy(m(x) / settings.loss["temperature"], y)
+    )
     losses = []
     for batch in batches():
         losses.append(step(*batch))
@@ -142,7 +146,9 @@ def test_dropout_mask_replayed_from_its_seed(lib):
                 return F.dropout(gradient, 0.5)
 
     model = nn.ParameterList([torch.ones(1000)])
-    step = lib.train_step(model, torch.optim.SGD(model.parameters(), lr=1.0), lambda m: Replayed.apply(m[0]).square().sum() / 8)
+    step = lib.train_step(
+        model, torch.optim.SGD(model.parameters(), lr=1.0), lambda m: Replayed.apply(m[0]).square().sum() / 8
+    )
     loss = step()
     # Whatever the mask, a kept weight falls to 0 and a dropped one stays at 1.
     model.requires_grad_(False)

@@ -74,7 +74,9 @@ def shadowed_later():
 
 def by_another_class():
     owner = holder()
-    return lambda: owner.factor, lambda value: setattr(owner, "__class__", type("Other", (), {"factor": value}))
+    return lambda: owner.factor, lambda value: setattr(
+        owner, "__class__", type("Other", (), {"factor": value})
+    )
 
 
 def in_an_item(container, key):
@@ -92,7 +94,9 @@ def in_a_length():
 
 def in_an_order():
     items = collections.OrderedDict(a=1.0, b=0.3)
-    return lambda: next(iter(items.values())), lambda value: value == 1.0 or items.move_to_end(next(iter(items)))
+    return lambda: next(
+        iter(items.values())
+    ), lambda value: value == 1.0 or items.move_to_end(next(iter(items)))
 
 
 def in_a_default(name):
@@ -100,7 +104,9 @@ def in_a_default(name):
         def read(factor=1.0, *, other=1.0):
             return factor * other
 
-        return read, lambda value: setattr(read, name, (value,) if name == "__defaults__" else {"other": value})
+        return read, lambda value: setattr(
+            read, name, (value,) if name == "__defaults__" else {"other": value}
+        )
 
     return way
 
@@ -172,7 +178,9 @@ def in_the_size_of_a_tensor():
 
 
 def in_a_setting_of_pytorch():
-    return lambda: 1.0 + torch.backends.cudnn.benchmark, lambda value: torch._C._set_cudnn_benchmark(value == 0.5)
+    return lambda: 1.0 + torch.backends.cudnn.benchmark, lambda value: torch._C._set_cudnn_benchmark(
+        value == 0.5
+    )
 
 
 class Slotted:
@@ -196,8 +204,12 @@ WAYS = {
     "format": in_an_attribute(lambda owner: float("{0.factor}".format(owner))),  # noqa: UP032
     "copy": in_an_attribute(lambda owner: sum(vars(copy.copy(owner)).values())),
     "repr": in_an_attribute(lambda owner: len(repr(owner)) / 20, types.SimpleNamespace),
-    "equality": in_an_attribute(lambda owner: 1 + (owner == types.SimpleNamespace(factor=0.5)), types.SimpleNamespace),
-    "property": in_an_attribute(lambda owner: owner.twice, lambda: holder(twice=property(lambda self: 2 * self.factor))),
+    "equality": in_an_attribute(
+        lambda owner: 1 + (owner == types.SimpleNamespace(factor=0.5)), types.SimpleNamespace
+    ),
+    "property": in_an_attribute(
+        lambda owner: owner.twice, lambda: holder(twice=property(lambda self: 2 * self.factor))
+    ),
     "slot": in_an_attribute(lambda owner: owner.factor, Slotted),
     "alias": in_an_attribute(lambda owner: owner.alias, Mapped),
     "thread-local": in_an_attribute(lambda owner: owner.factor, threading.local),
@@ -248,7 +260,9 @@ def test_state_that_changes_now_and_then(lib, way):
 SOURCES = {
     "count": lambda: functools.partial(next, itertools.count(1)),
     "generator": lambda: (1 / at for at in range(1, 99)).__next__,
-    "iterator in a loop": lambda: lambda values=iter(range(1, 99)): [x for x, in zip(itertools.islice(values, 1))][0],  # noqa: B008, RUF015
+    "iterator in a loop": lambda: (
+        lambda values=iter(range(1, 99)): [x for (x,) in zip(itertools.islice(values, 1))][0]
+    ),  # noqa: B008, RUF015
     "list": lambda: [at / 9 for at in range(99)].pop,
     "random": lambda: random.random,
     "own random": lambda: random.Random(1).random,
@@ -290,7 +304,12 @@ def test_python_is_skipped_where_nothing_changes(lib):
     model = nn.Sequential(net(8), nn.BatchNorm1d(8), nn.Linear(8, 3))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=STEPS + 1)
-    step, seen = lib.train_step(model, optimizer, lambda m, x, y: classify(m, x + torch.randn_like(x), y), max_grad_norm=0.2), []
+    step, seen = (
+        lib.train_step(
+            model, optimizer, lambda m, x, y: classify(m, x + torch.randn_like(x), y), max_grad_norm=0.2
+        ),
+        [],
+    )
     for batch in batches():
         seen.append((step(*batch), step.grad_norm))
         schedule.step()
@@ -334,7 +353,10 @@ def test_effects_happen(lib):
         batch["done"] = True
         return classify(m, x * table(len(x))[:, None], y) + (m(x) * m.state).mean()
 
-    step, data = lib.train_step(model, sgd(model), loss, strict=True), [{"x": x, "y": y} for x, y in batches()]
+    step, data = (
+        lib.train_step(model, sgd(model), loss, strict=True),
+        [{"x": x, "y": y} for x, y in batches()],
+    )
     return [step(batch) for batch in data], data, list(log), dict(counts), model.state, table(8), model
 
 
@@ -371,7 +393,10 @@ def test_no_stand_in_outlives_a_call_that_fails():
         return m.loss if len(x) > 1 else 1 / 0
 
     step = anfora.torch.train_step(model, sgd(model), loss)
-    for x, y, error in [(torch.randn(1, 6), [0], ZeroDivisionError), (torch.randn(2, 6), [0, 7], anfora.Error)]:
+    for x, y, error in [
+        (torch.randn(1, 6), [0], ZeroDivisionError),
+        (torch.randn(2, 6), [0, 7], anfora.Error),
+    ]:
         with pytest.raises(error):
             step(x, torch.tensor(y))
         assert type(model.hidden) is type(model.loss) is torch.Tensor
@@ -426,7 +451,10 @@ def test_a_number_that_keeps_changing_compiles_twice(lib, name):
 def test_names_in_a_batch_compile_nothing(lib):
     model = net()
     step = lib.train_step(model, sgd(model), lambda m, batch: classify(m, *batch["data"]))
-    losses = [step({"data": data, "files": [f"{at}-{row}.png" for row in range(at)]}) for at, data in enumerate(batches())]
+    losses = [
+        step({"data": data, "files": [f"{at}-{row}.png" for row in range(at)]})
+        for at, data in enumerate(batches())
+    ]
     assert getattr(step, "captures", 1) == 1
     return losses
 
@@ -474,7 +502,9 @@ def test_memory_that_numpy_shares(lib):
 def test_other_threads_may_take_part(lib):
     model = net()
     with ThreadPoolExecutor(1) as pool:
-        step = lib.train_step(model, sgd(model), lambda m, x, y: F.cross_entropy(pool.submit(m[2], m[:2](x)).result(), y))
+        step = lib.train_step(
+            model, sgd(model), lambda m, x, y: F.cross_entropy(pool.submit(m[2], m[:2](x)).result(), y)
+        )
         return [step(*batch) for batch in batches(count=4)], model
 
 
@@ -482,7 +512,13 @@ def test_branches_that_multiply_stop_compiling():
     layers, results = nn.ModuleList(nn.Linear(2, 2) for _ in range(12)), []
 
     def loss(m, x):
-        return functools.reduce(lambda x, layer: x + layer(x).tanh() if random.random() < 0.5 else x, m[1:], m[0](x)).square().mean()
+        return (
+            functools.reduce(
+                lambda x, layer: x + layer(x).tanh() if random.random() < 0.5 else x, m[1:], m[0](x)
+            )
+            .square()
+            .mean()
+        )
 
     def run(lib):
         model = copy.deepcopy(layers)
@@ -507,7 +543,9 @@ def test_a_compiled_module_is_freed():
 def test_ctrl_c_never_tears_a_step(changes):
     model = nn.Sequential(nn.BatchNorm1d(6), net())
     optimizer, (batch,), calls = torch.optim.Adam(model.parameters()), batches(64, count=1), []
-    step = anfora.torch.train_step(model, optimizer, lambda m, x, y: [changes and calls.append(1), classify(m, x, y)][1])
+    step = anfora.torch.train_step(
+        model, optimizer, lambda m, x, y: [changes and calls.append(1), classify(m, x, y)][1]
+    )
     step(*batch)
     for attempt in range(20):
         timer = threading.Timer(0.002 + attempt / 7000, os.kill, [os.getpid(), signal.SIGINT])
@@ -596,20 +634,28 @@ def random_program(seed):
     choose = random.Random(seed)
 
     def filled(text):
-        return text.format(read=choose.choice(PLACES), place=choose.choice(PLACES), value=choose.choice([0.5, 0.8, 1.2, 1.6]))
+        return text.format(
+            read=choose.choice(PLACES), place=choose.choice(PLACES), value=choose.choice([0.5, 0.8, 1.2, 1.6])
+        )
 
     # Half of the programs have no effects and no draws by Python, so that their Python can be skipped.
-    statements = STATEMENTS if seed % 2 else [STATEMENTS[at] for at in (0, 1, 2, 3, 4, 5, 9, 10, 11, 12, 14, 16, 19)]
+    statements = (
+        STATEMENTS if seed % 2 else [STATEMENTS[at] for at in (0, 1, 2, 3, 4, 5, 9, 10, 11, 12, 14, 16, 19)]
+    )
     return PROGRAM.format(
         body="\n    ".join(filled(choose.choice(statements)) for _ in range(choose.randint(2, 6))),
         optimizer=f"torch.optim.{choose.choice(['SGD(m.parameters(), 0.02, 0.5)', 'Adam(m.parameters(), eps=0.01)', 'Adamax(m.parameters(), eps=0.01)'])}",
         step=choose.choice(["lib.train_step(m, optimizer, loss)", "lib.compile(whole)", "around"]),
-        changes=[filled(choose.choice(CHANGES)) if at > 3 and choose.random() < 0.4 else "" for at in range(16)],
+        changes=[
+            filled(choose.choice(CHANGES)) if at > 3 and choose.random() < 0.4 else "" for at in range(16)
+        ],
         places=", ".join(PLACES),
     )
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 400))])
+@pytest.mark.parametrize(
+    "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 400))]
+)
 @as_eager
 def test_random_programs(lib, seed):
     print(program := random_program(seed))

@@ -24,11 +24,17 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
     tensors = {at: x for at, x in enumerate(examples) if isinstance(x, Tensor)}
     places = {str(size): (at, axis) for at, x in tensors.items() for axis, size in enumerate(x.shape)}
     # An integer that only repeats a tensor's size is taken from that tensor, so that it can be a symbol.
-    sizes = {at: places[str(x)] for at, x in enumerate(examples) if isinstance(x, torch.SymInt) and str(x) in places}
+    sizes = {
+        at: places[str(x)]
+        for at, x in enumerate(examples)
+        if isinstance(x, torch.SymInt) and str(x) in places
+    }
     forward = graph.forward
 
     def with_sizes(*args: Any) -> Any:
-        return forward(*(args[sizes[at][0]].shape[sizes[at][1]] if at in sizes else x for at, x in enumerate(args)))
+        return forward(
+            *(args[sizes[at][0]].shape[sizes[at][1]] if at in sizes else x for at, x in enumerate(args))
+        )
 
     compiled = Compiled(with_sizes, strict=strict)
 

@@ -38,7 +38,11 @@ _log = logging.getLogger("anfora")
 
 
 def _unknown(recorder: Recorder, value: Any) -> str:
-    name = value.__qualname__ if isinstance(value, type | types.BuiltinFunctionType) else f"a {type(value).__name__}"
+    name = (
+        value.__qualname__
+        if isinstance(value, type | types.BuiltinFunctionType)
+        else f"a {type(value).__name__}"
+    )
     return f"it can reach {name}, whose state is hidden, at {recorder.origin()}"
 
 
@@ -153,12 +157,18 @@ class Compiled:
         recorder.flush()
         return result
 
-    def _add_shortcut(self, recorder: Recorder, kind: Kind, call: Call, given: Call, result: Any, state: Any) -> bool:
+    def _add_shortcut(
+        self, recorder: Recorder, kind: Kind, call: Call, given: Call, result: Any, state: Any
+    ) -> bool:
         observer = recorder.observer
         try:
             for holder, key, *_ in observer.changes:
                 is_named = isinstance(key, str) and key in observer.places
-                raise Unskippable(f"it changes `{key}`, at {observer.places[key]}" if is_named else f"it changes a {type(holder).__name__}")
+                raise Unskippable(
+                    f"it changes `{key}`, at {observer.places[key]}"
+                    if is_named
+                    else f"it changes a {type(holder).__name__}"
+                )
             if not given.is_unchanged():
                 raise Unskippable("it changes its arguments")
             kind.add(Shortcut(recorder, observer.snapshot, call.tensors, call.layouts, result, state))
@@ -183,7 +193,14 @@ class Compiled:
         with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()):
             try:
                 given = stand_ins_for(recorder, call)
-                is_made = self._add_shortcut(recorder, kind, call, given, self._record_call(recorder, call, given.args, given.kwargs), state)
+                is_made = self._add_shortcut(
+                    recorder,
+                    kind,
+                    call,
+                    given,
+                    self._record_call(recorder, call, given.args, given.kwargs),
+                    state,
+                )
             except (Exception, Unrecordable):
                 _log.debug("the sizes of %r cannot be symbolic", self.__wrapped__, exc_info=True)
             finally:
@@ -209,7 +226,11 @@ class Compiled:
 
     def _rehearse(self, call: Call, rehearsal: Rehearsal) -> Any:
         recorder = Recorder(self._cache)
-        recorder.rehearsal, recorder.observer, recorder.is_eager = rehearsal, rehearsal.observer, rehearsal.is_eager
+        recorder.rehearsal, recorder.observer, recorder.is_eager = (
+            rehearsal,
+            rehearsal.observer,
+            rehearsal.is_eager,
+        )
         rehearsal.observer.visit(call.args, call.kwargs)
         result = self._record_call(recorder, call, call.args, call.kwargs)
         if rehearsal.finishes:
@@ -234,7 +255,12 @@ class Compiled:
         """The bytes that this call would need for its temporaries. It is compiled, and changes nothing."""
         with self._rehearsing(finishes=False) as rehearsal:
             self._call(args, kwargs)
-        programs = [program for plan, *_ in rehearsal.plans for segment in plan.segments for program in segment.programs]
+        programs = [
+            program
+            for plan, *_ in rehearsal.plans
+            for segment in plan.segments
+            for program in segment.programs
+        ]
         return max((program.native.peak_memory(()) for program in programs), default=0)
 
 

@@ -73,7 +73,9 @@ class Ranks:
         own = set(map(id, self._module.parameters()))
         yield from self._module.named_parameters()
         yield from self._module.named_buffers()
-        yield from ((f"parameter {at}", p) for at, p in enumerate(parameters_of(self._optimizer)) if id(p) not in own)
+        yield from (
+            (f"parameter {at}", p) for at, p in enumerate(parameters_of(self._optimizer)) if id(p) not in own
+        )
 
     def _follow_first_rank(self) -> None:
         """Takes rank 0's parameters, buffers and optimizer state."""
@@ -139,7 +141,12 @@ class Ranks:
             # Sizes may differ from rank to rank, and the graph with them. So may what is drawn by Python.
             inputs = _digest([tape.metas[slot].shape for slot in tape.borrowed])
             graph = _digest([call.rule.operator.name for call in tape.calls if call.kind is Kind.OPERATOR])
-        values = [x for group in optimizer.param_groups for value in group.values() for x in (value if type(value) is tuple else [value])]
+        values = [
+            x
+            for group in optimizer.param_groups
+            for value in group.values()
+            for x in (value if type(value) is tuple else [value])
+        ]
         hyper = [float(x) for x in values if isinstance(x, int | float | Tensor)]
         return _Proposal(self._team, share, self._calls, self._rows, (update, inputs, graph), hyper)
 
@@ -147,7 +154,9 @@ class Ranks:
 def _with_loss(result: Any, loss: Tensor | None, change: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
     """Replaces a result's first tensor if a loss is given, and changes the others."""
     found = Flattened(result)
-    return unflatten(found.outline, iter([found.tensors[0] if loss is None else loss, *map(change, found.tensors[1:])]))
+    return unflatten(
+        found.outline, iter([found.tensors[0] if loss is None else loss, *map(change, found.tensors[1:])])
+    )
 
 
 def versions_of_buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
@@ -168,7 +177,12 @@ def _sum(buffers: int, held: int, sends: bool) -> Intrinsic:
 
 
 def sum_over_ranks(
-    module: nn.Module, optimizer: Optimizer, before: dict[str, tuple[Tensor, int]], result: Any, loss: Tensor, sends: bool
+    module: nn.Module,
+    optimizer: Optimizer,
+    before: dict[str, tuple[Tensor, int]],
+    result: Any,
+    loss: Tensor,
+    sends: bool,
 ) -> Any:
     """The backward pass of one micro-batch. Gives the result with the loss of all ranks' rows."""
     recorder, parameters = active.recorder, parameters_of(optimizer)
@@ -183,7 +197,10 @@ def sum_over_ranks(
         written = [
             x
             for name, x in module.named_buffers()
-            if isinstance(x, StandIn) or x is not before.get(name, (None,))[0] or x._version != before[name][1] or recorder.pending.writers_of(x)
+            if isinstance(x, StandIn)
+            or x is not before.get(name, (None,))[0]
+            or x._version != before[name][1]
+            or recorder.pending.writers_of(x)
         ]
         operands = [1.0, 1.0, Flattened(result).tensors[0], *written, *sums.values(), *gradients]
         summed = recorder.operate(_sum(len(written), len(sums), sends), [operands], {})

@@ -41,10 +41,15 @@ def explanation(cache: Cache, plans: list[tuple[Plan, Values, Run]], unskipped: 
             raise Error("no part of the call is compiled")
         segment, values, run = max(segments, key=lambda entry: len(entry[0].tape.calls))
         metas = [segment.tape.metas[slot] for slot in segment.slots]
-        tensors = [values[slot] if slot in values else meta.empty().zero_() for slot, meta in zip(segment.slots, metas, strict=True)]
+        tensors = [
+            values[slot] if slot in values else meta.empty().zero_()
+            for slot, meta in zip(segment.slots, metas, strict=True)
+        ]
         copies = [bytes_of(x, meta.order) for x, meta in zip(tensors, metas, strict=True)]
         numbers, is_training = [run.numbers[at] for at in segment.taken], bool(segment.tape.covered)
-        return explain_recording(segment.model, cache.device(segment.device), is_training, numbers, (), copies)
+        return explain_recording(
+            segment.model, cache.device(segment.device), is_training, numbers, (), copies
+        )
 
     text = Explanation("\n".join(parts))
     text._page = page

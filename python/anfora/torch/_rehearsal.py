@@ -27,7 +27,10 @@ class Rehearsal:
         self._saved: dict[tuple[int, bool], Tensor] = {}
 
     def __enter__(self) -> "Rehearsal":
-        generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+        generators = [
+            torch.default_generator,
+            *(torch.cuda.default_generators if torch.cuda.is_initialized() else ()),
+        ]
         for generator in [*generators, random.random.__self__, np.random.random.__self__]:  # type: ignore[attr-defined]
             self._keep_generator(generator)
         return self

@@ -93,7 +93,11 @@ class TrainStep(Compiled):
         if not isinstance(accumulate, int) or accumulate < 1:
             raise Error(f"`accumulate` must be a whole number from 1, but is {accumulate}")
         self._module, self._optimizer, self._loss_fn = module, optimizer, loss_fn
-        self._objective, self._max_grad_norm, self._micro_batches = _objective(module, loss_fn), max_grad_norm, accumulate
+        self._objective, self._max_grad_norm, self._micro_batches = (
+            _objective(module, loss_fn),
+            max_grad_norm,
+            accumulate,
+        )
         body = _body(module, optimizer, self._objective, max_grad_norm, accumulate, process_group is not None)
         super().__init__(body, module, strict, memory_budget, disable)
         # The norm of the gradients before the last update clipped them.
@@ -132,7 +136,9 @@ class TrainStep(Compiled):
         """
         with self._lock:
             if self._cache.ranks and self._pending:
-                raise Error("between the micro-batches of an update, each rank holds only a part of the gradient")
+                raise Error(
+                    "between the micro-batches of an update, each rank holds only a part of the gradient"
+                )
             export(self, path, args, kwargs)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
@@ -147,12 +153,25 @@ class TrainStep(Compiled):
             raise Error("a step cannot be verified between the micro-batches of an update")
 
         def state() -> dict[str, Tensor]:
-            own = {id(x): (name, x) for name, x in [*self._module.named_buffers(), *self._module.named_parameters()]}
-            others = [(f"parameter {at}", p) for at, p in enumerate(parameters_of(self._optimizer)) if id(p) not in own]
-            return {name: x for name, x in [*own.values(), *others] if x.requires_grad or not isinstance(x, nn.Parameter)}
+            own = {
+                id(x): (name, x)
+                for name, x in [*self._module.named_buffers(), *self._module.named_parameters()]
+            }
+            others = [
+                (f"parameter {at}", p)
+                for at, p in enumerate(parameters_of(self._optimizer))
+                if id(p) not in own
+            ]
+            return {
+                name: x
+                for name, x in [*own.values(), *others]
+                if x.requires_grad or not isinstance(x, nn.Parameter)
+            }
 
         def train() -> list[Tensor]:
-            return [_loss_in(self._call(args, kwargs)) for _ in range(_VERIFIED_UPDATES * self._micro_batches)]
+            return [
+                _loss_in(self._call(args, kwargs)) for _ in range(_VERIFIED_UPDATES * self._micro_batches)
+            ]
 
         with self._lock:
             norm = self.grad_norm
@@ -187,7 +206,9 @@ def train_step(
     The ranks of a `process_group` from torch.distributed start from rank 0's weights, and take each step
     together, each on its own rows. The loss is then that of all the rows.
     """
-    return TrainStep(module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable, process_group, strict)
+    return TrainStep(
+        module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable, process_group, strict
+    )
 
 
 class EvalStep(Compiled):
@@ -197,7 +218,11 @@ class EvalStep(Compiled):
 
 
 def eval_step(
-    module: nn.Module, fn: Callable[..., Any] | None = None, *, disable: Iterable[str] = (), strict: bool = False
+    module: nn.Module,
+    fn: Callable[..., Any] | None = None,
+    *,
+    disable: Iterable[str] = (),
+    strict: bool = False,
 ) -> EvalStep:
     """Compiles `fn(module, *args, **kwargs)`, or else `module(*args, **kwargs)`, under `torch.no_grad()`.
 

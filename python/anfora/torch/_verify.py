@@ -28,7 +28,9 @@ def verify(
     for is_eager in (False, True):
         with rehearsing(is_eager=is_eager):
             losses = [loss.double().reshape(()) for loss in train()]
-            outcomes.append((losses, {name: x - starts[name] for name, x in copies().items() if name in starts}))
+            outcomes.append(
+                (losses, {name: x - starts[name] for name, x in copies().items() if name in starts})
+            )
     (losses, found), (expected_losses, expected) = outcomes
     # A gradient that is zero but for rounding, such as a key bias's, is judged by the size of the others.
     moved = [change.nan_to_num().abs() for change in expected.values() if change.nan_to_num().any()]

@@ -81,7 +81,10 @@ class Batches:
     def largest(self) -> Call:
         outline, types = self._kind
         shapes = max(self.shapes, key=lambda shapes: sum(shape.numel() for shape in shapes))
-        blanks = (torch.zeros(shape, dtype=dtype, device=device) for shape, (dtype, device, _) in zip(shapes, types, strict=True))
+        blanks = (
+            torch.zeros(shape, dtype=dtype, device=device)
+            for shape, (dtype, device, _) in zip(shapes, types, strict=True)
+        )
         return Call(*unflatten(outline, blanks))
 
 
@@ -94,11 +97,17 @@ def export(step: "TrainStep", path: str | os.PathLike[str], args: Any, kwargs: d
     elif not batches.shapes:
         raise Error("the step has not been called yet: pass an example batch after the path")
     # A module that has only been switched to `eval()` since the last call still exports that call.
-    with _mode(module, training=True) if batches.was_training and not module.training else contextlib.nullcontext():
+    with (
+        _mode(module, training=True)
+        if batches.was_training and not module.training
+        else contextlib.nullcontext()
+    ):
         call, algorithm = batches.largest(), _algorithm(step._optimizer)
         has_modes = any(layer.training for layer in module.modules())
         # From the most general file to the one that is just what the step has run.
-        attempts = list(product([True, False] if has_modes else [False], [*_choices_of_axes(call, batches), None]))
+        attempts = list(
+            product([True, False] if has_modes else [False], [*_choices_of_axes(call, batches), None])
+        )
         for evaluates, axes in attempts:
             try:
                 described = _describe(step, algorithm, call, axes, evaluates)
@@ -111,13 +120,17 @@ def export(step: "TrainStep", path: str | os.PathLike[str], args: Any, kwargs: d
         shapes = [tuple(x.shape) for x in call.tensors]
         warnings.warn(f"the exported step takes only inputs of the shapes {shapes}", stacklevel=3)
     if has_modes and not evaluates:
-        warnings.warn("the step is another after `eval()`, so the file evaluates in training mode", stacklevel=3)
+        warnings.warn(
+            "the step is another after `eval()`, so the file evaluates in training mode", stacklevel=3
+        )
 
 
 def _algorithm(optimizer: Optimizer) -> Algorithm:
     if not (algorithm := algorithm_of(optimizer)):
         name = type(optimizer).__name__
-        raise Error(f"the optimizer {name} cannot be exported: use SGD, Adam, AdamW, RMSprop, Adagrad or FTRL")
+        raise Error(
+            f"the optimizer {name} cannot be exported: use SGD, Adam, AdamW, RMSprop, Adagrad or FTRL"
+        )
     own = vars(optimizer).get("step")
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     is_wrapped = own is not None and inspect.unwrap(own) is not inspect.unwrap(type(optimizer).step)
@@ -166,7 +179,9 @@ def _input_names(step: "TrainStep", call: Call) -> list[str]:
         for name, item in value.items() if isinstance(value, dict) else [(label, value)]:
             count = len(Flattened(item).tensors)
             names += [str(name)] if count == 1 else [f"{name}{at}" for at in range(count)]
-    return names if len(set(names)) == len(call.tensors) else [f"input{at}" for at in range(len(call.tensors))]
+    return (
+        names if len(set(names)) == len(call.tensors) else [f"input{at}" for at in range(len(call.tensors))]
+    )
 
 
 class _Weights:
@@ -201,7 +216,9 @@ class _Weights:
                 self.place(name, tensor)
 
 
-def _describe(step: "TrainStep", algorithm: Algorithm, call: Call, axes: Axes | None, evaluates: bool) -> Export:
+def _describe(
+    step: "TrainStep", algorithm: Algorithm, call: Call, axes: Axes | None, evaluates: bool
+) -> Export:
     weights, inference = _Weights(step._module), None
     capture = Capture(step._objective, step._cache, call, axes)
     if axes and all(isinstance(size, int) or size.is_Integer for size in capture.signature[0]):
@@ -244,7 +261,9 @@ def _describe(step: "TrainStep", algorithm: Algorithm, call: Call, axes: Axes | 
     )
 
 
-def _optimizer(step: "TrainStep", algorithm: Algorithm, group: dict[str, Any]) -> tuple[str, list[tuple[str, float]]]:
+def _optimizer(
+    step: "TrainStep", algorithm: Algorithm, group: dict[str, Any]
+) -> tuple[str, list[tuple[str, float]]]:
     name = "adamw" if group.get("decoupled_weight_decay") else algorithm.name
     settings = {key: group[key] for key in _SAME_SETTINGS if key in group}
     settings |= {ours: group[theirs] for theirs, ours in _RENAMED_SETTINGS.items() if theirs in group}

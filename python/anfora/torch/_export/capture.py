@@ -63,7 +63,10 @@ class _Recorder(Recorder):
     def assume(self, tensor: Tensor) -> Any:
         slot, peek = self.slot(tensor), values.peek_at(self, tensor)
         part, tape = peek.runner.tape, self.pending.tape
-        is_constant = all(slot >= self.inputs and not self.observer.snapshot.knows(self.pending.borrowed[slot]) for slot in part.borrowed)
+        is_constant = all(
+            slot >= self.inputs and not self.observer.snapshot.knows(self.pending.borrowed[slot])
+            for slot in part.borrowed
+        )
         if is_constant and peek.is_cheap and all(meta.is_static for meta in part.metas.values()):
             return values.evaluate(self, peek)
         if _is_never_dropped(tape, slot, self.pending.run.numbers):
@@ -72,7 +75,11 @@ class _Recorder(Recorder):
         value = False if is_variance else _when_finite(tape, slot)
         if value is None:
             raise Unrecordable(self.origin(), "Python needs a tensor's values")
-        message = "no variance is negative" if is_variance else "what Python code tests for NaN or infinity is finite"
+        message = (
+            "no variance is negative"
+            if is_variance
+            else "what Python code tests for NaN or infinity is finite"
+        )
         holds = tensor if value else self.operate(operator_of(aten.logical_not.default), [tensor], {})
         self.operate(operator_of(aten._assert_async.msg), [holds, message], {})
         return value
@@ -87,7 +94,11 @@ def _is_called_by(function: Any) -> bool:
 
 def _name_of_maker(tape: Tape, slot: int) -> str:
     call = tape.makers[slot]
-    return call.rule.operator.name.split(".")[0] if call.kind is Kind.OPERATOR and tape.storages[slot] not in tape.writes else ""
+    return (
+        call.rule.operator.name.split(".")[0]
+        if call.kind is Kind.OPERATOR and tape.storages[slot] not in tape.writes
+        else ""
+    )
 
 
 def _is_never_dropped(tape: Tape, slot: int, numbers: list[Any]) -> bool:
@@ -116,7 +127,9 @@ class Capture:
 
         def doubt(value: Any) -> None:
             if purity.is_changing(value):
-                raise Unrecordable(recorder.origin(), "Python draws random numbers, reads a clock or advances an iterator")
+                raise Unrecordable(
+                    recorder.origin(), "Python draws random numbers, reads a clock or advances an iterator"
+                )
 
         recorder.observer = observer = Observer(doubt)
         with torch.random.fork_rng(devices=[]):
@@ -147,24 +160,42 @@ class Capture:
         for holder, key, _, new in observer.changes:
             if isinstance(new, int | float) and isinstance(key, str) and before.get((id(holder), key)) != new:
                 name = "a variable" if key == "cell_contents" else f"`{key}`"
-                raise Refused(observer.places.get(key, _place_of(function, observer)), f"Python changes {name} at each call")
+                raise Refused(
+                    observer.places.get(key, _place_of(function, observer)),
+                    f"Python changes {name} at each call",
+                )
         _check_same_again(tape, pending.tape, carried | set(inputs))
         _check_nothing_has_varied(tape, cache)
 
-        device, borrowed = device_of(tape), {slot: pending.borrowed[slot] for slot in tape.borrowed if slot not in inputs}
-        names = {slot: tape.makers[slot].origin or f"tensor{slot}" for slot in borrowed} | {slot: f"input{slot}" for slot in inputs}
+        device, borrowed = (
+            device_of(tape),
+            {slot: pending.borrowed[slot] for slot in tape.borrowed if slot not in inputs},
+        )
+        names = {slot: tape.makers[slot].origin or f"tensor{slot}" for slot in borrowed} | {
+            slot: f"input{slot}" for slot in inputs
+        }
         for slot, tensor in borrowed.items():
             if tensor.is_complex():
-                raise Error(f"`{names[slot]}` is complex, and cannot be exported: keep it real, and use `view_as_complex`")
+                raise Error(
+                    f"`{names[slot]}` is complex, and cannot be exported: keep it real, and use `view_as_complex`"
+                )
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks or not tensor.is_leaf:
                 raise Error(f"`{names[slot]}` has hooks or a history in PyTorch, and cannot be exported")
         if tape.fault:
             raise Refused(tape.fault[0], f"{tape.fault[1]} runs in PyTorch")
         weights = [slot for slot in borrowed if crosses_as_it_is(tape.metas[slot], device)]
         copied = [slot for slot in borrowed if slot not in weights]
-        self.weights, self.copied = ([(names[slot], borrowed[slot]) for slot in slots] for slots in (weights, copied))
-        self.model = Encoder(self.sizes, pending.run.numbers).model(tape, inputs + copied, weights, results, names, is_contiguous=True)
-        sizes = [size if isinstance(size, int) else size.node.expr for slot in inputs for size in tape.metas[slot].shape]
+        self.weights, self.copied = (
+            [(names[slot], borrowed[slot]) for slot in slots] for slots in (weights, copied)
+        )
+        self.model = Encoder(self.sizes, pending.run.numbers).model(
+            tape, inputs + copied, weights, results, names, is_contiguous=True
+        )
+        sizes = [
+            size if isinstance(size, int) else size.node.expr
+            for slot in inputs
+            for size in tape.metas[slot].shape
+        ]
         self.signature = sizes, [tape.metas[slot].dtype for slot in results]
 
     @staticmethod
@@ -190,11 +221,22 @@ def _place_of(function: Any, observer: Observer) -> str:
 def _check_same_again(first: Tape, both: Tape, carried: set[int]) -> None:
     """The second call may use a table that the first has made, but nothing that came from a batch or a weight."""
     for call in both.calls[len(first.calls) :]:
-        for slot in (slot for slot in call.operands if slot in first.makers and slot not in carried and slot not in first.borrowed):
+        for slot in (
+            slot
+            for slot in call.operands
+            if slot in first.makers and slot not in carried and slot not in first.borrowed
+        ):
             part = Tape(first.needed_for([slot]))
             if part.named or not carried.isdisjoint(part.borrowed) or first.storages[slot] in both.writes:
-                raise Refused(call.origin, "it keeps a tensor from call to call that does not start as one of that shape")
-    seen = {(call.origin, call.rule.operator, repr(call.numbers)) for call in first.calls if call.kind is Kind.OPERATOR}
+                raise Refused(
+                    call.origin,
+                    "it keeps a tensor from call to call that does not start as one of that shape",
+                )
+    seen = {
+        (call.origin, call.rule.operator, repr(call.numbers))
+        for call in first.calls
+        if call.kind is Kind.OPERATOR
+    }
     for call in both.calls[len(first.calls) :]:
         if call.kind is Kind.OPERATOR and (call.origin, call.rule.operator, repr(call.numbers)) not in seen:
             raise Refused(call.origin, "Python does something else here at the next call")

@@ -38,7 +38,11 @@ def check_plain(tensor: Tensor) -> None:
         is_usual = is_dense and tensor.device.type in ("cpu", "cuda") and not any(map(keys.has, _UNUSUAL))
         _usual_keys[keys.raw_repr()] = is_usual
     kind, dtype = type(tensor), tensor.dtype
-    if not is_usual or dtype not in STORED_AS or not (kind is Tensor or kind is nn.Parameter or _is_inert(kind)):
+    if (
+        not is_usual
+        or dtype not in STORED_AS
+        or not (kind is Tensor or kind is nn.Parameter or _is_inert(kind))
+    ):
         raise Foreign(f"a {kind.__name__} of {dtype} and {tensor.layout} on {tensor.device}")
     # A generator takes its state back with no operator, so that must never be a stand-in.
     if dtype is torch.uint8 and tensor.shape == _generator_state():

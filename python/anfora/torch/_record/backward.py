@@ -25,7 +25,9 @@ class _Route(NamedTuple):
     customs: list[Call]
 
 
-def _route(outputs: Sequence[int], inputs: Sequence[int] | None, only_leaves: bool, tape: Tape) -> _Route | None:
+def _route(
+    outputs: Sequence[int], inputs: Sequence[int] | None, only_leaves: bool, tape: Tape
+) -> _Route | None:
     roots = [node for slot in outputs if (node := tape.node(slot))]
     nodes = history(roots)
     asked = [node for slot in inputs or () if (node := tape.node(slot))]
@@ -42,7 +44,12 @@ def _route(outputs: Sequence[int], inputs: Sequence[int] | None, only_leaves: bo
         or tape.spoilt(passed)
     ):
         return None
-    return _Route([node.name for node in roots], [node.name for node in targets], {node.name for node in useful}, customs)
+    return _Route(
+        [node.name for node in roots],
+        [node.name for node in targets],
+        {node.name for node in useful},
+        customs,
+    )
 
 
 class _Pass:
@@ -95,7 +102,9 @@ class _Pass:
             return name[0].depth <= floor or name[0].kind in (Kind.BORROW, Kind.WATCH)
 
         def frontier(tape: Tape) -> tuple[Name, ...]:
-            nodes = history(map(tape.node_named, roots), lambda x: x.name in route.useful and not is_end(x.name))
+            nodes = history(
+                map(tape.node_named, roots), lambda x: x.name in route.useful and not is_end(x.name)
+            )
             wanted = route.useful if floor else route.useful.intersection(route.targets)
             return tuple(x.name for x in nodes if x.name in wanted and (not floor or is_end(x.name)))
 
@@ -103,7 +112,9 @@ class _Pass:
             return
         variables = recorder.pending.ask(("frontier", roots, floor, tuple(route.targets)), frontier)
         seeds = [recorder.slot(self.gradients.pop(name)) for name in roots]
-        found = recorder.add(Kind.GRAD, Grad(roots, variables, bool(floor), self._retains), seeds, len(variables))
+        found = recorder.add(
+            Kind.GRAD, Grad(roots, variables, bool(floor), self._retains), seeds, len(variables)
+        )
         for name, gradient in zip(variables, found, strict=True):
             self._add(name, gradient)
             self.fresh.add(id(self.gradients[name]))
@@ -138,7 +149,10 @@ def _begin(
         if not (is_implicit or (isinstance(seed, Tensor) and (seed.shape, seed.dtype) == (y.shape, y.dtype))):
             return None
     try:
-        slots = tuple(map(recorder.slot, outputs)), None if inputs is None else tuple(map(recorder.slot, inputs))
+        slots = (
+            tuple(map(recorder.slot, outputs)),
+            None if inputs is None else tuple(map(recorder.slot, inputs)),
+        )
         for seed in seeds:
             _ = seed is None or recorder.slot(seed)
     except Foreign:
@@ -148,12 +162,19 @@ def _begin(
     if route is None or (route.customs and recorder.cache.breaks_in_backward):
         return None
     held = pending.stand_ins
-    tensors = [pending.borrowed.get(slot) if slot in pending.borrowed else held.get(slot, _gone)() for _, slot in route.targets]
+    tensors = [
+        pending.borrowed.get(slot) if slot in pending.borrowed else held.get(slot, _gone)()
+        for _, slot in route.targets
+    ]
     if accumulates and any(x._use_count() > 1 for x in tensors if _is_real(x)):
         with recorder.outside():
             if any(x._use_count() > 1 and _has_hidden_hooks(x) for x in tensors if _is_real(x)):
                 return None
-    return route, [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)], tensors
+    return (
+        route,
+        [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)],
+        tensors,
+    )
 
 
 def _gone() -> None:
@@ -213,7 +234,9 @@ def backward(
         with torch.set_grad_enabled(create_graph), torch._C._DisableAutocast():
             done.run(seeds)
             # Autograd reaches the latest leaves first.
-            for name, leaf in reversed(list(zip(route.targets, leaves, strict=True))) if done.edges is None else ():
+            for name, leaf in (
+                reversed(list(zip(route.targets, leaves, strict=True))) if done.edges is None else ()
+            ):
                 if leaf is not None and (gradient := done.gradients.pop(name, None)) is not None:
                     _accumulate(recorder, leaf, gradient, id(gradient) in done.fresh)
         if done.edges is None:
@@ -232,7 +255,11 @@ def grad(
     create_graph: bool = False, **options: Any,
 ) -> Any:  # fmt: skip
     fills = options.get("materialize_grads")
-    begun = None if options.get("is_grads_batched") else _begin(recorder, _listed(outputs), grad_outputs, _listed(inputs), False)
+    begun = (
+        None
+        if options.get("is_grads_batched")
+        else _begin(recorder, _listed(outputs), grad_outputs, _listed(inputs), False)
+    )
     if begun and (fills or options.get("allow_unused") or begun[0].useful.issuperset(begun[0].targets)):
         route, seeds, _ = begun
         done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)

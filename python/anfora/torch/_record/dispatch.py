@@ -78,7 +78,11 @@ class Dispatch(TorchDispatchMode):
         with self._again():
             if refusal.reads_values:
                 result = masks.select(recorder, operator, args)
-            if result is NotImplemented and (refusal is IN_PARTS or has_parts) and operator not in self._decomposing:
+            if (
+                result is NotImplemented
+                and (refusal is IN_PARTS or has_parts)
+                and operator not in self._decomposing
+            ):
                 result = self._in_parts(operator, args, kwargs, refusal is IN_PARTS)
         if result is not NotImplemented:
             return result
@@ -127,7 +131,11 @@ class Dispatch(TorchDispatchMode):
     def _lift(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
         """A new tensor from Python's data. Only a copy may be written, unless NumPy shares it."""
         tensor = args[0]
-        if isinstance(tensor, StandIn) or tensor.layout != torch.strided or not tensor.untyped_storage().resizable():
+        if (
+            isinstance(tensor, StandIn)
+            or tensor.layout != torch.strided
+            or not tensor.untyped_storage().resizable()
+        ):
             return tensor
         copy = self._recorder.operate(operator_of(aten.clone.default), [tensor], {})
         return tensor if type(copy) is Refusal else copy
@@ -185,7 +193,9 @@ class Dispatch(TorchDispatchMode):
         if self._recorder.is_export and kwargs.get("generator") is None:
             return self._record(operator, args, kwargs)
         with self._again():
-            result = NotImplemented if self._recorder.is_export else draw(self._recorder, operator, args, kwargs)
+            result = (
+                NotImplemented if self._recorder.is_export else draw(self._recorder, operator, args, kwargs)
+            )
         return self._or_help(result, operator, args, kwargs)
 
     def _for_each(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:

@@ -27,7 +27,10 @@ def draws_masks(operator: Aten) -> bool:
 
 def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Needs the recording active. Gives `NotImplemented` for an operator that needs its operands' values."""
-    name, count = operator.overload.overloadpacket.__name__, sum(isinstance(x, Tensor) for x in [*args, *kwargs.values()])
+    name, count = (
+        operator.overload.overloadpacket.__name__,
+        sum(isinstance(x, Tensor) for x in [*args, *kwargs.values()]),
+    )
     if count == 0 or (count == 1 and (name in _FILLS or operator.name == "bernoulli.p")):
         drawn = _drawn(recorder, operator, args, kwargs)
         return args[0].copy_(drawn) if operator.writes else drawn.clone()
@@ -81,7 +84,13 @@ def _drawn(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict
         def filled(value: Any) -> Any:
             if type(value) is Meta:
                 return Meta(*map(filled, value)).empty()
-            return list(map(filled, value)) if type(value) is list else size(value) if type(value) is Size else value
+            return (
+                list(map(filled, value))
+                if type(value) is list
+                else size(value)
+                if type(value) is Size
+                else value
+            )
 
         return operator.overload(*filled(arguments), **kwargs)  # type: ignore[no-any-return]
 

@@ -31,6 +31,7 @@ def for_each(operator: Aten, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if function is None or len(lengths) != 1 or 0 in lengths or has_table or "out" in kwargs:
         return NotImplemented
     results = [
-        function(*[x[at] if isinstance(x, list | tuple) else x for x in args], **kwargs) for at in range(min(lengths))
+        function(*[x[at] if isinstance(x, list | tuple) else x for x in args], **kwargs)
+        for at in range(min(lengths))
     ]
     return None if operator.writes else results

@@ -28,7 +28,11 @@ def lookup(kind: Any, name: str) -> Any:
     """Stands for the `__getattribute__` of custom functions' classes."""
     value = _own(kind, name)
     # PyTorch keeps for good what it finds in the base classes.
-    if name not in ("setup_context", "forward") or kind in Function.__mro__ or not (recorder := active.recorder):
+    if (
+        name not in ("setup_context", "forward")
+        or kind in Function.__mro__
+        or not (recorder := active.recorder)
+    ):
         return value
     if name == "setup_context":
         # `apply` asks for this while gradients are still on. If it is not the base's, `forward` gets no context.
@@ -102,9 +106,13 @@ class _Application:
             return result
         items = list(result) if isinstance(result, tuple) else [result]
         values, inputs = ([x for x in group if isinstance(x, Tensor)] for group in (items, args))
-        self._inputs, self._outputs = ([Meta.of(x) if _is_dense(x) else None for x in group] for group in (args, items))
+        self._inputs, self._outputs = (
+            [Meta.of(x) if _is_dense(x) else None for x in group] for group in (args, items)
+        )
         self._positions = [at for at, x in enumerate(args) if isinstance(x, Tensor)]
-        self._is_tracked = tuple(Meta.of(y).is_differentiable and _among(y, context.non_differentiable) is None for y in values)
+        self._is_tracked = tuple(
+            Meta.of(y).is_differentiable and _among(y, context.non_differentiable) is None for y in values
+        )
         results = self._record(recorder, values, inputs)
         for at, (value, new) in enumerate(zip(values, results, strict=True)):
             if _among(value, context.dirty_tensors) is not None:
@@ -115,7 +123,11 @@ class _Application:
     def _record(self, recorder: Recorder, values: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         saved = list(self._context.to_save or ())
         for at, tensor in enumerate(saved):
-            if tensor is not None and _among(tensor, inputs) is None and (found := _among(tensor, values)) is not None:
+            if (
+                tensor is not None
+                and _among(tensor, inputs) is None
+                and (found := _among(tensor, values)) is not None
+            ):
                 self._saved_results[at] = found
         try:
             slots = list(map(recorder.slot, values + inputs))
@@ -124,20 +136,32 @@ class _Application:
             attached = recorder.with_values(lambda: self.attach(values, inputs))
             # `apply` is about to give its own history to whatever is returned.
             if not all(type(y) is Tensor and y.layout == torch.strided for y in attached):
-                raise Error(f"{recorder.origin()}: call {self._kind.__name__} outside the compiled function") from None
+                raise Error(
+                    f"{recorder.origin()}: call {self._kind.__name__} outside the compiled function"
+                ) from None
             return [y.view_as(y) for y in attached]
-        results: list[Any] = recorder.add(Kind.CUSTOM, Custom(self._kind.__name__, self._is_tracked), slots, len(values))
+        results: list[Any] = recorder.add(
+            Kind.CUSTOM, Custom(self._kind.__name__, self._is_tracked), slots, len(values)
+        )
         call = recorder.pending.at
         recorder.pending.run.customs[call] = self
         if recorder.is_export:
             gradients = [torch.zeros_like(y.detach()) for y in values]
             start = recorder.pending.at.depth
             with torch.no_grad():
-                found = self.backward(recorder, [dy if t else None for dy, t in zip(gradients, self._is_tracked, strict=True)])
-            returned = [None if dx is None else recorder.slot(dx) for dx, x in zip(found, inputs, strict=True) if x.requires_grad]
+                found = self.backward(
+                    recorder, [dy if t else None for dy, t in zip(gradients, self._is_tracked, strict=True)]
+                )
+            returned = [
+                None if dx is None else recorder.slot(dx)
+                for dx, x in zip(found, inputs, strict=True)
+                if x.requires_grad
+            ]
             seeds = [recorder.slot(dy) for dy, t in zip(gradients, self._is_tracked, strict=True) if t]
             call.backward = seeds, list(recorder.pending.at.back_to(start))[::-1], returned
-        self._context.to_save = [results[self._saved_results[at]] if at in self._saved_results else x for at, x in enumerate(saved)]
+        self._context.to_save = [
+            results[self._saved_results[at]] if at in self._saved_results else x for at, x in enumerate(saved)
+        ]
         return results
 
     def backward(self, recorder: Recorder | None, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -156,12 +180,19 @@ class _Application:
                 f"function {kind.__name__}Backward returned an incorrect number of gradients "
                 f"(expected {count}, got {len(returned)})"
             )
-        return [_conformed(returned[at], self._inputs[at]) if context.needs_input_grad[at] else None for at in self._positions]
+        return [
+            _conformed(returned[at], self._inputs[at]) if context.needs_input_grad[at] else None
+            for at in self._positions
+        ]
 
     def release(self) -> None:
         """A stand-in that stayed here would have to be computed and stored."""
         context = self._context
-        held = [name for name, value in vars(context).items() if any(isinstance(x, StandIn) for x in tensors_in(value))]
+        held = [
+            name
+            for name, value in vars(context).items()
+            if any(isinstance(x, StandIn) for x in tensors_in(value))
+        ]
         for name in held:
             setattr(context, name, None if name == "to_save" else ())
 
@@ -177,8 +208,12 @@ def _attached(name: str) -> Any:
         context, results = application._context, [value.clone() for value in values]
         saved = application._saved_results
         ctx.application, ctx.is_spent = application, context.to_save is None
-        ctx.save_for_backward(*(results[saved[at]] if at in saved else x for at, x in enumerate(context.to_save or ())))
-        ctx.mark_non_differentiable(*(y for y, is_tracked in zip(results, application._is_tracked, strict=True) if not is_tracked))
+        ctx.save_for_backward(
+            *(results[saved[at]] if at in saved else x for at, x in enumerate(context.to_save or ()))
+        )
+        ctx.mark_non_differentiable(
+            *(y for y, is_tracked in zip(results, application._is_tracked, strict=True) if not is_tracked)
+        )
         ctx.set_materialize_grads(False)
         # A result that held itself through the context would never be freed.
         context.to_save = None if saved else context.to_save
@@ -210,4 +245,8 @@ def _each_tensor(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def _conformed(gradient: Tensor | None, meta: Meta | None) -> Tensor | None:
     if gradient is None or meta is None or gradient.layout != torch.strided:
         return gradient
-    return gradient.sum_to_size(meta.shape).to(meta.device, meta.dtype) if gradient.shape != meta.shape else gradient.to(meta.dtype)
+    return (
+        gradient.sum_to_size(meta.shape).to(meta.device, meta.dtype)
+        if gradient.shape != meta.shape
+        else gradient.to(meta.dtype)
+    )

@@ -10,7 +10,12 @@ from typing import Any
 
 import torch
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, f"{Path(__file__).parents[2]}{os.sep}", contextlib.__file__, "<")
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    f"{Path(__file__).parents[2]}{os.sep}",
+    contextlib.__file__,
+    "<",
+)
 
 
 class Unrecordable(BaseException):

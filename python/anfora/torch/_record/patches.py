@@ -63,7 +63,9 @@ def _dual_level(recorder: Recorder, original: Any) -> Any:
 
 def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A flush under it would lose gradients, so only maps over indices, which make masks, are recorded."""
-    if not any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args)):
+    if not any(
+        isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args)
+    ):
         return recorder.relay(original, *args, **kwargs)
     with _in_pytorch(recorder, contextlib.nullcontext):
         return original(*args, **kwargs)
@@ -97,7 +99,10 @@ def _cell_of_step(kind: Any) -> Any:
 @functools.cache
 def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
     return [
-        *((_cell_of_step(kind), "cell_contents", functools.partial(update.step, kind, algorithm)) for kind, algorithm in ALGORITHMS.items()),
+        *(
+            (_cell_of_step(kind), "cell_contents", functools.partial(update.step, kind, algorithm))
+            for kind, algorithm in ALGORITHMS.items()
+        ),
         (Optimizer, "zero_grad", update.zero_grad),
         (threading.Thread, "start", _after_flush),
         (ThreadPoolExecutor, "submit", _after_flush),
@@ -117,8 +122,15 @@ def applied() -> Iterator[None]:
         _recordings += 1
         if _recordings == 1:
             for owner, name, handler in _targets():
-                original, is_inherited = getattr(owner, name), isinstance(owner, type) and name not in vars(owner)
-                _undo.append(functools.partial(delattr, owner, name) if is_inherited else functools.partial(setattr, owner, name, original))
+                original, is_inherited = (
+                    getattr(owner, name),
+                    isinstance(owner, type) and name not in vars(owner),
+                )
+                _undo.append(
+                    functools.partial(delattr, owner, name)
+                    if is_inherited
+                    else functools.partial(setattr, owner, name, original)
+                )
                 setattr(owner, name, _intercepting(original, handler))
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign,assignment]
             _global_optimizer_pre_hooks[_HOOK] = update.keep_state

@@ -80,7 +80,9 @@ class Recorder:
         self.pending = self._begin()
 
     def _begin(self) -> Pending:
-        run = Run([], self.sizes, tuple(self.sizes.hints.values()) if self.sizes else (), ranks=self.cache.ranks)
+        run = Run(
+            [], self.sizes, tuple(self.sizes.hints.values()) if self.sizes else (), ranks=self.cache.ranks
+        )
         return Pending(self.cache, Call() if self.is_dry else self.cache.root, run)
 
     def origin(self) -> str:
@@ -97,7 +99,9 @@ class Recorder:
 
     def relay(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls the user's code from the recorder's own."""
-        is_off = self.api not in map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+        is_off = self.api not in map(
+            torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())
+        )
         if is_off:
             torch._C._push_on_torch_function_stack(self.api)
         try:
@@ -129,7 +133,9 @@ class Recorder:
         stand_in._slot = other._slot
         self.pending.stand_ins[other._slot] = weakref.ref(stand_in)
 
-    def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lifts: Any = None) -> Any:
+    def operate(
+        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lifts: Any = None
+    ) -> Any:
         """Gives the operator's result, or a `Refusal`."""
         found, pending, lifts = Arguments(self), self.pending, lifts or operator.lifts
         if len(args) < len(operator.padding):
@@ -141,12 +147,28 @@ class Recorder:
             return Refusal(why.args[0] and f"{operator} on {why.args[0]}")
         numbers, operands = found.numbers, tuple(found.slots)
         length = numbers[1] - numbers[0] if numbers and operator.base_name == "slice" else None
-        key = operator, frozen, tuple(named), torch.is_grad_enabled(), operands, length, torch.get_default_dtype()
+        key = (
+            operator,
+            frozen,
+            tuple(named),
+            torch.is_grad_enabled(),
+            operands,
+            length,
+            torch.get_default_dtype(),
+        )
         call = pending.at.following.get(key) or self._learn(key, numbers)
         if type(call) is Refusal:
-            return self.operate(operator, args, kwargs, [None] * len(lifts)) if call.what == FIXES_NUMBERS else call
+            return (
+                self.operate(operator, args, kwargs, [None] * len(lifts))
+                if call.what == FIXES_NUMBERS
+                else call
+            )
         rule = call.rule
-        if rule.pins and self.parts_changes and (self.is_in_parts or any(numbers[at] != call.numbers[at] for at in rule.pins)):
+        if (
+            rule.pins
+            and self.parts_changes
+            and (self.is_in_parts or any(numbers[at] != call.numbers[at] for at in rule.pins))
+        ):
             return IN_PARTS
         pending.at = call
         pending.run.numbers += numbers
@@ -185,10 +207,19 @@ class Recorder:
         site = place, operator
         is_changing = self.cache.note_floats(site, [*floats, *fixed]) if floats or fixed else False
         with self.outside():
-            rule = self.rules.find(operator, args, kwargs, grad, [tape.metas[slot] for slot in operands], numbers)
+            rule = self.rules.find(
+                operator, args, kwargs, grad, [tape.metas[slot] for slot in operands], numbers
+            )
         if isinstance(rule, Rule) and operator.writes and grad and not operator.detaches:
             rule = _refusal_of_write(tape, rule, operands) or rule
-        if isinstance(rule, Rule) and fixed and (is_changing or self.is_in_parts) and self.parts_changes and not numbers and rule.is_decomposed:
+        if (
+            isinstance(rule, Rule)
+            and fixed
+            and (is_changing or self.is_in_parts)
+            and self.parts_changes
+            and not numbers
+            and rule.is_decomposed
+        ):
             pending.at.memo[IN_PARTS, operator] = True
             return IN_PARTS
         if isinstance(rule, Refusal):
@@ -197,7 +228,9 @@ class Recorder:
         call = pending.branch(key, Kind.OPERATOR)
         call.rule, call.grad, call.operands, call.origin, call.site = rule, grad, operands, place, site
         call.first_number, call.numbers = len(pending.run.numbers), tuple(numbers)
-        call.results = tuple(operands[at] if made is Made.SAME else call.new_slot() for _, made, at in rule.outputs)
+        call.results = tuple(
+            operands[at] if made is Made.SAME else call.new_slot() for _, made, at in rule.outputs
+        )
         call.storages = tuple(tape.storages[slot] for slot in operands)
         if self.expects_change or self.is_in_parts:
             call.varies = {at for at, number in enumerate(numbers) if isinstance(number, float)}
@@ -308,7 +341,9 @@ class Recorder:
         """A view that nothing shares is otherwise made real by itself, without the rest of its memory."""
         pending, owner = self.pending, None
         if isinstance(tensor, StandIn) and tensor._owner is self:
-            slot, meta = pending.ask(("owner", tensor._slot), lambda tape: (at := tape.storages[tensor._slot], tape.metas[at]))
+            slot, meta = pending.ask(
+                ("owner", tensor._slot), lambda tape: (at := tape.storages[tensor._slot], tape.metas[at])
+            )
             owner = None if slot in pending.live() or slot in pending.borrowed else self.new(slot, meta)
         self.flush()
         del owner

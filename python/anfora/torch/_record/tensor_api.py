@@ -42,8 +42,13 @@ class TensorApi(TorchFunctionMode):
         if HigherOrderOperator in type(func).__mro__ and func.name() != "autograd_function_apply":
             return recorder.help(func, args, kwargs or {}, Refusal(f"`{func.name()}`"))
         for kind in () if _ORDINARY.issuperset(types) or func.__name__ == "__get__" else types:
-            if kind not in _ORDINARY and kind.__torch_function__ is not torch._C._disabled_torch_function_impl:
-                return recorder.help(func, args, kwargs or {}, Refusal(f"{func.__name__} on a {kind.__name__}"))
+            if (
+                kind not in _ORDINARY
+                and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+            ):
+                return recorder.help(
+                    func, args, kwargs or {}, Refusal(f"{func.__name__} on a {kind.__name__}")
+                )
         if not kwargs:
             result = func(*args)
         elif kwargs.get("requires_grad") is True:
@@ -112,8 +117,14 @@ def _from_data(function: Any, position: int) -> Callable[..., Any]:
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    **{getattr(Tensor, name): (_looking if name in _ONLY_LOOK else _touching)(getattr(Tensor, name)) for name in NEED_VALUES},
-    **{getattr(Tensor, name).__get__: _looking(getattr(Tensor, name).__get__) for name in ("_version", "_base")},
+    **{
+        getattr(Tensor, name): (_looking if name in _ONLY_LOOK else _touching)(getattr(Tensor, name))
+        for name in NEED_VALUES
+    },
+    **{
+        getattr(Tensor, name).__get__: _looking(getattr(Tensor, name).__get__)
+        for name in ("_version", "_base")
+    },
     **{getattr(Tensor, name).__get__: _standing(name) for name in ("requires_grad", "is_leaf", "grad_fn")},
     **{make: _from_data(make, 0) for make in (torch.tensor, torch.as_tensor)},
     Tensor.new_tensor: _from_data(Tensor.new_tensor, 1),

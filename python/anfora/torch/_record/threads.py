@@ -20,7 +20,10 @@ class ThreadState:
     """As it is before a recording starts."""
 
     def __init__(self) -> None:
-        self._included, self._excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._included, self._excluded = (
+            _C._dispatch_tls_local_include_set(),
+            _C._dispatch_tls_local_exclude_set(),
+        )
         self._is_inference = torch.is_inference_mode_enabled()
 
     @contextlib.contextmanager

@@ -21,12 +21,16 @@ from anfora.torch._tape.operators import Intrinsic
 from anfora.torch._tape.rules import Refusal
 
 _MAX_UPDATES = 64
-_STACK = Intrinsic("intrinsic stack", lambda *numbers: torch.empty(len(numbers), dtype=torch.float64, device="cpu"))
+_STACK = Intrinsic(
+    "intrinsic stack", lambda *numbers: torch.empty(len(numbers), dtype=torch.float64, device="cpu")
+)
 
 
 @functools.cache
 def _operator(words: tuple[str, ...]) -> Intrinsic:
-    return Intrinsic(" ".join(("intrinsic update", *words)), lambda hyper, gradient, *state: state, writes=True)
+    return Intrinsic(
+        " ".join(("intrinsic update", *words)), lambda hyper, gradient, *state: state, writes=True
+    )
 
 
 class Update:
@@ -48,15 +52,23 @@ class Update:
                 parts.setdefault((at, count), []).append([parameter, *self._state(parameter, group, names)])
         self._groups, self._counts = [at for at, _ in parts], [count for _, count in parts]
         # Each part's operator, and for each of its parameters that parameter and its slots.
-        self.parts = [(_operator((algorithm.name, *self._switches[at])), states) for (at, _), states in parts.items()]
+        self.parts = [
+            (_operator((algorithm.name, *self._switches[at])), states) for (at, _), states in parts.items()
+        ]
         self._guards.entries(vars(optimizer), {"state", "param_groups", "grad_scale", "found_inf"})
-        self._guards.entries(optimizer.state, {parameter for parameters in members for parameter in parameters})
+        self._guards.entries(
+            optimizer.state, {parameter for parameters in members for parameter in parameters}
+        )
         self._counters, self._addresses = Counters(self.counters), list(map(address_of, self.counters))
 
     def _count(self, parameter: Tensor) -> float:
         """For an optimizer that does not count, whether there has been any update."""
         state = self.optimizer.state.get(parameter, {})
-        return float(state.get("step", 0)) if self._algorithm.counts else state.get("momentum_buffer") is not None
+        return (
+            float(state.get("step", 0))
+            if self._algorithm.counts
+            else state.get("momentum_buffer") is not None
+        )
 
     def _state(self, parameter: Tensor, group: dict[str, Any], names: list[str]) -> list[Tensor]:
         algorithm = self._algorithm
@@ -115,7 +127,9 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def zero_grad(recorder: Recorder, original: Callable[..., None], optimizer: Optimizer, set_to_none: bool = True) -> None:
+def zero_grad(
+    recorder: Recorder, original: Callable[..., None], optimizer: Optimizer, set_to_none: bool = True
+) -> None:
     if not set_to_none:
         return recorder.relay(original, optimizer, set_to_none)
     for parameter in parameters_of(optimizer):
@@ -126,13 +140,17 @@ def keep_state(optimizer: Optimizer, *_: Any) -> None:
     """A hook before any optimizer's step, so that a step which fails leaves the state as it was."""
     if recorder := active.recorder:
         state = optimizer.state
-        saved = [(key, value, dict(value) if isinstance(value, dict) else None) for key, value in state.items()]
+        saved = [
+            (key, value, dict(value) if isinstance(value, dict) else None) for key, value in state.items()
+        ]
 
         def restore() -> None:
             state.clear()
             for key, value, entries in saved:
                 state[key] = value
-                if entries is not None and (value.keys() != entries.keys() or any(value[k] is not entries[k] for k in entries)):
+                if entries is not None and (
+                    value.keys() != entries.keys() or any(value[k] is not entries[k] for k in entries)
+                ):
                     value.clear()
                     value.update(entries)
 
@@ -147,10 +165,14 @@ def step(
 ) -> Any:  # fmt: skip
     with torch.enable_grad():
         loss = None if closure is None else recorder.relay(closure)
-    is_altered = getattr(getattr(optimizer, "_init_group", None), "__func__", None) is not getattr(kind, "_init_group", None)
+    is_altered = getattr(getattr(optimizer, "_init_group", None), "__func__", None) is not getattr(
+        kind, "_init_group", None
+    )
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
     with recorder.lock, torch._C.DisableTorchFunction():
-        is_recorded = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled()) and _record(recorder, optimizer, algorithm)
+        is_recorded = not (
+            is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled()
+        ) and _record(recorder, optimizer, algorithm)
     if not is_recorded:
         recorder.relay(original, optimizer)
     return loss
@@ -161,10 +183,20 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
     groups, grad_of = optimizer.param_groups, recorder.grad_of
     parameters_of(optimizer)
     members = [[p for p in group["params"] if grad_of(p) is not None] for group in groups]
-    settings = [x for group in groups for value in group.values() for x in (value if type(value) is tuple else [value])]
-    if any(isinstance(x, StandIn) or (isinstance(x, Tensor) and recorder.pending.writers_of(x)) for x in settings):
+    settings = [
+        x
+        for group in groups
+        for value in group.values()
+        for x in (value if type(value) is tuple else [value])
+    ]
+    if any(
+        isinstance(x, StandIn) or (isinstance(x, Tensor) and recorder.pending.writers_of(x)) for x in settings
+    ):
         recorder.flush()
-    key, updates = (id(optimizer), *(tuple(map(id, parameters)) for parameters in members)), recorder.cache.optimizers
+    key, updates = (
+        (id(optimizer), *(tuple(map(id, parameters)) for parameters in members)),
+        recorder.cache.optimizers,
+    )
     parameters = [p for parameters in members for p in parameters]
     try:
         for parameter in parameters:
@@ -193,7 +225,12 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
         positions.append(len(recorder.pending.run.numbers))
         hyper = recorder.operate(_STACK, [values], {})
         for state in states:
-            if type(result := recorder.operate(operator, [[hyper, grad_of(state[0]), *state]], {})) is Refusal:
-                raise Error(f"{recorder.origin()}: the optimizer's state does not suit its parameter: {result.what}")
+            if (
+                type(result := recorder.operate(operator, [[hyper, grad_of(state[0]), *state]], {}))
+                is Refusal
+            ):
+                raise Error(
+                    f"{recorder.origin()}: the optimizer's state does not suit its parameter: {result.what}"
+                )
     recorder.actions.append(Step(update, positions))
     return True

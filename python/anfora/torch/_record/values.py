@@ -43,13 +43,21 @@ def peek_at(recorder: "Recorder", tensor: Tensor) -> Peek:
     def answer(tape: Tape) -> Peek:
         part = Tape(tape.needed_for([slot]))
         operators = [call for call in part.calls if call.kind is Kind.OPERATOR]
-        is_small = len(operators) <= _MAX_CALLS and all(meta.count <= _MAX_ELEMENTS for meta in part.metas.values())
-        is_plain = not part.named and all(call.rule.operator.overload and not call.rule.is_keyed for call in operators)
+        is_small = len(operators) <= _MAX_CALLS and all(
+            meta.count <= _MAX_ELEMENTS for meta in part.metas.values()
+        )
+        is_plain = not part.named and all(
+            call.rule.operator.overload and not call.rule.is_keyed for call in operators
+        )
         computed = [call.rule.outputs for call in operators if call.rule.operator.base_name != "clone"]
-        is_exact = not any(made is not Made.VIEW and meta.is_differentiable for ys in computed for meta, made, _ in ys)
+        is_exact = not any(
+            made is not Made.VIEW and meta.is_differentiable for ys in computed for meta, made, _ in ys
+        )
         precedes = bool(part.named) and not tape.covered
         reads_state = not part.writes.keys().isdisjoint(part.borrowed)
-        return Peek(Runner(part, [slot], is_pure=True), is_small and is_plain, is_exact, precedes, reads_state)
+        return Peek(
+            Runner(part, [slot], is_pure=True), is_small and is_plain, is_exact, precedes, reads_state
+        )
 
     return recorder.pending.ask(("peek", slot), answer)
 
@@ -84,7 +92,9 @@ def _work_out(recorder: "Recorder", tensor: Tensor) -> Any:
     pending, peek = recorder.pending, peek_at(recorder, tensor)
     # A guard against NaN costs one more forward pass here, and nothing once Python is skipped.
     is_guard = tensor.dtype is torch.bool and peek.precedes_backward and not recorder.has_peeked
-    is_aliased = any(pending.writers_of(pending.borrowed[slot]) - {slot} for slot in peek.runner.tape.borrowed)
+    is_aliased = any(
+        pending.writers_of(pending.borrowed[slot]) - {slot} for slot in peek.runner.tape.borrowed
+    )
     if is_aliased or not (peek.is_cheap or (is_guard and not recorder.has_flushed)):
         raise Foreign
     recorder.has_peeked |= not peek.is_cheap

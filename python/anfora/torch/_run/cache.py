@@ -45,7 +45,11 @@ def native_device(device: torch.device, setting: int) -> TorchDevice:
 
 class Cache:
     def __init__(
-        self, module: nn.Module | None, strict: bool, memory_budget: int | None = None, disable: Iterable[str] = ()
+        self,
+        module: nn.Module | None,
+        strict: bool,
+        memory_budget: int | None = None,
+        disable: Iterable[str] = (),
     ) -> None:
         self.module, self.strict = module, strict
         self.memory_budget = budget(memory_budget)
@@ -106,7 +110,10 @@ class Cache:
         """Whether a place in the code is given floats that it was not given in an earlier call."""
         seen = self._sites.setdefault(site, {})
         for value in floats if site not in self.varying_sites else ():
-            if seen.setdefault(repr(value), self.calls) == self.calls and next(iter(seen.values())) < self.calls:
+            if (
+                seen.setdefault(repr(value), self.calls) == self.calls
+                and next(iter(seen.values())) < self.calls
+            ):
                 self.varying_sites.add(site)
         return site in self.varying_sites
 
@@ -120,7 +127,9 @@ class Cache:
         if self._credit + (self.calls - self._last_capture) / _CALLS_PER_CREDIT >= 1:
             return True
         # Plans that are in use must not push each other out.
-        is_full = len(self._plans) == MAX_PLANS and self.calls - next(iter(self._plans.values()))[1] < 4 * MAX_PLANS
+        is_full = (
+            len(self._plans) == MAX_PLANS and self.calls - next(iter(self._plans.values()))[1] < 4 * MAX_PLANS
+        )
         return sightings >= _SIGHTINGS and not is_full
 
     def count_capture(self) -> None:
@@ -147,4 +156,8 @@ class Cache:
             self._has_warned = True
             origin, what = next(iter(self.slow))
             advice = "`explain` lists all that does, and `strict=True` makes it an error"
-            warnings.warn(f"{origin}: {what} runs in PyTorch, which is slower; {advice}", PerformanceWarning, stacklevel=4)
+            warnings.warn(
+                f"{origin}: {what} runs in PyTorch, which is slower; {advice}",
+                PerformanceWarning,
+                stacklevel=4,
+            )

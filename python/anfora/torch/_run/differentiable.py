@@ -81,7 +81,10 @@ class Differentiable:
             positions = [_FIRST + at for at in variables]
             forward, backward, reads = self._model.split(self._cache.device(device), seeded, positions)
             gradients = [self._inputs[at].densely() for at in variables]
-            programs = Program(forward, device, self._outputs, pool), Program(backward, device, gradients, pool)
+            programs = (
+                Program(forward, device, self._outputs, pool),
+                Program(backward, device, gradients, pool),
+            )
             self._splits[seeded] = _Split(*programs, reads[_FIRST:])
         return self._splits[seeded]
 
@@ -89,12 +92,20 @@ class Differentiable:
         """The inputs that it reads, and the module."""
         if seeded not in self._gradients:
             variables = self.variables(seeded)
-            model = self._model.gradient(self._cache.device(self._device), seeded, [_FIRST + at for at in variables])
+            model = self._model.gradient(
+                self._cache.device(self._device), seeded, [_FIRST + at for at in variables]
+            )
             inputs = [*self._inputs, *(self._outputs[at] for at in seeded)]
             sources = {*variables, *range(len(self._inputs), len(inputs))}
-            outputs, reach = [self._inputs[at].densely() for at in variables], dict.fromkeys(range(len(variables)), sources)
+            outputs, reach = (
+                [self._inputs[at].densely() for at in variables],
+                dict.fromkeys(range(len(variables)), sources),
+            )
             reads = [at - _FIRST for at in model.read_inputs if _FIRST <= at < _FIRST + len(self._inputs)]
-            self._gradients[seeded] = reads, Differentiable(model, self._cache, self._device, inputs, outputs, reach, set())
+            self._gradients[seeded] = (
+                reads,
+                Differentiable(model, self._cache, self._device, inputs, outputs, reach, set()),
+            )
         return self._gradients[seeded]
 
     def fed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -133,7 +144,9 @@ class _Node(torch.autograd.Function):
     """It keeps its own saved values, as separate outputs may have separate backward passes."""
 
     @staticmethod
-    def forward(ctx: Any, module: Differentiable, numbers: list[float], bindings: Bindings, _: Tensor, *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, module: Differentiable, numbers: list[float], bindings: Bindings, _: Tensor, *inputs: Tensor
+    ) -> Any:
         fed, count = module.fed(inputs), len(module._outputs)
         addresses = list(map(address_of, fed))
         outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
@@ -190,12 +203,16 @@ def _from_inputs(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> 
     for at in reads:
         _check_unchanged(ctx, at)
     given = [*(_same_kind(module, at, x) for at, x in enumerate(ctx.inputs)), *seeds.values()]
-    return gradient.apply(ctx.numbers, ctx.bindings, [gradient.like_input(*pair) for pair in enumerate(given)])
+    return gradient.apply(
+        ctx.numbers, ctx.bindings, [gradient.like_input(*pair) for pair in enumerate(given)]
+    )
 
 
 def _same_kind(module: Differentiable, at: int, tensor: Tensor) -> Tensor:
     """`tensor.data = ...` changes a tensor without a trace."""
     meta = module._inputs[at]
     if tensor.dtype != meta.dtype or (meta.is_static and tensor.shape != meta.shape):
-        raise RuntimeError(f"a tensor of shape {meta.shape} has changed its shape or type since a compiled call read it")
+        raise RuntimeError(
+            f"a tensor of shape {meta.shape} has changed its shape or type since a compiled call read it"
+        )
     return tensor

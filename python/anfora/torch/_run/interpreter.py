@@ -35,14 +35,23 @@ class Interpreter:
     def run(self, values: Values, live: Collection[int], named: Collection[Name] = ()) -> None:
         tape = self._tape
         watched: dict[Call, list[int]] = defaultdict(list)
-        for call, slot in {*named, *(name for grad in tape.covered for names in grad.detail[:2] for name in names)}:
+        for call, slot in {
+            *named,
+            *(name for grad in tape.covered for names in grad.detail[:2] for name in names),
+        }:
             watched[call].append(slot)
-        last_uses = {slot: call for call in tape.calls for slot in [*call.results, *call.operands, *watched[call]]}
+        last_uses = {
+            slot: call for call in tape.calls for slot in [*call.results, *call.operands, *watched[call]]
+        }
         for slot in tape.borrowed if self._is_pure else ():
             if slot in tape.writes:
                 x = values[slot]
                 with torch.enable_grad():
-                    values[slot] = _laid_out(x.detach(), tape.metas[slot]).requires_grad_(x.requires_grad) if x.is_leaf else x.clone()
+                    values[slot] = (
+                        _laid_out(x.detach(), tape.metas[slot]).requires_grad_(x.requires_grad)
+                        if x.is_leaf
+                        else x.clone()
+                    )
         for call in tape.calls:
             self._call(call, values)
             for slot in watched[call]:
@@ -65,7 +74,10 @@ class Interpreter:
                 return attach(call, values, self._run)
             case Kind.CUSTOM:
                 outputs = zip(call.operands, call.detail.is_differentiable, strict=False)
-                results = [_with_history(values[slot], self._tape.metas[slot].densely(), tracked) for slot, tracked in outputs]
+                results = [
+                    _with_history(values[slot], self._tape.metas[slot].densely(), tracked)
+                    for slot, tracked in outputs
+                ]
             case Kind.GRAD:
                 results = self._differentiate(call, values)
             case Kind.OPERATOR if call.rule.is_keyed or call.rule.operator.overload is None:
@@ -91,7 +103,9 @@ class Interpreter:
         run, singles = Run(numbers, ranks=self._run.ranks), self._cache.singles
         if len(singles) > _MAX_SINGLES:
             singles.clear()
-        single, plans = singles.get((call.rule, kinds)) or singles.setdefault((call.rule, kinds), (_alone(call), []))
+        single, plans = singles.get((call.rule, kinds)) or singles.setdefault(
+            (call.rule, kinds), (_alone(call), [])
+        )
         if not (plan := next((plan for plan in plans if plan.fits(numbers)), None)):
             tape = Tape([*(lent(slot, *kind) for slot, kind in enumerate(kinds)), single])
             live = [slot for slot in single.results if slot >= len(operands)]
@@ -103,7 +117,11 @@ class Interpreter:
 
     def _differentiate(self, call: Call, values: Values) -> list[Tensor]:
         outputs, variables, is_partial, _ = call.detail
-        seeded = [(self.edges[name], values[seed]) for name, seed in zip(outputs, call.operands, strict=True) if name in self.edges]
+        seeded = [
+            (self.edges[name], values[seed])
+            for name, seed in zip(outputs, call.operands, strict=True)
+            if name in self.edges
+        ]
         known = [name for name in variables if name in self.edges]
         found: dict[Name, Tensor | None] = {}
         if seeded and known:
@@ -124,7 +142,9 @@ def _alone(call: Call) -> Call:
     single = Call(Call(), Kind.OPERATOR)
     single.rule, single.grad, single.origin, single.numbers = call.rule, call.grad, call.origin, call.numbers
     single.operands, single.slots = tuple(range(len(call.operands))), len(call.operands)
-    single.results = tuple(at if made is Made.SAME else single.new_slot() for _, made, at in call.rule.outputs)
+    single.results = tuple(
+        at if made is Made.SAME else single.new_slot() for _, made, at in call.rule.outputs
+    )
     return single
 
 

@@ -65,7 +65,13 @@ class Plan:
     """`live` are the slots to fill. A pure plan changes nothing else, and its results have no history."""
 
     def __init__(
-        self, cache: Cache, tape: Tape, live: Sequence[int], run: Run, varying: Collection[int], is_pure: bool = False
+        self,
+        cache: Cache,
+        tape: Tape,
+        live: Sequence[int],
+        run: Run,
+        varying: Collection[int],
+        is_pure: bool = False,
     ) -> None:
         if tape.fault:
             raise Unplannable(*tape.fault)
@@ -125,7 +131,10 @@ class Plan:
                 visible.update([node] if node.sources[0] in visible else [])
             elif node.call.kind is Kind.CUSTOM:
                 cuts += [depth, depth + 1]
-            elif any(x in visible and x.call.kind is not Kind.BORROW and x.call.depth >= cuts[-1] for x in node.sources):
+            elif any(
+                x in visible and x.call.kind is not Kind.BORROW and x.call.depth >= cuts[-1]
+                for x in node.sources
+            ):
                 cuts.append(depth)
         for grad, nodes in tape.covered.items():
             ends = [tape.named[name] for name in grad.detail.variables if name[0].kind is not Kind.BORROW]
@@ -149,7 +158,9 @@ class Plan:
         borrows: dict[int, Call] = {}
         for slot in itertools.chain.from_iterable(map(tape.slots_read_by, calls)):
             if slot not in borrows and (maker := tape.makers[slot]) not in own:
-                is_as_borrowed = maker.kind is Kind.BORROW and (maker.detail.requires_grad or slot not in tracked)
+                is_as_borrowed = maker.kind is Kind.BORROW and (
+                    maker.detail.requires_grad or slot not in tracked
+                )
                 meta = self._layouts.get(slot, tape.metas[slot])
                 borrows[slot] = maker if is_as_borrowed else lent(slot, meta, slot in tracked)
         part = Tape([*(borrows[slot] for slot in sorted(borrows)), *calls])
@@ -160,7 +171,9 @@ class Plan:
                 raise Unplannable(call.origin, "this write to a tensor that another one views")
         return part
 
-    def _add(self, cache: Cache, calls: list[Call], needed: set[int], run: Run, varying: Collection[int]) -> None:
+    def _add(
+        self, cache: Cache, calls: list[Call], needed: set[int], run: Run, varying: Collection[int]
+    ) -> None:
         part = self._part(calls)
 
         def is_wanted(slot: int) -> bool:
@@ -181,7 +194,11 @@ class Plan:
             outputs += [storage] * is_made
             views.update(*chains)
             for root in (part.roots[slot] for slot in slots):
-                if root != storage and is_wanted(root) and not (node := part.node(root) or Node(Call(), 0)).is_leaf:
+                if (
+                    root != storage
+                    and is_wanted(root)
+                    and not (node := part.node(root) or Node(Call(), 0)).is_leaf
+                ):
                     raise Unplannable(node.call.origin, "this write to a detached view")
         self._layouts |= {slot: part.metas[slot].densely() for slot in outputs}
         tracked = {slot for slot in outputs + part.borrowed if is_wanted(slot)}
@@ -189,7 +206,9 @@ class Plan:
         if outputs or checks or not part.writes.keys().isdisjoint(part.borrowed):
             self.segments.append(Segment(cache, part, outputs, tracked, run, varying, self._is_pure))
             self._steps.append(self.segments[-1].run)
-        if spent := [slot for slot in outputs if slot not in tracked and self._tape.node(slot) in self._spent]:
+        if spent := [
+            slot for slot in outputs if slot not in tracked and self._tape.node(slot) in self._spent
+        ]:
             self._steps.append(partial(_spend, spent))
         if views:
             self._steps.append(partial(_make_views, sorted(views, key=lambda call: call.depth)))

@@ -19,13 +19,19 @@ address_of = Tensor.data_ptr
 
 
 def crosses_as_it_is(meta: Meta, device: torch.device) -> bool:
-    return meta.device == device and (meta.dtype.is_complex or STORED_AS[meta.dtype] is meta.dtype) and meta.is_dense
+    return (
+        meta.device == device
+        and (meta.dtype.is_complex or STORED_AS[meta.dtype] is meta.dtype)
+        and meta.is_dense
+    )
 
 
 class Program:
     """`outputs` describe the first outputs. Any others are for another program alone."""
 
-    def __init__(self, native: TorchProgram, device: torch.device, outputs: Sequence[Meta], pool: Pool) -> None:
+    def __init__(
+        self, native: TorchProgram, device: torch.device, outputs: Sequence[Meta], pool: Pool
+    ) -> None:
         self.native, self.device, self._outputs, self._pool = native, device, outputs, pool
         self._cuda_index = device.index if device.type == "cuda" else None
         self._converted = [at for at, meta in enumerate(outputs) if not crosses_as_it_is(meta, device)]
@@ -43,15 +49,21 @@ class Program:
             shape = tuple(stored[order.index(axis)] for axis in range(len(order)))
             strides = meta.strides if meta and meta.is_static else dense_strides(shape, order)
             dtype = meta.dtype if meta and meta.dtype.is_complex else dtype
-            planned.append((shape, strides, dtype, size if size >= LEAST_BYTES and self.device.type == "cpu" else 0))
+            planned.append(
+                (shape, strides, dtype, size if size >= LEAST_BYTES and self.device.type == "cpu" else 0)
+            )
         self._planned[bindings] = planned
         return planned
 
-    def run(self, numbers: list[float], bindings: Bindings, addresses: list[int], among: Any = None) -> list[Tensor]:
+    def run(
+        self, numbers: list[float], bindings: Bindings, addresses: list[int], among: Any = None
+    ) -> list[Tensor]:
         """The addresses are those of the inputs and then the weights."""
         device, take = self.device, self._pool.take
         outputs = [
-            take(shape, strides, dtype, size) if size else torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            take(shape, strides, dtype, size)
+            if size
+            else torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype, size in self._planned.get(bindings) or self.plan(bindings)
         ]
         stream = 0 if self._cuda_index is None else torch._C._cuda_getCurrentRawStream(self._cuda_index)

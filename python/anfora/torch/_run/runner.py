@@ -42,7 +42,9 @@ class Runner:
             cache.note_slow(*self._fault)
         return plan
 
-    def run(self, cache: Cache, values: Values, run: Run, before: Callable[[], None] = lambda: None) -> Plan | None:
+    def run(
+        self, cache: Cache, values: Values, run: Run, before: Callable[[], None] = lambda: None
+    ) -> Plan | None:
         """Gives the plan that has run, if one has."""
         plan = self.plan(cache, run)
         before()
@@ -51,7 +53,9 @@ class Runner:
                 plan.run(values, run)
                 return plan
             except Conflict:
-                write = next((call for slot, call in self.tape.writes.items() if slot in self.tape.borrowed), None)
+                write = next(
+                    (call for slot, call in self.tape.writes.items() if slot in self.tape.borrowed), None
+                )
                 origin = write.origin if write else self._origin()
                 cache.note_slow(origin, "a step that writes to a tensor which shares memory with another")
         Interpreter(cache, self.tape, run, self._is_pure).run(values, set(self.live))

@@ -48,14 +48,19 @@ class Overlaps:
     def __init__(self, tape: Tape, slots: Sequence[int]) -> None:
         self._slots, self._metas = slots, [tape.metas[slot] for slot in slots]
         self._written = [slot in tape.writes for slot in slots]
-        self._spans = Spans([(meta.span, written) for meta, written in zip(self._metas, self._written, strict=True)])
+        self._spans = Spans(
+            [(meta.span, written) for meta, written in zip(self._metas, self._written, strict=True)]
+        )
         self._is_static = all(meta.is_static for meta in self._metas)
         self._symbolic: dict[Bindings, Spans] = {}
 
     def check(self, tensors: Sequence[Tensor], addresses: list[int], bindings: Bindings = ()) -> None:
         spans = self._spans if self._is_static else self._symbolic.get(bindings)
         if spans is None:
-            sizes = (meta.span if meta.is_static else x.nbytes for meta, x in zip(self._metas, tensors, strict=True))
+            sizes = (
+                meta.span if meta.is_static else x.nbytes
+                for meta, x in zip(self._metas, tensors, strict=True)
+            )
             spans = self._symbolic[bindings] = Spans(list(zip(sizes, self._written, strict=True)))
         if spans.conflict(addresses) is not None:
             raise Conflict
@@ -89,7 +94,12 @@ class Segment:
         def is_weight(slot: int) -> bool:
             """Its address is likely to stay, and the program may write to it."""
             is_written, meta = slot in tape.writes, metas[slot]
-            can_lend = not tracked and not (is_pure and is_written) and meta.is_static and crosses_as_it_is(meta, device)
+            can_lend = (
+                not tracked
+                and not (is_pure and is_written)
+                and meta.is_static
+                and crosses_as_it_is(meta, device)
+            )
             return can_lend and (is_written or tape.makers[slot].detail.is_parameter)
 
         weights = list(filter(is_weight, tape.borrowed))
@@ -103,11 +113,19 @@ class Segment:
         self.fixed = encoder.fixed + [encoder.taken[at] for at in self.model.pinned]
 
         self._overlaps = Overlaps(tape, self.slots)
-        self._converted = [(at, metas[s].order) for at, s in enumerate(inputs) if not crosses_as_it_is(metas[s], device)]
+        self._converted = [
+            (at, metas[s].order) for at, s in enumerate(inputs) if not crosses_as_it_is(metas[s], device)
+        ]
         rewritten = [inputs[at] for at in self.model.written_inputs]
-        self._rewritten = [] if is_pure else [(at, s, s in tracked) for at, s in enumerate(rewritten, len(outputs))]
-        self._counted = [] if is_pure else [s for s in self.slots if s in tape.counted_writes and s not in tracked]
-        collective = next((c for c in tape.calls if c.kind is Kind.OPERATOR and c.rule.operator.is_collective), None)
+        self._rewritten = (
+            [] if is_pure else [(at, s, s in tracked) for at, s in enumerate(rewritten, len(outputs))]
+        )
+        self._counted = (
+            [] if is_pure else [s for s in self.slots if s in tape.counted_writes and s not in tracked]
+        )
+        collective = next(
+            (c for c in tape.calls if c.kind is Kind.OPERATOR and c.rule.operator.is_collective), None
+        )
         self._share = collective and encoder.taken.index(collective.first_number)
         self.module: Differentiable | None = None
         results = [metas[slot].densely() for slot in outputs + rewritten]
@@ -116,10 +134,19 @@ class Segment:
                 raise Error("a sum over ranks beside a result that requires a gradient")
             self._copied = self.model.written_inputs
             places = {slot: at for at, slot in enumerate(inputs)}
-            earlier = {at: history([n]) for at, s in enumerate(outputs + rewritten) if s in tracked and (n := tape.node(s))}
-            reach = {at: {places[n.slot] for n in nodes if n.call.kind is Kind.BORROW} for at, nodes in earlier.items()}
+            earlier = {
+                at: history([n])
+                for at, s in enumerate(outputs + rewritten)
+                if s in tracked and (n := tape.node(s))
+            }
+            reach = {
+                at: {places[n.slot] for n in nodes if n.call.kind is Kind.BORROW}
+                for at, nodes in earlier.items()
+            }
             reusable = {at for at, nodes in earlier.items() if not any(node.saves for node in nodes)}
-            self.module = Differentiable(self.model, cache, device, [metas[s] for s in inputs], results, reach, reusable)
+            self.module = Differentiable(
+                self.model, cache, device, [metas[s] for s in inputs], results, reach, reusable
+            )
             self._inputs = inputs
         else:
             target = cache.device(device)

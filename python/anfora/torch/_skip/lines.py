@@ -13,7 +13,14 @@ from types import CodeType
 # The name that these are given has come up already.
 _ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 # These give attributes that have not been named.
-_WHOLESALE = ("__dict__", "__getattribute__", "__globals__", "__subclasses__", "__reduce_ex__", "__getstate__")
+_WHOLESALE = (
+    "__dict__",
+    "__getattribute__",
+    "__globals__",
+    "__subclasses__",
+    "__reduce_ex__",
+    "__getstate__",
+)
 
 # A name, and the attributes that are taken straight from it.
 Path = tuple[str, ...]
@@ -35,9 +42,16 @@ class Line:
 
 def _attributes(before: dis.Instruction, following: Sequence[dis.Instruction]) -> Path:
     is_asked = before.opname == "LOAD_GLOBAL" and before.argval in ("getattr", "hasattr")
-    if is_asked and following and following[0].opname == "LOAD_CONST" and isinstance(following[0].argval, str):
+    if (
+        is_asked
+        and following
+        and following[0].opname == "LOAD_CONST"
+        and isinstance(following[0].argval, str)
+    ):
         return (following[0].argval,)
-    return tuple(x.argval for x in itertools.takewhile(lambda x: x.opname in ("LOAD_ATTR", "LOAD_METHOD"), following))
+    return tuple(
+        x.argval for x in itertools.takewhile(lambda x: x.opname in ("LOAD_ATTR", "LOAD_METHOD"), following)
+    )
 
 
 def _number(instruction: dis.Instruction) -> int | None:
@@ -49,7 +63,9 @@ def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
     """Equal code may come from another file, and so that is part of the key."""
     lines: dict[int | None, Line] = defaultdict(Line)
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    stored = {(_number(x), x.argval) for x in instructions if x.opname.startswith(("STORE_FAST", "STORE_DEREF"))}
+    stored = {
+        (_number(x), x.argval) for x in instructions if x.opname.startswith(("STORE_FAST", "STORE_DEREF"))
+    }
     # The local variables that hold modules.
     modules: dict[str, str] = {}
     module = ""
@@ -67,17 +83,34 @@ def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
             line.names.add(value)
         elif name.startswith("LOAD_FAST"):
             for variable in value if isinstance(value, tuple) else [value]:
-                line.imports.update([(modules[variable], *_attributes(instructions[at - 1], following))] if variable in modules else [])
+                line.imports.update(
+                    [(modules[variable], *_attributes(instructions[at - 1], following))]
+                    if variable in modules
+                    else []
+                )
         elif name.endswith(("_GLOBAL", "_NAME")):
-            line.globals.add(path := (value, *_attributes(instructions[at - 1], following if name.startswith("LOAD") else ())))
+            line.globals.add(
+                path := (
+                    value,
+                    *_attributes(instructions[at - 1], following if name.startswith("LOAD") else ()),
+                )
+            )
             # Installed libraries look there only to see what has been imported, and where a class comes from.
-            line.is_blind |= path[:2] == ("sys", "modules") and not filename.startswith((sys.prefix, sys.base_prefix))
+            line.is_blind |= path[:2] == ("sys", "modules") and not filename.startswith(
+                (sys.prefix, sys.base_prefix)
+            )
         elif instruction.opcode in dis.hasname:
             line.names.add(value)
             if value in _WHOLESALE and code.co_name not in _ACCESSORS:
                 owner = instructions[at - 1]
-                is_local = owner.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and isinstance(owner.argval, str)
-                if is_local and (_number(instruction), owner.argval) not in stored and value not in _WHOLESALE[2:4]:
+                is_local = owner.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and isinstance(
+                    owner.argval, str
+                )
+                if (
+                    is_local
+                    and (_number(instruction), owner.argval) not in stored
+                    and value not in _WHOLESALE[2:4]
+                ):
                     line.opened.append(owner.argval)
                 else:
                     line.is_blind = True

@@ -77,13 +77,23 @@ class Flattened:
         return "same", kind, Same(value)
 
     def _entries(self, mapping: dict[Any, Any]) -> Any:
-        items = collections.OrderedDict.items(mapping) if isinstance(mapping, collections.OrderedDict) else dict.items(mapping)
-        return tuple([(key if type(key) is str else self._flatten(key), self._flatten(item)) for key, item in items])
+        items = (
+            collections.OrderedDict.items(mapping)
+            if isinstance(mapping, collections.OrderedDict)
+            else dict.items(mapping)
+        )
+        return tuple(
+            [(key if type(key) is str else self._flatten(key), self._flatten(item)) for key, item in items]
+        )
 
 
 def _is_rebuildable(kind: type) -> bool:
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    return kind.__dictoffset__ != 0 and not has_slots and native_bases(kind) <= {*_MAPPINGS, types.SimpleNamespace}
+    return (
+        kind.__dictoffset__ != 0
+        and not has_slots
+        and native_bases(kind) <= {*_MAPPINGS, types.SimpleNamespace}
+    )
 
 
 def unflatten(outline: Any, tensors: Iterator[Tensor]) -> Any:
@@ -99,14 +109,19 @@ def unflatten(outline: Any, tensors: Iterator[Tensor]) -> Any:
         case "object":
             instance = min(native_bases(kind), key=lambda base: kind.__mro__.index(base)).__new__(kind)
             for key, item in _pairs(content[0], tensors):
-                (collections.OrderedDict if isinstance(instance, collections.OrderedDict) else dict).__setitem__(instance, key, item)
+                (
+                    collections.OrderedDict if isinstance(instance, collections.OrderedDict) else dict
+                ).__setitem__(instance, key, item)
             vars(instance).update(_pairs(content[1], tensors))
             return instance
     return content.value if form == "same" else float(content) if form == "float" else content
 
 
 def _pairs(entries: Any, tensors: Iterator[Tensor]) -> list[tuple[Any, Any]]:
-    return [(key if type(key) is str else unflatten(key, tensors), unflatten(item, tensors)) for key, item in entries]
+    return [
+        (key if type(key) is str else unflatten(key, tensors), unflatten(item, tensors))
+        for key, item in entries
+    ]
 
 
 def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

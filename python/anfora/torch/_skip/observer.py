@@ -96,7 +96,9 @@ class Observer:
         code, snapshot = frame.f_code, self.snapshot
         if (key := (id(code), number, id(frame.f_globals))) in self._seen:
             return
-        _, lines = self._codes.get(id(code)) or self._codes.setdefault(id(code), (code, lines_of(code, code.co_filename)))
+        _, lines = self._codes.get(id(code)) or self._codes.setdefault(
+            id(code), (code, lines_of(code, code.co_filename))
+        )
         line = lines.get(number) or Line()
         for name in line.names.union(path[0] for path in line.globals):
             self.places.setdefault(name, f"{code.co_filename}:{number}")
@@ -105,7 +107,9 @@ class Observer:
         for path in line.globals:
             _ = snapshot.visit_path(frame.f_globals, path) or snapshot.visit_path(frame.f_builtins, path)
         for module, *path in line.imports:
-            snapshot.visit_path(sys.modules, [importlib.util.resolve_name(module, frame.f_globals.get("__package__")), *path])
+            snapshot.visit_path(
+                sys.modules, [importlib.util.resolve_name(module, frame.f_globals.get("__package__")), *path]
+            )
         snapshot.visit(line.texts, line.names)
         for name in line.opened:
             snapshot.open(frame.f_locals.get(name))

@@ -42,7 +42,14 @@ KNOWN = {
 # Their state is no part of what the code computes: Anfora's own, and that behind operators and symbolic sizes.
 UNSEEN_MODULES = (
     *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape", "_compiled", "_distributed")),
-    *("torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy", "sympy"),
+    *(
+        "torch._ops",
+        "torch._library",
+        "torch.autograd.profiler",
+        "torch.fx.experimental",
+        "torch.utils._sympy",
+        "sympy",
+    ),
 )
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 
@@ -67,7 +74,11 @@ _CHANGING = ("random", "time", "datetime", "uuid", "urandom", "Generator")
 @functools.lru_cache(maxsize=4096)
 def native_bases(kind: type) -> frozenset[type]:
     def is_native(base: type) -> bool:
-        methods = (x for x in vars(base).values() if isinstance(x, types.MethodDescriptorType | types.WrapperDescriptorType))
+        methods = (
+            x
+            for x in vars(base).values()
+            if isinstance(x, types.MethodDescriptorType | types.WrapperDescriptorType)
+        )
         return not base.__flags__ & _HEAP_TYPE or any(method.__objclass__ is base for method in methods)
 
     return frozenset(base for base in kind.__mro__ if is_native(base) and base.__module__ != "typing")
@@ -79,7 +90,11 @@ def is_pure(function: Any) -> bool:
     package = module.split(".")[0].lstrip("_")
     if package in ("torch", "pybind11_builtins") and isinstance(function, type):
         return "Event" not in name and "Stream" not in name
-    if module in _OPERATORS or function.__qualname__.startswith("TensorBase.") or getattr(torch._C._VariableFunctions, name, None) is function:
+    if (
+        module in _OPERATORS
+        or function.__qualname__.startswith("TensorBase.")
+        or getattr(torch._C._VariableFunctions, name, None) is function
+    ):
         return name != "from_file"
     if package in ("torch", "sys"):
         return bool(_COVERED.search(name) or is_getter(function))

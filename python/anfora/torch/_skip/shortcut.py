@@ -29,13 +29,19 @@ class Mispredicted(Exception):
     """A value that Python has read is another this time. Nothing has changed."""
 
 
-def _require(condition: Any, otherwise: str = "it keeps or changes tensors in a way that only Python can repeat") -> None:
+def _require(
+    condition: Any, otherwise: str = "it keeps or changes tensors in a way that only Python can repeat"
+) -> None:
     if not condition:
         raise Unskippable(otherwise)
 
 
 def _guards_on(tensors: Sequence[Tensor]) -> Any:
-    return TensorGuards(*tensors, dynamic_dims_sizes=[[*x.shape] for x in tensors], dynamic_dims_strides=[[*x.stride()] for x in tensors])
+    return TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[[*x.shape] for x in tensors],
+        dynamic_dims_strides=[[*x.stride()] for x in tensors],
+    )
 
 
 class Shortcut:
@@ -45,7 +51,13 @@ class Shortcut:
     """
 
     def __init__(
-        self, recorder: Recorder, snapshot: Snapshot, arguments: list[Tensor], layouts: Any, result: Any, state: Any
+        self,
+        recorder: Recorder,
+        snapshot: Snapshot,
+        arguments: list[Tensor],
+        layouts: Any,
+        result: Any,
+        state: Any,
     ) -> None:
         pending, self._state, self._sizes = recorder.pending, state, recorder.sizes
         self._cache, self._actions = recorder.cache, recorder.actions
@@ -55,17 +67,26 @@ class Shortcut:
         self._guards = snapshot.guards()
         self._numbers = list(pending.run.numbers)
         returned = Flattened(result, opens=lambda value: not snapshot.knows(value))
-        _require(all(map(snapshot.knows, returned.kept)), "its result holds an object that cannot be made again")
+        _require(
+            all(map(snapshot.knows, returned.kept)), "its result holds an object that cannot be made again"
+        )
         self._outline = returned.outline
 
         lasting = {id(x): x for x in [*snapshot.tensors, *self._guard_optimizers()]}
         read = [(x, gradient) for x, gradient in pending.read_grads.values() if gradient is not None]
         drawn = [action.tensor for action in self._actions if isinstance(action, Draw)]
         passing = [*arguments, *(gradient for _, gradient in read), *drawn]
-        _require(len(set(map(id, passing))) == len(passing) and lasting.keys().isdisjoint(map(id, passing[len(arguments) :])))
+        _require(
+            len(set(map(id, passing))) == len(passing)
+            and lasting.keys().isdisjoint(map(id, passing[len(arguments) :]))
+        )
         # Which of its two ways the code took to such a tensor is not known.
         self._same = [(at, x) for at, x in enumerate(arguments) if id(x) in lasting]
-        constants = {slot: x for slot, x in pending.borrowed.items() if id(x) not in lasting and not any(x is y for y in passing)}
+        constants = {
+            slot: x
+            for slot, x in pending.borrowed.items()
+            if id(x) not in lasting and not any(x is y for y in passing)
+        }
         self._kept = [*lasting.values(), *constants.values()]
         self._tensor_guards = _guards_on(self._kept)
         everything = [*arguments, *self._kept, *passing[len(arguments) :]]
@@ -78,10 +99,21 @@ class Shortcut:
             return (True, x._slot) if isinstance(x, StandIn) else (False, self._place(x))
 
         self._results = list(map(source, returned.tensors))
-        self._without_grad = [self._place(x) for x, gradient in pending.read_grads.values() if gradient is None]
-        self._with_grad, self._grad_guards = [self._place(x) for x, _ in read], _guards_on([g for _, g in read])
-        self._cleared = [self._place(x) for key, (x, _) in pending.grads.items() if key not in pending.read_grads]
-        self._grads = [(self._place(x), None if g is None else source(g)) for key, (x, g) in pending.grads.items() if g is not None or key in pending.read_grads]
+        self._without_grad = [
+            self._place(x) for x, gradient in pending.read_grads.values() if gradient is None
+        ]
+        self._with_grad, self._grad_guards = (
+            [self._place(x) for x, _ in read],
+            _guards_on([g for _, g in read]),
+        )
+        self._cleared = [
+            self._place(x) for key, (x, _) in pending.grads.items() if key not in pending.read_grads
+        ]
+        self._grads = [
+            (self._place(x), None if g is None else source(g))
+            for key, (x, g) in pending.grads.items()
+            if g is not None or key in pending.read_grads
+        ]
 
         runner = pending.runner()
         wanted = {at for is_slot, at in [*self._results, *(s for _, s in self._grads if s)] if is_slot}
@@ -90,7 +122,11 @@ class Shortcut:
         touched = {*tape.writes, *(tape.storages[slot] for slot in wanted)}
         _require(touched.isdisjoint(constants))
         # A symbolic tape takes its inputs contiguous, and can have no copy made of these.
-        self._in_place = [at for slot, at in zip(self._slots, self._sources, strict=True) if slot in touched and at < len(arguments)]
+        self._in_place = [
+            at
+            for slot, at in zip(self._slots, self._sources, strict=True)
+            if slot in touched and at < len(arguments)
+        ]
         plan = runner.plan(self._cache, pending.run)
         if plan is None or plan.attaches:
             raise Unskippable("a part of it is left to PyTorch")
@@ -106,7 +142,9 @@ class Shortcut:
     def _guard_optimizers(self) -> list[Tensor]:
         """Gives their tensors."""
         guards, tensors = self._guards, list[Tensor]()
-        for optimizer in {id(x.optimizer): x.optimizer for x in self._actions if isinstance(x, Listing)}.values():
+        for optimizer in {
+            id(x.optimizer): x.optimizer for x in self._actions if isinstance(x, Listing)
+        }.values():
             guards.entries(vars(optimizer), {"param_groups"})
             guards.items(optimizer.param_groups)
             for group in optimizer.param_groups:
@@ -115,11 +153,15 @@ class Shortcut:
                 tensors += group["params"]
         self._steps = [action for action in self._actions if isinstance(action, Step)]
         _require(len({id(step.update.optimizer) for step in self._steps}) == len(self._steps))
-        return tensors + [x for step in self._steps for _, states in step.update.parts for state in states for x in state]
+        return tensors + [
+            x for step in self._steps for _, states in step.update.parts for state in states for x in state
+        ]
 
     def _sort_actions(self, arguments: int) -> None:
         self._random: list[Draw | list[int]] = []
-        for is_key, group in itertools.groupby((x for x in self._actions if isinstance(x, Key | Draw)), lambda x: isinstance(x, Key)):
+        for is_key, group in itertools.groupby(
+            (x for x in self._actions if isinstance(x, Key | Draw)), lambda x: isinstance(x, Key)
+        ):
             members: list[Any] = list(group)
             self._random += [[key.position for key in members]] if is_key else members
         self._flagged, self._unhooked, self._expects = list[int](), list[int](), False
@@ -203,7 +245,9 @@ class Shortcut:
             raise Mispredicted from None
         for at, source in self._grads:
             tensors[at].grad = source and (values if source[0] else tensors)[source[1]]
-        return unflatten(self._outline, iter([(values if is_slot else tensors)[at] for is_slot, at in self._results]))
+        return unflatten(
+            self._outline, iter([(values if is_slot else tensors)[at] for is_slot, at in self._results])
+        )
 
 
 def _guard_hooks(guards: Guards, leaf: Tensor) -> None:

@@ -27,16 +27,33 @@ class Call:
         self.kind: Hashable = None
         self.layouts: Any = None
         for x in tensors:
-            if (type(x) is not Tensor and type(x) is not nn.Parameter) or x.__dict__ or x.layout is not torch.strided or x.is_nested:
+            if (
+                (type(x) is not Tensor and type(x) is not nn.Parameter)
+                or x.__dict__
+                or x.layout is not torch.strided
+                or x.is_nested
+            ):
                 return
         if len(tensors) < 2 or len(set(map(id, tensors))) == len(tensors):
-            types = [(type(x), x.dtype, x.device, x.ndim, x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg()) for x in tensors]
-            self.kind = self.flat.outline, bool(kwargs), torch._C._len_torch_function_stack(), torch.is_inference_mode_enabled(), *types
+            types = [
+                (type(x), x.dtype, x.device, x.ndim, x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg())
+                for x in tensors
+            ]
+            self.kind = (
+                self.flat.outline,
+                bool(kwargs),
+                torch._C._len_torch_function_stack(),
+                torch.is_inference_mode_enabled(),
+                *types,
+            )
             self.layouts = tuple([(x.shape, None if x.is_contiguous() else x.stride()) for x in tensors])
 
     def is_unchanged(self) -> bool:
         now = Flattened((self.args, self.kwargs) if self.kwargs else self.args)
-        return now.outline == self.flat.outline and all(a is b and vars(a).keys() <= {"_slot", "_owner"} for a, b in zip(now.tensors, self.tensors, strict=True))
+        return now.outline == self.flat.outline and all(
+            a is b and vars(a).keys() <= {"_slot", "_owner"}
+            for a, b in zip(now.tensors, self.tensors, strict=True)
+        )
 
 
 class Kind:
@@ -81,7 +98,9 @@ class Skipper:
         if not (kind := self._kinds.get(call.kind)):
             return MISSED
         for at, shortcut in enumerate(shortcuts := kind.shortcuts):
-            if (bindings := shortcut.bind(call.layouts)) is None or (tensors := shortcut.tensors_for(call.tensors)) is None:
+            if (bindings := shortcut.bind(call.layouts)) is None or (
+                tensors := shortcut.tensors_for(call.tensors)
+            ) is None:
                 continue
             try:
                 result = shortcut.run(tensors, len(call.tensors), bindings)

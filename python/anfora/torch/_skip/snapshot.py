@@ -30,7 +30,10 @@ def _is_same(a: Any, b: Any) -> bool:
     if a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b)):
         return True
     # A recording's patches come and go.
-    return any(type(x) is types.FunctionType and x.__globals__.get("__name__", "").startswith(purity.UNSEEN_MODULES) for x in (a, b))
+    return any(
+        type(x) is types.FunctionType and x.__globals__.get("__name__", "").startswith(purity.UNSEEN_MODULES)
+        for x in (a, b)
+    )
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -83,7 +86,11 @@ class Snapshot:
             if type(value) is str:
                 # It may name an attribute.
                 self._note((value, False))
-            elif id(value) not in self._seen and not issubclass(type(value), purity.ATOMS) and value is not MISSING:
+            elif (
+                id(value) not in self._seen
+                and not issubclass(type(value), purity.ATOMS)
+                and value is not MISSING
+            ):
                 self._seen[id(value)] = value
                 self._enter(value)
 
@@ -92,7 +99,9 @@ class Snapshot:
 
         The rest of those modules stays out of reach.
         """
-        _, values = self._globals.get(id(namespace)) or self._globals.setdefault(id(namespace), (namespace, {}))
+        _, values = self._globals.get(id(namespace)) or self._globals.setdefault(
+            id(namespace), (namespace, {})
+        )
         value = values.setdefault(path[0], namespace.get(path[0], MISSING))
         is_module = len(path) > 1 and issubclass(type(value), types.ModuleType)
         if not (is_module and self.visit_path(_dict_of(value), path[1:])):
@@ -116,7 +125,9 @@ class Snapshot:
         if kind is types.BuiltinFunctionType:
             return self._enter_builtin(value)
         is_class, is_function = issubclass(kind, type), kind is types.FunctionType
-        module = value.__globals__.get("__name__") if is_function else (value if is_class else kind).__module__
+        module = (
+            value.__globals__.get("__name__") if is_function else (value if is_class else kind).__module__
+        )
         if str(module).startswith(purity.UNSEEN_MODULES) or (is_class and value in purity.SYMBOLIC):
             return None if is_class else stack.append(_attribute(value, "__wrapped__"))
         if is_class:
@@ -127,7 +138,11 @@ class Snapshot:
             self._instances.append((value, kind))
             stack.append(kind)
             for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
-                members = [k for k, x in vars(base).items() if type(x) is types.MemberDescriptorType and base not in bases]
+                members = [
+                    k
+                    for k, x in vars(base).items()
+                    if type(x) is types.MemberDescriptorType and base not in bases
+                ]
                 self._enter_attributes(value, members)
         if (namespace := _dict_of(value)) is not None and (namespace or kind is not types.FunctionType):
             self._enter_namespace(namespace, value)
@@ -150,7 +165,10 @@ class Snapshot:
         elif issubclass(kind, Tensor):
             self.tensors.append(value)
         elif kind is types.FunctionType:
-            self._enter_attributes(value, ["__code__", *(name for name in ("__defaults__", "__kwdefaults__") if _get(value, name))])
+            self._enter_attributes(
+                value,
+                ["__code__", *(name for name in ("__defaults__", "__kwdefaults__") if _get(value, name))],
+            )
             stack += value.__closure__ or ()
         elif kind is types.CellType:
             self._enter_attributes(value, ["cell_contents"])
@@ -162,20 +180,35 @@ class Snapshot:
             self._enter_result(value)
         elif kind is purity.CACHE:
             self._enter_result(functools.partial(_cache_size, value))
-            stack += [x for x in gc.get_referents(value) if x is not vars(value) and type(x) is not type and type(x).__name__ != "_lru_list_elem" and not _is_link_table(x)]
+            stack += [
+                x
+                for x in gc.get_referents(value)
+                if x is not vars(value)
+                and type(x) is not type
+                and type(x).__name__ != "_lru_list_elem"
+                and not _is_link_table(x)
+            ]
         elif issubclass(kind, purity.HOLDERS):
             stack += [x for x in gc.get_referents(value) if x is not _dict_of(value) and type(x) is not str]
 
     def _enter_class(self, kind: type) -> None:
         if kind in purity.native_bases(kind):
             return None if kind in purity.KNOWN or purity.is_pure(kind) else self._doubt(kind)
-        self._stack += [base for base in kind.__bases__ if base not in purity.native_bases(kind) or base.__module__ != "builtins"]
+        self._stack += [
+            base
+            for base in kind.__bases__
+            if base not in purity.native_bases(kind) or base.__module__ != "builtins"
+        ]
         self._stack.append(type(kind))
         self._enter_namespace(_dict_of(kind), kind)
 
     def _enter_builtin(self, function: Any) -> None:
         owner = function.__self__
-        if function.__module__ is None and owner is not None and function.__qualname__.split(".")[0] != "_VariableFunctionsClass":
+        if (
+            function.__module__ is None
+            and owner is not None
+            and function.__qualname__.split(".")[0] != "_VariableFunctionsClass"
+        ):
             self._stack.append(owner)
         elif not purity.is_pure(function):
             self._doubt(function)
@@ -199,7 +232,10 @@ class Snapshot:
         is_module = issubclass(type(owner), types.ModuleType)
         if (key, is_module) in self._names:
             return key != "__annotations__"
-        is_method = type(value.__func__ if type(value) in (staticmethod, classmethod) else value) is types.FunctionType
+        is_method = (
+            type(value.__func__ if type(value) in (staticmethod, classmethod) else value)
+            is types.FunctionType
+        )
         return is_method and (is_module or isinstance(owner, type)) and str(key).startswith("__")
 
     def _enter_attributes(self, owner: Any, names: list[str]) -> None:
@@ -220,11 +256,19 @@ class Snapshot:
                 if not _is_same(old := copy.get(key, MISSING), new := now.get(key, MISSING)):
                     yield mapping, key, old, new
         for namespace, values in self._globals.values():
-            yield from ((namespace, k, old, new) for k, old in values.items() if not _is_same(old, new := namespace.get(k, MISSING)))
+            yield from (
+                (namespace, k, old, new)
+                for k, old in values.items()
+                if not _is_same(old, new := namespace.get(k, MISSING))
+            )
         for sequence, items in self._sequences:
             if len(now_items := list(sequence)) != len(items) or not all(map(_is_same, now_items, items)):
                 yield sequence, None, items, now_items
-        yield from ((x, name, old, new) for x, name, old in self._attributes if not _is_same(old, new := _attribute(x, name)))
+        yield from (
+            (x, name, old, new)
+            for x, name, old in self._attributes
+            if not _is_same(old, new := _attribute(x, name))
+        )
         yield from ((x, "__class__", old, type(x)) for x, old in self._instances if type(x) is not old)
         yield from ((call, (), old, new) for call, old in self._results if not _is_same(old, new := call()))
 
@@ -250,7 +294,9 @@ class Snapshot:
         """On the state as it is now."""
         guards = Guards()
         for namespace, owner, _ in self._namespaces.values():
-            guards.dictionary(namespace, {key for key, value in namespace.items() if self._is_watched(owner, key, value)})
+            guards.dictionary(
+                namespace, {key for key, value in namespace.items() if self._is_watched(owner, key, value)}
+            )
         for mapping, _ in self._mappings:
             guards.dictionary(mapping)
             if isinstance(mapping, collections.OrderedDict) and len(mapping) > 1:
@@ -262,7 +308,9 @@ class Snapshot:
         for instance, _ in self._instances:
             guards.instance(instance)
         for owner, name, value in self._attributes:
-            guards.result(functools.partial(_lacks, owner, name)) if value is MISSING else guards.attribute(owner, name)
+            guards.result(functools.partial(_lacks, owner, name)) if value is MISSING else guards.attribute(
+                owner, name
+            )
         for function, _ in self._results:
             guards.result(function)
         return guards

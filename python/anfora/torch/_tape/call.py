@@ -47,7 +47,9 @@ class Exact(NamedTuple):
     kind: type
 
 
-def fill(value: Any, tensor: Callable[[], Any], number: Callable[[], Any], size: Callable[[Size], Any]) -> Any:
+def fill(
+    value: Any, tensor: Callable[[], Any], number: Callable[[], Any], size: Callable[[Size], Any]
+) -> Any:
     """Arguments with their blanks filled in, in order."""
     if value is TENSOR:
         return tensor()

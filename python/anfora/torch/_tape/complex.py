@@ -122,7 +122,12 @@ class ComplexNumbers:
         name = func.overloadpacket.__name__
         named = dict(zip((key for key, _ in operator_of(func).defaults), args, strict=False)) | kwargs
         takes_number = isinstance(named.get("alpha"), complex) or named.get("rounding_mode")
-        if "out" in named or takes_number or (name == "linalg_vector_norm" and named.get("dtype")) or func is aten.view.dtype:
+        if (
+            "out" in named
+            or takes_number
+            or (name == "linalg_vector_norm" and named.get("dtype"))
+            or func is aten.view.dtype
+        ):
             return NotImplemented
         if name in _LINEAR.split():
             return self._part_by_part(func, named)

@@ -104,10 +104,14 @@ def _grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_cor
 def _renormalise_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
     rows = table[ids.flatten()]
     norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)
-    return table.index_put_([ids.flatten()], rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1))
+    return table.index_put_(
+        [ids.flatten()], rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+    )
 
 
-def _embedding(table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
+def _embedding(
+    table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Any:
     """With `scale_grad_by_freq`. A sparse gradient is left to PyTorch."""
     if sparse:
         raise Error("an embedding with a sparse gradient")

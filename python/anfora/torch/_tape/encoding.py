@@ -23,7 +23,9 @@ Json = dict[str, Any]
 class Encoder:
     """`numbers` are those of the recording. The ones at the positions `varying` become an input."""
 
-    def __init__(self, sizes: Sizes | None, numbers: Sequence[Any] = (), varying: Collection[int] | None = None) -> None:
+    def __init__(
+        self, sizes: Sizes | None, numbers: Sequence[Any] = (), varying: Collection[int] | None = None
+    ) -> None:
         self._sizes, self._numbers, self._varying = sizes, numbers, varying
         # The position of each number that the program takes, and of each that it has been given for good.
         self.taken: list[int] = []
@@ -37,7 +39,13 @@ class Encoder:
         if dtype.is_complex:
             shape, dtype = [*shape, 2], dtype.to_real()
         self._ids[key] = len(self._tensors)
-        self._tensors.append({"dtype": str(dtype)[6:], "shape": shape, "requires_grad": requires_grad and meta.is_differentiable})
+        self._tensors.append(
+            {
+                "dtype": str(dtype)[6:],
+                "shape": shape,
+                "requires_grad": requires_grad and meta.is_differentiable,
+            }
+        )
         return self._ids[key]
 
     def _take(self, position: int) -> int:
@@ -56,7 +64,9 @@ class Encoder:
             return recorded
         if isinstance(value, tuple | list):
             return [self._argument(item, ids, first_number) for item in value]
-        if isinstance(value, float | torch.SymFloat) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
+        if isinstance(value, float | torch.SymFloat) or (
+            isinstance(value, int) and not -(2**63) <= value < 2**63
+        ):
             return {"real": repr(float(value))}
         if isinstance(value, torch.SymInt):
             return {"size": spell(value)}
@@ -67,14 +77,19 @@ class Encoder:
     def _operator(self, rule: "Rule", known: dict[int, int], call: Call, is_tracked: bool) -> list[Json]:
         """`known` has the ids of the fragment's operands and results."""
         fragment = rule.fragment
-        ids = [known[at] if at in known else self._define(None, meta, is_tracked) for at, meta in enumerate(fragment.tensors)]
+        ids = [
+            known[at] if at in known else self._define(None, meta, is_tracked)
+            for at, meta in enumerate(fragment.tensors)
+        ]
         self._constants += [(ids[at], bytes_of(value)) for at, value in fragment.constants]
         has_key = rule.is_keyed and self._varying is not None
         key = self._take(call.first_number + len(call.numbers)) if has_key else None
         return [
             {
                 "operator": record.operator,
-                "arguments": [(name, self._argument(x, ids, call.first_number)) for name, x in record.arguments],
+                "arguments": [
+                    (name, self._argument(x, ids, call.first_number)) for name, x in record.arguments
+                ],
                 "results": [ids[at] for at in record.results],
                 "kind": record.kind,
                 "grad": record.grad,
@@ -91,7 +106,9 @@ class Encoder:
         count = rule.operand_count
         known = {at: self._define(at, meta, False) for at, meta in enumerate(fragment.tensors[:count])}
         calls = self._operator(rule, known, Call(), False)
-        inputs = [{"tensor": at, "order": list(range(len(self._tensors[at]["shape"])))} for at in range(count)]
+        inputs = [
+            {"tensor": at, "order": list(range(len(self._tensors[at]["shape"])))} for at in range(count)
+        ]
         return self._model(calls, inputs, [], [])
 
     def model(
@@ -114,7 +131,9 @@ class Encoder:
                 if call.backward:
                     found += self._custom(tape, call, records(call.backward[1]))
                 else:
-                    found += self._call(tape, call, any(tape.roots[slot] in tracked for slot in call.operands))
+                    found += self._call(
+                        tape, call, any(tape.roots[slot] in tracked for slot in call.operands)
+                    )
                 found += (self._watch(tape, (call, slot)) for slot in sorted(watched.get(call, ())))
             return found
 
@@ -123,13 +142,20 @@ class Encoder:
             order = meta.order if keeps_order else list(range(len(meta.shape)))
             order += [len(order)] * meta.dtype.is_complex
             trainable = (tape.makers[slot], slot) in tape.named
-            return {"name": names.get(slot, ""), "tensor": self._ids[slot], "order": order, "trainable": trainable}
+            return {
+                "name": names.get(slot, ""),
+                "tensor": self._ids[slot],
+                "order": order,
+                "trainable": trainable,
+            }
 
         calls = records(call for call in tape.calls if call not in inner)
         given, made = ([placed(slot, not is_contiguous) for slot in slots] for slots in (inputs, results))
         return self._model(calls, given, [placed(slot, True) for slot in weights], made)
 
-    def _record(self, operator: str, call: Call, results: Sequence[Hashable], kind: str, **arguments: Any) -> Json:
+    def _record(
+        self, operator: str, call: Call, results: Sequence[Hashable], kind: str, **arguments: Any
+    ) -> Json:
         def argument(value: Any) -> Any:
             return value if isinstance(value, bool) else [{"tensor": self._ids[key]} for key in value]
 
@@ -152,7 +178,10 @@ class Encoder:
         match call.kind:
             case Kind.OPERATOR:
                 known = {at: self._ids[slot] for at, slot in enumerate(call.operands)}
-                known |= {at: self._ids[slot] for at, slot in zip(call.rule.fragment.results, call.results, strict=True)}
+                known |= {
+                    at: self._ids[slot]
+                    for at, slot in zip(call.rule.fragment.results, call.results, strict=True)
+                }
                 return self._operator(call.rule, known, call, is_tracked and call.grad)
             case Kind.WATCH:
                 return [self._record("detach.default", call, call.results, "view", x=call.operands)]
@@ -162,7 +191,12 @@ class Encoder:
                 return [self._copy(call, value, result) for value, result in pairs]
             case Kind.GRAD:
                 outputs, variables, is_partial, _ = call.detail
-                arguments = {"outputs": outputs, "seeds": call.operands, "variables": variables, "partial": is_partial}
+                arguments = {
+                    "outputs": outputs,
+                    "seeds": call.operands,
+                    "variables": variables,
+                    "partial": is_partial,
+                }
                 return [self._record("autograd.grad", call, call.results, "fresh", **arguments)]
         return []
 
@@ -174,7 +208,11 @@ class Encoder:
         assert call.backward
         gradients, _, returned = call.backward
         outputs = list(zip(call.operands, call.results, call.detail.is_differentiable, strict=False))
-        inputs = [slot for slot, node in zip(call.operands[len(outputs) :], tape.inputs_of(call), strict=True) if node]
+        inputs = [
+            slot
+            for slot, node in zip(call.operands[len(outputs) :], tape.inputs_of(call), strict=True)
+            if node
+        ]
         values, results = ([output[at] for output in outputs if output[2]] for at in (0, 1))
         backward = {
             "gradients": [self._ids[slot] for slot in gradients],
@@ -185,7 +223,9 @@ class Encoder:
         copies = [self._copy(call, value, result) for value, result, is_tracked in outputs if not is_tracked]
         return [record | {"backward": backward}, *copies]
 
-    def _model(self, calls: list[Json], inputs: list[Json], weights: list[Json], results: list[Json]) -> TorchModel:
+    def _model(
+        self, calls: list[Json], inputs: list[Json], weights: list[Json], results: list[Json]
+    ) -> TorchModel:
         tape = {
             "tensors": self._tensors,
             "symbols": list(self._sizes.hints.items()) if self._sizes else [],

@@ -95,7 +95,9 @@ class Lowering(TorchDispatchMode):
             if result is NotImplemented:
                 raise Unsupported(f"{func} on complex numbers")
             return result
-        if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
+        if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(
+            args[0], FakeTensor
+        ):
             constant = func(*args)
             self.fragment.constants.append((self.define(constant), args[0]))
             return constant
@@ -129,20 +131,39 @@ class Lowering(TorchDispatchMode):
         return [(name, encoded(value)) for name, value in arguments]
 
     def record(
-        self, operator: Operator, arguments: list[tuple[str, Any]], operands: list[Tensor], outputs: list[Tensor]
+        self,
+        operator: Operator,
+        arguments: list[tuple[str, Any]],
+        operands: list[Tensor],
+        outputs: list[Tensor],
     ) -> None:
-        if not operator.writes and not operator.detaches and operands and outputs and outputs[0] is operands[0]:
+        if (
+            not operator.writes
+            and not operator.detaches
+            and operands
+            and outputs
+            and outputs[0] is operands[0]
+        ):
             return
         kind, results, changes_view = "fresh", [], getattr(operator, "changes_view", False)
         for output in outputs:
             known = self._numbers.get(id(output))
-            if known and operator.writes and not changes_view and self.fragment.tensors[known[0]].shape == output.shape:
+            if (
+                known
+                and operator.writes
+                and not changes_view
+                and self.fragment.tensors[known[0]].shape == output.shape
+            ):
                 if storage_of(output) in self.read_only:
                     raise Unsupported("a write to a complex tensor after a reshape")
                 kind = "write"
                 results.append(known[0])
                 continue
-            if operands and (changes_view or not operator.writes) and storage_of(output) == storage_of(operands[0]):
+            if (
+                operands
+                and (changes_view or not operator.writes)
+                and storage_of(output) == storage_of(operands[0])
+            ):
                 kind = "view"
             results.append(self.define(output))
         self.fragment.records.append(Record(operator.name, arguments, results, kind, torch.is_grad_enabled()))

@@ -122,7 +122,9 @@ class Operator:
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
         """In the schema's order, with defaults filled in."""
         given = enumerate(self.defaults)
-        return [(name, args[at] if at < len(args) else kwargs.get(name, unset)) for at, (name, unset) in given]
+        return [
+            (name, args[at] if at < len(args) else kwargs.get(name, unset)) for at, (name, unset) in given
+        ]
 
 
 class Aten(Operator):
@@ -131,9 +133,12 @@ class Aten(Operator):
         super().__init__(name if overload.namespace == "aten" else f"{overload.namespace}.{name}")
         self.overload, self.base_name = overload, base.removesuffix("_")
         self.is_supported = supports_aten(self.name)
-        self.is_composite = overload.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-            overload.name(), "CompositeImplicitAutograd"
-        ) if torch._C._dispatch_has_kernel(overload.name()) else False
+        self.is_composite = (
+            overload.namespace == "aten"
+            and torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
+            if torch._C._dispatch_has_kernel(overload.name())
+            else False
+        )
         self.writes = overload._schema.is_mutable
         self.changes_view = torch.Tag.inplace_view in overload.tags
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
@@ -172,7 +177,9 @@ class Intrinsic(Operator):
 
     detaches = always_varies = True
 
-    def __init__(self, name: str, results: Callable[..., Any], writes: bool = False, eager: Any = None) -> None:
+    def __init__(
+        self, name: str, results: Callable[..., Any], writes: bool = False, eager: Any = None
+    ) -> None:
         """Without an `eager` form, it is always compiled."""
         super().__init__(name)
         self._results, self.writes, self.overload = results, writes, eager

@@ -70,7 +70,9 @@ class Rule:
         # The result, with `Tensor` in place of each.
         self.result: Any = None
 
-    def filled(self, tensors: Sequence[Any], numbers: Sequence[Any], size: Any = Size.symbolic) -> tuple[Any, Any]:
+    def filled(
+        self, tensors: Sequence[Any], numbers: Sequence[Any], size: Any = Size.symbolic
+    ) -> tuple[Any, Any]:
         """The arguments for a call of the operator."""
         fillers = iter(tensors).__next__, iter(numbers).__next__, size
         return fill(self.args, *fillers), {name: fill(value, *fillers) for name, value in self.kwargs}
@@ -89,7 +91,9 @@ class Rules:
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self._sizes = sizes
-        self._mode = FakeTensorMode(shape_env=sizes.environment if sizes else None, allow_fallback_kernels=False)
+        self._mode = FakeTensorMode(
+            shape_env=sizes.environment if sizes else None, allow_fallback_kernels=False
+        )
         self._lock = threading.RLock()
         self._known: dict[Any, Rule | Refusal] = {}
 
@@ -149,7 +153,9 @@ class Rules:
             rule.result = type(result)([Tensor if isinstance(y, Tensor) else y for y in result])
         else:
             rule.result = Tensor if outputs else result
-        if not all(meta.device.type in ("cpu", "cuda") and meta.dtype in STORED_AS for meta, *_ in rule.outputs):
+        if not all(
+            meta.device.type in ("cpu", "cuda") and meta.dtype in STORED_AS for meta, *_ in rule.outputs
+        ):
             raise Unsupported(f"{operator} to this type or device")
         biases = [value for name, value in operator.arguments(args, kwargs) if name == "bias"]
         rule.is_bias = [at for at, x in enumerate(operands) if any(x is bias for bias in biases)]
@@ -183,7 +189,10 @@ def _classify(output: Tensor, operands: list[Tensor]) -> Output:
     if output.layout != torch.strided or output.is_nested:
         raise Unsupported(f"a tensor of layout {output.layout}")
     meta = Meta.of(output)
-    for made, is_related in ((Made.SAME, lambda x: x is output), (Made.VIEW, lambda x: storage_of(x) == storage_of(output))):
+    for made, is_related in (
+        (Made.SAME, lambda x: x is output),
+        (Made.VIEW, lambda x: storage_of(x) == storage_of(output)),
+    ):
         for at in itertools.compress(itertools.count(), map(is_related, operands)):
             return Output(meta, made, at)
     return Output(meta if not meta.overlaps else meta.densely(), Made.FRESH, 0)
@@ -195,7 +204,9 @@ def _direct(rule: Rule, operands: list[Tensor], outputs: list[Tensor]) -> Fragme
         lowering.define(x)
     args, kwargs = rule.filled(operands, map(Lifted, itertools.count()))  # type: ignore[arg-type]
     if outputs or rule.result is None:
-        lowering.record(rule.operator, lowering.encode(rule.operator.arguments(args, kwargs)), operands, outputs)
+        lowering.record(
+            rule.operator, lowering.encode(rule.operator.arguments(args, kwargs)), operands, outputs
+        )
     lowering.fragment.results = list(map(lowering.number, outputs))
     return lowering.fragment
 
@@ -221,7 +232,9 @@ def _decomposed(rule: Rule, operands: list[Tensor], is_complex: bool) -> Fragmen
                 results = tensors_in(lowering.decompose(operator, args, kwargs))
             results = list(map(lowering.complex.pair, results))
         for y, (meta, made, operand) in zip(results, rule.outputs, strict=True):
-            if made is not Made.SAME and list(map(hint, y.shape[: len(meta.shape)])) != list(map(hint, meta.shape)):
+            if made is not Made.SAME and list(map(hint, y.shape[: len(meta.shape)])) != list(
+                map(hint, meta.shape)
+            ):
                 raise Unsupported(str(operator))
             if made is Made.VIEW and not rule.copies_views and storage_of(y) != storage_of(pairs[operand]):
                 raise Unsupported(f"{operator} as a view")

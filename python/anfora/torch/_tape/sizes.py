@@ -76,7 +76,11 @@ class Sizes:
 
     def evaluate(self, size: Size, values: Sequence[int]) -> int:
         named = dict(zip(self.hints, values, strict=True))
-        return int(size._expression.xreplace({s: sympy.Integer(named[str(s)]) for s in size._expression.free_symbols}))
+        return int(
+            size._expression.xreplace(
+                {s: sympy.Integer(named[str(s)]) for s in size._expression.free_symbols}
+            )
+        )
 
     @functools.cached_property
     def _conditions(self) -> set[Any]:

@@ -98,11 +98,15 @@ class Tape:
             return base and self._track(write, slot, [base], is_view=True)
         return node
 
-    def _track(self, call: Call, slot: int, sources: list[Node], is_view: bool = False, saves: bool = False) -> Node:
+    def _track(
+        self, call: Call, slot: int, sources: list[Node], is_view: bool = False, saves: bool = False
+    ) -> Node:
         node = self._nodes[slot] = self.named[call, slot] = Node(call, slot, sources, is_view, saves)
         return node
 
-    def _define(self, call: Call, slot: int, meta: Meta, base: int | None = None, tracks: bool = False) -> None:
+    def _define(
+        self, call: Call, slot: int, meta: Meta, base: int | None = None, tracks: bool = False
+    ) -> None:
         self.metas[slot], self.makers[slot] = meta, call
         self.storages[slot] = slot if base is None else self.storages[base]
         self.roots[slot] = self.roots[base] if base is not None and tracks else slot
@@ -192,7 +196,9 @@ class Tape:
     def operand_nodes(self, call: Call) -> Iterable[tuple[int, Node | None]]:
         """The slots through which gradients may leave a call, each with its node at the time."""
         if call.kind is Kind.GRAD:
-            sources = (self.named[call, slot].sources for slot in call.results[:1] if (call, slot) in self.named)
+            sources = (
+                self.named[call, slot].sources for slot in call.results[:1] if (call, slot) in self.named
+            )
             return [(node.slot, node) for nodes in sources for node in nodes]
         first = len(call.results) if call.kind is Kind.CUSTOM else 0
         return zip(call.operands[first:], self._operand_nodes.get(call, ()), strict=False)
@@ -221,7 +227,9 @@ class Tape:
         if name not in self.named:
             # A view that was written, which nothing on this tape has used since.
             base = self.bases[name[1]]
-            earlier = [node for node in self.named.values() if node.slot == base and node.call.depth <= name[0].depth]
+            earlier = [
+                node for node in self.named.values() if node.slot == base and node.call.depth <= name[0].depth
+            ]
             source = self.node_named((name[0], base)) if self.roots[base] != base else earlier[-1]
             self.named[name] = Node(*name, [source], is_view=True)
         return self.named[name]
@@ -258,7 +266,9 @@ class Tape:
         for node in nodes if self.quiet_writes else ():
             call = node.call
             is_own = call.kind is Kind.OPERATOR and call.rule.operator.saves_result
-            for slot in (*call.operands, *[node.slot] * is_own) if node.saves and call.kind is not Kind.CUSTOM else ():
+            for slot in (
+                (*call.operands, *[node.slot] * is_own) if node.saves and call.kind is not Kind.CUSTOM else ()
+            ):
                 if (write := self.quiet_writes.get(self.storages[slot])) and write.depth > call.depth:
                     return write
         return None
