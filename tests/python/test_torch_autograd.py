@@ -1,4 +1,4 @@
-"""Backward passes, hooks, custom functions, optimizers and draws inside a compiled call, against eager PyTorch."""
+"""Backward passes, hooks, custom functions, optimizers and draws in a compiled call, against eager."""
 
 import copy
 import inspect

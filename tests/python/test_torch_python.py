@@ -201,7 +201,7 @@ WAYS = {
     "dictionary": in_an_attribute(lambda owner: sum(owner.__dict__.values())),
     "dictionary of a part": in_an_attribute(lambda owner: sum((owner,)[0].__dict__.values())),
     "attrgetter": in_an_attribute(operator.attrgetter("factor")),
-    "format": in_an_attribute(lambda owner: float("{0.factor}".format(owner))),  # noqa: UP032
+    "format": in_an_attribute(lambda owner: float("{0.factor}".format(owner))),  # noqa: UP030, UP032
     "copy": in_an_attribute(lambda owner: sum(vars(copy.copy(owner)).values())),
     "repr": in_an_attribute(lambda owner: len(repr(owner)) / 20, types.SimpleNamespace),
     "equality": in_an_attribute(
@@ -257,12 +257,15 @@ def test_state_that_changes_now_and_then(lib, way):
     return losses, model
 
 
+def first_of(values):
+    for value in values:
+        return value
+
+
 SOURCES = {
     "count": lambda: functools.partial(next, itertools.count(1)),
     "generator": lambda: (1 / at for at in range(1, 99)).__next__,
-    "iterator in a loop": lambda: (
-        lambda values=iter(range(1, 99)): [x for (x,) in zip(itertools.islice(values, 1))][0]
-    ),  # noqa: B008, RUF015
+    "iterator in a loop": lambda: functools.partial(first_of, iter(range(1, 99))),
     "list": lambda: [at / 9 for at in range(99)].pop,
     "random": lambda: random.random,
     "own random": lambda: random.Random(1).random,
@@ -508,6 +511,72 @@ def test_other_threads_may_take_part(lib):
         return [step(*batch) for batch in batches(count=4)], model
 
 
+@as_eager
+def test_a_whole_epoch_with_its_loader(lib):
+    model = net()
+    optimizer = sgd(model)
+    loader = torch.utils.data.DataLoader(Noisy(), batch_size=4, shuffle=True, num_workers=1)
+
+    @lib.compile
+    def epoch():
+        for x, y in loader:
+            optimizer.zero_grad()
+            classify(model, x, y).backward()
+            optimizer.step()
+
+    epoch(), epoch()
+    return model
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, at):
+        return torch.randn(6) + at / 32, at % 3
+
+
+@as_eager
+def test_a_handler_catches_what_eager_pytorch_raises(lib):
+    @lib.compile
+    def factor(x):
+        try:
+            torch.distributions.Normal(0.0, x[0, 0] + 0.5, validate_args=True)
+            return torch.linalg.cholesky(x)
+        except (RuntimeError, ValueError) as error:
+            return type(error).__name__
+
+    return [factor(torch.eye(2) * scale) for scale in (1, 2, 3, 4, -0.1, -1, 5)]
+
+
+@as_eager
+def test_a_rate_that_is_changed_for_the_step_alone(lib):
+    model = net()
+    optimizer = sgd(model)
+
+    @lib.compile
+    def step(x, y):
+        optimizer.zero_grad()
+        classify(model, x, y).backward()
+        optimizer.param_groups[0]["lr"] *= 2
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] /= 2
+
+    for batch in batches(count=6):
+        step(*batch)
+    return model
+
+
+def test_explain_says_why_python_runs():
+    model = anfora.torch.compile(nn.Sequential(nn.Identity()))
+    model.calls = 0
+    model.register_forward_hook(lambda module, *_: setattr(module, "calls", module.calls + 1))
+    for _ in range(3):
+        model(torch.ones(1))
+    assert "Python runs at every call, as it changes `calls`" in anfora.torch.explain(model, torch.ones(1))
+    assert model.calls == 3
+
+
 def test_branches_that_multiply_stop_compiling():
     layers, results = nn.ModuleList(nn.Linear(2, 2) for _ in range(12)), []
 
@@ -597,6 +666,7 @@ CHANGES = [
     "m[1].bias.register_hook(lambda g: g * {value})",
     "rows = int({value} * 3) + 2",
 ]
+OPTIMIZERS = ["SGD(own, 0.02, 0.5)", "Adam(own, eps=0.01)", "Adamax(own, eps=0.01)"]
 PROGRAM = """
 class State:
     shared = 1.0
@@ -605,7 +675,8 @@ s.a, s.items, s.table, s.inner, s.tensor, s.log = 1.0, [1.0], dict(key=1.0), Sta
 m = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
 m.rate = s.inner.b = 1.0
 m.norm = nn.BatchNorm1d(4)
-optimizer = {optimizer}
+own = m.parameters()
+optimizer = torch.optim.{optimizer}
 def loss(m, x):
     global G
     {body}
@@ -644,7 +715,7 @@ def random_program(seed):
     )
     return PROGRAM.format(
         body="\n    ".join(filled(choose.choice(statements)) for _ in range(choose.randint(2, 6))),
-        optimizer=f"torch.optim.{choose.choice(['SGD(m.parameters(), 0.02, 0.5)', 'Adam(m.parameters(), eps=0.01)', 'Adamax(m.parameters(), eps=0.01)'])}",
+        optimizer=choose.choice(OPTIMIZERS),
         step=choose.choice(["lib.train_step(m, optimizer, loss)", "lib.compile(whole)", "around"]),
         changes=[
             filled(choose.choice(CHANGES)) if at > 3 and choose.random() < 0.4 else "" for at in range(16)

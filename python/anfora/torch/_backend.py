@@ -11,7 +11,7 @@ from anfora.torch._compiled import Compiled
 
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    """Compiles one of Dynamo's graphs as any other function. `options={"strict": True}` is its one setting."""
+    """Compiles one of Dynamo's graphs as any other function. Its one option is `strict`."""
     options = dict(settings.pop("options", None) or {})
     strict = options.pop("strict", False)
     if options or any(settings.values()):

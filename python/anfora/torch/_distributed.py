@@ -91,7 +91,7 @@ class Ranks:
             dense = self._receive(name, tensor.detach().contiguous())
             if not tensor.is_contiguous() and not torch.equal(tensor, dense):
                 tensor.detach().copy_(dense)
-        # The others may have no state yet, so it travels whole. With it go the settings that were saved with it.
+        # The others may have no state yet, so it travels whole, with its settings.
         file = io.BytesIO()
         if self.rank == 0 and self._optimizer.state:
             torch.save(self._optimizer.state_dict(), file)
@@ -161,7 +161,7 @@ def _with_loss(result: Any, loss: Tensor | None, change: Callable[[Tensor], Tens
 
 def versions_of_buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
     assert active.recorder
-    buffers = active.recorder.relay(list, module.named_buffers())
+    buffers: list[tuple[str, Tensor]] = active.recorder.relay(list, module.named_buffers())
     with torch._C.DisableTorchFunction():
         return {name: (x, x._version) for name, x in buffers}
 

@@ -17,7 +17,7 @@ class Explanation(str):
     _page: Callable[[], str]
 
     def html(self) -> str:
-        """The page of `anfora explain`, for the largest program. It times each kernel, on copies of the tensors."""
+        """The page of `anfora explain`, for the largest program. It times each kernel, on copies."""
         return self._page()
 
     def write(self, path: str | os.PathLike[str]) -> None:

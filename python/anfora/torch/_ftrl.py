@@ -37,7 +37,7 @@ class FTRL(Optimizer):
         super().__init__(params, {"lr": lr, "lr_power": lr_power, **settings})
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:

@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.plan import Plan
 from anfora.torch._run.runner import Runner
 from anfora.torch._run.segment import Run, Values
+from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.observer import Observer
+from anfora.torch._tape.meta import Meta
 
 
 class Rehearsal:
     """With `is_eager`, PyTorch runs the calls. Unless it `finishes`, a call's last flush is only compiled."""
 
     def __init__(self, cache: Cache, finishes: bool = True, is_eager: bool = False) -> None:
-        self._cache, self.finishes, self.is_eager = cache, finishes, is_eager
+        self._cache, self.finishes, self._is_eager = cache, finishes, is_eager
         self.observer = Observer(self._keep_generator)
         self.undo: list[Callable[[], Any]] = []
         # Each plan that has run, or would have, with what it was given.
@@ -40,6 +43,24 @@ class Rehearsal:
         while self.undo:
             self.undo.pop()()
 
+    def make(self, call: Invocation, function: Callable[..., Any]) -> Any:
+        recorder = Recorder(self._cache)
+        recorder.rehearsal, recorder.observer, recorder.is_eager = self, self.observer, self._is_eager
+        self.observer.visit(call.args, call.kwargs)
+        result = call.record_call(recorder, function)
+        if self.finishes:
+            recorder.flush()
+            return result
+        try:
+            pending = recorder.pending
+            self.note_flush(pending.runner(), pending.values({}), pending.run, saves=False)
+        finally:
+            # What nothing holds needs no values.
+            del result
+            self.observer.take_back()
+            recorder.abandon()
+        return None
+
     def _keep_generator(self, value: Any) -> None:
         if isinstance(value, torch.Generator | np.random.RandomState):
             state: Any = value.get_state()
@@ -56,7 +77,7 @@ class Rehearsal:
         if (id(tensor), of_values) in self._saved or tensor.layout != torch.strided or tensor.is_inference():
             return
         self._saved[id(tensor), of_values], data = tensor, tensor.data
-        if of_values and not torch._debug_has_internal_overlap(data) == 1:
+        if of_values and not Meta.of(data).overlaps:
             values = data.clone()
             self.undo.append(lambda: data.copy_(values))
         elif not of_values and tensor.is_leaf:
@@ -76,7 +97,8 @@ class Rehearsal:
                 nodes += [source for source, _ in node.next_functions]
                 if (leaf := getattr(node, "variable", None)) is not None:
                     self.save(leaf, of_values=False)
-                    _ = leaf.grad is None or self.save(leaf.grad, of_values=True)
+                    if leaf.grad is not None:
+                        self.save(leaf.grad, of_values=True)
 
     def note_flush(self, runner: Runner, values: Values, run: Run, saves: bool = True) -> None:
         for slot in runner.tape.borrowed if saves else ():

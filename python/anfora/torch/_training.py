@@ -14,6 +14,7 @@ from anfora.torch._distributed import Ranks, sum_over_ranks, versions_of_buffers
 from anfora.torch._export import Batches, export
 from anfora.torch._record.recorder import active
 from anfora.torch._record.update import parameters_of
+from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import mapped
 from anfora.torch._verify import verify
 
@@ -122,10 +123,14 @@ class TrainStep(Compiled):
             return ranks.step(lambda *given: self._take(super(TrainStep, self)._call, *given), args, kwargs)
         return self._take(super()._call, args, kwargs)
 
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+        call = Invocation(args, kwargs)
+        self._batches.note(call, skipped=2)
+        return call
+
     def _take(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_last = self._pending + 1 == self._micro_batches
         result, norm = call((self._pending == 0, is_last, *args), kwargs)
-        self._batches.note(args, kwargs)
         self._pending, self.grad_norm = (0, norm) if is_last else (self._pending + 1, self.grad_norm)
         return result
 
@@ -142,10 +147,10 @@ class TrainStep(Compiled):
             export(self, path, args, kwargs)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
-        """Makes three updates on this batch, compiled and in eager PyTorch with the same masks, and undoes all.
+        """Makes three updates on this batch, compiled and in eager PyTorch, and then undoes them all.
 
-        Raises `anfora.Error` if they differ by more than rounding explains. Otherwise gives the largest
-        relative difference among the losses and the changes to the weights and buffers.
+        Both get the same masks. Raises `anfora.Error` if they differ by more than rounding explains.
+        Otherwise gives the largest relative difference among the losses and the changes to the tensors.
         """
         if self._cache.ranks:
             raise Error("a step among several ranks cannot be verified: make one without `process_group`")

@@ -19,8 +19,8 @@ from anfora._native import Error
 from anfora.torch._export.assumptions import assumptions
 from anfora.torch._export.capture import Axes, Capture, Refused
 from anfora.torch._record.algorithms import Algorithm, algorithm_of
+from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import Flattened, unflatten
-from anfora.torch._skip.skipper import Call
 from anfora.torch._tape.meta import DTYPES, STORED_AS, Meta
 
 if TYPE_CHECKING:
@@ -65,27 +65,29 @@ class Batches:
     """What is kept of a step's latest kind of call: no tensor, but the shapes that they have had."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._kind: Any = None
+        self._module, self.was_training = module, module.training
+        self._outline: Any = None
+        self._types: list[tuple[torch.dtype, torch.device, int]] = []
         self.shapes: set[tuple[torch.Size, ...]] = set()
-        self.was_training = module.training
+        self._latest: Any = None
 
-    def note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        found = Flattened((args, kwargs))
-        kind = found.outline, [(x.dtype, x.device, x.ndim) for x in found.tensors]
-        if kind != self._kind or len(self.shapes) == _MAX_SHAPES:
-            self._kind, self.shapes = kind, set()
-        self.shapes.add(tuple([x.shape for x in found.tensors]))
+    def note(self, call: Invocation, skipped: int = 0) -> None:
+        """The first `skipped` arguments are not the user's."""
         self.was_training = self._module.training
+        if call.kind is not None and self._latest == (call.kind, call.layouts):
+            return
+        self._latest = call.kind, call.layouts
+        outline = Flattened((call.args[skipped:], call.kwargs)).outline
+        types = [(x.dtype, x.device, x.ndim) for x in call.tensors]
+        if (outline, types) != (self._outline, self._types) or len(self.shapes) == _MAX_SHAPES:
+            self._outline, self._types, self.shapes = outline, types, set()
+        self.shapes.add(tuple(x.shape for x in call.tensors if not x.is_nested))
 
-    def largest(self) -> Call:
-        outline, types = self._kind
+    def largest(self) -> Invocation:
         shapes = max(self.shapes, key=lambda shapes: sum(shape.numel() for shape in shapes))
-        blanks = (
-            torch.zeros(shape, dtype=dtype, device=device)
-            for shape, (dtype, device, _) in zip(shapes, types, strict=True)
-        )
-        return Call(*unflatten(outline, blanks))
+        pairs = zip(shapes, self._types, strict=True)
+        blanks = (torch.zeros(shape, dtype=dtype, device=device) for shape, (dtype, device, _) in pairs)
+        return Invocation(*unflatten(self._outline, blanks))
 
 
 def export(step: "TrainStep", path: str | os.PathLike[str], args: Any, kwargs: dict[str, Any]) -> None:
@@ -93,7 +95,7 @@ def export(step: "TrainStep", path: str | os.PathLike[str], args: Any, kwargs: d
         raise Error(f"{os.fspath(path)}: the name must end in .anfora")
     batches, module = step._batches, step._module
     if args or kwargs:
-        batches.note(args, kwargs)
+        batches.note(Invocation(args, kwargs))
     elif not batches.shapes:
         raise Error("the step has not been called yet: pass an example batch after the path")
     # A module that has only been switched to `eval()` since the last call still exports that call.
@@ -151,7 +153,7 @@ def _mode(root: nn.Module, training: bool) -> Iterator[None]:
             module.training = was_training
 
 
-def _choices_of_axes(call: Call, batches: Batches) -> list[Axes]:
+def _choices_of_axes(call: Invocation, batches: Batches) -> list[Axes]:
     """The batch with the axes of ids and masks and those that have varied, and then the batch alone."""
 
     def varies(at: int, axis: int) -> bool:
@@ -166,7 +168,7 @@ def _choices_of_axes(call: Call, batches: Batches) -> list[Axes]:
     return [most, batch] if most != batch else [batch]
 
 
-def _input_names(step: "TrainStep", call: Call) -> list[str]:
+def _input_names(step: "TrainStep", call: Invocation) -> list[str]:
     """After the parameters of the loss function, with numbers where one holds several tensors."""
     try:
         parameters = list(inspect.signature(step._loss_fn or step._module.forward).parameters.values())
@@ -217,7 +219,7 @@ class _Weights:
 
 
 def _describe(
-    step: "TrainStep", algorithm: Algorithm, call: Call, axes: Axes | None, evaluates: bool
+    step: "TrainStep", algorithm: Algorithm, call: Invocation, axes: Axes | None, evaluates: bool
 ) -> Export:
     weights, inference = _Weights(step._module), None
     capture = Capture(step._objective, step._cache, call, axes)

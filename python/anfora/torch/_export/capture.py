@@ -9,8 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from anfora._native import Error
-from anfora.torch._compiled import stand_ins_for
-from anfora.torch._record import recording, values
+from anfora.torch._record import values
 from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
@@ -18,9 +17,9 @@ from anfora.torch._run.cache import Cache
 from anfora.torch._run.program import crosses_as_it_is
 from anfora.torch._run.segment import device_of
 from anfora.torch._skip import purity
+from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import Flattened
 from anfora.torch._skip.observer import Observer
-from anfora.torch._skip.skipper import Call
 from anfora.torch._tape.call import Kind
 from anfora.torch._tape.encoding import Encoder
 from anfora.torch._tape.meta import Meta
@@ -58,15 +57,11 @@ class _Traced(StandIn):
 
 class _Recorder(Recorder):
     stand_in, is_export = _Traced, True
-    inputs = 0
 
     def assume(self, tensor: Tensor) -> Any:
         slot, peek = self.slot(tensor), values.peek_at(self, tensor)
         part, tape = peek.runner.tape, self.pending.tape
-        is_constant = all(
-            slot >= self.inputs and not self.observer.snapshot.knows(self.pending.borrowed[slot])
-            for slot in part.borrowed
-        )
+        is_constant = all(id(self.pending.borrowed[slot]) in self.constants for slot in part.borrowed)
         if is_constant and peek.is_cheap and all(meta.is_static for meta in part.metas.values()):
             return values.evaluate(self, peek)
         if _is_never_dropped(tape, slot, self.pending.run.numbers):
@@ -120,7 +115,9 @@ def _when_finite(tape: Tape, slot: int) -> bool | None:
 class Capture:
     """The model takes the call's tensors, then `copied`, then a random key if it needs one."""
 
-    def __init__(self, function: Callable[..., Any], cache: Cache, call: Call, axes: Axes | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], cache: Cache, call: Invocation, axes: Axes | None
+    ) -> None:
         self.sizes = Sizes(axes) if axes else None
         own = Cache(cache.module, strict=False)
         recorder = _Recorder(own, is_dry=True, sizes=self.sizes)
@@ -134,7 +131,7 @@ class Capture:
         recorder.observer = observer = Observer(doubt)
         with torch.random.fork_rng(devices=[]):
             try:
-                self._capture(recorder, function, stand_ins_for(recorder, call), cache)
+                self._capture(recorder, function, call.with_stand_ins(recorder), cache)
             except Unrecordable as why:
                 # Symbolic sizes may be the cause.
                 raise (Error(": ".join(why.args)) if axes else Refused(*why.args)) from None
@@ -142,21 +139,17 @@ class Capture:
                 observer.take_back()
                 recorder.abandon()
 
-    def _record_call(self, recorder: Recorder, function: Callable[..., Any], call: Call) -> Any:
-        with recording(recorder), recorder.observer.watching():
-            with torch._C.DisableTorchFunction():
-                recorder.observer.visit(function, *call.flat.kept, *call.flat.classes)
-            return recorder.relay(function, *call.args, **call.kwargs)
-
-    def _capture(self, recorder: _Recorder, function: Callable[..., Any], call: Call, cache: Cache) -> None:
+    def _capture(
+        self, recorder: _Recorder, function: Callable[..., Any], call: Invocation, cache: Cache
+    ) -> None:
         pending, observer = recorder.pending, recorder.observer
-        recorder.inputs = len(inputs := [recorder.slot(x) for x in call.tensors])
-        results = [recorder.slot(y) for y in Flattened(self._record_call(recorder, function, call)).tensors]
+        inputs = [recorder.slot(x) for x in call.tensors]
+        results = [recorder.slot(y) for y in Flattened(call.record_call(recorder, function)).tensors]
         carried = self._record_assignments(recorder)
         tape = Tape(pending.tape.calls)
         before = {(id(holder), key): new for holder, key, _, new in observer.changes if isinstance(key, str)}
         # A second call shows which of the changes that the first has made go on, and which of them count.
-        self._record_call(recorder, function, call)
+        call.record_call(recorder, function)
         for holder, key, _, new in observer.changes:
             if isinstance(new, int | float) and isinstance(key, str) and before.get((id(holder), key)) != new:
                 name = "a variable" if key == "cell_contents" else f"`{key}`"
@@ -177,7 +170,7 @@ class Capture:
         for slot, tensor in borrowed.items():
             if tensor.is_complex():
                 raise Error(
-                    f"`{names[slot]}` is complex, and cannot be exported: keep it real, and use `view_as_complex`"
+                    f"`{names[slot]}` is complex, and cannot be exported: make it with `view_as_complex`"
                 )
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks or not tensor.is_leaf:
                 raise Error(f"`{names[slot]}` has hooks or a history in PyTorch, and cannot be exported")
@@ -201,12 +194,12 @@ class Capture:
     @staticmethod
     def _record_assignments(recorder: Recorder) -> set[int]:
         """`self.state = ...` becomes a write to the tensor that was there. Gives the new tensors' slots."""
-        pairs = [
-            (old, new)
-            for _, _, old, new in recorder.observer.changes
-            if isinstance(old, Tensor) and isinstance(new, Tensor) and id(old) in recorder.pending.slots and not old.requires_grad
-            and Meta.of(new).is_static and (new.shape, new.dtype) == (old.shape, old.dtype)
-        ]  # fmt: skip
+
+        def is_state(old: Any, new: Any) -> bool:
+            is_read = isinstance(new, Tensor) and id(old) in recorder.pending.slots and not old.requires_grad
+            return is_read and Meta.of(new).is_static and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+        pairs = [(old, new) for _, _, old, new in recorder.observer.changes if is_state(old, new)]
         with torch.no_grad():
             copies = [recorder.operate(operator_of(aten.clone.default), [new], {}) for _, new in pairs]
             for (old, _), copy in zip(pairs, copies, strict=True):
@@ -219,7 +212,7 @@ def _place_of(function: Any, observer: Observer) -> str:
 
 
 def _check_same_again(first: Tape, both: Tape, carried: set[int]) -> None:
-    """The second call may use a table that the first has made, but nothing that came from a batch or a weight."""
+    """The second call may use a table that the first has made, but nothing from a batch or a weight."""
     for call in both.calls[len(first.calls) :]:
         for slot in (
             slot

@@ -23,6 +23,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
     # Garbage of this call stays young, and so can be collected quickly before a flush.
     recorder.holds_collector = gc.isenabled()
     gc.disable()
+    # A cast that was made before has a history that the tape cannot see.
+    torch.clear_autocast_cache()
     outer, active.recorder = active.recorder, recorder
     try:
         with patches.applied(), torch._C._AutoDispatchBelowADInplaceOrView(), recorder.dispatch, recorder.api:

@@ -12,7 +12,7 @@ from anfora.torch._record.actions import Leaf
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
-from anfora.torch._tape.call import Call, Grad, Kind, Name
+from anfora.torch._tape.call import Call, Grad, Kind, Name, tensors_in
 from anfora.torch._tape.tape import Tape, history, leading_to
 
 
@@ -87,9 +87,9 @@ class _Pass:
                 recorder.passes[:] = [other for other in recorder.passes if other is not self]
             if not self._retains:
                 customs[custom].release()
-            for name, gradient in zip(sources, found, strict=True):
-                if name and gradient is not None:
-                    self._add(name, gradient)
+            for source, gradient in zip(sources, found, strict=True):
+                if source and gradient is not None:
+                    self._add(source, gradient)
             if self.edges is not None:
                 return
         self._piece(0)
@@ -121,7 +121,7 @@ class _Pass:
 
 
 def _sources(custom: Call, tape: Tape) -> list[Name | None]:
-    return [node and node.name for node in tape.inputs_of(custom)]
+    return [node.name if node else None for node in tape.inputs_of(custom)]
 
 
 def _listed(tensors: Any) -> list[Any]:
@@ -149,40 +149,24 @@ def _begin(
         if not (is_implicit or (isinstance(seed, Tensor) and (seed.shape, seed.dtype) == (y.shape, y.dtype))):
             return None
     try:
-        slots = (
-            tuple(map(recorder.slot, outputs)),
-            None if inputs is None else tuple(map(recorder.slot, inputs)),
-        )
-        for seed in seeds:
-            _ = seed is None or recorder.slot(seed)
+        asked = None if inputs is None else tuple(map(recorder.slot, inputs))
+        slots = tuple(map(recorder.slot, outputs)), asked
+        for seed in tensors_in(seeds):
+            recorder.slot(seed)
     except Foreign:
         return None
     pending = recorder.pending
     route = pending.ask(("route", slots, accumulates), partial(_route, *slots, accumulates))
     if route is None or (route.customs and recorder.cache.breaks_in_backward):
         return None
-    held = pending.stand_ins
-    tensors = [
-        pending.borrowed.get(slot) if slot in pending.borrowed else held.get(slot, _gone)()
-        for _, slot in route.targets
-    ]
-    if accumulates and any(x._use_count() > 1 for x in tensors if _is_real(x)):
+    tensors = [pending.tensor_in(slot) for _, slot in route.targets]
+    shared = [x for x in tensors if x is not None and not isinstance(x, StandIn) and x._use_count() > 1]
+    if accumulates and shared:
         with recorder.outside():
-            if any(x._use_count() > 1 and _has_hidden_hooks(x) for x in tensors if _is_real(x)):
+            if any(map(_has_hidden_hooks, shared)):
                 return None
-    return (
-        route,
-        [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)],
-        tensors,
-    )
-
-
-def _gone() -> None:
-    return None
-
-
-def _is_real(tensor: Any) -> Any:
-    return tensor is not None and not isinstance(tensor, StandIn)
+    given = [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)]
+    return route, given, tensors
 
 
 def _hooked(recorder: Recorder, tensor: Any, gradient: Tensor) -> Tensor:

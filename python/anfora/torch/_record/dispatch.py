@@ -12,15 +12,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anfora.torch._record import masks, values
 from anfora.torch._record.draws import draw, draws_masks
 from anfora.torch._record.foreach import for_each
-from anfora.torch._record.recorder import IN_PARTS, Recorder
+from anfora.torch._record.learn import IN_PARTS
+from anfora.torch._record.origin import may_be_caught
+from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
 from anfora.torch._tape.decompositions import DECOMPOSITIONS
 from anfora.torch._tape.operators import Aten, Lifts, aten, operator_of
 from anfora.torch._tape.rules import Refusal
 
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 Handler = Callable[["Dispatch", Aten, Args, Kwargs], Any]
 
+_C: Any = torch._C
+# Code that tries these goes on in another way if they fail.
+_TRIED = ("linalg_cholesky", "cholesky", "linalg_inv", "inverse", "linalg_solve")
 _VIEWS_IN_PLACE = ("t_", "squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "detach_")
 _SELECT, _SLICE = [None, None, Lifts.ANY], [None, None, Lifts.ANY, Lifts.ANY, None]
 # By the `id` of the overload, whose own hash is slow.
@@ -29,7 +35,7 @@ _routes: dict[int, tuple[Aten, Handler]] = {}
 
 class Dispatch(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
         self._decomposing: list[Aten] = []
 
@@ -68,7 +74,7 @@ class Dispatch(TorchDispatchMode):
         recorder = self._recorder
         if recorder.autocast and operator.is_composite and not operator.is_supported:
             # Autocast acts on its parts.
-            with self._again(), torch._C._RestorePythonTLSSnapshot(), torch._C.DisableTorchFunction():
+            with self._again(), _C._RestorePythonTLSSnapshot(), _C.DisableTorchFunction():
                 return operator.overload.decompose(*args, **kwargs)
         refusal = result = recorder.operate(operator, args, kwargs, lifts)
         if type(result) is not Refusal:
@@ -123,14 +129,22 @@ class Dispatch(TorchDispatchMode):
         """`torch.distributions` raises unless this holds, so the program can check it when it runs."""
         with self._again():
             holds = args[0].all()
+            if may_be_caught():
+                return holds
             torch._assert_async(holds, "the arguments are valid")
         if isinstance(holds, StandIn):
             self._recorder.pending.truths.add(holds._slot)
         return holds
 
+    def _try(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
+        """A program would fail only at the flush, too late for the handler."""
+        if may_be_caught() and not self._recorder.is_export:
+            return self._recorder.help(operator.overload, args, kwargs, Refusal(f"{operator} inside `try`"))
+        return self._record(operator, args, kwargs)
+
     def _lift(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
         """A new tensor from Python's data. Only a copy may be written, unless NumPy shares it."""
-        tensor = args[0]
+        tensor = self._recorder.constants[id(args[0])] = args[0]
         if (
             isinstance(tensor, StandIn)
             or tensor.layout != torch.strided
@@ -154,22 +168,24 @@ class Dispatch(TorchDispatchMode):
         return self._record(operator, args, kwargs)
 
     def _slice(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
-        x, axis, start, end, step = *args, *(0, None, None, 1)[len(args) - 1 :]
+        filled: list[Any] = [*args, *(0, None, None, 1)[len(args) - 1 :]]
+        x, axis, start, end, step = filled
         size = x.shape[axis] if -x.ndim <= axis < x.ndim else None
         if type(start) is type(end) is type(size) is type(step) is int and step > 0:
-            start, end, _ = slice(start, end).indices(size)  # type: ignore[arg-type]
+            start, end, _ = slice(start, end).indices(size)
             if 0 < end - start < size:
                 return self._record(operator, (x, axis, start, end, step), kwargs, _SLICE)
         return self._record(operator, args, kwargs)
 
     def _as_strided(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
-        """A tape knows nothing of offsets, so one that is given must count from the tensor's first element."""
+        """A tape knows nothing of offsets, so one that is given must count from the first element."""
         x, recorder, result = args[0], self._recorder, NotImplemented
         if len(args) < 4 or args[3] is None:
             return self._record(operator, args, kwargs)
         pending, slot = recorder.pending, recorder.slot(x) if isinstance(x, StandIn) else -1
         if slot < 0 or slot in pending.borrowed:
-            is_first, recorder.is_whole = not pending.borrowed.get(slot, x).storage_offset(), False
+            is_first = not (x if slot < 0 else pending.borrowed[slot]).storage_offset()
+            recorder.is_whole = False
         else:
             is_first = pending.ask(("is owner", slot), lambda tape: tape.storages[slot] == slot)
         if is_first:
@@ -230,6 +246,8 @@ def _route(operator: Aten) -> tuple[Aten, Handler]:
         return operator, Dispatch._mark
     if name in _VIEWS_IN_PLACE:
         return operator, Dispatch._change_view
+    if name in _TRIED:
+        return operator, Dispatch._try
     if name.startswith("_foreach_"):
         return operator, Dispatch._for_each
     if operator.is_random and not draws_masks(operator):

@@ -18,7 +18,7 @@ from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.stand_in import StandIn
 from anfora.torch._run.differentiable import SECOND_TIME
-from anfora.torch._tape.call import Custom, Kind, tensors_in
+from anfora.torch._tape.call import Call, Custom, Kind, tensors_in
 from anfora.torch._tape.meta import Meta
 
 _own = type.__getattribute__
@@ -35,7 +35,7 @@ def lookup(kind: Any, name: str) -> Any:
     ):
         return value
     if name == "setup_context":
-        # `apply` asks for this while gradients are still on. If it is not the base's, `forward` gets no context.
+        # `apply` asks for this while gradients are still on. With any other, `forward` gets no context.
         recorder.applying = kind, torch.is_grad_enabled()
         return functools.partial(_set_up, recorder, value)
     if recorder.applying is None or recorder.applying[0] is not kind:
@@ -57,7 +57,8 @@ def _forward(recorder: Recorder, kind: Any, has_grad: bool, /, *args: Any, **kwa
 
 class _Context(FunctionCtx):
     needs_input_grad: tuple[bool, ...] = ()
-    to_save: Sequence[Tensor | None] | None = ()
+    # None once a backward pass has freed them.
+    to_save: Any = ()
     dirty_tensors: tuple[Tensor, ...] = ()
     non_differentiable: tuple[Tensor, ...] = ()
     materialize_grads = True
@@ -146,23 +147,25 @@ class _Application:
         call = recorder.pending.at
         recorder.pending.run.customs[call] = self
         if recorder.is_export:
-            gradients = [torch.zeros_like(y.detach()) for y in values]
-            start = recorder.pending.at.depth
-            with torch.no_grad():
-                found = self.backward(
-                    recorder, [dy if t else None for dy, t in zip(gradients, self._is_tracked, strict=True)]
-                )
-            returned = [
-                None if dx is None else recorder.slot(dx)
-                for dx, x in zip(found, inputs, strict=True)
-                if x.requires_grad
-            ]
-            seeds = [recorder.slot(dy) for dy, t in zip(gradients, self._is_tracked, strict=True) if t]
-            call.backward = seeds, list(recorder.pending.at.back_to(start))[::-1], returned
+            self._record_backward(recorder, call, values, inputs)
         self._context.to_save = [
             results[self._saved_results[at]] if at in self._saved_results else x for at, x in enumerate(saved)
         ]
         return results
+
+    @torch.no_grad()
+    def _record_backward(
+        self, recorder: Recorder, call: Call, values: list[Tensor], inputs: list[Tensor]
+    ) -> None:
+        """Ahead of its use, as no Python will be there."""
+        seeds = [
+            torch.zeros_like(y) if is_tracked else None
+            for y, is_tracked in zip(values, self._is_tracked, strict=True)
+        ]
+        start, found = recorder.pending.at.depth, zip(self.backward(recorder, seeds), inputs, strict=True)
+        returned = [None if dx is None else recorder.slot(dx) for dx, x in found if x.requires_grad]
+        calls = list(recorder.pending.at.back_to(start))[::-1]
+        call.backward = list(map(recorder.slot, tensors_in(seeds))), calls, returned
 
     def backward(self, recorder: Recorder | None, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Takes a gradient for each tensor among the results, and gives one for each among the arguments."""
@@ -245,8 +248,4 @@ def _each_tensor(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def _conformed(gradient: Tensor | None, meta: Meta | None) -> Tensor | None:
     if gradient is None or meta is None or gradient.layout != torch.strided:
         return gradient
-    return (
-        gradient.sum_to_size(meta.shape).to(meta.device, meta.dtype)
-        if gradient.shape != meta.shape
-        else gradient.to(meta.dtype)
-    )
+    return gradient.sum_to_size(meta.shape).to(meta.device, meta.dtype)

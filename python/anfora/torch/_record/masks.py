@@ -28,7 +28,7 @@ def is_mask(index: Tensor | None) -> bool:
 
 
 def select(recorder: Recorder, operator: Aten, args: Sequence[Any]) -> Any:
-    """Needs the recording active. Gives `NotImplemented` for any other operator, or a mask that does not fit."""
+    """Needs the recording active. Gives `NotImplemented` for another operator, or a mask that is unfit."""
     match operator.name:
         case "nonzero.default":
             return _nonzero(recorder, args[0])

@@ -1,11 +1,14 @@
 """Finds the line of the user's code that an operator comes from."""
 
 import contextlib
+import dis
+import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ _LIBRARIES = (
     contextlib.__file__,
     "<",
 )
+_ENTRY = "record_call"
 
 
 class Unrecordable(BaseException):
@@ -23,10 +27,10 @@ class Unrecordable(BaseException):
 
 
 def origin(name_of: Callable[[Any], str], frame: FrameType | None = None) -> str:
-    """The line that is running, and the layer that it is in. PyTorch's own line serves if there is no other."""
+    """The line that is running, and its layer. PyTorch's own line serves if there is no other."""
     place = fallback = layer = ""
     frame = frame or sys._getframe(1)
-    while frame and not (place and layer) and frame.f_code.co_name != "_record_call":
+    while frame and not (place and layer) and frame.f_code.co_name != _ENTRY:
         code = frame.f_code
         if not place and not code.co_filename.startswith(_LIBRARIES):
             place = f"{code.co_filename}:{frame.f_lineno}"
@@ -42,3 +46,24 @@ def origin(name_of: Callable[[Any], str], frame: FrameType | None = None) -> str
 
 def _is_module_call(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code is torch.nn.Module._call_impl.__code__
+
+
+def may_be_caught() -> bool:
+    """Whether some line of the user's code that is running may be inside a `try` with an `except`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != _ENTRY:
+        if any(frame.f_lasti in span for span in _guarded_spans(frame.f_code)):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _guarded_spans(code: CodeType) -> list[range]:
+    if code.co_filename.startswith(_LIBRARIES):
+        return []
+    bytecode: Any = dis.Bytecode(code)
+    names = [instruction.opname for instruction in bytecode]
+    # A bare `except` drops the exception at once.
+    has_clause = "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+    return [range(entry.start, entry.end) for entry in bytecode.exception_entries] if has_clause else []

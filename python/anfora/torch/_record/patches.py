@@ -92,7 +92,7 @@ def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) ->
 def _cell_of_step(kind: Any) -> Any:
     """Where the innermost decorator keeps the function. Hooks, schedulers and wrappers all lead there."""
     step = inspect.unwrap(kind.step)
-    wrapper = inspect.unwrap(kind.step, stop=lambda function: function.__wrapped__ is step)
+    wrapper = inspect.unwrap(kind.step, stop=lambda function: vars(function)["__wrapped__"] is step)
     return next(cell for cell in wrapper.__closure__ if cell.cell_contents is step)
 
 
@@ -132,7 +132,7 @@ def applied() -> Iterator[None]:
                     else functools.partial(setattr, owner, name, original)
                 )
                 setattr(owner, name, _intercepting(original, handler))
-            FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign,assignment]
+            FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign]
             _global_optimizer_pre_hooks[_HOOK] = update.keep_state
     try:
         yield

@@ -22,6 +22,7 @@ from anfora.torch._tape.tape import Tape
 
 T = TypeVar("T")
 _UNKNOWN = object()
+_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Pending:
@@ -40,6 +41,8 @@ class Pending:
         self.undo: list[Callable[[], None]] = []
         # The conditions that the program checks, and Python takes for true.
         self.truths: set[int] = set()
+        # The `id` of each optimizer that has stepped.
+        self.stepped: set[int] = set()
         self.unchecked_writes: list[int] = []
         self._written: dict[int, set[int]] = {}
         self._tape: Tape | None = None
@@ -79,7 +82,7 @@ class Pending:
         if not (is_parameter or key[1] or tensor.untyped_storage().resizable()) and tensor.ndim:
             with torch._C._DisableTorchDispatch():
                 self.exposed[slot] = tensor.clone()
-        return slot  # type: ignore[no-any-return]
+        return slot
 
     def _has_changed(self, slot: int) -> bool:
         """If so, the calls so far get the values that they were recorded with."""
@@ -100,8 +103,13 @@ class Pending:
         """The borrowed slots through which the tape writes to a real tensor's storage."""
         while self.unchecked_writes:
             if (slot := self.unchecked_writes.pop()) in self.borrowed:
-                self._written.setdefault(torch._C._storage_address(self.borrowed[slot]), set()).add(slot)
-        return self._written.get(torch._C._storage_address(tensor), set())
+                self._written.setdefault(_storage_of(self.borrowed[slot]), set()).add(slot)
+        return self._written.get(_storage_of(tensor), set())
+
+    def tensor_in(self, slot: int) -> Tensor | None:
+        """None if nothing holds it any more."""
+        reference = self.stand_ins.get(slot)
+        return self.borrowed[slot] if slot in self.borrowed else reference() if reference else None
 
     def live(self) -> dict[int, StandIn]:
         """The stand-ins that something still holds."""
@@ -113,7 +121,7 @@ class Pending:
         if (runner := self.at.memo.get(live := tuple(self.live()))) is None:
             gc.collect(0)
             runner = self.ask(live := tuple(self.live()), lambda tape: Runner(tape, live))
-        return runner  # type: ignore[no-any-return]
+        return runner
 
     def clear_unread_grads(self) -> None:
         """Their memory can then serve the new ones."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,6 +16,7 @@ from anfora._native import Error
 from anfora.torch._record import values
 from anfora.torch._record.actions import Action, Flag, Key, draw_keys
 from anfora.torch._record.arguments import Arguments, Foreign
+from anfora.torch._record.learn import IN_PARTS, learn
 from anfora.torch._record.origin import Unrecordable, origin
 from anfora.torch._record.pending import Pending
 from anfora.torch._record.stand_in import StandIn, real
@@ -23,17 +25,15 @@ from anfora.torch._run.cache import Cache
 from anfora.torch._run.interpreter import Interpreter
 from anfora.torch._run.runner import Runner
 from anfora.torch._run.segment import Run
-from anfora.torch._tape.call import Call, Exact, Kind, tensors_in
+from anfora.torch._tape.call import Call, Kind, tensors_in
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.operators import Operator, aten, operator_of
-from anfora.torch._tape.rules import FIXES_NUMBERS, STATIC, Made, Refusal, Rule, Rules
+from anfora.torch._tape.rules import FIXES_NUMBERS, STATIC, Made, Refusal, Rules
 from anfora.torch._tape.sizes import Sizes
 from anfora.torch._tape.tape import Tape
 
 T = TypeVar("T")
 _make: Any = Tensor._make_wrapper_subclass
-# A number that the operator takes for fixed has changed, so its parts are recorded, which take it as an input.
-IN_PARTS = Refusal("parts")
 
 
 class _Active(threading.local):
@@ -41,6 +41,23 @@ class _Active(threading.local):
 
 
 active = _Active()
+
+
+def _before_fork() -> None:
+    if recorder := active.recorder:
+        with contextlib.suppress(Unrecordable):
+            recorder.flush()
+
+
+def _after_fork() -> None:
+    """A loader's worker goes on inside the call that started it, and never returns."""
+    if recorder := active.recorder:
+        recorder.is_eager = True
+        recorder.release_collector()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 class Recorder:
@@ -73,6 +90,8 @@ class Recorder:
         # Whether the tape alone could stand for the call, given the actions that fill in its inputs.
         self.is_whole = True
         self.actions: list[Action] = []
+        # The tensors that have been made from Python's data, by `id`.
+        self.constants: dict[int, Tensor] = {}
         # The backward passes that are waiting for a custom function.
         self.passes: list[Any] = []
         # The user's code may have caught it.
@@ -80,9 +99,7 @@ class Recorder:
         self.pending = self._begin()
 
     def _begin(self) -> Pending:
-        run = Run(
-            [], self.sizes, tuple(self.sizes.hints.values()) if self.sizes else (), ranks=self.cache.ranks
-        )
+        run = Run([], self.sizes, ranks=self.cache.ranks)
         return Pending(self.cache, Call() if self.is_dry else self.cache.root, run)
 
     def origin(self) -> str:
@@ -99,9 +116,8 @@ class Recorder:
 
     def relay(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls the user's code from the recorder's own."""
-        is_off = self.api not in map(
-            torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())
-        )
+        modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+        is_off = self.api not in modes
         if is_off:
             torch._C._push_on_torch_function_stack(self.api)
         try:
@@ -133,9 +149,7 @@ class Recorder:
         stand_in._slot = other._slot
         self.pending.stand_ins[other._slot] = weakref.ref(stand_in)
 
-    def operate(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], lifts: Any = None
-    ) -> Any:
+    def operate(self, operator: Operator, args: Sequence[Any], kwargs: Any, lifts: Any = None) -> Any:
         """Gives the operator's result, or a `Refusal`."""
         found, pending, lifts = Arguments(self), self.pending, lifts or operator.lifts
         if len(args) < len(operator.padding):
@@ -145,49 +159,38 @@ class Recorder:
             named = kwargs and [(k, found.frozen(v, lifts[operator.positions[k]])) for k, v in kwargs.items()]
         except Foreign as why:
             return Refusal(why.args[0] and f"{operator} on {why.args[0]}")
-        numbers, operands = found.numbers, tuple(found.slots)
+        numbers, grad = found.numbers, torch.is_grad_enabled()
         length = numbers[1] - numbers[0] if numbers and operator.base_name == "slice" else None
-        key = (
-            operator,
-            frozen,
-            tuple(named),
-            torch.is_grad_enabled(),
-            operands,
-            length,
-            torch.get_default_dtype(),
-        )
-        call = pending.at.following.get(key) or self._learn(key, numbers)
-        if type(call) is Refusal:
-            return (
-                self.operate(operator, args, kwargs, [None] * len(lifts))
-                if call.what == FIXES_NUMBERS
-                else call
-            )
+        key = operator, frozen, tuple(named), grad, tuple(found.slots), length, torch.get_default_dtype()
+        call = pending.at.following.get(key) or learn(self, key, numbers)
+        if isinstance(call, Refusal):
+            is_fixed = call.what == FIXES_NUMBERS
+            return self.operate(operator, args, kwargs, [None] * len(lifts)) if is_fixed else call
         rule = call.rule
-        if (
-            rule.pins
-            and self.parts_changes
-            and (self.is_in_parts or any(numbers[at] != call.numbers[at] for at in rule.pins))
-        ):
-            return IN_PARTS
+        for at in rule.pins if self.parts_changes else ():
+            if self.is_in_parts or numbers[at] != call.numbers[at]:
+                return IN_PARTS
         pending.at = call
         pending.run.numbers += numbers
         if rule.is_keyed:
             self._add_key()
-        result = rule.packed([
+        outputs = [
             found.tensors[operand] if made is Made.SAME else self.new(slot, meta)
             for slot, (meta, made, operand) in zip(call.results, rule.outputs, strict=True)
-        ])  # fmt: skip
+        ]
         if rule.writes:
-            storages = [call.storages[operand] for operand in rule.writes]
-            pending.unchecked_writes += storages
-            for slot in pending.exposed.keys() & storages if pending.exposed else ():
+            self._note_writes(operator, [call.storages[operand] for operand in rule.writes])
+        return rule.packed(outputs)
+
+    def _note_writes(self, operator: Operator, storages: list[int]) -> None:
+        pending = self.pending
+        pending.unchecked_writes += storages
+        if pending.exposed and not pending.exposed.keys().isdisjoint(storages):
+            if operator.writes and operator.overload and not self.is_dry:
                 # NumPy may read it at any time.
-                if operator.writes and operator.overload and not self.is_dry:
-                    self.flush()
-                else:
-                    del pending.exposed[slot]
-        return result
+                return self.flush()
+            for slot in storages:
+                pending.exposed.pop(slot, None)
 
     def _add_key(self) -> None:
         numbers = self.pending.run.numbers
@@ -195,46 +198,6 @@ class Recorder:
         self.actions.append(Key(len(numbers)))
         with torch._C._DisableTorchDispatch():
             numbers += draw_keys(1, self.cache)
-
-    def _learn(self, key: Any, numbers: list[Any]) -> Call | Refusal:
-        operator, args, kwargs, grad, operands, *_ = key
-        pending = self.pending
-        if (IN_PARTS, operator) in pending.at.memo and self.parts_changes and not numbers:
-            return IN_PARTS
-        place = self.origin()
-        tape, floats = pending.tape, [number for number in numbers if isinstance(number, float)]
-        fixed = [x for x in (*args, *(x for _, x in kwargs)) if type(x) is Exact and x.kind is float]
-        site = place, operator
-        is_changing = self.cache.note_floats(site, [*floats, *fixed]) if floats or fixed else False
-        with self.outside():
-            rule = self.rules.find(
-                operator, args, kwargs, grad, [tape.metas[slot] for slot in operands], numbers
-            )
-        if isinstance(rule, Rule) and operator.writes and grad and not operator.detaches:
-            rule = _refusal_of_write(tape, rule, operands) or rule
-        if (
-            isinstance(rule, Rule)
-            and fixed
-            and (is_changing or self.is_in_parts)
-            and self.parts_changes
-            and not numbers
-            and rule.is_decomposed
-        ):
-            pending.at.memo[IN_PARTS, operator] = True
-            return IN_PARTS
-        if isinstance(rule, Refusal):
-            pending.at.following[key] = rule
-            return rule
-        call = pending.branch(key, Kind.OPERATOR)
-        call.rule, call.grad, call.operands, call.origin, call.site = rule, grad, operands, place, site
-        call.first_number, call.numbers = len(pending.run.numbers), tuple(numbers)
-        call.results = tuple(
-            operands[at] if made is Made.SAME else call.new_slot() for _, made, at in rule.outputs
-        )
-        call.storages = tuple(tape.storages[slot] for slot in operands)
-        if self.expects_change or self.is_in_parts:
-            call.varies = {at for at, number in enumerate(numbers) if isinstance(number, float)}
-        return call
 
     def add(self, kind: Kind, detail: Hashable, operands: Sequence[int], count: int) -> list[StandIn]:
         """Records a call that is no operator."""
@@ -394,6 +357,7 @@ class Recorder:
                     self._run(pending, in_pytorch)
             self.pending = self._begin()
             self.actions.clear()
+            self.constants.clear()
             self.release_collector()
 
     def _run(self, pending: Pending, in_pytorch: bool) -> None:
@@ -428,10 +392,3 @@ class Recorder:
 
 def _is_like(a: Tensor, b: Tensor) -> bool:
     return a is not b and a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
-
-
-def _refusal_of_write(tape: Tape, rule: Rule, operands: Sequence[int]) -> Refusal | None:
-    for operand in rule.writes:
-        if (node := tape.node(tape.roots[operands[operand]])) and node.is_leaf:
-            return Refusal("a write to a leaf that requires a gradient", is_suspect=True)
-    return None

@@ -12,7 +12,7 @@ from anfora.torch._tape.call import tensors_in
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
 
-_base: Any = torch._C.TensorBase
+_C: Any = torch._C
 
 
 class StandIn(Tensor):
@@ -29,7 +29,7 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only where no recording is active, as on another thread."""
-        with torch._C._RestorePythonTLSSnapshot():
+        with _C._RestorePythonTLSSnapshot():
             operands = tensors_in([args, list((kwargs or {}).values())])
             is_tracked = any(x.requires_grad for x in operands if not isinstance(x, StandIn))
             values = [real(x) for x in operands if isinstance(x, StandIn)]
@@ -46,7 +46,7 @@ class StandIn(Tensor):
     def requires_grad(self, value: bool) -> None:
         self.requires_grad_(value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if self._owner:
             return self._owner.set_requires_grad(self, requires_grad)
         return real(self).requires_grad_(requires_grad)
@@ -98,7 +98,7 @@ def _on_values(name: str) -> Any:
 
 
 # These reach a tensor's memory or autograd's graph with no operator.
-NEED_VALUES = (
+NEED_VALUES: tuple[str, ...] = (
     "numpy", "tolist", "data_ptr", "untyped_storage", "storage", "_typed_storage", "storage_offset",
     "share_memory_", "is_shared", "is_set_to", "apply_", "map_", "map2_", "as_subclass", "_is_view",
     "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__array__", "__dlpack__",

@@ -17,6 +17,8 @@ from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
 
 _tensor: Any = Tensor
+# A longer tape is run in parts.
+_MAX_CALLS = 50_000
 _ORDINARY = {Tensor, torch.nn.Parameter, StandIn}
 # These cannot write to a tensor's memory, or let other code do so.
 _ONLY_LOOK = (
@@ -35,6 +37,8 @@ class TensorApi(TorchFunctionMode):
         recorder = self._recorder
         if recorder.detached:
             recorder.check_detached()
+        if recorder.pending.at.depth > _MAX_CALLS and not (recorder.is_dry or recorder.passes):
+            recorder.flush()
         recorder.autocast = autocast_devices() if torch._C._is_any_autocast_enabled() else ()
         if handler := _HANDLERS.get(func):
             with recorder.lock:

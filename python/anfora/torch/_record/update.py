@@ -1,6 +1,7 @@
 """Records the step of a stock optimizer as one call for each parameter, in place of a dozen."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -107,10 +108,10 @@ class Update:
             self._counters.note()
         return holds
 
-    def numbers(self) -> list[list[float]]:
-        """Those of each part's next update."""
+    def numbers(self, earlier: int = 0) -> list[list[float]]:
+        """Those of each part's next update, or of an earlier one."""
         groups, hyper = self.optimizer.param_groups, self._algorithm.hyper
-        named = [hyper(groups[at], count) for at, count in zip(self._groups, self._counts, strict=True)]
+        named = [hyper(groups[at], n - earlier) for at, n in zip(self._groups, self._counts, strict=True)]
         return [[float(values.get(name, 0.0)) for name in HYPER_NAMES] for values in named]
 
     def advance(self, count: int = 1) -> None:
@@ -119,7 +120,7 @@ class Update:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """Unlike code that reads `param_groups` itself, a call of this is skipped while a learning rate changes."""
+    """Unlike a read of `param_groups`, this lets a call be skipped while its learning rate changes."""
     if (recorder := active.recorder) and isinstance(vars(optimizer).get("param_groups"), list):
         recorder.actions.append(Listing(optimizer))
     elif recorder:
@@ -139,6 +140,10 @@ def zero_grad(
 def keep_state(optimizer: Optimizer, *_: Any) -> None:
     """A hook before any optimizer's step, so that a step which fails leaves the state as it was."""
     if recorder := active.recorder:
+        # A loop inside the call then gives the same tape again and again.
+        if id(optimizer) in recorder.pending.stepped:
+            recorder.flush()
+        recorder.pending.stepped.add(id(optimizer))
         state = optimizer.state
         saved = [
             (key, value, dict(value) if isinstance(value, dict) else None) for key, value in state.items()
@@ -165,9 +170,9 @@ def step(
 ) -> Any:  # fmt: skip
     with torch.enable_grad():
         loss = None if closure is None else recorder.relay(closure)
-    is_altered = getattr(getattr(optimizer, "_init_group", None), "__func__", None) is not getattr(
-        kind, "_init_group", None
-    )
+    # Dynamo wraps it in each class.
+    own, stock = (inspect.unwrap(getattr(x, "_init_group", x.step)) for x in (type(optimizer), kind))
+    is_altered = own is not stock or "_init_group" in vars(optimizer)
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
     with recorder.lock, torch._C.DisableTorchFunction():
         is_recorded = not (

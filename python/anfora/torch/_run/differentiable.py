@@ -36,7 +36,7 @@ class _Spent(torch.autograd.Function):
 def as_spent(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Tensors whose history a backward pass has used up. As in PyTorch, they still require a gradient."""
     with torch.enable_grad():
-        return _Spent.apply(_ANCHOR, tensors)  # type: ignore[no-any-return,no-untyped-call]
+        return _Spent.apply(_ANCHOR, tensors)  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -128,7 +128,7 @@ class Differentiable:
 
     def apply(self, numbers: list[float], bindings: Bindings, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if torch.is_grad_enabled():
-            return _Node.apply(self, numbers, bindings, _ANCHOR, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+            return _Node.apply(self, numbers, bindings, _ANCHOR, *inputs)  # type: ignore[no-any-return]
         if self._plain is None:
             native = self._model.program(self._cache.device(self._device))
             self._plain = Program(native, self._device, self._outputs, self._cache.pool)

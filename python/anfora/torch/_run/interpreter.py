@@ -129,7 +129,7 @@ class Interpreter:
             leaves = [values[slot] for maker, slot in known if maker.kind is Kind.BORROW]
             with _without_hooks(leaves), _stopping_at(edges if is_partial else ()):
                 roots, seeds = map(list, zip(*seeded, strict=True))
-                gradients = torch.autograd.grad(roots, edges, seeds, True, call.grad, allow_unused=True)  # type: ignore[arg-type]
+                gradients = torch.autograd.grad(roots, edges, seeds, True, call.grad, allow_unused=True)
             found = dict(zip(known, gradients, strict=True))
         with torch.set_grad_enabled(call.grad):
             metas = (self._tape.metas[slot] for slot in call.results)

@@ -1,4 +1,4 @@
-"""Memory for large results, such as gradients. A fresh block would fault in each of its pages at every call."""
+"""Memory for large results, such as gradients. A fresh block would fault in its pages at every call."""
 
 import sys
 from collections.abc import Sequence

@@ -107,11 +107,10 @@ def unflatten(outline: Any, tensors: Iterator[Tensor]) -> Any:
         case "mapping":
             return dict(_pairs(content, tensors))
         case "object":
-            instance = min(native_bases(kind), key=lambda base: kind.__mro__.index(base)).__new__(kind)
+            base: Any = min(native_bases(kind), key=kind.__mro__.index)
+            instance = base.__new__(kind)
             for key, item in _pairs(content[0], tensors):
-                (
-                    collections.OrderedDict if isinstance(instance, collections.OrderedDict) else dict
-                ).__setitem__(instance, key, item)
+                base.__setitem__(instance, key, item)
             vars(instance).update(_pairs(content[1], tensors))
             return instance
     return content.value if form == "same" else float(content) if form == "float" else content

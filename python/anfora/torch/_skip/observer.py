@@ -1,4 +1,4 @@
-"""Watches Python run, line by line, and has the snapshot take in what each line could reach before it does."""
+"""Watches Python run, and has the snapshot take in what each line could reach, before it does."""
 
 import builtins
 import contextlib
@@ -68,7 +68,7 @@ class Observer:
     def _noting(self, original: Any) -> Any:
         def noting(*args: Any) -> Any:
             frame = sys._getframe(1)
-            if frame.f_trace is not None and self.is_on and sys.gettrace() is self:
+            if frame.f_trace is not None and self.is_on and id(sys.gettrace()) == id(self):
                 if len(args) > 1:
                     self.snapshot.visit(names=args[1:2] if isinstance(args[1], str) else ())
                 else:
@@ -106,10 +106,9 @@ class Observer:
             self._doubt(frame)
         for path in line.globals:
             _ = snapshot.visit_path(frame.f_globals, path) or snapshot.visit_path(frame.f_builtins, path)
-        for module, *path in line.imports:
-            snapshot.visit_path(
-                sys.modules, [importlib.util.resolve_name(module, frame.f_globals.get("__package__")), *path]
-            )
+        for module, *attributes in line.imports:
+            absolute = importlib.util.resolve_name(module, frame.f_globals.get("__package__"))
+            snapshot.visit_path(sys.modules, [absolute, *attributes])
         snapshot.visit(line.texts, line.names)
         for name in line.opened:
             snapshot.open(frame.f_locals.get(name))

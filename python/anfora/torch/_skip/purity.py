@@ -17,45 +17,41 @@ from torch._ops import OpOverload, OpOverloadPacket
 _HEAP_TYPE = 1 << 9
 
 # Nothing that is reached through these can change.
-ATOMS = (
-    types.NoneType, bool, int, float, complex, str, bytes, range, types.EllipsisType, types.NotImplementedType,
-    types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType,
-    types.WrapperDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType,
-    type(collections.namedtuple("Pair", "first").first), type(threading.Lock()), type(threading.RLock()),  # type: ignore[attr-defined]
-    re.Pattern, np.generic, np.dtype, np.ufunc, type(np.sum), OpOverload, OpOverloadPacket,
+ATOMS: Any = (
+    types.NoneType, bool, int, float, complex, str, bytes, range, re.Pattern, types.EllipsisType,
+    types.NotImplementedType, types.CodeType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType,
+    types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]),
+    type(threading.Lock()), type(threading.RLock()), np.generic, np.dtype, np.ufunc, type(np.sum),
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo,
-    torch._C.DispatchKeySet, type(torch._C._VariableFunctions), type(vars(torch._C.DispatchKeySet)["has"]),
+    OpOverload, OpOverloadPacket, torch._C.DispatchKeySet, type(torch._C._VariableFunctions),
+    type(vars(torch._C.DispatchKeySet)["has"]),
 )  # fmt: skip
 # These hold other objects, always the same ones.
-HOLDERS = (
+HOLDERS: Any = (
     tuple, frozenset, slice, types.MethodType, types.MethodWrapperType, types.MappingProxyType, property,
     staticmethod, classmethod, functools.partial, type({}.keys()), type({}.values()), type({}.items()),
 )  # fmt: skip
 CACHE = type(functools.lru_cache(print))
 # The snapshot knows all the state of these.
 KNOWN = {
-    object, dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, str, int, float,
-    types.SimpleNamespace, types.ModuleType, types.FunctionType, types.CellType, threading.local,
+    object, dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, str, int,
+    float, types.SimpleNamespace, types.ModuleType, types.FunctionType, types.CellType, threading.local,
     contextvars.ContextVar, weakref.ref, torch._C.TensorBase, CACHE, *HOLDERS,
 }  # fmt: skip
 
-# Their state is no part of what the code computes: Anfora's own, and that behind operators and symbolic sizes.
+# Their state is no part of what the code computes: Anfora's own, and that behind operators and symbols.
 UNSEEN_MODULES = (
     *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape", "_compiled", "_distributed")),
-    *(
-        "torch._ops",
-        "torch._library",
-        "torch.autograd.profiler",
-        "torch.fx.experimental",
-        "torch.utils._sympy",
-        "sympy",
-    ),
-)
+    "torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy",
+    "sympy",
+)  # fmt: skip
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 
 _PURE_MODULES = {
-    "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "types", "typing",
-    "weakref", "contextvars", "re", "sre", "thread", "heapq", "bisect", "struct", "json", "decimal", "numpy",
+    "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "types", "re",
+    "sre", "typing", "weakref", "contextvars", "thread", "heapq", "bisect", "struct", "json", "decimal",
+    "numpy",
 }  # fmt: skip
 _IMPURE = {
     "print", "open", "input", "exec", "eval", "globals", "locals", "dir", "breakpoint", "__import__",
@@ -64,15 +60,15 @@ _IMPURE = {
 _OPERATORS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._C._sparse")
 # The guards on PyTorch's global state cover these.
 _COVERED = re.compile(
-    r"autocast|grad_enabled|torch_function|torch_dispatch|_log_api|_parse_to|_infer_size|functorch|dead_wrapper|_group_tensors"
-    r"|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
+    r"autocast|grad_enabled|torch_function|torch_dispatch|_log_api|_parse_to|_infer_size|functorch|dead_wrapper"
+    r"|_group_tensors|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
 )
 _GETTER = re.compile(r"_?(is|has|get|are|len)_")
 _CHANGING = ("random", "time", "datetime", "uuid", "urandom", "Generator")
 
 
 @functools.lru_cache(maxsize=4096)
-def native_bases(kind: type) -> frozenset[type]:
+def native_bases(kind: Any) -> frozenset[type]:
     def is_native(base: type) -> bool:
         methods = (
             x
@@ -95,7 +91,7 @@ def is_pure(function: Any) -> bool:
         or function.__qualname__.startswith("TensorBase.")
         or getattr(torch._C._VariableFunctions, name, None) is function
     ):
-        return name != "from_file"
+        return bool(name != "from_file")
     if package in ("torch", "sys"):
         return bool(_COVERED.search(name) or is_getter(function))
     return package in _PURE_MODULES and name not in _IMPURE and "random" not in module

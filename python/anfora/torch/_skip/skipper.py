@@ -1,72 +1,40 @@
 """Keeps a function's shortcuts, and decides when a call is worth observing for a new one."""
 
+import logging
 import sys
-from collections.abc import Hashable
+import types
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch._C._dynamo.guards import GlobalStateGuard
 
-from anfora.torch._skip.nested import Flattened
-from anfora.torch._skip.shortcut import Mispredicted, Shortcut
+from anfora.torch._record.origin import Unrecordable
+from anfora.torch._record.recorder import Recorder
+from anfora.torch._run.cache import Cache
+from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.observer import Observer
+from anfora.torch._skip.shortcut import Mispredicted, Shortcut, Unskippable
+from anfora.torch._tape.sizes import Sizes
 
 MISSED: Any = object()
-_MAX_KINDS, _MAX_SHORTCUTS = 16, 8
+_MAX_FAMILIES, _MAX_SHORTCUTS = 16, 8
 # After this many observations that have come to nothing, the wait for the next one starts to double.
 _FREE_TRIES, _MAX_WAIT = 6, 4096
 _MAX_SYMBOLIC_FAILURES = 2
+_log = logging.getLogger("anfora")
 
 
-class Call:
-    """The arguments of one call. A shortcut serves calls of one kind."""
+class Family:
+    """What is known of the calls of one kind."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
-        self.flat = Flattened((args, kwargs) if kwargs else args)
-        self.tensors = tensors = self.flat.tensors
-        self.kind: Hashable = None
-        self.layouts: Any = None
-        for x in tensors:
-            if (
-                (type(x) is not Tensor and type(x) is not nn.Parameter)
-                or x.__dict__
-                or x.layout is not torch.strided
-                or x.is_nested
-            ):
-                return
-        if len(tensors) < 2 or len(set(map(id, tensors))) == len(tensors):
-            types = [
-                (type(x), x.dtype, x.device, x.ndim, x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg())
-                for x in tensors
-            ]
-            self.kind = (
-                self.flat.outline,
-                bool(kwargs),
-                torch._C._len_torch_function_stack(),
-                torch.is_inference_mode_enabled(),
-                *types,
-            )
-            self.layouts = tuple([(x.shape, None if x.is_contiguous() else x.stride()) for x in tensors])
-
-    def is_unchanged(self) -> bool:
-        now = Flattened((self.args, self.kwargs) if self.kwargs else self.args)
-        return now.outline == self.flat.outline and all(
-            a is b and vars(a).keys() <= {"_slot", "_owner"}
-            for a, b in zip(now.tensors, self.tensors, strict=True)
-        )
-
-
-class Kind:
     def __init__(self) -> None:
         # The most recently used first.
         self.shortcuts: list[Shortcut] = []
         self.layouts: list[Any] = []
         self.symbolic_failures = 0
 
-    def add(self, shortcut: Shortcut) -> None:
-        self.shortcuts[:] = [shortcut, *self.shortcuts[: _MAX_SHORTCUTS - 1]]
-
-    def varying_axes(self, call: Call) -> list[list[bool]] | None:
+    def varying_axes(self, call: Invocation) -> list[list[bool]] | None:
         """Symbols make a recording slower, so they come only once some size has been seen to vary.
 
         Then they stand for it, for the batch, and for the axes of ids and masks. The arithmetic on an
@@ -85,32 +53,32 @@ class Kind:
 
 
 class Skipper:
-    def __init__(self) -> None:
-        self._kinds: dict[Hashable, Kind] = {}
+    def __init__(self, function: Callable[..., Any], cache: Cache) -> None:
+        self._function, self._cache = function, cache
+        self._families: dict[Hashable, Family] = {}
         self._wasted = self._misses = 0
         # How many calls have been skipped.
         self.skips = 0
         # Why the last call that was observed could not be.
         self.reason = ""
 
-    def skip(self, call: Call) -> Any:
+    def skip(self, call: Invocation) -> Any:
         """The call's result, or `MISSED`."""
-        if not (kind := self._kinds.get(call.kind)):
-            return MISSED
-        for at, shortcut in enumerate(shortcuts := kind.shortcuts):
-            if (bindings := shortcut.bind(call.layouts)) is None or (
-                tensors := shortcut.tensors_for(call.tensors)
-            ) is None:
+        family = self._families.get(call.kind)
+        for at, shortcut in enumerate(family.shortcuts) if family else ():
+            assert family
+            bindings = shortcut.bind(call.layouts)
+            if bindings is None or (tensors := shortcut.tensors_for(call.tensors)) is None:
                 continue
             try:
-                result = shortcut.run(tensors, len(call.tensors), bindings)
+                result = shortcut.run(tensors, bindings)
             except Mispredicted:
-                del shortcuts[at]
+                del family.shortcuts[at]
                 # It has cost a whole run.
                 self._wasted += 2
                 return MISSED
             if at:
-                shortcuts.insert(0, shortcuts.pop(at))
+                family.shortcuts.insert(0, family.shortcuts.pop(at))
             # Its first use may be the very call that it was made for.
             shortcut.uses += 1
             self._wasted -= shortcut.uses in (2, 8, 64) and self._wasted > 0
@@ -118,19 +86,87 @@ class Skipper:
             return result
         return MISSED
 
-    def note_miss(self, call: Call) -> Kind | None:
-        """Gives the call's kind if the call is to be observed. The first of a kind never is."""
+    def note_miss(self, call: Invocation) -> Family | None:
+        """Gives the call's family if the call is to be observed. The first of a family never is."""
         self._misses += 1
         if call.kind is None:
             return None
-        kind = self._kinds[call.kind] = self._kinds.pop(call.kind, None) or Kind()
-        if len(self._kinds) > _MAX_KINDS:
-            del self._kinds[next(iter(self._kinds))]
-        is_new = not kind.layouts
-        if call.layouts not in kind.layouts:
-            kind.layouts = [*kind.layouts[:_MAX_SHORTCUTS], call.layouts]
+        family = self._families[call.kind] = self._families.pop(call.kind, Family())
+        if len(self._families) > _MAX_FAMILIES:
+            del self._families[next(iter(self._families))]
+        is_new, wait = not family.layouts, min(2 ** max(self._wasted - _FREE_TRIES, 0), _MAX_WAIT)
+        if call.layouts not in family.layouts:
+            family.layouts = [*family.layouts[:_MAX_SHORTCUTS], call.layouts]
         # A debugger must see every call.
-        if is_new or sys.gettrace() or self._misses < min(2 ** max(self._wasted - _FREE_TRIES, 0), _MAX_WAIT):
+        if is_new or sys.gettrace() or self._misses < wait:
             return None
         self._wasted, self._misses = self._wasted + 1, 0
-        return kind
+        return family
+
+    def observe(self, recorder: Recorder, call: Invocation, family: Family, is_atomic: bool) -> Any:
+        """Records a real call, and makes a shortcut of it if it can."""
+
+        def doubt(value: Any) -> None:
+            if observer.is_on:
+                observer.is_on, self.reason = False, _unknown(recorder, value)
+
+        observer = recorder.observer = Observer(doubt)
+        state, result = GlobalStateGuard(), call.record_call(recorder, self._function, is_atomic)
+        try:
+            if observer.is_on:
+                self._add(family, recorder, call, call, result, state)
+        except BaseException:
+            recorder.abandon()
+            raise
+        finally:
+            recorder.observer = None
+        return result
+
+    def generalise(self, call: Invocation, family: Family) -> bool:
+        """Tries for a shortcut that serves other sizes too, by a dry run that leaves no trace."""
+        if not (axes := family.varying_axes(call)) or not self._cache.may_compile(0):
+            return False
+
+        def doubt(value: Any) -> None:
+            raise Unrecordable(_unknown(recorder, value))
+
+        recorder, state = Recorder(self._cache, is_dry=True, sizes=Sizes(axes)), GlobalStateGuard()
+        recorder.observer, is_made = Observer(doubt), False
+        devices = {x.device.index for x in call.tensors if x.is_cuda}
+        with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()):
+            try:
+                given = call.with_stand_ins(recorder)
+                result = given.record_call(recorder, self._function)
+                is_made = self._add(family, recorder, call, given, result, state)
+                del result
+            except (Exception, Unrecordable):
+                _log.debug("the sizes of %r cannot be symbolic", self._function, exc_info=True)
+            finally:
+                recorder.observer.take_back()
+                recorder.abandon()
+        family.symbolic_failures += not is_made
+        return is_made
+
+    def _add(
+        self, family: Family, recorder: Recorder, call: Invocation, given: Invocation, result: Any, state: Any
+    ) -> bool:
+        places = recorder.observer.places
+        try:
+            for holder, key, *_ in recorder.observer.changes:
+                what = f"`{key}`, at {places[key]}" if key in places else f"a {type(holder).__name__}"
+                raise Unskippable(f"it changes {what}")
+            if not given.is_unchanged():
+                raise Unskippable("it changes its arguments")
+            shortcut = Shortcut(recorder, call, result, state)
+        except Unskippable as why:
+            _log.debug("%r cannot be skipped, as %s", self._function, why)
+            self.reason = str(why)
+            return False
+        family.shortcuts[:], self.reason = [shortcut, *family.shortcuts[: _MAX_SHORTCUTS - 1]], ""
+        return True
+
+
+def _unknown(recorder: Recorder, value: Any) -> str:
+    is_named = isinstance(value, type | types.BuiltinFunctionType)
+    name = value.__qualname__ if is_named else f"a {type(value).__name__}"
+    return f"it can reach {name}, whose state is hidden, at {recorder.origin()}"

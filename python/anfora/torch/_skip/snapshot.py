@@ -95,7 +95,7 @@ class Snapshot:
                 self._enter(value)
 
     def visit_path(self, namespace: dict[str, Any], path: Sequence[str]) -> bool:
-        """Follows a name, and attributes after it for as long as they are those of modules. False if it is not there.
+        """Follows a name, and the attributes after it while they are modules'. False if it is not there.
 
         The rest of those modules stays out of reach.
         """
@@ -119,7 +119,8 @@ class Snapshot:
             self._stack += self._waiting.pop(name, ())
 
     def _enter(self, value: Any) -> None:
-        kind, stack = type(value), self._stack
+        kind: Any = type(value)
+        stack = self._stack
         if len(self._seen) > _MAX_OBJECTS:
             return self._doubt(value)
         if kind is types.BuiltinFunctionType:
@@ -231,7 +232,7 @@ class Snapshot:
         """Python calls special methods with no name in the code."""
         is_module = issubclass(type(owner), types.ModuleType)
         if (key, is_module) in self._names:
-            return key != "__annotations__"
+            return bool(key != "__annotations__")
         is_method = (
             type(value.__func__ if type(value) in (staticmethod, classmethod) else value)
             is types.FunctionType

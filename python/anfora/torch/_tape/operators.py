@@ -57,8 +57,8 @@ _SIZED_BY_NUMBERS = ("range", "upsample", "linspace", "logspace")
 
 # PyTorch's gradients of these need no tensor, so any number of backward passes may go through them.
 _LINEAR = {
-    "add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack", "clone", "to", "_to_copy", "copy", "fill", "zero",
-    "flip", "roll", "repeat", "constant_pad_nd", "reshape", "flatten", "contiguous", "type_as",
+    "add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack", "clone", "to", "_to_copy", "copy", "fill",
+    "zero", "flip", "roll", "repeat", "constant_pad_nd", "reshape", "flatten", "contiguous", "type_as",
 }  # fmt: skip
 
 
@@ -98,7 +98,7 @@ class Operator:
         self.defaults: list[tuple[str, Any]] = []
         self.lifts: list[Lifts | None] = []
         self.positions: dict[str, int] = {}
-        # The defaults as far as the last that is a float. PyTorch leaves out an argument that passes through its own.
+        # The defaults up to the last float. PyTorch leaves out an argument that passes through its own.
         self.padding: list[Any] = []
 
     def __str__(self) -> str:

@@ -215,9 +215,9 @@ class Tape:
         ]
         for node in () if grad.retains_graph else covered:
             node.is_freed = node.saves
-        sources = [node for seed in call.operands if (node := self.node(seed))] if call.grad else []
-        for node in covered if call.grad else ():
-            sources += self._saved_by(node.call) if node.saves else ()
+        sources = [own for seed in call.operands if (own := self.node(seed))] if call.grad else []
+        for passed in covered if call.grad else ():
+            sources += self._saved_by(passed.call) if passed.saves else ()
         for slot, variable in zip(call.results, variables, strict=True):
             self._define(call, slot, self.metas[variable.slot].densely())
             if sources:
