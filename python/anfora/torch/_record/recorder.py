@@ -106,10 +106,10 @@ class Recorder:
         return origin(self.cache.name_of)
 
     @contextlib.contextmanager
-    def outside(self, autocast: Sequence[str] = ()) -> Iterator[None]:
+    def outside(self, autocast: Sequence[str] = (), keeps_modes: bool = False) -> Iterator[None]:
         outer, active.recorder = active.recorder, None
         try:
-            with self._thread.restored(autocast):
+            with self._thread.restored(autocast, keeps_modes):
                 yield
         finally:
             active.recorder = outer

@@ -40,6 +40,11 @@ class TensorApi(TorchFunctionMode):
         if recorder.pending.at.depth > _MAX_CALLS and not (recorder.is_dry or recorder.passes):
             recorder.flush()
         recorder.autocast = autocast_devices() if torch._C._is_any_autocast_enabled() else ()
+        if torch._C._len_torch_dispatch_stack() > 1 and func is not torch._C._set_grad_enabled:
+            recorder.note_slow("what is under a dispatch mode")
+            recorder.flush()
+            with recorder.outside(recorder.autocast, keeps_modes=True):
+                return func(*args, **kwargs or {})
         if handler := _HANDLERS.get(func):
             with recorder.lock:
                 return handler(recorder, *args, **kwargs or {})

@@ -27,8 +27,11 @@ class ThreadState:
         self._is_inference = torch.is_inference_mode_enabled()
 
     @contextlib.contextmanager
-    def restored(self, autocast: Sequence[str] = ()) -> Iterator[None]:
-        """Gradient mode stays as it is now. Autocast is on for the devices named."""
+    def restored(self, autocast: Sequence[str] = (), keeps_modes: bool = False) -> Iterator[None]:
+        """Gradient mode stays as it is now. Autocast is on for the devices named.
+
+        The dispatch modes that may be kept are those which the user's code has put above the recorder's.
+        """
         excluded, tracer, has_grad = self._excluded, sys.gettrace(), torch.is_grad_enabled()
         for device, key in _AUTOCAST.items():
             excluded = excluded.remove(key) if device in autocast else excluded.add(key)
@@ -45,7 +48,14 @@ class ThreadState:
         try:
             with _C._InferenceMode(self._is_inference), _C._ForceDispatchKeyGuard(self._included, excluded):
                 _C._set_grad_enabled(has_grad)
-                yield
+                kept = dispatches[:-1] if keeps_modes else []
+                for mode in reversed(kept):
+                    _C._push_on_torch_dispatch_stack(mode)
+                try:
+                    yield
+                finally:
+                    for _ in kept:
+                        _C._pop_torch_dispatch_stack(None)
         finally:
             for pair in reversed(hooks):
                 _C._autograd._push_saved_tensors_default_hooks(*pair)
