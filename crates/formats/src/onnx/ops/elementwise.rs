@@ -1,5 +1,7 @@
 //! Functions applied element by element.
 
+use std::f64::consts::LN_2;
+
 use anfora_ir::{Binary, DType, Unary, Val, ops};
 
 use super::{Call, Table};
@@ -11,7 +13,7 @@ use crate::onnx::narrow::{self, Narrow, UINT64, unsigned_quotient};
 pub const TABLE: Table = &[
     ("Abs", |n| Ok(n.x()?.abs())),
     ("Acos", |n| n.x().map(|x| cosine_of_arcsine(x).binary(Binary::Atan2, x))),
-    ("Acosh", |n| n.x().map(|x| (x + (x - 1).sqrt() * (x + 1).sqrt()).log())),
+    ("Acosh", |n| n.x().map(|x| ((x * 0.5 + 0.5).sqrt() + (x * 0.5 - 0.5).sqrt()).log() * 2)),
     ("Add", |n| binary(n, Binary::Add)),
     ("And", |n| binary(n, Binary::And)),
     ("Asin", |n| n.x().map(|x| x.binary(Binary::Atan2, cosine_of_arcsine(x)))),
@@ -27,7 +29,7 @@ pub const TABLE: Table = &[
     ("Celu", |n| Ok((n.x()? / n.real("alpha", 1.0)).elu(1.0) * n.real("alpha", 1.0))),
     ("Clip", clip),
     ("Cos", |n| Ok(n.x()?.cos())),
-    ("Cosh", |n| n.x().map(|x| (x.exp() + (-x).exp()) * 0.5)),
+    ("Cosh", |n| n.x().map(|x| half_expm1(x) + half_expm1(-x) + 1)),
     ("Div", |n| {
         let (x, divisor, narrow) = (n.x()?, n.input(1)?, common_narrow(n)?);
         Ok(wrapped(
@@ -85,7 +87,7 @@ pub const TABLE: Table = &[
     ("Sigmoid", |n| Ok(n.x()?.sigmoid())),
     ("Sign", |n| n.x().map(|x| x.equal(x).select(x.sign(), x))),
     ("Sin", |n| Ok(n.x()?.sin())),
-    ("Sinh", |n| n.x().map(|x| (x.apply(Unary::Expm1) - (-x).apply(Unary::Expm1)) * 0.5)),
+    ("Sinh", |n| n.x().map(|x| half_expm1(x) - half_expm1(-x))),
     ("Softplus", |n| Ok(n.x()?.softplus())),
     ("Softsign", |n| n.x().map(Val::softsign)),
     ("Sqrt", |n| Ok(n.x()?.sqrt())),
@@ -150,7 +152,17 @@ fn cosine_of_arcsine(x: Val<'_>) -> Val<'_> {
 fn asinh<'g>(x: Val<'g>) -> Val<'g> {
     let with_sign = |value: Val<'g>| x.less(0).select(-value, value);
     let size = with_sign(x);
-    with_sign((size + size.square() / ((size.square() + 1).sqrt() + 1)).log1p())
+    // From there on, the 1 under the root is lost to rounding, and the square may overflow.
+    let is_large = size.greater(1e8);
+    let (small, large) = (is_large.select(0, size), is_large.select(size, 1));
+    let near = (small + small.square() / ((small.square() + 1).sqrt() + 1)).log1p();
+    with_sign(is_large.select(large.log() + LN_2, near))
+}
+
+/// `(exp(x) - 1) / 2`, which is finite for a while after `exp(x)` has overflowed.
+fn half_expm1(x: Val<'_>) -> Val<'_> {
+    let root = (x * 0.5).apply(Unary::Expm1);
+    root * (root * 0.5 + 1)
 }
 
 fn clip<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
@@ -184,7 +196,23 @@ fn power<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     if x.dtype().is_float() {
         return Ok(x.pow(exponent_as(x.dtype())));
     }
+    let whole = whole_power(x, exponent_as(DType::I64));
+    if !exponent.dtype().is_float() {
+        return Ok(whole);
+    }
     let real = x.cast(DType::F64).pow(exponent_as(DType::F64));
-    // A whole result must not fall just short of itself before it is truncated.
-    Ok((real * (1.0 + 4.0 * f64::EPSILON)).cast(x.dtype()))
+    // A whole root must not fall just short of itself before it is truncated.
+    let nearest = real.apply(Unary::Round);
+    let real = (nearest - real).at_most(nearest * (4.0 * f64::EPSILON)).select(nearest, real);
+    Ok(exponent.floor().equal(exponent).select(whole, real.cast(x.dtype())))
+}
+
+/// By squaring, which is exact where floats are not. Only -1, 0 and 1 have a 64th power that fits.
+fn whole_power<'g>(x: Val<'g>, exponent: Val<'g>) -> Val<'g> {
+    let size = exponent.abs();
+    let size = size.less(64).select(size, size % 2 + 62);
+    let (power, _) = (0..6).fold((x.full_like(1), x), |(power, square), bit| {
+        ((size / (1 << bit) % 2).equal(1).select(power * square, power), square * square)
+    });
+    (exponent.less(0) & x.abs().not_equal(1)).select(0, power)
 }

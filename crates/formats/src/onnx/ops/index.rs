@@ -41,7 +41,8 @@ pub const TABLE: Table = &[
     ("TopK", |n| {
         let (x, axis) = (n.x()?, n.axis(-1));
         n.ignore(&["sorted"]);
-        let order = x.sort_order(axis, n.flag("largest", true), &n.size(1)?);
+        let count = if n.opset < 10 { n.required_int("k")?.into() } else { n.size(1)? };
+        let order = x.sort_order(axis, n.flag("largest", true), &count);
         Ok(n.b.tuple(&[x.gather_elements(order, axis), order]))
     }),
 ];

@@ -68,6 +68,9 @@ fn pad<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(x)
 }
 
+/// For ONNX Runtime, a position this close to the middle between two elements is a tie.
+const TIE: f64 = 1e-6;
+
 /// One axis of a resize.
 struct Stretch {
     axis: i64,
@@ -77,11 +80,19 @@ struct Stretch {
     scale: Option<f64>,
 }
 
+/// In `f32`, as in ONNX Runtime: exactly, the `f32` nearest to 0.7 would make 10 elements into 6.
+fn scaled(size: i64, scale: f64) -> f64 {
+    (size as f32 * scale as f32).into()
+}
+
 fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
     let axes = all_axes(x, n.ints("axes").map(Vec::from));
     let policy = n.text("keep_aspect_ratio_policy", "stretch");
-    let scales =
-        if n.input_count() == 2 { n.numbers(1)? } else { n.given(2, Call::numbers)?.unwrap_or_default() };
+    let scales = match n.input_count() {
+        1 => n.floats("scales").ok_or_else(|| missing("scales"))?.iter().map(|&scale| scale.into()).collect(),
+        2 => n.numbers(1)?,
+        _ => n.given(2, Call::numbers)?.unwrap_or_default(),
+    };
     let sizes = n.given(3, Call::sizes)?.unwrap_or_default();
     ensure!(
         scales.len() + sizes.len() == axes.len(),
@@ -89,7 +100,8 @@ fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
         axes.len()
     );
     ensure!(scales.is_empty() || sizes.is_empty(), "it has both scales and sizes");
-    let ratio = |(&axis, size): (&i64, &Dim)| Some(size.known()? as f64 / x.dim(axis).known()? as f64);
+    let ratio =
+        |(&axis, size): (&i64, &Dim)| Some(f64::from(size.known()? as f32 / x.dim(axis).known()? as f32));
     let ratios = || axes.iter().zip(&sizes).map(ratio).collect::<Option<Vec<_>>>().into_iter().flatten();
     let common = match policy {
         _ if sizes.is_empty() => None,
@@ -103,7 +115,7 @@ fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
         let to = match (scale, from.known()) {
             (None, _) => sizes[at].clone(),
             (Some(scale), Some(from)) => {
-                Dim::from((from as f64 * scale + common.map_or(0.0, |_| 0.5)) as i64)
+                Dim::from((scaled(from, scale) + common.map_or(0.0, |_| 0.5)) as i64)
             }
             (Some(scale), None) => {
                 ensure!((scale * 1024.0).fract() == 0.0, "the scale {scale} needs an axis of fixed size");
@@ -115,23 +127,29 @@ fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
     axes.iter().enumerate().map(stretch).collect()
 }
 
-/// Where on the input's axis each element of the result lies.
+/// Where on the input's axis each element of the result lies. Each step rounds to `f32` as ONNX Runtime's
+/// does, since the last bit decides which element is the nearest.
 fn positions<'g>(n: &Call<'_, 'g>, stretch: &Stretch, mode: &str) -> Outcome<Val<'g>> {
+    let single = |x: Val<'g>| x.cast(DType::F32).cast(DType::F64);
     let [from, to] = [&stretch.from, &stretch.to].map(|dim| n.b.size(DType::F64, dim));
-    let unscaled = |at: Val<'g>| stretch.scale.map_or(at * from / to, |scale| at / scale);
+    let scale = stretch.scale.map_or_else(|| single(to / from), |scale| n.b.scalar(DType::F64, scale));
+    let unscaled = |at: Val<'g>| single(at / scale);
     let at = n.b.iota(DType::F64, &stretch.to);
-    let centered = unscaled(at + 0.5) - 0.5;
+    let centered = single(unscaled(at + 0.5) - 0.5);
     Ok(match mode {
         "asymmetric" => unscaled(at),
         "half_pixel" => centered,
-        "half_pixel_symmetric" => centered + (from - unscaled(to)) * 0.5,
+        "half_pixel_symmetric" => {
+            let offset = single(from * 0.5 * single(1.0 - single(to / single(scale * from))));
+            single(offset + (at + 0.5) / scale - 0.5)
+        }
         "pytorch_half_pixel" => to.greater(1).select(centered, 0),
         "tf_half_pixel_for_nn" => unscaled(at + 0.5),
         "align_corners" => {
-            let exact = stretch.scale.zip(stretch.from.known()).map(|(scale, from)| scale * from as f64);
-            let is_whole = exact.is_none_or(|size| size.fract() == 0.0);
+            let size = stretch.scale.zip(stretch.from.known()).map(|(scale, from)| scaled(from, scale));
+            let is_whole = size.is_none_or(|size| size.fract() == 0.0);
             ensure!(is_whole, "runtimes disagree on `align_corners` where a scale gives no whole size");
-            at * (from - 1) / (to - 1).max(1)
+            single(single(at * (from - 1)) / (to - 1).max(1))
         }
         other => return Err(unsupported("coordinate_transformation_mode", other)),
     })
@@ -143,7 +161,7 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let (mut x, mode) = (n.x()?, n.text("mode", "nearest"));
     let transformation =
         n.text("coordinate_transformation_mode", if is_old { "asymmetric" } else { "half_pixel" });
-    let rounding = n.text("nearest_mode", if is_old { "floor" } else { "round_prefer_floor" });
+    let stated_rounding = n.text("nearest_mode", "round_prefer_floor");
     let filter = Filter {
         cubic: Some(n.real("cubic_coeff_a", -0.75)).filter(|_| mode == "cubic"),
         antialias: n.flag("antialias", false),
@@ -151,6 +169,10 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     };
     let (stretches, crops) = (stretches(n, x)?, transformation == "tf_crop_and_resize");
     let mut is_inside = n.b.scalar(DType::Bool, true);
+    // ONNX Runtime copies an input whose shape stays, whatever the scales are.
+    let keeps_shape = stretches.iter().fold(is_inside, |all, Stretch { from, to, .. }| {
+        all & n.b.size(DType::I64, from).equal(n.b.size(DType::I64, to))
+    });
     for (at, stretch) in stretches.iter().enumerate() {
         let position = if crops {
             ensure!(stretch.scale.is_none(), "cropping by scales is not supported");
@@ -165,15 +187,21 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
             is_inside = is_inside & along.at_least(0) & along.at_most(last);
             position
         } else {
-            positions(n, stretch, transformation)?
+            keeps_shape.select(n.b.iota(DType::F64, &stretch.to), positions(n, stretch, transformation)?)
+        };
+        let shrinks = stretch.scale.is_some_and(|scale| scale < 1.0);
+        let rounding = match is_old {
+            true if shrinks => "ceil",
+            true => "floor",
+            false => stated_rounding,
         };
         let is_same = !crops && stretch.from == stretch.to && stretch.scale.is_none_or(|scale| scale == 1.0);
         let pick = |whole: Val<'g>| x.gather_clamped(whole.cast(DType::I32), stretch.axis);
         x = match (mode, rounding) {
             _ if is_same => x,
             ("linear" | "cubic", _) => filter.apply(x, stretch, position)?,
-            ("nearest", "round_prefer_floor") => pick((position - 0.5).apply(Unary::Ceil)),
-            ("nearest", "round_prefer_ceil") => pick((position + 0.5).floor()),
+            ("nearest", "round_prefer_floor") => pick((position - (0.5 + TIE)).apply(Unary::Ceil)),
+            ("nearest", "round_prefer_ceil") => pick((position + (0.5 + TIE)).floor()),
             ("nearest", "floor") => pick(position.floor()),
             ("nearest", "ceil") => pick(position.apply(Unary::Ceil)),
             ("nearest", other) => return Err(unsupported("nearest_mode", other)),

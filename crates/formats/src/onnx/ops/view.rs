@@ -50,8 +50,8 @@ pub const TABLE: Table = &[
     ("Split", split),
     ("Squeeze", |n| {
         let x = n.x()?;
-        let named: Option<Vec<_>> = n.axes(1)?.map(|axes| axes.iter().map(|&axis| x.axis(axis)).collect());
-        let goes = |axis: usize| named.as_ref().map_or(x.dim(axis) == 1, |named| named.contains(&axis));
+        let named: Vec<_> = n.axes(1)?.into_iter().flatten().map(|axis| x.axis(axis)).collect();
+        let goes = |axis: usize| if named.is_empty() { x.dim(axis) == 1 } else { named.contains(&axis) };
         Ok(x.reshape(&(0..x.rank()).filter(|&axis| !goes(axis)).map(|axis| x.dim(axis)).collect::<Vec<_>>()))
     }),
     ("Tile", |n| {
@@ -94,8 +94,23 @@ fn slice<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let steps = n.given(4, Call::integers)?.unwrap_or_else(|| vec![1; starts.len()]);
     ensure!([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], "its lists differ in length");
     ensure!(!steps.contains(&0), "a step is zero");
-    Ok((0..starts.len())
-        .fold(n.x()?, |x, at| crate::lower::slice(x, axes[at], &starts[at], &ends[at], steps[at])))
+    Ok((0..starts.len()).fold(n.x()?, |x, at| {
+        let (axis, mut start, mut end) = (axes[at], starts[at].clone(), ends[at].clone());
+        if steps[at] < 0 {
+            // Unlike Python's, a start before the axis is its first element.
+            let first = x.dim(axis).maximum(1) * -1;
+            start = match start.known() {
+                Some(0..) => start,
+                Some(..=-0x7fff_ffff) => Dim::ZERO,
+                _ => start.maximum(first),
+            };
+            // ONNX Runtime takes the largest integer for the end in either direction.
+            if matches!(end.known(), Some(0x7fff_ffff | i64::MAX)) {
+                end = (-i64::MAX).into();
+            }
+        }
+        crate::lower::slice(x, axis, &start, &end, steps[at])
+    }))
 }
 
 fn split<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {

@@ -62,8 +62,22 @@ fn spans(windows: &ops::SumPool) -> Vec<usize> {
     windows.sizes.iter().zip(&windows.dilations).map(|(size, dilation)| (size - 1) * dilation + 1).collect()
 }
 
-/// The windows that a node's attributes describe, with every list at its full length.
+/// The windows of a convolution or a pool. Where `SAME` leaves two elements over, ONNX Runtime may shift them.
 fn windows<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Outcome<ops::SumPool> {
+    let windows = stated_windows(n, x, weight)?;
+    let leaves_two = |(at, (span, &stride)): (usize, (usize, &usize))| {
+        x.dim(at + 2).size().map_or(stride, |extent| extent.saturating_sub(1) % stride + 1) >= span + 2
+    };
+    let skips = spans(&windows).into_iter().zip(&windows.strides).enumerate().any(leaves_two);
+    ensure!(
+        !(skips && n.text("auto_pad", "").starts_with("SAME")),
+        "runtimes disagree on `auto_pad` where the stride is so much larger than the kernel: state `pads`"
+    );
+    Ok(windows)
+}
+
+/// The windows that a node's attributes describe, with every list at its full length.
+fn stated_windows<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Outcome<ops::SumPool> {
     let of_weight = || weight?.shape().iter().skip(2).map(Dim::known).collect::<Option<Vec<_>>>();
     let sizes =
         n.ints("kernel_shape").map(Vec::from).or_else(of_weight).ok_or_else(|| missing("kernel_shape"))?;
@@ -192,7 +206,7 @@ fn causal_convolution<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 
 fn transposed_convolution<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let (x, weight) = (n.x()?, n.input(1)?);
-    let stated = windows(n, x, Some(weight))?;
+    let stated = stated_windows(n, x, Some(weight))?;
     let (spans, extra, mode) =
         (spans(&stated), n.ints("output_padding").unwrap_or_default(), n.text("auto_pad", ""));
     let ops::SumPool { strides, dilations, mut pads, .. } = stated;
@@ -200,7 +214,10 @@ fn transposed_convolution<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let full = |at: usize| (x.dim(at + 2) - 1) * strides[at] + spans[at] + extra.get(at).unwrap_or(&0);
     let wanted: Option<Vec<_>> = match n.ints("output_shape") {
         Some(shape) => Some(shape[shape.len().saturating_sub(rank)..].iter().map(Dim::from).collect()),
-        None => mode.starts_with("SAME").then(|| (0..rank).map(|at| x.dim(at + 2) * strides[at]).collect()),
+        // As in ONNX Runtime, the result never reaches past the last window.
+        None => mode
+            .starts_with("SAME")
+            .then(|| (0..rank).map(|at| (x.dim(at + 2) * strides[at]).minimum(full(at))).collect()),
     };
     if let Some(extents) = &wanted {
         ensure!(extents.len() == rank, "`output_shape` must have {rank} entries");
