@@ -1,5 +1,5 @@
-//! One node, as the lowering of its operator sees it. A node with an operand that its lowering never
-//! asks for is refused.
+//! One node, as the lowering of its operator sees it. A node with an operand or an attribute that its
+//! lowering never asks for is refused.
 
 use std::cell::RefCell;
 
@@ -7,7 +7,8 @@ use anfora_ir::{Builder, DType, Dim, Op, Val};
 
 use super::import::Importer;
 use super::value::Value;
-use super::{ops, proto};
+use super::{attributes, ops, proto};
+use crate::Statistics;
 use crate::error::{Outcome, ensure};
 
 /// Where a setting is: newer operators take theirs as trailing operands, older ones as attributes.
@@ -44,6 +45,7 @@ pub struct Call<'a, 'g> {
     operands: Vec<Value<'g>>,
     attributes: &'g [proto::Attribute],
     asked: RefCell<Vec<usize>>,
+    asked_attributes: RefCell<Vec<&'static str>>,
 }
 
 impl<'a, 'g> Call<'a, 'g> {
@@ -53,7 +55,14 @@ impl<'a, 'g> Call<'a, 'g> {
         attributes: &'g [proto::Attribute],
     ) -> Self {
         operands.retain(|operand| *operand != Value::Token);
-        Self { b: importer.b, importer, operands, attributes, asked: RefCell::default() }
+        Self {
+            b: importer.b,
+            importer,
+            operands,
+            attributes,
+            asked: RefCell::default(),
+            asked_attributes: RefCell::default(),
+        }
     }
 
     pub fn lower(self, operator: &str) -> Outcome<Val<'g>> {
@@ -61,11 +70,21 @@ impl<'a, 'g> Call<'a, 'g> {
         for at in 0..self.operands.len() {
             ensure!(self.asked.borrow().contains(&at), "{} is not supported", At::Operand(at));
         }
+        for proto::Attribute { name, .. } in self.attributes {
+            if !self.asked_attributes.borrow().contains(&&**name) {
+                attributes::check_unread(&self, operator, name)?;
+            }
+        }
         Ok(result)
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        self.importer.statistics
     }
 
     /// The operand if the node has that many, and otherwise the attribute.
     pub fn either(&self, at: usize, name: &'static str) -> At {
+        self.asked_attributes.borrow_mut().push(name);
         if at < self.operands.len() { at.into() } else { name.into() }
     }
 
@@ -75,6 +94,9 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     fn value(&self, at: At) -> Outcome<Value<'g>> {
+        if let At::Attribute(name) = at {
+            self.asked_attributes.borrow_mut().push(name);
+        }
         match at {
             At::Operand(at) => {
                 self.ignore([at]);

@@ -14,7 +14,7 @@ use super::value::Value;
 use super::{damaged, ops as lowerings};
 use crate::error::{Outcome, ensure};
 use crate::known::Folder;
-use crate::{Error, Options, lower};
+use crate::{Error, Options, Statistics, lower};
 
 const MAX_CALL_DEPTH: usize = 150;
 /// The nodes and operands of a model once its calls are built in place.
@@ -41,7 +41,7 @@ pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<Mo
     let b = Builder::default();
     let build = || {
         ensure!(model.little_endian != Some(false), "big-endian files are not supported");
-        let importer = Importer::new(&b, path, model, graph)?;
+        let importer = Importer { statistics: options.statistics, ..Importer::new(&b, path, model, graph)? };
         let inputs = graph.inputs.iter().map(|input| {
             let name = bare(&input.name);
             let tensor = input.tensors.first().ok_or_else(|| format!("input `{name}` is not a tensor"))?;
@@ -85,6 +85,7 @@ pub struct Importer<'g> {
     pub b: &'g Builder,
     pub path: &'g Path,
     pub folder: Folder,
+    pub statistics: Statistics,
     graphs: FxHashMap<&'g str, &'g proto::Graph>,
     primitives: FxHashMap<&'g str, &'g proto::Primitive>,
     weights: FxHashMap<&'g str, Value<'g>>,
@@ -115,6 +116,7 @@ impl<'g> Importer<'g> {
             b,
             path,
             folder: Folder::default(),
+            statistics: Statistics::AsStated,
             graphs: model.functions.iter().chain([entry]).map(|graph| (graph.name.as_str(), graph)).collect(),
             primitives: model
                 .primitives

@@ -1,5 +1,6 @@
 //! MindSpore's graphs (`.mindir`) and checkpoints (`.ckpt`).
 
+mod attributes;
 mod call;
 mod checkpoint;
 mod import;

@@ -93,6 +93,25 @@ fn running_statistics_are_not_trained() {
 }
 
 #[test]
+fn an_attribute_that_is_not_read_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, bytes) = (folder.path().join("m.mindir"), std::fs::read(case("arithmetic.mindir")).unwrap());
+    let minus_one = (-1f32).to_le_bytes();
+    let changes: [(&[u8], &[u8], &str); 2] = [
+        (b"input_names", b"other_names", "its attribute `other_names` is not supported"),
+        (&[b"base\x15", &minus_one[..]].concat(), b"base\x15\0\0\0\x40", "`base` is supported only as -1"),
+    ];
+    for (old, new, message) in changes {
+        let mut changed = bytes.clone();
+        for at in (0..bytes.len()).filter(|&at| bytes[at..].starts_with(old)) {
+            changed[at..at + old.len()].copy_from_slice(new);
+        }
+        std::fs::write(&path, changed).unwrap();
+        assert!(mindir::read(&path).unwrap_err().to_string().contains(message));
+    }
+}
+
+#[test]
 fn checkpoints_hold_the_weights_of_the_graph() {
     let module = mindir::read(&case("mlp.mindir")).unwrap();
     for file in ["mlp.ckpt", "mlp_crc.ckpt"] {

@@ -94,7 +94,7 @@ fn batch_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let (epsilon, momentum) = (n.real(n.either(6, "epsilon"))?, n.real(n.either(7, "momentum"))?);
     channels_first(n, n.either(8, "format"))?;
     [3, 4].into_iter().try_for_each(|at| n.freeze(at))?;
-    if !n.flag(n.either(5, "is_training"))? {
+    if !n.flag(n.either(5, "is_training"))? || n.statistics() == crate::Statistics::Running {
         let y = x.normalize_channels([gamma, beta, mean, variance], epsilon);
         return Ok(n.b.tuple(&[y, gamma, beta, mean, variance]));
     }
