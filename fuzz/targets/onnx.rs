@@ -1,10 +1,9 @@
 #![no_main]
 
-use anfora_formats::{Options, onnx};
+use anfora_formats::onnx;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     anfora_fuzz::as_file("model.onnx", bytes, |path| {
         _ = onnx::read(path);
-        _ = onnx::warnings(path, &Options::default());
     });
 });

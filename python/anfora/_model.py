@@ -1,3 +1,4 @@
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
@@ -97,6 +98,18 @@ class Model:
         inputs = pack_call([port.name for port in self.inputs], args, kwargs)
         return tuple(map(unpack, self._native.run(inputs)))
 
+    def predict(
+        self, /, *args: ArrayLike, batch_size: int = 32, **kwargs: ArrayLike
+    ) -> tuple[NDArray[Any], ...]:
+        """The outputs for any number of rows, with dropout off and running statistics. Nothing changes."""
+        inputs = pack_call([port.name for port in self.inputs], args, kwargs)
+        return tuple(map(unpack, self._native.predict(inputs, count("batch_size", batch_size, 1))))
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """How `anfora train` read the model's data: its `features` and `classes`, among others."""
+        return dict(json.loads(self._native.layout() or "{}"))
+
     def verify(self, /, *args: ArrayLike, steps: int = 1, **kwargs: ArrayLike) -> str:
         """Compares calls of a copy of the model with the unoptimised f64 reference, and gives a summary.
 
@@ -116,7 +129,10 @@ class Model:
         return Model(self._native.with_head(head))
 
     def with_new_head(self, outputs: int) -> "Model":
-        """A new model whose last linear layer has this many outputs, and starts afresh."""
+        """A new model whose last linear layer has this many outputs, and starts afresh.
+
+        An encoder, which has no such layer, gets one on the mean of its output over the attention mask.
+        """
         return Model(self._native.with_new_head(count("outputs", outputs, 1)))
 
     def with_lora(

@@ -43,6 +43,7 @@ class Trainer:
         max_grad_norm: float | None = None,
         schedule: optim.Schedule | None = None,
         accumulate: int = 1,
+        class_axis: int | None = None,
         train: str | Sequence[str] = (),
         freeze: str | Sequence[str] = (),
         no_decay: str | Sequence[str] = (),
@@ -57,9 +58,10 @@ class Trainer:
         self.notes: dict[str, str] = {}
         patterns = patterns_in(train), patterns_in(freeze), patterns_in(no_decay)
         accumulate = count("accumulate", accumulate, 1)
-        self._wrap(
-            _native.Trainer(model._native, loss or "output", self._numbers(), accumulate, patterns), model
+        native = _native.Trainer(
+            model._native, loss or "output", self._numbers(), accumulate, patterns, class_axis
         )
+        self._wrap(native, model)
         if comm is not None:
             self._native.join(Mpi(comm, timeout))
         for warning in model._native.warnings():
@@ -134,9 +136,13 @@ class Trainer:
     def step(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> float:
         """Takes one step on the model's inputs and `target`, and gives the loss before it.
 
-        A step that fails changes nothing. If the loss is not finite, the error names the operator.
+        A step that fails changes nothing. The error names what makes a loss or a gradient not finite.
         """
         return self._native.step(lambda: (pack_call(self._names, args, kwargs), self._numbers()))
+
+    def flush(self) -> None:
+        """Makes an update from the steps accumulated since the last one. Call it when training ends."""
+        self._native.flush(self._numbers())
 
     def loss(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> float:
         """The loss on a batch, as `evaluate` finds it."""
@@ -180,7 +186,7 @@ class Trainer:
 
     def summary(self) -> str:
         """A table of the model's weights, with what a step does to each."""
-        return self._native.summary()
+        return self._native.summary().replace("--train", "`train`")
 
     def curve(self) -> str:
         """The losses of the steps and of the validations, as an SVG image."""

@@ -88,7 +88,9 @@ def test_spare_columns_and_slips_in_class_names():
     for data in ("accents.csv", "notes.csv --target kind"):
         anfora("train m.anf --out other --overwrite --data", data)
         assert metrics("other") == metrics()
-    assert "`seen` was taken as the target" in anfora("train m.anf --data notes.csv --out no", code=1)
+    assert "name it with --target, from a, b, c, kind, seen" in anfora(
+        "train m.anf --data notes.csv --out no", code=1
+    )
     write("slip.csv", clean.replace("dog", "dog.", 1))
     complaint = anfora("train m.anf --data slip.csv --out no", code=1)
     assert '"dog.", has 1 of 9 examples, starting at slip.csv, row 4' in complaint

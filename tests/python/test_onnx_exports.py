@@ -133,7 +133,9 @@ def test_training_an_export(name, dynamo, tmp_path):
     torch.onnx.export(module, (sample(3, 7),), path, input_names=["x"], dynamo=dynamo, **shapes)
 
     model = anfora.load(path)
-    trainer = anfora.Trainer(model, "cross-entropy", anfora.optim.SGD(lr=0.3))
+    # The older exporter does not say that the table of positions is a parameter.
+    chosen = "*" if (name, dynamo) == ("encoder", False) else ()
+    trainer = anfora.Trainer(model, "cross-entropy", anfora.optim.SGD(lr=0.3), train=chosen)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.3)
     for rows, length in ((4, 6), (1, 1), (4, 6)):
         x, labels = sample(rows, length), torch.randint(3, (rows,))

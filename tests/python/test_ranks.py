@@ -71,7 +71,8 @@ def test_a_process_group_matches_one_process(ranks, checks):
 @pytest.fixture
 def batches(tmp_path):
     torch.manual_seed(0)
-    batches = [(torch.randn(rows, 5), torch.randint(3, (rows,))) for rows in [8, 8, 8, 7, 3, 1]]
+    batches = [(torch.randn(rows, 5), torch.randint(3, (rows,))) for rows in [8, 8, 8, 7, 3, 1, 6]]
+    batches[1][1][1::2] = batches[6][1][1] = -100
     arrays = {
         f"{name}{at}": x.numpy()
         for at, batch in enumerate(batches)
@@ -93,14 +94,15 @@ def test_mpi_ranks_match_one_process(tmp_path, batches, ranks):
     for at, (x, y) in enumerate(batches):
         loss = F.cross_entropy(torch.tanh(torch.tanh(x @ w1) @ w2) @ w3, y)
         assert found["losses"][at] == pytest.approx(loss.item(), abs=1e-5)
-        (loss / 2).backward()
-        if at % 2:
+        labels = sum((y >= 0).sum() for _, y in batches[at - at % 2 :][:2])
+        (loss * (y >= 0).sum() / labels).backward()
+        if at % 2 or at == 6:
             assert torch.nn.utils.clip_grad_norm_(weights, 0.1) > 0.1
             optimizer.step()
             optimizer.zero_grad()
     for name, weight in zip(first, weights, strict=True):
         np.testing.assert_allclose(found[name], weight.detach(), rtol=1e-6, atol=1e-7)
-    assert found["examples"] == 35
+    assert found["examples"] == 41
 
 
 @needs_mpi

@@ -13,8 +13,11 @@ import xml.etree.ElementTree as xml
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import safetensors.numpy
+import torch
 
 PACKAGE = Path(importlib.util.find_spec("anfora").origin).absolute().parent
 SAVED = Path(__file__).absolute().parents[1] / "data/saved"
@@ -112,9 +115,11 @@ def test_a_full_disk_loses_nothing():
     assert files("run") == files("unbroken")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_saves_and_stops(number):
-    process = start(f"{TRAIN} --steps 100000000 --out run")
+    process = start(
+        f"{TRAIN} --steps 100000000 --out run", preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    )
     wait_for_lines(process, 10)
     assert "another run is using it" in anfora(f"{TRAIN} --out run --overwrite", 1)
     process.send_signal(number)
@@ -159,7 +164,7 @@ def test_only_the_same_run_is_resumed():
     ):
         Path("run/checkpoint.safetensors").write_bytes(damaged)
         assert "run/checkpoint.safetensors: it is" in anfora(command, 1)
-    Path("run/checkpoint.safetensors").write_bytes(whole.replace(b'version":"1', b'version":"7'))
+    Path("run/checkpoint.safetensors").write_bytes(whole.replace(b'version":"2', b'version":"7'))
     assert "version 7" in anfora(command, 1)
     Path("run/checkpoint.safetensors").unlink()
     assert "no checkpoint to resume from" in anfora(command, 1)
@@ -181,17 +186,19 @@ def test_a_loss_that_is_not_finite_is_traced_and_the_checkpoint_stays():
     assert "holds step 4" in printed
     assert len(metrics("run")) == 4
 
-    # The slope of a root at zero spoils the weight, and no loss has shown it yet.
+    # The loss is finite where the slope of a root is not.
     Path("root.anf").write_text("weight w: f32 = 2;  fn main(x: f32[n]) { mean(sqrt(w - x)) }")
-    command = "train root.anf --data ones.npz --optimizer sgd --checkpoint-every 1 --steps 9 --out root"
-    printed, cause = (
-        anfora(f"{command} --lr 2", 1),
-        "in step 2: `div` at the gradient of root.anf:1:47 makes an inf",
-    )
+    printed = anfora("train root.anf --data ones.npz --optimizer sgd --lr 2 --steps 9 --out root", 1)
+    assert "step 2: a gradient is not finite: `div` at the gradient of root.anf:1:47 makes an inf" in printed
+
+    # The update itself overflows, and no loss has shown it yet.
+    Path("line.anf").write_text("weight w: f32 = 0;  fn main(x: f32[n]) { w * mean(x) }")
+    command = "train line.anf --data ones.npz --optimizer sgd --lr 2e38 --steps 9"
+    printed, cause = anfora(f"{command} --checkpoint-every 1 --out line", 1), "it began in step 2: "
     assert "not written, because `w` holds -inf after step 2" in printed
     assert cause in printed
-    assert safetensors.numpy.load_file("root/checkpoint.safetensors")["weight/w"] == 1
-    printed = anfora("train root.anf --data ones.npz --optimizer sgd --lr 2 --steps 9 --out unsaved", 1)
+    assert safetensors.numpy.load_file("line/checkpoint.safetensors")["weight/w"] == np.float32(-2e38)
+    printed = anfora(f"{command} --out unsaved", 1)
     assert "step 3: the loss is not finite: the weight `w` holds an infinity" in printed
     assert cause in printed
 
@@ -225,6 +232,29 @@ def test_an_exported_step_trains_as_its_model_does():
     assert "memory budget" in anfora("train step.anfora --data data.npz --memory-budget 0.1kB --out other", 1)
     assert "would replace it" in anfora("export step.anfora --out step.anfora", 1)
     assert "agree with the reference" in anfora("verify step.anfora")
+
+
+def test_a_run_on_an_unrepaired_export_goes_on_as_it_began():
+    """Anfora 0.1 took the first two steps, with one weight for two biases that were merged."""
+    shutil.copytree(SAVED, ".", dirs_exist_ok=True)
+    model = onnx.parser.parse_model(Path("merged/model.txt").read_text())
+    onnx.save(model, "merged.onnx")
+    command = "train merged.onnx --data data.csv --optimizer sgd --lr 0.1 --out merged --resume"
+    assert "resuming after step 2" in anfora(f"{command} --steps 3")
+    assert "resuming after step 3" in anfora(f"{command} --steps 5")
+    x, y = torch.tensor(np.loadtxt("data.csv", np.float32, delimiter=",", skiprows=1)).split(2, 1)
+    w, bias = (
+        torch.tensor(onnx.numpy_helper.to_array(x), requires_grad=True) for x in model.graph.initializer
+    )
+    optimizer = torch.optim.SGD([w, bias], lr=0.1)
+    for line in metrics("merged"):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss((x @ w + bias).tanh() + bias, y)
+        assert line["loss"] == pytest.approx(loss.item(), rel=1e-5)
+        loss.backward()
+        optimizer.step()
+    (written,) = onnxruntime.InferenceSession("merged/model.onnx").run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(written, ((x @ w + bias).tanh() + bias).detach(), atol=1e-5)
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in SAVED.glob("v*")))

@@ -31,6 +31,9 @@ pub enum Error {
     /// [`Trainer::why_not_finite`](crate::Trainer::why_not_finite) names the cause.
     #[error("the loss is not finite, so the step was not taken")]
     NonFiniteLoss,
+    /// The loss is finite. [`Trainer::why_not_finite`](crate::Trainer::why_not_finite) names the cause.
+    #[error("a gradient is not finite, so the step was not taken")]
+    NonFiniteGradient,
     /// Memory ran out, or the device is missing or has failed.
     #[error("{0}")]
     Device(String),

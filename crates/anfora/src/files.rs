@@ -4,10 +4,11 @@ use std::io::Write;
 use std::path::Path;
 
 use anfora_formats::file::{self, extension};
-use anfora_formats::{Named, Options as Import, Statistics, mindir, onnx};
-use anfora_ir::{Module, Weight};
+use anfora_formats::{LAYOUT_KEY, Named, Options as Import, Statistics, mindir, onnx, safetensors};
+use anfora_ir::{Module, Op, Weight};
 
 use crate::adapt::Additions;
+use crate::pattern::live_nodes;
 use crate::saved::{self, Saved};
 use crate::{Error, Model, Options};
 
@@ -19,14 +20,23 @@ pub fn read_module(path: &Path) -> Result<Module, Error> {
 fn read_parts(path: &Path, import: &Import) -> Result<(Module, Additions), Error> {
     let fail = |why: &dyn std::fmt::Display| Error::File(format!("{}: {why}", path.display()));
     let module = match extension(path).as_str() {
-        "onnx" if import.statistics == Statistics::OfBatch => {
-            let module = onnx::read_with(path, import)?;
-            let inference =
-                onnx::read_with(path, &Import { statistics: Statistics::Running, ..import.clone() })?;
-            if !module.weights.values().map(|w| &w.name).eq(inference.weights.values().map(|w| &w.name)) {
+        "onnx" => {
+            let onnx::Imported { module, evaluation, doubtful, parted, warnings, layout } =
+                onnx::read_with(path, import)?;
+            if evaluation.as_ref().is_some_and(|other| !has_same_weights(&module, other)) {
                 return Err(fail(&"it has other weights in training than outside it"));
             }
-            return Ok((module, Additions { inference: Some(inference), ..Additions::default() }));
+            let (inference, calls_as_stated) = (evaluation, import.statistics == Statistics::AsStated);
+            let additions = Additions {
+                inference,
+                calls_as_stated,
+                doubtful,
+                parted,
+                warnings,
+                layout,
+                ..Additions::default()
+            };
+            return Ok((module, additions));
         }
         _ if import.statistics != Statistics::AsStated => {
             return Err(Error::Usage("only an ONNX model's batch norms can be switched to training".into()));
@@ -35,12 +45,22 @@ fn read_parts(path: &Path, import: &Import) -> Result<(Module, Additions), Error
             let text = std::fs::read_to_string(path).map_err(|why| fail(&why))?;
             anfora_ir::text::parse(&path.display().to_string(), &text)?
         }
-        "onnx" => onnx::read_with(path, import)?,
-        "mindir" => mindir::read_with(path, import)?,
+        "mindir" => {
+            let module = mindir::read_with(path, import)?;
+            let has_modes = live_nodes(&module).any(|node| matches!(module[node].op, Op::BatchNorm(_)));
+            let running = Import { statistics: Statistics::Running, ..import.clone() };
+            let inference = has_modes.then(|| mindir::read_with(path, &running)).transpose()?;
+            let inference = inference.filter(|other| has_same_weights(&module, other));
+            return Ok((module, Additions { inference, calls_as_stated: true, ..Additions::default() }));
+        }
         _ if saved::has_extension(path) => return Saved::read(path)?.parts(),
         _ => return Err(fail(&"a model's name must end in .onnx, .mindir, .anf or .anfora")),
     };
     Ok((module, Additions::default()))
+}
+
+fn has_same_weights(a: &Module, b: &Module) -> bool {
+    a.weights.values().map(|weight| &weight.name).eq(b.weights.values().map(|weight| &weight.name))
 }
 
 /// Whether a weight is Anfora's own, such as the state of random numbers, and no part of the user's model.
@@ -74,14 +94,9 @@ impl Model {
         self.definition.onnx.is_some()
     }
 
-    /// What to know before training an ONNX model, such as that its exporter has untied weights.
+    /// What to know before training an ONNX model, such as that its exporter has folded batch norms away.
     pub fn warnings(&self) -> Vec<String> {
-        let updates = self.definition.additions.inference.is_some();
-        let statistics = if updates { Statistics::OfBatch } else { Statistics::AsStated };
-        let read = |path: &std::path::PathBuf| {
-            onnx::warnings(path, &Import { statistics, ..Import::default() }).ok()
-        };
-        self.definition.onnx.as_ref().and_then(read).unwrap_or_default()
+        self.definition.additions.warnings.clone()
     }
 
     /// Writes the weights alone to a `.safetensors` file, the model with them to an `.anf` file, or
@@ -91,7 +106,10 @@ impl Model {
         let path = path.as_ref();
         let fail = |why: &str| Err(Error::Usage(format!("{}: {why}", path.display())));
         match (extension(path).as_str(), &self.definition.onnx) {
-            ("safetensors", _) => Ok(anfora_formats::safetensors::write(path, &self.merged_weights()?)?),
+            ("safetensors", _) => {
+                let notes = self.layout().map(|layout| (LAYOUT_KEY.to_owned(), layout)).into_iter().collect();
+                Ok(safetensors::write_noted(path, &self.merged_weights()?, &notes)?)
+            }
             ("anf", _) => {
                 let module = self.module()?;
                 Ok(file::write(path, |file| write!(file, "{module}"))?)
@@ -105,9 +123,30 @@ impl Model {
     }
 
     /// Writes the ONNX file `original` again, with this model's weights in its initializers of the
-    /// same names. This is the way back from a saved step.
+    /// same names, and with any head after it. This is the way back from a saved step.
     pub fn save_onnx(&self, original: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<(), Error> {
-        Ok(onnx::write(original.as_ref(), &self.merged_weights()?, path.as_ref())?)
+        let (original, path) = (original.as_ref(), path.as_ref());
+        if !self.definition.additions.heads.is_empty() && file::is_same(original, path) {
+            let why = "it is the model without the head, and would be lost: choose another name";
+            return Err(Error::Usage(format!("{}: {why}", path.display())));
+        }
+        self.with_changes(|changes| onnx::write(original, changes, path))
+    }
+
+    /// Whether [`save_onnx`](Self::save_onnx) could write this model's heads.
+    #[doc(hidden)]
+    pub fn check_heads(&self, original: &Path) -> Result<(), Error> {
+        let has_heads = !self.definition.additions.heads.is_empty();
+        if has_heads { self.with_changes(|changes| onnx::check_heads(original, changes)) } else { Ok(()) }
+    }
+
+    fn with_changes(
+        &self,
+        call: impl FnOnce(onnx::Changes<'_>) -> Result<(), anfora_formats::Error>,
+    ) -> Result<(), Error> {
+        let (Additions { heads, is_unrepaired, .. }, layout) = (&self.definition.additions, self.layout());
+        let weights = &self.merged_weights()?;
+        Ok(call(onnx::Changes { weights, is_unrepaired: *is_unrepaired, heads, layout: layout.as_deref() })?)
     }
 
     /// The weights as the user's own model has them.
@@ -126,19 +165,29 @@ impl Model {
 
     /// Replaces weights by those of the same names in a `.safetensors`, `.npz` or `.ckpt` file, or in
     /// a saved [`Trainer`](crate::Trainer), whose LoRA is merged unless this model has its own. If the
-    /// file has a name or a shape that the model lacks, nothing changes.
+    /// file has a name or a shape that the model lacks, nothing changes. A [layout](Self::layout) comes along.
     pub fn load_weights(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
-        let weights = if saved::is_saved(path) {
+        let (mut weights, layout) = if saved::is_saved(path) {
             let other = Saved::read(path)?.model(&Options::default())?;
-            if self.definition.additions.adapters.is_empty() {
-                other.merged_weights()
-            } else {
-                other.weights()
-            }?
+            let merges = self.definition.additions.adapters.is_empty();
+            (if merges { other.merged_weights() } else { other.weights() }?, other.layout())
+        } else if extension(path) == "safetensors" {
+            (safetensors::read(path)?, safetensors::read_notes(path)?.remove(LAYOUT_KEY))
         } else {
-            anfora_formats::read_tensors(path)?
+            (anfora_formats::read_tensors(path)?, None)
         };
-        self.set_weights(&weights).map_err(|why| Error::File(format!("{}: {why}", path.display())))
+        // A file that lacks all the parted weights is of the model as its exporter merged it.
+        let (parted, find) =
+            (&self.definition.additions.parted, |name: &str| weights.iter().find(|(known, _)| known == name));
+        let copies = parted.iter().filter(|(copy, _)| self.weight_names().any(|name| name == copy));
+        let copies = copies.map(|(copy, source)| {
+            find(source).filter(|_| find(copy).is_none()).map(|(_, x)| (copy.clone(), x.clone()))
+        });
+        let copies = copies.collect::<Option<Vec<_>>>();
+        weights.extend(copies.into_iter().flatten());
+        self.set_weights(&weights).map_err(|why| Error::File(format!("{}: {why}", path.display())))?;
+        layout.into_iter().for_each(|layout| self.set_layout(layout));
+        Ok(())
     }
 }

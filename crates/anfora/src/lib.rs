@@ -16,6 +16,7 @@
 //! ```
 
 mod adapt;
+mod ending;
 #[doc(hidden)]
 pub mod engine;
 mod error;
@@ -23,20 +24,26 @@ mod files;
 mod inspect;
 mod loss;
 mod model;
+mod objective;
 mod optimizer;
 mod options;
 mod pattern;
+mod predict;
 mod ranks;
 mod recipe;
+mod rows;
 mod saved;
 mod schedule;
 mod trainer;
 
 pub use anfora_core::{DType, Scalar, Tensor};
+#[doc(hidden)]
+pub use ending::{Activation, Ending};
 pub use error::Error;
 pub use inspect::{Fault, Verification};
 pub use loss::Loss;
 pub use model::{Model, Port};
+pub use objective::IGNORED_LABEL;
 pub use optimizer::Optimizer;
 pub use options::{Device, Options};
 pub use ranks::Collective;

@@ -42,6 +42,8 @@ pub(crate) struct State {
     /// How often weights have been replaced, other than by a step.
     pub edits: u64,
     forward: Option<Compiled>,
+    pub evaluation: Option<Compiled>,
+    layout: Option<String>,
 }
 
 impl Model {
@@ -73,6 +75,7 @@ impl Model {
             _ => Err(Error::Usage(format!("the model's input `{name}` needs a tensor type"))),
         };
         let inputs = module.parameters(module.entry).map(input).collect::<Result<_, _>>()?;
+        let layout = additions.layout.take();
         let definition = Definition {
             inputs,
             outputs: outputs(&module, &target)?,
@@ -84,7 +87,7 @@ impl Model {
         };
         Ok(Self {
             definition: Arc::new(definition),
-            state: Arc::new(Mutex::new(State { weights, edits: 0, forward: None })),
+            state: Arc::new(Mutex::new(State { weights, edits: 0, forward: None, evaluation: None, layout })),
         })
     }
 
@@ -116,13 +119,25 @@ impl Model {
             Some(forward) => forward,
             None => {
                 let Definition { module, additions, target, .. } = &*self.definition;
-                forward.insert(Compiled::new(additions.inference.as_ref().unwrap_or(module).clone(), target)?)
+                let other = additions.inference.as_ref().filter(|_| !additions.calls_as_stated);
+                forward.insert(Compiled::new(other.unwrap_or(module).clone(), target)?)
             }
         };
         let program = forward.bind(inputs.iter().map(|input| (input.dtype(), input.shape())))?;
         let mut outputs = program.new_outputs()?;
         program.run_on(inputs.iter(), &mut outputs, weights.iter_mut())?;
         Ok(outputs)
+    }
+
+    /// A JSON object on how data became this model's inputs and classes, if `anfora train` has made it.
+    /// It is saved with the model, with its weights, and with its trainers.
+    pub fn layout(&self) -> Option<String> {
+        self.lock().layout.clone()
+    }
+
+    #[doc(hidden)]
+    pub fn set_layout(&self, layout: String) {
+        self.lock().layout = Some(layout);
     }
 
     pub fn weight_names(&self) -> impl Iterator<Item = &str> {
@@ -183,7 +198,7 @@ impl Model {
     }
 }
 
-fn outputs(module: &Module, target: &Target) -> Result<Vec<Port>, Error> {
+pub(crate) fn outputs(module: &Module, target: &Target) -> Result<Vec<Port>, Error> {
     fn flatten(ty: &Type, tensors: &mut Vec<TensorType>) -> Result<(), String> {
         match ty {
             Type::Tuple(items) => items.iter().try_for_each(|item| flatten(item, tensors)),

@@ -2,7 +2,7 @@
 
 use anfora_ir::Weight;
 
-use crate::engine::{Step, StepSpec};
+use crate::engine::{Ownership, Step, StepSpec};
 use crate::pattern::Names;
 use crate::{Error, Loss, Model, Optimizer, Schedule};
 
@@ -16,10 +16,13 @@ pub struct Recipe {
     pub loss: Loss,
     pub optimizer: Optimizer,
     pub schedule: Schedule,
-    /// Every step of this many makes an update, with their mean gradient.
+    /// For cross-entropy, the output's axis of classes, where neither the model nor the target shows it.
+    pub class_axis: Option<i64>,
+    /// Every step of this many makes an update, with their mean gradient. With cross-entropy, each counts
+    /// as often as it has labels.
     pub accumulate: usize,
     /// Patterns of the only weights to train, besides a new head and LoRA's factors. With none, all
-    /// are trained, unless the model has LoRA.
+    /// are trained, apart from those that may be constants, unless the model has LoRA.
     pub train: Vec<String>,
     /// Patterns of weights to leave as they are, whatever `train` says.
     pub freeze: Vec<String>,
@@ -30,7 +33,16 @@ pub struct Recipe {
 impl Recipe {
     pub fn new(loss: Loss, optimizer: Optimizer) -> Self {
         let (train, freeze, no_decay) = Default::default();
-        Self { loss, optimizer, schedule: Schedule::default(), accumulate: 1, train, freeze, no_decay }
+        Self {
+            loss,
+            class_axis: None,
+            optimizer,
+            schedule: Schedule::default(),
+            accumulate: 1,
+            train,
+            freeze,
+            no_decay,
+        }
     }
 
     pub(crate) fn resolve(&self, model: &Model) -> Result<Method, Error> {
@@ -44,14 +56,20 @@ impl Recipe {
         let (chosen, frozen, spared) = (pick(&self.train)?, pick(&self.freeze)?, pick(&self.no_decay)?);
         let takes_all = self.train.is_empty() && additions.adapters.is_empty();
         let (spared, decayed): (Vec<_>, Vec<_>) = trainable()
-            .filter(|weight| takes_all || chosen.contains(weight) || additions.fresh.contains(weight))
+            .filter(|weight| {
+                takes_all && !additions.doubtful.contains(weight)
+                    || chosen.contains(weight)
+                    || additions.fresh.contains(weight)
+            })
             .filter(|weight| !frozen.contains(weight))
             .partition(|weight| spared.contains(weight));
         let parts = [(decayed, true), (spared, false)].into_iter().filter(|(weights, _)| !weights.is_empty());
         let parts: Vec<_> =
             parts.map(|(weights, decays)| Part { weights, optimizer: 0, decays, lag: 0 }).collect();
         if parts.is_empty() {
-            let why = if frozen.is_empty() {
+            let why = if frozen.is_empty() && !additions.doubtful.is_empty() {
+                "each of the model's weights may be a constant: choose those to train with --train, or `train` in the library"
+            } else if frozen.is_empty() {
                 "the loss depends on no trainable weight"
             } else {
                 "every weight is frozen"
@@ -60,6 +78,7 @@ impl Recipe {
         }
         Ok(Method {
             loss: self.loss,
+            class_axis: self.class_axis,
             optimizers: vec![self.optimizer.clone()],
             parts,
             schedule: self.schedule.checked()?,
@@ -83,6 +102,7 @@ pub(crate) struct Part {
 #[derive(Clone, Debug)]
 pub(crate) struct Method {
     pub loss: Loss,
+    pub class_axis: Option<i64>,
     /// At least one. The first says how gradients are clipped.
     pub optimizers: Vec<Optimizer>,
     /// None if the model is a whole step, with an optimizer of its own.
@@ -108,14 +128,14 @@ impl Method {
         }
     }
 
-    /// The share of the learning rate for the step that follows `taken` others.
-    pub fn share(&self, taken: u64) -> f64 {
-        self.schedule.share(taken - taken % self.accumulate as u64)
+    pub fn ownership(&self) -> Ownership {
+        Ownership { has_masters: true, weighs: self.accumulate > 1 }
     }
 
-    /// That step's last input.
-    pub fn hyper_values(&self, taken: u64) -> impl Iterator<Item = f64> {
-        let (updates, share) = (taken / self.accumulate as u64, self.share(taken));
+    /// The optimizer's hyper-parameters for the update that follows `updates` others, and whose first step
+    /// follows `taken` others.
+    pub fn hyper_values(&self, updates: u64, taken: u64) -> impl Iterator<Item = f64> {
+        let share = self.schedule.share(taken);
         let hypers = self.parts.iter().map(move |part| {
             let mut hyper = self.optimizers[part.optimizer].hyper(updates.saturating_sub(part.lag));
             hyper.lr *= share;

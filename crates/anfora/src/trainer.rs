@@ -1,3 +1,4 @@
+mod accumulate;
 mod among;
 mod curve;
 mod diagnose;
@@ -8,6 +9,7 @@ mod summary;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
+pub(crate) use accumulate::Accumulation;
 use among::Membership;
 use anfora_formats::Named;
 use anfora_ir::{Dim, Module, Weight, WeightData};
@@ -15,9 +17,12 @@ pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
 use crate::adapt::written_weights;
-use crate::engine::{Arguments, Bound, Compiled, GRADIENT_SUM, Step, Storage, training_step};
+use crate::engine::{
+    Arguments, Bound, Compiled, GRADIENT_SUM, Step, StepSpec, Storage, Target, Team, owned_step,
+};
 use crate::inspect::{Subject, Verification};
 use crate::model::conform;
+use crate::objective::{Objective, spare_axis};
 use crate::recipe::Method;
 use crate::saved::Progress;
 use crate::{DType, Error, Loss, Model, Optimizer, Port, Recipe, Schedule, Tensor};
@@ -28,13 +33,14 @@ pub struct Trainer {
     method: Method,
     /// The model's inputs, and the target if the loss has one.
     batch: Vec<Port>,
-    /// The model with its loss.
-    objective: Module,
+    /// The form of the loss that the steps are compiled for.
+    objective: Objective,
     step: Compiled,
     /// With accumulation, the step that makes no update.
     micro_step: Option<Compiled>,
-    /// Compiled when it is first needed.
-    evaluation: Option<Compiled>,
+    /// These two are compiled when they are first needed.
+    flush: Option<Compiled>,
+    evaluation: Option<(Objective, Compiled)>,
     /// The weights that get a gradient, and all that a step writes, slots included.
     trained: HashSet<Weight>,
     written: HashSet<Weight>,
@@ -64,17 +70,25 @@ impl Trainer {
         let (optimizers, schedule) = (vec![Optimizer::new("sgd")?], Schedule::default());
         Self::from_method(
             model,
-            Method { loss: Loss::Output, optimizers, parts: Vec::new(), schedule, accumulate: 1 },
+            Method {
+                loss: Loss::Output,
+                class_axis: None,
+                optimizers,
+                parts: Vec::new(),
+                schedule,
+                accumulate: 1,
+            },
         )
     }
 
     pub(crate) fn from_method(model: &Model, method: Method) -> Result<Self, Error> {
         let target = &model.definition.target;
-        let (objective, step) = Self::build(model, &method)?;
-        let slots = step.slots.iter().map(|slot| {
+        let objective = Objective::usual(model, &method)?;
+        let step = Self::build(model, &method, objective, None)?.0;
+        let slots = step.slots.iter().zip(step.update.weights.values().skip(model.weight_names().count()));
+        let slots = slots.map(|(slot, WeightData { ty, .. })| {
             let part = method.parts.iter().find(|part| part.weights.contains(&slot.of));
             let initial = method.optimizers[part.map_or(0, |part| part.optimizer)].initial(slot.name);
-            let ty = &step.update[slot.of].ty;
             let shape = ty.sizes().unwrap_or_default();
             let filled = if initial == 0.0 {
                 Tensor::zeros(ty.dtype, &shape)
@@ -84,44 +98,97 @@ impl Trainer {
             Ok(target.device.store(filled?)?)
         });
         let output = &model.outputs()[0].ty;
-        let target_port = method.loss.target(output).map(|ty| Port { name: "target".into(), ty });
+        let hyper_count = method.hyper_values(0, 0).count() + 2 * usize::from(method.ownership().weighs);
         Ok(Self {
             model: model.clone(),
-            batch: model.inputs().iter().cloned().chain(target_port).collect(),
+            batch: objective.batch(model),
             objective,
             slots: slots.collect::<Result<_, Error>>()?,
             trained: step.trained.into_iter().collect(),
             written: written_weights(&step.update),
             step: Compiled::new(step.update, target)?,
             micro_step: step.accumulate.map(|module| Compiled::new(module, target)).transpose()?,
+            flush: None,
             evaluation: None,
             progress: Progress::default(),
             best_weights: Vec::new(),
-            hyper: Tensor::zeros(DType::F64, &[method.hyper_values(0).count()])?,
+            hyper: Tensor::zeros(DType::F64, &[hyper_count])?,
             loss: [Tensor::scalar(output.dtype.computed_as(), 0)],
             membership: None,
             method,
         })
     }
 
-    /// The model with its loss, and the unoptimised step.
-    pub(crate) fn build(model: &Model, method: &Method) -> Result<(Module, Step), Error> {
+    fn with_loss(model: &Model, objective: Objective) -> Result<Module, Error> {
         let (module, target) = (&model.definition.module, &model.definition.target);
-        let output = model.outputs().first().ok_or_else(|| Error::Usage("the model has no output".into()))?;
-        let module = anfora_passes::run_until(module.clone(), "specialise", &target.passes)?;
-        let objective = method.loss.attach(module, &output.ty)?;
-        let step = training_step(objective.clone(), &method.spec(), target)?;
+        objective.attach(model, anfora_passes::run_until(module.clone(), "specialise", &target.passes)?)
+    }
+
+    /// The unoptimised step, and with accumulation the module for [`flush`](Self::flush).
+    pub(crate) fn build(
+        model: &Model,
+        method: &Method,
+        objective: Objective,
+        rank: Option<usize>,
+    ) -> Result<(Step, Option<Module>), Error> {
+        let (module, spec) = (Self::with_loss(model, objective)?, StepSpec { rank, ..method.spec() });
+        let (step, flush) = owned_step(module, &spec, method.ownership(), &model.definition.target)?;
         if step.trained.is_empty() && !method.parts.is_empty() {
             return Err(Error::Usage("the loss depends on no trainable weight".into()));
         }
-        Ok((objective, step))
+        Ok((step, flush))
+    }
+
+    fn rank(&self) -> Option<usize> {
+        self.membership.as_ref().map(|membership| membership.team.rank())
+    }
+
+    fn target(&self) -> Target {
+        let alone = &self.model.definition.target;
+        if self.membership.is_some() { Team::target(alone) } else { alone.clone() }
+    }
+
+    /// Compiles the steps again if this batch asks for another form of the loss, and conforms it to that.
+    fn adapt_to<'t>(&mut self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
+        let objective = self.objective.for_batch(&self.model, batch)?;
+        if objective != self.objective {
+            let (step, target) =
+                (Self::build(&self.model, &self.method, objective, self.rank())?.0, self.target());
+            if !step.update.weights.values().eq(self.step.module().weights.values()) {
+                return Err(Error::Usage(
+                    "this form of batch gives other weights a gradient: make a new trainer".into(),
+                ));
+            }
+            let micro_step = step.accumulate.map(|module| Compiled::new(module, &target)).transpose()?;
+            (self.step, self.micro_step) = (Compiled::new(step.update, &target)?, micro_step);
+            (self.objective, self.batch) = (objective, objective.batch(&self.model));
+            self.membership.iter_mut().for_each(|membership| membership.digest = step.digest);
+        }
+        self.conform(batch, &self.batch)
+    }
+
+    /// The form of the loss for a batch that no step is taken on, and the batch in that form.
+    fn fitted<'t>(&self, batch: &'t [Tensor]) -> Result<(Objective, Cow<'t, [Tensor]>), Error> {
+        let objective = self.objective.for_batch(&self.model, batch)?;
+        Ok((objective, self.conform(batch, &objective.batch(&self.model))?))
+    }
+
+    /// The type that a target of about this shape must have, and the number of classes if that is fixed.
+    #[doc(hidden)]
+    pub fn target_for(&self, shape: &[usize]) -> Result<(Option<Port>, Option<usize>), Error> {
+        let objective = self.objective.in_groups(&self.model).for_target(&self.model, shape)?;
+        Ok((
+            objective.batch(&self.model).into_iter().nth(self.model.inputs().len()),
+            objective.classes(&self.model),
+        ))
     }
 
     pub fn model(&self) -> &Model {
         &self.model
     }
 
-    /// What a batch holds: the model's inputs, and then the target if the loss has one.
+    /// What a batch holds: the model's inputs, and then the target if the loss has one. With
+    /// cross-entropy, the target's type follows the last step's.
     pub fn batch(&self) -> &[Port] {
         &self.batch
     }
@@ -129,6 +196,12 @@ impl Trainer {
     /// The loss that the steps minimise.
     pub fn minimises(&self) -> Loss {
         self.method.loss
+    }
+
+    /// Whether it trains any weight that came with the model, and not only a new head or LoRA's factors.
+    #[doc(hidden)]
+    pub fn trains_old_weights(&self) -> bool {
+        self.trained.iter().any(|weight| !self.model.definition.additions.fresh.contains(weight))
     }
 
     /// How many steps have been taken.
@@ -149,13 +222,19 @@ impl Trainer {
 
     /// Forgets the examples, the curve, the best validation and the notes, for a run on other data.
     pub fn forget_history(&mut self) {
-        self.progress = Progress { steps: self.steps(), ..Progress::default() };
+        self.progress =
+            Progress { steps: self.steps(), accumulation: self.progress.accumulation, ..Progress::default() };
         self.best_weights.clear();
     }
 
     /// The losses of the steps and of the validations, as an SVG image.
     pub fn curve(&self) -> String {
         self.progress.curve.svg()
+    }
+
+    /// Whether the losses of the steps so far have fallen by more than their noise, if there are enough to tell.
+    pub fn has_learned(&self) -> Option<bool> {
+        self.progress.curve.has_fallen()
     }
 
     /// The first of the [`optimizers`](Self::optimizers).
@@ -205,17 +284,21 @@ impl Trainer {
     /// The first batch of each shape is compiled for. After that, a batch in the types of
     /// [`batch`](Self::batch) allocates nothing.
     pub fn step(&mut self, batch: &[Tensor]) -> Result<f64, Error> {
-        let rows = if let Some(mut membership) = self.membership.take() {
-            let rows = self.step_among(&mut membership, batch);
-            self.membership = Some(membership);
-            rows?
+        let (rows, accumulation) = if self.membership.is_some() {
+            self.step_among(batch)?
         } else {
             let batch = self.prepare(batch)?;
-            set_hyper(&mut self.hyper, self.method.hyper_values(self.progress.steps));
+            // A batch whose labels are all ignored costs nothing, but an empty one has no mean.
+            if self.method.loss == Loss::CrossEntropy && batch.last().is_some_and(Tensor::is_empty) {
+                return Err(Error::NonFiniteLoss);
+            }
+            let (weight, accumulation) = self.progress.accumulation.with(self.objective.labels(&batch));
+            self.set_hyper([weight, accumulation.total(self.pending() + 1)], []);
             self.run(&batch, Bound::run)?;
-            rows_of(&batch)
+            (rows_of(&batch), accumulation)
         };
         let loss = self.loss[0].get(0).as_f64();
+        self.progress.accumulation = if self.is_last() { accumulation.restarted(0) } else { accumulation };
         self.progress.steps += 1;
         self.progress.examples += rows;
         self.progress.curve.add(loss);
@@ -223,13 +306,13 @@ impl Trainer {
     }
 
     /// The batch as the next step takes it, if that step can be taken.
-    fn prepare<'t>(&self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
-        if self.optimizer().name() == "ftrl" && self.method.share(self.steps()) == 0.0 {
+    fn prepare<'t>(&mut self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
+        if self.optimizer().name() == "ftrl" && self.method.schedule.share(self.first_step()) == 0.0 {
             return Err(Error::Usage(
                 "FTRL divides by its learning rate, which the schedule has taken to 0".into(),
             ));
         }
-        self.conform(batch)
+        self.adapt_to(batch)
     }
 
     /// Gives `run` the next step's program for this batch, and its arguments.
@@ -238,7 +321,7 @@ impl Trainer {
         batch: &[Tensor],
         run: impl FnOnce(&mut Bound, Arguments<'_, '_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let updates = (self.steps() + 1).is_multiple_of(self.method.accumulate as u64);
+        let updates = self.is_last();
         let compiled = self.micro_step.as_mut().filter(|_| !updates).unwrap_or(&mut self.step);
         let inputs = batch.iter().chain([&self.hyper]);
         let program = compiled.bind(inputs.clone().map(|input| (input.dtype(), input.shape())))?;
@@ -253,7 +336,7 @@ impl Trainer {
     /// The bytes that a step on a batch of these shapes needs for its temporaries, beside the weights and
     /// the optimizer's state. It compiles the step, and does not take it.
     pub fn peak_memory(&mut self, batch: &[Tensor]) -> Result<usize, Error> {
-        let batch = self.conform(batch)?;
+        let batch = self.adapt_to(batch)?;
         let inputs = batch.iter().chain([&self.hyper]).map(|input| (input.dtype(), input.shape()));
         let mut steps = self.micro_step.iter_mut().chain([&mut self.step]);
         steps.try_fold(0, |peak, step| Ok(step.bind(inputs.clone())?.plan().program.arena_bytes.max(peak)))
@@ -263,22 +346,26 @@ impl Trainer {
     /// reference. It compares the losses, gradients, weights, buffers and optimizer state, and names
     /// the first pass at fault. The reference is slow: keep batches small.
     pub fn verify(&self, batches: &[Vec<Tensor>]) -> Result<Verification, Error> {
-        let batches = batches.iter().map(|batch| Ok(self.conform(batch)?.into_owned()));
-        self.subject()?.verify(&batches.collect::<Result<Vec<_>, Error>>()?)
+        let objective = batches
+            .first()
+            .map_or(Ok(self.objective), |batch| self.objective.for_batch(&self.model, batch))?;
+        let ports = objective.batch(&self.model);
+        let batches = batches.iter().map(|batch| Ok(self.conform(batch, &ports)?.into_owned()));
+        self.subject(objective)?.verify(&batches.collect::<Result<Vec<_>, Error>>()?)
     }
 
     /// One HTML page on how the step is compiled for this batch, with each kernel timed on a copy of
     /// the weights.
     pub fn explain(&self, batch: &[Tensor]) -> Result<String, Error> {
-        self.subject()?.explain(&self.conform(batch)?)
+        let (objective, batch) = self.fitted(batch)?;
+        self.subject(objective)?.explain(&batch)
     }
 
     /// Each of its steps is an update of its own, so the sums of accumulation are left out.
-    fn subject(&self) -> Result<Subject, Error> {
+    fn subject(&self, objective: Objective) -> Result<Subject, Error> {
         let slots = self.slot_values()?.into_iter().filter(|(name, _)| !name.ends_with(GRADIENT_SUM));
         let state = self.model.weights()?.into_iter().chain(slots).collect();
-        let updates = self.steps() / self.method.accumulate as u64;
-        let training = (self.method.loss, Method { accumulate: 1, ..self.method.clone() }, updates);
+        let training = (objective, Method { accumulate: 1, ..self.method.clone() }, self.updates());
         Ok(Subject {
             model: self.model.clone(),
             training: Some(training).filter(|_| !self.method.parts.is_empty()),
@@ -297,14 +384,13 @@ impl Trainer {
             .collect()
     }
 
-    /// Converts element types, and lets a target have or lack a last axis of size 1.
-    fn conform<'t>(&self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
-        let mut batch = conform(batch, &self.batch)?;
-        let at = self.model.inputs().len();
-        if let Some((port, target)) = self.batch.get(at).zip(batch.get(at)) {
-            let shape = match target.shape() {
-                [rest @ .., 1] if rest.len() == port.ty.rank() => rest.to_vec(),
-                all if all.len() + 1 == port.ty.rank() && port.ty.shape.last() == Some(&Dim::ONE) => {
+    /// Converts element types, and lets a target have a spare axis of size 1, or lack a last one.
+    fn conform<'t>(&self, batch: &'t [Tensor], ports: &[Port]) -> Result<Cow<'t, [Tensor]>, Error> {
+        let (mut batch, at) = (conform(batch, ports)?, self.model.inputs().len());
+        if let Some((Port { ty, .. }, target)) = ports.get(at).zip(batch.get(at)) {
+            let shape = match (target.shape(), spare_axis(ty.shape.iter(), target.shape())) {
+                (all, Some(Some(spare))) => [&all[..spare], &all[spare + 1..]].concat(),
+                (all, None) if all.len() + 1 == ty.rank() && ty.shape.last() == Some(&Dim::ONE) => {
                     [all, &[1]].concat()
                 }
                 _ => return Ok(batch),
@@ -313,10 +399,6 @@ impl Trainer {
         }
         Ok(batch)
     }
-}
-
-fn set_hyper(hyper: &mut Tensor, values: impl Iterator<Item = f64>) {
-    hyper.as_mut_slice().into_iter().flatten().zip(values).for_each(|(slot, value)| *slot = value);
 }
 
 /// The first axis of the first tensor that has one.

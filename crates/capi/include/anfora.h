@@ -19,7 +19,7 @@ enum {
   ANFORA_OK = 0,
   ANFORA_BAD_ARGUMENT = 1,    /* also an index or a label that is out of range */
   ANFORA_BAD_FILE = 2,        /* it cannot be read or written, or is damaged */
-  ANFORA_NON_FINITE_LOSS = 3, /* the step was not taken, and the message names the operator */
+  ANFORA_NON_FINITE_LOSS = 3, /* or gradient: the step was not taken, and the message names the operator */
   ANFORA_DEVICE_FAILED = 4,   /* also too little memory */
   ANFORA_INTERNAL_ERROR = 5   /* a fault in Anfora: the step can now only be freed */
 };
@@ -65,14 +65,21 @@ size_t anfora_batch_count(const anfora_step *step);
  * NULL. `name` and `type` may each be NULL. */
 anfora_status anfora_batch_type(const anfora_step *step, size_t index, const char **name, anfora_tensor *type);
 
+/* A JSON object on how `anfora train` read the model's data, with its "features" and "classes" in
+ * order, or "{}". It is valid while the step lives. */
+const char *anfora_layout(const anfora_step *step);
+
 /* Takes one step, and gives the loss before it. Each new shape of batch is compiled for once. `loss`
  * may be NULL, here and below. */
 anfora_status anfora_train(anfora_step *step, const anfora_tensor *batch, size_t count, double *loss);
 
+/* With accumulation, makes an update from the steps since the last one. Call it when training ends. */
+anfora_status anfora_flush(anfora_step *step);
+
 /* The loss and the model's outputs for a batch. Dropout is off, and nothing changes. */
 anfora_status anfora_evaluate(anfora_step *step, const anfora_tensor *batch, size_t count, double *loss);
 
-/* The model's outputs for its inputs, with no target. What the graph writes to its weights lasts. */
+/* The model's outputs for any number of rows, with no target. Dropout is off, and nothing changes. */
 anfora_status anfora_predict(anfora_step *step, const anfora_tensor *inputs, size_t count);
 
 size_t anfora_output_count(const anfora_step *step);

@@ -27,7 +27,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::File(_) => BAD_FILE,
-            Error::NonFiniteLoss => NON_FINITE_LOSS,
+            Error::NonFiniteLoss | Error::NonFiniteGradient => NON_FINITE_LOSS,
             Error::Device(_) => DEVICE_FAILED,
             _ => BAD_ARGUMENT,
         };

@@ -11,7 +11,7 @@ mod boundary;
 use std::cell::Cell;
 use std::ffi::{CString, c_char};
 
-use anfora::{Error, Options, Port, Tensor, Trainer};
+use anfora::{DType, Error, Options, Port, Tensor, Trainer};
 use boundary::{
     Failure, INTERNAL_ERROR, NON_FINITE_LOSS, Outcome, Status, View, bad, c_string, guarded, path, tensors,
     text,
@@ -20,7 +20,8 @@ use boundary::{
 /// `anfora_step`. It owns the names, shapes and outputs that it lends to C.
 pub struct Step {
     trainer: Trainer,
-    batch: Vec<(CString, Vec<i64>)>,
+    batch: Vec<(CString, DType, Vec<i64>)>,
+    layout: CString,
     output_names: Vec<CString>,
     outputs: Vec<(Tensor, Vec<i64>)>,
     has_panicked: Cell<bool>,
@@ -30,7 +31,12 @@ impl Step {
     fn new(trainer: Trainer) -> Self {
         let sizes = |port: &Port| port.ty.shape.iter().map(|size| size.known().unwrap_or(-1)).collect();
         Self {
-            batch: trainer.batch().iter().map(|port| (c_string(&port.name), sizes(port))).collect(),
+            batch: trainer
+                .batch()
+                .iter()
+                .map(|port| (c_string(&port.name), port.ty.dtype, sizes(port)))
+                .collect(),
+            layout: c_string(trainer.model().layout().as_deref().unwrap_or("{}")),
             output_names: trainer.model().outputs().iter().map(|port| c_string(&port.name)).collect(),
             outputs: Vec::new(),
             has_panicked: false.into(),
@@ -122,12 +128,17 @@ pub extern "C" fn anfora_batch_type(
     ty: Out<'_, View>,
 ) -> Status {
     with(step, |step| {
-        let (own_name, shape) =
+        let (own_name, dtype, shape) =
             step.batch.get(index).ok_or_else(|| bad(format!("a batch has no tensor {index}")))?;
         give(name, own_name.as_ptr());
-        give(ty, View::new(step.trainer.batch()[index].ty.dtype, shape, std::ptr::null()));
+        give(ty, View::new(*dtype, shape, std::ptr::null()));
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anfora_layout(step: Option<&Step>) -> *const c_char {
+    step.map_or(c"{}", |step| &step.layout).as_ptr()
 }
 
 #[unsafe(no_mangle)]
@@ -141,7 +152,7 @@ pub unsafe extern "C" fn anfora_train(
         // SAFETY: the caller passes that many tensors.
         let batch = unsafe { tensors(batch, count) }?;
         let value = step.trainer.step(&batch).map_err(|error| match error {
-            Error::NonFiniteLoss => {
+            Error::NonFiniteLoss | Error::NonFiniteGradient => {
                 let cause =
                     step.trainer.why_not_finite(&batch).ok().flatten().map(|cause| format!(": {cause}"));
                 Failure(NON_FINITE_LOSS, format!("{error}{}", cause.unwrap_or_default()))
@@ -151,6 +162,11 @@ pub unsafe extern "C" fn anfora_train(
         give(loss, value);
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn anfora_flush(step: Option<&mut Step>) -> Status {
+    with(step, |step| Ok(step.trainer.flush()?))
 }
 
 #[unsafe(no_mangle)]
@@ -177,7 +193,7 @@ pub unsafe extern "C" fn anfora_predict(
 ) -> Status {
     with(step, |step| {
         // SAFETY: the caller passes that many tensors.
-        let outputs = step.trainer.model().run(&unsafe { tensors(inputs, count) }?)?;
+        let outputs = step.trainer.model().predict(&unsafe { tensors(inputs, count) }?, None)?;
         step.keep(outputs);
         Ok(())
     })

@@ -71,6 +71,9 @@ int main(void) {
   OK(anfora_get(again, 0, "lr", &rate));
   OK(anfora_train(again, batch, 2, &loss));
   assert(rate == 1 && loss == 2.5 && anfora_steps(again) == 2 && anfora_examples(again) == 4);
+  OK(anfora_flush(again));
+  FAILS(anfora_flush(NULL), ANFORA_BAD_ARGUMENT, "`step` is NULL");
+  assert(!strcmp(anfora_layout(again), "{\"classes\":[]}") && !strcmp(anfora_layout(NULL), "{}"));
   OK(anfora_predict(again, batch, 1));
   OK(anfora_output(again, 0, NULL, &seen));
   assert(((const float *)seen.data)[0] == 4);

@@ -11,6 +11,7 @@ fn c_trains_and_survives_wrong_calls() {
     let (folder, source) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")));
     let text = "weight w: f32[2] = 0;  fn main(x: f32[n, 2]) -> (y) { x @ w }";
     let model = Model::parse(text, &Options::default()).unwrap();
+    model.set_layout(r#"{"classes":[]}"#.into());
     let sgd = Optimizer::new("sgd").unwrap().with("lr", 0.5).unwrap();
     Trainer::new(&model, Loss::MeanSquared, sgd).unwrap().save(folder.path().join("step.anfora")).unwrap();
 

@@ -24,6 +24,7 @@ pub fn explain(arguments: &Arguments) -> Result<(), Error> {
     if !matches!(file::extension(&arguments.out).as_str(), "html" | "htm") {
         return Err(Error::Usage("--out must end in .html".into()));
     }
+    arguments.subject.sources(&arguments.model).spare(&arguments.out, "--out")?;
     let subject = arguments.subject.load(&arguments.model, 1, 32)?;
     let page = match &subject.trainer {
         Some(trainer) => trainer.explain(&subject.batches[0])?,

@@ -7,11 +7,11 @@ use anfora::Error;
 use anfora_formats::file;
 use clap::Args;
 
-use crate::dataset::{Reading, Wanted};
+use crate::dataset::Reading;
 use crate::learner::{Learner, description};
+use crate::say;
 use crate::settings::Machine;
 use crate::training::Training;
-use crate::{fault, say};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -45,14 +45,8 @@ pub struct Arguments {
 
 pub fn export(arguments: &Arguments) -> Result<(), Error> {
     let Arguments { model: source, out, original, training, machine, .. } = arguments;
-    let is_out = |path: &&PathBuf| {
-        path.canonicalize().is_ok_and(|path| out.canonicalize().is_ok_and(|out| out == path))
-    };
-    if let Some(input) =
-        [source].into_iter().chain(original).chain(&machine.weights).chain(&arguments.data).find(is_out)
-    {
-        return Err(fault(input.display(), "--out would replace it"));
-    }
+    let others = [original, &arguments.data, &arguments.reading.tokenizer, &training.choice.head];
+    machine.sources(source, others.into_iter().flatten()).spare(out, "--out")?;
     let usage = |why: &str| Err(Error::Usage(why.into()));
     let onnx = original.as_ref().or((file::extension(source) == "onnx").then_some(source));
     match (file::extension(out).as_str(), onnx) {
@@ -76,14 +70,13 @@ impl Arguments {
     fn save_step(&self) -> Result<(), Error> {
         let learner = Learner::open(&self.model, &self.machine, &self.training)?;
         let target = learner.has_target().then_some(&self.target[..]);
-        let wanted = Wanted { inputs: learner.model.inputs(), target, like: None };
-        let reading = self.reading.for_model(&self.model, self.machine.weights.as_deref())?;
-        let mut data = self.data.as_ref().map(|file| reading.read(file, wanted)).transpose()?;
+        let mut data =
+            self.data.as_ref().map(|file| learner.read(&self.reading, file, target)).transpose()?;
         let mut trainer = learner.into_trainer(data.as_mut())?;
         let start = trainer.steps();
         self.training.set_schedule(&mut trainer, start, self.steps.map(NonZero::get))?;
         trainer.forget_history();
-        say(description(&trainer, &[]));
+        say(description(&trainer, data.as_ref()));
         trainer.save(&self.out)
     }
 }

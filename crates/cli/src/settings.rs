@@ -4,9 +4,11 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anfora::{Device, Error, Model, Options, Trainer};
-use anfora_formats::{Statistics, file};
-use anfora_ir::{Bindings, Dim, Module};
+use anfora_formats::{Statistics, file, onnx};
 use clap::Args;
+
+use crate::dataset::Layout;
+use crate::fault;
 
 /// Where a model runs, and what its weights start from.
 #[derive(Args)]
@@ -38,7 +40,7 @@ pub struct Machine {
 #[derive(Args)]
 pub struct Rewriting {
     /// Also apply the rewrite rules in this file
-    #[arg(long, value_name = "FILE", value_parser = |path: &str| anfora::rewrite::read_rules(path).map(RuleFile))]
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| anfora::rewrite::read_rules(path).map(|rules| RuleFile(path.into(), rules)))]
     rules: Vec<RuleFile>,
     /// Switch off these optional passes or rules
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
@@ -46,11 +48,11 @@ pub struct Rewriting {
 }
 
 #[derive(Clone)]
-struct RuleFile(Vec<anfora::rewrite::Rule>);
+struct RuleFile(PathBuf, Vec<anfora::rewrite::Rule>);
 
 impl Rewriting {
     pub fn rules(&self) -> Vec<anfora::rewrite::Rule> {
-        self.rules.iter().flat_map(|file| file.0.clone()).collect()
+        self.rules.iter().flat_map(|file| file.1.clone()).collect()
     }
 
     pub fn apply(&self, options: &mut Options) {
@@ -71,20 +73,27 @@ impl Machine {
     /// Reads a model. One that was exported for one batch size takes any, if its graph allows that.
     pub fn load(&self, path: &Path) -> Result<Model, Error> {
         let statistics = if self.update_batch_norm { Statistics::OfBatch } else { Statistics::AsStated };
-        let import = |free_batch| {
-            Model::import(path, &anfora_formats::Options { free_batch, statistics }, &self.checked_options()?)
-        };
-        let mut model = import(false)?;
-        let mut first_axes = model.inputs().iter().filter_map(|input| input.ty.shape.first());
-        if fixed_batch(&model).is_some_and(|rows| first_axes.all(|axis| axis.size() == Some(rows)))
-            && matches!(file::extension(path).as_str(), "onnx" | "mindir")
-            && let Ok(freed) = import(true)
-            && takes_any_batch(&freed.module()?)
-        {
-            model = freed;
+        let import = anfora_formats::Options { free_batch: false, statistics };
+        let model = Model::import_for_any_batch(path, &import, &self.checked_options()?)?;
+        self.complete(&model, path).map(|()| model)
+    }
+
+    /// Gives a model its `--weights`, and a layout that lies beside a file which has none in it.
+    fn complete(&self, model: &Model, path: &Path) -> Result<(), Error> {
+        if self.weights.is_some() || model.layout().is_none() {
+            Layout::beside(self.weights.as_deref().unwrap_or(path))?
+                .into_iter()
+                .for_each(|text| model.set_layout(text));
         }
-        self.weights.iter().try_for_each(|weights| model.load_weights(weights))?;
-        Ok(model)
+        self.weights.iter().try_for_each(|weights| model.load_weights(weights))
+    }
+
+    /// The files that a command reads: the model's, these options', and the `others`.
+    pub fn sources<'p>(&self, model: &Path, others: impl IntoIterator<Item = &'p PathBuf>) -> Sources {
+        let mut all: Vec<_> =
+            others.into_iter().cloned().chain([model.into()]).chain(self.weights.clone()).collect();
+        all.extend(self.rewriting.rules.iter().map(|file| file.0.clone()));
+        Sources(all)
     }
 
     /// Reads a saved step or a checkpoint, if the name is that of one.
@@ -93,7 +102,7 @@ impl Machine {
             return Ok(None);
         }
         let trainer = Trainer::load(path, &self.checked_options()?)?;
-        self.weights.iter().try_for_each(|weights| trainer.model().load_weights(weights))?;
+        self.complete(trainer.model(), path)?;
         Ok(Some(trainer))
     }
 
@@ -110,19 +119,27 @@ pub fn fixed_batch(model: &Model) -> Option<usize> {
     model.inputs().iter().find_map(|input| input.ty.shape.first())?.size()
 }
 
-/// Whether the graph carries the batch through to each output, and fits more than one size of it.
-fn takes_any_batch(module: &Module) -> bool {
-    let carries = |size: usize| {
-        let Ok(bound) = module.bind(&Bindings::from([("batch".into(), Dim::from(size))])) else {
-            return false;
+/// The files that a command reads, none of which it may replace.
+pub struct Sources(Vec<PathBuf>);
+
+impl Sources {
+    /// Refuses to write `path` if it is one of them, or holds a model's external data. `option` names it.
+    pub fn spare(&self, path: &Path, option: &str) -> Result<(), Error> {
+        let is_source = |source: &PathBuf| {
+            let holds_data =
+                || onnx::data_files(source).is_ok_and(|all| all.iter().any(|data| file::is_same(data, path)));
+            let is_neighbour =
+                || file::is_same(&source.with_file_name(path.file_name().unwrap_or_default()), path);
+            file::is_same(source, path) || file::extension(source) == "onnx" && is_neighbour() && holds_data()
         };
-        let result = bound.signature(bound.entry).result;
-        result
-            .items()
-            .iter()
-            .all(|output| output.as_tensor().is_ok_and(|ty| ty.shape.first() == Some(&size.into())))
-    };
-    carries(2) && carries(7)
+        match self.0.iter().any(is_source) {
+            true => Err(fault(
+                path.display(),
+                format!("it is an input, and {option} would replace it: choose another {option}"),
+            )),
+            false => Ok(()),
+        }
+    }
 }
 
 /// Reads `512MB`, `1.5GiB` or a bare number of bytes.

@@ -8,9 +8,9 @@ use anfora_ir::{Bindings, Dim};
 use anfora_passes::compare::Random;
 use clap::Args;
 
-use crate::dataset::{Reading, Wanted};
+use crate::dataset::Reading;
 use crate::learner::Learner;
-use crate::settings::{Machine, fixed_batch};
+use crate::settings::{Machine, Sources, fixed_batch};
 use crate::training::Training;
 
 #[derive(Args)]
@@ -54,6 +54,13 @@ pub struct Subject {
 }
 
 impl Choice {
+    pub fn sources(&self, model: &Path) -> Sources {
+        self.machine.sources(
+            model,
+            [&self.data, &self.reading.tokenizer, &self.training.choice.head].into_iter().flatten(),
+        )
+    }
+
     pub fn load(&self, path: &Path, count: usize, default_rows: usize) -> Result<Subject, Error> {
         let learner = Learner::open(path, &self.machine, &self.training)?;
         let has_weights = learner.model.module()?.weights.values().any(|weight| weight.trainable);
@@ -64,10 +71,9 @@ impl Choice {
             ));
         }
         let has_target = trains && learner.has_target() || !self.target.is_empty();
-        let wanted =
-            Wanted { inputs: learner.model.inputs(), target: has_target.then_some(&self.target), like: None };
-        let reading = self.reading.for_model(path, self.machine.weights.as_deref())?;
-        let mut data = self.data.as_ref().map(|file| reading.read(file, wanted)).transpose()?;
+        let target = has_target.then_some(&self.target[..]);
+        let mut data =
+            self.data.as_ref().map(|file| learner.read(&self.reading, file, target)).transpose()?;
         let model = learner.model.clone();
         let trainer = trains.then(|| learner.into_trainer(data.as_mut())).transpose()?;
         let model = trainer.as_ref().map_or(model, |trainer| trainer.model().clone());

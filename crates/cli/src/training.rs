@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anfora::{Decay, Error, Loss, Model, Optimizer, Recipe, Schedule, Trainer};
 use clap::Args;
 
+use crate::dataset::Dataset;
 use crate::fault;
 
 #[derive(Args, Default, PartialEq)]
@@ -14,10 +15,13 @@ pub struct Training {
     /// cross-entropy, binary-cross-entropy, mse, l1, or output for the model's own [default: by the target]
     #[arg(long, value_name = "NAME")]
     pub loss: Option<Loss>,
+    /// For cross-entropy, the output's axis of classes [default: the one that the target lacks]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub class_axis: Option<i64>,
     /// sgd, momentum, rmsprop, ftrl, adam, adamw or adagrad [default: adam]
     #[arg(long, value_name = "NAME")]
     pub optimizer: Option<String>,
-    /// Learning rate [default: the optimizer's]
+    /// Learning rate [default: the optimizer's; for adam and adamw on pretrained weights, 5e-5 with text and 1e-4 with --new-head]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     lr: Option<f64>,
     /// For sgd, momentum and rmsprop
@@ -71,9 +75,9 @@ pub struct WeightChoice {
     /// The additions count alpha / rank times [default: the rank]
     #[arg(long, value_name = "X", requires = "lora")]
     lora_alpha: Option<f64>,
-    /// Replace the last linear layer by a fresh one with N outputs [default: one for each named class]
+    /// Replace the last linear layer by a fresh one with N outputs, or pool an encoder and add one [default: one for each class]
     #[arg(long, value_name = "N")]
-    new_head: Option<Option<NonZero<usize>>>,
+    pub new_head: Option<Option<NonZero<usize>>>,
     /// Put this .anf function after the model; its parameters name the model's outputs or inputs
     #[arg(long, value_name = "FILE", conflicts_with = "new_head")]
     pub head: Option<PathBuf>,
@@ -95,12 +99,19 @@ impl Training {
         let mut recipe =
             Recipe::new(loss, self.set(Optimizer::new(self.optimizer.as_deref().unwrap_or("adam"))?)?);
         (recipe.train, recipe.freeze, recipe.no_decay) = (train.clone(), freeze.clone(), no_decay.clone());
-        recipe.accumulate = self.accumulate() as usize;
+        (recipe.accumulate, recipe.class_axis) =
+            (self.choice.accumulate.map_or(1, NonZero::get), self.class_axis);
         Ok(recipe)
     }
 
-    pub fn accumulate(&self) -> u64 {
-        self.choice.accumulate.map_or(1, NonZero::get) as u64
+    /// Adam's usual rate wrecks pretrained weights, which a tokenizer or a new head says that these are.
+    pub fn set_rate_for_pretrained(&self, trainer: &mut Trainer, is_text: bool) -> Result<(), Error> {
+        let is_stated = self.lr.is_some() || self.settings.iter().any(|(name, _)| name == "lr");
+        let is_pretrained = (is_text || self.choice.new_head.is_some()) && trainer.trains_old_weights();
+        if is_stated || !is_pretrained || !trainer.optimizer().name().starts_with("adam") {
+            return Ok(());
+        }
+        trainer.set_optimizer(trainer.optimizer().clone().with("lr", if is_text { 5e-5 } else { 1e-4 })?)
     }
 
     fn set(&self, optimizer: Optimizer) -> Result<Optimizer, Error> {
@@ -146,13 +157,26 @@ impl Training {
         model.with_head(&text).map_err(|why| fault(path.display(), why))
     }
 
-    /// The model with its new last layer and its LoRA. `classes` is how many the data names.
-    pub fn adapted(&self, mut model: Model, classes: Option<usize>) -> Result<Model, Error> {
+    /// The model with its new head and its LoRA.
+    pub fn adapted(&self, mut model: Model, data: Option<&Dataset>) -> Result<Model, Error> {
         let WeightChoice { lora, lora_rank, lora_alpha, new_head, .. } = &self.choice;
         if let Some(outputs) = new_head {
-            let unknown =
-                || Error::Usage("no data names the classes, so --new-head needs their number".into());
-            model = model.with_new_head(outputs.map(NonZero::get).or(classes).ok_or_else(unknown)?)?;
+            let counted = data.filter(|_| outputs.is_none()).map(Dataset::class_count).transpose()?.flatten();
+            let outputs = outputs.map(NonZero::get).or(counted).ok_or_else(|| {
+                Error::Usage(
+                    "no data gives the classes, so --new-head needs their number, or 1 to predict an amount"
+                        .into(),
+                )
+            })?;
+            let is_per_token = model.outputs().first().is_some_and(|port| port.ty.rank() == 3);
+            let is_text = data.is_some_and(|data| data.tokens().is_some());
+            if is_per_token && is_text && model.attention_mask().is_none() {
+                return Err(Error::Usage(
+                    "the model takes no attention_mask, so a new head would pool the padding too".into(),
+                ));
+            }
+            let pools = is_per_token && (is_text || data.is_some_and(Dataset::has_one_label_a_row));
+            model = if pools { model.with_pooled_head(outputs) } else { model.with_new_head(outputs) }?;
         }
         if !lora.is_empty() {
             let rank = lora_rank.map_or(8, NonZero::get);

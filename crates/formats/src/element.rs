@@ -93,6 +93,10 @@ pub(crate) fn dtype_of_code(code: i64) -> Outcome<DType> {
     Err(format!("the element type {missing} is not supported"))
 }
 
+pub(crate) fn code_of(dtype: DType) -> i64 {
+    (1..=16).find(|&code| dtype_of_code(code) == Ok(dtype)).unwrap_or_default()
+}
+
 pub(crate) fn shape_of(dims: &[i64]) -> Outcome<Vec<usize>> {
     dims.iter()
         .map(|&dim| dim.try_into().map_err(|_| format!("shape {dims:?} has a negative size")))

@@ -24,6 +24,9 @@ pub use error::Error;
 /// Tensors with their names, in the order of their file.
 pub type Named = Vec<(String, Tensor)>;
 
+/// The key under which a model's file says how data becomes the model's inputs and classes.
+pub const LAYOUT_KEY: &str = "anfora.layout";
+
 /// How a model is imported.
 #[derive(Clone, Debug, Default)]
 pub struct Options {

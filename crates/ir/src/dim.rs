@@ -118,6 +118,34 @@ impl Dim {
         Self::call(Function::Broadcast, self.clone(), other.clone())
     }
 
+    /// Computes the expression in another domain. `call` gets `add`, `mul`, `div`, `min`, `max` or
+    /// `broadcast`. It gives nothing for a symbol that has no value, or an expression past the limit.
+    pub fn evaluate<T>(
+        &self,
+        number: &impl Fn(i64) -> T,
+        symbol: &impl Fn(&str) -> Option<T>,
+        call: &impl Fn(&str, T, T) -> T,
+    ) -> Option<T> {
+        let Form::Sum(terms) = &self.0 else { return self.known().map(number) };
+        let factor = |factor: &Factor| match factor {
+            Factor::Symbol(name) => symbol(name),
+            Factor::Call(function, a, b) => {
+                let name = match function {
+                    Function::Div => "div",
+                    Function::Min => "min",
+                    Function::Max => "max",
+                    Function::Broadcast => "broadcast",
+                };
+                Some(call(name, a.evaluate(number, symbol, call)?, b.evaluate(number, symbol, call)?))
+            }
+        };
+        let term = |(factors, scale): &Term| {
+            let scale = (*scale != 1 || factors.is_empty()).then(|| Some(number(*scale)));
+            factors.iter().map(factor).chain(scale).reduce(|a, b| Some(call("mul", a?, b?)))?
+        };
+        terms.iter().map(term).reduce(|a, b| Some(call("add", a?, b?)))?
+    }
+
     pub fn substitute(&self, bindings: &Bindings) -> Self {
         let Form::Sum(terms) = &self.0 else { return self.clone() };
         let value = |factor: &Factor| match factor {

@@ -110,6 +110,24 @@ impl Model {
         py.detach(|| self.0.run(&inputs)).map_err(error)?.iter().map(|output| array(py, output)).collect()
     }
 
+    fn predict<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Incoming>,
+        batch_size: usize,
+    ) -> PyResult<Vec<Outgoing<'py>>> {
+        let (inputs, size) = (tensors(py, &inputs)?, batch_size.try_into().ok());
+        py.detach(|| self.0.predict(&inputs, size))
+            .map_err(error)?
+            .iter()
+            .map(|output| array(py, output))
+            .collect()
+    }
+
+    fn layout(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| self.0.layout())
+    }
+
     fn verify(&self, py: Python<'_>, inputs: Vec<Incoming>, steps: u16) -> PyResult<String> {
         let calls = vec![tensors(py, &inputs)?; steps.into()];
         agreed(py.detach(|| self.0.verify(&calls)))

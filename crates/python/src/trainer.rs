@@ -63,11 +63,13 @@ impl Trainer {
         numbers: Numbers,
         accumulate: usize,
         patterns: (Vec<String>, Vec<String>, Vec<String>),
+        class_axis: Option<i64>,
     ) -> PyResult<Self> {
         let build = || {
             let first = numbers.0.first().ok_or_else(|| Error::Usage("there is no optimizer".into()))?;
             let mut recipe = Recipe::new(loss.parse()?, optimizer(first)?);
             (recipe.accumulate, (recipe.train, recipe.freeze, recipe.no_decay)) = (accumulate, patterns);
+            recipe.class_axis = class_axis;
             let mut trainer = anfora::Trainer::with_recipe(&model.0, &recipe)?;
             set_numbers(&mut trainer, &numbers).map(|()| Self(trainer.into()))
         };
@@ -147,12 +149,16 @@ impl Trainer {
         let step = |trainer: &mut anfora::Trainer| {
             let ready = set_numbers(trainer, &numbers).inspect_err(|why| trainer.refuse(&why.to_string()));
             ready.and_then(|()| trainer.step(&batch)).map_err(|why| {
-                let cause = matches!(why, Error::NonFiniteLoss)
+                let cause = matches!(why, Error::NonFiniteLoss | Error::NonFiniteGradient)
                     .then(|| trainer.why_not_finite(&batch).ok().flatten());
                 cause.flatten().map_or_else(|| why.to_string(), |cause| format!("{why}: {cause}"))
             })
         };
         self.with(py, step).map_err(error)
+    }
+
+    fn flush(&self, py: Python<'_>, numbers: Numbers) -> PyResult<()> {
+        self.with(py, |trainer| set_numbers(trainer, &numbers).and_then(|()| trainer.flush())).map_err(error)
     }
 
     fn evaluate<'py>(

@@ -35,6 +35,7 @@ def trains():
         if trainer.steps == 1:
             with pytest.raises(anfora.Error, match="between the micro-batches"):
                 trainer.save(folder / "early.anfora")
+    trainer.flush()
     weights = dict(trainer.model.weights)
     assert len(set(comm.allgather(b"".join(weight.tobytes() for weight in weights.values())))) == 1
     if comm.rank == 0:

@@ -1,18 +1,25 @@
 //! A new head on a pretrained body.
 
-use anfora_ir::{Binary, Builder, Initializer, Module, Node, Op, Origin, Weight};
+use anfora_formats::onnx::Head;
+use anfora_ir::{
+    Binary, Builder, Dim, Initializer, Module, Node, Op, Origin, TensorType, Weight, WeightData,
+};
 
 use super::{builder_with, rebuild};
 use crate::error::unknown;
+use crate::model::outputs;
 use crate::pattern::{live_nodes, viewed_weight};
-use crate::{Error, Model};
+use crate::{Error, Model, Port};
 
 impl Model {
     /// A new model that runs this one and then `head`, which is written in the text form. Each of the
     /// head's parameters names an output or an input of this model. The new model has this one's
     /// inputs, the head's outputs, and copies of the weights of both.
     pub fn with_head(&self, head: &str) -> Result<Self, Error> {
-        let head = anfora_ir::text::parse("<head>", head)?;
+        self.followed_by(&anfora_ir::text::parse("<head>", head)?)
+    }
+
+    fn followed_by(&self, head: &Module) -> Result<Self, Error> {
         if let Some(name) = self.weight_names().find(|name| head.weight_named(name).is_some()) {
             return Err(Error::Usage(format!("the model and the head both have a weight `{name}`")));
         }
@@ -24,11 +31,13 @@ impl Model {
                 .ok_or_else(|| unknown("output or input", name, names.clone()))
         };
         let sources = head.parameters(head.entry).map(source).collect::<Result<Vec<_>, _>>()?;
-        let parameters: Vec<_> =
-            self.inputs().iter().map(|port| (port.name.as_str(), port.ty.clone().into())).collect();
+        fn typed(port: &Port) -> (&str, anfora_ir::Type) {
+            (&port.name, port.ty.clone().into())
+        }
+        let parameters: Vec<_> = self.inputs().iter().map(typed).collect();
 
         let topped = |mut module: Module| {
-            let (body, top) = (module.entry, module.absorb(&head));
+            let (body, top) = (module.entry, module.absorb(head));
             let b = Builder::new(module);
             let entry = b.with_origin(Origin::new("<head>"), || {
                 b.main(&parameters, |inputs| {
@@ -41,18 +50,89 @@ impl Model {
             Ok(module.compact())
         };
         let (module, mut additions) = (topped(self.specialised()?)?, self.additions_after(topped)?);
-        additions.fresh.extend(module.weights.keys().skip(self.weight_names().count()));
-        Self::from_parts(module, None, additions, &self.definition.options)
+        let weights: Vec<_> = module.weights.keys().skip(self.weight_names().count()).collect();
+        additions.fresh.extend(&weights);
+
+        // The head by itself, for the way back to ONNX.
+        let mut alone = self.definition.module.clone();
+        let top = alone.absorb(head);
+        let b = Builder::new(alone);
+        b.main(&self.outputs().iter().chain(self.inputs()).map(typed).collect::<Vec<_>>(), |available| {
+            let arguments: Vec<_> = sources.iter().map(|&at| available[at]).collect();
+            b.tuple(&b.inline(b.function(top), &arguments).leaves())
+        });
+        let mut alone =
+            anfora_passes::run_until(b.finish()?.compact(), "specialise", &self.definition.target.passes)?;
+        let entry = alone.entry;
+        alone[entry].result_names =
+            outputs(&module, &self.definition.target)?.into_iter().map(|port| port.name).collect();
+        additions.layout = additions.layout.as_deref().map(without_classes);
+        additions.heads.push(Head { module: alone, weights });
+        Self::from_parts(module, self.definition.onnx.clone(), additions, &self.definition.options)
+    }
+
+    /// A new model that takes the mean of an encoder's first output, `[batch, length, width]`, over the
+    /// tokens that its attention mask keeps, and puts a fresh linear layer with this many outputs on that.
+    pub fn with_pooled_head(&self, outputs: usize) -> Result<Self, Error> {
+        let encoded = self.outputs().first().filter(|port| port.ty.dtype.is_float() && port.ty.rank() == 3);
+        let (Some((encoded, width)), 1..) =
+            (encoded.and_then(|port| Some((port, port.ty.shape[2].size()?))), outputs)
+        else {
+            return Err(Error::Usage(
+                "a pooled head needs an output, and a first output [batch, length, width] to pool".into(),
+            ));
+        };
+        let is_free = |layer: &&str| !self.weight_names().any(|name| name.starts_with(&format!("{layer}.")));
+        let layer = ["classifier", "head"].into_iter().find(is_free).unwrap_or("pooled_head");
+        let (b, dtype, bound) =
+            (Builder::default(), encoded.ty.dtype.computed_as(), 1.0 / (width as f64).sqrt());
+        let add = |name: &str, shape: &[usize]| {
+            let (name, ty) = (format!("{layer}.{name}"), TensorType::new(dtype, shape));
+            b.add_weight(WeightData {
+                name,
+                ty,
+                trainable: true,
+                initial: Initializer::Uniform { low: -bound, high: bound },
+            })
+        };
+        let weights = [add("weight", &[outputs, width]), add("bias", &[outputs])];
+        let ports = [encoded].into_iter().chain(self.attention_mask());
+        let parameters: Vec<_> = ports.map(|port| (port.name.as_str(), port.ty.clone().into())).collect();
+        let entry = b.with_origin(Origin::new("the new head"), || {
+            b.main(&parameters, |given| {
+                let x = given[0].cast(dtype);
+                let pooled = given.get(1).map_or(x.mean([1], false), |mask| {
+                    let mask = mask.cast(dtype).reshape(&[x.dim(0), x.dim(1), Dim::ONE]);
+                    (x * mask).sum([1], false) / mask.sum([1], false).max(1)
+                });
+                pooled.matmul(b.weight(weights[0]).loaded().t()) + b.weight(weights[1])
+            })
+        });
+        let mut head = b.finish()?;
+        head[entry].result_names = vec!["logits".into()];
+        self.followed_by(&head)
+    }
+
+    /// The input that is 1 for each token and 0 for padding.
+    #[doc(hidden)]
+    pub fn attention_mask(&self) -> Option<&Port> {
+        self.inputs().iter().find(|port| port.ty.rank() == 2 && port.name.contains("mask"))
     }
 
     /// A new model whose last linear layer has this many outputs, and starts afresh as PyTorch's do.
-    /// Its weights keep their names, and the others are copies of this model's.
+    /// Its weights keep their names, and the others are copies of this model's. An encoder, which has no
+    /// such layer, gets a [pooled head](Self::with_pooled_head).
     pub fn with_new_head(&self, outputs: usize) -> Result<Self, Error> {
         if outputs == 0 {
             return Err(Error::Usage("a head needs at least one output".into()));
         }
         let old = self.specialised()?;
-        let Layer { matrix, output_axis, bias } = Layer::last_of(&old)?;
+        let Layer { matrix, output_axis, bias } = match Layer::last_of(&old) {
+            Err(_) if self.outputs().first().is_some_and(|port| port.ty.rank() == 3) => {
+                return self.with_pooled_head(outputs);
+            }
+            layer => layer?,
+        };
         let replaced = [Some((matrix, output_axis)), bias.map(|bias| (bias, old[bias].ty.rank() - 1))];
         let bound = 1.0 / (old[matrix].ty.shape[1 - output_axis].size().unwrap_or(1) as f64).sqrt();
         let mut weights = old.weights.clone();
@@ -75,9 +155,20 @@ impl Model {
             Ok(b.finish()?)
         };
         let mut additions = self.additions_after(resized)?;
+        for head in &mut additions.heads {
+            head.module = resized(head.module.clone())?;
+        }
         additions.fresh.extend([matrix].into_iter().chain(bias));
+        additions.layout = additions.layout.as_deref().map(without_classes);
         Self::from_parts(resized(old)?, self.definition.onnx.clone(), additions, &self.definition.options)
     }
+}
+
+/// A layout without what it says of the outputs, which a new head replaces.
+fn without_classes(layout: &str) -> String {
+    let mut fields: serde_json::Map<_, _> = serde_json::from_str(layout).unwrap_or_default();
+    fields.retain(|key, _| !matches!(key.as_str(), "classes" | "target" | "loss"));
+    serde_json::Value::Object(fields).to_string()
 }
 
 /// How many operands, apart from views, are this weight's value.
@@ -108,7 +199,8 @@ impl Layer {
         loop {
             let data = &module[node];
             let (operand, output_axis) = match (&data.op, &data.inputs[..]) {
-                (Op::Tuple(_) | Op::Depend(_) | Op::Identity(_) | Op::Cast(_), &[first, ..]) => {
+                (Op::Tuple(_) | Op::Depend(_) | Op::Identity(_) | Op::Cast(_), &[first, ..])
+                | (Op::Softmax(_) | Op::LogSoftmax(_) | Op::Sigmoid(_), &[first]) => {
                     node = first;
                     continue;
                 }

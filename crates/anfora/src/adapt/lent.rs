@@ -73,6 +73,7 @@ impl Lent {
         };
         let method = Method {
             loss: Loss::Output,
+            class_axis: None,
             optimizers: self.optimizers,
             parts: self.parts.into_iter().map(part).collect(),
             schedule: Schedule::default(),

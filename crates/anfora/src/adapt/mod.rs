@@ -3,12 +3,15 @@
 mod head;
 mod lent;
 mod lora;
+mod widen;
 
 use std::collections::{HashMap, HashSet};
 
-use anfora_ir::{Builder, Class, Graph, Module, Node, NodeData, Op, Val, Weight, post_order};
+use anfora_formats::onnx::Head;
+use anfora_ir::{Builder, Class, Graph, Module, Node, NodeData, Op, Type, Val, Weight, post_order};
 pub use lent::{Lent, LentGraph, LentPart};
 pub(crate) use lora::Adapter;
+pub(crate) use widen::{has_half_weights, widened};
 
 use crate::pattern::live_nodes;
 use crate::{Error, Model};
@@ -21,6 +24,19 @@ pub(crate) struct Additions {
     pub adapters: Vec<Adapter>,
     /// Weights that were added to a pretrained model, and so are trained whichever others are.
     pub fresh: Vec<Weight>,
+    /// Whether a plain call runs the graph of training all the same, as its file says.
+    pub calls_as_stated: bool,
+    /// What has been put after the outputs of the model's file. Their modules have the model's weights.
+    pub heads: Vec<Head>,
+    /// Weights that may be constants, and so are trained only where a pattern asks for them.
+    pub doubtful: Vec<Weight>,
+    /// Each weight that an exporter had merged with another, and that other.
+    pub parted: Vec<(String, String)>,
+    /// Whether a release that repaired no export has read the graph.
+    pub is_unrepaired: bool,
+    pub warnings: Vec<String>,
+    /// The [layout](Model::layout) that the model starts with.
+    pub layout: Option<String>,
 }
 
 impl Additions {
@@ -42,7 +58,7 @@ impl Model {
 
     /// The additions of a model made from this one, whose graph outside training has had `change`.
     fn additions_after(&self, change: impl Fn(Module) -> Result<Module, Error>) -> Result<Additions, Error> {
-        let mut additions = self.definition.additions.clone();
+        let mut additions = Additions { layout: self.layout(), ..self.definition.additions.clone() };
         let changed =
             |module| change(anfora_passes::run_until(module, "specialise", &self.definition.target.passes)?);
         additions.inference = additions.inference.map(changed).transpose()?;
@@ -76,11 +92,21 @@ pub(crate) fn callees_first(module: &Module) -> Vec<Graph> {
 pub(crate) fn rebuild<'g>(
     old: &Module,
     b: &'g Builder,
+    replace: impl FnMut(&NodeData, &[Val<'g>]) -> Option<Val<'g>>,
+) -> Graph {
+    rebuild_as(old, b, Type::clone, replace)
+}
+
+/// The same with other types for the parameters.
+fn rebuild_as<'g>(
+    old: &Module,
+    b: &'g Builder,
+    retype: fn(&Type) -> Type,
     mut replace: impl FnMut(&NodeData, &[Val<'g>]) -> Option<Val<'g>>,
 ) -> Graph {
     let (order, mut graphs) = (callees_first(old), HashMap::new());
     for &graph in &order {
-        let parameters: Vec<_> = old.parameters(graph).map(|(name, ty)| (name, ty.clone())).collect();
+        let parameters: Vec<_> = old.parameters(graph).map(|(name, ty)| (name, retype(ty))).collect();
         graphs.insert(graph, b.declare(&old[graph].name, &parameters));
     }
     for graph in order {

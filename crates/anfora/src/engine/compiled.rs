@@ -18,6 +18,7 @@ const MAX_ARENA_BYTES: usize = 512 << 20;
 
 /// What a check calls its value when it is the test for a finite loss.
 pub(super) const NON_FINITE_LOSS: &str = "non-finite loss";
+pub(super) const NON_FINITE_GRADIENT: &str = "non-finite gradient";
 
 #[derive(Clone)]
 pub struct Target {
@@ -211,8 +212,10 @@ impl Bound {
     fn explain(&self, error: RunError) -> Error {
         let RunError::Check { id, position, value } = error else { return error.into() };
         let site = &self.plan.checks[id];
-        if site.op.what == NON_FINITE_LOSS {
-            return Error::NonFiniteLoss;
+        match site.op.what.as_str() {
+            NON_FINITE_LOSS => return Error::NonFiniteLoss,
+            NON_FINITE_GRADIENT => return Error::NonFiniteGradient,
+            _ => {}
         }
         let [low, high] = [&site.op.low, &site.op.high].map(|bound| bound.known().unwrap_or_default());
         Error::OutOfRange {

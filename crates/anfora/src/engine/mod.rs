@@ -11,6 +11,7 @@ pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
 pub use split::{Split, split_gradient};
 pub use step::{GRADIENT_SUM, Group, Slot, Step, StepSpec, training_step};
+pub(crate) use step::{MASTER, Ownership, owned_step};
 pub use update::{Algorithm, Hyper};
 
 pub use crate::adapt::{Lent, LentGraph, LentPart};

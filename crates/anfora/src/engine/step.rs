@@ -1,11 +1,11 @@
 //! Builds a training step: the model, its gradients, and the optimizer's writes.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Val, Weight, WeightData};
 
-use super::compiled::NON_FINITE_LOSS;
+use super::compiled::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
 use super::{Algorithm, Hyper, Target};
 use crate::Error;
 use crate::adapt::written_weights;
@@ -14,6 +14,19 @@ use crate::ranks::{Digest, Share};
 
 /// The slot in which micro-batches add up their gradients. It starts as zeros.
 pub const GRADIENT_SUM: &str = "gradient_sum";
+
+/// The slot that holds a weight of half precision in `f32`. It counts only while it rounds to that weight,
+/// so it may start as zeros, and follows when the weight is replaced.
+pub(crate) const MASTER: &str = "master";
+
+/// What a step does besides, where Anfora owns the optimizer's state and no library's own is to be matched.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Ownership {
+    /// Whether weights of half precision have a [`MASTER`], and gradients and other slots in `f32`.
+    pub has_masters: bool,
+    /// Whether two more hyper-parameters say how much this micro-batch counts, and all of the update's together.
+    pub weighs: bool,
+}
 
 /// Weights that share an optimizer and its hyper-parameters.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +47,7 @@ pub struct StepSpec {
     pub clips: bool,
     /// An update uses the mean gradient of this many calls. Zero means one.
     pub micro_batches: usize,
-    /// Whether a loss that is infinite or NaN fails the step.
+    /// Whether a loss or a gradient that is infinite or NaN fails the step.
     pub requires_finite_loss: bool,
     /// This process's number, if others take the step with it. The loss and the gradients are then those
     /// of all their rows, and what the model writes ends as the leader's.
@@ -74,6 +87,16 @@ impl Step {
 
 /// The step that minimises the first result of `model`, a float with one element.
 pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<Step, Error> {
+    Ok(owned_step(model, spec, Ownership::default(), target)?.0)
+}
+
+/// With weighed micro-batches, also the module that updates by those so far, and takes no batch.
+pub(crate) fn owned_step(
+    model: Module,
+    spec: &StepSpec,
+    ownership: Ownership,
+    target: &Target,
+) -> Result<(Step, Option<Module>), Error> {
     let identity = spec.rank.map(|_| Digest::of_model(&model));
     let (mut model, mut buffers) = (anfora_passes::prepare(model, &target.passes)?, Vec::new());
     if let Some(rank) = spec.rank {
@@ -87,6 +110,7 @@ pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<
         b: &b,
         forward,
         spec,
+        ownership,
         buffers,
         slots: Vec::new(),
         known_slots: HashMap::new(),
@@ -94,6 +118,7 @@ pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<
     };
     let update = builder.graph(true);
     let accumulate = (spec.micro_batches > 1).then(|| builder.graph(false));
+    let flush = ownership.weighs.then(|| builder.flush());
     let digest = identity.map(|model| Digest { update: builder.digest(), ..model }).unwrap_or_default();
     let StepBuilder { slots, trained, .. } = builder;
     let mut module = b.finish()?;
@@ -102,13 +127,15 @@ pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<
         module.entry = graph;
         module.compact()
     };
-    Ok(Step { update: entered_at(update), accumulate: accumulate.map(entered_at), slots, trained, digest })
+    let (accumulate, flush) = (accumulate.map(&mut entered_at), flush.map(&mut entered_at));
+    Ok((Step { update: entered_at(update), accumulate, slots, trained, digest }, flush))
 }
 
 struct StepBuilder<'g> {
     b: &'g Builder,
     forward: Graph,
     spec: &'g StepSpec,
+    ownership: Ownership,
     /// The weights that a rank's forward pass writes.
     buffers: Vec<Weight>,
     slots: Vec<Slot>,
@@ -120,13 +147,21 @@ struct StepBuilder<'g> {
 type Gradient<'g> = (Weight, usize, Val<'g>);
 
 impl<'g> StepBuilder<'g> {
+    /// How many hyper-parameters the optimizer has.
+    fn own_count(&self) -> usize {
+        Step::hyper_values(self.spec.groups.iter().map(|_| Hyper::default()), 0.0).count()
+    }
+
+    fn hyper_type(&self) -> Type {
+        let others = 2 * usize::from(self.ownership.weighs) + self.spec.rank.map_or(0, |_| <Share>::COUNT);
+        Type::tensor(DType::F64, [self.own_count() + others])
+    }
+
     fn graph(&mut self, updates: bool) -> Graph {
         let (b, forward) = (self.b, self.forward);
         let mut parameters: Vec<_> =
             b.module().parameters(forward).map(|(name, ty)| (name.to_owned(), ty.clone())).collect();
-        let hyper_count = Step::hyper_values(self.spec.groups.iter().map(|_| Hyper::default()), 0.0).count()
-            + self.spec.rank.map_or(0, |_| <Share>::COUNT);
-        parameters.push(("hyper".into(), Type::tensor(DType::F64, [hyper_count])));
+        parameters.push(("hyper".into(), self.hyper_type()));
         let parameters: Vec<_> = parameters.iter().map(|(name, ty)| (name.as_str(), ty.clone())).collect();
         let graph = b.with_origin(Origin::new("the optimizer"), || {
             b.main(&parameters, |arguments| {
@@ -149,15 +184,31 @@ impl<'g> StepBuilder<'g> {
                     total = share.weigh(total);
                     gradients.iter_mut().for_each(|(.., gradient)| *gradient = share.weigh(*gradient));
                 }
+                let is_guarded = self.spec.requires_finite_loss;
+                let guard = |total: Val<'g>, gradients: &[Gradient<'g>]| {
+                    let sums = gradients
+                        .iter()
+                        .map(|(.., x)| x.cast(x.dtype().computed_as()).sum_all().cast(DType::F64));
+                    // A loss that is not finite is the better message, so it is checked first.
+                    let all = sums.fold(total.sum_all().cast(DType::F64), |all, sum| all + sum);
+                    if is_guarded { checked(total, all, NON_FINITE_GRADIENT) } else { total }
+                };
                 if self.spec.requires_finite_loss {
-                    let is_bad = (!total.abs().less(f64::INFINITY)).cast(DType::I32);
-                    total = total + is_bad.check_range(0, 1, NON_FINITE_LOSS).cast(total.dtype());
+                    total = checked(total, total, NON_FINITE_LOSS);
+                }
+                // Gradients that travel are checked once they are back, where every rank finds the same.
+                let travel = share.is_some() && updates;
+                if !travel {
+                    total = guard(total, &gradients);
                 }
                 if self.spec.micro_batches > 1 {
-                    self.accumulate(&mut gradients, updates);
+                    self.accumulate(&mut gradients, hyper[0], updates);
                 }
                 if let Some(share) = &share {
                     self.sum_over_ranks(share, &mut total, if updates { &mut gradients } else { &mut [] });
+                }
+                if travel {
+                    total = guard(total, &gradients);
                 }
                 if updates {
                     self.update(gradients, hyper[0]);
@@ -171,26 +222,63 @@ impl<'g> StepBuilder<'g> {
         graph
     }
 
+    fn flush(&mut self) -> Graph {
+        let b = self.b;
+        b.with_origin(Origin::new("the optimizer"), || {
+            b.main(&[("hyper", self.hyper_type())], |hyper| {
+                let groups = self.groups();
+                let zero = |&weight: &Weight| (weight, groups[&weight], b.scalar(DType::F32, 0));
+                let mut gradients: Vec<_> = self.trained.iter().map(zero).collect();
+                self.accumulate(&mut gradients, hyper[0], true);
+                if self.spec.rank.is_some() {
+                    sum_in_buckets(&mut gradients.iter_mut().map(|(.., sum)| sum).collect::<Vec<_>>());
+                }
+                self.update(gradients, hyper[0]);
+                b.tuple(&[])
+            })
+        })
+    }
+
+    /// The position of each weight's group.
+    fn groups(&self) -> HashMap<Weight, usize> {
+        let groups = self.spec.groups.iter().enumerate();
+        groups.flat_map(|(at, group)| group.weights.iter().map(move |&weight| (weight, at))).collect()
+    }
+
+    /// The type of a weight's gradient and slots.
+    fn state_type(&self, weight: Weight) -> DType {
+        let dtype = self.b.module()[weight].ty.dtype;
+        if self.ownership.has_masters { dtype.computed_as() } else { dtype }
+    }
+
     /// From the last weight that the model reads to the first, which is the order in which the
     /// backward pass finds them, and so the one that frees memory soonest.
     fn gradients(&self, loss: Val<'g>) -> Vec<Gradient<'g>> {
-        let b = self.b;
-        let groups = self.spec.groups.iter().enumerate();
-        let group_of: HashMap<_, _> =
-            groups.flat_map(|(at, group)| group.weights.iter().map(move |&weight| (weight, at))).collect();
+        let (b, group_of) = (self.b, self.groups());
         let nodes = b.module().post_order([loss.node()], |_| true);
-        let loads = nodes
-            .into_iter()
-            .rev()
-            .map(|node| b.val(node))
-            .filter(|val| matches!(val.data().op, Op::Load(_)));
-        let (loads, weights): (Vec<_>, Vec<_>) = loads
-            .filter_map(|load| Some((load, b.module().referent(load.input(0).node())?)))
+        let nodes: Vec<_> = nodes.into_iter().rev().map(|node| b.val(node)).collect();
+        let loaded = |x: Val<'g>| {
+            matches!(x.data().op, Op::Load(_)).then(|| b.module().referent(x.input(0).node()))?
+        };
+        let widens = |x: Val<'g>| {
+            let weight = matches!(x.data().op, Op::Cast(_)).then(|| loaded(x.input(0))).flatten();
+            weight.filter(|&weight| x.dtype() == self.state_type(weight) && x.dtype() != x.input(0).dtype())
+        };
+        // A weight that is only ever widened gets its gradient there, before that is rounded.
+        let users =
+            nodes.iter().filter(|&&x| widens(x).is_none() && !matches!(x.data().op, Op::UpdateState(_)));
+        let narrow: HashSet<_> = users.flat_map(|x| x.inputs()).map(Val::node).chain([loss.node()]).collect();
+        let (loads, weights): (Vec<_>, Vec<_>) = nodes
+            .iter()
+            .filter_map(|&x| match widens(x) {
+                Some(weight) => (!narrow.contains(&x.input(0).node())).then_some((x, weight)),
+                None => Some((x, loaded(x).filter(|_| narrow.contains(&x.node()))?)),
+            })
             .filter(|(_, weight)| group_of.contains_key(weight))
             .unzip();
         let (mut gradients, mut positions): (Vec<Gradient<'g>>, _) = (Vec::new(), HashMap::new());
         for (weight, gradient) in weights.into_iter().zip(b.gradients(loss, loss.full_like(1), &loads)) {
-            let Some(gradient) = gradient else { continue };
+            let Some(gradient) = gradient.map(|x| x.cast(self.state_type(weight))) else { continue };
             match *positions.entry(weight).or_insert(gradients.len()) {
                 at if at < gradients.len() => gradients[at].2 = gradients[at].2 + gradient,
                 _ => gradients.push((weight, group_of[&weight], gradient)),
@@ -200,25 +288,29 @@ impl<'g> StepBuilder<'g> {
     }
 
     fn slot(&mut self, of: Weight, name: &'static str) -> Val<'g> {
-        let b = self.b;
+        let (b, dtype) = (self.b, self.state_type(of));
         b.weight(*self.known_slots.entry((of, name)).or_insert_with(|| {
             self.slots.push(Slot { of, name });
             let weight = b.module()[of].clone();
             b.add_weight(WeightData {
                 name: format!("{}.{name}", weight.name),
+                ty: weight.ty.with_dtype(dtype),
                 trainable: false,
                 initial: Initializer::Fill(0.into()),
-                ..weight
             })
         }))
     }
 
-    fn accumulate(&mut self, gradients: &mut [Gradient<'g>], is_last: bool) {
+    fn accumulate(&mut self, gradients: &mut [Gradient<'g>], hyper: Val<'g>, is_last: bool) {
+        let weights = self.ownership.weighs.then(|| [0, 1].map(|at| hyper.index(0, self.own_count() + at)));
         for (weight, _, gradient) in gradients {
             let sum = self.slot(*weight, GRADIENT_SUM);
-            let total = sum + gradient.cast(sum.dtype());
+            let (term, weights) =
+                (gradient.cast(sum.dtype()), weights.map(|pair| pair.map(|x| x.cast(sum.dtype()))));
+            let total = sum + weights.map_or(term, |[own, _]| term * own);
             sum.assign(if is_last { total.zeros_like() } else { total });
-            *gradient = total / self.spec.micro_batches as f64;
+            *gradient =
+                weights.map_or_else(|| total / self.spec.micro_batches as f64, |[_, all]| total / all);
         }
     }
 
@@ -234,7 +326,7 @@ impl<'g> StepBuilder<'g> {
         for (buffer, value) in self.buffers.iter().map(|&buffer| b.weight(buffer)).zip(buffers) {
             buffer.assign(value.cast(buffer.dtype()));
         }
-        gradients.iter_mut().for_each(|(weight, _, sum)| *sum = sum.cast(b.weight(*weight).dtype()));
+        gradients.iter_mut().for_each(|(weight, _, sum)| *sum = sum.cast(self.state_type(*weight)));
     }
 
     /// Of all that decides what ranks send each other, and what they do with the sums.
@@ -268,9 +360,17 @@ impl<'g> StepBuilder<'g> {
             spec.clips.then(|| squares.reduce(|total, square| total + square)).flatten().map(Val::sqrt);
         let scale = norm.map(|norm| (next() / (norm + 1e-6)).min(1));
         for (weight, at, gradient) in gradients {
-            let (group, hyper, var) = (&spec.groups[at], &hypers[at], b.weight(weight));
+            let (group, hyper, stored) = (&spec.groups[at], &hypers[at], b.weight(weight));
             let origin = Origin::new(format!("the update of `{}`", b.module()[weight].name));
             b.with_origin(origin, || {
+                let has_master = self.state_type(weight) != stored.dtype();
+                let var = if has_master { self.slot(weight, MASTER) } else { stored };
+                if has_master {
+                    let (exact, rounded) = (var.loaded(), stored.loaded());
+                    var.assign(
+                        exact.cast(rounded.dtype()).equal(rounded).select(exact, rounded.cast(exact.dtype())),
+                    );
+                }
                 let like = |scalar: Val<'g>| scalar.cast(var.dtype());
                 let gradient = scale.map_or(gradient, |scale| gradient * like(scale));
                 let gradient = if group.maximize { -gradient } else { gradient };
@@ -279,7 +379,16 @@ impl<'g> StepBuilder<'g> {
                 let gradient = if group.dampens { gradient * like(1.0 - hyper.dampening) } else { gradient };
                 let slots = group.algorithm.slots().into_iter().map(|name| self.slot(weight, name));
                 group.algorithm.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
+                if has_master {
+                    stored.assign(var.loaded().cast(stored.dtype()));
+                }
             });
         }
     }
+}
+
+/// `loss`, once the step has made sure that `value` is finite.
+fn checked<'g>(loss: Val<'g>, value: Val<'g>, what: &str) -> Val<'g> {
+    let is_bad = (!value.abs().less(f64::INFINITY)).cast(DType::I32);
+    loss + is_bad.check_range(0, 1, what).cast(loss.dtype())
 }

@@ -24,7 +24,7 @@ impl Subject {
         let mut report = Report::new(&self.model.definition.module, self.training.is_some());
         let step = self.build(Variant::Whole, &mut |phase, step| report.note(phase, step))?;
         let what = match &self.training {
-            Some((loss, ..)) => format!("Training step, loss {loss}"),
+            Some((objective, ..)) => format!("Training step, loss {}", objective.loss),
             None => ONE_CALL.into(),
         };
         report.page(&title(&what, batch), step, self.target(), &inputs, &|module| self.store(module))

@@ -11,10 +11,11 @@ use anfora_passes::{Pipeline, Step as PassStep};
 pub use explain::explain_module;
 pub use verify::{Fault, Verification};
 
-use crate::engine::{Storage, Target, training_step};
+use crate::engine::{Ownership, Storage, Target, owned_step};
 use crate::model::conform;
+use crate::objective::Objective;
 use crate::recipe::Method;
-use crate::{DType, Error, Loss, Model, Recipe, Tensor};
+use crate::{DType, Error, Model, Recipe, Tensor};
 
 /// Weights and optimizer state, by name.
 pub(crate) type State = BTreeMap<String, Tensor>;
@@ -23,7 +24,7 @@ pub(crate) type State = BTreeMap<String, Tensor>;
 pub(crate) struct Subject {
     pub model: Model,
     /// The loss, the optimizer, and how many steps it has taken.
-    pub training: Option<(Loss, Method, u64)>,
+    pub training: Option<(Objective, Method, u64)>,
     pub state: State,
 }
 
@@ -68,11 +69,11 @@ impl Subject {
             return Ok(module);
         };
         if phase == Phase::Model {
-            module = loss.attach(module, &self.model.outputs()[0].ty)?;
+            module = loss.attach(&self.model, module)?;
         }
         let mut spec = method.spec();
         spec.micro_batches = if variant == Variant::Whole { 1 } else { 2 };
-        let step = training_step(module, &spec, &plain)?;
+        let (step, _) = owned_step(module, &spec, Ownership { weighs: false, ..method.ownership() }, &plain)?;
         Ok(step.accumulate.filter(|_| variant == Variant::Gradients).unwrap_or(step.update))
     }
 
@@ -85,7 +86,7 @@ impl Subject {
         let module = self.model.definition.module.clone();
         let Some((loss, ..)) = &self.training else { return Ok(module) };
         let model = self.target().run_passes(module, Phase::Model, ("specialise", "specialise"), observer)?;
-        let objective = loss.attach(model, &self.model.outputs()[0].ty)?;
+        let objective = loss.attach(&self.model, model)?;
         let prepared = self.target().run_passes(
             objective,
             Phase::Objective,
@@ -100,7 +101,7 @@ impl Subject {
         let Some((_, method, taken)) = &self.training else {
             return Ok(conform(batch, self.model.inputs())?.into_owned());
         };
-        let values: Vec<_> = method.hyper_values(taken + earlier as u64).collect();
+        let values: Vec<_> = method.hyper_values(taken + earlier as u64, taken + earlier as u64).collect();
         let hyper = Tensor::from_fn(DType::F64, &[values.len()], |at| values[at].into())?;
         Ok([batch, &[hyper]].concat())
     }
@@ -155,6 +156,7 @@ impl Model {
     /// The training step, as it enters the passes.
     #[doc(hidden)]
     pub fn training_step(&self, recipe: &Recipe) -> Result<Module, Error> {
-        Ok(crate::Trainer::build(self, &recipe.resolve(self)?)?.1.update)
+        let method = recipe.resolve(self)?;
+        Ok(crate::Trainer::build(self, &method, Objective::usual(self, &method)?, None)?.0.update)
     }
 }

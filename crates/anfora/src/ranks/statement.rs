@@ -15,6 +15,7 @@ pub(super) struct Statement {
     pub hyper: u64,
     pub buckets: u64,
     pub rows: u64,
+    pub labels: u64,
     pub is_edited: u64,
 }
 

@@ -131,6 +131,16 @@ impl Team {
 
     /// If it succeeds on one rank it does on all, and each must then call [`run`](Self::run).
     pub fn agree(&mut self, proposal: &Proposal<'_>, program: &Bound) -> Result<Agreement, Error> {
+        Ok(self.agree_by_labels(proposal, proposal.rows, program)?.0)
+    }
+
+    /// The same for a loss that is a mean over this many labels. It also gives those of all ranks together.
+    pub(crate) fn agree_by_labels(
+        &mut self,
+        proposal: &Proposal<'_>,
+        labels: u64,
+        program: &Bound,
+    ) -> Result<(Agreement, u64), Error> {
         let Proposal { digest: Digest { update, inputs, graph }, steps, hyper, rows, is_edited } = *proposal;
         let all = self.compare(Statement {
             update,
@@ -141,6 +151,7 @@ impl Team {
             hyper: digest(bytemuck::cast_slice::<_, u64>(hyper)),
             buckets: digest(program.buckets().collect::<Vec<_>>()),
             rows,
+            labels,
             is_edited: is_edited.into(),
             ..Statement::default()
         })?;
@@ -151,11 +162,16 @@ impl Team {
             self.spare = (Vec::new(), update);
         }
         self.has_stepped = true;
-        Ok(Agreement {
-            share: Share { of_rows: rows as f64 / total as f64, leads: (leader == self.rank()).into() },
+        let all_labels: u64 = all.iter().map(|statement| statement.labels).sum();
+        let agreement = Agreement {
+            share: Share {
+                of_rows: labels as f64 / all_labels.max(1) as f64,
+                leads: (leader == self.rank()).into(),
+            },
             rows: total,
             is_edited: all.iter().any(|statement| statement.is_edited != 0),
-        })
+        };
+        Ok((agreement, all_labels))
     }
 
     /// Runs the step that was agreed on.

@@ -9,17 +9,18 @@ mod records;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use anfora_formats::onnx::Head;
 use anfora_formats::{Named, file, safetensors};
 use anfora_ir::{Module, WeightData};
 pub(crate) use graph::parse_attribute;
 use graph::{Program, Table};
-use records::{AdapterRecord, Contents, ModelRecord};
-pub(crate) use records::{Exact, MethodRecord, Progress};
+use records::{AdapterRecord, Contents, FileRecord, ModelRecord};
+pub(crate) use records::{Exact, Kept, MethodRecord, Progress};
 
 use crate::adapt::Additions;
 use crate::{Error, Model, Options, Tensor};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const VERSION_KEY: &str = "anfora.version";
 const CONTENTS_KEY: &str = "anfora.contents";
 const CHECKSUM_KEY: &str = "anfora.checksum";
@@ -28,6 +29,7 @@ const CHECKSUM_KEY: &str = "anfora.checksum";
 pub(crate) const WEIGHT: &str = "weight/";
 pub(crate) const STATE: &str = "state/";
 pub(crate) const BEST: &str = "best/";
+const LAST: &str = "last/";
 const CONSTANT: &str = "constant/";
 
 /// Whether the name is one that a saved trainer may have.
@@ -42,7 +44,16 @@ pub(crate) fn is_saved(path: &Path) -> bool {
             && safetensors::read_notes(path).is_ok_and(|notes| notes.contains_key(VERSION_KEY))
 }
 
+/// A saved trainer's version and notes. No tensor is read, and nothing is checked.
+pub(crate) fn peek(path: &Path) -> Option<(u32, BTreeMap<String, String>)> {
+    let notes = safetensors::read_notes(path).ok()?;
+    let contents: serde_json::Value = serde_json::from_str(notes.get(CONTENTS_KEY)?).ok()?;
+    let own = serde_json::from_value(contents.get("progress")?.get("notes")?.clone()).ok()?;
+    Some((notes.get(VERSION_KEY)?.parse().ok()?, own))
+}
+
 pub(crate) struct Saved<'p> {
+    pub version: u32,
     path: &'p Path,
     contents: Contents,
     tensors: HashMap<String, Tensor>,
@@ -63,12 +74,26 @@ fn checksum(contents: &str, tensors: &Named) -> String {
 fn describe(model: &Model) -> (ModelRecord, Table) {
     let (module, additions, mut table) =
         (&model.definition.module, &model.definition.additions, Table::default());
+    let numbers = |weights: &[anfora_ir::Weight]| weights.iter().map(|weight| weight.as_u32()).collect();
     let record = ModelRecord {
         weights: module.weights.values().map(|weight| (weight.name.clone(), weight.trainable)).collect(),
         training: table.describe(module),
         inference: additions.inference.as_ref().map(|module| table.describe(module)),
         adapters: additions.adapters.iter().map(AdapterRecord::of).collect(),
-        fresh: additions.fresh.iter().map(|weight| weight.as_u32()).collect(),
+        fresh: numbers(&additions.fresh),
+        file: Some(FileRecord {
+            calls_as_stated: additions.calls_as_stated,
+            heads: additions
+                .heads
+                .iter()
+                .map(|head| (table.describe(&head.module), numbers(&head.weights)))
+                .collect(),
+            doubtful: numbers(&additions.doubtful),
+            parted: additions.parted.clone(),
+            is_unrepaired: additions.is_unrepaired,
+            warnings: additions.warnings.clone(),
+            layout: model.layout(),
+        }),
     };
     (record, table)
 }
@@ -85,14 +110,20 @@ pub(crate) fn write(
     tensors.extend(
         table.constants.into_iter().enumerate().map(|(at, value)| (format!("{CONSTANT}{at}"), value)),
     );
-    let contents = serde_json::to_string(&Contents { model, origins: table.origins, method, progress })
-        .map_err(|why| Error::File(format!("{}: {why}", path.display())))?;
+    write_contents(path, &Contents { model, origins: table.origins, method, progress }, tensors)
+}
+
+fn write_contents(path: &Path, contents: &Contents, mut tensors: Named) -> Result<(), Error> {
+    tensors.sort_by(|(a, _), (b, _)| a.cmp(b));
+    let tensors = &tensors;
+    let contents =
+        serde_json::to_string(contents).map_err(|why| Error::File(format!("{}: {why}", path.display())))?;
     let notes = BTreeMap::from([
         (VERSION_KEY.into(), VERSION.to_string()),
-        (CHECKSUM_KEY.into(), checksum(&contents, &tensors)),
+        (CHECKSUM_KEY.into(), checksum(&contents, tensors)),
         (CONTENTS_KEY.into(), contents),
     ]);
-    Ok(safetensors::write_noted(path, &tensors, &notes)?)
+    Ok(safetensors::write_noted(path, tensors, &notes)?)
 }
 
 impl<'p> Saved<'p> {
@@ -100,27 +131,27 @@ impl<'p> Saved<'p> {
         let fail = |why: String| Error::File(format!("{}: {why}", path.display()));
         let notes = safetensors::read_notes(path)?;
         let note = |key: &str| notes.get(key).map_or("", String::as_str);
-        match note(VERSION_KEY) {
-            "" => return Err(fail("it holds only tensors, and is no checkpoint or saved step".into())),
-            version if version != VERSION.to_string() => {
+        let version = match (note(VERSION_KEY), note(VERSION_KEY).parse()) {
+            ("", _) => return Err(fail("it holds only tensors, and is no checkpoint or saved step".into())),
+            (_, Ok(version @ 1..=VERSION)) => version,
+            (version, _) => {
                 let advice = "it needs a newer release of Anfora";
                 return Err(fail(format!(
                     "its format has version {version}, and this reads {VERSION}: {advice}"
                 )));
             }
-            _ => {}
-        }
+        };
         let tensors = safetensors::read(path)?;
         if checksum(note(CONTENTS_KEY), &tensors) != note(CHECKSUM_KEY) {
             return Err(fail("it is damaged: its checksum does not match".into()));
         }
         let contents: Contents =
             serde_json::from_str(note(CONTENTS_KEY)).map_err(|why| fail(format!("it is damaged: {why}")))?;
-        let Progress { steps, examples, stalled, .. } = contents.progress;
-        if i64::try_from(steps.max(examples).max(stalled)).is_err() {
+        let Progress { steps, examples, stalled, accumulation, .. } = contents.progress;
+        if i64::try_from(steps.saturating_add(accumulation.skipped).max(examples).max(stalled)).is_err() {
             return Err(fail("it is damaged: it counts more than any run could".into()));
         }
-        Ok(Self { path, contents, tensors: tensors.into_iter().collect() })
+        Ok(Self { version, path, contents, tensors: tensors.into_iter().collect() })
     }
 
     pub fn fault(&self, why: impl std::fmt::Display) -> Error {
@@ -149,6 +180,39 @@ impl<'p> Saved<'p> {
         &self.contents.progress
     }
 
+    pub fn layout(&self) -> Option<String> {
+        self.contents.model.file.as_ref()?.layout.clone()
+    }
+
+    /// A weight of the file's model.
+    fn kept(&self, kept: Kept, name: &str) -> Result<Tensor, Error> {
+        let folder = match kept {
+            Kept::Current => WEIGHT,
+            Kept::Best => BEST,
+            Kept::Last => LAST,
+        };
+        self.find(folder, name).cloned().map_or_else(|| self.tensor(WEIGHT, name), Ok)
+    }
+
+    /// Writes the file again so that its model has these weights, unless it has them already.
+    pub fn keep(mut self, weights: Named) -> Result<(), Error> {
+        let is_same = |&kept: &Kept| {
+            weights.iter().all(|(name, value)| self.kept(kept, name).is_ok_and(|own| own == *value))
+        };
+        let kept = [self.progress().kept, Kept::Current, Kept::Best].into_iter().find(is_same);
+        if kept == Some(self.progress().kept) {
+            return Ok(());
+        }
+        self.tensors.retain(|name, _| !name.starts_with(LAST));
+        let changed =
+            weights.iter().filter(|(name, value)| kept.is_none() && self.find(WEIGHT, name) != Some(value));
+        let mut tensors: Named =
+            changed.map(|(name, value)| (format!("{LAST}{name}"), value.clone())).collect();
+        tensors.extend(self.tensors);
+        self.contents.progress.kept = kept.unwrap_or(Kept::Last);
+        write_contents(self.path, &self.contents, tensors)
+    }
+
     fn constants(&self) -> Vec<Tensor> {
         (0..).map_while(|at: usize| self.find(CONSTANT, &at.to_string()).cloned()).collect()
     }
@@ -157,17 +221,34 @@ impl<'p> Saved<'p> {
     pub fn parts(&self) -> Result<(Module, Additions), Error> {
         let record = &self.contents.model;
         let weight = |(name, trainable): &(String, bool)| {
-            Ok(WeightData::new(name, self.tensor(WEIGHT, name)?, *trainable))
+            Ok(WeightData::new(name, self.kept(self.progress().kept, name)?, *trainable))
         };
         let weights = record.weights.iter().map(weight).collect::<Result<Vec<_>, Error>>()?;
         let table =
             Table { constants: self.constants(), origins: self.contents.origins.clone(), ..Table::default() };
         let build = |program: &Program| table.build(program, &weights).map_err(|why| self.damaged(why));
         let module = build(&record.training)?;
+        let first_release = FileRecord { is_unrepaired: true, ..FileRecord::default() };
+        let file = record.file.as_ref().unwrap_or(&first_release);
+        let handles = |numbers: &[u32]| numbers.iter().copied().map(records::weight).collect::<Vec<_>>();
+        let head = |(program, own): &(Program, Vec<u32>)| match own
+            .iter()
+            .all(|&at| (at as usize) < weights.len())
+        {
+            true => Ok(Head { module: build(program)?, weights: handles(own) }),
+            false => Err(self.damaged("a head has a weight that the model lacks")),
+        };
         let additions = Additions {
+            calls_as_stated: file.calls_as_stated,
+            heads: file.heads.iter().map(head).collect::<Result<_, _>>()?,
+            doubtful: handles(&file.doubtful),
+            parted: file.parted.clone(),
+            is_unrepaired: file.is_unrepaired,
+            warnings: file.warnings.clone(),
+            layout: file.layout.clone(),
             inference: record.inference.as_ref().map(build).transpose()?,
             adapters: record.adapters.iter().map(AdapterRecord::adapter).collect(),
-            fresh: record.fresh.iter().copied().map(records::weight).collect(),
+            fresh: handles(&record.fresh),
         };
         if !additions.is_like(&module) {
             return Err(self.damaged("its two graphs take or give different tensors"));
@@ -200,7 +281,8 @@ impl<'p> Saved<'p> {
         let is_same = ours.weights == theirs.weights
             && ours.training.graphs == theirs.training.graphs
             && ours.adapters == theirs.adapters
-            && table.constants == self.constants();
+            // Those of the graph of training come first, and version 1 may lack the others.
+            && table.constants.iter().zip(self.constants()).all(|(ours, theirs)| *ours == theirs);
         if is_same { Ok(()) } else { other("the graph differs".into()) }
     }
 }

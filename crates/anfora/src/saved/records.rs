@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::graph::Program;
 use crate::adapt::Adapter;
 use crate::recipe::{Method, Part};
-use crate::trainer::Curve;
+use crate::trainer::{Accumulation, Curve};
 use crate::{Error, Optimizer, Schedule};
 
 /// A float in a string. JSON's numbers lack infinity, and its readers may round their last digit.
@@ -51,6 +51,21 @@ pub(super) struct ModelRecord {
     pub inference: Option<Program>,
     pub adapters: Vec<AdapterRecord>,
     pub fresh: Vec<u32>,
+    /// Absent in version 1.
+    #[serde(default)]
+    pub file: Option<FileRecord>,
+}
+
+/// What the model's own file said, and what the way back to it needs. The fields are those of `Additions`.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct FileRecord {
+    pub calls_as_stated: bool,
+    pub heads: Vec<(Program, Vec<u32>)>,
+    pub doubtful: Vec<u32>,
+    pub parted: Vec<(String, String)>,
+    pub is_unrepaired: bool,
+    pub warnings: Vec<String>,
+    pub layout: Option<String>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -77,6 +92,8 @@ impl AdapterRecord {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MethodRecord {
     loss: String,
+    #[serde(default)]
+    class_axis: Option<i64>,
     optimizers: Vec<(String, BTreeMap<String, Exact>)>,
     parts: Vec<PartRecord>,
     schedule: ScheduleRecord,
@@ -115,6 +132,7 @@ impl MethodRecord {
         let Schedule { decay, warmup, steps, floor, start } = method.schedule;
         Self {
             loss: method.loss.to_string(),
+            class_axis: method.class_axis,
             optimizers: method.optimizers.iter().map(optimizer).collect(),
             parts: method.parts.iter().map(part).collect(),
             schedule: ScheduleRecord { decay: decay.to_string(), warmup, steps, floor: Exact(floor), start },
@@ -137,6 +155,7 @@ impl MethodRecord {
         let ScheduleRecord { ref decay, warmup, steps, floor, start } = self.schedule;
         let method = Method {
             loss: self.loss.parse()?,
+            class_axis: self.class_axis,
             optimizers: self.optimizers.iter().map(optimizer).collect::<Result<_, _>>()?,
             parts: self.parts.iter().map(part).collect(),
             schedule: Schedule { decay: decay.parse()?, warmup, steps, floor: floor.0, start }.checked()?,
@@ -163,4 +182,19 @@ pub(crate) struct Progress {
     pub best: Option<(u64, Exact)>,
     pub stalled: u64,
     pub notes: BTreeMap<String, String>,
+    #[serde(default)]
+    pub accumulation: Accumulation,
+    #[serde(default)]
+    pub kept: Kept,
+}
+
+/// Which of a file's weights are its model. A run always resumes from the current ones.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kept {
+    #[default]
+    Current,
+    Best,
+    /// Those after an update that the end of the run has brought forward.
+    Last,
 }

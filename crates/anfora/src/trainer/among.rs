@@ -1,15 +1,22 @@
 //! A trainer that is one of several ranks.
 
-use super::{Trainer, rows_of, set_hyper};
-use crate::engine::{Compiled, GRADIENT_SUM, Proposal, StepSpec, Team, training_step};
+use super::{Accumulation, Trainer, rows_of};
+use crate::engine::{Bound, Compiled, GRADIENT_SUM, Proposal, Team};
 use crate::ranks::{Digest, Share};
 use crate::{Collective, Error, Tensor};
 
 pub(super) struct Membership {
     pub team: Team,
-    digest: Digest,
+    pub digest: Digest,
     /// How often the model's weights had been replaced when the ranks last made theirs equal.
     edits: u64,
+}
+
+impl Membership {
+    pub fn agree_to_flush(&mut self, steps: u64, program: &Bound) -> Result<(), Error> {
+        let proposal = Proposal { digest: self.digest, steps, hyper: &[], rows: 1, is_edited: false };
+        self.team.agree(&proposal, program).map(drop)
+    }
 }
 
 impl Trainer {
@@ -29,6 +36,7 @@ impl Trainer {
         self.follow_first_rank(&mut membership)?;
         self.hyper = Tensor::zeros(self.hyper.dtype(), &[self.hyper.len() + <Share>::COUNT])?;
         (self.step, self.micro_step, self.membership) = (step, micro_step, Some(membership));
+        self.flush = None;
         self.keep_sums_once()
     }
 
@@ -41,9 +49,8 @@ impl Trainer {
             }
             () if definition.options.device != crate::Device::Cpu => "ranks can train together only on CPUs",
             () => {
-                let (spec, target) =
-                    (StepSpec { rank: Some(rank), ..self.method.spec() }, Team::target(&definition.target));
-                let step = training_step(self.objective.clone(), &spec, &target)?;
+                let step = Self::build(&self.model, &self.method, self.objective, Some(rank))?.0;
+                let target = Team::target(&definition.target);
                 let micro_step = step.accumulate.map(|module| Compiled::new(module, &target)).transpose()?;
                 return Ok((Compiled::new(step.update, &target)?, micro_step, step.digest));
             }
@@ -88,20 +95,37 @@ impl Trainer {
     }
 
     /// Takes a step with the other ranks, and gives the number of rows that they had together.
-    pub(super) fn step_among(&mut self, membership: &mut Membership, batch: &[Tensor]) -> Result<u64, Error> {
-        let batch = self.prepare(batch).inspect_err(|why| membership.team.refuse(&why.to_string()))?;
+    pub(super) fn step_among(&mut self, batch: &[Tensor]) -> Result<(u64, Accumulation), Error> {
+        let batch = self.prepare(batch).inspect_err(|why| self.refuse(&why.to_string()))?;
+        let mut membership =
+            self.membership.take().ok_or_else(|| Error::Usage("the trainer has no ranks".into()))?;
+        let outcome = self.agree_and_run(&mut membership, &batch);
+        self.membership = Some(membership);
+        outcome
+    }
+
+    fn agree_and_run(
+        &mut self,
+        membership: &mut Membership,
+        batch: &[Tensor],
+    ) -> Result<(u64, Accumulation), Error> {
         let (steps, is_edited) = (self.steps(), self.model.lock().edits != membership.edits);
-        let hyper: Vec<_> = self.method.hyper_values(steps).collect();
+        let hyper: Vec<_> = self.method.hyper_values(self.updates(), self.first_step()).collect();
+        let labels = self.objective.labels(batch);
         let proposal =
-            Proposal { digest: membership.digest, steps, hyper: &hyper, rows: rows_of(&batch), is_edited };
+            Proposal { digest: membership.digest, steps, hyper: &hyper, rows: rows_of(batch), is_edited };
         // The outer error is a batch that cannot be compiled for, of which the others have yet to hear.
-        let agreement = self.run(&batch, |program, _| Ok(membership.team.agree(&proposal, program)));
-        let agreement = agreement.inspect_err(|why| membership.team.refuse(&why.to_string()))??;
+        let agreement = self.run(batch, |program, _| {
+            Ok(membership.team.agree_by_labels(&proposal, labels.unwrap_or(proposal.rows), program))
+        });
+        let (agreement, all_labels) =
+            agreement.inspect_err(|why| membership.team.refuse(&why.to_string()))??;
         if agreement.is_edited {
             self.follow_first_rank(membership)?;
         }
-        set_hyper(&mut self.hyper, hyper.into_iter().chain(agreement.share.into_values()));
-        self.run(&batch, |program, arguments| membership.team.run(program, arguments))?;
-        Ok(agreement.rows)
+        let (weight, accumulation) = self.progress.accumulation.with(labels.and(Some(all_labels)));
+        self.set_hyper([weight, accumulation.total(self.pending() + 1)], agreement.share.into_values());
+        self.run(batch, |program, arguments| membership.team.run(program, arguments))?;
+        Ok((agreement.rows, accumulation))
     }
 }

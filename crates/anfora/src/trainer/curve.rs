@@ -56,6 +56,25 @@ impl Curve {
         [means.filter(is_finite).collect(), validations.filter(is_finite).collect()]
     }
 
+    /// Whether the last quarter of the losses lies below the first quarter, or below the first losses of
+    /// all, by more than their scatter explains.
+    pub fn has_fallen(&self) -> Option<bool> {
+        let losses: Vec<_> = self.lines()[0].iter().map(|point| point.1).collect();
+        let count = (losses.len() >= 4).then_some(losses.len() / 4)?;
+        let mean = |part: &[f64]| part.iter().sum::<f64>() / count as f64;
+        let (first, late) = (losses[0], &losses[losses.len() - count..]);
+        let (before, after) = (mean(&losses[..count]), mean(late));
+        let variance =
+            late.iter().map(|loss| (loss - after).powi(2)).sum::<f64>() / (count.max(2) - 1) as f64;
+        let exceeds = |start: f64, noise: f64| start - after > noise.max(0.01 * start.abs());
+        // A loss that has blown up and come part of the way back has not fallen.
+        let is_recovering = after > first + first.abs();
+        Some(
+            exceeds(first, 3.0 * variance.sqrt())
+                || exceeds(before, (8.0 * variance / count as f64).sqrt()) && !is_recovering,
+        )
+    }
+
     pub fn svg(&self) -> String {
         let ([left, right, top, bottom], lines) = (FRAME, self.lines());
         let losses = || lines.iter().flatten().map(|point| point.1);

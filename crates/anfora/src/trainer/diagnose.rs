@@ -9,7 +9,7 @@ use anfora_ir::{Builder, Class, DType, Module, Node, Op, Val};
 
 use super::Trainer;
 use crate::adapt::{builder_with, rebuild};
-use crate::engine::Compiled;
+use crate::engine::{Compiled, Ownership, StepSpec, owned_step};
 use crate::{Error, Tensor};
 
 /// The worst that a value holds.
@@ -25,14 +25,16 @@ impl Trainer {
     /// weight that is so already. If the loss is finite, it does the same for the weights that a step
     /// would leave, and gives `None` if they are too. It compiles for the purpose, and changes nothing.
     pub fn why_not_finite(&self, batch: &[Tensor]) -> Result<Option<String>, Error> {
-        let mut inputs = self.conform(batch)?.into_owned();
-        let loss = self.objective[self.objective.entry].result;
-        if let Some(cause) = self.search(&self.objective, &inputs)?.cause(loss) {
+        let (objective, inputs) = self.fitted(batch)?;
+        let (module, mut inputs) = (Self::with_loss(&self.model, objective)?, inputs.into_owned());
+        if let Some(cause) = self.search(&module, &inputs)?.cause(module[module.entry].result) {
             return Ok(Some(cause));
         }
-        let hyper: Vec<_> = self.method.hyper_values(self.steps()).collect();
+        let hyper: Vec<_> = self.method.hyper_values(self.updates(), self.first_step()).collect();
         inputs.push(Tensor::new(&[hyper.len()], &hyper)?);
-        let step = Self::build(&self.model, &self.method)?.1.update;
+        let spec = StepSpec { requires_finite_loss: false, ..self.method.spec() };
+        let ownership = Ownership { weighs: false, ..self.method.ownership() };
+        let step = owned_step(module, &spec, ownership, &self.model.definition.target)?.0.update;
         let writes = step
             .body(step.entry)
             .into_iter()

@@ -1,12 +1,14 @@
 //! A trainer to and from its file.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anfora_ir::{TensorType, Weight, WeightData};
 
 use super::Trainer;
+use crate::engine::MASTER;
 use crate::recipe::Method;
-use crate::saved::{self, BEST, MethodRecord, STATE, Saved, WEIGHT};
+use crate::saved::{self, BEST, Kept, MethodRecord, STATE, Saved, WEIGHT};
 use crate::{Error, Options, Tensor};
 
 impl Trainer {
@@ -23,7 +25,7 @@ impl Trainer {
                 path.display()
             )));
         }
-        if self.membership.is_some() && !self.steps().is_multiple_of(self.method.accumulate as u64) {
+        if self.membership.is_some() && self.pending() > 0 {
             let why = "between the micro-batches of an update, each rank holds only a part of the gradient";
             return Err(Error::Usage(format!("{}: not written, because {why}", path.display())));
         }
@@ -59,14 +61,38 @@ impl Trainer {
         )
     }
 
-    /// Reads what [`save`](Self::save) wrote, and compiles it for this machine.
+    /// Reads what [`save`](Self::save) wrote, and compiles it for this machine. The checkpoint of a
+    /// run gives the weights that the run has left, which may be its best ones.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let saved = Saved::read(path.as_ref())?;
         let model = saved.model(options)?;
         let method = saved.method().method(&model.definition.module).map_err(|why| saved.damaged(why))?;
         let mut trainer = Self::from_method(&model, method.clone())?;
+        let kept = model.weights()?;
         trainer.continue_from(&saved, method)?;
+        if saved.progress().kept != Kept::Current {
+            trainer.flush()?;
+            model.set_weights(&kept)?;
+        }
         Ok(trainer)
+    }
+
+    /// Says whether the model in later checkpoints is the best one that validation has found.
+    #[doc(hidden)]
+    pub fn keep_best(&mut self, keeps: bool) {
+        self.progress.kept = if keeps { Kept::Best } else { Kept::Current };
+    }
+
+    /// Makes the model's weights those that an earlier checkpoint gives as a model. It resumes as before.
+    #[doc(hidden)]
+    pub fn conclude(&self, checkpoint: &Path) -> Result<(), Error> {
+        Saved::read(checkpoint)?.keep(self.model.weights()?)
+    }
+
+    /// The version of a saved trainer's format, and its notes, if the file is one.
+    #[doc(hidden)]
+    pub fn peek(path: &Path) -> Option<(u32, BTreeMap<String, String>)> {
+        saved::peek(path)
     }
 
     /// Goes back to what [`save`](Self::save) wrote, with the optimizer's numbers and the schedule of
@@ -95,13 +121,22 @@ impl Trainer {
         let best = best
             .map(|weight| read(if saved.find(BEST, &weight.name).is_some() { BEST } else { WEIGHT }, weight));
         let best = best.collect::<Result<_, _>>()?;
-        let slots = self
-            .slot_data()
-            .map(|slot| Ok(self.model.definition.target.device.store(read(STATE, slot)?.1)?));
+        // Version 1 has no master copies, and has slots in the precision of their weights.
+        let slot = |slot: &WeightData| match (saved.version, saved.find(STATE, &slot.name), slot.ty.sizes()) {
+            (1, None, Some(shape)) if slot.name.ends_with(MASTER) => {
+                Ok(Tensor::zeros(slot.ty.dtype, &shape)?)
+            }
+            (1, Some(value), Some(shape)) if value.shape() == shape => Ok(value.cast(slot.ty.dtype)?),
+            _ => Ok::<_, Error>(read(STATE, slot)?.1),
+        };
+        let slots =
+            self.slot_data().map(|data| Ok(self.model.definition.target.device.store(slot(data)?)?));
         let slots = slots.collect::<Result<_, Error>>()?;
         self.model.set_weights(&weights)?;
         (self.method, self.slots, self.best_weights, self.progress) =
             (method, slots, best, saved.progress().clone());
+        self.progress.kept = Kept::Current;
+        saved.layout().into_iter().for_each(|layout| self.model.set_layout(layout));
         self.keep_sums_once()
     }
 
@@ -139,6 +174,7 @@ fn difference(saved: &Method, ours: &Method) -> Option<String> {
     };
     Some(match () {
         () if saved.loss != ours.loss => format!("the loss {}, and not {}", saved.loss, ours.loss),
+        () if saved.class_axis != ours.class_axis => "another class axis".into(),
         () if names[0] != names[1] => format!("the optimizer {}, and not {}", names[0], names[1]),
         () if saved.accumulate != ours.accumulate => {
             format!("accumulation over {}, and not {}", saved.accumulate, ours.accumulate)

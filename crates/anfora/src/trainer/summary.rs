@@ -27,6 +27,9 @@ impl Trainer {
             (true, _) if self.trained.contains(&weight) => "trained",
             (_, true) => "updated by the model",
             (true, _) => "no gradient",
+            _ if self.model.definition.additions.doubtful.contains(&weight) => {
+                "frozen: it may be a constant, so it stays fixed unless --train matches it"
+            }
             _ => "frozen",
         };
         let (mut rows, mut totals) = (Vec::<Row>::new(), [0; 2]);

@@ -7,7 +7,7 @@ use anfora_formats::{Array, file, open_arrays};
 use anfora_ir::{TensorType, Type};
 
 use super::images::entries;
-use super::{Column, Dataset, Wanted, abridged, is_usual_target, unfit};
+use super::{Column, Dataset, Wanted, abridged, unfit};
 use crate::fault;
 
 /// An array of more bytes stays in its file.
@@ -73,7 +73,9 @@ fn usual_target(path: &Path, arrays: &Named, ports: &[Port]) -> Result<String, E
     let spare =
         || arrays.iter().map(|(name, _)| name).filter(|name| ports.iter().all(|port| port.name != **name));
     let last = format!("arr_{}", ports.len());
-    let usual: Vec<_> = spare().filter(|name| is_usual_target(name) || **name == last).collect();
+    let is_usual =
+        |name: &str| ["target", "targets", "label", "labels", "class", "y"].contains(&&*name.to_lowercase());
+    let usual: Vec<_> = spare().filter(|name| is_usual(name) || **name == last).collect();
     match (&usual[..], &spare().collect::<Vec<_>>()[..]) {
         (&[name], _) => Ok(name.clone()),
         (_, &[name]) if arrays.len() > ports.len() => Ok(name.clone()),

@@ -6,6 +6,7 @@ use anfora::{DType, Error, Tensor};
 use anfora_formats::Array;
 
 use super::images::Images;
+use super::text::{Part, Tokens};
 
 /// How many elements are read at a time in a pass over all of the data.
 const CHUNK: usize = 1 << 20;
@@ -14,6 +15,8 @@ const CHUNK: usize = 1 << 20;
 pub enum Source {
     Array(Array),
     Images(Arc<Images>),
+    /// Each batch has a length of its own, which is at most the column's.
+    Tokens(Arc<Tokens>, Part),
 }
 
 #[derive(Clone)]
@@ -40,6 +43,7 @@ impl Column {
         let values = match &self.source {
             Source::Array(array) => array.rows(rows)?,
             Source::Images(images) => images.batch(rows)?,
+            Source::Tokens(tokens, part) => return Ok(tokens.batch(*part, rows)?.cast(self.dtype)?),
         };
         let mut shape = self.shape.clone();
         shape.iter_mut().take(1).for_each(|count| *count = rows.len());

@@ -143,10 +143,7 @@ impl Dataset {
         let port = only_input(path, wanted.inputs, "a folder of images")?;
         let preparation = match wanted.like.and_then(|like| like.layout.images.clone()) {
             Some(same) => same,
-            None => {
-                let earlier = reading.earlier.as_ref().and_then(|(_, layout)| layout.images.as_ref());
-                Preparation::new(port, &reading.images, earlier)?
-            }
+            None => Preparation::new(port, &reading.images, reading.earlier.images.as_ref())?,
         };
         let mut files = Vec::new();
         add_files(path, &[], &mut files)?;

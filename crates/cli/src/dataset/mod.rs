@@ -1,22 +1,26 @@
 //! Examples, one for each row of a file or image of a folder, and batches of them.
 
 mod arrays;
+mod choice;
 mod column;
 mod images;
+mod layout;
 mod order;
 mod picture;
 mod reading;
 mod table;
+mod target;
+mod text;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anfora::{DType, Error, Loss, Port, Tensor};
+use anfora::{DType, Error, Port, Tensor};
 use anfora_ir::{Dim, TensorType};
 use column::{Column, Source};
+pub use layout::{LAYOUT, Layout};
 pub use order::shuffled;
-use reading::Layout;
-pub use reading::Reading;
+pub use reading::{Inputs, Reading};
 
 use crate::fault;
 
@@ -101,75 +105,45 @@ impl Dataset {
         Ok(format!("{}-{:08x}", self.len(), sum.finalize()))
     }
 
-    /// The loss that suits this target and a model's output.
-    pub fn natural_loss(&self, output: &TensorType) -> Loss {
-        let Some(target) = self.columns.last().filter(|_| !self.target.is_empty()) else {
-            return Loss::Output;
-        };
-        let is_binary = || self.check(target, |x| (x != 0.0 && x != 1.0).then(String::new)).is_ok();
-        let per_row: Dim = output.shape.iter().skip(1).product();
-        let has_one_for_each_output =
-            per_row.size().map_or(target.shape.len() == output.rank(), |count| count == target.width());
-        match has_one_for_each_output {
-            true if is_binary() => Loss::BinaryCrossEntropy,
-            true => Loss::MeanSquared,
-            false => Loss::CrossEntropy,
+    /// The name of each column that tells the examples apart for a reader, and its cells.
+    pub fn captions(&self) -> Vec<(String, Vec<String>)> {
+        match self.columns.first().map(|column| &column.source) {
+            Some(Source::Images(images)) => {
+                let name = |&row: &usize| {
+                    let below = images
+                        .path(row)
+                        .strip_prefix(&self.path)
+                        .ok()
+                        .filter(|name| name.file_name().is_some());
+                    below.unwrap_or(images.path(row)).display().to_string()
+                };
+                vec![("file".into(), self.rows.iter().map(name).collect())]
+            }
+            Some(Source::Tokens(tokens, _)) => {
+                let name =
+                    |name: &String| if self.layout.has_header { name.clone() } else { format!("text{name}") };
+                self.layout.features.iter().map(name).zip(tokens.texts.iter().cloned()).collect()
+            }
+            _ => Vec::new(),
         }
     }
 
-    /// Gives the target the type of `port`, and checks each of its values before any step is taken.
-    pub fn fit_target(&mut self, port: &Port, loss: Loss, output: &TensorType) -> Result<(), Error> {
-        let (at, name) = (self.columns.len() - 1, self.target.join(", "));
-        let class_count = output.shape.last().and_then(Dim::size).filter(|_| loss == Loss::CrossEntropy);
-        if let Some(names) = &self.classes {
-            let allowed = if loss == Loss::BinaryCrossEntropy { Some(2) } else { class_count };
-            let complaint = match allowed {
-                Some(allowed) if names.len() <= allowed => None,
-                Some(allowed) => Some(format!("names {} classes, but the model has {allowed}", names.len())),
-                None => Some("holds names, but this loss needs numbers".into()),
-            };
-            let rarest = self.rarest_class()?;
-            if let Some(complaint) = complaint {
-                let rarest = rarest.map(|(_, whereabouts)| format!("; {whereabouts}")).unwrap_or_default();
-                let why = format!("`{name}` {complaint}: {}{rarest}", abridged(names));
-                return Err(fault(self.path.display(), why));
-            }
-            // A slip of the pen makes a class of its own.
-            if let Some((1, whereabouts)) = rarest.filter(|_| self.len() >= 3 * names.len()) {
-                self.notes.push(format!("note: {whereabouts}"));
-            }
+    /// The size of the largest feature among the first examples, where those are plain numbers.
+    pub fn largest_feature(&self) -> Result<f64, Error> {
+        let inputs = &self.columns[..self.columns.len() - usize::from(!self.target.is_empty())];
+        let mut largest = 0.0;
+        for column in inputs
+            .iter()
+            .filter(|column| column.dtype.is_float() && matches!(column.source, Source::Array(_)))
+        {
+            let values = column.chunks(&self.rows).next().transpose()?;
+            largest = values
+                .iter()
+                .flat_map(|(_, values)| values.scalars())
+                .map(|x| x.as_f64().abs())
+                .fold(largest, f64::max);
         }
-        let shaped = self.shaped(&self.columns[at], &format!("the target `{name}`"), &port.ty)?;
-        self.check(&shaped, |value| match (loss, class_count) {
-            (Loss::CrossEntropy, _) if value.fract() != 0.0 => {
-                Some(format!("label {value} is not a whole number"))
-            }
-            (Loss::CrossEntropy, Some(count)) if !(0.0..count as f64).contains(&value) => {
-                Some(format!("label {value} is outside 0 to {}", count - 1))
-            }
-            (Loss::BinaryCrossEntropy, _) if !(0.0..=1.0).contains(&value) => {
-                Some(format!("target {value} is outside 0 to 1"))
-            }
-            _ => (!value.is_finite()).then(|| format!("the target is {value}")),
-        })?;
-        self.columns[at] = shaped.cast(port.ty.dtype)?;
-        Ok(())
-    }
-
-    /// How many examples the rarest class has, and a sentence that says where to find it.
-    fn rarest_class(&self) -> Result<Option<(usize, String)>, Error> {
-        let (Some(names), Some(target)) = (&self.classes, self.columns.last()) else { return Ok(None) };
-        // For each class, its count and its first example.
-        let mut seen = vec![(0, usize::MAX); names.len()];
-        for (example, label) in target.rows(&self.rows)?.scalars().enumerate() {
-            let (count, first) = &mut seen[label.as_i64() as usize];
-            (*count, *first) = (*count + 1, example.min(*first));
-        }
-        let rarest = seen.into_iter().zip(names).filter(|((count, _), _)| *count > 0).min();
-        Ok(rarest.map(|((count, first), name)| {
-            let share = format!("{count} of {} examples", self.len());
-            (count, format!("the rarest class, {name:?}, has {share}, starting at {}", self.place(first)))
-        }))
+        Ok(largest)
     }
 
     /// Names the first row that holds a value with a complaint.
@@ -184,13 +158,16 @@ impl Dataset {
         Ok(())
     }
 
-    /// `column` with rows of the shape that `ty` has. Only a flat row is rearranged.
+    /// `column` with rows of the shape that `ty` has. Only a flat row, or axes of size 1, are rearranged.
     fn shaped(&self, column: &Column, what: &str, ty: &TensorType) -> Result<Column, Error> {
         let (given, wanted) =
             (column.shape.get(1..).unwrap_or_default(), ty.shape.get(1..).unwrap_or_default());
         let fits = |(&size, dim): (&usize, &Dim)| dim.may_equal(&size.into());
         if column.shape.len() == ty.rank() && given.iter().zip(wanted).all(fits) {
             return Ok(column.clone());
+        }
+        if let Some(shape) = without_units(&column.shape, ty) {
+            return Ok(Column { shape, ..column.clone() });
         }
         let (width, is_flat) = (column.width(), given.iter().filter(|&&size| size != 1).count() <= 1);
         let shape = column.shape.first().zip(row_shape(width, ty)).filter(|_| is_flat);
@@ -201,6 +178,18 @@ impl Dataset {
         })?;
         Ok(Column { shape: [vec![count], row].concat(), ..column.clone() })
     }
+}
+
+/// The shape of `ty` that differs from `shape` only in axes of size 1 within a row, if there is one.
+fn without_units(shape: &[usize], ty: &TensorType) -> Option<Vec<usize>> {
+    let (&rows, given) = shape.split_first()?;
+    let mut given = given.iter().copied().filter(|&size| size != 1);
+    let next = |dim: &Dim| match dim.size() {
+        Some(1) => Some(1),
+        fixed => given.next().filter(|&size| fixed.is_none_or(|fixed| fixed == size)),
+    };
+    let row = ty.shape.get(1..)?.iter().map(next).collect::<Option<Vec<_>>>()?;
+    given.next().is_none().then(|| [vec![rows], row].concat())
 }
 
 /// The shape in which `width` values make a row of `ty`, if there is one.
@@ -217,13 +206,6 @@ pub fn abridged(names: &[String]) -> String {
         [first @ .., last] if names.len() > 8 => format!("{}, ..., {last}", first[..6].join(", ")),
         _ => names.join(", "),
     }
-}
-
-/// The names that a target has when nobody says otherwise.
-fn is_usual_target(name: &str) -> bool {
-    ["target", "targets", "label", "labels", "class", "y"]
-        .iter()
-        .any(|usual| name.eq_ignore_ascii_case(usual))
 }
 
 /// The complaint about a value that an input cannot hold.

@@ -1,46 +1,39 @@
-//! The options for reading data, and the record that lets later data be read in the same way.
+//! The options for reading data.
 
-use std::fs;
-use std::io::{ErrorKind, Write};
+use std::collections::HashSet;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use anfora::{Error, Port, Tensor};
-use anfora_formats::file;
+use anfora::{Error, Model, Port, Tensor};
 use anfora_formats::table::folded;
 use clap::Args;
-use serde::{Deserialize, Serialize};
 
-use super::picture::{ImageOptions, Preparation};
-use super::{Dataset, Wanted, arrays};
-use crate::{fault, say};
-
-const LAYOUT: &str = "layout.json";
-const VERSION: u32 = 1;
+use super::picture::ImageOptions;
+use super::{Dataset, Layout, Wanted, arrays};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Data")]
 pub struct Reading {
-    /// The columns of a table that form the input, in order [default: all but the target]
+    /// The columns of a table that form the input, in order; of text, one or a pair [default: all but the target]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub(super) features: Vec<String>,
+    /// Make the model's inputs from text, with this tokenizer.json
+    #[arg(long, value_name = "FILE")]
+    pub tokenizer: Option<PathBuf>,
+    /// Cut each text to this many tokens [default: the tokenizer's limit, or 512]
+    #[arg(long, value_name = "N")]
+    pub(super) max_length: Option<NonZero<usize>>,
     #[command(flatten)]
     pub(super) images: ImageOptions,
     /// How the run that made the model's weights read its data.
     #[arg(skip)]
-    pub(super) earlier: Option<(PathBuf, Layout)>,
-}
-
-/// How data became the model's input and classes.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Layout {
-    pub anfora_layout: u32,
-    /// A table's header, or else the numbers of its columns.
-    pub columns: Vec<String>,
-    pub has_header: bool,
-    pub features: Vec<String>,
-    pub classes: Option<Vec<String>>,
-    pub images: Option<Preparation>,
+    pub(super) earlier: Layout,
+    /// Whether the model is to get a new head, and so may be put to another task.
+    #[arg(skip)]
+    pub(super) renews_head: bool,
+    /// How many outputs the model has for each token, if it has any.
+    #[arg(skip)]
+    pub(super) vocabulary: Option<usize>,
 }
 
 enum Form {
@@ -49,20 +42,20 @@ enum Form {
     Images,
 }
 
+/// A model's inputs without a target.
+pub enum Inputs {
+    /// The model itself may tell whether their rows belong together.
+    Whole(Vec<Tensor>),
+    /// Images or texts, which are prepared batch by batch.
+    Examples(Box<Dataset>),
+}
+
 impl Reading {
-    /// These options, with the layout that lies beside the weights, or else beside the model.
-    pub fn for_model(&self, model: &Path, weights: Option<&Path>) -> Result<Self, Error> {
-        let path = weights.unwrap_or(model).with_file_name(LAYOUT);
-        let text = fs::read_to_string(&path).unwrap_or_default();
-        // Other programs may use the same name.
-        if !text.contains("anfora_layout") {
-            return Ok(self.clone());
-        }
-        let layout: Layout = serde_json::from_str(&text).map_err(|why| fault(path.display(), why))?;
-        if layout.anfora_layout > VERSION {
-            return Err(fault(path.display(), "a newer version of Anfora wrote it"));
-        }
-        Ok(Self { earlier: Some((path, layout)), ..self.clone() })
+    /// These options, with what the model says of its data.
+    pub fn for_model(&self, model: &Model, renews_head: bool) -> Result<Self, Error> {
+        let per_token = model.outputs().first().filter(|port| port.ty.rank() == 3 && !renews_head);
+        let vocabulary = per_token.and_then(|port| port.ty.shape[2].size());
+        Ok(Self { earlier: Layout::of(model)?, renews_head, vocabulary, ..self.clone() })
     }
 
     pub fn read(&self, path: &Path, wanted: Wanted<'_>) -> Result<Dataset, Error> {
@@ -73,16 +66,17 @@ impl Reading {
         }
     }
 
-    /// The model's inputs, whole, from everything apart from the columns or arrays named.
-    pub fn inputs(&self, path: &Path, ports: &[Port], left_out: &[String]) -> Result<Vec<Tensor>, Error> {
+    /// The model's inputs, from everything apart from the columns or arrays named.
+    pub fn inputs(&self, path: &Path, ports: &[Port], left_out: &[String]) -> Result<Inputs, Error> {
         let wanted = Wanted { inputs: ports, target: None, like: None };
         let data = match self.form(path)? {
             Form::Table => Dataset::from_table(path, wanted, self, left_out)?,
-            Form::Arrays => return arrays::inputs(path, ports, left_out),
+            Form::Arrays => return arrays::inputs(path, ports, left_out).map(Inputs::Whole),
             Form::Images => Dataset::from_images(path, wanted, self)?,
         };
-        data.notes.iter().for_each(say);
-        data.batch(&data.rows)
+        data.notes.iter().for_each(crate::say);
+        let are_numbers = data.layout.text.is_none() && data.layout.images.is_none();
+        Ok(if are_numbers { Inputs::Whole(data.batch(&data.rows)?) } else { Inputs::Examples(data.into()) })
     }
 
     fn form(&self, path: &Path) -> Result<Form, Error> {
@@ -96,6 +90,9 @@ impl Reading {
             Form::Arrays | Form::Images if !self.features.is_empty() => {
                 misplaced("--features is for a table")
             }
+            Form::Arrays | Form::Images if self.tokenizer.is_some() || self.max_length.is_some() => {
+                misplaced("--tokenizer and --max-length are for a table of text")
+            }
             Form::Arrays | Form::Table if self.images != ImageOptions::default() => {
                 misplaced("the --image options are for a folder of images")
             }
@@ -103,31 +100,22 @@ impl Reading {
         }
     }
 
-    /// The classes of the earlier run if they include all of `found`, so that each keeps its number.
+    /// The model's classes with their numbers, and then those of `found` that are new to it. A new head
+    /// for data that shares no class with the model starts afresh.
     pub(super) fn classes(&self, found: Vec<String>, notes: &mut Vec<String>) -> Vec<String> {
-        let Some((path, Layout { classes: Some(earlier), .. })) = &self.earlier else { return found };
-        let known: std::collections::HashSet<_> = earlier.iter().map(|name| folded(name)).collect();
-        let Some(new) = found.iter().find(|name| !known.contains(&folded(name))) else {
-            return earlier.clone();
-        };
-        notes
-            .push(format!("note: {} has no class {new:?}, so the classes are numbered anew", path.display()));
-        found
-    }
-}
-
-impl Dataset {
-    /// Records in a run's folder how this data was read, and gives the name of the file. Arrays need none.
-    pub fn write_layout(&self, folder: &Path) -> Result<Option<&'static str>, Error> {
-        let path = folder.join(LAYOUT);
-        if self.layout.features.is_empty() && self.layout.images.is_none() {
-            return match fs::remove_file(&path) {
-                Err(why) if why.kind() != ErrorKind::NotFound => Err(fault(path.display(), why)),
-                _ => Ok(None),
-            };
+        let Some(earlier) = &self.earlier.classes else { return found };
+        let known: HashSet<_> = earlier.iter().map(|name| folded(name)).collect();
+        let new: Vec<_> = found.iter().filter(|name| !known.contains(&folded(name))).cloned().collect();
+        if self.renews_head && new.len() == found.len() {
+            return found;
         }
-        let layout = Layout { anfora_layout: VERSION, classes: self.classes.clone(), ..self.layout.clone() };
-        file::write(&path, |out| writeln!(out, "{}", serde_json::to_string(&layout)?))?;
-        Ok(Some(LAYOUT))
+        if !new.is_empty() {
+            notes.push(format!(
+                "note: new classes follow the model's {}: {}",
+                earlier.len(),
+                super::abridged(&new)
+            ));
+        }
+        [earlier.clone(), new].concat()
     }
 }

@@ -1,11 +1,13 @@
-//! Examples from a table: some columns are the target, and others form the model's one input.
+//! Examples from a table: some columns are the target, and others form the model's one input, or are its text.
 
 use std::path::Path;
 
 use anfora::{DType, Error, Port};
-use anfora_formats::table::Table;
+use anfora_formats::table::{Heading, Table};
 
-use super::{Column, Dataset, Layout, Reading, Wanted, abridged, is_usual_target, row_shape};
+use super::choice::certain_target;
+use super::text::{Encoder, text_columns};
+use super::{Column, Dataset, Layout, Reading, Wanted, abridged, row_shape};
 use crate::fault;
 
 fn names(table: &Table, columns: &[usize]) -> Vec<String> {
@@ -33,12 +35,17 @@ fn find_again(path: &Path, table: &Table, other: &Layout, names: &[String]) -> R
     names.iter().map(|name| take(name).map_or_else(|| Ok(table.find(name)?), Ok)).collect()
 }
 
-/// The column that is the target when none is named, and whether its name says so.
-fn usual_target(table: &Table, features: &[usize]) -> Option<(usize, bool)> {
-    let others = || table.columns().filter(|column| !features.contains(column));
-    let by_name = others().rfind(|&column| is_usual_target(&table.name(column)));
-    let of_words = || others().rfind(|&column| table.class_names(column).is_some());
-    Some((by_name.or_else(of_words).or(others().next_back())?, by_name.is_some()))
+/// A table of text, whose header is known by any name that is asked for, or is usual.
+fn read_prose(path: &Path, asked: &[String], known: &Layout) -> Result<Table, Error> {
+    let is_number = |name: &&String| name.parse::<usize>().is_ok();
+    let recorded = known.features.iter().chain(&known.target).filter(|_| known.has_header);
+    let usual = ["text", "sentence", "label", "target"].map(String::from);
+    let names: Vec<_> =
+        asked.iter().chain(recorded).filter(|name| !is_number(name)).cloned().chain(usual).collect();
+    Ok(Table::read_prose(
+        path,
+        Heading { names: &names, is_numbered: asked.iter().any(|name| is_number(&name)) },
+    )?)
 }
 
 impl Dataset {
@@ -48,7 +55,18 @@ impl Dataset {
         reading: &Reading,
         left_out: &[String],
     ) -> Result<Self, Error> {
-        let (table, port) = (Table::read(path)?, only_input(path, wanted.inputs, "a table")?);
+        let known = wanted.like.map_or(&reading.earlier, |like| &like.layout);
+        let encoder = Encoder::new(reading, known.text.as_ref())?;
+        let (table, port) = match &encoder {
+            Some(_) => {
+                let asked = [&reading.features, wanted.target.unwrap_or_default(), left_out].concat();
+                (read_prose(path, &asked, known)?, None)
+            }
+            None => {
+                let port = only_input(path, wanted.inputs, "a table")?;
+                (Table::read(path)?, Some(port))
+            }
+        };
         let lines = table.lines();
         let mut data = Self {
             path: path.into(),
@@ -62,22 +80,42 @@ impl Dataset {
             None if reading.features.is_empty() => data.earlier_features(&table, reading, wanted.target)?,
             None => find_all(&table, &reading.features)?,
         };
-        let (targets, is_certain) = match (wanted.target, wanted.like) {
-            (None, _) => (Vec::new(), true),
-            (Some([]), _) => {
-                let none_left = || fault(path.display(), "no column is left to be the target");
-                let (column, is_named) = usual_target(&table, &chosen).ok_or_else(none_left)?;
-                (vec![column], is_named)
+        let is_language_model = encoder
+            .as_ref()
+            .zip(reading.vocabulary)
+            .is_some_and(|(encoder, size)| encoder.is_scored_by(size));
+        let predicts_next =
+            wanted.like.map_or(is_language_model && wanted.target == Some(&[]), Self::predicts_next_token);
+        let is_input = |columns: &[usize]| match port {
+            Some(port) => {
+                row_shape(columns.len(), &port.ty).is_some()
+                    && !columns.iter().any(|&column| table.holds_words(column))
             }
-            (Some(names), Some(like)) => (find_again(path, &table, &like.layout, names)?, true),
-            (Some(names), None) => (find_all(&table, names)?, true),
+            None => text_columns(&table, columns).is_some_and(|text| text == columns),
+        };
+        let targets = match (wanted.target, wanted.like) {
+            _ if predicts_next => Vec::new(),
+            (None, _) => Vec::new(),
+            (Some([]), _) => {
+                let (earlier, rest) =
+                    (Some(known).filter(|_| !reading.renews_head), table.columns().len().saturating_sub(1));
+                let misfit = port.filter(|port| chosen.is_empty() && row_shape(rest, &port.ty).is_none());
+                certain_target(path, &table, earlier, &chosen, is_input).map_err(|why| match misfit {
+                    Some(Port { name, ty, .. }) => Error::File(format!(
+                        "{why}\nthe input `{name}` must be {ty}, but the file has {rest} in each row beside one target"
+                    )),
+                    None => why,
+                })?
+            }
+            (Some(names), Some(like)) => find_again(path, &table, &like.layout, names)?,
+            (Some(names), None) => find_all(&table, names)?,
         };
         if let Some(&both) = chosen.iter().find(|column| targets.contains(column)) {
             let why = format!("`{}` is both the target and a part of the input", table.name(both));
             return Err(fault(path.display(), format!("{why}: choose the input with --features")));
         }
         let features = match chosen.is_empty() {
-            true => data.other_columns(&table, &[&targets[..], &left_out].concat(), port, is_certain)?,
+            true => data.other_columns(&table, &[&targets[..], &left_out].concat(), port)?,
             false => chosen,
         };
         data.target = names(&table, &targets);
@@ -88,10 +126,16 @@ impl Dataset {
             ..Layout::default()
         };
         let listed = abridged(&data.layout.features);
-        data.notes.insert(0, format!("the input `{}` is made of the columns {listed}", port.name));
-        let input = Column::of(table.numbers(&features, port.ty.dtype)?);
-        let what = format!("the input `{}` (columns {listed})", port.name);
-        data.columns.push(data.shaped(&input, &what, &port.ty)?);
+        if let Some(port) = port {
+            data.notes.insert(0, format!("the input `{}` is made of the columns {listed}", port.name));
+            let input = Column::of(table.numbers(&features, port.ty.dtype)?);
+            let what = format!("the input `{}` (columns {listed})", port.name);
+            data.columns.push(data.shaped(&input, &what, &port.ty)?);
+        } else if let Some(encoder) = &encoder {
+            data.notes.insert(0, format!("the text is made of the columns {listed}"));
+            let texts = features.iter().map(|&column| table.texts(column)).collect::<Result<_, _>>()?;
+            data.add_tokens(texts, encoder, wanted.inputs, predicts_next)?;
+        }
 
         if let [column] = targets[..] {
             data.classes = match wanted.like {
@@ -108,63 +152,64 @@ impl Dataset {
         Ok(data)
     }
 
-    /// The columns that the model's weights were trained on, or none if this table has nothing of them.
+    /// The columns that the model's weights were trained on, or none if they are to be chosen afresh.
     fn earlier_features(
-        &mut self,
+        &self,
         table: &Table,
         reading: &Reading,
         target: Option<&[String]>,
     ) -> Result<Vec<usize>, Error> {
-        let earlier = reading.earlier.as_ref().filter(|(_, layout)| !layout.features.is_empty());
-        let Some((record, layout)) = earlier else { return Ok(Vec::new()) };
-        let is_by_name = table.has_header() && layout.has_header;
-        if is_by_name && layout.features.iter().all(|name| table.find(name).is_err()) {
-            let why = format!("no column has a name that {} records", record.display());
-            self.notes.push(format!("note: {why}, so they are taken in the file's order"));
-            return Ok(Vec::new());
-        }
-        if !is_by_name && (target.is_some() || table.columns().len() != layout.columns.len()) {
+        let (layout, is_by_name) = (&reading.earlier, table.has_header() && reading.earlier.has_header);
+        let is_other_table = match is_by_name {
+            // The one column of text may go by any name.
+            true => {
+                (reading.renews_head || layout.text.is_some() && layout.features.len() == 1)
+                    && layout.features.iter().all(|name| table.find(name).is_err())
+            }
+            // By position, a table has the training table's columns, or the features alone, or is another task's.
+            false => table.columns().len() != layout.columns.len() || target.is_some() && reading.renews_head,
+        };
+        if layout.features.is_empty() || is_other_table {
             return Ok(Vec::new());
         }
         find_again(&self.path, table, layout, &layout.features).map_err(|why| {
-            let advice = "choose others with --features";
+            let taken = abridged(&layout.features);
             Error::File(format!(
-                "{why}\n{} records the columns that the model takes: {advice}",
-                record.display()
+                "{why}\nthe model was trained on the columns {taken}: choose others with --features"
             ))
         })
     }
 
-    /// The columns that are not `taken`. If the target is certain and only those with numbers fit, those.
+    /// The columns that are not `taken`, or only those with numbers if no more fit. With no port, the text.
     fn other_columns(
         &mut self,
         table: &Table,
         taken: &[usize],
-        port: &Port,
-        is_certain: bool,
+        port: Option<&Port>,
     ) -> Result<Vec<usize>, Error> {
         let all: Vec<_> = table.columns().filter(|column| !taken.contains(column)).collect();
+        let (listed, count) = (abridged(&names(table, &all)), all.len());
+        let Some(port) = port else {
+            let why = format!("name the column of text, or a pair, with --features, from {listed}");
+            return text_columns(table, &all).ok_or_else(|| fault(self.path.display(), why));
+        };
         let fits = |columns: &[usize]| row_shape(columns.len(), &port.ty).is_some();
+        let (words, numbers): (Vec<_>, Vec<_>) = all.iter().partition(|&&column| table.lacks_numbers(column));
         if fits(&all) {
             return Ok(all);
         }
-        let (words, numbers): (Vec<_>, Vec<_>) = all.iter().partition(|&&column| table.lacks_numbers(column));
-        if is_certain && fits(&numbers) {
+        if fits(&numbers) {
             self.notes.push(format!(
                 "note: left out, as they hold no numbers: {}",
                 abridged(&names(table, &words))
             ));
             return Ok(numbers);
         }
-        let advice = match taken {
-            [guess] if !is_certain => {
-                format!("`{}` was taken as the target: see --target and --features", table.name(*guess))
-            }
-            _ => "see --target and --features".into(),
-        };
-        let (listed, ty, count) = (abridged(&names(table, &all)), &port.ty, all.len());
-        let why = format!("(columns {listed}) must be {ty}, but the file has {count} in each row");
-        Err(fault(self.path.display(), format!("the input `{}` {why}; {advice}", port.name)))
+        let why = format!("(columns {listed}) must be {}, but the file has {count} in each row", port.ty);
+        Err(fault(
+            self.path.display(),
+            format!("the input `{}` {why}; see --target and --features", port.name),
+        ))
     }
 }
 
@@ -172,7 +217,10 @@ pub fn only_input<'a>(path: &Path, ports: &'a [Port], what: &str) -> Result<&'a 
     let [port] = ports else {
         let names: Vec<_> = ports.iter().map(|port| port.name.clone()).collect();
         let why = format!("{what} makes one input, but the model has {} ({})", names.len(), abridged(&names));
-        return Err(fault(path.display(), format!("{why}: give arrays in an .npz file")));
+        return Err(fault(
+            path.display(),
+            format!("{why}: give arrays in an .npz file, or text with --tokenizer"),
+        ));
     };
     Ok(port)
 }

@@ -6,14 +6,14 @@ use crate::dataset::shuffled;
 #[derive(Clone, Copy)]
 pub struct Batching {
     pub size: usize,
-    /// Whether the model takes this size alone, so that a short last batch is left out.
-    pub is_fixed: bool,
+    /// The model takes this many rows at a time, so fewer that are left over are left out.
+    pub multiple: usize,
 }
 
 impl Batching {
     /// How many of `count` rows a pass takes.
     pub fn used(self, count: usize) -> usize {
-        if self.is_fixed { count - count % self.size } else { count }
+        count - count % self.multiple
     }
 }
 
@@ -48,6 +48,6 @@ impl Stream {
         if let Some(seed) = self.seed.filter(|_| epoch != self.epoch) {
             (self.epoch, self.order) = (epoch, shuffled(self.count, seed, epoch));
         }
-        &self.order[first..self.count.min(first.saturating_add(self.batching.size))]
+        &self.order[first..self.batching.used(self.count).min(first.saturating_add(self.batching.size))]
     }
 }

@@ -3,6 +3,7 @@
 //! Invariant: whenever the process dies, the folder holds a whole checkpoint or none, and the metrics
 //! hold at least the lines that the checkpoint counts. A run that is being replaced stays whole until
 //! the new one has finished, whose two growing files have `.new` in their names until then.
+//! No input, and no file that a run has not written, is ever removed or replaced.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -11,25 +12,32 @@ use std::path::{Path, PathBuf};
 use anfora::{Error, Scores, Trainer};
 use anfora_formats::file;
 
-use crate::dataset::Dataset;
+use super::authorship::written_by_a_run;
+use crate::dataset::{LAYOUT, Layout};
+use crate::settings::Sources;
 use crate::{fault, say};
 
-const METRICS: &str = "metrics.jsonl";
-const CHECKPOINT: &str = "checkpoint.safetensors";
-const NEW_METRICS: &str = "metrics.new.jsonl";
-const NEW_CHECKPOINT: &str = "checkpoint.new.safetensors";
-const WEIGHTS: &str = "weights.safetensors";
-const ONNX: &str = "model.onnx";
-const CLASSES: &str = "classes.json";
-const CURVE: &str = "loss.svg";
+pub const METRICS: &str = "metrics.jsonl";
+pub const CHECKPOINT: &str = "checkpoint.safetensors";
+pub const NEW_METRICS: &str = "metrics.new.jsonl";
+pub const NEW_CHECKPOINT: &str = "checkpoint.new.safetensors";
+pub const WEIGHTS: &str = "weights.safetensors";
+pub const ONNX: &str = "model.onnx";
+pub const CLASSES: &str = "classes.json";
+pub const CURVE: &str = "loss.svg";
 /// What only a run that has reached its end leaves.
-const RESULTS: [&str; 4] = [WEIGHTS, ONNX, CLASSES, CURVE];
+const RESULTS: [&str; 5] = [WEIGHTS, ONNX, CLASSES, CURVE, LAYOUT];
 
 /// The checkpoint's note of how many bytes of metrics belong to it.
-const METRICS_BYTES: &str = "metrics_bytes";
+pub const METRICS_BYTES: &str = "metrics_bytes";
 
 pub struct Folder {
     path: PathBuf,
+    /// The files that earlier runs have left, and the results that this one will.
+    old: Vec<&'static str>,
+    results: Vec<&'static str>,
+    /// The model that the trained weights go back into.
+    original: Option<PathBuf>,
     metrics_name: &'static str,
     checkpoint_name: &'static str,
     /// Whether the folder's checkpoint is this run's.
@@ -42,12 +50,14 @@ pub struct Folder {
 }
 
 impl Folder {
-    pub fn claim(path: &Path, overwrite: bool, resume: bool) -> Result<Self, Error> {
+    pub fn claim(path: &Path, overwrite: bool, resume: bool, sources: &Sources) -> Result<Self, Error> {
         if path.exists() && !path.is_dir() {
             return Err(fault(path.display(), "--out must be a folder, but this is a file"));
         }
         let lock = lock(path)?;
-        let has = |name: &str| path.join(name).exists();
+        let old = written_by_a_run(path);
+        old.iter().try_for_each(|name| sources.spare(&path.join(name), "--out"))?;
+        let has = |name: &str| old.contains(&name);
         let result = RESULTS.into_iter().find(|name| has(name));
         let any = result.or([CHECKPOINT, METRICS].into_iter().find(|name| has(name)));
         let replaces = overwrite && (result.is_some() || has(NEW_METRICS));
@@ -74,6 +84,9 @@ impl Folder {
         };
         Ok(Self {
             path: path.into(),
+            old,
+            results: Vec::new(),
+            original: None,
             metrics_name,
             checkpoint_name,
             has_checkpoint,
@@ -81,6 +94,33 @@ impl Folder {
             metrics_bytes: 0,
             lock,
         })
+    }
+
+    /// Settles which results the run leaves, and refuses if some other file has one of its names.
+    pub fn reserve(
+        &mut self,
+        layout: &Layout,
+        original: Option<PathBuf>,
+        sources: &Sources,
+    ) -> Result<(), Error> {
+        let optional =
+            [(ONNX, original.is_some()), (CLASSES, layout.classes.is_some()), (LAYOUT, layout.has_inputs())];
+        self.results = vec![WEIGHTS, METRICS, CHECKPOINT, CURVE];
+        self.results.extend(optional.into_iter().filter(|(_, is_written)| *is_written).map(|(name, _)| name));
+        self.original = original;
+        for name in
+            self.results.iter().chain(&[NEW_METRICS, NEW_CHECKPOINT]).filter(|name| !self.old.contains(name))
+        {
+            let path = self.path.join(name);
+            sources.spare(&path, "--out")?;
+            if path.symlink_metadata().is_ok() {
+                return Err(fault(
+                    path.display(),
+                    "no run here has written it, and this one would replace it: choose another --out",
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn checkpoint(&self) -> Option<PathBuf> {
@@ -174,30 +214,32 @@ impl Folder {
     }
 
     /// Writes the results after the last checkpoint, and gives the names of the run's files.
-    pub fn finish(&mut self, trainer: &Trainer, data: &Dataset) -> Result<Vec<&'static str>, Error> {
+    pub fn finish(&mut self, trainer: &Trainer) -> Result<Vec<&'static str>, Error> {
         self.metrics()?.sync_all().map_err(|why| self.unwritable(self.metrics_name, why))?;
-        let mut written = vec![WEIGHTS, METRICS, CHECKPOINT, CURVE];
-        trainer.model().save(self.path.join(WEIGHTS))?;
-        file::write(&self.path.join(CURVE), |out| out.write_all(trainer.curve().as_bytes()))?;
-        if trainer.model().is_onnx() {
-            trainer.model().save(self.path.join(ONNX))?;
-            written.push(ONNX);
+        let (model, layout) = (trainer.model(), Layout::of(trainer.model())?);
+        trainer.conclude(&self.path.join(self.checkpoint_name))?;
+        for &name in &self.results {
+            let path = self.path.join(name);
+            match (name, &self.original) {
+                (WEIGHTS, _) => model.save(path)?,
+                (ONNX, Some(original)) => model.save_onnx(original, path)?,
+                (CURVE, _) => file::write(&path, |out| out.write_all(trainer.curve().as_bytes()))?,
+                (CLASSES, _) => {
+                    file::write(&path, |out| writeln!(out, "{}", serde_json::json!(layout.classes)))?
+                }
+                (LAYOUT, _) => file::write(&path, |out| writeln!(out, "{}", layout.to_json()))?,
+                _ => {}
+            }
         }
-        if let Some(classes) = &data.classes {
-            file::write(&self.path.join(CLASSES), |out| writeln!(out, "{}", serde_json::json!(classes)))?;
-            written.push(CLASSES);
-        }
-        written.extend(data.write_layout(&self.path)?);
-        RESULTS
-            .into_iter()
-            .filter(|name| !written.contains(name))
-            .try_for_each(|stale| self.remove(stale))?;
+        let mut stale =
+            RESULTS.into_iter().filter(|name| self.old.contains(name) && !self.results.contains(name));
+        stale.try_for_each(|name| self.remove(name))?;
         // `claim` relies on this order.
         for (from, to) in [(self.metrics_name, METRICS), (self.checkpoint_name, CHECKPOINT)] {
             fs::rename(self.path.join(from), self.path.join(to)).map_err(|why| self.unwritable(to, why))?;
         }
         self.remove(NEW_METRICS)?;
-        Ok(written)
+        Ok(self.results.clone())
     }
 }
 

@@ -1,9 +1,11 @@
 //! `anfora train`.
 
+mod authorship;
 mod batches;
 mod folder;
 mod run;
 mod signals;
+mod upgrade;
 
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -16,8 +18,8 @@ use folder::Folder;
 pub use run::Ending;
 use run::{Fact, Run};
 
-use crate::dataset::{Dataset, Reading, Wanted, abridged, shuffled};
-use crate::learner::{Learner, description, fit};
+use crate::dataset::{Dataset, Layout, Reading, Wanted, abridged, shuffled};
+use crate::learner::{Learner, description};
 use crate::settings::{Machine, fixed_batch};
 use crate::training::Training;
 use crate::{fault, say};
@@ -27,10 +29,10 @@ use crate::{fault, say};
 pub struct Arguments {
     /// An .onnx, .mindir, .anf or .anfora file
     model: PathBuf,
-    /// A table (.csv or .tsv), arrays named after the model's inputs (.npz or .safetensors), or a folder of images by class
+    /// A table (.csv, .tsv or .jsonl), arrays named after the model's inputs (.npz or .safetensors), or a folder of images by class
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// The columns or the array to predict [default: target, label, class or y; else the last column of names, or of all]
+    /// The columns or the array to predict [default: one whose name or place leaves no doubt]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     target: Vec<String>,
     /// The folder for weights.safetensors, metrics.jsonl and, for an ONNX model, model.onnx
@@ -97,21 +99,17 @@ pub fn train(arguments: &Arguments) -> Result<Ending, Error> {
         say(format!("stopped and saved after step {}; the same command with --resume continues", run.step()));
         return Ok(ending);
     }
-    let unused = run.trainer.steps() % arguments.training.accumulate();
-    if unused > 0 {
-        say(format!(
-            "note: the gradients of the last steps ({unused}) are too few for an update, and wait in the checkpoint"
-        ));
-    }
+    run.trainer.flush()?;
     if arguments.keep_best {
         run.trainer.restore_best().map_err(|why| fault("--keep-best", why))?;
         let (steps, loss) = run.trainer.best().unwrap_or_default();
         say(format!("keeping the weights of step {}, with validation loss {loss:.4}", steps - run.start));
     }
-    let written = run.folder.finish(&run.trainer, &run.data);
+    let written = run.folder.finish(&run.trainer);
     let written = written.map_err(|error| run.explained(error))?.join(", ");
     let (steps, seconds) = (run.step() - first, started.elapsed().as_secs_f64());
     say(format!("{steps} steps in {seconds:.2} s; wrote {written} to {}", arguments.out.display()));
+    run.advice()?.iter().for_each(say);
     Ok(ending)
 }
 
@@ -125,29 +123,49 @@ fn fingerprint(model: &Model) -> Result<String, Error> {
 impl Arguments {
     /// Checks all that can be checked, and changes no file.
     fn prepare(&self) -> Result<Run, Error> {
-        let folder = Folder::claim(&self.out, self.overwrite, self.resume)?;
+        let others = [&self.validation, &self.reading.tokenizer, &self.training.choice.head];
+        let sources = self.machine.sources(&self.model, others.into_iter().flatten().chain([&self.data]));
+        let mut folder = Folder::claim(&self.out, self.overwrite, self.resume, &sources)?;
         let learner = Learner::open(&self.model, &self.machine, &self.training)?;
         if !learner.has_target() && !self.target.is_empty() {
             return Err(Error::Usage("the model's output is the loss, so there is no --target".into()));
         }
         let target = learner.has_target().then_some(&self.target[..]);
-        let reading = self.reading.for_model(&self.model, self.machine.weights.as_deref())?;
-        let mut data =
-            reading.read(&self.data, Wanted { inputs: learner.model.inputs(), target, like: None })?;
+        let mut data = learner.read(&self.reading, &self.data, target)?;
         let mut trainer = learner.into_trainer(Some(&mut data))?;
+        let (start, mut first_weights) = (trainer.steps(), Some(fingerprint(trainer.model())?));
+        let mut original = self.original(trainer.model());
+        let earlier = folder.checkpoint().and_then(|path| Some((upgrade::notes(&path)?, path)));
+        if let Some((_, path)) = &earlier
+            && let Some(older) = upgrade::older_trainer(self, &mut trainer, path)?
+        {
+            first_weights =
+                first_weights.filter(|_| older.model().weight_names().eq(trainer.model().weight_names()));
+            original = original.filter(|_| self.training.choice.head.is_none());
+            trainer = older;
+            data.fit_target(&trainer)?;
+            data.record_layout(&trainer)?;
+        }
+        folder.reserve(&Layout::of(trainer.model())?, original, &sources)?;
         trainer.forget_history();
-        say(description(&trainer, &data.target));
+        say(description(&trainer, Some(&data)));
         data.notes.iter().for_each(say);
 
         let (data, validation) = self.divide(data, &trainer)?;
-        let batching = self.batching(fixed_batch(trainer.model()), [&data].into_iter().chain(&validation))?;
+        // The first release gave a model that is fixed at one row batches of one.
+        let asked = self
+            .batch_size
+            .map(NonZero::get)
+            .or(earlier.as_ref().and_then(|(notes, _)| notes.get("batch_size")?.parse().ok()));
+        let batching = self.batching(trainer.model(), asked, [&data].into_iter().chain(&validation))?;
         let held_out = validation.as_ref().map(|rows| format!(", and {} to validate on", rows.len()));
         say(format!("{} rows in batches of {}{}", data.len(), batching.size, held_out.unwrap_or_default()));
         if let Some(classes) = &data.classes {
             say(format!("{} classes: {}", classes.len(), abridged(classes)));
         }
 
-        let first_rows: Vec<_> = (0..data.len().min(batching.size)).collect();
+        let mut first_rows: Vec<_> = (0..batching.used(data.len()).min(batching.size)).collect();
+        first_rows[0] = data.longest().unwrap_or(0);
         let peak = trainer.peak_memory(&data.batch(&first_rows)?)?;
         say(format!(
             "each step needs {:.1$} MB for temporaries",
@@ -158,7 +176,7 @@ impl Arguments {
         let stream = Stream::new(data.len(), batching, (!self.no_shuffle).then_some(self.machine.seed));
         let whole_epochs = stream.epoch_steps().saturating_mul(self.epochs.map_or(1, NonZero::get));
         let mut run = Run {
-            start: trainer.steps(),
+            start,
             total: self.steps.map_or(whole_epochs, NonZero::get),
             checkpoint_every: self.checkpoint_every,
             patience: self.patience,
@@ -170,22 +188,37 @@ impl Arguments {
             batching,
             stream,
         };
-        run.begin(self.facts(&run)?)?;
+        run.begin(self.facts(&run, first_weights)?)?;
+        run.trainer.notes().extend(earlier.map(|_| (upgrade::BEGUN.into(), "1".into())));
+        run.trainer.keep_best(self.keep_best);
         self.set_numbers(&mut run)?;
         Ok(run)
     }
 
+    /// The ONNX file that the results go back into, if the model came from one and its head can follow.
+    fn original(&self, model: &Model) -> Option<PathBuf> {
+        let original = model.is_onnx().then(|| self.model.clone())?;
+        let obstacle = model.check_heads(&original).err();
+        obstacle
+            .inspect(|why| say(format!("warning: the run will leave no model.onnx, because of {why}")))
+            .is_none()
+            .then_some(original)
+    }
+
     /// The trainer itself compares the graph, the loss and the optimizer.
-    fn facts(&self, run: &Run) -> Result<Vec<Fact>, Error> {
+    fn facts(&self, run: &Run, first_weights: Option<String>) -> Result<Vec<Fact>, Error> {
         let validation = run.validation.as_ref().map(Dataset::fingerprint).transpose()?;
-        Ok(vec![
-            ("seed", "another --seed", self.machine.seed.to_string()),
-            ("first_weights", "another model, with other first weights", fingerprint(run.trainer.model())?),
+        let first_weights =
+            first_weights.map(|sum| ("first_weights", "another model, with other first weights", sum));
+        let facts = [
             ("data", "other data", run.data.fingerprint()?),
             ("validation", "other validation data", validation.unwrap_or_default()),
             ("batch_size", "another --batch-size", run.batching.size.to_string()),
             ("shuffles", "another order of the rows (--no-shuffle)", (!self.no_shuffle).to_string()),
-        ])
+        ];
+        // Another seed also gives other first weights, and is the better message.
+        let seed = ("seed", "another --seed", self.machine.seed.to_string());
+        Ok([seed].into_iter().chain(first_weights).chain(facts).collect())
     }
 
     /// A resumed run keeps its numbers and its schedule, unless the options state others.
@@ -211,7 +244,7 @@ impl Arguments {
             let target = Some(&data.target[..]).filter(|names| !names.is_empty());
             let wanted = Wanted { inputs: trainer.model().inputs(), target, like: Some(&data) };
             let mut validation = Dataset::read(path, wanted)?;
-            fit(&mut validation, trainer)?;
+            validation.fit_target(trainer)?;
             return Ok((data, Some(validation)));
         }
         let Some(share) = self.holdout else { return Ok((data, None)) };
@@ -228,15 +261,24 @@ impl Arguments {
 
     fn batching<'a>(
         &self,
-        fixed: Option<usize>,
+        model: &Model,
+        asked: Option<usize>,
         sets: impl Iterator<Item = &'a Dataset>,
     ) -> Result<Batching, Error> {
-        let asked = self.batch_size.map(NonZero::get);
-        let Some(size) = fixed else { return Ok(Batching { size: asked.unwrap_or(32), is_fixed: false }) };
+        // A trainer runs the model on one group of rows after another, where it can join their outputs.
+        let takes_several =
+            !model.is_step() && model.batch_output().as_ref() != model.outputs().first().map(|port| &port.ty);
+        let Some(size) = fixed_batch(model).filter(|&size| size != 1 || !takes_several) else {
+            return Ok(Batching { size: asked.unwrap_or(32), multiple: 1 });
+        };
         let fact = format!("the model takes only batches of {size}");
         let advice = "export it with a dynamic batch axis";
-        if asked.is_some_and(|asked| asked != size) || size == 0 {
-            return Err(fault(self.model.display(), format!("{fact}: {advice}, or leave --batch-size out")));
+        if asked.is_some_and(|asked| asked != size && !(takes_several && asked.is_multiple_of(size)))
+            || size == 0
+        {
+            let other =
+                if takes_several { "give --batch-size a multiple of that" } else { "leave --batch-size out" };
+            return Err(fault(self.model.display(), format!("{fact}: {advice}, or {other}")));
         }
         for data in sets {
             match data.len() % size {
@@ -250,6 +292,6 @@ impl Arguments {
                 rest => say(format!("note: {fact}, so each pass leaves out {rest} of {} rows", data.len())),
             }
         }
-        Ok(Batching { size, is_fixed: true })
+        Ok(Batching { size: asked.unwrap_or(size), multiple: size })
     }
 }

@@ -18,6 +18,9 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(300);
 /// The steps since the last checkpoint are taken again to find a fault, if they took no longer.
 const MAX_REPLAY: Duration = Duration::from_secs(60);
 
+/// First weights are drawn for features of about 1, and those above this are far from that.
+const LARGE_FEATURE: f64 = 50.0;
+
 /// A checkpoint is taken before its step is measured and recorded, and this note holds the step's loss.
 /// So a run that is made longer has the metrics of one that was as long from the start.
 const UNRECORDED: &str = "unrecorded_loss";
@@ -180,18 +183,40 @@ impl Run {
         ))
     }
 
+    /// What to try, if the loss has not fallen.
+    pub fn advice(&self) -> Result<Option<String>, Error> {
+        if self.trainer.has_learned() != Some(false) {
+            return Ok(None);
+        }
+        let (largest, rate) =
+            (self.data.largest_feature()?, self.trainer.optimizer().get("lr").unwrap_or_default());
+        let cause = match () {
+            () if self.trainer.model().is_step() => "the model's own learning rate may not suit it".into(),
+            () if largest > LARGE_FEATURE => {
+                format!(
+                    "the features are unscaled and reach {largest:.0}: scale them to about 1, or change --lr from {rate}"
+                )
+            }
+            () => format!(
+                "the learning rate {rate} may not suit it: try a tenth of it with --lr, or ten times as much"
+            ),
+        };
+        Ok(Some(format!("warning: the loss has not fallen; {cause}")))
+    }
+
     fn take_step(&mut self) -> Result<(), Error> {
         let (step, is_first) = (self.step() + 1, self.step().is_multiple_of(self.stream.epoch_steps()));
         let rows = self.stream.after(self.trainer.examples());
         let batch = self.data.batch(rows)?;
         let loss = self.trainer.step(&batch).map_err(|error| match error {
-            Error::NonFiniteLoss => {
+            Error::NonFiniteLoss | Error::NonFiniteGradient => {
+                let what = if matches!(error, Error::NonFiniteLoss) { "the loss" } else { "a gradient" };
                 let cause =
                     self.trainer.why_not_finite(&batch).ok().flatten().map(|cause| format!(": {cause}"));
                 let advice = "a lower --lr, --max-grad-norm or smaller inputs may help";
                 fault(
                     format!("step {step}"),
-                    format!("the loss is not finite{}; {advice}", cause.unwrap_or_default()),
+                    format!("{what} is not finite{}; {advice}", cause.unwrap_or_default()),
                 )
             }
             other => in_rows(other, &self.data, rows),
@@ -226,6 +251,9 @@ impl Run {
         let (epoch, epochs) = (step.div_ceil(per_epoch), self.total.div_ceil(per_epoch));
         if !step.is_multiple_of(per_epoch) && step != self.total {
             return self.folder.record(step, epoch, loss, None);
+        }
+        if step == self.total {
+            self.trainer.flush()?;
         }
         let scores = self.validate()?;
         self.folder.record(step, epoch, loss, scores)?;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anfora::Error;
+#[cfg(unix)]
+use signal_hook::consts::SIGHUP;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -21,6 +23,10 @@ impl Signals {
             for signal in [SIGINT, SIGTERM] {
                 flag::register_usize(signal, caught.clone(), signal as usize)?;
             }
+            #[cfg(unix)]
+            if !is_under_nohup() {
+                flag::register_usize(SIGHUP, caught.clone(), SIGHUP as usize)?;
+            }
             // A limit on the size of files then fails the write, as a full disk does.
             #[cfg(unix)]
             flag::register(signal_hook::consts::SIGXFSZ, Arc::default())?;
@@ -34,4 +40,15 @@ impl Signals {
     pub fn caught(&self) -> Option<u8> {
         Some(self.0.load(Ordering::SeqCst) as u8).filter(|&signal| signal != 0)
     }
+}
+
+/// Whether the run was started so as to outlive its terminal, which catching SIGHUP would undo. Linux
+/// lists the signals that are ignored. Elsewhere, `nohup` shows in that it takes the output off the terminal.
+#[cfg(unix)]
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored
+        .map_or(!std::io::IsTerminal::is_terminal(&std::io::stdout()), |mask| mask >> (SIGHUP - 1) & 1 == 1)
 }

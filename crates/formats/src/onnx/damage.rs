@@ -1,23 +1,19 @@
-//! Signs that a model will not train as the module did from which it was exported.
+//! Signs that a model, once it is repaired, will still not train as the module from which it was exported.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use anfora_core::Tensor;
+use rustc_hash::FxHashSet;
 
-use super::narrow::element_of_code;
 use super::proto;
-use crate::{Error, Options, Statistics};
+use super::record::{Detached, REPEATING, Record, Signature, operator_of};
+use crate::{Options, Statistics};
 
-/// The call that PyTorch recorded for a node, in which `%p_name` is a parameter.
-const TRACED_CALL: &str = "pkg.torch.onnx.fx_node";
 const APPLIED_RULES: &str = "pkg.onnxscript.rewriter.rule_name";
 const ADVICE: &str = "to prevent it, export with `torch.onnx.export(..., dynamo=True, optimize=False)`";
 
-/// What someone should know before training the model at `path` with these options, a sentence each.
-pub fn warnings(path: &Path, options: &Options) -> Result<Vec<String>, Error> {
-    let model = super::decode(path)?;
-    let Some(graph) = &model.graph else { return Ok(Vec::new()) };
+/// What someone should know before training the model with these options, a sentence each.
+pub fn warnings(model: &proto::Model, options: &Options) -> Vec<String> {
+    let Some(graph) = &model.graph else { return Vec::new() };
     let mut nodes = proto::nested(&graph.nodes);
     nodes.extend(model.functions.iter().flat_map(|function| proto::nested(&function.nodes)));
     let those = |test: &dyn Fn(&proto::Node) -> bool| -> Vec<_> {
@@ -31,56 +27,95 @@ pub fn warnings(path: &Path, options: &Options) -> Result<Vec<String>, Error> {
         [first, rest @ ..] => warnings.push(format!("{what} ({first} and {} more); {advice}", rest.len())),
     };
     if model.producer == "pytorch" {
-        warn(untied(path, graph), "the exporter untied weights, which will now drift apart", ADVICE);
+        let signature = Signature::of(graph);
+        let lost = Detached::of(graph).lost.iter().map(|name| format!("`{name}`")).collect();
+        warn(lost, "the exporter removed a `detach`, so gradients will pass where they should stop", ADVICE);
+        warn(removed(graph, &signature), "the exporter removed parameters that had no effect yet", ADVICE);
+        warn(untied(graph, &signature), "the exporter untied weights, which will now drift apart", ADVICE);
+        let what =
+            "the exporter stored what it computed from parameters, which will be trained in their place";
+        warn(computed(graph, &signature), what, ADVICE);
         warn(merged(graph), "the exporter merged weights that were equal, which will now stay so", ADVICE);
         warn(those(&has_folded_norm), "the exporter folded batch norm into the layer before it", ADVICE);
     }
     if options.statistics == Statistics::AsStated {
-        let is_fixed = |node: &proto::Node| {
-            node.op_type == "BatchNormalization" && node.outputs.len() == 1 && !is_training(node)
-        };
+        let is_fixed = |node: &proto::Node| node.op_type == "BatchNormalization" && !is_training(node);
         let what = "batch norm is in inference mode, so its statistics stay as they are";
         warn(those(&is_fixed), what, "--update-batch-norm trains it on the statistics of each batch");
     }
     let rounds = |node: &proto::Node| matches!(&*node.op_type, "QuantizeLinear" | "DynamicQuantizeLinear");
     warn(those(&rounds), "no gradient passes through quantization", "the weights before it will not learn");
-    Ok(warnings)
+    warnings
 }
 
-fn is_training(node: &proto::Node) -> bool {
-    node.attributes.iter().any(|attribute| attribute.name == "training_mode" && attribute.int != 0)
+pub fn is_training(node: &proto::Node) -> bool {
+    node.int("training_mode").is_some_and(|mode| mode != 0) || node.outputs.len() > 1
 }
 
-fn has_folded_norm(node: &proto::Node) -> bool {
+pub fn has_folded_norm(node: &proto::Node) -> bool {
     proto::lookup(&node.metadata, APPLIED_RULES).is_some_and(|rules| rules.contains("FuseBatchNorm"))
         || node.op_type == "Conv"
             && node.inputs.iter().skip(1).filter(|name| name.starts_with("onnx::Conv_")).count() == 2
 }
 
 fn floats(graph: &proto::Graph) -> impl Iterator<Item = &proto::Tensor> {
-    let is_float = |code| element_of_code(code).is_ok_and(|(dtype, _)| dtype.is_float());
-    graph.initializers.iter().filter(move |tensor| is_float(tensor.data_type) && !tensor.dims.is_empty())
+    graph.initializers.iter().filter(|tensor| tensor.is_float() && !tensor.dims.is_empty())
 }
 
-/// The matrices with a name of the module's whose transposes the exporter has stored as well.
-fn untied(path: &Path, graph: &proto::Graph) -> Vec<String> {
-    let (made, named): (Vec<_>, Vec<_>) = floats(graph)
-        .filter(|tensor| tensor.dims.len() == 2)
-        .partition(|tensor| tensor.name.starts_with("onnx::") || tensor.name.starts_with("val_"));
-    let copy_of = |original: &proto::Tensor| {
-        let mut candidates = made.iter().filter(|copy| copy.dims.iter().rev().eq(&original.dims)).peekable();
-        let value = candidates.peek().and_then(|_| original.value(path).ok())?;
-        let copy = candidates.find(|copy| copy.value(path).is_ok_and(|copy| is_transpose(&value, &copy)))?;
-        Some(format!("`{}` from `{}`", copy.name, original.name))
+/// What the exporter has computed from a parameter that it has stored as well.
+fn untied(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
+    let stored: FxHashSet<_> = floats(graph).map(|tensor| tensor.name.as_str()).collect();
+    let pair = |copy: &proto::Tensor| {
+        let source = signature.parameters_in(&copy.name).find(|source| stored.contains(source))?;
+        Some(format!("`{}` from `{source}`", copy.name))
     };
-    named.into_iter().filter_map(copy_of).collect()
+    floats(graph).filter_map(pair).collect()
 }
 
-/// Matrices that were filled with one value are transposes by chance.
-fn is_transpose(a: &Tensor, b: &Tensor) -> bool {
-    let (rows, columns) = (a.shape()[0], a.shape()[1]);
-    (0..a.len()).all(|at| a.get(at) == b.get(at % columns * rows + at / columns))
-        && a.scalars().any(|value| value != a.get(0))
+/// The results of the module's calls on parameters, where those do more than rearrange them.
+fn computed(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
+    const VIEWS: &str = "t numpy_t transpose permute view reshape flatten squeeze unsqueeze slice select getitem \
+                         clone contiguous to _to_copy type_as";
+    let records: Vec<_> = proto::nested(&graph.nodes).into_iter().filter_map(Record::of).collect();
+    let calls: FxHashSet<_> = records.iter().flat_map(Record::tensors).collect();
+    let pair = |name: &str| {
+        let (source, operator) = (signature.parameters_in(name).next()?, operator_of(name));
+        let has_buffer =
+            signature.sources[name].iter().any(|source| signature.is_parameter.get(source) == Some(&false));
+        let is_view =
+            REPEATING.contains(&operator) || !has_buffer && VIEWS.split(' ').any(|view| view == operator);
+        (calls.contains(name) && !is_view).then(|| format!("`{name}` from `{source}`"))
+    };
+    graph
+        .initializers
+        .iter()
+        .filter(|tensor| tensor.is_float())
+        .filter_map(|tensor| pair(&tensor.name))
+        .collect()
+}
+
+/// Parameters of which the graph has no trace, if a product or a sum has gone too, as one by 1 or 0 does.
+fn removed(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
+    let records: Vec<_> = proto::nested(&graph.nodes).into_iter().filter_map(Record::of).collect();
+    let mut present: FxHashSet<_> = records.iter().map(|record| record.name).collect();
+    present.extend(graph.initializers.iter().map(|tensor| tensor.name.as_str()));
+    present.extend(signature.sources.values().flatten());
+    let named: FxHashSet<_> = records.iter().flat_map(Record::tensors).collect();
+    let is_arithmetic = |name: &str| matches!(name.split('_').next(), Some("add" | "sub" | "mul" | "div"));
+    if !named.iter().any(|name| is_arithmetic(name) && !present.contains(name)) {
+        return Vec::new();
+    }
+    // The second name of a tied weight leaves no trace either, and belongs to a layer.
+    let is_gone = |&(name, target): &(&&str, &&str)| {
+        signature.is_parameter[target]
+            && !named.contains(name)
+            && !present.contains(target)
+            && !target.ends_with(".weight")
+    };
+    let mut gone: Vec<_> =
+        signature.targets.iter().filter(is_gone).map(|(_, target)| format!("`{target}`")).collect();
+    gone.sort();
+    gone
 }
 
 /// The initializers that stand for more than one of the module's parameters.
@@ -92,9 +127,8 @@ fn merged(graph: &proto::Graph) -> Vec<String> {
             .for_each(|name| users.get_mut(name).into_iter().for_each(|users| users.push(node)));
     }
     let parameters_of = |node: &proto::Node| -> Vec<String> {
-        let words =
-            proto::lookup(&node.metadata, TRACED_CALL).unwrap_or_default().split([' ', ',', '(', ')']);
-        words.filter(|word| word.starts_with("%p_")).map(String::from).collect()
+        let tensors = Record::of(node).map(|record| record.tensors().collect::<Vec<_>>()).unwrap_or_default();
+        tensors.into_iter().filter(|name| name.starts_with("p_")).map(String::from).collect()
     };
     let is_merged = |name: &str, users: &[&proto::Node]| {
         // The older exporter leaves the other names as copies, and the newer one in the calls that it records.

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call::Call;
 use super::narrow::{Narrow, UINT64, element_of_code};
+use super::record::{Detached, Record};
 use super::roles::{Role, Roles};
 use super::support::{self, Survey};
 use super::{NEWEST_OPSET, damaged, is_standard, proto};
@@ -15,7 +16,8 @@ use crate::error::{Outcome, ensure};
 use crate::known::Folder;
 use crate::{Error, Options, Statistics};
 
-pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<Module, Error> {
+/// The module, and those of its weights that may be constants.
+pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<(Module, Vec<Weight>), Error> {
     let graph = model.graph.as_ref().ok_or_else(|| damaged(path, "it has no graph"))?;
     let opset = standard_opset(&model.opsets).ok_or_else(|| damaged(path, "it names no opset"))?;
     let at_file = |why: String| Error::new(path, why);
@@ -38,6 +40,8 @@ pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<Mo
         folder: Folder::default(),
         narrow: RefCell::default(),
         roles: Roles::new(graph, &functions),
+        detached: Detached::of(graph),
+        doubtful: RefCell::default(),
         functions,
     };
 
@@ -68,13 +72,14 @@ pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<Mo
     });
     support::refuse(path, missing, faults)?;
     b.module_mut()[main].result_names = graph.outputs.iter().map(|output| output.name.clone()).collect();
+    let doubtful = importer.doubtful.take();
     drop(importer);
     let module = b.finish()?.compact();
     module.verify()?;
-    Ok(module)
+    Ok((module, doubtful))
 }
 
-fn standard_opset(opsets: &[proto::Opset]) -> Option<i64> {
+pub fn standard_opset(opsets: &[proto::Opset]) -> Option<i64> {
     let standard = opsets.iter().find(|opset| is_standard(&opset.domain));
     standard.map(|opset| opset.version).or((!opsets.is_empty()).then_some(NEWEST_OPSET))
 }
@@ -125,6 +130,8 @@ pub struct Importer<'g> {
     narrow: RefCell<FxHashMap<Node, Narrow>>,
     functions: proto::Functions<'g>,
     roles: Roles<'g>,
+    detached: Detached<'g>,
+    doubtful: RefCell<Vec<Weight>>,
 }
 
 impl<'g> Importer<'g> {
@@ -215,7 +222,9 @@ impl<'g> Importer<'g> {
             let value = match value.map(|value| (self.roles.of(name, &value), value)) {
                 Ok((Role::Constant, value)) => self.tagged(self.b.constant(value), stored.narrow()),
                 Ok((role, value)) => {
-                    self.b.weight(self.weight(WeightData::new(name, value, role == Role::Trained)))
+                    let weight = self.weight(WeightData::new(name, value, role != Role::Frozen));
+                    self.doubtful.borrow_mut().extend((role == Role::Doubtful).then_some(weight));
+                    self.b.weight(weight)
                 }
                 Err(why) => {
                     complaints.push(format!("tensor `{name}`: {why}"));
@@ -265,7 +274,16 @@ impl<'g> Importer<'g> {
             None if name.is_empty() || scope.parameters.contains(name) => Ok(None),
             None => Err(format!("nothing before it computes its input `{name}`")),
         };
-        let inputs = node.inputs.iter().map(input).collect::<Outcome<Vec<_>>>()?;
+        let mut inputs = node.inputs.iter().map(input).collect::<Outcome<Vec<_>>>()?;
+        let (record, label) = (Record::of(node), node.outputs.first().map_or("", String::as_str));
+        let detaches = record.as_ref().is_some_and(|record| record.operator.starts_with("detach"));
+        for (at, input) in inputs.iter_mut().enumerate() {
+            if detaches || scope.callers.is_empty() && self.detached.inputs.contains(&(label, at)) {
+                *input = input.map(|x| if x.dtype().is_float() { x.loaded().stop_gradient() } else { x });
+            }
+        }
+        let padding = record.and_then(|record| record.padding_index()).filter(|_| node.op_type == "Gather");
+        let padding = padding.zip(inputs.get(1).copied().flatten());
         let attribute = |attribute: &'a proto::Attribute| match attribute.reference.as_str() {
             "" => Some((attribute.name.as_str(), attribute)),
             wanted => {
@@ -273,7 +291,7 @@ impl<'g> Importer<'g> {
             }
         };
         let attributes: Vec<_> = node.attributes.iter().filter_map(attribute).collect();
-        let results = match self.functions.get(&node.key()) {
+        let mut results = match self.functions.get(&node.key()) {
             Some(function) => {
                 let arguments = function.inputs.iter().zip(inputs);
                 let defaults = function.defaults.iter().map(|default| (default.name.as_str(), default));
@@ -289,6 +307,11 @@ impl<'g> Importer<'g> {
             }
             None => Call::new(self, scope, node, inputs, attributes).lower()?,
         };
+        if let (Some((index, indices)), [rows]) = (padding, &mut results[..])
+            && rows.dtype().is_float()
+        {
+            *rows = indices.equal(index).unsqueeze(-1).select(rows.stop_gradient(), *rows);
+        }
         if let Some(extra) = node.outputs.iter().skip(results.len()).find(|name| !name.is_empty()) {
             return Err(format!("its output `{extra}` is not supported"));
         }

@@ -2,39 +2,120 @@
 
 mod call;
 mod damage;
+mod edit;
+mod head;
 mod import;
 mod narrow;
 mod ops;
 mod proto;
+mod record;
+mod repair;
 mod roles;
 mod support;
 mod tensor;
+mod wire;
 mod write;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anfora_ir::Module;
-pub use damage::warnings;
+use anfora_ir::{Module, Weight};
+pub use head::Head;
 pub use ops::operator_names;
 use prost::Message;
-pub use write::write;
+use prost::bytes::Bytes;
+pub use write::{Changes, check_heads, write};
 
-use crate::{Error, Options, file};
+use crate::{Error, LAYOUT_KEY, Options, Statistics, file};
 
 /// The newest version of the standard operators whose meaning is known here.
 pub const NEWEST_OPSET: i64 = 29;
 
-/// Imports a model. Its result is one tensor, or a tuple if the graph has several outputs.
+/// A model as it is trained, with what its file says besides.
+pub struct Imported {
+    /// Its result is one tensor, or a tuple if the graph has several outputs.
+    pub module: Module,
+    /// The graph with the running statistics, if some batch norm uses those of its batch.
+    pub evaluation: Option<Module>,
+    /// Weights that may be constants.
+    pub doubtful: Vec<Weight>,
+    /// Each weight that the exporter had merged with another, and that other.
+    pub parted: Vec<(String, String)>,
+    /// What someone should know before training it, a sentence each.
+    pub warnings: Vec<String>,
+    pub layout: Option<String>,
+}
+
 pub fn read(path: &Path) -> Result<Module, Error> {
-    read_with(path, &Options::default())
+    Ok(read_with(path, &Options::default())?.module)
 }
 
-pub fn read_with(path: &Path, options: &Options) -> Result<Module, Error> {
-    import::import(path, &decode(path)?, options)
+pub fn read_with(path: &Path, options: &Options) -> Result<Imported, Error> {
+    let mut source = Source::read(path)?;
+    let repair = repair::repair(path, &source.model);
+    source.edit(&repair.edits)?;
+    let model = &source.model;
+    let (module, doubtful) = import::import(path, model, options)?;
+    let bodies = model.graph.iter().map(|graph| &graph.nodes).chain(model.functions.iter().map(|f| &f.nodes));
+    let mut norms =
+        bodies.flat_map(|nodes| proto::nested(nodes)).filter(|node| node.op_type == "BatchNormalization");
+    let running = Options { statistics: Statistics::Running, ..options.clone() };
+    let has_modes = options.statistics == Statistics::OfBatch || norms.any(damage::is_training);
+    Ok(Imported {
+        module,
+        evaluation: has_modes
+            .then(|| import::import(path, model, &running))
+            .transpose()?
+            .map(|(module, _)| module),
+        doubtful,
+        parted: repair.parted,
+        warnings: damage::warnings(model, options),
+        layout: proto::lookup(&model.metadata, LAYOUT_KEY).map(String::from),
+    })
 }
 
-fn decode(path: &Path) -> Result<proto::Model, Error> {
-    proto::Model::decode(file::read_message(path)?).map_err(|why| damaged(path, why))
+/// The values that a file holds for these initializers of its main graph, and its layout.
+pub fn peek(path: &Path, names: &[&str]) -> Result<(crate::Named, Option<String>), Error> {
+    let model = Source::read(path)?.model;
+    let stored =
+        model.graph.iter().flat_map(|graph| &graph.initializers).filter(|x| names.contains(&&*x.name));
+    let values = stored.map(|x| Ok((x.name.clone(), x.value(path).map_err(|why| Error::new(path, why))?)));
+    Ok((values.collect::<Result<_, Error>>()?, proto::lookup(&model.metadata, LAYOUT_KEY).map(String::from)))
+}
+
+/// The files that hold a model's external data.
+pub fn data_files(path: &Path) -> Result<Vec<PathBuf>, Error> {
+    let model = Source::read(path)?.model;
+    let stored = model.graph.iter().flat_map(|graph| &graph.initializers);
+    let mut names: Vec<_> = stored.filter_map(|tensor| proto::lookup(&tensor.external, "location")).collect();
+    names.dedup();
+    Ok(names.into_iter().map(|name| path.with_file_name(name)).collect())
+}
+
+/// A file's bytes, and what they decode to.
+struct Source<'p> {
+    path: &'p Path,
+    bytes: Bytes,
+    model: proto::Model,
+}
+
+impl<'p> Source<'p> {
+    fn read(path: &'p Path) -> Result<Self, Error> {
+        let bytes = file::read_message(path)?;
+        Ok(Self {
+            path,
+            model: proto::Model::decode(bytes.clone()).map_err(|why| damaged(path, why))?,
+            bytes,
+        })
+    }
+
+    fn edit(&mut self, edits: &edit::Edits) -> Result<(), Error> {
+        if !edits.is_empty() {
+            self.bytes =
+                edits.apply(self.bytes.clone(), &self.model).map_err(|why| damaged(self.path, why))?;
+            self.model = proto::Model::decode(self.bytes.clone()).map_err(|why| damaged(self.path, why))?;
+        }
+        Ok(())
+    }
 }
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {

@@ -6,12 +6,16 @@ use rustc_hash::FxHashMap;
 
 #[derive(Clone, Message)]
 pub struct Model {
+    #[prost(int64, tag = "1")]
+    pub version: i64,
     #[prost(string, tag = "2")]
     pub producer: String,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
+    #[prost(message, repeated, tag = "14")]
+    pub metadata: Vec<Entry>,
     #[prost(message, repeated, tag = "25")]
     pub functions: Vec<Function>,
 }
@@ -93,6 +97,17 @@ impl Model {
 }
 
 impl Node {
+    /// A standard operator with one output, after which it is named.
+    pub fn new(op_type: &str, inputs: Vec<String>, output: &str) -> Self {
+        let (name, outputs) = (output.into(), vec![output.into()]);
+        Self { op_type: op_type.into(), inputs, outputs, name, ..Self::default() }
+    }
+
+    /// An integer attribute.
+    pub fn int(&self, name: &str) -> Option<i64> {
+        self.attributes.iter().find(|attribute| attribute.name == name).map(|attribute| attribute.int)
+    }
+
     pub fn key(&self) -> Key<'_> {
         (&self.domain, &self.op_type, &self.overload)
     }
@@ -189,6 +204,13 @@ pub struct ValueInfo {
     pub metadata: Vec<Entry>,
 }
 
+impl ValueInfo {
+    pub fn new(name: &str, element: i64, dims: impl Iterator<Item = Dimension>) -> Self {
+        let tensor = Some(TensorType { element, shape: Some(Shape { dims: dims.collect() }) });
+        Self { name: name.into(), ty: Some(Type { tensor }), metadata: Vec::new() }
+    }
+}
+
 #[derive(Clone, Message)]
 pub struct Type {
     #[prost(message, optional, tag = "1")]
@@ -215,4 +237,10 @@ pub struct Dimension {
     pub value: Option<i64>,
     #[prost(string, tag = "2")]
     pub name: String,
+}
+
+impl From<Option<i64>> for Dimension {
+    fn from(value: Option<i64>) -> Self {
+        Self { value, name: String::new() }
+    }
 }

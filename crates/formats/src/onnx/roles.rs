@@ -7,12 +7,15 @@ use anfora_core::Tensor;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::proto::{self, Functions, Key};
+use super::record::Signature;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Constant,
     /// A weight that no optimizer changes.
     Frozen,
+    /// It may be learned, or fixed as a table of positions is. It is trained only on request.
+    Doubtful,
     Trained,
 }
 
@@ -24,16 +27,16 @@ enum Use {
     /// What data is standardised by: it is subtracted, or it divides.
     Standard,
     Arithmetic,
-    /// It is added to a matrix product.
+    /// It is added to a product, or scales or shifts the result of a norm.
     Bias,
     /// The operand of a layer that exists to be learned.
     Layer,
     Statistic,
+    /// What quantised integers are multiplied or divided by.
+    Scale,
 }
 
 const EXPORTED_KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
-const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
-const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
 
 /// Adding a value this low to a logit hides it.
 const MASKING: f64 = -1e4;
@@ -42,33 +45,41 @@ pub struct Roles<'m> {
     uses: FxHashMap<&'m str, Use>,
     /// Whether each tensor that the exporter describes was a parameter.
     declared: FxHashMap<&'m str, bool>,
+    /// What the exporter computed from parameters.
+    derived: FxHashSet<&'m str>,
     /// How many subgraphs store a tensor of each name.
     nested: FxHashMap<&'m str, usize>,
 }
 
 impl<'m> Roles<'m> {
     pub fn new(graph: &'m proto::Graph, functions: &Functions<'m>) -> Self {
-        let lines = proto::lookup(&graph.metadata, SIGNATURE).unwrap_or_default().lines();
-        let parameters: FxHashSet<_> =
-            lines.filter_map(|line| line.split_once(": PARAMETER target='")?.1.split('\'').next()).collect();
-        let declared = graph.values.iter().chain(&graph.inputs).filter_map(|value| {
-            let name = value.name.as_str();
-            if let Some(kind) = proto::lookup(&value.metadata, EXPORTED_KIND) {
-                return Some((name, kind == "PARAMETER"));
-            }
-            // What the exporter computed from buffers and constants alone is a constant.
-            let mut sources = proto::lookup(&value.metadata, FOLDED_FROM)?.split('\'');
-            (!parameters.is_empty() && !sources.any(|source| parameters.contains(source)))
-                .then_some((name, false))
+        let signature = Signature::of(graph);
+        let (derived, fixed): (FxHashSet<_>, FxHashSet<_>) =
+            signature.sources.keys().partition(|name| signature.parameters_in(name).next().is_some());
+        let marked = graph.values.iter().chain(&graph.inputs).filter_map(|value| {
+            Some((value.name.as_str(), proto::lookup(&value.metadata, EXPORTED_KIND)? == "PARAMETER"))
         });
+        // What the exporter computed from buffers and constants alone is a constant.
+        let fixed = fixed.into_iter().filter(|_| !signature.targets.is_empty()).map(|name| (name, false));
+        let mut declared: FxHashMap<_, _> = fixed.chain(marked).collect();
+        // What a repair has parted is named after the module's tensor, perhaps with its form.
+        for tensor in &graph.initializers {
+            let stem = tensor.name.trim_end_matches(".T").trim_end_matches(".reshaped");
+            declared.extend(signature.is_parameter.get(stem).map(|&is| (tensor.name.as_str(), is)));
+        }
+        let stored: FxHashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
+        let given = graph.inputs.iter().map(|input| &input.name).filter(|name| !stored.contains(name));
+        let narrow = graph.initializers.iter().filter(|tensor| tensor.narrow().is_some());
+        let levels = narrow.map(|tensor| tensor.name.as_str()).collect();
         let mut nested = FxHashMap::default();
         let nodes = proto::nested(&graph.nodes);
         for tensor in nodes.iter().flat_map(|node| node.subgraphs()).flat_map(|graph| &graph.initializers) {
             *nested.entry(tensor.name.as_str()).or_default() += 1;
         }
         Self {
-            uses: uses(functions, &graph.nodes, &mut FxHashMap::default()),
-            declared: declared.collect(),
+            uses: uses(functions, &graph.nodes, given, &levels, &mut FxHashMap::default()),
+            declared,
+            derived,
             nested,
         }
     }
@@ -87,14 +98,17 @@ impl<'m> Roles<'m> {
         let sounds_learned = matches!(&*last_word, "weight" | "bias" | "gamma" | "beta" | "kernel");
         let is_learned = match (self.uses.get(name), self.declared.get(name)) {
             (Some(Use::Statistic), _) => return Role::Frozen,
-            (None | Some(Use::Setting), None) => false,
+            (Some(Use::Scale), _) | (None | Some(Use::Setting), None) => false,
             (_, Some(&is_parameter)) => is_parameter,
             // The exporter fills in the scale or the bias that a layer does not have.
             (Some(Use::Layer), _) => sounds_learned || self.declared.is_empty() || !is_neutral(value),
             _ if is_mask(value) => false,
-            (Some(Use::Standard), _) => sounds_learned,
-            (Some(Use::Bias), _) => sounds_learned || !value.shape().is_empty(),
-            (Some(Use::Arithmetic), _) => sounds_learned || value.len() > 1,
+            _ if sounds_learned || self.derived.contains(name) => true,
+            (Some(Use::Bias), _) if value.shape().iter().filter(|&&size| size > 1).count() <= 1 => {
+                !value.shape().is_empty()
+            }
+            (Some(Use::Bias | Use::Arithmetic), _) if value.len() > 1 => return Role::Doubtful,
+            _ => false,
         };
         if is_learned { Role::Trained } else { Role::Constant }
     }
@@ -117,26 +131,26 @@ fn is_mask(value: &Tensor) -> bool {
 fn uses<'m>(
     functions: &Functions<'m>,
     nodes: &'m [proto::Node],
+    inputs: impl Iterator<Item = &'m String>,
+    levels: &FxHashSet<&'m str>,
     bodies: &mut FxHashMap<Key<'m>, Vec<Option<Use>>>,
 ) -> FxHashMap<&'m str, Use> {
     let nodes = proto::nested(nodes);
-    let products = nodes.iter().filter(|node| matches!(&*node.op_type, "MatMul" | "Einsum"));
-    let products: FxHashSet<_> = products.flat_map(|node| &node.outputs).collect();
+    let flow = Flow::of(&nodes, inputs, levels);
     let mut found = FxHashMap::<&str, Use>::default();
     for node in nodes.iter().rev() {
         let (key, callee) = (node.key(), functions.get(&node.key()));
         if let Some(function) = callee.filter(|_| !bodies.contains_key(&key)) {
-            let inner = uses(functions, &function.nodes, bodies);
+            let inner = uses(functions, &function.nodes, function.inputs.iter(), levels, bodies);
             bodies.insert(key, function.inputs.iter().map(|name| inner.get(&**name).copied()).collect());
         }
-        let adds_to_product = node.op_type == "Add" && node.inputs.iter().any(|name| products.contains(name));
         let of_result = node.outputs.iter().filter_map(|name| found.get(&**name).copied()).max();
         for (at, input) in node.inputs.iter().enumerate() {
             let usage = match callee {
                 Some(_) => bodies[&key].get(at).copied().flatten(),
                 None if only_moves(&node.op_type, at) => of_result.or(Some(Use::Arithmetic)),
-                None if adds_to_product => Some(Use::Bias),
-                None => Some(direct_use(&node.op_type, at)),
+                None if at == 0 && flow.picks_fixed_rows(node) => of_result.or(Some(Use::Arithmetic)),
+                None => flow.use_beside(node, at).or(Some(direct_use(&node.op_type, at))),
             };
             if let Some(usage) = usage {
                 found
@@ -147,6 +161,85 @@ fn uses<'m>(
         }
     }
     found
+}
+
+/// What is known of the values that nodes compute.
+struct Flow<'a, 'm> {
+    makers: FxHashMap<&'m str, &'m proto::Node>,
+    /// Those that depend on the contents of an input.
+    data: FxHashSet<&'m str>,
+    /// The stored tensors of narrow integers, which quantised weights are.
+    levels: &'a FxHashSet<&'m str>,
+}
+
+impl<'a, 'm> Flow<'a, 'm> {
+    fn of(
+        nodes: &[&'m proto::Node],
+        inputs: impl Iterator<Item = &'m String>,
+        levels: &'a FxHashSet<&'m str>,
+    ) -> Self {
+        let (mut makers, mut data) =
+            (FxHashMap::default(), inputs.map(String::as_str).collect::<FxHashSet<_>>());
+        for &node in nodes {
+            let outputs = || node.outputs.iter().map(String::as_str);
+            makers.extend(outputs().map(|output| (output, node)));
+            data.extend(node.subgraphs().flat_map(|graph| &graph.inputs).map(|input| input.name.as_str()));
+            let measures = matches!(&*node.op_type, "Shape" | "Size");
+            if node.subgraphs().next().is_some()
+                || !measures && node.inputs.iter().any(|name| data.contains(&**name))
+            {
+                data.extend(outputs());
+            }
+        }
+        Self { makers, data, levels }
+    }
+
+    /// As a table of positions is read, and no embedding of tokens.
+    fn picks_fixed_rows(&self, node: &proto::Node) -> bool {
+        node.op_type == "Gather" && node.inputs.get(1).is_some_and(|rows| !self.data.contains(&**rows))
+    }
+
+    /// The node that computes a value, through any that only move it.
+    fn maker(&self, name: &str) -> Option<&'m proto::Node> {
+        let before = |node: &&'m proto::Node| {
+            self.makers.get(&**node.inputs.first()?).copied().filter(|_| only_moves(&node.op_type, 0))
+        };
+        // A faulty file may hold a cycle.
+        std::iter::successors(self.makers.get(name).copied(), before).take(8).last()
+    }
+
+    /// Whether a value is the result of a norm that has no scale of its own, or is written out.
+    fn is_normalised(&self, name: &str) -> bool {
+        let is_root = |name: &String| {
+            self.maker(name).is_some_and(|node| matches!(&*node.op_type, "Sqrt" | "Reciprocal"))
+        };
+        self.maker(name).is_some_and(|node| match &*node.op_type {
+            "Div" | "Mul" => node.inputs.iter().any(is_root),
+            other => other.ends_with("Normalization"),
+        })
+    }
+
+    /// The use that the other operand of a sum or a product shows.
+    fn use_beside(&self, node: &proto::Node, at: usize) -> Option<Use> {
+        let other = node.inputs.get(at ^ 1).filter(|_| node.inputs.len() == 2)?;
+        let is_quantised = || {
+            self.maker(other).is_some_and(|maker| {
+                matches!(&*maker.op_type, "DynamicQuantizeLinear" | "MatMulInteger" | "ConvInteger")
+                    || maker.op_type == "Cast"
+                        && maker.inputs.iter().any(|name| self.levels.contains(&**name))
+            })
+        };
+        match (&*node.op_type, self.maker(other)?) {
+            ("Mul", _) if is_quantised() => Some(Use::Scale),
+            ("Mul", _) => self.is_normalised(other).then_some(Use::Bias),
+            ("Add", maker) => match &*maker.op_type {
+                "MatMul" | "Einsum" | "Gemm" | "Conv" | "ConvTranspose" => Some(Use::Bias),
+                "Mul" => maker.inputs.iter().any(|name| self.is_normalised(name)).then_some(Use::Bias),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
 }
 
 fn only_moves(op_type: &str, operand: usize) -> bool {
@@ -169,6 +262,7 @@ fn only_moves(op_type: &str, operand: usize) -> bool {
 fn direct_use(op_type: &str, operand: usize) -> Use {
     match (op_type, operand) {
         ("BatchNormalization", 3 | 4) => Use::Statistic,
+        ("QuantizeLinear" | "DequantizeLinear" | "QLinearConv" | "QLinearMatMul", 1..) => Use::Scale,
         ("MatMul" | "Gemm" | "Einsum", _)
         | ("Gather", 0)
         | ("Conv" | "ConvTranspose" | "PRelu", 1..)

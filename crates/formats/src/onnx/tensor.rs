@@ -3,14 +3,43 @@
 use std::path::Path;
 
 use anfora_core::{DType, Tensor, element_count, try_with_capacity};
+use prost::bytes::Bytes;
 
 use super::narrow::{Narrow, UINT64, element_of_code};
 use super::proto;
-use crate::element::{Stored, shape_of};
+use crate::element::{Stored, code_of, shape_of};
 use crate::error::{Outcome, ensure};
 use crate::file;
 
+struct Shared(Tensor);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+/// A tensor's elements, without a copy.
+pub fn raw(value: &Tensor) -> Bytes {
+    Bytes::from_owner(Shared(value.clone()))
+}
+
 impl proto::Tensor {
+    pub fn new(name: &str, value: &Tensor) -> Self {
+        let dims = value.shape().iter().map(|&size| size as i64).collect();
+        Self {
+            name: name.into(),
+            dims,
+            data_type: code_of(value.dtype()),
+            raw: raw(value),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_float(&self) -> bool {
+        element_of_code(self.data_type).is_ok_and(|(dtype, _)| dtype.is_float())
+    }
+
     /// `model` is the file that holds this tensor. Narrow integers come in the type that carries them.
     pub fn value(&self, model: &Path) -> Outcome<Tensor> {
         let ((dtype, narrow), shape) = (element_of_code(self.data_type)?, shape_of(&self.dims)?);

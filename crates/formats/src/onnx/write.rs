@@ -1,24 +1,25 @@
 //! Writes a model again with new weights.
 //!
-//! It copies the original field by field and changes only the data of tensors, so that it keeps
-//! whatever else the file holds, known here or not.
+//! It copies the original field by field. Apart from repairs and new heads it changes only the data of
+//! tensors, so that it keeps whatever else the file holds, known here or not.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::io::Write;
 use std::path::Path;
 
 use anfora_core::Tensor;
 use anfora_ir::Dim;
 use prost::Message;
 use prost::bytes::Bytes;
-use prost::encoding::{self, DecodeContext, WireType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{damaged, proto};
+use super::head::{self, Head};
+use super::tensor::raw;
+use super::wire::{MAX_NESTING, Pieces, fields};
+use super::{Source, damaged, proto, repair};
 use crate::element::{dtype_of_code, shape_of};
 use crate::error::{Outcome, ensure};
 use crate::lower::RANDOM_STATE;
-use crate::{Error, Options, file};
+use crate::{Error, LAYOUT_KEY, Options, file};
 
 /// Protocol buffers stop at 2 GiB.
 const MAX_FILE_BYTES: usize = i32::MAX as usize;
@@ -29,26 +30,48 @@ const ALIGNMENT: usize = 1 << 16;
 /// Smaller tensors stay in the model, where shape inference can read them.
 const MIN_EXTERNAL_BYTES: usize = 1024;
 
-/// Copies the model at `source` to `destination`, with these values for the initializers of their names.
+/// What a written model has that its source has not.
+#[derive(Clone, Copy, Default)]
+pub struct Changes<'a> {
+    /// Values for the initializers of their names.
+    pub weights: &'a [(String, Tensor)],
+    /// Whether they are those of the graph as the exporter left it, without the repairs that import makes.
+    pub is_unrepaired: bool,
+    /// What follows the source's outputs, in order.
+    pub heads: &'a [Head],
+    pub layout: Option<&'a str>,
+}
+
+/// Copies the model at `source` to `destination`, with these changes.
 ///
 /// A value may have a new shape if the graph takes it, and the declared shapes then follow.
 ///
 /// The result is one file, even if the source has external data. Only a model that is too large for
 /// that gets a data file, which is named after its contents so that no older model loses its own.
-pub fn write(source: &Path, weights: &[(String, Tensor)], destination: &Path) -> Result<(), Error> {
-    write_within(source, weights, destination, MAX_FILE_BYTES)
+pub fn write(source: &Path, changes: Changes<'_>, destination: &Path) -> Result<(), Error> {
+    write_within(source, changes, destination, MAX_FILE_BYTES)
 }
 
-fn write_within(
-    source: &Path,
-    weights: &[(String, Tensor)],
-    destination: &Path,
-    limit: usize,
-) -> Result<(), Error> {
-    let model = Bytes::from(file::read(source)?);
-    let weights = weights.iter().filter(|(name, _)| name != RANDOM_STATE);
+/// Whether [`write`] could spell these heads in the operators of the model at `source`.
+pub fn check_heads(source: &Path, changes: Changes<'_>) -> Result<(), Error> {
+    let edits = head::append(&Source::read(source)?.model, changes.heads, changes.weights);
+    edits.map(drop).map_err(|why| Error::new(source, why))
+}
+
+fn write_within(source: &Path, changes: Changes<'_>, destination: &Path, limit: usize) -> Result<(), Error> {
+    let mut edited = Source::read(source)?;
+    if !changes.is_unrepaired {
+        edited.edit(&repair::repair(source, &edited.model).edits)?;
+    }
+    let mut edits =
+        head::append(&edited.model, changes.heads, changes.weights).map_err(|why| Error::new(source, why))?;
+    edits
+        .metadata
+        .extend(changes.layout.map(|text| proto::Entry { key: LAYOUT_KEY.into(), value: text.into() }));
+    edited.edit(&edits)?;
+    let weights = changes.weights.iter().filter(|(name, _)| name != RANDOM_STATE);
     let weights: FxHashMap<_, _> = weights.map(|(name, value)| (name.as_str(), value)).collect();
-    let shapes = new_shapes(source, model.clone(), &weights)?;
+    let (shapes, model) = (new_shapes(source, edited.model, &weights)?, edited.bytes);
     let copy = |data: Option<DataFile>| {
         let mut copier =
             Copier { source, weights: &weights, shapes: &shapes, written: FxHashSet::default(), data };
@@ -73,20 +96,22 @@ fn write_within(
 }
 
 /// If a weight changes its shape, the new shapes of such weights and of the model's outputs.
-fn new_shapes(source: &Path, model: Bytes, weights: &FxHashMap<&str, &Tensor>) -> Result<Shapes, Error> {
-    let mut model = proto::Model::decode(model).map_err(|why| damaged(source, why))?;
+fn new_shapes(
+    source: &Path,
+    mut model: proto::Model,
+    weights: &FxHashMap<&str, &Tensor>,
+) -> Result<Shapes, Error> {
     let mut shapes = Shapes::default();
     for stored in model.graph.iter_mut().flat_map(|graph| &mut graph.initializers) {
         let Some(&value) = weights.get(&*stored.name) else { continue };
         let dims: Vec<_> = value.shape().iter().map(|&size| size as i64).collect();
         if dims != stored.dims {
             shapes.insert(stored.name.clone(), dims.iter().copied().map(Some).collect());
-            (stored.dims, stored.raw, stored.is_external) =
-                (dims, Bytes::from_owner(Shared(value.clone())), false);
+            (stored.dims, stored.raw, stored.is_external) = (dims, raw(value), false);
         }
     }
     if !shapes.is_empty() {
-        let module = super::import::import(source, &model, &Options::default())?;
+        let (module, _) = super::import::import(source, &model, &Options::default())?;
         let result = module.signature(module.entry).result;
         for (name, ty) in module[module.entry].result_names.iter().zip(result.items()) {
             shapes.extend(
@@ -99,33 +124,6 @@ fn new_shapes(source: &Path, model: Bytes, weights: &FxHashMap<&str, &Tensor>) -
 
 /// The sizes of values, where they are fixed.
 type Shapes = FxHashMap<String, Vec<Option<i64>>>;
-
-/// Bytes to write, most of them shared with the source or with a weight.
-#[derive(Default)]
-struct Pieces {
-    parts: Vec<Bytes>,
-    length: usize,
-}
-
-impl Pieces {
-    fn push(&mut self, bytes: impl Into<Bytes>) {
-        let bytes = bytes.into();
-        self.length += bytes.len();
-        self.parts.push(bytes);
-    }
-
-    /// Starts a field that the next `length` bytes fill.
-    fn open_field(&mut self, number: u32, length: usize) {
-        let mut header = Vec::new();
-        encoding::encode_key(number, WireType::LengthDelimited, &mut header);
-        encoding::encode_varint(length as u64, &mut header);
-        self.push(header);
-    }
-
-    fn save(&self, path: &Path) -> Result<(), Error> {
-        file::write(path, |out| self.parts.iter().try_for_each(|part| out.write_all(part)))
-    }
-}
 
 #[derive(Default)]
 struct DataFile {
@@ -175,40 +173,6 @@ const TYPE: u32 = 2;
 const RAW_DATA: u32 = 9;
 /// The fields of a tensor that hold its elements or say where they are.
 const DATA_FIELDS: [u32; 8] = [4, 5, 7, RAW_DATA, 10, 11, 13, 14];
-const MAX_NESTING: usize = 100;
-
-struct Field {
-    number: u32,
-    /// With its key and length.
-    whole: Bytes,
-    /// Present if the field is length-delimited.
-    contents: Option<Bytes>,
-}
-
-fn fields(mut message: Bytes) -> Result<Vec<Field>, prost::DecodeError> {
-    let mut fields = Vec::new();
-    while !message.is_empty() {
-        let start = message.clone();
-        let (number, wire_type) = encoding::decode_key(&mut message)?;
-        let mut contents = (wire_type == WireType::LengthDelimited).then(Bytes::new);
-        match &mut contents {
-            Some(contents) => {
-                encoding::bytes::merge(wire_type, contents, &mut message, DecodeContext::default())?
-            }
-            None => encoding::skip_field(wire_type, number, &mut message, DecodeContext::default())?,
-        }
-        fields.push(Field { number, whole: start.slice(..start.len() - message.len()), contents });
-    }
-    Ok(fields)
-}
-
-struct Shared(Tensor);
-
-impl AsRef<[u8]> for Shared {
-    fn as_ref(&self) -> &[u8] {
-        self.0.bytes()
-    }
-}
 
 struct Copier<'a> {
     source: &'a Path,
@@ -246,9 +210,7 @@ impl Copier<'_> {
         for field in fields(message).map_err(|why| damaged(source, why))? {
             match kind.field(field.number).zip(field.contents) {
                 Some((inner, contents)) => {
-                    let inner = self.message(inner, contents, depth + 1)?;
-                    copy.open_field(field.number, inner.length);
-                    inner.parts.into_iter().for_each(|part| copy.push(part));
+                    copy.push_message(field.number, self.message(inner, contents, depth + 1)?);
                 }
                 None if new_data.is_some() && DATA_FIELDS.contains(&field.number) => {}
                 None if replaced.as_ref().is_some_and(|(number, _)| *number == field.number) => {}
@@ -290,15 +252,14 @@ impl Copier<'_> {
             value.shape()
         );
         self.written.insert(stored.name.clone());
-        Ok(Some(Bytes::from_owner(Shared(value.clone()))))
+        Ok(Some(raw(value)))
     }
 
     fn store(&mut self, bytes: Bytes, tensor: &mut Pieces) {
         let Some(DataFile { name, contents }) =
             self.data.as_mut().filter(|_| bytes.len() >= MIN_EXTERNAL_BYTES)
         else {
-            tensor.open_field(RAW_DATA, bytes.len());
-            return tensor.push(bytes);
+            return tensor.push_field(RAW_DATA, bytes);
         };
         contents.push(vec![0; contents.length.next_multiple_of(ALIGNMENT) - contents.length]);
         let place = [
@@ -347,10 +308,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.onnx");
         std::fs::write(&path, model(3)).unwrap();
-        let resized = |shape| write(&path, &[("w".into(), Tensor::zeros(DType::F32, shape).unwrap())], &path);
+        let resized = |shape| {
+            let weights = &[("w".into(), Tensor::zeros(DType::F32, shape).unwrap())];
+            write(&path, Changes { weights, ..Changes::default() }, &path)
+        };
         assert!(resized(&[4, 5]).unwrap_err().place.contains("MatMul"));
         resized(&[2, 5]).unwrap();
-        assert_eq!(super::super::decode(&path).unwrap().encode_to_vec(), model(5));
+        assert_eq!(Source::read(&path).unwrap().model.encode_to_vec(), model(5));
     }
 
     #[test]
@@ -369,7 +333,8 @@ mod tests {
             .unwrap();
 
         let filled = |value: f64| Tensor::from_fn(DType::F32, &[500], |_| value.into()).unwrap();
-        write_within(&path, &[("a".into(), filled(2.0)), ("c".into(), filled(3.0))], &path, 4000).unwrap();
+        let weights = &[("a".into(), filled(2.0)), ("c".into(), filled(3.0))];
+        write_within(&path, Changes { weights, ..Changes::default() }, &path, 4000).unwrap();
         let model = proto::Model::decode(&*std::fs::read(&path).unwrap()).unwrap();
         let written = model.graph.unwrap().initializers;
         assert_eq!(written.iter().map(|tensor| tensor.is_external).collect::<Vec<_>>(), [true, false, true]);

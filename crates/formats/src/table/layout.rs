@@ -21,7 +21,7 @@ impl Row {
     }
 
     /// The columns from the first cell that holds something to the last.
-    fn extent(&self) -> Range<usize> {
+    pub fn extent(&self) -> Range<usize> {
         let filled = || (0..self.cells.len()).filter(|&column| !self.cell(column).is_empty());
         filled().next().unwrap_or(0)..filled().next_back().map_or(0, |last| last + 1)
     }

@@ -1,9 +1,11 @@
-//! CSV and TSV tables, as spreadsheets and people save them.
+//! Tables: CSV and TSV as spreadsheets and people save them, and JSON Lines.
 //!
 //! A row is named by its line in the file, and no cell is ever given a value that it does not state.
 
 mod layout;
+mod lines;
 mod number;
+mod prose;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,6 +15,7 @@ use std::path::{Path, PathBuf};
 use anfora_core::{DType, Tensor, require_room};
 use layout::Row;
 use number::{Notation, is_missing, is_number};
+pub use prose::Heading;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::{Error, file};
@@ -30,24 +33,61 @@ pub struct Table {
     columns: Range<usize>,
     rows: Vec<Row>,
     notation: Notation,
+    is_well_encoded: bool,
     /// The columns under their folded names.
     named: BTreeMap<String, Vec<usize>>,
 }
 
 impl Table {
     pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::read_as(path, None)
+    }
+
+    /// Reads a table that has sentences in it, or a `.txt` file with one on each line.
+    pub fn read_prose(path: &Path, heading: Heading<'_>) -> Result<Self, Error> {
+        Self::read_as(path, Some(heading))
+    }
+
+    fn read_as(path: &Path, prose: Option<Heading<'_>>) -> Result<Self, Error> {
         let bytes = file::read(path)?;
         let at_file = |why: String| Error::new(path, why);
         require_room(layout::bytes_needed(&bytes), "the table").map_err(at_file)?;
-        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        let (text, _, has_faults) = encoding_rs::UTF_8.decode(&bytes);
         if text.contains('\0') {
             return Err(at_file("it is not text: save it as CSV in UTF-8".into()));
         }
-        let (delimiter, rows) =
-            layout::split(&text.replace("\r\n", "\n").replace('\r', "\n")).map_err(at_file)?;
-        let (header, columns, rows) = layout::arrange(rows).map_err(at_file)?;
+        let (text, extension) = (text.replace("\r\n", "\n").replace('\r', "\n"), file::extension(path));
+        let (delimiter, (header, columns, rows)) = match (extension.as_str(), prose) {
+            ("jsonl" | "ndjson", _) => {
+                let (header, rows) = lines::split(&text).map_err(at_file)?;
+                let columns = 0..header.len();
+                (b',', (header, columns, rows))
+            }
+            (_, Some(heading)) => {
+                let (delimiter, header, rows) = prose::split(&text, &extension, heading).map_err(at_file)?;
+                let has_row_names = header.first().is_some_and(|name| matches!(&**name, "" | "Unnamed: 0"));
+                let columns = usize::from(has_row_names)..if header.is_empty() {
+                    rows[0].cells.len()
+                } else {
+                    header.len()
+                };
+                (delimiter, (header, columns, rows))
+            }
+            (_, None) => {
+                let (delimiter, rows) = layout::split(&text).map_err(at_file)?;
+                (delimiter, layout::arrange(rows).map_err(at_file)?)
+            }
+        };
         let notation = Notation::of(delimiter, rows.iter().flat_map(|row| &row.cells));
-        let mut table = Self { path: path.into(), header, columns, rows, notation, named: BTreeMap::new() };
+        let mut table = Self {
+            path: path.into(),
+            header,
+            columns,
+            rows,
+            notation,
+            is_well_encoded: !has_faults,
+            named: BTreeMap::new(),
+        };
         for column in table.columns() {
             table.named.entry(folded(&table.name(column))).or_default().push(column);
         }
@@ -117,6 +157,29 @@ impl Table {
         }
         let names: BTreeMap<_, _> = cells().rev().map(|cell| (folded(cell), cell.to_owned())).collect();
         Some(names.into_values().collect())
+    }
+
+    /// Whether a column holds more words than numbers, judged by its first cells.
+    pub fn holds_words(&self, column: usize) -> bool {
+        let cells = || self.cells(column).filter(|cell| !is_missing(cell)).take(200);
+        2 * cells().filter(|cell| is_number(cell)).count() < cells().count()
+    }
+
+    /// A column's cells as they are.
+    pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> {
+        self.rows.iter().map(move |row| row.cell(column))
+    }
+
+    /// A column's cells, if each holds some text.
+    pub fn texts(&self, column: usize) -> Result<Vec<String>, Error> {
+        let text = |row: &Row| match row.cell(column) {
+            cell if cell.trim().is_empty() => Err(self.fault(row, column, "the cell is empty")),
+            cell if !self.is_well_encoded && cell.contains(char::REPLACEMENT_CHARACTER) => {
+                Err(self.fault(row, column, "the text is not UTF-8: save the file in that encoding"))
+            }
+            cell => Ok(cell.to_owned()),
+        };
+        self.rows.iter().map(text).collect()
     }
 
     /// Whether no cell of a column is a number.
