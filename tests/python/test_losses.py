@@ -111,16 +111,27 @@ def test_accumulation_weighs_by_the_labels_that_count_and_can_end_early(accumula
         np.testing.assert_allclose(model.weights["w"], w.detach(), atol=1e-6)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_gradient_that_is_not_finite_changes_nothing(accumulate, tmp_path):
+@pytest.mark.parametrize(("accumulate", "clip"), [(1, None), (2, None), (1, 1e9)])
+def test_a_gradient_that_is_not_finite_changes_nothing(accumulate, clip, tmp_path):
     (tmp_path / "m.anf").write_text("weight w: f32[2] = 1;  fn main(x: f32[2]) { sum(sqrt(w * x)) }")
     model = anfora.load(tmp_path / "m.anf")
-    trainer = anfora.Trainer(model, "output", optim.SGD(lr=0.5), accumulate=accumulate)
+    trainer = anfora.Trainer(model, "output", optim.SGD(lr=0.5), accumulate=accumulate, max_grad_norm=clip)
     with pytest.raises(anfora.Error, match=r"a gradient is not finite.*m\.anf:1"):
         trainer.step([0.0, 4.0])
     for _ in range(accumulate):
         trainer.step([1.0, 4.0])
     assert model.weights["w"].tolist() == [0.75, 0.5]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}, {"accumulate": 2}])
+def test_the_check_of_gradients_copies_no_weight_or_state(options, tmp_path):
+    (tmp_path / "m.anf").write_text("""
+        weight table: f32[9000, 64] = normal(0, 1);  weight a: f32[64, 512] = 0;  weight b: f32[512, 64] = 0;
+        fn main(ids: i64[n]) { tanh(gather(table, ids) @ a) @ b }
+    """)
+    model = anfora.load(tmp_path / "m.anf")
+    gradients = model.weights["a"].nbytes + model.weights["b"].nbytes
+    assert anfora.Trainer(model, **options).peak_memory([1, 2], [3, 4]) < 2 * gradients
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(optim.SGD, torch.optim.SGD), (optim.Adam, torch.optim.Adam)])

@@ -273,11 +273,10 @@ def test_a_memory_budget_lowers_the_peak_and_keeps_the_losses(tmp_path):
         )
         return step.peak_memory(x, y), [step(x, y).item() for _ in range(2)]
 
-    # A `Trainer` holds all gradients until it has seen that they are finite.
-    for train, held in ((from_onnx, sum(p.nbytes for p in net.parameters())), (from_pytorch, 0)):
+    for train in (from_onnx, from_pytorch):
         peak, losses = train(None)
-        lower, same = train(peak * 3 // 4 + held)
-        assert lower <= peak * 3 // 4 + held < peak
+        lower, same = train(peak * 3 // 4)
+        assert lower <= peak * 3 // 4
         assert same == losses
         with pytest.raises(anfora.Error, match="memory budget"):
             train(100)

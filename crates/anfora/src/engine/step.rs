@@ -185,21 +185,13 @@ impl<'g> StepBuilder<'g> {
                     gradients.iter_mut().for_each(|(.., gradient)| *gradient = share.weigh(*gradient));
                 }
                 let is_guarded = self.spec.requires_finite_loss;
-                let guard = |total: Val<'g>, gradients: &[Gradient<'g>]| {
-                    let sums = gradients
-                        .iter()
-                        .map(|(.., x)| x.cast(x.dtype().computed_as()).sum_all().cast(DType::F64));
-                    // A loss that is not finite is the better message, so it is checked first.
-                    let all = sums.fold(total.sum_all().cast(DType::F64), |all, sum| all + sum);
-                    if is_guarded { checked(total, all, NON_FINITE_GRADIENT) } else { total }
-                };
-                if self.spec.requires_finite_loss {
-                    total = checked(total, total, NON_FINITE_LOSS);
+                if is_guarded {
+                    total = total + zero_if_finite(total, NON_FINITE_LOSS).cast(total.dtype());
                 }
                 // Gradients that travel are checked once they are back, where every rank finds the same.
                 let travel = share.is_some() && updates;
-                if !travel {
-                    total = guard(total, &gradients);
+                if is_guarded && !travel {
+                    total = with_finite(total, &mut gradients, self.spec);
                 }
                 if self.spec.micro_batches > 1 {
                     self.accumulate(&mut gradients, hyper[0], updates);
@@ -207,8 +199,8 @@ impl<'g> StepBuilder<'g> {
                 if let Some(share) = &share {
                     self.sum_over_ranks(share, &mut total, if updates { &mut gradients } else { &mut [] });
                 }
-                if travel {
-                    total = guard(total, &gradients);
+                if is_guarded && travel {
+                    total = with_finite(total, &mut gradients, self.spec);
                 }
                 if updates {
                     self.update(gradients, hyper[0]);
@@ -387,8 +379,23 @@ impl<'g> StepBuilder<'g> {
     }
 }
 
-/// `loss`, once the step has made sure that `value` is finite.
-fn checked<'g>(loss: Val<'g>, value: Val<'g>, what: &str) -> Val<'g> {
-    let is_bad = (!value.abs().less(f64::INFINITY)).cast(DType::I32);
-    loss + is_bad.check_range(0, 1, what).cast(loss.dtype())
+/// It fails the step if `value` is infinite or NaN.
+fn zero_if_finite<'g>(value: Val<'g>, what: &str) -> Val<'g> {
+    (!value.abs().less(f64::INFINITY)).cast(DType::I32).check_range(0, 1, what)
+}
+
+/// `loss`, once the gradients are known to be finite. Their uses wait for that, since an update that did
+/// not would be computed early, into a copy of its weight and state.
+fn with_finite<'g>(loss: Val<'g>, gradients: &mut [Gradient<'g>], spec: &StepSpec) -> Val<'g> {
+    let sum = |x: Val<'g>| x.cast(x.dtype().computed_as()).sum_all().cast(DType::F64);
+    // A loss that is not finite is the better message, so its check comes first.
+    let all = gradients.iter().fold(sum(loss), |all, &(.., gradient)| all + sum(gradient));
+    let zero = zero_if_finite(all, NON_FINITE_GRADIENT);
+    // Clipping waits for all gradients already, and a second factor would make an embedding's dense.
+    if !spec.clips || spec.micro_batches > 1 {
+        gradients
+            .iter_mut()
+            .for_each(|(.., gradient)| *gradient = *gradient * (zero + 1).cast(gradient.dtype()));
+    }
+    loss + zero.cast(loss.dtype())
 }
