@@ -13,6 +13,7 @@ pub use compiled::{Bound, Compiled, Target};
 pub use intrinsic::{group, intrinsic};
 pub use split::{Split, gradient_module, split_gradient};
 pub use step::{GRADIENT_SUM, Group, Slot, Step, StepSpec, training_step};
+pub(crate) use step::{MASTER, Ownership, owned_step};
 pub use update::{Algorithm, Hyper};
 
 pub use crate::adapt::{Lent, LentGraph, LentPart};
