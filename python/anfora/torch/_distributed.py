@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 
 from anfora._native import Error, TorchTeam
 from anfora.torch._record.recorder import active
-from anfora.torch._record.stand_in import StandIn
-from anfora.torch._record.update import parameters_of
+from anfora.torch._record.update import parameters_of, settings_of
 from anfora.torch._skip.nested import Flattened, mapped, unflatten
 from anfora.torch._tape.call import Kind
 from anfora.torch._tape.operators import Intrinsic
@@ -138,25 +137,18 @@ class Ranks:
         flags = [p.requires_grad for p in parameters_of(optimizer)]
         update, inputs, graph = _digest((type(optimizer).__name__, flags, self._settings)), 0, 0
         if not self._calls:
-            # Sizes may differ from rank to rank, and the graph with them. So may what is drawn by Python.
+            # Sizes may differ from rank to rank, and the graph with them.
             inputs = _digest([tape.metas[slot].shape for slot in tape.borrowed])
             graph = _digest([call.rule.operator.name for call in tape.calls if call.kind is Kind.OPERATOR])
-        values = [
-            x
-            for group in optimizer.param_groups
-            for value in group.values()
-            for x in (value if type(value) is tuple else [value])
-        ]
-        hyper = [float(x) for x in values if isinstance(x, int | float | Tensor)]
+        hyper = [float(x) for x in settings_of(optimizer) if isinstance(x, int | float | Tensor)]
         return _Proposal(self._team, share, self._calls, self._rows, (update, inputs, graph), hyper)
 
 
 def _with_loss(result: Any, loss: Tensor | None, change: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
     """Replaces a result's first tensor if a loss is given, and changes the others."""
     found = Flattened(result)
-    return unflatten(
-        found.outline, iter([found.tensors[0] if loss is None else loss, *map(change, found.tensors[1:])])
-    )
+    first, *others = found.tensors
+    return unflatten(found.outline, iter([first if loss is None else loss, *map(change, others)]))
 
 
 def versions_of_buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
@@ -193,15 +185,13 @@ def sum_over_ranks(
     loss.backward()
     trained = [*sums, *(p for p in parameters if p.grad is not None and p not in sums)]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
+
+    def is_written(name: str, x: Tensor) -> bool:
+        old, version = before.get(name, (None, 0))
+        return x is not old or x._version != version or bool(recorder.pending.writers_of(x))
+
     with torch._C.DisableTorchFunction(), torch.no_grad():
-        written = [
-            x
-            for name, x in module.named_buffers()
-            if isinstance(x, StandIn)
-            or x is not before.get(name, (None,))[0]
-            or x._version != before[name][1]
-            or recorder.pending.writers_of(x)
-        ]
+        written = [x for name, x in module.named_buffers() if is_written(name, x)]
         operands = [1.0, 1.0, Flattened(result).tensors[0], *written, *sums.values(), *gradients]
         summed = recorder.operate(_sum(len(written), len(sums), sends), [operands], {})
         if type(summed) is Refusal:

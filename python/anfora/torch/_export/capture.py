@@ -17,6 +17,7 @@ from anfora.torch._run.cache import Cache
 from anfora.torch._run.program import crosses_as_it_is
 from anfora.torch._run.segment import device_of
 from anfora.torch._skip import purity
+from anfora.torch._skip.copies import Change
 from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import Flattened
 from anfora.torch._skip.observer import Observer
@@ -70,11 +71,7 @@ class _Recorder(Recorder):
         value = False if is_variance else _when_finite(tape, slot)
         if value is None:
             raise Unrecordable(self.origin(), "Python needs a tensor's values")
-        message = (
-            "no variance is negative"
-            if is_variance
-            else "what Python code tests for NaN or infinity is finite"
-        )
+        message = "no variance is negative" if is_variance else "what Python tests for NaN is finite"
         holds = tensor if value else self.operate(operator_of(aten.logical_not.default), [tensor], {})
         self.operate(operator_of(aten._assert_async.msg), [holds, message], {})
         return value
@@ -89,11 +86,8 @@ def _is_called_by(function: Any) -> bool:
 
 def _name_of_maker(tape: Tape, slot: int) -> str:
     call = tape.makers[slot]
-    return (
-        call.rule.operator.name.split(".")[0]
-        if call.kind is Kind.OPERATOR and tape.storages[slot] not in tape.writes
-        else ""
-    )
+    is_as_made = call.kind is Kind.OPERATOR and tape.storages[slot] not in tape.writes
+    return call.rule.operator.name.split(".")[0] if is_as_made else ""
 
 
 def _is_never_dropped(tape: Tape, slot: int, numbers: list[Any]) -> bool:
@@ -147,26 +141,18 @@ class Capture:
         results = [recorder.slot(y) for y in Flattened(call.record_call(recorder, function)).tensors]
         carried = self._record_assignments(recorder)
         tape = Tape(pending.tape.calls)
-        before = {(id(holder), key): new for holder, key, _, new in observer.changes if isinstance(key, str)}
+        changes = observer.changes
         # A second call shows which of the changes that the first has made go on, and which of them count.
         call.record_call(recorder, function)
-        for holder, key, _, new in observer.changes:
-            if isinstance(new, int | float) and isinstance(key, str) and before.get((id(holder), key)) != new:
-                name = "a variable" if key == "cell_contents" else f"`{key}`"
-                raise Refused(
-                    observer.places.get(key, _place_of(function, observer)),
-                    f"Python changes {name} at each call",
-                )
+        _check_counts_nothing(changes, observer)
         _check_same_again(tape, pending.tape, carried | set(inputs))
-        _check_nothing_has_varied(tape, cache)
+        for varied in (each for each in tape.calls if each.site in cache.changed_sites):
+            raise Refused(varied.origin, "a Python number here has changed from call to call")
 
-        device, borrowed = (
-            device_of(tape),
-            {slot: pending.borrowed[slot] for slot in tape.borrowed if slot not in inputs},
-        )
-        names = {slot: tape.makers[slot].origin or f"tensor{slot}" for slot in borrowed} | {
-            slot: f"input{slot}" for slot in inputs
-        }
+        device = device_of(tape)
+        borrowed = {slot: pending.borrowed[slot] for slot in tape.borrowed if slot not in inputs}
+        names = {slot: f"input{slot}" for slot in inputs}
+        names |= {slot: tape.makers[slot].origin or f"tensor{slot}" for slot in borrowed}
         for slot, tensor in borrowed.items():
             if tensor.is_complex():
                 raise Error(
@@ -178,18 +164,13 @@ class Capture:
             raise Refused(tape.fault[0], f"{tape.fault[1]} runs in PyTorch")
         weights = [slot for slot in borrowed if crosses_as_it_is(tape.metas[slot], device)]
         copied = [slot for slot in borrowed if slot not in weights]
-        self.weights, self.copied = (
-            [(names[slot], borrowed[slot]) for slot in slots] for slots in (weights, copied)
-        )
-        self.model = Encoder(self.sizes, pending.run.numbers).model(
-            tape, inputs + copied, weights, results, names, is_contiguous=True
-        )
-        sizes = [
-            size if isinstance(size, int) else size.node.expr
-            for slot in inputs
-            for size in tape.metas[slot].shape
-        ]
-        self.signature = sizes, [tape.metas[slot].dtype for slot in results]
+        self.weights = [(names[slot], borrowed[slot]) for slot in weights]
+        self.copied = [(names[slot], borrowed[slot]) for slot in copied]
+        encoder = Encoder(self.sizes, pending.run.numbers)
+        self.model = encoder.model(tape, inputs + copied, weights, results, names, is_contiguous=True)
+        sizes = [size for slot in inputs for size in tape.metas[slot].shape]
+        dtypes = [tape.metas[slot].dtype for slot in results]
+        self.signature = [size if isinstance(size, int) else size.node.expr for size in sizes], dtypes
 
     @staticmethod
     def _record_assignments(recorder: Recorder) -> set[int]:
@@ -207,35 +188,23 @@ class Capture:
         return {recorder.slot(new) for _, new in pairs}
 
 
-def _place_of(function: Any, observer: Observer) -> str:
-    return next(reversed(observer.places.values()), repr(function))
+def _check_counts_nothing(first: list[Change], observer: Observer) -> None:
+    before = {(id(change.holder), change.key): change.new for change in first}
+    for holder, key, _, new in observer.changes:
+        if isinstance(new, int | float) and isinstance(key, str) and before.get((id(holder), key)) != new:
+            name = "a variable" if key == "cell_contents" else f"`{key}`"
+            raise Refused(observer.places.get(key, "the loss"), f"Python changes {name} at each call")
 
 
 def _check_same_again(first: Tape, both: Tape, carried: set[int]) -> None:
     """The second call may use a table that the first has made, but nothing from a batch or a weight."""
-    for call in both.calls[len(first.calls) :]:
-        for slot in (
-            slot
-            for slot in call.operands
-            if slot in first.makers and slot not in carried and slot not in first.borrowed
-        ):
+    kept, second = first.makers.keys() - carried - set(first.borrowed), both.calls[len(first.calls) :]
+    for call in second:
+        for slot in kept.intersection(call.operands):
             part = Tape(first.needed_for([slot]))
             if part.named or not carried.isdisjoint(part.borrowed) or first.storages[slot] in both.writes:
-                raise Refused(
-                    call.origin,
-                    "it keeps a tensor from call to call that does not start as one of that shape",
-                )
-    seen = {
-        (call.origin, call.rule.operator, repr(call.numbers))
-        for call in first.calls
-        if call.kind is Kind.OPERATOR
-    }
-    for call in both.calls[len(first.calls) :]:
-        if call.kind is Kind.OPERATOR and (call.origin, call.rule.operator, repr(call.numbers)) not in seen:
+                raise Refused(call.origin, "it keeps a tensor from call to call, where none was at first")
+    seen = {(call.site, repr(call.numbers)) for call in first.calls}
+    for call in second:
+        if call.kind is Kind.OPERATOR and (call.site, repr(call.numbers)) not in seen:
             raise Refused(call.origin, "Python does something else here at the next call")
-
-
-def _check_nothing_has_varied(tape: Tape, cache: Cache) -> None:
-    for call in tape.calls:
-        if call.site in cache.varying_sites:
-            raise Refused(call.origin, "a Python number here has changed from call to call")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anfora.torch._record.actions import Draw
 from anfora.torch._record.recorder import Recorder
+from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.operators import Aten
 from anfora.torch._tape.sizes import Size
@@ -27,10 +28,8 @@ def draws_masks(operator: Aten) -> bool:
 
 def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Needs the recording active. Gives `NotImplemented` for an operator that needs its operands' values."""
-    name, count = (
-        operator.overload.overloadpacket.__name__,
-        sum(isinstance(x, Tensor) for x in [*args, *kwargs.values()]),
-    )
+    name = operator.overload.overloadpacket.__name__
+    count = len(tensors_in([*args, *kwargs.values()]))
     if count == 0 or (count == 1 and (name in _FILLS or operator.name == "bernoulli.p")):
         drawn = _drawn(recorder, operator, args, kwargs)
         return args[0].copy_(drawn) if operator.writes else drawn.clone()
@@ -50,7 +49,7 @@ def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[s
             elif not deviation >= 0:
                 return NotImplemented
             noise = tensors[0].new_empty(tensors[0].shape).normal_(generator=generator)
-            # PyTorch's gradient is zero.
+            # As in PyTorch, it requires a gradient, and that is zero.
             return torch.where(noise.isnan(), mean + deviation, (noise * deviation + mean).detach())
         case "multinomial.default" if _is_a_race(*args, **kwargs):
             weights = args[0].detach()
@@ -84,13 +83,9 @@ def _drawn(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict
         def filled(value: Any) -> Any:
             if type(value) is Meta:
                 return Meta(*map(filled, value)).empty()
-            return (
-                list(map(filled, value))
-                if type(value) is list
-                else size(value)
-                if type(value) is Size
-                else value
-            )
+            if type(value) is list:
+                return list(map(filled, value))
+            return size(value) if type(value) is Size else value
 
         return operator.overload(*filled(arguments), **kwargs)  # type: ignore[no-any-return]
 

@@ -139,29 +139,28 @@ def zero_grad(
 
 def keep_state(optimizer: Optimizer, *_: Any) -> None:
     """A hook before any optimizer's step, so that a step which fails leaves the state as it was."""
-    if recorder := active.recorder:
-        # A loop inside the call then gives the same tape again and again.
-        if id(optimizer) in recorder.pending.stepped:
-            recorder.flush()
-        recorder.pending.stepped.add(id(optimizer))
-        state = optimizer.state
-        saved = [
-            (key, value, dict(value) if isinstance(value, dict) else None) for key, value in state.items()
-        ]
+    if not (recorder := active.recorder):
+        return
+    # A loop inside the call then gives the same tape again and again.
+    if id(optimizer) in recorder.pending.stepped:
+        recorder.flush()
+    recorder.pending.stepped.add(id(optimizer))
+    dictionaries = [optimizer.state, *(own for own in optimizer.state.values() if isinstance(own, dict))]
+    copies = list(map(dict, dictionaries))
 
-        def restore() -> None:
-            state.clear()
-            for key, value, entries in saved:
-                state[key] = value
-                if entries is not None and (
-                    value.keys() != entries.keys() or any(value[k] is not entries[k] for k in entries)
-                ):
-                    value.clear()
-                    value.update(entries)
+    def restore() -> None:
+        for dictionary, copy in zip(dictionaries, copies, strict=True):
+            dictionary.clear()
+            dictionary.update(copy)
 
-        recorder.pending.undo.append(restore)
-        if recorder.rehearsal:
-            recorder.rehearsal.undo.append(restore)
+    recorder.pending.undo.append(restore)
+    if recorder.rehearsal:
+        recorder.rehearsal.undo.append(restore)
+
+
+def settings_of(optimizer: Optimizer) -> list[Any]:
+    values = [value for group in optimizer.param_groups for value in group.values()]
+    return [x for value in values for x in (value if type(value) is tuple else [value])]
 
 
 def step(
@@ -174,10 +173,9 @@ def step(
     own, stock = (inspect.unwrap(getattr(x, "_init_group", x.step)) for x in (type(optimizer), kind))
     is_altered = own is not stock or "_init_group" in vars(optimizer)
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
+    is_stock = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled())
     with recorder.lock, torch._C.DisableTorchFunction():
-        is_recorded = not (
-            is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled()
-        ) and _record(recorder, optimizer, algorithm)
+        is_recorded = is_stock and _record(recorder, optimizer, algorithm)
     if not is_recorded:
         recorder.relay(original, optimizer)
     return loss
@@ -185,23 +183,12 @@ def step(
 
 def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> bool:
     """False, with nothing done, where the optimizer's own code must run."""
-    groups, grad_of = optimizer.param_groups, recorder.grad_of
-    parameters_of(optimizer)
-    members = [[p for p in group["params"] if grad_of(p) is not None] for group in groups]
-    settings = [
-        x
-        for group in groups
-        for value in group.values()
-        for x in (value if type(value) is tuple else [value])
-    ]
-    if any(
-        isinstance(x, StandIn) or (isinstance(x, Tensor) and recorder.pending.writers_of(x)) for x in settings
-    ):
+    grad_of, updates = recorder.grad_of, recorder.cache.optimizers
+    members = [[p for p in group["params"] if grad_of(p) is not None] for group in optimizer.param_groups]
+    settings = [x for x in settings_of(optimizer) if isinstance(x, Tensor)]
+    if any(isinstance(x, StandIn) or recorder.pending.writers_of(x) for x in settings):
         recorder.flush()
-    key, updates = (
-        (id(optimizer), *(tuple(map(id, parameters)) for parameters in members)),
-        recorder.cache.optimizers,
-    )
+    key = id(optimizer), *(tuple(map(id, parameters)) for parameters in members)
     parameters = [p for parameters in members for p in parameters]
     try:
         for parameter in parameters:
@@ -230,12 +217,8 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
         positions.append(len(recorder.pending.run.numbers))
         hyper = recorder.operate(_STACK, [values], {})
         for state in states:
-            if (
-                type(result := recorder.operate(operator, [[hyper, grad_of(state[0]), *state]], {}))
-                is Refusal
-            ):
-                raise Error(
-                    f"{recorder.origin()}: the optimizer's state does not suit its parameter: {result.what}"
-                )
-    recorder.actions.append(Step(update, positions))
+            result = recorder.operate(operator, [[hyper, grad_of(state[0]), *state]], {})
+            if isinstance(result, Refusal):
+                raise Error(f"{recorder.origin()}: the optimizer's state is unfit, for {result.what}")
+    recorder.actions += [Listing(optimizer), Step(update, positions)]
     return True

@@ -42,28 +42,23 @@ def peek_at(recorder: "Recorder", tensor: Tensor) -> Peek:
 
     def answer(tape: Tape) -> Peek:
         part = Tape(tape.needed_for([slot]))
-        operators = [call for call in part.calls if call.kind is Kind.OPERATOR]
-        is_small = len(operators) <= _MAX_CALLS and all(
-            meta.count <= _MAX_ELEMENTS for meta in part.metas.values()
-        )
-        is_plain = not part.named and all(
-            call.rule.operator.overload and not call.rule.is_keyed for call in operators
-        )
-        computed = [call.rule.outputs for call in operators if call.rule.operator.base_name != "clone"]
-        is_exact = not any(
-            made is not Made.VIEW and meta.is_differentiable for ys in computed for meta, made, _ in ys
-        )
-        precedes = bool(part.named) and not tape.covered
-        reads_state = not part.writes.keys().isdisjoint(part.borrowed)
+        rules = [call.rule for call in part.calls if call.kind is Kind.OPERATOR]
+        is_small = len(rules) <= _MAX_CALLS and max(x.count for x in part.metas.values()) <= _MAX_ELEMENTS
+        is_plain = not part.named and all(rule.operator.overload and not rule.is_keyed for rule in rules)
+        computed = [y for rule in rules if rule.operator.base_name != "clone" for y in rule.outputs]
         return Peek(
-            Runner(part, [slot], is_pure=True), is_small and is_plain, is_exact, precedes, reads_state
+            Runner(part, [slot], is_pure=True),
+            is_cheap=is_small and is_plain,
+            is_exact=not any(y.made is not Made.VIEW and y.meta.is_differentiable for y in computed),
+            precedes_backward=bool(part.named) and not tape.covered,
+            reads_state=not part.writes.keys().isdisjoint(part.borrowed),
         )
 
     return recorder.pending.ask(("peek", slot), answer)
 
 
 def read(recorder: "Recorder", tensor: Tensor) -> Any:
-    pending, is_whole = recorder.pending, not (tensor.is_floating_point() or tensor.is_complex())
+    pending, is_integer = recorder.pending, not (tensor.is_floating_point() or tensor.is_complex())
     is_own = isinstance(tensor, StandIn) and tensor._owner is recorder
     if is_own and recorder.slot(tensor) in pending.truths:
         return True
@@ -79,7 +74,7 @@ def read(recorder: "Recorder", tensor: Tensor) -> Any:
                 value = real(tensor).item()
     except Foreign:
         return recorder.with_values(lambda: real(tensor).item())
-    if is_whole and not recorder.has_flushed and not recorder.is_eager and abs(value) < 2**53:
+    if is_integer and not recorder.has_flushed and not recorder.is_eager and abs(value) < 2**53:
         is_refused = recorder.operate(_EXPECT, [[tensor, math.nan]], {})
         recorder.actions.append(Expectation(pending.at, value))
         recorder.is_whole &= not is_refused

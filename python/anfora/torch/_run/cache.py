@@ -68,7 +68,9 @@ class Cache:
         self.breaks_in_backward = False
         # The floats that each place in the code has been given, with the call that first gave each.
         self._sites: dict[Any, dict[Any, int]] = {}
+        # Those whose floats are inputs from the start, and those where a number has changed on one tape.
         self.varying_sites: set[Any] = set()
+        self.changed_sites: set[Any] = set()
         self._names: tuple[int, dict[int, str]] = -1, {}
         self.ranks: Any = None
         # Calls a custom function's backward pass, where PyTorch's own has reached it.

@@ -91,6 +91,7 @@ class Runner:
             for offset, first in enumerate(call.numbers):
                 if repr(numbers[call.first_number + offset]) != repr(first):
                     call.varies = {offset, *(call.varies or ())}
+                    cache.changed_sites.add(call.site)
                     cache.varying_sites.update([call.site] if isinstance(first, float) else [])
                 is_known = isinstance(first, float) and call.site in cache.varying_sites
                 if is_known or offset in (call.varies or ()) or call.rule.operator.always_varies:

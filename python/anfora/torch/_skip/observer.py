@@ -11,6 +11,7 @@ from typing import Any
 
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.tensor_api import TensorApi
+from anfora.torch._skip.copies import Change
 from anfora.torch._skip.lines import Line, lines_of
 from anfora.torch._skip.purity import SYMBOLIC, UNSEEN_MODULES
 from anfora.torch._skip.snapshot import Snapshot
@@ -36,7 +37,7 @@ class Observer:
         # Where each name first came up.
         self.places: dict[str, str] = {}
         self.is_on = True
-        self.changes: list[tuple[Any, Any, Any, Any]] = []
+        self.changes: list[Change] = []
         self._seen: set[tuple[int, int | None, int]] = set()
         self._codes: dict[int, tuple[CodeType, dict[int | None, Line]]] = {}
 
@@ -56,13 +57,13 @@ class Observer:
                 yield
             finally:
                 sys.settrace(None)
-                self.changes = list(self.snapshot.changes()) if self.is_on else []
+                self.changes = self.snapshot.copies.changes() if self.is_on else []
                 namespace.update(originals)
                 sys.settrace(tracer)
 
     def take_back(self) -> None:
         """Undoes what the code has changed."""
-        self.snapshot.restore(self.changes)
+        self.snapshot.copies.restore(self.changes)
         self.changes = []
 
     def _noting(self, original: Any) -> Any:
