@@ -262,6 +262,56 @@ def first_of(values):
         return value
 
 
+class Scaled(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.net, self.read = nn.Sequential(net(8), nn.BatchNorm1d(8), nn.Linear(8, 3, False)), read
+
+    def forward(self, x, mask):
+        return {"logits": self.net(x if mask.all() else -x) * self.read(), "mask": mask}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@as_eager
+def test_a_model_inside_a_call_whose_python_runs(lib, way):
+    read, write = WAYS[way]()
+    model, seen = Scaled(read), []
+    optimizer = sgd(model)
+
+    @lib.compile
+    def step(x, y, mask):
+        optimizer.zero_grad()
+        first, second = model(x, mask), model(x.flip(0), mask=mask)
+        seen.append(loss := F.cross_entropy(first["logits"] + second["logits"] / 2, y))
+        loss.backward()
+        optimizer.step()
+
+    for at, batch in enumerate(batches(count=30)):
+        if at in (0, 18, 26):
+            write({0: 1.0, 18: 0.5, 26: 0.75}[at])
+        step(*batch, torch.tensor([True, at != 14]))
+        if at == 13 and way == "attribute" and lib is anfora.torch:
+            assert [site.stretch.uses > 0 for site in sites_of(step._cache.root)] == [True, True]
+    return seen, model
+
+
+def test_a_model_that_is_skipped_inside_a_call_draws_new_masks():
+    model, kept = nn.Sequential(nn.Dropout()), []
+    step = anfora.torch.compile(lambda x: kept.append((torch.get_rng_state(), model(x))))
+    for _ in range(20):
+        step(torch.ones(99))
+    assert any(site.stretch.uses for site in sites_of(step._cache.root))
+    for state, y in kept[-3:]:
+        torch.set_rng_state(state)
+        assert torch.equal(anfora.torch.compile(F.dropout)(torch.ones(99)), y)
+    assert not torch.equal(kept[-1][1], kept[-2][1])
+
+
+def sites_of(call):
+    own = [value for value in call.memo.values() if hasattr(value, "stretch")]
+    return own + [site for later in call.following.values() for site in sites_of(later)]
+
+
 SOURCES = {
     "count": lambda: functools.partial(next, itertools.count(1)),
     "generator": lambda: (1 / at for at in range(1, 99)).__next__,

@@ -66,6 +66,15 @@ def test_optimizers_agree_with_eager_steps_in_between(optimizer):
     assert twins.step.captures == 1
 
 
+def test_a_centred_variance_stays_positive_where_its_mean_square_is_flushed():
+    model = holding(w=torch.ones(1))
+    optimizer = optim.RMSprop(model.parameters(), centered=True)
+    step = train_step(model, optimizer, lambda m: m.w.sum() * 1e-19)
+    for _ in range(100):
+        step()
+    assert model.w.item() == 1
+
+
 def test_ftrl_follows_its_formula():
     model = holding(w=torch.tensor([1.0, 0.0]))
     optimizer = FTRL(model.parameters(), lr=0.5, l1=0.2, l2=0.25, initial_accum=9.0)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from anfora._native import Error
 from anfora.torch._explain import Explanation, explanation
@@ -18,7 +19,9 @@ from anfora.torch._rehearsal import Rehearsal
 from anfora.torch._run.cache import Cache
 from anfora.torch._signals import Uninterrupted
 from anfora.torch._skip.invocation import Invocation
-from anfora.torch._skip.skipper import MISSED, Skipper
+from anfora.torch._skip.layers import call_module
+from anfora.torch._skip.shortcut import MISSED
+from anfora.torch._skip.skipper import Skipper
 
 M = TypeVar("M", bound=nn.Module)
 # After this many calls in a row with a new tape that was not worth compiling, some calls are not recorded.
@@ -62,23 +65,25 @@ class Compiled:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or active.recorder or _is_transformed():
+        if is_dynamo_compiling() or active.recorder or _is_transformed():
             return self._inline(args, kwargs)
         with self._lock, Uninterrupted():
             return self._call(args, kwargs)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and (recorder := active.recorder):
+        if not is_dynamo_compiling() and (recorder := active.recorder):
             return recorder.relay(self.__wrapped__, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, skipper = self._cache, self._skipper
         cache.begin_call()
-        call = self._describe(args, kwargs)
         if self._rehearsal:
-            return self._rehearsal.make(call, self.__wrapped__)
-        if (result := skipper.skip(call)) is not MISSED:
+            skipper.forget_latest()
+            return self._rehearsal.make(self._describe(args, kwargs), self.__wrapped__)
+        if (result := skipper.repeat(args, kwargs)) is not MISSED:
+            return result
+        if (result := skipper.skip(call := self._describe(args, kwargs))) is not MISSED:
             return result
         if self._rest:
             self._rest -= 1
@@ -87,6 +92,7 @@ class Compiled:
         if family and skipper.generalise(call, family) and (result := skipper.skip(call)) is not MISSED:
             return result
         recorder = Recorder(cache)
+        recorder.call_module = call_module
         if family:
             result = skipper.observe(recorder, call, family, self._is_atomic)
         else:

@@ -14,6 +14,7 @@ from anfora.torch._run.plan import Plan
 from anfora.torch._run.runner import Runner
 from anfora.torch._run.segment import Run, Values
 from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.observer import Observer
 from anfora.torch._tape.meta import Meta
 
@@ -45,6 +46,7 @@ class Rehearsal:
 
     def make(self, call: Invocation, function: Callable[..., Any]) -> Any:
         recorder = Recorder(self._cache)
+        recorder.call_module = call_module
         recorder.rehearsal, recorder.observer, recorder.is_eager = self, self.observer, self._is_eager
         self.observer.visit(call.args, call.kwargs)
         result = call.record_call(recorder, function)

@@ -1,7 +1,6 @@
 """Holds back Ctrl-C until a call has ended, so that weights, counts and state move together."""
 
 import _signal  # type: ignore[import-not-found]
-import threading
 import time
 from typing import Any
 
@@ -16,9 +15,13 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}
         self._held: dict[int, float] = {}
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        for number in _SIGNALS:
             if callable(_signal.getsignal(number)):
-                self._handlers[number] = _signal.signal(number, self)
+                try:
+                    self._handlers[number] = _signal.signal(number, self)
+                except ValueError:
+                    # Only the main thread is interrupted.
+                    return
 
     def __call__(self, number: int, frame: Any) -> None:
         if time.monotonic() - self._held.setdefault(number, time.monotonic()) > _PATIENCE_SECONDS:

@@ -144,6 +144,7 @@ class TrainStep(Compiled):
                 raise Error(
                     "between the micro-batches of an update, each rank holds only a part of the gradient"
                 )
+            self._skipper.forget_latest()
             export(self, path, args, kwargs)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:

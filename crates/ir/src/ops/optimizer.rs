@@ -48,10 +48,10 @@ fn settled(state: Val<'_>) -> Val<'_> {
     if state.dtype() == DType::F32 { state.abs().less(LEAST_NORMAL).select(0, state) } else { state }
 }
 
-/// The same for state that divides a step, which only an `epsilon` keeps finite.
-fn settled_divisor<'g>(state: Val<'g>, epsilon: Val<'g>) -> Val<'g> {
-    let least = like(state, epsilon).greater(0).cast(state.dtype()) * LEAST_NORMAL;
-    if state.dtype() == DType::F32 { state.less(least).select(0, state) } else { state }
+/// The same for state that divides a step, which only an `epsilon` keeps finite. `state` goes with `divisor`.
+fn settled_with<'g>(state: Val<'g>, divisor: Val<'g>, epsilon: Val<'g>) -> Val<'g> {
+    let least = like(divisor, epsilon).greater(0).cast(divisor.dtype()) * LEAST_NORMAL;
+    if state.dtype() == DType::F32 { divisor.less(least).select(0, state) } else { state }
 }
 
 operator!(ApplySgd = "apply_sgd"("var, lr, grad"));
@@ -87,7 +87,7 @@ operator! {
 optimizer!(ApplyRmsProp updates 3, returns all if |op| op.unified, |op, [var, ms, mom, lr, grad, rho, momentum, epsilon]| {
     let ms = decayed(ms, grad.square(), rho);
     let [var, mom] = rms_step(op.pytorch, [var, mom, grad, ms], [lr, momentum, epsilon]);
-    [var, settled_divisor(ms, epsilon), mom]
+    [var, settled_with(ms, ms, epsilon), mom]
 });
 
 operator! {
@@ -99,7 +99,8 @@ operator! {
 optimizer!(ApplyCenteredRmsProp updates 4, returns all if |op| op.unified, |op, [var, mg, ms, mom, grad, lr, rho, momentum, epsilon]| {
     let (mg, ms) = (decayed(mg, grad, rho), decayed(ms, grad.square(), rho));
     let [var, mom] = rms_step(op.pytorch, [var, mom, grad, ms - mg.square()], [lr, momentum, epsilon]);
-    [var, settled(mg), settled_divisor(ms, epsilon), mom]
+    // A mean that outlived its mean square would make the variance negative.
+    [var, settled_with(mg, ms, epsilon), settled_with(ms, ms, epsilon), mom]
 });
 
 operator!(ApplyFtrl = "apply_ftrl"("var, accum, linear, grad, lr, l1, l2, lr_power") { unified: bool = false });
@@ -127,7 +128,7 @@ operator! {
 }
 optimizer!(ApplyAdam updates 3, returns all if |_| true, |_, [var, m, v, grad, lr, beta1, beta2, epsilon, decay, step]| {
     let (m, v) = (decayed(m, grad, beta1), decayed(v, grad.square(), beta2));
-    [adam_step([var, m, v], [lr, beta1, beta2, epsilon, decay, step]), settled(m), settled_divisor(v, epsilon)]
+    [adam_step([var, m, v], [lr, beta1, beta2, epsilon, decay, step]), settled(m), settled_with(v, v, epsilon)]
 });
 
 operator! {
@@ -137,7 +138,7 @@ operator! {
 optimizer!(ApplyAmsgrad updates 4, returns all if |_| true, |_, [var, m, v, max_v, grad, lr, beta1, beta2, epsilon, decay, step]| {
     let (m, v) = (decayed(m, grad, beta1), decayed(v, grad.square(), beta2));
     let max_v = max_v.max(v);
-    [adam_step([var, m, max_v], [lr, beta1, beta2, epsilon, decay, step]), settled(m), settled_divisor(v, epsilon), max_v]
+    [adam_step([var, m, max_v], [lr, beta1, beta2, epsilon, decay, step]), settled(m), settled_with(v, v, epsilon), max_v]
 });
 
 operator!(ApplyAdagrad = "apply_adagrad"("var, sum, grad, lr, epsilon"));

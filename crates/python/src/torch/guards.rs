@@ -27,6 +27,8 @@ pub struct Guards {
     attributes: Vec<(Object, Py<PyString>, Object)>,
     /// A function without arguments, and its result.
     results: Vec<(Object, Object)>,
+    /// Addresses that the checks are likely to read. They are never followed here.
+    prefetched: Vec<usize>,
 }
 
 /// The addresses of the next key and value.
@@ -67,6 +69,28 @@ fn is_same(found: &Bound<'_, PyAny>, expected: &Object) -> bool {
         || is_value() && found.get_type().is(expected.get_type()) && found.eq(expected).unwrap_or(false)
 }
 
+impl Guards {
+    /// Notes a dictionary and the start of its table, whose address CPython keeps in the fifth word.
+    fn will_read(&mut self, dict: &Bound<'_, PyDict>) {
+        // SAFETY: no dictionary is shorter than six words. If another version puts something else there, a
+        // prefetch of it does no harm.
+        let table = unsafe { dict.as_ptr().cast::<usize>().add(4).read() };
+        let lines = if dict.is_empty() { 0 } else { (2 + dict.len() / 3).min(8) };
+        self.prefetched.push(dict.as_ptr() as usize);
+        self.prefetched.extend((0..lines).map(|line| table.wrapping_add(64 * line)));
+    }
+
+    /// The misses of the cache then overlap, where the checks would take them one by one.
+    fn prefetch(&self) {
+        #[cfg(target_arch = "x86_64")]
+        for &address in &self.prefetched {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch never faults.
+            unsafe { _mm_prefetch(address as *const i8, _MM_HINT_T0) };
+        }
+    }
+}
+
 #[pymethods]
 impl Guards {
     #[new]
@@ -77,6 +101,7 @@ impl Guards {
     /// Which keys it has, and the values of those that are `watched`, or else of all.
     #[pyo3(signature = (dict, watched=None))]
     fn dictionary(&mut self, dict: Bound<'_, PyDict>, watched: Option<Bound<'_, PySet>>) -> PyResult<()> {
+        self.will_read(&dict);
         let mut last = None;
         for (position, key, value) in positions(&dict) {
             if watched.as_ref().map_or(Ok(true), |watched| watched.contains(&key))? {
@@ -90,6 +115,7 @@ impl Guards {
 
     /// The values of these keys, or their absence. Other keys may come and go.
     fn entries(&mut self, dict: Bound<'_, PyDict>, keys: Bound<'_, PySet>) -> PyResult<()> {
+        self.will_read(&dict);
         for (position, key, value) in positions(&dict) {
             if keys.contains(&key)? {
                 self.entries.push((dict.clone().unbind(), position, key.unbind(), value.unbind()));
@@ -113,12 +139,14 @@ impl Guards {
     /// Its class, and which dictionary holds its attributes.
     fn instance(&mut self, object: Bound<'_, PyAny>) {
         let (class, dict) = (object.get_type().into_any().unbind(), dict_of(&object).map(Bound::unbind));
+        self.prefetched.push(object.as_ptr() as usize);
         self.instances.push((object.unbind(), class, dict));
     }
 
     fn attribute(&mut self, object: Bound<'_, PyAny>, name: &str) -> PyResult<()> {
         let name = PyString::intern(object.py(), name);
         let value = object.getattr(&name)?.unbind();
+        self.prefetched.extend([object.as_ptr() as usize, value.as_ptr() as usize]);
         self.attributes.push((object.unbind(), name.unbind(), value));
         Ok(())
     }
@@ -130,6 +158,7 @@ impl Guards {
     }
 
     fn hold(&self, py: Python<'_>) -> bool {
+        self.prefetch();
         let has_keys = |(dict, length, last): &(Py<PyDict>, usize, Option<(isize, Object)>)| {
             dict.bind(py).len() == *length
                 && last.as_ref().is_none_or(|&(mut position, ref key)| {

@@ -26,10 +26,12 @@ def recording(recorder: Recorder) -> Iterator[None]:
     # A cast that was made before has a history that the tape cannot see.
     torch.clear_autocast_cache()
     outer, active.recorder = active.recorder, recorder
+    patches.apply()
     try:
-        with patches.applied(), torch._C._AutoDispatchBelowADInplaceOrView(), recorder.dispatch, recorder.api:
+        with torch._C._AutoDispatchBelowADInplaceOrView(), recorder.dispatch, recorder.api:
             yield
     finally:
+        patches.remove()
         active.recorder = outer
         recorder.dispatch = recorder.api = None
         recorder.release_collector()

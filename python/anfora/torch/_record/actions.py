@@ -13,6 +13,7 @@ from anfora.torch._tape.sizes import Size
 
 if TYPE_CHECKING:
     from anfora.torch._record.update import Update
+    from anfora.torch._record.values import Peek
 
 
 class Key(NamedTuple):
@@ -33,6 +34,7 @@ class Expectation(NamedTuple):
 
     call: Call
     value: float
+    peek: "Peek"
 
 
 class Flag(NamedTuple):

@@ -84,6 +84,10 @@ class Arguments:
             return tuple([self.frozen(item, lifts) for item in value])
         if kind in _ATOMS:
             return value
+        if kind is Tensor or kind is nn.Parameter:
+            self.tensors.append(value)
+            self.slots.append(self._recorder.pending.borrow(value))
+            return TENSOR
         if isinstance(value, Tensor):
             is_own = isinstance(value, StandIn) and value._owner is self._recorder
             self.tensors.append(value if is_own else real(value))

@@ -13,7 +13,10 @@ from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
 from anfora.torch._tape.call import Call, Grad, Kind, Name, tensors_in
+from anfora.torch._tape.operators import aten, operator_of
 from anfora.torch._tape.tape import Tape, history, leading_to
+
+_ONES = operator_of(aten.ones_like.default)
 
 
 class _Route(NamedTuple):
@@ -165,35 +168,39 @@ def _begin(
         with recorder.outside():
             if any(map(_has_hidden_hooks, shared)):
                 return None
-    given = [torch.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds, strict=True)]
+    given = [
+        recorder.operate(_ONES, [y], {}) if seed is None else seed
+        for y, seed in zip(outputs, seeds, strict=True)
+    ]
     return route, given, tensors
 
 
 def _hooked(recorder: Recorder, tensor: Any, gradient: Tensor) -> Tensor:
     if not isinstance(tensor, StandIn):
         recorder.actions.append(Leaf(tensor))
-        for hook in _hooks(recorder, tensor._backward_hooks):
+        for hook in () if tensor._backward_hooks is None else _hooks(recorder, tensor._backward_hooks):
             gradient = gradient if (changed := recorder.relay(hook, gradient)) is None else changed
     return gradient
 
 
-def _hooks(recorder: Recorder, hooks: dict[int, Any] | None) -> list[Any]:
-    if hooks is not None and recorder.observer:
+def _hooks(recorder: Recorder, hooks: dict[int, Any]) -> list[Any]:
+    if recorder.observer:
         recorder.observer.visit(hooks)
-    return list(hooks.values()) if hooks else []
+    return list(hooks.values())
 
 
 def _accumulate(recorder: Recorder, leaf: Any, gradient: Tensor, is_fresh: bool) -> None:
-    hooked = _hooked(recorder, leaf, gradient)
+    is_real, hooked = not isinstance(leaf, StandIn), _hooked(recorder, leaf, gradient)
     if (earlier := recorder.grad_of(leaf)) is None:
-        is_own = is_fresh and (isinstance(leaf, StandIn) or not leaf._backward_hooks)
-        recorder.set_grad(leaf, hooked if is_own else torch.empty_like(leaf).copy_(hooked))
+        is_own = is_fresh and not (is_real and leaf._backward_hooks)
+        recorder.store_grad(leaf, hooked if is_own else torch.empty_like(leaf).copy_(hooked))
     elif torch.is_grad_enabled() or earlier.is_sparse:
         recorder.set_grad(leaf, hooked + earlier)
     else:
         earlier.add_(hooked)
-    for hook in () if isinstance(leaf, StandIn) else _hooks(recorder, leaf._post_accumulate_grad_hooks):
-        recorder.relay(hook, leaf)
+    if is_real and leaf._post_accumulate_grad_hooks is not None:
+        for hook in _hooks(recorder, leaf._post_accumulate_grad_hooks):
+            recorder.relay(hook, leaf)
 
 
 def _rest(done: _Pass) -> tuple[list[Any], list[Tensor]]:

@@ -40,4 +40,4 @@ class Counters:
             cell.value += count
         if self._others:
             torch._foreach_add_(self._others, count)
-        self.note()
+        self._noted = self._marks()

@@ -19,6 +19,7 @@ _LIBRARIES = (
     contextlib.__file__,
     "<",
 )
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _ENTRY = "record_call"
 
 
@@ -45,7 +46,7 @@ def origin(name_of: Callable[[Any], str], frame: FrameType | None = None) -> str
 
 
 def _is_module_call(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code is torch.nn.Module._call_impl.__code__
+    return frame is not None and frame.f_code is _MODULE_CALL
 
 
 def may_be_caught() -> bool:

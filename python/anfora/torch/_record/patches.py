@@ -28,10 +28,13 @@ from anfora.torch._tape.rules import Refusal
 _HOOK: Any = "anfora"
 _lock = threading.Lock()
 _recordings = 0
-_undo: list[Callable[[], None]] = []
+_originals: list[tuple[Any, str, Any]] = []
 
 
+@functools.lru_cache(maxsize=64)
 def _intercepting(original: Any, handler: Callable[..., Any]) -> Any:
+    """The same function each time, as guards may be on it."""
+
     def intercept(*args: Any, **kwargs: Any) -> Any:
         recorder = active.recorder
         return handler(recorder, original, *args, **kwargs) if recorder else original(*args, **kwargs)
@@ -69,6 +72,10 @@ def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
         return recorder.relay(original, *args, **kwargs)
     with _in_pytorch(recorder, contextlib.nullcontext):
         return original(*args, **kwargs)
+
+
+def _call_module(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+    return recorder.call_module(recorder, *args, **kwargs)
 
 
 def _as_subclass(recorder: Recorder, original: Any, tensor: Tensor, kind: type) -> Any:
@@ -110,36 +117,29 @@ def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
         (eager_transforms, "jvp_increment_nesting", _in_pytorch),
         (forward_ad, "enter_dual_level", _dual_level),
         (apis, "vmap_impl", _vmap),
+        (torch.nn.Module, "_call_impl", _call_module),
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
     ]
 
 
-@contextlib.contextmanager
-def applied() -> Iterator[None]:
+def apply() -> None:
     global _recordings
     with _lock:
         _recordings += 1
         if _recordings == 1:
             for owner, name, handler in _targets():
-                original, is_inherited = (
-                    getattr(owner, name),
-                    isinstance(owner, type) and name not in vars(owner),
-                )
-                _undo.append(
-                    functools.partial(delattr, owner, name)
-                    if is_inherited
-                    else functools.partial(setattr, owner, name, original)
-                )
+                _originals.append((owner, name, original := getattr(owner, name)))
                 setattr(owner, name, _intercepting(original, handler))
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign]
             _global_optimizer_pre_hooks[_HOOK] = update.keep_state
-    try:
-        yield
-    finally:
-        with _lock:
-            _recordings -= 1
-            if not _recordings:
-                del FunctionMeta.__getattribute__, _global_optimizer_pre_hooks[_HOOK]
-                while _undo:
-                    _undo.pop()()
+
+
+def remove() -> None:
+    global _recordings
+    with _lock:
+        _recordings -= 1
+        if not _recordings:
+            del FunctionMeta.__getattribute__, _global_optimizer_pre_hooks[_HOOK]
+            while _originals:
+                setattr(*_originals.pop())

@@ -35,6 +35,7 @@ class Pending:
         # What `grad` is to become, and what it was where that has been read, by the real tensor's `id`.
         self.grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self.read_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.gradient_uses = 0
         # Copies of the borrowed tensors that NumPy may write to behind PyTorch's back.
         self.exposed: dict[int, Tensor] = {}
         # Takes back what has been done ahead of the tape.
@@ -71,7 +72,7 @@ class Pending:
         if slot is not None and not (slot in self.exposed and self._has_changed(slot)):
             return slot
         check_plain(tensor)
-        is_parameter = isinstance(tensor, nn.Parameter)
+        is_parameter = nn.Parameter in type(tensor).__mro__
         form = meta or (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         key = None if meta else form, tensor.requires_grad, tensor.is_leaf, is_parameter
         if (call := self.at.following.get(key)) is None:

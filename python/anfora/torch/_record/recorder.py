@@ -5,7 +5,7 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ from anfora.torch._record.learn import IN_PARTS, learn
 from anfora.torch._record.origin import Unrecordable, origin
 from anfora.torch._record.pending import Pending
 from anfora.torch._record.stand_in import StandIn, real
-from anfora.torch._record.threads import ThreadState
+from anfora.torch._record.threads import Outside, ThreadState, active
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.interpreter import Interpreter
 from anfora.torch._run.runner import Runner
@@ -32,15 +32,10 @@ from anfora.torch._tape.rules import FIXES_NUMBERS, STATIC, Made, Refusal, Rules
 from anfora.torch._tape.sizes import Sizes
 from anfora.torch._tape.tape import Tape
 
+__all__ = ["Recorder", "active"]
+
 T = TypeVar("T")
 _make: Any = Tensor._make_wrapper_subclass
-
-
-class _Active(threading.local):
-    recorder: "Recorder | None" = None
-
-
-active = _Active()
 
 
 def _before_fork() -> None:
@@ -75,7 +70,9 @@ class Recorder:
         self.api: Any = None
         self.observer: Any = None
         self.rehearsal: Any = None
-        self.holds_collector = False
+        # Is given the recorder, `Module._call_impl` and its arguments.
+        self.call_module: Callable[..., Any] = Recorder.relay
+        self.is_in_module = self.holds_collector = False
         self.autocast: Sequence[str] = ()
         # Whether PyTorch is to run every operator but those that draw masks.
         self.is_eager = False
@@ -105,14 +102,8 @@ class Recorder:
     def origin(self) -> str:
         return origin(self.cache.name_of)
 
-    @contextlib.contextmanager
-    def outside(self, autocast: Sequence[str] = (), keeps_modes: bool = False) -> Iterator[None]:
-        outer, active.recorder = active.recorder, None
-        try:
-            with self._thread.restored(autocast, keeps_modes):
-                yield
-        finally:
-            active.recorder = outer
+    def outside(self, autocast: Sequence[str] = (), keeps_modes: bool = False) -> Outside:
+        return Outside(self._thread, autocast, keeps_modes)
 
     def relay(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls the user's code from the recorder's own."""
@@ -133,9 +124,9 @@ class Recorder:
             gc.enable()
 
     def slot(self, tensor: Tensor) -> int:
-        if isinstance(tensor, StandIn) and tensor._owner is self:
-            return tensor._slot
-        return self.pending.borrow(real(tensor))
+        if not isinstance(tensor, StandIn):
+            return self.pending.borrow(tensor)
+        return tensor._slot if tensor._owner is self else self.pending.borrow(real(tensor))
 
     def new(self, slot: int, meta: Meta) -> StandIn:
         stand_in: StandIn = _make(self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3])
@@ -258,26 +249,34 @@ class Recorder:
             return tensor
 
     def grad_of(self, tensor: Tensor) -> Tensor | None:
-        pending, tensor = self.pending, self._lender_of(tensor)
-        if isinstance(tensor, StandIn):
-            return tensor._gradient
+        pending = self.pending
+        pending.gradient_uses += 1
         if (known := pending.grads.get(id(tensor))) is None:
+            # The arguments of a dry run are stand-ins for real tensors.
+            if isinstance(tensor, StandIn):
+                lender = pending.borrowed.get(tensor._slot)
+                return tensor._gradient if lender is None else self.grad_of(lender)
             known = pending.read_grads[id(tensor)] = tensor, tensor.grad
         return known[1]
 
-    def _lender_of(self, tensor: Tensor) -> Tensor:
-        """The inputs of a dry run are stand-ins for real tensors."""
-        return self.pending.borrowed.get(tensor._slot, tensor) if isinstance(tensor, StandIn) else tensor
-
     def set_grad(self, tensor: Tensor, value: Tensor | None) -> None:
-        self.note_change(tensor := self._lender_of(tensor))
-        if value is not None and not (isinstance(value, Tensor) and _is_like(value, tensor)):
-            # PyTorch judges it.
-            self.with_values(lambda: setattr(real(tensor), "grad", value))
-        elif isinstance(tensor, StandIn):
-            tensor._gradient = value
+        if value is None or (isinstance(value, Tensor) and _is_like(value, tensor)):
+            return self.store_grad(tensor, value)
+        # PyTorch judges it.
+        self.note_change(tensor)
+        self.with_values(lambda: setattr(real(tensor), "grad", value))
+
+    def store_grad(self, tensor: Tensor, value: Tensor | None) -> None:
+        pending = self.pending
+        pending.gradient_uses += 1
+        if not isinstance(tensor, StandIn):
+            pending.grads[id(tensor)] = tensor, value
+            if self.rehearsal:
+                self.note_change(tensor)
+        elif tensor._slot in pending.borrowed:
+            self.store_grad(pending.borrowed[tensor._slot], value)
         else:
-            self.pending.grads[id(tensor)] = tensor, value
+            tensor._gradient = value
 
     def note_change(self, tensor: Tensor, of_values: bool = False) -> None:
         if self.rehearsal and not isinstance(tensor, StandIn):

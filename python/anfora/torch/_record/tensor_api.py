@@ -17,6 +17,7 @@ from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
 
 _tensor: Any = Tensor
+_profiler, _NO_RANGE = torch.ops.profiler, object()
 # A longer tape is run in parts.
 _MAX_CALLS = 50_000
 _ORDINARY = {Tensor, torch.nn.Parameter, StandIn}
@@ -125,6 +126,18 @@ def _from_data(function: Any, position: int) -> Callable[..., Any]:
     return make
 
 
+def _enter_range(recorder: Recorder, name: str, *args: Any) -> Any:
+    """A range of the profiler's costs as much as several operators, and each optimizer's step has one."""
+    if name.startswith("Optimizer.") and not torch._C._autograd._profiler_enabled():
+        return _NO_RANGE
+    return _profiler._record_function_enter_new(name, *args)
+
+
+def _exit_range(recorder: Recorder, handle: Any) -> None:
+    if handle is not _NO_RANGE:
+        _profiler._record_function_exit._RecordFunction(handle)
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(Tensor, name): (_looking if name in _ONLY_LOOK else _touching)(getattr(Tensor, name))
@@ -144,6 +157,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _tensor.grad.__delete__: lambda recorder, tensor: recorder.set_grad(tensor, None),
     _tensor.data.__get__: _data,
     _tensor.data.__set__: _set_data,
+    _profiler._record_function_enter_new: _enter_range,
+    _profiler._record_function_exit._RecordFunction: _exit_range,
     Tensor.backward: backward.of_tensor,
     torch.autograd.backward: backward.backward,
     torch.autograd.grad: backward.grad,

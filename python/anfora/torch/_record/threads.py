@@ -1,12 +1,15 @@
 """Sets aside all that a recording has put in PyTorch's thread-local state."""
 
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._C import DispatchKey
+
+if TYPE_CHECKING:
+    from anfora.torch._record.recorder import Recorder
 
 _C: Any = torch._C
 _AUTOCAST = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
@@ -16,52 +19,70 @@ def autocast_devices() -> Sequence[str]:
     return [device for device in _AUTOCAST if torch.is_autocast_enabled(device)]
 
 
+class _Active(threading.local):
+    recorder: "Recorder | None" = None
+
+
+active = _Active()
+
+
 class ThreadState:
     """As it is before a recording starts."""
 
     def __init__(self) -> None:
-        self._included, self._excluded = (
+        self.included, self.excluded = (
             _C._dispatch_tls_local_include_set(),
             _C._dispatch_tls_local_exclude_set(),
         )
-        self._is_inference = torch.is_inference_mode_enabled()
+        self.is_inference = torch.is_inference_mode_enabled()
 
-    @contextlib.contextmanager
-    def restored(self, autocast: Sequence[str] = (), keeps_modes: bool = False) -> Iterator[None]:
-        """Gradient mode stays as it is now. Autocast is on for the devices named.
 
-        The dispatch modes that may be kept are those which the user's code has put above the recorder's.
-        """
-        excluded, tracer, has_grad = self._excluded, sys.gettrace(), torch.is_grad_enabled()
-        for device, key in _AUTOCAST.items():
-            excluded = excluded.remove(key) if device in autocast else excluded.add(key)
-        functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-        dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
-        # Those of `checkpoint` would recompute what the recording has never saved.
-        hooks = []
-        while pair := _C._autograd._top_saved_tensors_default_hooks(True):
-            hooks.append(pair)
-            _C._autograd._pop_saved_tensors_default_hooks()
-        is_observed = getattr(tracer, "is_observer", False)
-        if is_observed:
+class Outside:
+    """Gradient mode stays as it is now. Autocast is on for the devices named.
+
+    The dispatch modes that may be kept are those which the user's code has put above the recorder's.
+    """
+
+    def __init__(self, state: ThreadState, autocast: Sequence[str], keeps_modes: bool) -> None:
+        self._state, self._autocast, self._keeps_modes = state, autocast, keeps_modes
+
+    def __enter__(self) -> None:
+        state, has_grad = self._state, torch.is_grad_enabled()
+        self._tracer = tracer if getattr(tracer := sys.gettrace(), "is_observer", False) else None
+        if self._tracer:
             sys.settrace(None)
-        try:
-            with _C._InferenceMode(self._is_inference), _C._ForceDispatchKeyGuard(self._included, excluded):
-                _C._set_grad_enabled(has_grad)
-                kept = dispatches[:-1] if keeps_modes else []
-                for mode in reversed(kept):
-                    _C._push_on_torch_dispatch_stack(mode)
-                try:
-                    yield
-                finally:
-                    for _ in kept:
-                        _C._pop_torch_dispatch_stack(None)
-        finally:
-            for pair in reversed(hooks):
-                _C._autograd._push_saved_tensors_default_hooks(*pair)
-            for mode in reversed(dispatches):
-                _C._push_on_torch_dispatch_stack(mode)
-            for mode in reversed(functions):
-                _C._push_on_torch_function_stack(mode)
-            if is_observed:
-                sys.settrace(tracer)
+        self._recorder, active.recorder, excluded = active.recorder, None, state.excluded
+        for device, key in _AUTOCAST.items():
+            excluded = excluded.remove(key) if device in self._autocast else excluded.add(key)
+        self._functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+        self._dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        # Those of `checkpoint` would recompute what the recording has never saved.
+        self._hooks = []
+        while pair := _C._autograd._top_saved_tensors_default_hooks(True):
+            self._hooks.append(pair)
+            _C._autograd._pop_saved_tensors_default_hooks()
+        self._guards = (
+            _C._InferenceMode(state.is_inference),
+            _C._ForceDispatchKeyGuard(state.included, excluded),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+        _C._set_grad_enabled(has_grad)
+        self._kept = self._dispatches[:-1] if self._keeps_modes else []
+        for mode in reversed(self._kept):
+            _C._push_on_torch_dispatch_stack(mode)
+
+    def __exit__(self, *_: object) -> None:
+        for _mode in self._kept:
+            _C._pop_torch_dispatch_stack(None)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        for pair in reversed(self._hooks):
+            _C._autograd._push_saved_tensors_default_hooks(*pair)
+        for mode in reversed(self._dispatches):
+            _C._push_on_torch_dispatch_stack(mode)
+        for mode in reversed(self._functions):
+            _C._push_on_torch_function_stack(mode)
+        active.recorder = self._recorder
+        if self._tracer:
+            sys.settrace(self._tracer)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from anfora.torch._record.actions import Listing, Step
 from anfora.torch._record.algorithms import Algorithm
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.counters import Counters
+from anfora.torch._record.leap import Leap
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.stand_in import StandIn
-from anfora.torch._run.program import address_of
+from anfora.torch._tape.call import Call
 from anfora.torch._tape.meta import as_real
 from anfora.torch._tape.operators import Intrinsic
 from anfora.torch._tape.rules import Refusal
 
-_MAX_UPDATES = 64
+_MAX_UPDATES, _MAX_LEAPS = 64, 8
+_ZEROS, _in_order = dict.fromkeys(HYPER_NAMES, 0.0), itemgetter(*HYPER_NAMES)
 _STACK = Intrinsic(
     "intrinsic stack", lambda *numbers: torch.empty(len(numbers), dtype=torch.float64, device="cpu")
 )
@@ -56,11 +59,16 @@ class Update:
         self.parts = [
             (_operator((algorithm.name, *self._switches[at])), states) for (at, _), states in parts.items()
         ]
+        self.tensors = [x for _, states in self.parts for state in states for x in state]
+        # For some places in the tree of calls, the slots of the parameters and gradients, and what followed.
+        self.leaps: dict[Call, tuple[list[int], Leap]] = {}
         self._guards.entries(vars(optimizer), {"state", "param_groups", "grad_scale", "found_inf"})
         self._guards.entries(
             optimizer.state, {parameter for parameters in members for parameter in parameters}
         )
-        self._counters, self._addresses = Counters(self.counters), list(map(address_of, self.counters))
+        self._counters = Counters(self.counters)
+        for counter in self.counters:
+            self._guards.result(counter.data_ptr)
 
     def _count(self, parameter: Tensor) -> float:
         """For an optimizer that does not count, whether there has been any update."""
@@ -94,11 +102,8 @@ class Update:
         return [state[name] for name in names]
 
     def holds(self) -> bool:
-        if not (
-            self._guards.hold()
-            and list(map(self._algorithm.switched_on, self.optimizer.param_groups)) == self._switches
-            and list(map(address_of, self.counters)) == self._addresses
-        ):
+        groups = self.optimizer.param_groups
+        if not self._guards.hold() or list(map(self._algorithm.switched_on, groups)) != self._switches:
             return False
         if self._counters.are_as_noted():
             return True
@@ -110,9 +115,11 @@ class Update:
 
     def numbers(self, earlier: int = 0) -> list[list[float]]:
         """Those of each part's next update, or of an earlier one."""
-        groups, hyper = self.optimizer.param_groups, self._algorithm.hyper
-        named = [hyper(groups[at], n - earlier) for at, n in zip(self._groups, self._counts, strict=True)]
-        return [[float(values.get(name, 0.0)) for name in HYPER_NAMES] for values in named]
+        groups, numbers = self.optimizer.param_groups, []
+        for at, count in zip(self._groups, self._counts, strict=True):
+            named = _ZEROS | self._algorithm.hyper(groups[at], count - earlier)
+            numbers.append(list(map(float, _in_order(named))))
+        return numbers
 
     def advance(self, count: int = 1) -> None:
         self._counts = [earlier + count for earlier in self._counts]
@@ -134,7 +141,7 @@ def zero_grad(
     if not set_to_none:
         return recorder.relay(original, optimizer, set_to_none)
     for parameter in parameters_of(optimizer):
-        recorder.set_grad(parameter, None)
+        recorder.store_grad(parameter, None)
 
 
 def keep_state(optimizer: Optimizer, *_: Any) -> None:
@@ -183,42 +190,70 @@ def step(
 
 def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> bool:
     """False, with nothing done, where the optimizer's own code must run."""
-    grad_of, updates = recorder.grad_of, recorder.cache.optimizers
-    members = [[p for p in group["params"] if grad_of(p) is not None] for group in optimizer.param_groups]
     settings = [x for x in settings_of(optimizer) if isinstance(x, Tensor)]
     if any(isinstance(x, StandIn) or recorder.pending.writers_of(x) for x in settings):
         recorder.flush()
-    key = id(optimizer), *(tuple(map(id, parameters)) for parameters in members)
-    parameters = [p for parameters in members for p in parameters]
+    pending, gradients, members = recorder.pending, dict[int, Tensor](), list[list[Tensor]]()
+    for group in optimizer.param_groups:
+        found = {id(p): dx for p in group["params"] if (dx := recorder.grad_of(p)) is not None}
+        members.append([p for p in group["params"] if id(p) in found])
+        gradients |= found
     try:
-        for parameter in parameters:
-            recorder.slot(parameter)
-            recorder.slot(grad_of(parameter))  # type: ignore[arg-type]
+        slots = [
+            recorder.slot(x) for parameters in members for p in parameters for x in (p, gradients[id(p)])
+        ]
     except Foreign:
         return False
     with torch._C._DisableTorchDispatch():
-        if not ((update := updates.get(key)) and update.holds()):
-            state = [x for p in parameters for x in optimizer.state.get(p, {}).values()]
-            if any(isinstance(x, StandIn) for x in parameters + state):
-                return False
-            if len(updates) == _MAX_UPDATES:
-                updates.clear()
-            update = updates[key] = Update(optimizer, algorithm, members)
-            recorder.is_whole &= len(state) == sum(len(optimizer.state.get(p, ())) for p in parameters)
-        if not recorder.pending.slots.keys().isdisjoint(map(id, update.counters)):
+        update = _update_for(recorder, optimizer, algorithm, members)
+        if update is None or not pending.slots.keys().isdisjoint(map(id, update.counters)):
             return False
         numbers = update.numbers()
         for counter in update.counters if recorder.rehearsal else ():
             recorder.note_change(counter, of_values=True)
         update.advance()
-    recorder.pending.undo.append(functools.partial(update.advance, -1))
-    positions = []
-    for (operator, states), values in zip(update.parts, numbers, strict=True):
-        positions.append(len(recorder.pending.run.numbers))
-        hyper = recorder.operate(_STACK, [values], {})
-        for state in states:
-            result = recorder.operate(operator, [[hyper, grad_of(state[0]), *state]], {})
-            if isinstance(result, Refusal):
-                raise Error(f"{recorder.origin()}: the optimizer's state is unfit, for {result.what}")
+    pending.undo.append(functools.partial(update.advance, -1))
+    start, first = pending.at, len(pending.run.numbers)
+    if (known := update.leaps.get(start)) and known[0] == slots and known[1].fits(pending):
+        known[1].take(pending)
+        pending.run.numbers[first:] = [number for part in numbers for number in part]
+    else:
+        _operate(recorder, update, numbers, gradients)
+        update.leaps = dict(
+            [*update.leaps.items(), (start, (slots, Leap(pending, start, first, update.tensors)))][
+                -_MAX_LEAPS:
+            ]
+        )
+    positions = list(range(first, len(pending.run.numbers), len(HYPER_NAMES)))
     recorder.actions += [Listing(optimizer), Step(update, positions)]
     return True
+
+
+def _update_for(
+    recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm, members: list[list[Tensor]]
+) -> Update | None:
+    updates: dict[Any, Update] = recorder.cache.optimizers
+    key = id(optimizer), *(tuple(map(id, own)) for own in members)
+    if (update := updates.get(key)) and update.holds():
+        return update
+    parameters = [p for parameters in members for p in parameters]
+    state = [x for p in parameters for x in optimizer.state.get(p, {}).values()]
+    if any(isinstance(x, StandIn) for x in parameters + state):
+        return None
+    if len(updates) == _MAX_UPDATES:
+        updates.clear()
+    updates[key] = Update(optimizer, algorithm, members)
+    # A skipped call would not make the state.
+    recorder.is_whole &= len(state) == sum(len(optimizer.state.get(p, ())) for p in parameters)
+    return updates[key]
+
+
+def _operate(
+    recorder: Recorder, update: Update, numbers: list[list[float]], gradients: dict[int, Tensor]
+) -> None:
+    for (operator, states), values in zip(update.parts, numbers, strict=True):
+        hyper = recorder.operate(_STACK, [values], {})
+        for state in states:
+            result = recorder.operate(operator, [[hyper, gradients[id(state[0])], *state]], {})
+            if isinstance(result, Refusal):
+                raise Error(f"{recorder.origin()}: the optimizer's state is unfit, for {result.what}")

@@ -1,5 +1,6 @@
 """Gives Python the value of a tensor, with no flush where it can be worked out on the side."""
 
+import contextlib
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -75,11 +76,12 @@ def read(recorder: "Recorder", tensor: Tensor) -> Any:
     except Foreign:
         return recorder.with_values(lambda: real(tensor).item())
     if is_integer and not recorder.has_flushed and not recorder.is_eager and abs(value) < 2**53:
-        is_refused = recorder.operate(_EXPECT, [[tensor, math.nan]], {})
-        recorder.actions.append(Expectation(pending.at, value))
-        recorder.is_whole &= not is_refused
-    else:
-        recorder.is_whole = False
+        with contextlib.suppress(Foreign):
+            peek = peek_at(recorder, tensor)
+            recorder.operate(_EXPECT, [[tensor, math.nan]], {})
+            recorder.actions.append(Expectation(pending.at, value, peek))
+            return value
+    recorder.is_whole = False
     return value
 
 

@@ -14,6 +14,7 @@ from anfora.torch._tape.meta import Meta, as_stored
 
 # The numbers and the sizes come before a module's tensors.
 _FIRST = 2
+_functions: Any = torch._C._functions
 # It makes a result require a gradient even if no input does.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -23,20 +24,10 @@ SECOND_TIME = (
 )
 
 
-class _Spent(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> Any:
-        return tuple(tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise RuntimeError(SECOND_TIME)
-
-
 def as_spent(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Tensors whose history a backward pass has used up. As in PyTorch, they still require a gradient."""
     with torch.enable_grad():
-        return _Spent.apply(_ANCHOR, tensors)  # type: ignore[no-any-return]
+        return [_functions.DelayedError(SECOND_TIME, 1)(x.detach().requires_grad_()) for x in tensors]
 
 
 @dataclass

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from anfora._native import Error, Spans
 from anfora.torch._run.cache import Cache
@@ -163,8 +162,8 @@ class Segment:
         return [split.forward, split.backward]
 
     def run(self, values: Values, run: Run) -> None:
-        tensors, all_numbers = [values[slot] for slot in self.slots], run.numbers
-        addresses, numbers = list(map(address_of, tensors)), [all_numbers[at] for at in self.taken]
+        tensors = list(map(values.__getitem__, self.slots))
+        addresses, numbers = list(map(address_of, tensors)), list(map(run.numbers.__getitem__, self.taken))
         self._overlaps.check(tensors, addresses, run.bindings)
         if self.module:
             with torch.enable_grad():
@@ -184,4 +183,4 @@ class Segment:
             with torch.set_grad_enabled(is_tracked):
                 (values[slot] if is_tracked else values[slot].data).copy_(outputs[at])
         if self._counted:
-            increment_version([values[slot] for slot in self._counted])
+            torch._C._increment_version(list(map(values.__getitem__, self._counted)))

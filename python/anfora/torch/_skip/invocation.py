@@ -20,8 +20,6 @@ _PLAIN = Tensor, nn.Parameter
 class Invocation:
     """Its `kind` is all that Python could tell of it but its tensors' values and layouts, or else None."""
 
-    __slots__ = ("args", "flat", "kind", "kwargs", "layouts", "tensors")
-
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs, self.flat = args, kwargs, Flattened((args, kwargs))
         self.tensors = tensors = self.flat.tensors

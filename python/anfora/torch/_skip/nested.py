@@ -101,9 +101,11 @@ def unflatten(outline: Any, tensors: Iterator[Tensor]) -> Any:
         return next(tensors)
     form, kind, content = outline
     match form:
+        case "atom":
+            return content
         case "items":
-            items = [unflatten(item, tensors) for item in content]
-            return kind._make(items) if hasattr(kind, "_make") else kind(items)
+            items = [next(tensors) if item is None else unflatten(item, tensors) for item in content]
+            return kind(items) if kind is tuple or not hasattr(kind, "_make") else kind._make(items)
         case "mapping":
             return dict(_pairs(content, tensors))
         case "object":
@@ -113,7 +115,7 @@ def unflatten(outline: Any, tensors: Iterator[Tensor]) -> Any:
                 base.__setitem__(instance, key, item)
             vars(instance).update(_pairs(content[1], tensors))
             return instance
-    return content.value if form == "same" else float(content) if form == "float" else content
+    return content.value if form == "same" else float(content)
 
 
 def _pairs(entries: Any, tensors: Iterator[Tensor]) -> list[tuple[Any, Any]]:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
+from torch.nn.parameter import is_lazy
 
 from anfora._native import Error
 from anfora.torch._record.actions import Draw, Expectation, Flag, Key, Leaf, Listing, Step, draw_keys
+from anfora.torch._record.leap import guards_on
 from anfora.torch._record.pending import Pending
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
@@ -17,6 +18,7 @@ from anfora.torch._run.segment import Conflict, Run
 from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import Flattened, unflatten
 
+MISSED: Any = object()
 _MAX_SHAPES = 4096
 _HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
@@ -32,18 +34,14 @@ class Mispredicted(Exception):
     """A value that Python has read is another this time. Nothing has changed."""
 
 
-def _require(condition: Any, otherwise: str = "only Python can repeat what it does with its tensors") -> None:
+def require(condition: Any, otherwise: str = "only Python can repeat what it does with its tensors") -> None:
     if not condition:
         raise Unskippable(otherwise)
 
 
-def _guards_on(tensors: Sequence[Tensor]) -> Any:
-    try:
-        sizes: list[Any] = [[*x.shape] for x in tensors]
-        strides: list[Any] = [[*x.stride()] for x in tensors]
-    except RuntimeError:
-        raise Unskippable("it can reach a tensor that has no strides") from None
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+def require_strides(tensors: Sequence[Tensor]) -> None:
+    is_strided = all(x.layout == torch.strided and not x.is_nested and not is_lazy(x) for x in tensors)
+    require(is_strided, "it can reach a tensor that has no strides")
 
 
 class Shortcut:
@@ -53,8 +51,8 @@ class Shortcut:
     """
 
     def __init__(self, recorder: Recorder, call: Invocation, result: Any, state: Any) -> None:
-        _require(recorder.is_whole, "it needs a tensor's values, or PyTorch's help")
-        _require(state.check(), "it changes one of PyTorch's settings")
+        require(recorder.is_whole, "it needs a tensor's values, or PyTorch's help")
+        require(state.check(), "it changes one of PyTorch's settings")
         pending, snapshot = recorder.pending, recorder.observer.snapshot
         self._cache, self._sizes, self._state = recorder.cache, recorder.sizes, state
         self._bindings: dict[Any, Bindings | None] = {} if self._sizes else {call.layouts: ()}
@@ -66,28 +64,31 @@ class Shortcut:
         read = [gradient for _, gradient in pending.read_grads.values() if gradient is not None]
         drawn = [action.tensor for action in recorder.actions if isinstance(action, Draw)]
         self._kept = [*lasting.values(), *constants.values()]
-        self._tensor_guards, self._grad_guards = _guards_on(self._kept), _guards_on(read)
+        require_strides([*self._kept, *read])
+        self._tensor_guards, self._grad_guards = guards_on(self._kept), guards_on(read)
         tensors = [*call.tensors, *self._kept, *read, *drawn]
         self._places: dict[int, int] = {id(x): at for at, x in reversed(list(enumerate(tensors)))}
         # Which of its two ways the code took to such a tensor is not known.
         self._same = [(at, x) for at, x in enumerate(call.tensors) if id(x) in lasting]
-        _require(len(self._places) + len(self._same) == len(tensors))
-        self._slots, self._sources = list(pending.borrowed), list(map(self._place, pending.borrowed.values()))
+        require(len(self._places) + len(self._same) == len(tensors))
+        places = {slot: self._place(x) for slot, x in pending.borrowed.items()}
+        kept = range(self._arguments, self._arguments + len(self._kept))
+        self._values = {slot: tensors[at] for slot, at in places.items() if at in kept}
+        self._passing = [(slot, at) for slot, at in places.items() if at not in kept]
 
         returned = Flattened(result, opens=lambda value: not snapshot.knows(value))
-        _require(all(map(snapshot.knows, returned.kept)), "its result cannot be made again")
-        _require(recorder.constants.keys().isdisjoint(map(id, returned.tensors)))
+        require(all(map(snapshot.knows, returned.kept)), "its result cannot be made again")
+        require(recorder.constants.keys().isdisjoint(map(id, returned.tensors)))
         self._outline, self._results = returned.outline, list(map(self._source, returned.tensors))
         self._note_gradients(pending)
 
         runner, sources = pending.runner(), [*self._results, *(source for _, source in self._grads if source)]
         wanted = {slot for is_slot, slot in sources if is_slot}
-        _require(wanted.issuperset(runner.live) and all(len(vars(x)) == 2 for x in pending.live().values()))
+        require(wanted.issuperset(runner.live) and all(len(vars(x)) == 2 for x in pending.live().values()))
         touched = {*runner.tape.writes, *(runner.tape.storages[slot] for slot in wanted)}
-        _require(touched.isdisjoint(constants))
+        require(touched.isdisjoint(constants))
         # A symbolic tape takes its arguments contiguous, and a copy would not do for these.
-        places = zip(self._slots, self._sources, strict=True)
-        self._in_place = [at for slot, at in places if slot in touched and at < self._arguments]
+        self._in_place = [at for slot, at in self._passing if slot in touched and at < self._arguments]
         plan = runner.plan(self._cache, pending.run)
         if plan is None or plan.attaches:
             raise Unskippable("a part of it is left to PyTorch")
@@ -96,7 +97,7 @@ class Shortcut:
         del self._places
 
     def _place(self, tensor: Tensor) -> int:
-        _require(id(tensor) in self._places)
+        require(id(tensor) in self._places)
         return self._places[id(tensor)]
 
     def _source(self, tensor: Tensor) -> Source:
@@ -114,12 +115,12 @@ class Shortcut:
                 guards.items(group["params"])
                 tensors += group["params"]
         self._steps = [action for action in actions if isinstance(action, Step)]
-        _require(len({id(step.update.optimizer) for step in self._steps}) == len(self._steps))
+        require(len({id(step.update.optimizer) for step in self._steps}) == len(self._steps))
         for update, positions in self._steps:
             # A setting may have been changed for the step alone.
             for position, numbers in zip(positions, update.numbers(earlier=1), strict=True):
-                _require(self._numbers[position : position + len(numbers)] == numbers)
-            tensors += [x for _, states in update.parts for state in states for x in state]
+                require(self._numbers[position : position + len(numbers)] == numbers)
+            tensors += update.tensors
         return tensors
 
     def _note_gradients(self, pending: Pending) -> None:
@@ -147,14 +148,14 @@ class Shortcut:
                     self._random.append([position])
                 case Draw():
                     self._random.append(action)
-                case Expectation(call, value):
-                    _require(call not in later and self._cache.ranks is None and can_redraw)
+                case Expectation(call, value, _):
+                    require(call not in later and self._cache.ranks is None and can_redraw)
                     self._numbers[call.first_number], self._expects = float(value), True
                 case Flag(tensor, requires_grad):
-                    _require(requires_grad and self._place(tensor) < self._arguments)
+                    require(requires_grad and self._place(tensor) < self._arguments)
                     self._flagged.append(self._place(tensor))
                 case Leaf(tensor) if self._place(tensor) < self._arguments:
-                    _require(not any(getattr(tensor, name) for name in _HOOKS))
+                    require(not any(getattr(tensor, name) for name in _HOOKS))
                     self._unhooked.append(self._place(tensor))
                 case Leaf(tensor):
                     for name in _HOOKS:
@@ -211,7 +212,9 @@ class Shortcut:
         for update, positions in self._steps:
             for position, numbers in zip(positions, update.numbers(), strict=True):
                 run.numbers[position : position + len(numbers)] = numbers
-        values = dict(zip(self._slots, map(given.__getitem__, self._sources), strict=True))
+        values = self._values.copy()
+        for slot, at in self._passing:
+            values[slot] = given[at]
         for at in self._cleared:
             tensors[at].grad = None
         for update, _ in self._steps:
@@ -228,5 +231,6 @@ class Shortcut:
             raise Mispredicted from None
         for at, source in self._grads:
             tensors[at].grad = source and (values if source[0] else tensors)[source[1]]
-        results = [(values if is_slot else tensors)[at] for is_slot, at in self._results]
-        return unflatten(self._outline, iter(results))
+        return unflatten(
+            self._outline, ((values if is_slot else tensors)[at] for is_slot, at in self._results)
+        )

@@ -7,17 +7,19 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C._dynamo.guards import GlobalStateGuard
 
 from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
+from anfora.torch._run.program import Bindings
 from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.observer import Observer
-from anfora.torch._skip.shortcut import Mispredicted, Shortcut, Unskippable
+from anfora.torch._skip.repeat import Repeat
+from anfora.torch._skip.shortcut import MISSED, Mispredicted, Shortcut, Unskippable
 from anfora.torch._tape.sizes import Sizes
 
-MISSED: Any = object()
 _MAX_FAMILIES, _MAX_SHORTCUTS = 16, 8
 # After this many observations that have come to nothing, the wait for the next one starts to double.
 _FREE_TRIES, _MAX_WAIT = 6, 4096
@@ -57,34 +59,52 @@ class Skipper:
         self._function, self._cache = function, cache
         self._families: dict[Hashable, Family] = {}
         self._wasted = self._misses = 0
+        # The shortcut and the layouts of the last call, if it was skipped.
+        self._latest: Any = None
+        self._repeat: Repeat | None = None
         # How many calls have been skipped.
         self.skips = 0
         # Why the last call that was observed could not be.
         self.reason = ""
 
+    def repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of a call like the last two, or `MISSED`."""
+        if (repeat := self._repeat) and (tensors := repeat.tensors_for(args, kwargs)):
+            return self._run(repeat.shortcut, tensors, repeat.bindings)
+        self._repeat = None
+        return MISSED
+
     def skip(self, call: Invocation) -> Any:
         """The call's result, or `MISSED`."""
-        family = self._families.get(call.kind)
-        for at, shortcut in enumerate(family.shortcuts) if family else ():
-            assert family
+        latest, self._latest = self._latest, None
+        shortcuts = family.shortcuts if (family := self._families.get(call.kind)) else []
+        for shortcut in shortcuts:
             bindings = shortcut.bind(call.layouts)
-            if bindings is None or (tensors := shortcut.tensors_for(call.tensors)) is None:
-                continue
-            try:
-                result = shortcut.run(tensors, bindings)
-            except Mispredicted:
-                del family.shortcuts[at]
-                # It has cost a whole run.
-                self._wasted += 2
-                return MISSED
-            if at:
-                family.shortcuts.insert(0, family.shortcuts.pop(at))
-            # Its first use may be the very call that it was made for.
-            shortcut.uses += 1
-            self._wasted -= shortcut.uses in (2, 8, 64) and self._wasted > 0
-            self.skips += 1
-            return result
+            if bindings is not None and (tensors := shortcut.tensors_for(call.tensors)) is not None:
+                shortcuts.insert(0, shortcuts.pop(shortcuts.index(shortcut)))
+                self._latest = shortcut, call.layouts
+                if latest == self._latest and Repeat.serves(call):
+                    self._repeat = Repeat(call, shortcut, bindings)
+                return self._run(shortcut, tensors, bindings)
         return MISSED
+
+    def _run(self, shortcut: Shortcut, tensors: list[Tensor], bindings: Bindings) -> Any:
+        try:
+            result = shortcut.run(tensors, bindings)
+        except Mispredicted:
+            for family in self._families.values():
+                family.shortcuts[:] = [other for other in family.shortcuts if other is not shortcut]
+            # It has cost a whole run.
+            self._wasted, self._repeat = self._wasted + 2, None
+            return MISSED
+        # Its first use may be the very call that it was made for.
+        shortcut.uses += 1
+        self._wasted -= shortcut.uses in (2, 8, 64) and self._wasted > 0
+        self.skips += 1
+        return result
+
+    def forget_latest(self) -> None:
+        self._latest = self._repeat = None
 
     def note_miss(self, call: Invocation) -> Family | None:
         """Gives the call's family if the call is to be observed. The first of a family never is."""

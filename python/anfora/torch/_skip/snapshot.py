@@ -23,6 +23,9 @@ from anfora.torch._skip import purity
 from anfora.torch._skip.copies import MISSING, Copies, Namespace, attribute_of, misses_of
 
 _MAX_OBJECTS = 100_000
+_INSTALLED = sys.prefix, sys.base_prefix, "<frozen"
+# A model has many of these, and an attribute that one lacks is an error to read.
+_SELDOM_ADORNED = types.FunctionType, collections.OrderedDict, staticmethod, classmethod
 
 
 class Snapshot:
@@ -99,12 +102,13 @@ class Snapshot:
     def _enter_instance(self, value: Any, kind: Any) -> None:
         native = purity.native_bases(kind)
         if kind not in native:
-            self.copies.classes.append((value, kind))
+            # A tensor's class is guarded with its shape.
+            self.copies.classes += [] if issubclass(kind, Tensor) else [(value, kind)]
             self._stack.append(kind)
         for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
             slots = [name for name, x in vars(base).items() if type(x) is types.MemberDescriptorType]
             self._enter_attributes(value, [] if base in native else slots)
-        if (entries := _dict_of(value)) is not None and (entries or kind is not types.FunctionType):
+        if (entries := _dict_of(value)) is not None and (entries or kind not in _SELDOM_ADORNED):
             self._enter_namespace(entries, value)
         if issubclass(kind, types.SimpleNamespace):
             # Its text and its equality are worked out in C.
@@ -124,8 +128,14 @@ class Snapshot:
         elif issubclass(kind, Tensor):
             self.tensors.append(value)
         elif kind is types.FunctionType:
-            defaults = [name for name in ("__defaults__", "__kwdefaults__") if attribute_of(value, name)]
-            self._enter_attributes(value, ["__code__", *defaults])
+            parts = [
+                name for name in ("__code__", "__defaults__", "__kwdefaults__") if attribute_of(value, name)
+            ]
+            # These are replaced where a user's file is loaded again.
+            if value.__code__.co_filename.startswith(_INSTALLED):
+                stack += [attribute_of(value, name) for name in parts]
+            else:
+                self._enter_attributes(value, parts)
             stack += value.__closure__ or ()
         elif kind is types.CellType:
             self._enter_attributes(value, ["cell_contents"])
