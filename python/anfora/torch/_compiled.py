@@ -18,7 +18,7 @@ from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._rehearsal import Rehearsal
 from anfora.torch._run.cache import Cache
 from anfora.torch._signals import Uninterrupted
-from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.shortcut import MISSED
 from anfora.torch._skip.skipper import Skipper
@@ -43,6 +43,8 @@ class Compiled:
 
     # Whether a call that raises takes back what it had recorded. Eager code would have done that much.
     _is_atomic = False
+    # Whether `_describe` must see each call that is not like the last.
+    _describes_all = False
 
     def __init__(
         self, function: Callable[..., Any], module: nn.Module | None = None, strict: bool = False,
@@ -77,26 +79,32 @@ class Compiled:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, skipper = self._cache, self._skipper
+        if skipper.repeat and (result := skipper.repeat.run(args, kwargs)) is not MISSED:
+            return result
+        skipper.end_repeat()
         cache.begin_call()
         if self._rehearsal:
-            skipper.forget_latest()
             return self._rehearsal.make(self._describe(args, kwargs), self.__wrapped__)
-        if (result := skipper.repeat(args, kwargs)) is not MISSED:
-            return result
-        if (result := skipper.skip(call := self._describe(args, kwargs))) is not MISSED:
+        call = self._describe(args, kwargs) if self._describes_all or not skipper.rests() else None
+        if call and (result := skipper.skip(call)) is not MISSED:
             return result
         if self._rest:
             self._rest -= 1
             return self.__wrapped__(*args, **kwargs)
-        family = skipper.note_miss(call)
-        if family and skipper.generalise(call, family) and (result := skipper.skip(call)) is not MISSED:
+        family = skipper.note_miss(call) if call else None
+        if (
+            call
+            and family
+            and skipper.generalise(call, family)
+            and (result := skipper.skip(call)) is not MISSED
+        ):
             return result
         recorder = Recorder(cache)
         recorder.call_module = call_module
-        if family:
+        if call and family:
             result = skipper.observe(recorder, call, family, self._is_atomic)
         else:
-            result = call.record_call(recorder, self.__wrapped__, self._is_atomic)
+            result = record_call(recorder, self.__wrapped__, args, kwargs, self._is_atomic)
         recorder.flush()
         self._novel_calls = self._novel_calls + 1 if cache.last_unpaid == cache.calls else 0
         # A call that is repeated for its masks, as `checkpoint` does, must not get PyTorch's the second time.
@@ -119,6 +127,7 @@ class Compiled:
     @contextlib.contextmanager
     def _rehearsing(self, finishes: bool = True, is_eager: bool = False) -> Iterator[Rehearsal]:
         with self._lock, Uninterrupted(), Rehearsal(self._cache, finishes, is_eager) as self._rehearsal:
+            self._skipper.end_repeat()
             try:
                 yield self._rehearsal
             finally:

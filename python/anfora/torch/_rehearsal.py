@@ -13,7 +13,7 @@ from anfora.torch._run.cache import Cache
 from anfora.torch._run.plan import Plan
 from anfora.torch._run.runner import Runner
 from anfora.torch._run.segment import Run, Values
-from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.observer import Observer
 from anfora.torch._tape.meta import Meta
@@ -49,7 +49,7 @@ class Rehearsal:
         recorder.call_module = call_module
         recorder.rehearsal, recorder.observer, recorder.is_eager = self, self.observer, self._is_eager
         self.observer.visit(call.args, call.kwargs)
-        result = call.record_call(recorder, function)
+        result = record_call(recorder, function, call.args, call.kwargs)
         if self.finishes:
             recorder.flush()
             return result

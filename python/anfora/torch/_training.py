@@ -1,5 +1,6 @@
 """`train_step` and `eval_step`: the usual loop bodies, written once and compiled like any other function."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -77,7 +78,7 @@ def _body(
 class TrainStep(Compiled):
     """What `train_step` returns."""
 
-    _is_atomic = True
+    _is_atomic = _describes_all = True
 
     def __init__(
         self, module: nn.Module, optimizer: Optimizer, loss_fn: Callable[..., Any] | None,
@@ -114,14 +115,14 @@ class TrainStep(Compiled):
             raise Error("a step among several ranks cannot be part of another compiled or traced call")
         if recorder := active.recorder:
             recorder.is_whole = False
-        return self._take(super()._inline, args, kwargs)
+        return self._take(Compiled._inline, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rehearsal and not self._rehearsal.finishes:
             return super()._call((self._pending == 0, True, *args), kwargs)
         if ranks := self._cache.ranks:
-            return ranks.step(lambda *given: self._take(super(TrainStep, self)._call, *given), args, kwargs)
-        return self._take(super()._call, args, kwargs)
+            return ranks.step(functools.partial(self._take, Compiled._call), args, kwargs)
+        return self._take(Compiled._call, args, kwargs)
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         call = Invocation(args, kwargs)
@@ -130,7 +131,7 @@ class TrainStep(Compiled):
 
     def _take(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_last = self._pending + 1 == self._micro_batches
-        result, norm = call((self._pending == 0, is_last, *args), kwargs)
+        result, norm = call(self, (self._pending == 0, is_last, *args), kwargs)
         self._pending, self.grad_norm = (0, norm) if is_last else (self._pending + 1, self.grad_norm)
         return result
 
@@ -144,7 +145,7 @@ class TrainStep(Compiled):
                 raise Error(
                     "between the micro-batches of an update, each rank holds only a part of the gradient"
                 )
-            self._skipper.forget_latest()
+            self._skipper.end_repeat()
             export(self, path, args, kwargs)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:

@@ -18,7 +18,7 @@ from anfora.torch._run.program import crosses_as_it_is
 from anfora.torch._run.segment import device_of
 from anfora.torch._skip import purity
 from anfora.torch._skip.copies import Change
-from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.nested import Flattened
 from anfora.torch._skip.observer import Observer
 from anfora.torch._tape.call import Kind
@@ -138,12 +138,15 @@ class Capture:
     ) -> None:
         pending, observer = recorder.pending, recorder.observer
         inputs = [recorder.slot(x) for x in call.tensors]
-        results = [recorder.slot(y) for y in Flattened(call.record_call(recorder, function)).tensors]
+        results = [
+            recorder.slot(y)
+            for y in Flattened(record_call(recorder, function, call.args, call.kwargs)).tensors
+        ]
         carried = self._record_assignments(recorder)
         tape = Tape(pending.tape.calls)
         changes = observer.changes
         # A second call shows which of the changes that the first has made go on, and which of them count.
-        call.record_call(recorder, function)
+        record_call(recorder, function, call.args, call.kwargs)
         _check_counts_nothing(changes, observer)
         _check_same_again(tape, pending.tape, carried | set(inputs))
         for varied in (each for each in tape.calls if each.site in cache.changed_sites):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 
-from anfora.torch._record import backward
+from anfora.torch._record import backward, direct
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import NEED_VALUES, StandIn, real
 from anfora.torch._record.threads import autocast_devices
@@ -59,12 +59,12 @@ class TensorApi(TorchFunctionMode):
                 return recorder.help(
                     func, args, kwargs or {}, Refusal(f"{func.__name__} on a {kind.__name__}")
                 )
-        if not kwargs:
-            result = func(*args)
-        elif kwargs.get("requires_grad") is True:
+        if kwargs and kwargs.get("requires_grad") is True:
             return recorder.set_requires_grad(func(*args, **{**kwargs, "requires_grad": False}))
+        if recorder.autocast or recorder.observer or recorder.is_eager:
+            result = func(*args, **kwargs or {})
         else:
-            result = func(*args, **kwargs)
+            result = direct.call(recorder, func, args, kwargs or {})
         return result._value if type(result) is StandIn and result._value is not None else result
 
 

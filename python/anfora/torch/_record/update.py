@@ -66,6 +66,18 @@ class Update:
         self._guards.entries(
             optimizer.state, {parameter for parameters in members for parameter in parameters}
         )
+        # While these hold, so do the switches.
+        self._settings = Guards()
+        self._settings.items(optimizer.param_groups)
+        for group in optimizer.param_groups:
+            self._settings.entries(group, {*algorithm.switches, "decoupled_weight_decay"})
+        if any(
+            isinstance(group.get(name), Tensor)
+            for group in optimizer.param_groups
+            for name in algorithm.switches
+        ):
+            # A tensor changes in place, so this guard never holds.
+            self._settings.result(object)
         self._counters = Counters(self.counters)
         for counter in self.counters:
             self._guards.result(counter.data_ptr)
@@ -103,7 +115,8 @@ class Update:
 
     def holds(self) -> bool:
         groups = self.optimizer.param_groups
-        if not self._guards.hold() or list(map(self._algorithm.switched_on, groups)) != self._switches:
+        is_same = self._settings.hold() or list(map(self._algorithm.switched_on, groups)) == self._switches
+        if not (is_same and self._guards.hold()):
             return False
         if self._counters.are_as_noted():
             return True
@@ -120,6 +133,10 @@ class Update:
             named = _ZEROS | self._algorithm.hyper(groups[at], count - earlier)
             numbers.append(list(map(float, _in_order(named))))
         return numbers
+
+    def put_numbers(self, numbers: list[float], positions: list[int]) -> None:
+        for position, own in zip(positions, self.numbers(), strict=True):
+            numbers[position : position + len(own)] = own
 
     def advance(self, count: int = 1) -> None:
         self._counts = [earlier + count for earlier in self._counts]

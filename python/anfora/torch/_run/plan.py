@@ -105,6 +105,10 @@ class Plan:
         self._fixed_values = self._fixed_of(run.numbers)
         self._settings = {segment.device: setting_for(segment.device) for segment in self.segments}
 
+    @property
+    def is_plain(self) -> bool:
+        return len(self._steps) == len(self.segments) == 1 and self.segments[0].is_plain
+
     def _fixed_of(self, numbers: Sequence[float]) -> bytes:
         return array("d", [numbers[position] for position in self._fixed]).tobytes()
 

@@ -53,15 +53,16 @@ class Overlaps:
         self._is_static = all(meta.is_static for meta in self._metas)
         self._symbolic: dict[Bindings, Spans] = {}
 
-    def check(self, tensors: Sequence[Tensor], addresses: list[int], bindings: Bindings = ()) -> None:
+    def spans(self, tensors: Sequence[Tensor], bindings: Bindings) -> Spans:
         spans = self._spans if self._is_static else self._symbolic.get(bindings)
         if spans is None:
-            sizes = (
-                meta.span if meta.is_static else x.nbytes
-                for meta, x in zip(self._metas, tensors, strict=True)
-            )
+            pairs = zip(self._metas, tensors, strict=True)
+            sizes = (meta.span if meta.is_static else x.nbytes for meta, x in pairs)
             spans = self._symbolic[bindings] = Spans(list(zip(sizes, self._written, strict=True)))
-        if spans.conflict(addresses) is not None:
+        return spans
+
+    def check(self, tensors: Sequence[Tensor], addresses: list[int], bindings: Bindings = ()) -> None:
+        if self.spans(tensors, bindings).conflict(addresses) is not None:
             raise Conflict
 
     def check_values(self, values: Values, bindings: Bindings = ()) -> None:
@@ -111,7 +112,7 @@ class Segment:
         # The positions of the numbers for whose recorded values alone it holds.
         self.fixed = encoder.fixed + [encoder.taken[at] for at in self.model.pinned]
 
-        self._overlaps = Overlaps(tape, self.slots)
+        self.overlaps = Overlaps(tape, self.slots)
         self._converted = [
             (at, metas[s].order) for at, s in enumerate(inputs) if not crosses_as_it_is(metas[s], device)
         ]
@@ -119,7 +120,7 @@ class Segment:
         self._rewritten = (
             [] if is_pure else [(at, s, s in tracked) for at, s in enumerate(rewritten, len(outputs))]
         )
-        self._counted = (
+        self.counted = (
             [] if is_pure else [s for s in self.slots if s in tape.counted_writes and s not in tracked]
         )
         collective = next(
@@ -161,10 +162,15 @@ class Segment:
         split = self.module.split(self.module.expected)
         return [split.forward, split.backward]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its program alone does all, on the tensors as they are."""
+        return not (self.module or self._converted or self._rewritten) and self._share is None
+
     def run(self, values: Values, run: Run) -> None:
         tensors = list(map(values.__getitem__, self.slots))
         addresses, numbers = list(map(address_of, tensors)), list(map(run.numbers.__getitem__, self.taken))
-        self._overlaps.check(tensors, addresses, run.bindings)
+        self.overlaps.check(tensors, addresses, run.bindings)
         if self.module:
             with torch.enable_grad():
                 # The backward pass needs them as they are now.
@@ -182,5 +188,5 @@ class Segment:
         for at, slot, is_tracked in self._rewritten:
             with torch.set_grad_enabled(is_tracked):
                 (values[slot] if is_tracked else values[slot].data).copy_(outputs[at])
-        if self._counted:
-            torch._C._increment_version(list(map(values.__getitem__, self._counted)))
+        if self.counted:
+            torch._C._increment_version(list(map(values.__getitem__, self.counted)))

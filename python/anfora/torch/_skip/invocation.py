@@ -53,26 +53,30 @@ class Invocation:
         recorder.pending.run.bindings = tuple(sizes.hints.values()) if sizes else ()
         return Invocation(*unflatten(self.flat.outline, iter(stand_ins)))
 
-    def record_call(self, recorder: Recorder, function: Callable[..., Any], is_atomic: bool = True) -> Any:
-        """Leaves the last flush to the caller. The search for the user's line ends at this frame.
 
-        If the function raises, what it has recorded is dropped if it `is_atomic`, and else run.
-        """
-        observer = recorder.observer
-        try:
-            with recording(recorder), observer.watching() if observer else contextlib.nullcontext():
-                if observer:
-                    with torch._C.DisableTorchFunction():
-                        observer.visit(function, *self.flat.kept, *self.flat.classes)
-                result = recorder.relay(function, *self.args, **self.kwargs)
-                recorder.check_detached()
-            if recorder.refusal:
-                raise recorder.refusal
-        except BaseException as why:
-            if is_atomic or recorder.refusal or not isinstance(why, Exception):
-                recorder.abandon()
-            else:
-                with contextlib.suppress(Exception):
-                    recorder.flush(in_pytorch=True)
-            raise
-        return result
+def record_call(
+    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, is_atomic: bool = True
+) -> Any:
+    """Leaves the last flush to the caller. The search for the user's line ends at this frame.
+
+    If the function raises, what it has recorded is dropped if it `is_atomic`, and else run.
+    """
+    observer = recorder.observer
+    try:
+        with recording(recorder), observer.watching() if observer else contextlib.nullcontext():
+            if observer:
+                with torch._C.DisableTorchFunction():
+                    flat = Flattened((args, kwargs))
+                    observer.visit(function, *flat.kept, *flat.classes)
+            result = recorder.relay(function, *args, **kwargs)
+            recorder.check_detached()
+        if recorder.refusal:
+            raise recorder.refusal
+    except BaseException as why:
+        if is_atomic or recorder.refusal or not isinstance(why, Exception):
+            recorder.abandon()
+        else:
+            with contextlib.suppress(Exception):
+                recorder.flush(in_pytorch=True)
+        raise
+    return result

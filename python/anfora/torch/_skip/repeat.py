@@ -1,47 +1,89 @@
-"""Tells, with as little Python as can be, that a call's arguments are like the last call's."""
+"""The commonest call of all, with as little Python as can be: one like the last, which is one program.
+
+A step's kernels empty the caches, so the layers that serve any call would cost a tenth of a small one.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anfora.torch._record.actions import draw_keys
 from anfora.torch._record.leap import guards_on
-from anfora.torch._run.program import Bindings
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.program import Bindings, address_of
 from anfora.torch._skip.invocation import Invocation
-from anfora.torch._skip.shortcut import Shortcut
+from anfora.torch._skip.nested import unflatten
+from anfora.torch._skip.shortcut import MISSED, Shortcut
+
+_function_modes, _count_writes = torch._C._len_torch_function_stack, torch._C._increment_version
 
 
 class Repeat:
-    """A step's kernels empty the caches, so describing its arguments costs a tenth of a small one."""
-
-    def __init__(self, call: Invocation, shortcut: Shortcut, bindings: Bindings) -> None:
-        self.shortcut, self.bindings = shortcut, bindings
-        values = *call.args, *call.kwargs.values()
-        self._form = len(call.args), torch._C._len_torch_function_stack(), *call.kwargs
-        self._others = [(at, x) for at, x in enumerate(values) if not isinstance(x, Tensor)]
-        self._positions = [at for at, x in enumerate(values) if isinstance(x, Tensor)]
-        self._guards = guards_on(call.tensors)
-
     @staticmethod
-    def serves(call: Invocation) -> bool:
-        """Only tensors with no history, and values that are not looked into."""
-        others = [x for x in (*call.args, *call.kwargs.values()) if not isinstance(x, Tensor)]
-        kept = set(map(id, call.flat.kept))
-        is_flat = all(x is None or type(x) in (bool, int, float, str) or id(x) in kept for x in others)
-        return is_flat and bool(call.tensors) and not any(x.requires_grad for x in call.tensors)
+    def serves(call: Invocation, shortcut: Shortcut) -> bool:
+        """The arguments must be tensors with no history, and values that are not looked into."""
+        values, kept = [*call.args, *call.kwargs.values()], set(map(id, call.flat.kept))
+        simple = Tensor, bool, int, float, str
+        is_flat = all(x is None or type(x) in simple or id(x) in kept for x in values)
+        return (
+            is_flat
+            and shortcut.is_plain
+            and all(x.is_contiguous() and not x.requires_grad for x in call.tensors)
+        )
 
-    def tensors_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
-        if (len(args), torch._C._len_torch_function_stack(), *kwargs) != self._form:
-            return None
-        values = (*args, *kwargs.values()) if kwargs else args
+    def __init__(self, call: Invocation, shortcut: Shortcut, bindings: Bindings, cache: Cache) -> None:
+        self._shortcut, self._bindings, self._cache, self.uses = shortcut, bindings, cache, 0
+        values = *call.args, *call.kwargs.values()
+        self._form = len(call.args), _function_modes(), *call.kwargs
+        self._others = [(at, x) for at, x in enumerate(values) if type(x) is not Tensor]
+        self._positions = [at for at, x in enumerate(values) if type(x) is Tensor]
+        self._check_tensors = guards_on([*call.tensors, *shortcut.kept]).check
+        segment = shortcut.plan.segments[0]
+        # Places among the arguments, the tensors that last, and then the program's outputs.
+        first_output = len(call.tensors) + len(shortcut.kept)
+        places = shortcut.places | {slot: at for at, slot in enumerate(segment.outputs, first_output)}
+        self._operands, self._written = (
+            [places[x] for x in slots] for slots in (segment.slots, segment.counted)
+        )
+        self._results = [places[at] if is_slot else at for is_slot, at in shortcut.results]
+        self._program, self._taken = segment.programs[0], segment.taken
+        self._spans = segment.overlaps.spans(
+            [[*call.tensors, *shortcut.kept][at] for at in self._operands], bindings
+        )
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call's result, or `MISSED` with nothing done."""
+        if (len(args), _function_modes(), *kwargs) != self._form:
+            return MISSED
+        shortcut, values = self._shortcut, (*args, *kwargs.values()) if kwargs else args
         for at, value in self._others:
             if values[at] is not value:
-                return None
-        tensors = list(map(values.__getitem__, self._positions))
-        if (
-            not self._guards.check(*tensors)
-            or any(map(vars, tensors))
-            or len(set(map(id, tensors))) < len(tensors)
-        ):
-            return None
-        return self.shortcut.tensors_for(tensors)
+                return MISSED
+        arguments = list(map(values.__getitem__, self._positions))
+        tensors = arguments + shortcut.kept
+        if not (self._check_tensors(*tensors) and shortcut.guards.hold() and shortcut.state.check()):
+            return MISSED
+        addresses, numbers = (
+            list(map(address_of, map(tensors.__getitem__, self._operands))),
+            shortcut.numbers.copy(),
+        )
+        is_apart = len(set(map(id, arguments))) == len(arguments) and self._spans.conflict(addresses) is None
+        if not is_apart or any(map(vars, arguments)):
+            return MISSED
+        for update, positions in shortcut.steps:
+            if not update.holds():
+                return MISSED
+            update.put_numbers(numbers, positions)
+        for keys in shortcut.random:
+            for position, key in zip(keys, draw_keys(len(keys), self._cache), strict=True):
+                numbers[position] = key
+        for at in shortcut.cleared:
+            tensors[at].grad = None
+        self._cache.begin_call()
+        tensors += self._program.run(list(map(numbers.__getitem__, self._taken)), self._bindings, addresses)
+        for update, _ in shortcut.steps:
+            update.advance()
+        _count_writes(list(map(tensors.__getitem__, self._written)))
+        self.uses += 1
+        return unflatten(shortcut.outline, map(tensors.__getitem__, self._results))

@@ -54,35 +54,35 @@ class Shortcut:
         require(recorder.is_whole, "it needs a tensor's values, or PyTorch's help")
         require(state.check(), "it changes one of PyTorch's settings")
         pending, snapshot = recorder.pending, recorder.observer.snapshot
-        self._cache, self._sizes, self._state = recorder.cache, recorder.sizes, state
+        self._cache, self._sizes, self.state = recorder.cache, recorder.sizes, state
         self._bindings: dict[Any, Bindings | None] = {} if self._sizes else {call.layouts: ()}
-        self._guards, self._numbers = snapshot.guards(), list(pending.run.numbers)
+        self.guards, self.numbers = snapshot.guards(), list(pending.run.numbers)
         self._arguments, self.uses = len(call.tensors), 0
 
         lasting = {id(x): x for x in [*snapshot.tensors, *self._guard_optimizers(recorder.actions)]}
         constants = {slot: x for slot, x in pending.borrowed.items() if id(x) in recorder.constants}
         read = [gradient for _, gradient in pending.read_grads.values() if gradient is not None]
         drawn = [action.tensor for action in recorder.actions if isinstance(action, Draw)]
-        self._kept = [*lasting.values(), *constants.values()]
-        require_strides([*self._kept, *read])
-        self._tensor_guards, self._grad_guards = guards_on(self._kept), guards_on(read)
-        tensors = [*call.tensors, *self._kept, *read, *drawn]
-        self._places: dict[int, int] = {id(x): at for at, x in reversed(list(enumerate(tensors)))}
+        self.kept = [*lasting.values(), *constants.values()]
+        require_strides([*self.kept, *read])
+        self._tensor_guards, self._grad_guards = guards_on(self.kept), guards_on(read)
+        tensors = [*call.tensors, *self.kept, *read, *drawn]
+        self._by_id: dict[int, int] = {id(x): at for at, x in reversed(list(enumerate(tensors)))}
         # Which of its two ways the code took to such a tensor is not known.
         self._same = [(at, x) for at, x in enumerate(call.tensors) if id(x) in lasting]
-        require(len(self._places) + len(self._same) == len(tensors))
-        places = {slot: self._place(x) for slot, x in pending.borrowed.items()}
-        kept = range(self._arguments, self._arguments + len(self._kept))
+        require(len(self._by_id) + len(self._same) == len(tensors))
+        self.places = places = {slot: self._place(x) for slot, x in pending.borrowed.items()}
+        kept = range(self._arguments, self._arguments + len(self.kept))
         self._values = {slot: tensors[at] for slot, at in places.items() if at in kept}
         self._passing = [(slot, at) for slot, at in places.items() if at not in kept]
 
         returned = Flattened(result, opens=lambda value: not snapshot.knows(value))
         require(all(map(snapshot.knows, returned.kept)), "its result cannot be made again")
         require(recorder.constants.keys().isdisjoint(map(id, returned.tensors)))
-        self._outline, self._results = returned.outline, list(map(self._source, returned.tensors))
+        self.outline, self.results = returned.outline, list(map(self._source, returned.tensors))
         self._note_gradients(pending)
 
-        runner, sources = pending.runner(), [*self._results, *(source for _, source in self._grads if source)]
+        runner, sources = pending.runner(), [*self.results, *(source for _, source in self._grads if source)]
         wanted = {slot for is_slot, slot in sources if is_slot}
         require(wanted.issuperset(runner.live) and all(len(vars(x)) == 2 for x in pending.live().values()))
         touched = {*runner.tape.writes, *(runner.tape.storages[slot] for slot in wanted)}
@@ -92,20 +92,32 @@ class Shortcut:
         plan = runner.plan(self._cache, pending.run)
         if plan is None or plan.attaches:
             raise Unskippable("a part of it is left to PyTorch")
-        self._plan = plan
+        self.plan = plan
         self._note_actions(recorder.actions)
-        del self._places
+        del self._by_id
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one program, with nothing to do around it but for its numbers."""
+        of_gradients = self._with_grad, self._without_grad, self._grads, self._flagged, self._unhooked
+        has_draws = any(isinstance(draw, Draw) for draw in self.random)
+        # A step's counts advance after the program here.
+        counters = {id(counter) for step in self.steps for counter in step.update.counters}
+        reads_counts = any(id(x) in counters for x in self._values.values())
+        return self.plan.is_plain and not any(
+            [*of_gradients, has_draws, reads_counts, self._same, self._expects]
+        )
 
     def _place(self, tensor: Tensor) -> int:
-        require(id(tensor) in self._places)
-        return self._places[id(tensor)]
+        require(id(tensor) in self._by_id)
+        return self._by_id[id(tensor)]
 
     def _source(self, tensor: Tensor) -> Source:
         return (True, tensor._slot) if isinstance(tensor, StandIn) else (False, self._place(tensor))
 
     def _guard_optimizers(self, actions: list[Any]) -> list[Tensor]:
         """Gives their tensors."""
-        guards, tensors = self._guards, list[Tensor]()
+        guards, tensors = self.guards, list[Tensor]()
         listed = {id(action.optimizer): action.optimizer for action in actions if isinstance(action, Listing)}
         for optimizer in listed.values():
             guards.entries(vars(optimizer), {"param_groups"})
@@ -114,12 +126,12 @@ class Shortcut:
                 guards.entries(group, {"params"})
                 guards.items(group["params"])
                 tensors += group["params"]
-        self._steps = [action for action in actions if isinstance(action, Step)]
-        require(len({id(step.update.optimizer) for step in self._steps}) == len(self._steps))
-        for update, positions in self._steps:
+        self.steps = [action for action in actions if isinstance(action, Step)]
+        require(len({id(step.update.optimizer) for step in self.steps}) == len(self.steps))
+        for update, positions in self.steps:
             # A setting may have been changed for the step alone.
             for position, numbers in zip(positions, update.numbers(earlier=1), strict=True):
-                require(self._numbers[position : position + len(numbers)] == numbers)
+                require(self.numbers[position : position + len(numbers)] == numbers)
             tensors += update.tensors
         return tensors
 
@@ -127,7 +139,7 @@ class Shortcut:
         read, written = pending.read_grads, pending.grads
         self._without_grad = [self._place(x) for x, gradient in read.values() if gradient is None]
         self._with_grad = [self._place(x) for x, gradient in read.values() if gradient is not None]
-        self._cleared = [self._place(x) for key, (x, _) in written.items() if key not in read]
+        self.cleared = [self._place(x) for key, (x, _) in written.items() if key not in read]
         self._grads = [
             (self._place(x), None if gradient is None else self._source(gradient))
             for key, (x, gradient) in written.items()
@@ -136,21 +148,21 @@ class Shortcut:
 
     def _note_actions(self, actions: list[Any]) -> None:
         # Each is a draw, or the positions of keys that are drawn at once.
-        self._random: list[Draw | list[int]] = []
+        self.random: list[Any] = []
         self._flagged, self._unhooked, self._expects = list[int](), list[int](), False
-        later = {call for segment in self._plan.segments[1:] for call in segment.tape.calls}
+        later = {call for segment in self.plan.segments[1:] for call in segment.tape.calls}
         can_redraw = all(action.tensor.is_cpu for action in actions if isinstance(action, Draw))
         for action in actions:
             match action:
-                case Key(position) if self._random and isinstance(keys := self._random[-1], list):
+                case Key(position) if self.random and isinstance(keys := self.random[-1], list):
                     keys.append(position)
                 case Key(position):
-                    self._random.append([position])
+                    self.random.append([position])
                 case Draw():
-                    self._random.append(action)
+                    self.random.append(action)
                 case Expectation(call, value, _):
                     require(call not in later and self._cache.ranks is None and can_redraw)
-                    self._numbers[call.first_number], self._expects = float(value), True
+                    self.numbers[call.first_number], self._expects = float(value), True
                 case Flag(tensor, requires_grad):
                     require(requires_grad and self._place(tensor) < self._arguments)
                     self._flagged.append(self._place(tensor))
@@ -159,9 +171,9 @@ class Shortcut:
                     self._unhooked.append(self._place(tensor))
                 case Leaf(tensor):
                     for name in _HOOKS:
-                        self._guards.attribute(tensor, name)
+                        self.guards.attribute(tensor, name)
                     # Whoever keeps hooks on the node that accumulates its gradient holds the tensor too.
-                    self._guards.result(tensor._use_count)
+                    self.guards.result(tensor._use_count)
 
     def bind(self, layouts: Any) -> Bindings | None:
         """The values of the symbols, if it serves arguments of these shapes and strides."""
@@ -174,10 +186,10 @@ class Shortcut:
 
     def tensors_for(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """None if the guards do not hold."""
-        if not (self._guards.hold() and self._state.check() and self._tensor_guards.check(*self._kept)):
+        if not (self.guards.hold() and self.state.check() and self._tensor_guards.check(*self.kept)):
             return None
-        tensors = arguments + self._kept
-        for step in self._steps:
+        tensors = arguments + self.kept
+        for step in self.steps:
             if not step.update.holds():
                 return None
         for at in self._without_grad:
@@ -194,35 +206,34 @@ class Shortcut:
             if not self._grad_guards.check(*gradients):
                 return None
             tensors += gradients
-        return tensors if self._plan.has_same_settings() else None
+        return tensors if self.plan.has_same_settings() else None
 
     def run(self, tensors: list[Tensor], bindings: Bindings) -> Any:
-        run, given = Run(self._numbers.copy(), self._sizes, bindings, ranks=self._cache.ranks), tensors
+        run, given = Run(self.numbers.copy(), self._sizes, bindings, ranks=self._cache.ranks), tensors
         for at in self._flagged:
             tensors[at].requires_grad_()
         if self._sizes:
             given = [*(x.contiguous() for x in tensors[: self._arguments]), *tensors[self._arguments :]]
-        generator = torch.get_rng_state() if self._random else None
-        for draw in self._random:
+        generator = torch.get_rng_state() if self.random else None
+        for draw in self.random:
             if isinstance(draw, Draw):
                 given.append(draw.again(run.size))
             else:
                 for position, key in zip(draw, draw_keys(len(draw), self._cache), strict=True):
                     run.numbers[position] = key
-        for update, positions in self._steps:
-            for position, numbers in zip(positions, update.numbers(), strict=True):
-                run.numbers[position : position + len(numbers)] = numbers
+        for update, positions in self.steps:
+            update.put_numbers(run.numbers, positions)
         values = self._values.copy()
         for slot, at in self._passing:
             values[slot] = given[at]
-        for at in self._cleared:
+        for at in self.cleared:
             tensors[at].grad = None
-        for update, _ in self._steps:
+        for update, _ in self.steps:
             update.advance()
         try:
-            self._plan.run(values, run)
+            self.plan.run(values, run)
         except BaseException as why:
-            for update, _ in self._steps:
+            for update, _ in self.steps:
                 update.advance(-1)
             if not (isinstance(why, Conflict) or (isinstance(why, Error) and self._expects)):
                 raise
@@ -231,6 +242,4 @@ class Shortcut:
             raise Mispredicted from None
         for at, source in self._grads:
             tensors[at].grad = source and (values if source[0] else tensors)[source[1]]
-        return unflatten(
-            self._outline, ((values if is_slot else tensors)[at] for is_slot, at in self._results)
-        )
+        return unflatten(self.outline, ((values if is_slot else tensors)[at] for is_slot, at in self.results))

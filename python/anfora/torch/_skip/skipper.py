@@ -7,14 +7,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._C._dynamo.guards import GlobalStateGuard
 
 from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
-from anfora.torch._run.program import Bindings
-from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.observer import Observer
 from anfora.torch._skip.repeat import Repeat
 from anfora.torch._skip.shortcut import MISSED, Mispredicted, Shortcut, Unskippable
@@ -58,53 +56,60 @@ class Skipper:
     def __init__(self, function: Callable[..., Any], cache: Cache) -> None:
         self._function, self._cache = function, cache
         self._families: dict[Hashable, Family] = {}
-        self._wasted = self._misses = 0
+        self._wasted = self._misses = self._skips = 0
         # The shortcut and the layouts of the last call, if it was skipped.
         self._latest: Any = None
-        self._repeat: Repeat | None = None
-        # How many calls have been skipped.
-        self.skips = 0
+        self.repeat: Repeat | None = None
         # Why the last call that was observed could not be.
         self.reason = ""
-
-    def repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of a call like the last two, or `MISSED`."""
-        if (repeat := self._repeat) and (tensors := repeat.tensors_for(args, kwargs)):
-            return self._run(repeat.shortcut, tensors, repeat.bindings)
-        self._repeat = None
-        return MISSED
 
     def skip(self, call: Invocation) -> Any:
         """The call's result, or `MISSED`."""
         latest, self._latest = self._latest, None
         shortcuts = family.shortcuts if (family := self._families.get(call.kind)) else []
-        for shortcut in shortcuts:
+        for at, shortcut in enumerate(shortcuts):
             bindings = shortcut.bind(call.layouts)
-            if bindings is not None and (tensors := shortcut.tensors_for(call.tensors)) is not None:
-                shortcuts.insert(0, shortcuts.pop(shortcuts.index(shortcut)))
-                self._latest = shortcut, call.layouts
-                if latest == self._latest and Repeat.serves(call):
-                    self._repeat = Repeat(call, shortcut, bindings)
-                return self._run(shortcut, tensors, bindings)
+            if bindings is None or (tensors := shortcut.tensors_for(call.tensors)) is None:
+                continue
+            try:
+                result = shortcut.run(tensors, bindings)
+            except Mispredicted:
+                del shortcuts[at]
+                # It has cost a whole run.
+                self._wasted += 2
+                return MISSED
+            shortcuts.insert(0, shortcuts.pop(at))
+            self._count(shortcut, 1)
+            self._latest = shortcut, call.layouts
+            if latest == self._latest and Repeat.serves(call, shortcut):
+                self.repeat = Repeat(call, shortcut, bindings, self._cache)
+            return result
         return MISSED
 
-    def _run(self, shortcut: Shortcut, tensors: list[Tensor], bindings: Bindings) -> Any:
-        try:
-            result = shortcut.run(tensors, bindings)
-        except Mispredicted:
-            for family in self._families.values():
-                family.shortcuts[:] = [other for other in family.shortcuts if other is not shortcut]
-            # It has cost a whole run.
-            self._wasted, self._repeat = self._wasted + 2, None
-            return MISSED
-        # Its first use may be the very call that it was made for.
-        shortcut.uses += 1
-        self._wasted -= shortcut.uses in (2, 8, 64) and self._wasted > 0
-        self.skips += 1
-        return result
+    def _count(self, shortcut: Shortcut, uses: int) -> None:
+        """Its first use may be the very call that it was made for."""
+        earned = sum(shortcut.uses < mark <= shortcut.uses + uses for mark in (2, 8, 64))
+        self._wasted, self._skips = max(self._wasted - earned, 0), self._skips + uses
+        shortcut.uses += uses
 
-    def forget_latest(self) -> None:
-        self._latest = self._repeat = None
+    def end_repeat(self) -> None:
+        if self.repeat:
+            self._count(self._latest[0], self.repeat.uses)
+            self._latest = self.repeat = None
+
+    @property
+    def skips(self) -> int:
+        return self._skips + (self.repeat.uses if self.repeat else 0)
+
+    @property
+    def _wait(self) -> int:
+        return min(1 << max(self._wasted - _FREE_TRIES, 0), _MAX_WAIT)
+
+    def rests(self) -> bool:
+        """Counts a call that can be neither skipped nor observed, whatever its arguments."""
+        rests = self._misses + 1 < self._wait and not any(x.shortcuts for x in self._families.values())
+        self._misses += rests
+        return rests
 
     def note_miss(self, call: Invocation) -> Family | None:
         """Gives the call's family if the call is to be observed. The first of a family never is."""
@@ -114,11 +119,11 @@ class Skipper:
         family = self._families[call.kind] = self._families.pop(call.kind, Family())
         if len(self._families) > _MAX_FAMILIES:
             del self._families[next(iter(self._families))]
-        is_new, wait = not family.layouts, min(2 ** max(self._wasted - _FREE_TRIES, 0), _MAX_WAIT)
+        is_new = not family.layouts
         if call.layouts not in family.layouts:
             family.layouts = [*family.layouts[:_MAX_SHORTCUTS], call.layouts]
         # A debugger must see every call.
-        if is_new or sys.gettrace() or self._misses < wait:
+        if is_new or sys.gettrace() or self._misses < self._wait:
             return None
         self._wasted, self._misses = self._wasted + 1, 0
         return family
@@ -131,7 +136,10 @@ class Skipper:
                 observer.is_on, self.reason = False, _unknown(recorder, value)
 
         observer = recorder.observer = Observer(doubt)
-        state, result = GlobalStateGuard(), call.record_call(recorder, self._function, is_atomic)
+        state, result = (
+            GlobalStateGuard(),
+            record_call(recorder, self._function, call.args, call.kwargs, is_atomic),
+        )
         try:
             if observer.is_on:
                 self._add(family, recorder, call, call, result, state)
@@ -156,7 +164,7 @@ class Skipper:
         with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()):
             try:
                 given = call.with_stand_ins(recorder)
-                result = given.record_call(recorder, self._function)
+                result = record_call(recorder, self._function, given.args, given.kwargs)
                 is_made = self._add(family, recorder, call, given, result, state)
                 del result
             except (Exception, Unrecordable):
