@@ -308,8 +308,7 @@ def test_a_model_that_is_skipped_inside_a_call_draws_new_masks():
 
 
 def sites_of(call):
-    own = [value for value in call.memo.values() if hasattr(value, "stretch")]
-    return own + [site for later in call.following.values() for site in sites_of(later)]
+    return call.memo.get("sites", []) + [site for later in call.following.values() for site in sites_of(later)]
 
 
 SOURCES = {
@@ -646,6 +645,25 @@ def test_branches_that_multiply_stop_compiling():
 
     compare(run)
     assert results[0].captures < 20
+
+
+def test_what_has_been_replaced_is_freed():
+    model, optimizers, references = net(), [], []
+
+    @anfora.torch.compile
+    def step(x, y):
+        optimizers[0].zero_grad()
+        references.append(weakref.ref(loss := nn.CrossEntropyLoss()))
+        loss(model(x), y).backward()
+        optimizers[0].step()
+
+    for at, batch in enumerate(batches(count=40)):
+        if at % 4 == 0:
+            optimizers[:] = [torch.optim.Adam(model.parameters())]
+            references.append(weakref.ref(optimizers[0]))
+        step(*batch)
+    gc.collect()
+    assert sum(reference() is not None for reference in references) <= 6
 
 
 def test_a_compiled_module_is_freed():

@@ -17,8 +17,8 @@ mod openmp {
 
     /// Empty unless the process has an OpenMP that binds its threads.
     pub fn processors() -> Vec<usize> {
-        // SAFETY: the name ends in a zero.
         let find = |name: &CStr| {
+            // SAFETY: the name ends in a zero.
             Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|at| !at.is_null())
         };
         let [Some(places), Some(size), Some(list)] =

@@ -11,13 +11,15 @@ use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PySet, PyString};
 
 type Object = Py<PyAny>;
 
+/// A dictionary, its length, and where an iteration stands before its last key. With the same length and
+/// last key, it has gained no other.
+type KeySet = (Py<PyDict>, usize, Option<(isize, Object)>);
+
 /// Each method takes what must stay as it is now.
 #[pyclass(module = "anfora._native")]
 #[derive(Default)]
 pub struct Guards {
-    /// A dictionary, its length, and where an iteration stands before its last key. With the same length
-    /// and last key, it has gained no other.
-    key_sets: Vec<(Py<PyDict>, usize, Option<(isize, Object)>)>,
+    key_sets: Vec<KeySet>,
     /// A dictionary, where an iteration stands before a key, that key, and its value.
     entries: Vec<(Py<PyDict>, isize, Object, Object)>,
     absences: Vec<(Py<PyDict>, Object)>,
@@ -159,7 +161,7 @@ impl Guards {
 
     fn hold(&self, py: Python<'_>) -> bool {
         self.prefetch();
-        let has_keys = |(dict, length, last): &(Py<PyDict>, usize, Option<(isize, Object)>)| {
+        let has_keys = |(dict, length, last): &KeySet| {
             dict.bind(py).len() == *length
                 && last.as_ref().is_none_or(|&(mut position, ref key)| {
                     advance(dict, &mut position).is_some_and(|(found, _)| found == key.as_ptr())

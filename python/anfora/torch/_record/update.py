@@ -23,7 +23,7 @@ from anfora.torch._tape.meta import as_real
 from anfora.torch._tape.operators import Intrinsic
 from anfora.torch._tape.rules import Refusal
 
-_MAX_UPDATES, _MAX_LEAPS = 64, 8
+_MAX_UPDATES, _MAX_LEAPS, _IDLE_CALLS = 64, 8, 2
 _ZEROS, _in_order = dict.fromkeys(HYPER_NAMES, 0.0), itemgetter(*HYPER_NAMES)
 _STACK = Intrinsic(
     "intrinsic stack", lambda *numbers: torch.empty(len(numbers), dtype=torch.float64, device="cpu")
@@ -44,7 +44,7 @@ class Update:
     """
 
     def __init__(self, optimizer: Optimizer, algorithm: Algorithm, members: list[list[Tensor]]) -> None:
-        self.optimizer, self._algorithm = optimizer, algorithm
+        self.optimizer, self._algorithm, self.last_call = optimizer, algorithm, 0
         self._switches = list(map(algorithm.switched_on, optimizer.param_groups))
         parts: dict[tuple[int, float], list[list[Tensor]]] = {}
         self.counters: list[Tensor] = []
@@ -252,14 +252,19 @@ def _update_for(
     updates: dict[Any, Update] = recorder.cache.optimizers
     key = id(optimizer), *(tuple(map(id, own)) for own in members)
     if (update := updates.get(key)) and update.holds():
+        update.last_call = recorder.cache.calls
         return update
     parameters = [p for parameters in members for p in parameters]
     state = [x for p in parameters for x in optimizer.state.get(p, {}).values()]
     if any(isinstance(x, StandIn) for x in parameters + state):
         return None
-    if len(updates) == _MAX_UPDATES:
-        updates.clear()
+    for other, update in list(updates.items()):
+        # An optimizer that has been replaced must not keep its state alive.
+        is_idle = update.optimizer is not optimizer and update.last_call < recorder.cache.calls - _IDLE_CALLS
+        if is_idle or len(updates) == _MAX_UPDATES:
+            del updates[other]
     updates[key] = Update(optimizer, algorithm, members)
+    updates[key].last_call = recorder.cache.calls
     # A skipped call would not make the state.
     recorder.is_whole &= len(state) == sum(len(optimizer.state.get(p, ())) for p in parameters)
     return updates[key]

@@ -21,7 +21,7 @@ from anfora.torch._skip.nested import Flattened, unflatten
 from anfora.torch._skip.observer import Observer
 from anfora.torch._skip.shortcut import MISSED, Unskippable, require, require_strides
 
-_MAX_WAIT = 4096
+_MAX_WAIT, _MAX_SITES = 4096, 4
 
 
 class _Stretch:
@@ -131,11 +131,9 @@ def call_module(
     try:
         with recorder.lock, torch._C.DisableTorchFunction():
             flat, slots = _borrowed(recorder, args, kwargs)
-            memo, site = recorder.pending.at.memo, None
+            site = None
             if slots is not None and not recorder.observer and not _has_other_modes():
-                site = memo.get(("module", id(module))) or memo.setdefault(
-                    ("module", id(module)), _Site(module)
-                )
+                site = _site_of(recorder, module)
                 if (result := site.skip(recorder, flat, slots)) is not MISSED:
                     return result
         if site is None or slots is None or not site.is_due():
@@ -144,6 +142,16 @@ def call_module(
     finally:
         recorder.is_in_module = False
         torch.clear_autocast_cache()
+
+
+def _site_of(recorder: Recorder, module: nn.Module) -> _Site:
+    sites: list[_Site] = recorder.pending.at.memo.setdefault("sites", [])
+    for site in sites:
+        if site.module is module:
+            return site
+    # Some code makes a new module at each call.
+    sites[:] = [_Site(module), *sites[: _MAX_SITES - 1]]
+    return sites[0]
 
 
 def _has_other_modes() -> bool:

@@ -190,7 +190,9 @@ class Skipper:
             _log.debug("%r cannot be skipped, as %s", self._function, why)
             self.reason = str(why)
             return False
-        family.shortcuts[:], self.reason = [shortcut, *family.shortcuts[: _MAX_SHORTCUTS - 1]], ""
+        # One with the same plan is out of date, and would keep the tensors that have been replaced.
+        others = [other for other in family.shortcuts if other.plan is not shortcut.plan]
+        family.shortcuts[:], self.reason = [shortcut, *others[: _MAX_SHORTCUTS - 1]], ""
         return True
 
 
