@@ -308,7 +308,9 @@ def test_a_model_that_is_skipped_inside_a_call_draws_new_masks():
 
 
 def sites_of(call):
-    return call.memo.get("sites", []) + [site for later in call.following.values() for site in sites_of(later)]
+    return call.memo.get("sites", []) + [
+        site for later in call.following.values() for site in sites_of(later)
+    ]
 
 
 SOURCES = {

@@ -55,6 +55,22 @@ def _route(
     )
 
 
+class _Differentiating:
+    """The modes of autograd's engine."""
+
+    def __init__(self, creates_graph: bool) -> None:
+        self._has_grad, self._had_grad = creates_graph, torch.is_grad_enabled()
+        self._autocast: Any = torch._C._DisableAutocast()
+
+    def __enter__(self) -> None:
+        torch._C._set_grad_enabled(self._has_grad)
+        self._autocast.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._autocast.__exit__(None, None, None)
+        torch._C._set_grad_enabled(self._had_grad)
+
+
 class _Pass:
     """It goes in pieces, since Python runs the backward pass of each custom function."""
 
@@ -222,7 +238,7 @@ def backward(
     if begun := _begin(recorder, _listed(tensors), grad_tensors, asked, accumulates=True):
         route, seeds, leaves = begun
         done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)
-        with torch.set_grad_enabled(create_graph), torch._C._DisableAutocast():
+        with _Differentiating(create_graph):
             done.run(seeds)
             # Autograd reaches the latest leaves first.
             for name, leaf in (
@@ -254,7 +270,7 @@ def grad(
     if begun and (fills or options.get("allow_unused") or begun[0].useful.issuperset(begun[0].targets)):
         route, seeds, _ = begun
         done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)
-        with torch.set_grad_enabled(create_graph), torch._C._DisableAutocast():
+        with _Differentiating(create_graph):
             done.run(seeds)
             if done.edges is None:
                 pairs = zip(_listed(inputs), map(done.gradients.get, route.targets), strict=True)

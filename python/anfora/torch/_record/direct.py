@@ -73,6 +73,5 @@ def _is_repeatable(recorder: Recorder, last: Any, tensors: list[Tensor], result:
     ):
         return False
     with torch._C.DisableTorchFunction():
-        return (
-            last.operands == tuple(map(recorder.slot, tensors)) and (recorder.slot(result),) == last.results
-        )
+        slots = tuple(map(recorder.slot, [*tensors, result]))
+    return slots == (*last.operands, *last.results)

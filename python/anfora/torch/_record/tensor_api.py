@@ -17,6 +17,7 @@ from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
 
 _tensor: Any = Tensor
+_set_grad_enabled = torch._C._set_grad_enabled
 _profiler, _NO_RANGE = torch.ops.profiler, object()
 # A longer tape is run in parts.
 _MAX_CALLS = 50_000
@@ -35,13 +36,15 @@ class TensorApi(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is _set_grad_enabled:
+            return func(*args)
         recorder = self._recorder
         if recorder.detached:
             recorder.check_detached()
         if recorder.pending.at.depth > _MAX_CALLS and not (recorder.is_dry or recorder.passes):
             recorder.flush()
         recorder.autocast = autocast_devices() if torch._C._is_any_autocast_enabled() else ()
-        if torch._C._len_torch_dispatch_stack() > 1 and func is not torch._C._set_grad_enabled:
+        if torch._C._len_torch_dispatch_stack() > 1:
             recorder.note_slow("what is under a dispatch mode")
             recorder.flush()
             with recorder.outside(recorder.autocast, keeps_modes=True):

@@ -191,11 +191,15 @@ def step(
     kind: type[Optimizer], algorithm: Algorithm, recorder: Recorder, original: Callable[..., Any],
     optimizer: Optimizer, closure: Any = None,
 ) -> Any:  # fmt: skip
-    with torch.enable_grad():
-        loss = None if closure is None else recorder.relay(closure)
+    loss = None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = recorder.relay(closure)
     # Dynamo wraps it in each class.
-    own, stock = (inspect.unwrap(getattr(x, "_init_group", x.step)) for x in (type(optimizer), kind))
-    is_altered = own is not stock or "_init_group" in vars(optimizer)
+    own, stock = getattr(type(optimizer), "_init_group", None), getattr(kind, "_init_group", None)
+    is_other = own is not stock and (not own or not stock or inspect.unwrap(own) is not inspect.unwrap(stock))
+    # FTRL has none, and a subclass may have changed anything of it.
+    is_altered = is_other or (not stock and type(optimizer) is not kind) or "_init_group" in vars(optimizer)
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
     is_stock = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled())
     with recorder.lock, torch._C.DisableTorchFunction():

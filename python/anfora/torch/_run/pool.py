@@ -8,6 +8,7 @@ from torch import Tensor
 
 # The C library keeps smaller blocks itself.
 LEAST_BYTES = 1 << 17
+_CPU = torch.device("cpu")
 
 
 class Pool:
@@ -29,9 +30,9 @@ class Pool:
             # NumPy's views and other processes are told by the last two.
             is_free = sys.getrefcount(storage) == 2 and torch._C._storage_Use_Count(storage._cdata) == 1
             if is_free and storage.resizable() and not storage.is_shared() and storage.nbytes() == size:
-                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+                tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
                 break
         else:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
         self._given.setdefault(size, []).append(tensor.untyped_storage())
         return tensor
