@@ -14,7 +14,7 @@ use crate::float_mode::StandardMode;
 use crate::gemm::{self, Gemm, Small};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Launch, Lookaheads, Nest, Planner};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 use crate::rounds::{Rounds, Spread};
 use crate::scatter::ScatterLoop;
 
@@ -48,7 +48,7 @@ pub struct Loaded {
     /// Where the arena was when the addresses were set.
     arena: *mut u8,
     threads: usize,
-    pool: &'static Pool,
+    pool: &'static ThreadPool,
     local_bytes: usize,
     /// Where the two kinds of scratch start. The arena comes first.
     scratch: [usize; 2],
@@ -99,7 +99,7 @@ impl Loaded {
             steps,
             arena: std::ptr::null_mut(),
             threads: cpu.threads,
-            pool: Pool::get(cpu.threads),
+            pool: ThreadPool::get(cpu.threads),
             local_bytes,
             scratch: [shared, locals],
             workspace: cpu.workspace.clone(),
@@ -150,7 +150,7 @@ impl Loaded {
         self.settle(start);
         if self.threads > 1 {
             // The process may have forked since the last run.
-            self.pool = Pool::get(self.threads);
+            self.pool = ThreadPool::get(self.threads);
         }
         let [shared, locals] = self.scratch.map(|offset| start.wrapping_add(offset));
         let Self { threads, pool, local_bytes, .. } = *self;
@@ -161,7 +161,7 @@ impl Loaded {
             local_bytes,
             threads,
             pool,
-            group: None,
+            subpool: None,
         };
         let mode = StandardMode::new();
         for stage in &self.steps {

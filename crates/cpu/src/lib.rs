@@ -21,7 +21,6 @@ mod pool;
 mod rounds;
 mod scatter;
 mod sweep;
-mod team;
 
 use std::sync::Arc;
 

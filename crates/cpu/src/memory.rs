@@ -6,8 +6,7 @@ use anfora_core::DType;
 use anfora_program::{BufferId, RunError, View};
 use memmap2::MmapMut;
 
-use crate::pool::{Group, Pool};
-use crate::team::Tasks;
+use crate::pool::{Subpool, Tasks, ThreadPool};
 
 pub const CACHE_LINE: usize = 64;
 
@@ -108,9 +107,9 @@ pub struct Context<'a> {
     pub locals: *mut u8,
     pub local_bytes: usize,
     pub threads: usize,
-    pub pool: &'static Pool,
+    pub pool: &'static ThreadPool,
     /// The threads, if they are not the pool's first.
-    pub group: Option<&'a Group>,
+    pub subpool: Option<&'a Subpool>,
 }
 
 // SAFETY: the pointers are plain addresses. Each step divides its writes among its threads.
@@ -134,9 +133,9 @@ impl Context<'_> {
 
     /// Shares out the tasks `0..count`. Each thread that takes part calls `work` once, with its scratch.
     pub fn parallel(&self, count: usize, work: impl Fn(*mut u8, Tasks) + Sync) {
-        let work = move |seat: usize, tasks: Tasks| work(self.local(seat), tasks);
-        match self.group {
-            Some(group) => group.run(count, work),
+        let work = move |worker: usize, tasks: Tasks| work(self.local(worker), tasks);
+        match self.subpool {
+            Some(subpool) => subpool.run(count, work),
             None => self.pool.run(self.threads, count, work),
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Independent rounds are dealt out whole. A thread then runs all the steps of a round by itself, with no
 //! barrier between them, and the round's temporaries never leave its cache. Where there are too few rounds
-//! for that, each goes to a group of threads.
+//! for that, each goes to a subpool of threads.
 
 use std::mem::{replace, take};
 
@@ -10,8 +10,7 @@ use anfora_program::{BufferId, Cursor, Footprint, Place, Program, Step};
 
 use crate::executable::{Action, Loader, perform};
 use crate::memory::Context;
-use crate::pool::Group;
-use crate::team::Tasks;
+use crate::pool::{Subpool, Tasks};
 
 /// A round with more temporaries than this has work enough to share among threads.
 const LARGE_ROUND_BYTES: usize = 1 << 20;
@@ -42,10 +41,10 @@ impl Rounds {
 pub struct Spread {
     /// The outermost first.
     loops: Vec<Rounds>,
-    /// Planned for one thread, or for a group.
+    /// Planned for one thread, or for a subpool.
     body: Vec<Action>,
     /// Empty if each thread takes rounds by itself.
-    groups: Vec<Group>,
+    subpools: Vec<Subpool>,
     /// The buffers that all rounds find in one place.
     common: Vec<BufferId>,
     /// Offsets in the thread's scratch: of each round's own buffers, of what its steps take for shared
@@ -56,7 +55,7 @@ pub struct Spread {
 }
 
 /// How many threads should share each round.
-fn group_size(rounds: usize, bytes: usize, threads: usize) -> usize {
+fn subpool_size(rounds: usize, bytes: usize, threads: usize) -> usize {
     // What each thread after the first adds to a round's speed.
     let gain = if bytes > LARGE_ROUND_BYTES { 0.7 } else { 0.25 };
     let time = |size: usize| rounds.div_ceil(threads / size) as f64 / (1.0 + gain * (size - 1) as f64);
@@ -80,12 +79,12 @@ impl Spread {
         let low = private.iter().map(|&(_, start, _)| start).min().unwrap_or(0);
         let bytes = private.iter().map(|&(.., end)| end - low).max().unwrap_or(0);
         let rounds = loops.iter().try_fold(1usize, |rounds, level| rounds.checked_mul(level.count))?;
-        // A group is not split again.
-        let size = if loader.is_spread { 1 } else { group_size(rounds, bytes, threads) };
+        // A subpool is not split again.
+        let size = if loader.is_spread { 1 } else { subpool_size(rounds, bytes, threads) };
         if loops.is_empty() || 2 * size > threads {
             return None;
         }
-        let groups = (0..threads / size).filter(|_| size > 1).map(|_| Group::new(size)).collect();
+        let subpools = (0..threads / size).filter(|_| size > 1).map(|_| Subpool::new(size)).collect();
 
         loader.planner.cpu.threads = size;
         let was_spread = replace(&mut loader.is_spread, true);
@@ -102,14 +101,14 @@ impl Spread {
         let bases = loops.iter().flat_map(|level| &level.cursors).map(|(cursor, _)| cursor.base);
         let common = step.footprint().buffers().chain(bases).collect();
         let private = private.into_iter().map(|(id, start, _)| (id, own + start - low)).collect();
-        Some(Self { loops, body, groups, common, private, shared, addresses })
+        Some(Self { loops, body, subpools, common, private, shared, addresses })
     }
 
     /// # Safety
     /// `context` must be that of this loop's program.
     pub unsafe fn run(&self, context: &Context) {
         let rounds = self.loops.iter().map(|level| level.count).product();
-        let work = |local: *mut u8, group: Option<&Group>, tasks: Tasks| {
+        let work = |local: *mut u8, subpool: Option<&Subpool>, tasks: Tasks| {
             // SAFETY: the table was reserved for every buffer, and any bits are a valid address.
             let addresses = unsafe {
                 std::slice::from_raw_parts_mut(local.add(self.addresses).cast(), context.addresses.len())
@@ -117,8 +116,8 @@ impl Spread {
             self.common.iter().for_each(|&id| addresses[id.index()] = context.address(id));
             self.private.iter().for_each(|&(id, offset)| addresses[id.index()] = local.wrapping_add(offset));
             let shared = local.wrapping_add(self.shared);
-            let threads = group.map_or(1, Group::size);
-            let mut own = Context { addresses, shared, locals: local, threads, group, ..*context };
+            let threads = subpool.map_or(1, Subpool::size);
+            let mut own = Context { addresses, shared, locals: local, threads, subpool, ..*context };
             for task in tasks {
                 let mut inside: usize = rounds;
                 for level in &self.loops {
@@ -130,10 +129,10 @@ impl Spread {
                 _ = unsafe { perform(&self.body, &mut own) };
             }
         };
-        match &self.groups[..] {
+        match &self.subpools[..] {
             [] => context.parallel(rounds, |local, tasks| work(local, None, tasks)),
-            groups => context.pool.run_in_groups(groups, rounds, |seat, group, tasks| {
-                work(context.local(seat), Some(group), tasks)
+            subpools => context.pool.run_in_subpools(subpools, rounds, |worker, subpool, tasks| {
+                work(context.local(worker), Some(subpool), tasks)
             }),
         }
     }

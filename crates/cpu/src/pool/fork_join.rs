@@ -1,6 +1,6 @@
-//! Threads that do one job at a time together.
+//! Fork and join: a leader opens one job at a time to the workers, and waits for those that joined it.
 //!
-//! The leader works too, and never waits for a member that has not started: one that is asleep or has lost
+//! The leader works too, and never waits for a worker that has not started: one that is asleep or has lost
 //! its core costs only its share of the speed.
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 /// Spins between offers of the core to other threads.
 const SPINS: usize = 512;
 
-/// Called once by each thread that takes part, with its seat. The leader's is 0.
+/// Called once by each thread that takes part, with its worker index. The leader's is 0.
 pub type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// Keeps a value off its neighbours' cache lines, and off the lines prefetched with them.
@@ -21,65 +21,65 @@ pub struct Padded<T>(pub T);
 /// What the leader announces.
 #[derive(Default)]
 struct Notice {
-    /// A serial number above [`SEAT_BITS`], and below them how many seats the open job has, or zero.
-    ticket: AtomicU64,
-    /// Valid for a member that has counted itself as working and then seen the ticket unchanged.
+    /// A serial number above [`WORKER_BITS`], and below them how many workers the open job has, or zero.
+    epoch: AtomicU64,
+    /// Valid for a worker that has counted itself as working and then seen the epoch unchanged.
     job: AtomicPtr<Job<'static>>,
 }
 
-const SEAT_BITS: u64 = 0xffff;
+const WORKER_BITS: u64 = 0xffff;
 
-pub struct Team {
+pub struct ForkJoin {
     notice: Padded<Notice>,
     working: Padded<AtomicUsize>,
-    /// For each seat, the next task of its range.
+    /// For each worker, the next task of its range.
     next: Box<[Padded<AtomicUsize>]>,
 }
 
-impl Team {
-    pub fn new(seats: usize) -> Self {
+impl ForkJoin {
+    pub fn new(workers: usize) -> Self {
         let (notice, working) = Default::default();
-        Self { notice, working, next: (0..seats).map(|_| Padded::default()).collect() }
+        Self { notice, working, next: (0..workers).map(|_| Padded::default()).collect() }
     }
 
     /// Divides the tasks `0..count` into a range for each of `takers`, and gives each one's tasks.
     pub fn deal<'t>(&'t self, count: usize, takers: usize) -> impl Fn(usize) -> Tasks<'t> + Sync {
         let next = &self.next[..takers];
         next.iter().enumerate().for_each(|(at, next)| next.0.store(share(count, takers, at), Relaxed));
-        move |seat| Tasks { alone: 0..0, next, count, seat, visited: 0 }
+        move |worker| Tasks { alone: 0..0, next, count, worker, visited: 0 }
     }
 
-    /// Opens a job to so many seats, calls `wake`, and does the job. Only one thread at a time may lead.
-    pub fn lead(&self, seats: usize, job: Job, wake: impl FnOnce()) {
+    /// Opens a job to so many workers, calls `wake`, and does the job. Only one thread at a time may lead.
+    pub fn lead(&self, workers: usize, job: Job, wake: impl FnOnce()) {
         let (notice, bomb) = (&self.notice.0, AbortOnPanic);
-        let closed = notice.ticket.load(Relaxed) + SEAT_BITS + 1;
+        let closed = notice.epoch.load(Relaxed) + WORKER_BITS + 1;
         notice.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        notice.ticket.store(closed + seats as u64, SeqCst);
+        notice.epoch.store(closed + workers as u64, SeqCst);
         wake();
         job(0);
-        notice.ticket.store(closed, SeqCst);
+        notice.epoch.store(closed, SeqCst);
         wait_until(|| self.working.0.load(SeqCst) == 0);
         std::mem::forget(bomb);
     }
 
     pub fn has_open_job(&self) -> bool {
-        self.notice.0.ticket.load(SeqCst) & SEAT_BITS != 0
+        self.notice.0.epoch.load(SeqCst) & WORKER_BITS != 0
     }
 
-    /// The ticket of an open job, other than `last`, that has this seat.
-    pub fn offer(&self, seat: usize, last: u64) -> Option<u64> {
-        let ticket = self.notice.0.ticket.load(SeqCst);
-        (ticket != last && (seat as u64) < ticket & SEAT_BITS).then_some(ticket)
+    /// The epoch of an open job, other than `last`, that is open to this worker.
+    pub fn offer(&self, worker: usize, last: u64) -> Option<u64> {
+        let epoch = self.notice.0.epoch.load(SeqCst);
+        (epoch != last && (worker as u64) < epoch & WORKER_BITS).then_some(epoch)
     }
 
     /// Takes part in a job, unless it has closed since it was offered.
-    pub fn join(&self, seat: usize, ticket: u64) {
+    pub fn join(&self, worker: usize, epoch: u64) {
         let notice = &self.notice.0;
         self.working.0.fetch_add(1, SeqCst);
-        if notice.ticket.load(SeqCst) == ticket {
+        if notice.epoch.load(SeqCst) == epoch {
             // SAFETY: the job is still open, and its leader does not return before `working` is zero.
             let job = unsafe { *notice.job.load(Relaxed) };
-            job(seat);
+            job(worker);
         }
         self.working.0.fetch_sub(1, Release);
     }
@@ -101,9 +101,9 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// The first task of a seat's range.
-fn share(count: usize, takers: usize, seat: usize) -> usize {
-    seat * (count / takers) + seat.min(count % takers)
+/// The first task of a worker's range.
+fn share(count: usize, takers: usize, worker: usize) -> usize {
+    worker * (count / takers) + worker.min(count % takers)
 }
 
 /// Unwinding out of a job would free memory that other threads still use, or leave tasks undone.
@@ -121,13 +121,13 @@ pub struct Tasks<'a> {
     alone: Range<usize>,
     next: &'a [Padded<AtomicUsize>],
     count: usize,
-    seat: usize,
+    worker: usize,
     visited: usize,
 }
 
 impl Tasks<'_> {
     pub fn all(count: usize) -> Self {
-        Self { alone: 0..count, next: &[], count, seat: 0, visited: 0 }
+        Self { alone: 0..count, next: &[], count, worker: 0, visited: 0 }
     }
 
     /// Takes neighbouring tasks together: at most as many as `most` allows from the first of them, and half
@@ -135,11 +135,11 @@ impl Tasks<'_> {
     pub fn next_run(&mut self, most: impl Fn(usize) -> usize) -> Option<Range<usize>> {
         let takers = self.next.len();
         while self.visited < takers {
-            let seat = (self.seat + self.visited) % takers;
-            let end = share(self.count, takers, seat + 1);
+            let worker = (self.worker + self.visited) % takers;
+            let end = share(self.count, takers, worker + 1);
             let end_of_run = |first: usize| first + most(first).min((end - first).div_ceil(2));
             let take = |first: usize| (first < end).then(|| end_of_run(first));
-            if let Ok(first) = self.next[seat].0.fetch_update(Relaxed, Relaxed, take) {
+            if let Ok(first) = self.next[worker].0.fetch_update(Relaxed, Relaxed, take) {
                 return Some(first..end_of_run(first));
             }
             self.visited += 1;
@@ -168,7 +168,7 @@ mod tests {
             std::iter::from_fn(|| tasks.next_run(|first| 6 - first % 6)).collect::<Vec<_>>()
         };
         assert_eq!(runs(Tasks::all(14)), [0..6, 6..12, 12..14]);
-        let team = Team::new(2);
-        assert_eq!(runs(team.deal(14, 2)(1)), [7..11, 11..12, 12..13, 13..14, 0..4, 4..6, 6..7]);
+        let fork_join = ForkJoin::new(2);
+        assert_eq!(runs(fork_join.deal(14, 2)(1)), [7..11, 11..12, 12..13, 13..14, 0..4, 4..6, 6..7]);
     }
 }
