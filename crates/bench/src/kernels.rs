@@ -59,8 +59,9 @@ pub fn overheads(race: &Race) {
     for (name, extents, body) in small {
         let mut case = Case::of_kernel(name, 1.0, &extents, 1, body);
         let body = std::mem::take(&mut case.program.steps);
-        case.program.steps = vec![Step::Repeat { count: 200, cursors: Vec::new(), body, independent: false }];
+        case.program.steps =
+            vec![Step::Repeat { count: 200, inductions: Vec::new(), body, independent: false }];
         let [time] = race.rivals(&case, [runner(&case, race.options)]);
-        println!("| a round of {} | {:.2} |", case.name, time * 1e6 / 200.0);
+        println!("| an iteration of {} | {:.2} |", case.name, time * 1e6 / 200.0);
     }
 }

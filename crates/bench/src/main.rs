@@ -7,7 +7,7 @@
 #[cfg(target_arch = "x86_64")]
 mod fused;
 mod kernels;
-mod products;
+mod matmuls;
 mod race;
 
 use anfora_cpu::{Cpu, Options, Vectors};
@@ -15,11 +15,11 @@ use clap::{Parser, ValueEnum};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Table {
-    /// Square and wide products, against the `gemm` crate.
+    /// Square and wide matmuls, against the `gemm` crate.
     Gemm,
-    /// Skinny and batched products, against the `gemm` crate.
+    /// Skinny and batched matmuls, against the `gemm` crate.
     Skinny,
-    /// Products with and without an epilogue.
+    /// Matmuls with and without an epilogue.
     Epilogues,
     /// Compiled kernels against hand-fused AVX2 loops, on one thread.
     Fused,
@@ -56,9 +56,9 @@ fn main() {
     );
     for table in if tables.is_empty() { Table::value_variants() } else { &tables } {
         match table {
-            Table::Gemm => products::large(&race),
-            Table::Skinny => products::skinny(&race),
-            Table::Epilogues => products::epilogues(&race),
+            Table::Gemm => matmuls::large(&race),
+            Table::Skinny => matmuls::skinny(&race),
+            Table::Epilogues => matmuls::epilogues(&race),
             #[cfg(target_arch = "x86_64")]
             Table::Fused if Cpu::default().vectors() >= Vectors::Avx2 => fused::table(&race),
             Table::Fused => println!("\nThe hand-fused loops need AVX2."),

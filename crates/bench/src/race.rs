@@ -55,7 +55,7 @@ impl Race {
                 times.push(self.typical(calls));
             }
         }
-        // The machine's speed drifts, so each rival is measured against the first in the same round.
+        // The machine's speed drifts, so each rival is measured against the first in the same iteration.
         let first = self.typical(times[0].clone());
         times
             .each_ref()

@@ -3,7 +3,9 @@
 use anfora_core::DType::{self, Bool, F32, F64, I32, I64};
 use anfora_core::Reduction;
 use anfora_core::{Binary, Scalar, Tensor, Unary};
-use anfora_program::{BufferId, Check, Cursor, Destination, Inst, Place, Product, Role, Scatter, Step, View};
+use anfora_program::{
+    BufferId, Check, Destination, InductionPointer, Inst, Matmul, Place, Role, Scatter, Step, View,
+};
 
 use crate::{Builder, Case, KernelBuilder};
 
@@ -93,60 +95,64 @@ fn count_to(limit: i64) -> Case {
 
 /// `h[t + 1] = tanh(h[t] w + x[t])`, with `x` read backwards and a nested loop over its rows.
 fn recurrence() -> Case {
-    const ROUNDS: usize = 20;
+    const ITERATIONS: usize = 20;
     const SIZE: usize = 4 * 24;
     let mut builder = Builder::default();
-    let states = builder.dense(Role::State, F32, &[ROUNDS + 1, SIZE]).buffer;
-    let inputs = builder.dense(Role::Input, F32, &[ROUNDS, SIZE]).buffer;
+    let states = builder.dense(Role::State, F32, &[ITERATIONS + 1, SIZE]).buffer;
+    let inputs = builder.dense(Role::Input, F32, &[ITERATIONS, SIZE]).buffer;
     let (b, total) = (builder.dense(Role::Frozen, F32, &[24, 24]), builder.dense(Role::State, F32, &[24]));
-    let mut cursor = |len, base, start, advance| Cursor {
-        buffer: builder.program.add_buffer(F32, len, Place::Cursor),
+    let mut induction = |len, base, start, advance| InductionPointer {
+        buffer: builder.program.add_buffer(F32, len, Place::Induction),
         base,
         start,
         advance,
     };
-    let cursors = vec![
-        cursor(SIZE, states, 0, SIZE as isize),
-        cursor(SIZE, states, SIZE, SIZE as isize),
-        cursor(SIZE, inputs, (ROUNDS - 1) * SIZE, -(SIZE as isize)),
+    let inductions = vec![
+        induction(SIZE, states, 0, SIZE as isize),
+        induction(SIZE, states, SIZE, SIZE as isize),
+        induction(SIZE, inputs, (ITERATIONS - 1) * SIZE, -(SIZE as isize)),
     ];
-    let row = cursor(24, cursors[2].buffer, 0, 24);
-    let [a, next, x] = [0, 1, 2].map(|at| view(cursors[at].buffer, &[24, 1]));
+    let row = induction(24, inductions[2].buffer, 0, 24);
+    let [a, next, x] = [0, 1, 2].map(|at| view(inductions[at].buffer, &[24, 1]));
     let destination = Destination::Epilogue(builder.kernel(&[4, 24], 1, |k| {
-        (k.push(Inst::Product(F32)) * 0.1 + k.load(&x)).unary(Unary::Tanh).write(&next, None);
+        (k.push(Inst::Matmul(F32)) * 0.1 + k.load(&x)).unary(Unary::Tanh).write(&next, None);
     }));
     let add_row =
         flat(&mut builder, 24, |k| (k.load(&total) + k.load(&view(row.buffer, &[1]))).write(&total, None));
     let body = vec![
-        Step::Product(Product { batch: Vec::new(), m: 4, n: 24, k: 24, a, b, destination }),
-        Step::Repeat { count: 4, cursors: vec![row], body: vec![add_row], independent: false },
+        Step::Matmul(Matmul { batch: Vec::new(), m: 4, n: 24, k: 24, a, b, destination }),
+        Step::Repeat { count: 4, inductions: vec![row], body: vec![add_row], independent: false },
     ];
-    builder.finish("recurrence", 2.0, vec![Step::Repeat { count: ROUNDS, cursors, body, independent: false }])
+    builder.finish(
+        "recurrence",
+        2.0,
+        vec![Step::Repeat { count: ITERATIONS, inductions, body, independent: false }],
+    )
 }
 
-/// Independent rounds that each pass a product on through a temporary, to a loop of the same kind.
+/// Independent iterations that each pass a matmul on through a temporary, to a loop of the same kind.
 fn side_by_side(count: usize) -> Case {
     let (m, n, k, mut builder) = (240, 64, 40, Builder::default());
     let inputs = builder.dense(Role::Input, F32, &[count, m, k]).buffer;
     let outputs = builder.dense(Role::Output, F32, &[count, m, n]).buffer;
     let (b, passed) = (builder.dense(Role::Frozen, F32, &[k, n]), builder.temporary(F32, m * n));
-    let mut cursor = |base, len: usize| Cursor {
-        buffer: builder.program.add_buffer(F32, len, Place::Cursor),
+    let mut induction = |base, len: usize| InductionPointer {
+        buffer: builder.program.add_buffer(F32, len, Place::Induction),
         base,
         start: 0,
         advance: len as isize,
     };
-    let cursors = vec![cursor(inputs, m * k), cursor(outputs, m * n)];
-    let thirds = vec![cursor(passed, m * n / 3), cursor(cursors[1].buffer, m * n / 3)];
-    let (a, to) = (view(cursors[0].buffer, &[k as isize, 1]), view(passed, &[n as isize, 1]));
+    let inductions = vec![induction(inputs, m * k), induction(outputs, m * n)];
+    let thirds = vec![induction(passed, m * n / 3), induction(inductions[1].buffer, m * n / 3)];
+    let (a, to) = (view(inductions[0].buffer, &[k as isize, 1]), view(passed, &[n as isize, 1]));
     let squash = flat(&mut builder, m * n / 3, |k| {
         let [from, to] = [0, 1].map(|at| view(thirds[at].buffer, &[1]));
         k.load(&from).unary(Unary::Tanh).write(&to, None);
     });
     let body = vec![
-        Step::Product(Product { batch: Vec::new(), m, n, k, a, b, destination: Destination::Store(to) }),
-        Step::Repeat { count: 3, cursors: thirds, body: vec![squash], independent: true },
+        Step::Matmul(Matmul { batch: Vec::new(), m, n, k, a, b, destination: Destination::Store(to) }),
+        Step::Repeat { count: 3, inductions: thirds, body: vec![squash], independent: true },
     ];
-    let steps = vec![Step::Repeat { count, cursors, body, independent: true }];
-    builder.finish(format!("{count} rounds side by side"), 7.0, steps)
+    let steps = vec![Step::Repeat { count, inductions, body, independent: true }];
+    builder.finish(format!("{count} iterations side by side"), 7.0, steps)
 }

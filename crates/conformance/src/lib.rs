@@ -7,7 +7,7 @@ mod case;
 pub mod control;
 pub mod formulas;
 pub mod kernels;
-pub mod products;
+pub mod matmuls;
 pub mod random;
 
 use anfora_program::Device;
@@ -20,11 +20,11 @@ pub fn cases() -> impl Iterator<Item = Case> {
     (kernels::functions().chain(kernels::casts()).chain(kernels::tails()))
         .chain(kernels::layouts())
         .chain(kernels::reductions())
-        .chain(products::shapes())
-        .chain(products::epilogues())
+        .chain(matmuls::shapes())
+        .chain(matmuls::epilogues())
         .chain(control::cases())
         .chain((0..200).map(random::kernel))
-        .chain((0..60).map(random::product))
+        .chain((0..60).map(random::matmul))
 }
 
 /// Runs `cases` on a device.

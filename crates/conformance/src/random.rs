@@ -1,10 +1,10 @@
-//! Seeded random kernels and products.
+//! Seeded random kernels and matmuls.
 
 use anfora_core::DType::{self, Bool, F32, F64, I32, I64};
 use anfora_core::{Binary, Reduction, Unary};
 use anfora_program::{Inst, Level, Role};
 
-use crate::products::Shape;
+use crate::matmuls::Shape;
 use crate::{Case, KernelBuilder, Rng, Val};
 
 /// Strides over the axes that `moves` picks: mostly row-major, and at times permuted, padded,
@@ -206,7 +206,7 @@ pub fn kernel(seed: u64) -> Case {
     })
 }
 
-pub fn product(seed: u64) -> Case {
+pub fn matmul(seed: u64) -> Case {
     let mut rng = Rng(!seed);
     let rank = rng.pick(&[0, 0, 1, 2]);
     let batch: Vec<_> = (0..rank).map(|_| 1 + rng.below(3)).collect();
@@ -223,10 +223,10 @@ pub fn product(seed: u64) -> Case {
     if rng.one_in(2) || m * n > 40_000 {
         return shape.stored();
     }
-    shape.with_epilogue(&format!("random product {seed}"), |kernel, product| {
-        let (val, dtype) = (product / k as f64, shape.dtype);
+    shape.with_epilogue(&format!("random matmul {seed}"), |kernel, matmul| {
+        let (val, dtype) = (matmul / k as f64, shape.dtype);
         let values = vec![Known { val, dtype, level: Level::Element, exact: false }];
-        (product + kernel.input(dtype, &kernel.per_column())).store(&shape.strides[2]);
+        (matmul + kernel.input(dtype, &kernel.per_column())).store(&shape.strides[2]);
         Generator { k: kernel, rng, row_axis: rank + 1, float: dtype, may_reduce: false, values }.finish();
     })
 }

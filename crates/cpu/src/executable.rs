@@ -12,10 +12,10 @@ use anfora_program::{
 use crate::Cpu;
 use crate::float_mode::StandardMode;
 use crate::gemm::{self, Gemm, Small};
+use crate::iterations::{Iterations, Spread};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Launch, Lookaheads, Nest, Planner};
 use crate::pool::ThreadPool;
-use crate::rounds::{Rounds, Spread};
 use crate::scatter::ScatterLoop;
 
 /// A part of a step. One step may take several, which talk through the shared scratch.
@@ -27,7 +27,7 @@ pub enum Action {
     Check(Check, DType),
     If { condition: View, then: Vec<Action>, otherwise: Vec<Action> },
     While { test: Vec<Action>, condition: View, body: Vec<Action>, may_stop: bool },
-    Repeat(Rounds, Vec<Action>),
+    Repeat(Iterations, Vec<Action>),
     Spread(Box<Spread>),
 }
 
@@ -89,7 +89,7 @@ impl Loaded {
         let spare = Pages::new(layout.bytes())?;
         let addresses = program.buffers.iter().map(|buffer| match &buffer.place {
             Place::Constant(tensor) => tensor.bytes().as_ptr().cast_mut(),
-            Place::Arena(_) | Place::Argument(_) | Place::Cursor | Place::Bucket => std::ptr::null_mut(),
+            Place::Arena(_) | Place::Argument(_) | Place::Induction | Place::Bucket => std::ptr::null_mut(),
         });
         Ok(Self {
             arguments: program.arguments().collect(),
@@ -238,7 +238,7 @@ pub struct Loader<'p> {
     pub shared: Scratch,
     /// Whether a state buffer may have been written or a bucket sent, after which a run must finish.
     has_committed: bool,
-    /// Whether the steps are for the rounds of a [`Spread`].
+    /// Whether the steps are for the iterations of a [`Spread`].
     pub is_spread: bool,
 }
 
@@ -252,7 +252,7 @@ impl Loader<'_> {
         let dtype = |id: BufferId| program.buffer(id).dtype;
         let actions = match step {
             Step::Kernel(kernel) => self.planner.plan(Nest::from_kernel(kernel, program)),
-            Step::Product(product) => gemm::plan(product, program, &mut self.planner),
+            Step::Matmul(matmul) => gemm::plan(matmul, program, &mut self.planner),
             Step::Scatter(scatter) => vec![Action::Scatter(ScatterLoop::new(scatter, program))],
             Step::Check(check) => vec![Action::Check(check.clone(), dtype(check.values.buffer))],
             // The verifier keeps these outermost, where each is a stage of its own.
@@ -270,9 +270,9 @@ impl Loader<'_> {
                     may_stop: !self.has_committed,
                 }]
             }
-            Step::Repeat { count, cursors, body, .. } => match Spread::plan(step, self) {
+            Step::Repeat { count, inductions, body, .. } => match Spread::plan(step, self) {
                 Some(spread) => vec![Action::Spread(Box::new(spread))],
-                None => vec![Action::Repeat(Rounds::new(*count, cursors, program), self.block(body))],
+                None => vec![Action::Repeat(Iterations::new(*count, inductions, program), self.block(body))],
             },
         };
         self.shared = self.shared.max(std::mem::take(&mut self.planner.shared));
@@ -316,9 +316,9 @@ pub unsafe fn perform(actions: &[Action], context: &mut Context) -> Result<(), R
                         perform(test, context)?;
                     }
                 }
-                Action::Repeat(rounds, body) => {
-                    for round in 0..rounds.count {
-                        rounds.enter(round, context);
+                Action::Repeat(iterations, body) => {
+                    for iteration in 0..iterations.count {
+                        iterations.enter(iteration, context);
                         perform(body, context)?;
                     }
                 }

@@ -1,7 +1,7 @@
 //! The CPU back end.
 //!
 //! Loading turns each kernel into loop nests (`nest`), and each nest into two-dimensional loops
-//! (`sweep`) that are compiled to machine code or interpreted. Matrix products (`gemm`) hand their
+//! (`sweep`) that are compiled to machine code or interpreted. matmuls (`gemm`) hand their
 //! finished blocks to the same loops. One `pool` of threads runs it all.
 //!
 //! Invariants: a run allocates nothing, and the order of every sum is fixed by shapes alone, so the
@@ -15,10 +15,10 @@ mod executable;
 mod float_mode;
 mod gemm;
 mod isa;
+mod iterations;
 mod memory;
 mod nest;
 mod pool;
-mod rounds;
 mod scatter;
 mod sweep;
 

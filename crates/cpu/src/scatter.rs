@@ -8,7 +8,7 @@ use crate::memory::{CACHE_LINE, Context, prefetch_to_write};
 /// Fewer updated elements than this are not worth another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
 
-/// How many indices ahead a row is fetched.
+/// How many indices ahead a row is prefetched.
 const AHEAD: usize = 24;
 
 pub struct ScatterLoop {

@@ -1,7 +1,7 @@
 //! Every case against the reference, on each executor, with the same bits at any thread count.
 
-use anfora_conformance::products::Shape;
-use anfora_conformance::{Case, control, formulas, kernels, products, random};
+use anfora_conformance::matmuls::Shape;
+use anfora_conformance::{Case, control, formulas, kernels, matmuls, random};
 use anfora_core::DType::F32;
 use anfora_core::Reduction;
 use anfora_cpu::{Cpu, Options, Vectors};
@@ -45,32 +45,32 @@ fn seeds(usual: u64) -> std::ops::Range<u64> {
     0..std::env::var("ANFORA_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
 }
 
-/// Products and interpreted kernels together, as where executable memory is refused.
+/// Matmuls and interpreted kernels together, as where executable memory is refused.
 #[test]
 fn without_the_jit() {
     anfora_conformance::check_cases(
         &Cpu::new(Options { jit: false, ..Options::default() }),
-        products::epilogues(),
+        matmuls::epilogues(),
     );
 }
 
 /// Shapes that cross the limits of blocks: deep, wide, tall, and too deep to keep packed.
 #[test]
-fn large_products() {
+fn large_matmuls() {
     let sizes = [[200, 530, 260], [400, 100, 300], [26, 80, 9000], [7, 2100, 520]];
     let layouts = [[false; 3], [false, true, false], [true, false, true]];
     check(sizes.into_iter().flat_map(|mnk| layouts.map(|layout| Shape::new(F32, &[], mnk, layout).stored())));
     let too_deep_to_keep = Shape::new(F32, &[], [400, 96, 4200], [true, false, false]);
-    check([too_deep_to_keep.with_epilogue("adamw", |k, product| formulas::adamw(k, product * 0.01))]);
+    check([too_deep_to_keep.with_epilogue("adamw", |k, matmul| formulas::adamw(k, matmul * 0.01))]);
 }
 
 /// An epilogue may also keep a value for each row, in place.
 #[test]
 fn epilogue_with_a_row_output() {
-    check([Shape::new(F32, &[], [50, 1100, 20], [false; 3]).with_epilogue("row output", |k, product| {
+    check([Shape::new(F32, &[], [50, 1100, 20], [false; 3]).with_epilogue("row output", |k, matmul| {
         let view = k.view(Role::State, F32, &k.per_row());
         let old = k.load(&view);
-        (product * old).output();
+        (matmul * old).output();
         (old + 1.0).write(&view, None);
     })]);
 }
@@ -117,13 +117,13 @@ fn reductions() {
 }
 
 #[test]
-fn product_shapes() {
-    check(products::shapes());
+fn matmul_shapes() {
+    check(matmuls::shapes());
 }
 
 #[test]
-fn product_epilogues() {
-    check(products::epilogues());
+fn matmul_epilogues() {
+    check(matmuls::epilogues());
 }
 
 #[test]
@@ -137,6 +137,6 @@ fn random_kernels() {
 }
 
 #[test]
-fn random_products() {
-    check(seeds(200).map(random::product));
+fn random_matmuls() {
+    check(seeds(200).map(random::matmul));
 }

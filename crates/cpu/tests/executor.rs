@@ -4,8 +4,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::hint::black_box;
 
-use anfora_conformance::products::Shape;
-use anfora_conformance::{Case, control, formulas, kernels, products};
+use anfora_conformance::matmuls::Shape;
+use anfora_conformance::{Case, control, formulas, kernels, matmuls};
 use anfora_core::DType::F32;
 use anfora_core::Tensor;
 use anfora_cpu::{Cpu, Options};
@@ -56,7 +56,7 @@ fn arguments(case: &mut Case) -> Vec<Argument<'_>> {
 /// Counts on the calling thread, which runs the same code as the workers.
 #[test]
 fn a_run_allocates_nothing() {
-    for mut case in control::cases().chain(products::epilogues()).chain(kernels::reductions().take(11)) {
+    for mut case in control::cases().chain(matmuls::epilogues()).chain(kernels::reductions().take(11)) {
         for options in executors() {
             let mut executable =
                 Cpu::new(Options { threads: Some(3), ..options }).load(case.program.clone()).unwrap();
@@ -95,7 +95,7 @@ fn several_threads_may_run_steps_at_once() {
 
 #[test]
 fn programs_of_one_device_take_turns_in_its_memory_or_run_at_once() {
-    let cases: Vec<_> = control::cases().chain(products::epilogues()).chain([parallel_case()]).collect();
+    let cases: Vec<_> = control::cases().chain(matmuls::epilogues()).chain([parallel_case()]).collect();
     let expected: Vec<_> = cases.iter().map(|case| case.run(&with_threads(1)).unwrap().arguments).collect();
     let cpu = with_threads(1);
     let take_turns = || {

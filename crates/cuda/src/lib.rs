@@ -36,7 +36,7 @@ pub const RESTING_BYTES: usize = 32 << 20;
 pub struct Options {
     /// Which of the visible GPUs to use.
     pub ordinal: usize,
-    /// Lets `F32` products round their operands to TF32.
+    /// Lets `F32` matmuls round their operands to TF32.
     pub tf32: bool,
     /// Where all work is queued.
     pub stream: Stream,

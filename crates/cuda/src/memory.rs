@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anfora_core::{DType, contiguous_strides};
-use anfora_program::{BufferId, Cursor, Place, Program, Role, View};
+use anfora_program::{BufferId, InductionPointer, Place, Program, Role, View};
 
 /// The widest access that a kernel makes, in bytes.
 pub const PACK_BYTES: usize = 16;
@@ -73,7 +73,7 @@ pub struct Staged {
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub own_bytes: usize,
-    /// Where each buffer starts; cursors have no place of their own.
+    /// Where each buffer starts; induction pointers have no place of their own.
     pub starts: Vec<Address>,
     /// For each argument, unless it is used where it is.
     pub staged: Vec<Option<Staged>>,
@@ -97,7 +97,7 @@ impl Layout {
         for buffer in &program.buffers {
             let (space, offset) = match buffer.place {
                 Place::Arena(offset) => (Space::Own, offset),
-                Place::Cursor => (Space::Own, 0),
+                Place::Induction => (Space::Own, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
                 Place::Argument(_) | Place::Constant(_) | Place::Bucket => {
                     (Space::Own, layout.reserve(buffer.bytes()))
@@ -135,7 +135,7 @@ impl Layout {
     }
 }
 
-/// The buffers at one moment of lowering: the program's, with cursors where they now stand, and the
+/// The buffers at one moment of lowering: the program's, with induction pointers where they now stand, and the
 /// scratch buffers made so far.
 pub struct Memory {
     buffers: Vec<(DType, Address)>,
@@ -199,10 +199,10 @@ impl Memory {
             && !matches!(space, Space::Argument(position) if !self.aligned[position])
     }
 
-    pub fn move_cursor(&mut self, cursor: &Cursor, round: usize) {
-        let offset = cursor.start.wrapping_add_signed(round as isize * cursor.advance);
-        self.buffers[cursor.buffer.index()].1 =
-            self.address(&View { buffer: cursor.base, offset, strides: Vec::new() });
+    pub fn move_induction(&mut self, induction: &InductionPointer, iteration: usize) {
+        let offset = induction.start.wrapping_add_signed(iteration as isize * induction.advance);
+        self.buffers[induction.buffer.index()].1 =
+            self.address(&View { buffer: induction.base, offset, strides: Vec::new() });
     }
 
     /// Ends the life of every scratch buffer.

@@ -24,7 +24,7 @@ const MAX_SEARCHED: usize = 48;
 pub struct Group {
     /// Each after its operands. Empty once merged into another group.
     pub members: Vec<Id>,
-    /// `None` for a step that is no kernel or product.
+    /// `None` for a step that is no kernel or matmul.
     pub domain: Option<Domain>,
     /// No group has a lower position than one that it depends on.
     pub position: usize,
@@ -61,7 +61,7 @@ impl<'a> Clusters<'a> {
             }
         }
         for (position, &id) in order.iter().enumerate().rev() {
-            let may_join = options.fuse && (options.epilogues || graph[id].kind != Kind::Product);
+            let may_join = options.fuse && (options.epilogues || graph[id].kind != Kind::Matmul);
             let joined = may_join.then(|| clusters.join_earliest_user(id, rows.get(&id).copied())).flatten();
             let group = joined.unwrap_or_else(|| {
                 clusters.groups.push(Group { domain: Domain::of(graph, id), position, ..Group::default() });
@@ -132,13 +132,13 @@ impl<'a> Clusters<'a> {
         let is_in_step = |user: Id, (at, operand): (usize, &Array)| {
             let needs_memory = match self.graph[user].kind {
                 Kind::Map(Map::Gather { .. }) => at == 0,
-                ref kind => *kind == Kind::Product,
+                ref kind => *kind == Kind::Matmul,
             };
             operand.node != id
                 || !needs_memory && operand.layout.sweeps(node.len(), operand.layout.count() / node.len())
         };
         // A reduction of everything stays apart from its users, so that threads can share its one row.
-        let is_value = matches!(node.kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::Product)
+        let is_value = matches!(node.kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::Matmul)
             && (node.len() > 1 || domain.points == 1);
         let mut users = self.users(id).filter(|user| self.group_of[user] == group);
         users.all(|user| {
@@ -166,7 +166,7 @@ impl<'a> Clusters<'a> {
                 let readers = sweepers.entry(array).or_default();
                 let writer = array.filter(|array| {
                     self.group_of.contains_key(array)
-                        && (options.epilogues || self.graph[*array].kind != Kind::Product)
+                        && (options.epilogues || self.graph[*array].kind != Kind::Matmul)
                 });
                 for other in writer.into_iter().chain(readers.iter().rev().take(4).copied()) {
                     self.try_merge(self.group_of[&other], self.group_of[&member]);

@@ -11,7 +11,7 @@ pub struct Domain {
     pub points: usize,
     /// The length of a row, once a reduction has fixed it.
     pub row: Option<usize>,
-    /// `m` and `n`, if the kernel is a product's epilogue.
+    /// `m` and `n`, if the kernel is a matmul's epilogue.
     pub matrix: Option<(usize, usize)>,
     /// For each boundary between axes, the number of points inside it. Ascending; each divides the next.
     cuts: Vec<usize>,
@@ -40,7 +40,7 @@ impl Domain {
                 layouts.push(target);
                 None
             }
-            Kind::Product => {
+            Kind::Matmul => {
                 let rank = node.shape.len();
                 let (m, n) = (node.shape[rank - 2], node.shape[rank - 1]);
                 let batches = layouts.iter().flat_map(|layout| cuts(&layout.splice(rank - 2..rank, [])));

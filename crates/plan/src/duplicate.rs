@@ -43,11 +43,11 @@ fn is_worth_repeating(graph: &Graph, id: Id, users: &FxHashMap<Id, Vec<Id>>) -> 
     }
     let mut streams = node.operands.iter().filter(|operand| !operand.layout.repeats());
     let (Some(stream), None) = (streams.next(), streams.next()) else { return false };
-    // A product is in memory if anything else uses it, and so is whatever a product reads.
-    let feeds_product = users[&stream.node].iter().any(|&user| graph[user].kind == Kind::Product);
+    // A matmul is in memory if anything else uses it, and so is whatever a matmul reads.
+    let feeds_matmul = users[&stream.node].iter().any(|&user| graph[user].kind == Kind::Matmul);
     let is_in_memory = match graph[stream.node].kind {
-        Kind::Product => users[&stream.node].len() > 1,
-        Kind::Map(_) | Kind::ReduceRows { .. } => feeds_product,
+        Kind::Matmul => users[&stream.node].len() > 1,
+        Kind::Map(_) | Kind::ReduceRows { .. } => feeds_matmul,
         _ => true,
     };
     is_cheap && is_in_memory && users[&id].iter().all(is_kernel)

@@ -2,7 +2,7 @@
 
 use anfora_ir::Origin;
 use anfora_program::{
-    BufferId, Check, Cursor, Inst, Kernel, Output, Place, Program, Role, Scatter, Step, Value, View,
+    BufferId, Check, InductionPointer, Inst, Kernel, Output, Place, Program, Role, Scatter, Step, Value, View,
 };
 use rustc_hash::FxHashMap;
 
@@ -100,7 +100,7 @@ impl Emitter<'_> {
         self.block(block).into_iter().map(|(step, _)| step).collect()
     }
 
-    /// The step of a node that is no kernel or product.
+    /// The step of a node that is no kernel or matmul.
     fn single(&mut self, id: Id) -> Option<Step> {
         let (graph, operands) = (self.graph, &self.graph[id].operands);
         Some(match (&graph[id].kind, &operands[..]) {
@@ -134,15 +134,15 @@ impl Emitter<'_> {
                     body: self.nested(body),
                 },
                 Control::Repeat { count, windows, body } => {
-                    let cursors = windows.iter().map(|window| Cursor {
-                        buffer: self.place(window.cursor, Place::Cursor),
+                    let inductions = windows.iter().map(|window| InductionPointer {
+                        buffer: self.place(window.induction, Place::Induction),
                         base: self.buffer(window.base),
                         start: window.start,
                         advance: window.advance,
                     });
                     Step::Repeat {
                         count: *count,
-                        cursors: cursors.collect(),
+                        inductions: inductions.collect(),
                         body: self.nested(body),
                         independent: false,
                     }

@@ -70,7 +70,7 @@ pub enum Kind {
         into: Id,
     },
     /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`.
-    Product,
+    Matmul,
 
     /// What its operands have left in its home. No step of its own.
     Join,
@@ -140,9 +140,9 @@ pub enum Control {
     },
 }
 
-/// In round `i`, the node `cursor` is the elements of `base` from `start + i · advance`.
+/// In iteration `i`, the node `induction` is the elements of `base` from `start + i · advance`.
 pub struct Window {
-    pub cursor: Id,
+    pub induction: Id,
     pub base: Id,
     pub start: usize,
     pub advance: isize,

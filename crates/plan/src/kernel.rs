@@ -1,7 +1,7 @@
-//! Translates a group of operations into a kernel, or into a product with its epilogue.
+//! Translates a group of operations into a kernel, or into a matmul with its epilogue.
 
 use anfora_core::Reduction;
-use anfora_program::{Destination, Inst, Kernel, Output, Product, Step, Value, View};
+use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Step, Value, View};
 use rustc_hash::FxHashMap;
 
 use crate::cluster::Clusters;
@@ -23,14 +23,14 @@ pub fn kernel_step(
     members.iter().for_each(|&member| writer.member(member, clusters.escapes(member)));
     let kernel = writer.kernel;
 
-    let Some(product) = members.iter().map(|&member| &graph[member]).find(|node| node.kind == Kind::Product)
+    let Some(matmul) = members.iter().map(|&member| &graph[member]).find(|node| node.kind == Kind::Matmul)
     else {
         return Step::Kernel(kernel);
     };
     let (batch, matrix) = kernel.extents.split_at(row_axis - 1);
-    let (m, n, k) = (matrix[0], matrix[1], product.operands[0].shape()[product.shape.len() - 1]);
+    let (m, n, k) = (matrix[0], matrix[1], matmul.operands[0].shape()[matmul.shape.len() - 1]);
     let [a, b] = [(0, [m, k]), (1, [k, n])].map(|(at, matrix)| {
-        let operand = &product.operands[at];
+        let operand = &matmul.operands[at];
         view(emitter.buffer(operand.node), &refine(&operand.layout, &[batch, &matrix].concat()))
     });
     let batch = batch.to_vec();
@@ -38,7 +38,7 @@ pub fn kernel_step(
         ([_], [only]) => Destination::Store(only.view.clone()),
         _ => Destination::Epilogue(kernel),
     };
-    Step::Product(Product { batch, m, n, k, a, b, destination })
+    Step::Matmul(Matmul { batch, m, n, k, a, b, destination })
 }
 
 /// A layout over a domain's axes, which have all of its cuts.
@@ -117,7 +117,7 @@ impl Writer<'_, '_> {
                 let (index, rows) = (operand(1), &node.operands[0]);
                 Inst::Gather { view: self.view(rows.node, &rows.layout), index, extent, stride }
             }
-            _ => Inst::Product(node.dtype),
+            _ => Inst::Matmul(node.dtype),
         };
         let value = self.push(inst);
         self.values.insert(id, value);

@@ -53,7 +53,7 @@ pub struct CheckSite {
 pub struct Options {
     /// Whether operations share kernels.
     pub fuse: bool,
-    /// Whether a matrix product hands its blocks to the kernel that uses them.
+    /// Whether a matmul hands its blocks to the kernel that uses them.
     pub epilogues: bool,
     /// Whether a 3x3 convolution may use Winograd's algorithm. It spreads an infinity or a NaN over a
     /// whole tile of 4x4 results.

@@ -32,15 +32,15 @@ impl<'p> Lifetimes<'p> {
             self.now += 1;
             let (start, first_touch) = (self.now, self.touched.len());
             step.reads().into_iter().chain(step.writes()).for_each(|view| self.touch(view.buffer));
-            if let Step::Repeat { cursors, .. } = step {
-                cursors.iter().for_each(|cursor| self.touch(cursor.base));
+            if let Step::Repeat { inductions, .. } = step {
+                inductions.iter().for_each(|induction| self.touch(induction.base));
             }
             self.kernels.extend(step.kernel().map(|_| (start, step)));
             for block in step.blocks() {
                 self.visit(block);
                 self.now += 1;
             }
-            // What a loop finds there, it needs in every round.
+            // What a loop finds there, it needs in every iteration.
             for buffer in &self.touched[first_touch..] {
                 if let Some((first, last)) = &mut self.spans[buffer.index()]
                     && *first <= start

@@ -9,7 +9,7 @@ use crate::lifetimes::{Lifetimes, Span};
 
 pub fn assign_arena(program: &mut Program, resting_bytes: usize) {
     let spans = Lifetimes::of(program).spans;
-    // What an independent round writes is packed apart, so that a thread can take a compact copy of it.
+    // What an independent iteration writes is packed apart, so that a thread can take a compact copy of it.
     let mut groups = Vec::new();
     private_buffers(&program.steps, &mut groups);
     let mut is_placed: Vec<_> =
@@ -39,7 +39,7 @@ pub fn assign_arena(program: &mut Program, resting_bytes: usize) {
     program.arena_bytes = bytes;
 }
 
-/// For each outermost loop of independent rounds, the buffers that its body writes.
+/// For each outermost loop of independent iterations, the buffers that its body writes.
 fn private_buffers(steps: &[Step], groups: &mut Vec<Vec<BufferId>>) {
     for step in steps {
         match step {

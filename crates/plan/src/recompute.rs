@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use anfora_program::{BufferId, Footprint, Inst, Place, Product, Program, Step};
+use anfora_program::{BufferId, Footprint, Inst, Matmul, Place, Program, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Smaller scores are kept.
@@ -191,7 +191,7 @@ impl<'a> Recomputation<'a> {
         self.gap(id).map(|(last, _)| last).filter(|&last| is_bulky && last > writer)
     }
 
-    /// Scores come, through kernels alone, from a batch of products much larger than their operands, and
+    /// Scores come, through kernels alone, from a batch of matmuls much larger than their operands, and
     /// from nothing else of their own size. They may first be used through another output of their kernel.
     fn first_use_of_scores(&self, id: BufferId) -> Option<usize> {
         let (buffer, &[writer]) = (self.program.buffer(id), &self.writers[id.index()][..]) else {
@@ -207,8 +207,8 @@ impl<'a> Recomputation<'a> {
         let makers = self.makers(&[id], next, &mut FxHashSet::default(), SCORES_STEPS)?;
         let mut others =
             makers.iter().map(|&at| &self.program.steps[at]).filter(|step| !matches!(step, Step::Kernel(_)));
-        let (Some(Step::Product(product)), None) = (others.next(), others.next()) else { return None };
-        let Product { batch, m, n, k, a, b, .. } = product;
+        let (Some(Step::Matmul(matmul)), None) = (others.next(), others.next()) else { return None };
+        let Matmul { batch, m, n, k, a, b, .. } = matmul;
         let is_large =
             |&read: &BufferId| self.program.buffer(read).len >= buffer.len && !self.needs_copy(read, next);
         let is_outer = !batch.is_empty() && m.min(n) > k && *m.max(n) >= 4 * k;
@@ -286,7 +286,7 @@ mod tests {
     fn a_repeated_loop_follows_the_first_values_that_it_replaces() {
         let (input, output, first, second) = (0, 1, 2, 3);
         let body = vec![copy(input, first), copy(input, second)];
-        let repeat = Step::Repeat { count: 2, cursors: Vec::new(), body, independent: false };
+        let repeat = Step::Repeat { count: 2, inductions: Vec::new(), body, independent: false };
         let steps = vec![copy(input, second), repeat, copy(first, output), copy(second, output)];
         let mut program = Program { steps, ..Program::default() };
         for place in

@@ -122,7 +122,7 @@ fn reads_out_of_step(clusters: &Clusters<'_>, store: Id, old: Id) -> bool {
             .iter()
             .filter(|operand| operand.node == old)
             .map(|operand| &operand.layout);
-        matches!(graph[reader].kind, Kind::Product | Kind::Map(Map::Gather { .. }))
+        matches!(graph[reader].kind, Kind::Matmul | Kind::Map(Map::Gather { .. }))
             || reads.any(|read| read.coalesced() != target.coalesced())
     })
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Destination, Inst, Kernel, Place, Product, Program, Scatter, Step, Value, View};
+use crate::{Destination, Inst, Kernel, Matmul, Place, Program, Scatter, Step, Value, View};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -29,7 +29,7 @@ impl Display for Inst {
             Self::Gather { view, index, extent, stride } => {
                 write!(f, "load {view} + {index} (< {extent}) * {stride}")
             }
-            Self::Product(_) => f.write_str("product"),
+            Self::Matmul(_) => f.write_str("matmul"),
             Self::Unary(function, a) => write!(f, "{} {a}", function.name()),
             Self::Binary(function, a, b) => write!(f, "{} {a} {b}", function.name()),
             Self::Select(condition, a, b) => write!(f, "select {condition} {a} {b}"),
@@ -55,12 +55,12 @@ impl Step {
                 let (rows, row) = kernel.extents.split_at(kernel.row_axis);
                 format!("kernel {rows:?} x {row:?}: {}", traffic(kernel))
             }
-            Self::Product(Product { batch, m, n, k, a, b, destination }) => {
+            Self::Matmul(Matmul { batch, m, n, k, a, b, destination }) => {
                 let destination = match destination {
                     Destination::Store(view) => view.to_string(),
                     Destination::Epilogue(kernel) => traffic(kernel),
                 };
-                format!("product {batch:?} x {m}x{n}x{k} of {a} and {b}: {destination}")
+                format!("matmul {batch:?} x {m}x{n}x{k} of {a} and {b}: {destination}")
             }
             Self::Scatter(Scatter { how, outer, count, inner, target, indices, updates, .. }) => {
                 format!("scatter {} {outer}x{count}x{inner} of {updates} at {indices}: {target}", how.name())
@@ -83,7 +83,7 @@ fn write_steps(f: &mut Formatter<'_>, steps: &[Step], indent: &str) -> fmt::Resu
         writeln!(f, "{indent}{}", step.summary())?;
         match step {
             Step::Kernel(kernel)
-            | Step::Product(Product { destination: Destination::Epilogue(kernel), .. }) => {
+            | Step::Matmul(Matmul { destination: Destination::Epilogue(kernel), .. }) => {
                 for (at, inst) in kernel.body.iter().enumerate() {
                     writeln!(f, "{indent}    v{at} = {inst}")?;
                 }
@@ -92,9 +92,13 @@ fn write_steps(f: &mut Formatter<'_>, steps: &[Step], indent: &str) -> fmt::Resu
                     writeln!(f, "{indent}    {verb} {} into {}", output.value, output.view)?;
                 }
             }
-            Step::Repeat { cursors, .. } => cursors.iter().try_for_each(|cursor| {
-                let (buffer, base) = (cursor.buffer.0, cursor.base.0);
-                writeln!(f, "{indent}    b{buffer} = b{base} + {} + round * {}", cursor.start, cursor.advance)
+            Step::Repeat { inductions, .. } => inductions.iter().try_for_each(|induction| {
+                let (buffer, base) = (induction.buffer.0, induction.base.0);
+                writeln!(
+                    f,
+                    "{indent}    b{buffer} = b{base} + {} + iteration * {}",
+                    induction.start, induction.advance
+                )
             })?,
             _ => {}
         }
@@ -116,7 +120,7 @@ impl Display for Program {
                 Place::Argument(role) => format!("{role:?}").to_lowercase(),
                 Place::Constant(_) => "constant".into(),
                 Place::Arena(offset) => format!("arena+{offset}"),
-                Place::Cursor => "cursor".into(),
+                Place::Induction => "induction".into(),
                 Place::Bucket => "bucket".into(),
             };
             writeln!(f, "b{id}: {}[{}] {place}", buffer.dtype, buffer.len)?;

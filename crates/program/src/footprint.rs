@@ -2,7 +2,7 @@
 
 use crate::{BufferId, Destination, Inst, Kernel, Program, Step, View};
 
-/// The buffers that a step uses. A cursor of its own stands for the buffer that it moves over.
+/// The buffers that a step uses. An induction pointer of its own stands for the buffer that it moves over.
 #[derive(Clone, Debug, Default)]
 pub struct Footprint {
     /// Ascending.
@@ -31,9 +31,12 @@ impl Footprint {
         self.writes.extend(step.writes().iter().map(|view| view.buffer));
         self.may_fail |= matches!(step, Step::Check(_) | Step::Send(_) | Step::Receive(_));
         step.blocks().into_iter().flatten().for_each(|inner| self.add(inner));
-        if let Step::Repeat { cursors, .. } = step {
+        if let Step::Repeat { inductions, .. } = step {
             for id in self.reads[reads..].iter_mut().chain(&mut self.writes[writes..]) {
-                *id = cursors.iter().find(|cursor| cursor.buffer == *id).map_or(*id, |cursor| cursor.base);
+                *id = inductions
+                    .iter()
+                    .find(|induction| induction.buffer == *id)
+                    .map_or(*id, |induction| induction.base);
             }
         }
     }
@@ -76,26 +79,26 @@ impl Step {
         };
         match self {
             Self::Kernel(kernel) => of_kernel(kernel),
-            Self::Product(product) => {
-                let with = |matrix: [usize; 2]| [&product.batch[..], &matrix].concat();
-                let (m, n, k) = (product.m, product.n, product.k);
-                let sink = match &product.destination {
+            Self::Matmul(matmul) => {
+                let with = |matrix: [usize; 2]| [&matmul.batch[..], &matrix].concat();
+                let (m, n, k) = (matmul.m, matmul.n, matmul.k);
+                let sink = match &matmul.destination {
                     Destination::Store(view) => Work { operations: 0.0, bytes: bytes(view, &with([m, n])) },
                     Destination::Epilogue(kernel) => of_kernel(kernel),
                 };
                 Work {
                     operations: sink.operations + 2.0 * count(&with([m, n])) * k as f64,
-                    bytes: sink.bytes + bytes(&product.a, &with([m, k])) + bytes(&product.b, &with([k, n])),
+                    bytes: sink.bytes + bytes(&matmul.a, &with([m, k])) + bytes(&matmul.b, &with([k, n])),
                 }
             }
             _ => {
-                let rounds = if let Self::Repeat { count, .. } = self { *count as f64 } else { 1.0 };
+                let iterations = if let Self::Repeat { count, .. } = self { *count as f64 } else { 1.0 };
                 let own = self.reads().into_iter().chain(self.writes());
                 let bytes = own.map(|view| program.buffer(view.buffer).bytes() as f64).sum();
                 let inner = self.blocks().into_iter().flatten().map(|inner| inner.work(program));
                 inner.fold(Work { operations: 0.0, bytes }, |total, part| Work {
-                    operations: total.operations + rounds * part.operations,
-                    bytes: total.bytes + rounds * part.bytes,
+                    operations: total.operations + iterations * part.operations,
+                    bytes: total.bytes + iterations * part.bytes,
                 })
             }
         }

@@ -42,8 +42,8 @@ pub enum Inst {
         extent: usize,
         stride: isize,
     },
-    /// In the epilogue of a matrix product, the product's element at this point.
-    Product(DType),
+    /// In the epilogue of a matmul, the matmul's element at this point.
+    Matmul(DType),
     Unary(Unary, Value),
     Binary(Binary, Value, Value),
     /// The second operand where the first, a `Bool`, holds; elsewhere the third.
@@ -56,7 +56,7 @@ pub enum Inst {
 impl Inst {
     pub fn operands(&self) -> impl Iterator<Item = Value> + use<> {
         let operands = match *self {
-            Self::Const(..) | Self::Index { .. } | Self::Load(_) | Self::Product(_) => [None; 3],
+            Self::Const(..) | Self::Index { .. } | Self::Load(_) | Self::Matmul(_) => [None; 3],
             Self::Gather { index: a, .. } | Self::Unary(_, a) | Self::Cast(_, a) | Self::ReduceRow(_, a) => {
                 [Some(a), None, None]
             }
@@ -68,7 +68,7 @@ impl Inst {
 
     pub fn operands_mut(&mut self) -> impl Iterator<Item = &mut Value> {
         let operands = match self {
-            Self::Const(..) | Self::Index { .. } | Self::Load(_) | Self::Product(_) => [None, None, None],
+            Self::Const(..) | Self::Index { .. } | Self::Load(_) | Self::Matmul(_) => [None, None, None],
             Self::Gather { index: a, .. } | Self::Unary(_, a) | Self::Cast(_, a) | Self::ReduceRow(_, a) => {
                 [Some(a), None, None]
             }
@@ -147,7 +147,7 @@ impl Kernel {
                 inst.operands().map(|value| levels[value.index()]).max().unwrap_or(Level::Uniform);
             levels.push(match inst {
                 Inst::ReduceRow(..) => Level::Row,
-                Inst::Product(_) => Level::Element,
+                Inst::Matmul(_) => Level::Element,
                 Inst::Index { strides, .. } => self.level_of(strides),
                 Inst::Load(view) | Inst::Gather { view, .. } => self.level_of(&view.strides).max(inherited),
                 _ => inherited,
@@ -163,7 +163,7 @@ impl Kernel {
             dtypes.push(match inst {
                 Inst::Const(dtype, _)
                 | Inst::Index { dtype, .. }
-                | Inst::Product(dtype)
+                | Inst::Matmul(dtype)
                 | Inst::Cast(dtype, _) => *dtype,
                 Inst::Load(view) | Inst::Gather { view, .. } => dtype_of(view.buffer),
                 Inst::Binary(function, a, _) => function.result_type(dtypes[a.index()]),

@@ -15,6 +15,6 @@ pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, Peers, Ru
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use program::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Check, Cursor, Destination, Place, Product, Program, Role, Scatter,
-    Step,
+    ARENA_ALIGNMENT, Buffer, BufferId, Check, Destination, InductionPointer, Matmul, Place, Program, Role,
+    Scatter, Step,
 };

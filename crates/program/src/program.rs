@@ -38,7 +38,7 @@ pub enum Place {
     /// At this byte of the arena, which holds nothing useful when a run starts.
     Arena(usize),
     /// A window on another buffer, moved by the [`Step::Repeat`] that lists it.
-    Cursor,
+    Induction,
     /// Memory that the caller lends for a run, and that [`Step::Send`] hands on. It holds nothing useful
     /// when the run starts. Buckets are sent, and received, once each and in the order of their buffers.
     Bucket,
@@ -59,7 +59,7 @@ pub enum Role {
 #[derive(Clone, Debug)]
 pub enum Step {
     Kernel(Kernel),
-    Product(Product),
+    Matmul(Matmul),
     Scatter(Scatter),
     Check(Check),
     /// Starts to sum a whole bucket with those of the other ranks. The view has no axes. No step may touch
@@ -81,28 +81,28 @@ pub enum Step {
     },
     Repeat {
         count: usize,
-        cursors: Vec<Cursor>,
+        inductions: Vec<InductionPointer>,
         body: Vec<Step>,
-        /// Whether the rounds may run side by side. Each then needs its own copy of the buffers that the
-        /// body writes other than through these cursors: they lie close together in the arena, and hold
-        /// nothing that another round or a later step wants. The body has no check.
+        /// Whether the iterations may run side by side. Each then needs its own copy of the buffers that the
+        /// body writes other than through these induction pointers: they lie close together in the arena, and hold
+        /// nothing that another iteration or a later step wants. The body has no check.
         independent: bool,
     },
 }
 
-/// In round `i`, `buffer` starts at element `start + i · advance` of `base`.
+/// In iteration `i`, `buffer` starts at element `start + i · advance` of `base`.
 #[derive(Clone, Debug)]
-pub struct Cursor {
+pub struct InductionPointer {
     pub buffer: BufferId,
     pub base: BufferId,
     pub start: usize,
     pub advance: isize,
 }
 
-/// A batch of matrix products in `F32` or `F64`. No extent is zero, and nothing that is written
+/// A batch of matmuls in `F32` or `F64`. No extent is zero, and nothing that is written
 /// overlaps `a` or `b`. Any strides may occur; in practice each matrix has a unit stride.
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct Matmul {
     pub batch: Vec<usize>,
     pub m: usize,
     pub n: usize,
@@ -118,8 +118,8 @@ pub struct Product {
 pub enum Destination {
     /// Axes: the batch, `m`, `n`.
     Store(View),
-    /// A kernel with the extents of the batch, `m` and `n`, whose rows span `n`. It gets the product
-    /// from [`Inst::Product`](crate::Inst::Product), and has no reductions of either kind.
+    /// A kernel with the extents of the batch, `m` and `n`, whose rows span `n`. It gets the matmul
+    /// from [`Inst::Matmul`](crate::Inst::Matmul), and has no reductions of either kind.
     Epilogue(Kernel),
 }
 
@@ -218,7 +218,7 @@ impl Step {
     pub fn kernel(&self) -> Option<&Kernel> {
         match self {
             Self::Kernel(kernel)
-            | Self::Product(Product { destination: Destination::Epilogue(kernel), .. }) => Some(kernel),
+            | Self::Matmul(Matmul { destination: Destination::Epilogue(kernel), .. }) => Some(kernel),
             _ => None,
         }
     }
@@ -228,7 +228,7 @@ impl Step {
     pub fn views_mut(&mut self) -> Vec<&mut View> {
         match self {
             Self::Kernel(kernel) => kernel.views_mut().collect(),
-            Self::Product(Product { a, b, destination, .. }) => match destination {
+            Self::Matmul(Matmul { a, b, destination, .. }) => match destination {
                 Destination::Store(view) => vec![a, b, view],
                 Destination::Epilogue(kernel) => [a, b].into_iter().chain(kernel.views_mut()).collect(),
             },
@@ -240,11 +240,11 @@ impl Step {
         }
     }
 
-    /// Replaces the buffers of all views and the bases of all cursors, in nested steps too.
+    /// Replaces the buffers of all views and the bases of all induction pointers, in nested steps too.
     pub fn rename(&mut self, new: &impl Fn(BufferId) -> BufferId) {
         self.views_mut().into_iter().for_each(|view| view.buffer = new(view.buffer));
-        if let Self::Repeat { cursors, .. } = self {
-            cursors.iter_mut().for_each(|cursor| cursor.base = new(cursor.base));
+        if let Self::Repeat { inductions, .. } = self {
+            inductions.iter_mut().for_each(|induction| induction.base = new(induction.base));
         }
         self.blocks_mut().into_iter().flatten().for_each(|inner| inner.rename(new));
     }
@@ -253,10 +253,10 @@ impl Step {
     pub fn reads(&self) -> Vec<&View> {
         match self {
             Self::Kernel(kernel) => kernel.reads().collect(),
-            Self::Product(Product { a, b, destination: Destination::Epilogue(kernel), .. }) => {
+            Self::Matmul(Matmul { a, b, destination: Destination::Epilogue(kernel), .. }) => {
                 [a, b].into_iter().chain(kernel.reads()).collect()
             }
-            Self::Product(product) => vec![&product.a, &product.b],
+            Self::Matmul(matmul) => vec![&matmul.a, &matmul.b],
             Self::Scatter(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
             Self::Check(check) => vec![&check.values],
             Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
@@ -269,10 +269,10 @@ impl Step {
     pub fn writes(&self) -> Vec<&View> {
         match self {
             Self::Kernel(kernel)
-            | Self::Product(Product { destination: Destination::Epilogue(kernel), .. }) => {
+            | Self::Matmul(Matmul { destination: Destination::Epilogue(kernel), .. }) => {
                 kernel.writes().collect()
             }
-            Self::Product(Product { destination: Destination::Store(view), .. }) => vec![view],
+            Self::Matmul(Matmul { destination: Destination::Store(view), .. }) => vec![view],
             Self::Scatter(scatter) => vec![&scatter.target],
             Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
             _ => Vec::new(),

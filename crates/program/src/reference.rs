@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use anfora_core::{DType, Reduction, Scalar, Tensor, strided_offsets};
 
 use crate::{
-    BufferId, Destination, Inst, Kernel, Level, Place, Product, Program, RunError, Step, Value, View,
+    BufferId, Destination, Inst, Kernel, Level, Matmul, Place, Program, RunError, Step, Value, View,
 };
 
 /// Runs `program` on its arguments, in order. The arena starts full of NaNs and negative integers.
@@ -32,7 +32,7 @@ pub fn run(program: &Program, arguments: &mut [Tensor]) -> Result<(), RunError> 
             Place::Argument(_) => machine.memory.extend(given.next().map_or(&[][..], Tensor::bytes)),
             Place::Constant(tensor) => machine.memory.extend(tensor.bytes()),
             Place::Bucket => machine.memory.resize(machine.memory.len() + buffer.bytes(), 0xff),
-            Place::Arena(_) | Place::Cursor => {}
+            Place::Arena(_) | Place::Induction => {}
         }
     }
     machine.steps(&program.steps)?;
@@ -89,7 +89,7 @@ impl Machine<'_> {
     fn step(&mut self, step: &Step) -> Result<(), RunError> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, &[]),
-            Step::Product(product) => self.product(product),
+            Step::Matmul(matmul) => self.matmul(matmul),
             Step::Scatter(scatter) => {
                 let (target, extents) = (&scatter.target, [scatter.outer, scatter.count, scatter.inner]);
                 let dtype = self.program.buffer(target.buffer).dtype;
@@ -129,12 +129,12 @@ impl Machine<'_> {
                     self.steps(test)?;
                 }
             }
-            Step::Repeat { count, cursors, body, .. } => {
-                for round in 0..*count as isize {
-                    for cursor in cursors {
-                        let (_, first) =
-                            self.locate(cursor.base, cursor.start as isize + round * cursor.advance);
-                        self.starts[cursor.buffer.index()] = first.start;
+            Step::Repeat { count, inductions, body, .. } => {
+                for iteration in 0..*count as isize {
+                    for induction in inductions {
+                        let (_, first) = self
+                            .locate(induction.base, induction.start as isize + iteration * induction.advance);
+                        self.starts[induction.buffer.index()] = first.start;
                     }
                     self.steps(body)?;
                 }
@@ -143,7 +143,7 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn product(&mut self, Product { batch, m, n, k, a, b, destination }: &Product) {
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, destination }: &Matmul) {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let (a, b) = (self.load(a, &extents(*m, *k)), self.load(b, &extents(*k, *n)));
         let element = |at: usize| {
@@ -163,7 +163,7 @@ impl Machine<'_> {
         }
     }
 
-    fn kernel(&mut self, kernel: &Kernel, product: &[Scalar]) {
+    fn kernel(&mut self, kernel: &Kernel, matmul: &[Scalar]) {
         let dtypes = kernel.dtypes(|id| self.program.buffer(id).dtype);
         let (extents, row_length) = (&kernel.extents, kernel.row_length());
         let points = 0..kernel.row_count() * row_length;
@@ -181,7 +181,7 @@ impl Machine<'_> {
                     .map(|(at, index)| at + index.as_i64().clamp(0, *extent as i64 - 1) as isize * stride)
                     .map(|at| self.get(view.buffer, at))
                     .collect(),
-                Inst::Product(_) => product.to_vec(),
+                Inst::Matmul(_) => matmul.to_vec(),
                 Inst::Unary(function, a) => each(&|at| function.apply(dtype, of(a)[at])),
                 Inst::Binary(function, a, b) => {
                     each(&|at| function.apply(dtypes[a.index()], of(a)[at], of(b)[at]))

@@ -4,8 +4,8 @@
 use anfora_core::{DType, Reduction, element_count};
 
 use crate::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Cursor, Destination, Footprint, Inst, Kernel, Level, Place, Product,
-    Program, Role, RunError, Scatter, Step, View,
+    ARENA_ALIGNMENT, Buffer, BufferId, Destination, Footprint, InductionPointer, Inst, Kernel, Level, Matmul,
+    Place, Program, Role, RunError, Scatter, Step, View,
 };
 
 type Checked<T = ()> = Result<T, String>;
@@ -17,7 +17,7 @@ fn require(holds: bool, complaint: &str) -> Checked {
 impl Program {
     pub fn verify(&self) -> Result<(), RunError> {
         let mut verifier =
-            Verifier { program: self, cursors: Vec::new(), committed: false, away: Vec::new() };
+            Verifier { program: self, inductions: Vec::new(), committed: false, away: Vec::new() };
         (self.buffers.iter().try_for_each(|buffer| verifier.placement(buffer)))
             .and_then(|()| verifier.order_of_buckets())
             .and_then(|()| verifier.steps(&self.steps))
@@ -28,7 +28,7 @@ impl Program {
 struct Verifier<'p> {
     program: &'p Program,
     /// Those of the enclosing loops.
-    cursors: Vec<&'p Cursor>,
+    inductions: Vec<&'p InductionPointer>,
     /// Whether a state buffer may have been written.
     committed: bool,
     /// The buckets that have been sent and not received.
@@ -48,7 +48,7 @@ impl<'p> Verifier<'p> {
                 (tensor.dtype(), tensor.len()) == (buffer.dtype, buffer.len),
                 "a constant has the wrong type",
             ),
-            Place::Argument(_) | Place::Cursor | Place::Bucket => Ok(()),
+            Place::Argument(_) | Place::Induction | Place::Bucket => Ok(()),
         }
     }
 
@@ -68,12 +68,12 @@ impl<'p> Verifier<'p> {
         self.program.buffers.get(id.index()).ok_or_else(|| "a buffer does not exist".into())
     }
 
-    /// Where a buffer's memory is, looking through cursors.
+    /// Where a buffer's memory is, looking through induction pointers.
     fn home(&self, id: BufferId) -> Checked<&'p Place> {
         match &self.buffer(id)?.place {
-            Place::Cursor => {
-                let cursor = self.cursors.iter().find(|cursor| cursor.buffer == id);
-                self.home(cursor.ok_or("a cursor is used outside its loop")?.base)
+            Place::Induction => {
+                let induction = self.inductions.iter().find(|induction| induction.buffer == id);
+                self.home(induction.ok_or("a induction is used outside its loop")?.base)
             }
             place => Ok(place),
         }
@@ -124,7 +124,7 @@ impl<'p> Verifier<'p> {
     fn step(&mut self, step: &'p Step) -> Checked {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, None),
-            Step::Product(product) => self.product(product),
+            Step::Matmul(matmul) => self.matmul(matmul),
             Step::Scatter(Scatter { how, outer, count, inner, extent, target, indices, updates }) => {
                 let dtype = self.write(target, &[*outer, *extent, *inner])?;
                 require(
@@ -152,36 +152,43 @@ impl<'p> Verifier<'p> {
                 require(self.read(condition, &[])? == DType::Bool, "a condition is not a bool")?;
                 self.blocks(step)
             }
-            Step::Repeat { count, cursors, body, independent } => {
-                let outer = self.cursors.len();
-                for cursor in cursors {
-                    let window = self.buffer(cursor.buffer)?;
-                    let is_free = matches!(window.place, Place::Cursor) && self.home(cursor.buffer).is_err();
-                    let sweep =
-                        View { buffer: cursor.base, offset: cursor.start, strides: vec![cursor.advance, 1] };
+            Step::Repeat { count, inductions, body, independent } => {
+                let outer = self.inductions.len();
+                for induction in inductions {
+                    let window = self.buffer(induction.buffer)?;
+                    let is_free =
+                        matches!(window.place, Place::Induction) && self.home(induction.buffer).is_err();
+                    let sweep = View {
+                        buffer: induction.base,
+                        offset: induction.start,
+                        strides: vec![induction.advance, 1],
+                    };
                     require(
                         is_free && self.read(&sweep, &[*count, window.len])? == window.dtype,
-                        "a bad cursor",
+                        "a bad induction",
                     )?;
-                    self.cursors.push(cursor);
+                    self.inductions.push(induction);
                 }
                 self.blocks(step)?;
                 if *independent {
-                    self.independent_rounds(cursors, body)?;
+                    self.independent_iterations(inductions, body)?;
                 }
-                self.cursors.truncate(outer);
+                self.inductions.truncate(outer);
                 Ok(())
             }
         }
     }
 
-    fn independent_rounds(&self, cursors: &[Cursor], body: &[Step]) -> Checked {
+    fn independent_iterations(&self, inductions: &[InductionPointer], body: &[Step]) -> Checked {
         let Footprint { writes, may_fail, .. } = Footprint::of(body);
         let is_own = |&id: &BufferId| {
             matches!(self.program.buffer(id).place, Place::Arena(_))
-                || cursors.iter().any(|cursor| cursor.buffer == id && cursor.advance != 0)
+                || inductions.iter().any(|induction| induction.buffer == id && induction.advance != 0)
         };
-        require(!may_fail && writes.iter().all(is_own), "rounds that run side by side are not independent")
+        require(
+            !may_fail && writes.iter().all(is_own),
+            "iterations that run side by side are not independent",
+        )
     }
 
     fn blocks(&mut self, step: &'p Step) -> Checked {
@@ -189,31 +196,31 @@ impl<'p> Verifier<'p> {
         require(!step.blocks().into_iter().flatten().any(travels), "a bucket travels in a nested step")?;
         let was_committed = self.committed;
         step.blocks().into_iter().try_for_each(|block| self.steps(block))?;
-        // A loop's second round follows the writes of its first.
+        // A loop's second iteration follows the writes of its first.
         let repeats = !matches!(step, Step::If { .. }) && self.committed != was_committed;
         if repeats { self.blocks(step) } else { Ok(()) }
     }
 
-    fn product(&mut self, Product { batch, m, n, k, a, b, destination }: &Product) -> Checked {
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, destination }: &Matmul) -> Checked {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let dtype = self.read(a, &extents(*m, *k))?;
-        require(matches!(dtype, DType::F32 | DType::F64), "a product needs f32 or f64")?;
-        require(self.read(b, &extents(*k, *n))? == dtype, "a product's types differ")?;
+        require(matches!(dtype, DType::F32 | DType::F64), "a matmul needs f32 or f64")?;
+        require(self.read(b, &extents(*k, *n))? == dtype, "a matmul's types differ")?;
         match destination {
             Destination::Store(view) => {
-                require(self.write(view, &extents(*m, *n))? == dtype, "a product's types differ")
+                require(self.write(view, &extents(*m, *n))? == dtype, "a matmul's types differ")
             }
             Destination::Epilogue(kernel) => {
                 let reduces = kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
                     || kernel.outputs.iter().any(|output| output.across_rows.is_some());
                 let fits = kernel.extents == extents(*m, *n) && kernel.row_axis == batch.len() + 1;
-                require(fits && !reduces, "an epilogue does not fit its product")?;
+                require(fits && !reduces, "an epilogue does not fit its matmul")?;
                 self.kernel(kernel, Some(dtype))
             }
         }
     }
 
-    fn kernel(&mut self, kernel: &Kernel, product: Option<DType>) -> Checked {
+    fn kernel(&mut self, kernel: &Kernel, matmul: Option<DType>) -> Checked {
         require(kernel.row_axis < kernel.extents.len(), "a kernel has no row axis")?;
         require(
             element_count(&kernel.extents).is_some_and(|count| count > 0),
@@ -239,7 +246,7 @@ impl<'p> Verifier<'p> {
                     self.read(&reach, &[&kernel.extents[..], &[*extent]].concat())?;
                     of[0].is_integer()
                 }
-                Inst::Product(dtype) => product == Some(*dtype),
+                Inst::Matmul(dtype) => matmul == Some(*dtype),
                 Inst::Unary(function, _) => function.domain().contains(of[0]),
                 Inst::Binary(function, ..) => function.domain().contains(of[0]) && of[0] == of[1],
                 Inst::Select(..) => of[0] == DType::Bool && of[1] == of[2],

@@ -34,7 +34,7 @@ const brief = (origin) => origin.replaceAll("the gradient of ", "∇ ")
   .replace(/^((?:∇ )*).*?, node `(.*)` \(\w+\)$/, "$1$2")
   .replace(/^((?:∇ )*).*\.py:\d+, in (\S+) \(\w+\).*$/, "$1$2")
   .replace(/^((?:∇ )*).*[/\\]([^/\\]*\.py:\d+)/, "$1$2");
-// A product that also updates its weight goes by its layer, since exporters give weights no useful names.
+// A matmul that also updates its weight goes by its layer, since exporters give weights no useful names.
 const label = (kernel) => brief(kernel.origins.find((origin) => !/^the (update of|optimizer$)/.test(origin)) ?? kernel.origins[0] ?? kernel.kind)
   .replace(/^the update of `(.*)`$/, "Δ $1");
 
@@ -121,7 +121,7 @@ function drawGraph() {
       showKernel(kernel);
     };
     const fused = kernel.origins.length > 1 ? `, ${kernel.origins.length} fused` : "";
-    return svg("g", { class: kernel.kind === "product" ? "pick product" : "pick", transform: `translate(${x} ${y})`, click },
+    return svg("g", { class: kernel.kind === "matmul" ? "pick matmul" : "pick", transform: `translate(${x} ${y})`, click },
       svg("title", {}, label(kernel)),
       svg("rect", { width, height, rx: 5, style: `--heat: ${8 + 52 * Math.sqrt(kernel.seconds / slowest)}%` }),
       svg("text", { x: 6, y: 14 }, tail(label(kernel), 25)),

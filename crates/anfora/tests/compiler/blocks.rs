@@ -137,7 +137,7 @@ fn narrow_layers_keep_their_rows_on_one_thread_until_rows_meet() {
             "fn main(x: f32[512, 32], w: f32[32, 32], bias: f32[32]) {{ {layers} {between} {layers} x }}"
         ));
         let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
-        let outside = planned.program.steps.iter().filter(|step| matches!(step, Step::Product(_))).count();
+        let outside = planned.program.steps.iter().filter(|step| matches!(step, Step::Matmul(_))).count();
         assert!(has_loop(&planned.program.steps, true) && outside < 3, "{}", planned.program);
         assert_eq!(planned.outputs, Planned::new(&module, &inputs, &target(&[], 5)).unwrap().outputs);
     }

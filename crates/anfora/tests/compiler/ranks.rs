@@ -205,7 +205,7 @@ fn a_bucket_travels_beside_the_backward_pass_and_is_never_copied() {
     let mut compiled = Compiled::new(step, &target).unwrap();
     let bound = compiled.bind(types.iter().map(|ty| ty.dtype).zip(shapes.iter().map(Vec::as_slice))).unwrap();
     let letter = |line: String| match line.split(' ').next() {
-        Some("product") if line.contains("1024x1024x8") => Some('g'),
+        Some("matmul") if line.contains("1024x1024x8") => Some('g'),
         Some("send") => Some('>'),
         Some("receive") => Some('<'),
         Some("kernel") if line.contains("1048576") => Some('u'),

@@ -1,4 +1,4 @@
-//! Fetches what will be needed next from inside the microkernel, so that the wait for memory hides behind
+//! Prefetches what will be needed next from inside the microkernel, so that the wait for memory hides behind
 //! the arithmetic.
 //!
 //! A core awaits only about sixteen cache lines at once, and the tile's own loads queue behind any more.
@@ -15,7 +15,7 @@ pub const PIECE: usize = 4 * CACHE_LINE;
 /// The most pieces of each operand for one strip. Memory delivers no more in that time.
 const MAX_AHEAD: usize = 64;
 
-/// What is still to be fetched of a block: evenly spaced runs of bytes.
+/// What is still to be prefetched of a block: evenly spaced runs of bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Ahead {
     run: *const u8,
@@ -28,7 +28,7 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// A block of elements of `size` bytes, to be fetched during so many strips.
+    /// A block of elements of `size` bytes, to be prefetched during so many strips.
     pub fn new(block: Matrix, count: usize, depth: usize, size: usize, strips: usize) -> Self {
         let (length, runs, run_step) = match size as isize {
             unit if block.k_step == unit => (depth, count, block.step),
@@ -50,7 +50,7 @@ impl Ahead {
 }
 
 /// The pieces to ask for during one strip.
-pub struct Wishes {
+pub struct Prefetches {
     /// Of the tall operand and of the wide one.
     pub ahead: [Ahead; 2],
     pieces: [*const u8; (MAX_STREAMS + 1) * ROWS + 2 * MAX_AHEAD],
@@ -61,7 +61,7 @@ pub struct Wishes {
     each_time: usize,
 }
 
-impl Wishes {
+impl Prefetches {
     pub fn new() -> Self {
         Self {
             ahead: Default::default(),

@@ -1,4 +1,4 @@
-//! Which way round a product is computed, and in blocks of what size.
+//! Which way round a matmul is computed, and in blocks of what size.
 //!
 //! Invariant: only the cuts along `k` change a result's bits, and they do not depend on the threads.
 
@@ -20,7 +20,7 @@ pub const NEAR_BYTES: usize = 16 << 10;
 const STRIPE_POINTS: usize = 1024;
 /// A thread keeps the blocks for all of `k`, for its next task, if they fit this.
 const KEPT_BYTES: usize = 1 << 20;
-/// The most operands of an epilogue that are fetched ahead.
+/// The most operands of an epilogue that are prefetched ahead.
 pub const MAX_STREAMS: usize = 6;
 /// A task is worth handing to another thread from this many multiplications: about 2 µs.
 pub const TASK_WORK: usize = 100_000;
@@ -45,7 +45,7 @@ pub fn parts(problem: &Problem) -> usize {
     1 << parts.ilog2()
 }
 
-/// The product as the inner loops see it: elements of the tall operand are broadcast, one for each row,
+/// The matmul as the inner loops see it: elements of the tall operand are broadcast, one for each row,
 /// and vectors run along the columns of the wide one. Either may be `a`.
 pub struct Blocking {
     /// The axes of the box.
@@ -66,9 +66,9 @@ pub struct Blocking {
     pub packs_wide: bool,
     /// Whether a thread keeps its packed columns for its next task.
     pub keeps_wide: bool,
-    /// Whether the next rows, and the next block, are fetched during these.
-    pub fetches_tall: bool,
-    pub fetches_wide: bool,
+    /// Whether the next rows, and the next block, are prefetched during these.
+    pub prefetches_tall: bool,
+    pub prefetches_wide: bool,
 }
 
 /// The size of the fewest equal pieces of at most about `limit`, as a multiple of `granule`.
@@ -111,7 +111,7 @@ impl Problem {
             + crossing * rows * columns as f64
     }
 
-    /// The steps before and after share out their rows. So does a product, each thread reading all of the wide
+    /// The steps before and after share out their rows. So does a matmul, each thread reading all of the wide
     /// operand, where that is less than what the cores would otherwise pass each other.
     fn bands(&self, [m, n]: [usize; 2], threads: usize) -> usize {
         let (is_single, passed) =
@@ -183,8 +183,8 @@ impl Problem {
             packs_tall: is_spread(tall) && columns > 2 * panel,
             packs_wide,
             keeps_wide: packs_wide && can_keep && (rows < m || depth == self.k),
-            fetches_tall: m * self.k * self.dtype.size() > 4 * NEAR_BYTES,
-            fetches_wide: n * self.k * self.dtype.size() > 4 * NEAR_BYTES,
+            prefetches_tall: m * self.k * self.dtype.size() > 4 * NEAR_BYTES,
+            prefetches_wide: n * self.k * self.dtype.size() > 4 * NEAR_BYTES,
         }
     }
 }

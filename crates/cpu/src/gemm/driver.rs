@@ -1,11 +1,11 @@
-//! Walks a product's blocks.
+//! Walks a matmul's blocks.
 //!
 //! A task is a rectangle of the result. For each block along `k`, its part of the wide operand is packed
 //! into the second-level cache, and each sliver of the tall operand is multiplied by all of that. After the
 //! last block, each stripe of finished rows goes to the epilogue while it is still in the first-level cache.
 
 use super::Problem;
-use super::ahead::{Ahead, PIECE, Wishes};
+use super::ahead::{Ahead, PIECE, Prefetches};
 use super::blocking::{Blocking, MAX_STREAMS};
 use super::micro::{Block, ROWS, Sliver, next_rows};
 use super::pack::{GROUP, Matrix};
@@ -83,7 +83,7 @@ impl Gemm {
                 strides[column_axis] = size as isize;
                 (block[row_axis], block[column_axis]) =
                     (stripe.min(extents[row_axis]), columns.min(extents[column_axis]));
-                problem.sink.read_product_from(&Access::new(Base::Product, 0, strides, problem.dtype));
+                problem.sink.read_matmul_from(&Access::new(Base::Matmul, 0, strides, problem.dtype));
                 let (before, epilogue, after) = planner.epilogue(problem.sink, block);
                 let mut local = epilogue.local();
                 let offset =
@@ -92,7 +92,7 @@ impl Gemm {
             }
         };
         if let Sink::Direct(_) = sink {
-            // The microkernel fetches its own results.
+            // The microkernel prefetches its own results.
             streams.clear();
         }
         let panel_bytes = depth * loops.panel() * size + CACHE_LINE;
@@ -124,7 +124,7 @@ impl Gemm {
     }
 
     /// # Safety
-    /// `context` must be that of this product's program.
+    /// `context` must be that of this matmul's program.
     pub unsafe fn run(&self, context: &Context) {
         let Blocking { row_axis, column_axis, rows, columns, bands, most_joined, .. } = self.blocking;
         let (m, n, batch) = (self.extents[row_axis], self.extents[column_axis], self.extents.len() - 2);
@@ -132,7 +132,8 @@ impl Gemm {
         let per_matrix = per_band * across * bands;
         context.parallel(per_matrix * self.extents[..batch].iter().product::<usize>(), |local, mut tasks| {
             let mut spans = [Span::default(); MAX_RANK];
-            let (spans, mut packed, mut wishes) = (&mut spans[..self.extents.len()], None, Wishes::new());
+            let (spans, mut packed, mut prefetches) =
+                (&mut spans[..self.extents.len()], None, Prefetches::new());
             while let Some(run) = tasks.next_run(|task| most_joined.min(per_band - task % per_band)) {
                 // Rows change fastest, so that a thread's next task needs the columns that it has just packed.
                 let (mut matrix, at) = (run.start / per_matrix, run.start % per_matrix);
@@ -151,7 +152,7 @@ impl Gemm {
                 }
                 // SAFETY: the spans are inside the box, no two tasks share a point, and nothing that is written
                 // overlaps an operand.
-                unsafe { self.task(context, local, spans, &mut packed, &mut wishes) };
+                unsafe { self.task(context, local, spans, &mut packed, &mut prefetches) };
             }
         });
     }
@@ -163,7 +164,7 @@ impl Gemm {
         local: *mut u8,
         spans: &mut [Span],
         packed: &mut Option<[usize; 3]>,
-        wishes: &mut Wishes,
+        prefetches: &mut Prefetches,
     ) {
         let Blocking { row_axis, column_axis, depth, keeps_wide, .. } = self.blocking;
         let (rows, columns) = (spans[row_axis], spans[column_axis]);
@@ -194,7 +195,7 @@ impl Gemm {
                 false => (!is_packed).then(|| wide.at(0, done + depth)),
                 true => starts_new_columns.then(|| wide.at(columns.len, 0)),
             };
-            let next_wide = next_wide.filter(|_| self.blocking.fetches_wide);
+            let next_wide = next_wide.filter(|_| self.blocking.prefetches_wide);
             let depth = depth.min(k - done);
             // SAFETY: the operands are read inside this task's spans and `k`.
             unsafe {
@@ -203,7 +204,7 @@ impl Gemm {
                     panels: self.panels(local, wide.at(0, done), [block, columns.len, depth], is_packed),
                     result,
                     result_step,
-                    fetches_result: matches!(self.sink, Sink::Direct(_)),
+                    prefetches_result: matches!(self.sink, Sink::Direct(_)),
                     columns: columns.len,
                     depth,
                     accumulates: block > 0,
@@ -212,18 +213,18 @@ impl Gemm {
                 };
                 let next_tall = if is_last { tall.at(rows.len, 0) } else { tall.at(0, done + depth) };
                 let ahead = next_wide.map(|next| self.ahead(next, columns.len, rows.len, columns.len));
-                wishes.ahead = [Ahead::default(), ahead.unwrap_or_default()];
-                self.slivers(&block, rows.len, local, next_tall, wishes, |first, len, products| {
+                prefetches.ahead = [Ahead::default(), ahead.unwrap_or_default()];
+                self.slivers(&block, rows.len, local, next_tall, prefetches, |first, len, matmuls| {
                     if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
                         spans[row_axis] = Span { start: rows.start + first, len };
-                        epilogue.run_tile(context, local, spans, products);
+                        epilogue.run_tile(context, local, spans, matmuls);
                     }
                 });
             }
         }
     }
 
-    /// A block of either operand, to be fetched while so many rows and columns are multiplied.
+    /// A block of either operand, to be prefetched while so many rows and columns are multiplied.
     fn ahead(&self, block: Matrix, count: usize, rows: usize, columns: usize) -> Ahead {
         let strips = rows.div_ceil(ROWS) * (columns * self.size).div_ceil(PIECE);
         Ahead::new(block, count, self.blocking.depth, self.size, strips)
@@ -260,18 +261,18 @@ impl Gemm {
         rows: usize,
         local: *mut u8,
         next_tall: Matrix,
-        wishes: &mut Wishes,
+        prefetches: &mut Prefetches,
         mut finish: impl FnMut(usize, usize, *mut u8),
     ) {
-        let Blocking { stripe, packs_tall, fetches_tall, .. } = self.blocking;
+        let Blocking { stripe, packs_tall, prefetches_tall, .. } = self.blocking;
         // With a single block, each stripe can take the place of the last.
         let reuses_rows = self.blocking.depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
         let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
         let (mut first, mut stripe_start) = (0, block.result);
-        // Rows that share their cache lines are fetched a group at a time.
-        let fetched_rows = if block.tall.k_step == size { ROWS } else { GROUP };
-        let first_rows = if fetches_tall {
-            self.ahead(block.tall, fetched_rows, fetched_rows.min(rows), block.columns)
+        // Rows that share their cache lines are prefetched a group at a time.
+        let prefetched_rows = if block.tall.k_step == size { ROWS } else { GROUP };
+        let first_rows = if prefetches_tall {
+            self.ahead(block.tall, prefetched_rows, prefetched_rows.min(rows), block.columns)
         } else {
             Ahead::default()
         };
@@ -279,9 +280,10 @@ impl Gemm {
         let mut row = 0;
         while row < rows {
             let (mut tall, end) = (block.tall.at(row, 0), end_of(row));
-            if fetches_tall && row % fetched_rows == 0 {
-                let next = if row + fetched_rows < rows { tall.at(fetched_rows, 0) } else { next_tall };
-                wishes.ahead[0] = first_rows.moved(next.start.addr().wrapping_sub(block.tall.start.addr()));
+            if prefetches_tall && row % prefetched_rows == 0 {
+                let next = if row + prefetched_rows < rows { tall.at(prefetched_rows, 0) } else { next_tall };
+                prefetches.ahead[0] =
+                    first_rows.moved(next.start.addr().wrapping_sub(block.tall.start.addr()));
             }
             // SAFETY: the scratch was reserved for whole slivers of this depth and whole vectors of results.
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
@@ -298,7 +300,7 @@ impl Gemm {
                 (self.loops.multiply)(
                     block,
                     Sliver { tall, result, first_row: row, rows: end - row },
-                    wishes,
+                    prefetches,
                 );
             }
             row = end;

@@ -1,6 +1,6 @@
 //! The microkernel: a tile of the result that stays in registers for a whole block along `k`.
 
-use super::ahead::{PIECE, Wishes};
+use super::ahead::{PIECE, Prefetches};
 use super::pack::Matrix;
 use super::vector::Vector;
 use crate::sweep::Operand;
@@ -8,7 +8,7 @@ use crate::sweep::Operand;
 /// With two vectors to a row this fills sixteen registers, and with four it fills thirty-two.
 pub const ROWS: usize = 6;
 
-/// The steps along `k` in each round of the innermost loop.
+/// The steps along `k` in each iteration of the innermost loop.
 pub const UNROLL: usize = 4;
 
 /// A task's work for one block along `k`.
@@ -18,12 +18,12 @@ pub struct Block<'a> {
     pub panels: Matrix,
     pub result: *mut u8,
     pub result_step: isize,
-    pub fetches_result: bool,
+    pub prefetches_result: bool,
     pub columns: usize,
     pub depth: usize,
     /// Whether to add to the result, or replace it.
     pub accumulates: bool,
-    /// What the epilogue will touch. Fetching it now hides the wait behind the arithmetic.
+    /// What the epilogue will touch. Prefetching it now hides the wait behind the arithmetic.
     pub streams: &'a [Operand],
     /// How many of them, from the first, it will write.
     pub written_streams: usize,
@@ -53,7 +53,7 @@ pub fn next_rows(left: usize) -> usize {
     if left > ROWS && left <= ROWS + 2 { left.div_ceil(2) } else { left.min(ROWS) }
 }
 
-/// Multiplies small matrices where they lie. It fetches nothing ahead, which would cost as much as a tile does.
+/// Multiplies small matrices where they lie. It prefetches nothing ahead, which would cost as much as a tile does.
 ///
 /// # Safety
 /// As for [`multiply`], for each matrix. `first` is the first of them.
@@ -77,22 +77,26 @@ pub unsafe fn multiply_series<V: Vector>(first: &Block, series: &Series) {
 /// The processor must have `V`. The matrices must be valid for these extents, with the columns
 /// rounded up to whole vectors.
 #[inline(always)]
-pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, wishes: Option<&mut Wishes>) {
+pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, prefetches: Option<&mut Prefetches>) {
     // SAFETY: the caller's promise.
     unsafe {
         match sliver.rows {
-            1 => panels::<V, 1>(block, sliver, wishes),
-            2 => panels::<V, 2>(block, sliver, wishes),
-            3 => panels::<V, 3>(block, sliver, wishes),
-            4 => panels::<V, 4>(block, sliver, wishes),
-            5 => panels::<V, 5>(block, sliver, wishes),
-            _ => panels::<V, ROWS>(block, sliver, wishes),
+            1 => panels::<V, 1>(block, sliver, prefetches),
+            2 => panels::<V, 2>(block, sliver, prefetches),
+            3 => panels::<V, 3>(block, sliver, prefetches),
+            4 => panels::<V, 4>(block, sliver, prefetches),
+            5 => panels::<V, 5>(block, sliver, prefetches),
+            _ => panels::<V, ROWS>(block, sliver, prefetches),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, mut wishes: Option<&mut Wishes>) {
+unsafe fn panels<V: Vector, const R: usize>(
+    block: &Block,
+    sliver: Sliver,
+    mut prefetches: Option<&mut Prefetches>,
+) {
     let rows: [*const u8; R] = std::array::from_fn(|row| {
         sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
     });
@@ -101,44 +105,44 @@ unsafe fn panels<V: Vector, const R: usize>(block: &Block, sliver: Sliver, mut w
     for (panel, column) in (0..block.columns).step_by(panel_columns).enumerate() {
         let (wide, result) =
             (block.panels.at(panel, 0), sliver.result.wrapping_add(column * size_of::<V::Element>()));
-        if let Some(wishes) = wishes.as_mut().filter(|_| column % strip == 0) {
-            wishes.clear();
-            if block.fetches_result {
-                wishes.add_rows::<R>(result, block.result_step, true);
+        if let Some(prefetches) = prefetches.as_mut().filter(|_| column % strip == 0) {
+            prefetches.clear();
+            if block.prefetches_result {
+                prefetches.add_rows::<R>(result, block.result_step, true);
             }
             for (at, stream) in block.streams.iter().enumerate() {
                 let offset = column as isize * stream.lane_step + sliver.first_row as isize * stream.row_step;
-                wishes.add_rows::<R>(
+                prefetches.add_rows::<R>(
                     stream.address.wrapping_offset(offset),
                     stream.row_step,
                     at < block.written_streams,
                 );
             }
             let tiles = strip.min(block.columns - column).div_ceil(panel_columns);
-            wishes.finish(tiles * (block.depth / UNROLL).div_ceil(rounds_between_wishes::<V>()));
+            prefetches.finish(tiles * (block.depth / UNROLL).div_ceil(iterations_between_prefetches::<V>()));
         }
-        let wishes = wishes.as_deref_mut();
+        let prefetches = prefetches.as_deref_mut();
         // SAFETY: the promise of `multiply`.
         unsafe {
             match (block.columns - column).div_ceil(V::LANES) {
-                1 => tile::<V, R, 1>(block, sliver.tall.k_step, rows, wide, result, wishes),
+                1 => tile::<V, R, 1>(block, sliver.tall.k_step, rows, wide, result, prefetches),
                 _ if const { V::WIDTH == 2 } => {
-                    tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, wishes)
+                    tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, prefetches)
                 }
-                2 => tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, wishes),
-                3 => tile::<V, R, 3>(block, sliver.tall.k_step, rows, wide, result, wishes),
-                _ => tile::<V, R, 4>(block, sliver.tall.k_step, rows, wide, result, wishes),
+                2 => tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, prefetches),
+                3 => tile::<V, R, 3>(block, sliver.tall.k_step, rows, wide, result, prefetches),
+                _ => tile::<V, R, 4>(block, sliver.tall.k_step, rows, wide, result, prefetches),
             }
         }
     }
 }
 
 /// About 200 cycles. Asking inside the innermost loop would take the registers that it needs.
-const fn rounds_between_wishes<V: Vector>() -> usize {
+const fn iterations_between_prefetches<V: Vector>() -> usize {
     16 / V::WIDTH
 }
 
-/// `R` rows of `W` vectors. Meanwhile it fetches what is wished for.
+/// `R` rows of `W` vectors. Meanwhile it prefetches what is queued.
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     block: &Block,
@@ -146,7 +150,7 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     rows: [*const u8; R],
     mut wide: Matrix,
     result: *mut u8,
-    mut wishes: Option<&mut Wishes>,
+    mut prefetches: Option<&mut Prefetches>,
 ) {
     let place = |row: usize, at: usize| {
         result.wrapping_offset(row as isize * block.result_step).wrapping_add(at * size_of::<V>())
@@ -156,18 +160,18 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
         let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
         let mut left = block.depth / UNROLL;
         while left > 0 {
-            let mut rounds = left;
-            if let Some(wishes) = &mut wishes {
-                wishes.ask();
-                rounds = opaque(left.min(rounds_between_wishes::<V>()) as isize) as usize;
+            let mut iterations = left;
+            if let Some(prefetches) = &mut prefetches {
+                prefetches.ask();
+                iterations = opaque(left.min(iterations_between_prefetches::<V>()) as isize) as usize;
             }
-            for _ in 0..rounds {
+            for _ in 0..iterations {
                 for _ in 0..UNROLL {
                     add_products(&mut sums, rows, along, wide.start);
                     (along, wide) = (opaque(along + k_step), wide.at(0, 1));
                 }
             }
-            left -= rounds;
+            left -= iterations;
         }
         for _ in 0..block.depth % UNROLL {
             add_products(&mut sums, rows, along, wide.start);

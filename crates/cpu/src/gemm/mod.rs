@@ -1,4 +1,4 @@
-//! Matrix products.
+//! matmuls.
 //!
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
@@ -12,7 +12,7 @@ mod small;
 mod vector;
 
 use anfora_core::{Binary, DType, Reduction};
-use anfora_program::{Destination, Product, Program, View};
+use anfora_program::{Destination, Matmul, Program, View};
 
 use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
@@ -20,11 +20,11 @@ use crate::sweep::{Id, Op};
 pub use driver::Gemm;
 pub use small::Small;
 
-/// A product over a box whose last two axes are `m` and `n`.
+/// A matmul over a box whose last two axes are `m` and `n`.
 #[derive(Clone)]
 struct Problem {
     dtype: DType,
-    /// The box, and what becomes of each result, which it loads from [`Base::Product`].
+    /// The box, and what becomes of each result, which it loads from [`Base::Matmul`].
     sink: Nest,
     /// The strides of both are those along the box, and then that along `k`.
     a: Access,
@@ -34,9 +34,9 @@ struct Problem {
     last_k: Option<usize>,
 }
 
-pub fn plan(product: &Product, program: &Program, planner: &mut Planner) -> Vec<Action> {
-    let problem = Problem::new(product, program);
-    let (m, n) = (product.m, product.n);
+pub fn plan(matmul: &Matmul, program: &Program, planner: &mut Planner) -> Vec<Action> {
+    let problem = Problem::new(matmul, program);
+    let (m, n) = (matmul.m, matmul.n);
     if m.min(n) == 1 || m * n <= 16 {
         return problem.by_reduction(planner);
     }
@@ -49,15 +49,15 @@ pub fn plan(product: &Product, program: &Program, planner: &mut Planner) -> Vec<
     }
 }
 
-/// A nest that stores the product.
+/// A nest that stores the matmul.
 fn store_into(target: Access, extents: Vec<usize>) -> Nest {
-    let product = Access::new(Base::Product, 0, vec![1; extents.len()], target.dtype);
-    Nest::transfer(extents, product, target, None)
+    let matmul = Access::new(Base::Matmul, 0, vec![1; extents.len()], target.dtype);
+    Nest::transfer(extents, matmul, target, None)
 }
 
 impl Problem {
-    fn new(product: &Product, program: &Program) -> Self {
-        let Product { batch, m, n, k, a, b, destination } = product;
+    fn new(matmul: &Matmul, program: &Program) -> Self {
+        let Matmul { batch, m, n, k, a, b, destination } = matmul;
         let extents = [&batch[..], &[*m, *n]].concat();
         let operand = |view: &View, [along_m, along_n, along_k]: [Option<usize>; 3]| {
             let stride = |axis: Option<usize>| axis.map_or(0, |axis| view.strides[batch.len() + axis]);
@@ -77,22 +77,22 @@ impl Problem {
         Self { dtype: a.dtype, sink, a, b, k: *k, last_k: None }
     }
 
-    /// Where the product goes, if nothing else is done with it.
+    /// Where the matmul goes, if nothing else is done with it.
     fn plain_target(&self) -> Option<&Access> {
         let Nest { accesses, body, outputs, .. } = &self.sink;
-        let is_product =
-            |id: Id| matches!(body[id].op, Op::Load(access) if accesses[access].base == Base::Product);
-        if let [only] = outputs[..] { is_product(only.value).then(|| &accesses[only.access]) } else { None }
+        let is_matmul =
+            |id: Id| matches!(body[id].op, Op::Load(access) if accesses[access].base == Base::Matmul);
+        if let [only] = outputs[..] { is_matmul(only.value).then(|| &accesses[only.access]) } else { None }
     }
 
-    /// Where the product is added to what is there, if nothing else is done with it.
+    /// Where the matmul is added to what is there, if nothing else is done with it.
     fn added_target(&self) -> Option<&Access> {
         let Nest { accesses, body, outputs, .. } = &self.sink;
         let [only] = outputs[..] else { return None };
         let Op::Binary(Binary::Add, x, y) = body[only.value].op else { return None };
         let loaded = [x, y].map(|id| if let Op::Load(at) = body[id].op { Some(&accesses[at]) } else { None });
         let target = &accesses[only.access];
-        (loaded.contains(&Some(target)) && loaded.iter().flatten().any(|access| access.base == Base::Product))
+        (loaded.contains(&Some(target)) && loaded.iter().flatten().any(|access| access.base == Base::Matmul))
             .then_some(target)
     }
 
@@ -103,14 +103,14 @@ impl Problem {
         let mut target = plain.unwrap_or_else(|| {
             Access::reserve(Base::Shared, &mut planner.shared, &self.sink.extents, Axes::MAX, self.dtype)
         });
-        self.sink.read_product_from(&target);
+        self.sink.read_matmul_from(&target);
         target.strides.push(0);
         sums.add_output(target, value, (sums.extents.last() != Some(&1)).then_some(Reduction::Sum));
         let nests = [Some(sums), (!is_plain).then_some(self.sink)];
         nests.into_iter().flatten().flat_map(|nest| planner.plan(nest)).collect()
     }
 
-    /// A product too thin to fill register tiles is an ordinary reduction, whose vectors may run along `k`.
+    /// A matmul too thin to fill register tiles is an ordinary reduction, whose vectors may run along `k`.
     fn by_reduction(self, planner: &mut Planner) -> Vec<Action> {
         let mut sums = Nest::flat([&self.sink.extents[..], &[self.k]].concat());
         let (a, b) = (sums.add_load(self.a.clone()), sums.add_load(self.b.clone()));

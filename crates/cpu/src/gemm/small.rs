@@ -47,7 +47,7 @@ impl Small {
     }
 
     /// # Safety
-    /// `context` must be that of this product's program.
+    /// `context` must be that of this matmul's program.
     pub unsafe fn run(&self, context: &Context) {
         let (axis, [a, b, target]) = (self.extents.len() - 3, &self.accesses);
         let (outer, count) = (&self.extents[..axis], self.extents[axis]);
@@ -67,7 +67,7 @@ impl Small {
                     panels: Matrix { start: corner(b), step: panel, k_step: b.strides[k_axis] },
                     result: corner(target),
                     result_step: target.strides[m_axis],
-                    fetches_result: false,
+                    prefetches_result: false,
                     columns: self.extents[n_axis],
                     depth: self.k,
                     accumulates: self.accumulates,

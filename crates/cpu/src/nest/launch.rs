@@ -126,9 +126,9 @@ impl Pass {
         let (followers, stores) = (nest.followers(&spacings), stores.collect());
         let is_still = |access: &Access| row.into_iter().chain(plane).all(|axis| access.strides[axis] == 0);
         let is_still = nest.accesses.iter().map(is_still).collect();
-        let fetched =
+        let prefetched =
             lane.map_or(Vec::new(), |lane| lookaheads.of_sweep(&nest, row, lane, tiling.block[lane]));
-        let sweep = Sweep { operands: spacings, is_still, followers, fetched, body: nest.body, stores };
+        let sweep = Sweep { operands: spacings, is_still, followers, prefetched, body: nest.body, stores };
         all.extend(nest.accesses.into_iter().map(|access| {
             let row_step = row.map_or(0, |row| access.strides[row]);
             // A single lane counts as adjacent, and the lanes of its padding must not fall on it.
@@ -235,8 +235,8 @@ impl Launch {
     /// # Safety
     /// `context` must be that of this launch's program, and `local` this thread's scratch. `tile` must lie
     /// inside the nest, and no other thread may be writing the elements that it uses. In an epilogue,
-    /// `product` must hold the tile's products at the planned strides.
-    pub unsafe fn run_tile(&self, context: &Context, local: *mut u8, tile: &mut [Span], product: *mut u8) {
+    /// `matmul` must hold the tile's matmuls at the planned strides.
+    pub unsafe fn run_tile(&self, context: &Context, local: *mut u8, tile: &mut [Span], matmul: *mut u8) {
         // SAFETY: both regions were reserved, and any bits are a valid operand. Each access is inside its
         // verified view, or inside scratch that was reserved for it.
         unsafe {
@@ -246,7 +246,7 @@ impl Launch {
             {
                 let mut address = match access.base {
                     Base::Local => local.wrapping_offset(access.offset),
-                    Base::Product => product,
+                    Base::Matmul => matmul,
                     _ => access.corner(tile, context),
                 };
                 for (axis, &stride) in access.tile_strides.iter().enumerate() {

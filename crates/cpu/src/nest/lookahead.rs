@@ -1,4 +1,4 @@
-//! How far ahead a sweep fetches the arrays that it runs through.
+//! How far ahead a sweep prefetches the arrays that it runs through.
 //!
 //! The processor's own guesses stop at each page and start slowly, and they do not keep enough cache lines
 //! on their way while a kernel is busy with arithmetic.
@@ -11,7 +11,7 @@ use crate::sweep::Op;
 
 /// A smaller array is taken to be in this core's cache.
 const DISTANT_BYTES: usize = 128 << 10;
-/// A loop's round is through with a smaller window too soon to gain from fetching inside it.
+/// A loop's iteration is through with a smaller window too soon to gain from prefetching inside it.
 const BRIEF_BYTES: usize = 24 << 10;
 /// Enough to cover the wait for memory.
 const STREAM_BYTES: usize = 2048;
@@ -20,11 +20,11 @@ const STREAM_BYTES: usize = 2048;
 enum Lookahead {
     /// A little further in the sweep's own order.
     Stream,
-    /// The same place in the loop's next round, so many bytes on.
-    NextRound(isize),
+    /// The same place in the loop's next iteration, so many bytes on.
+    NextIteration(isize),
 }
 
-/// Those of the buffers that are worth fetching.
+/// Those of the buffers that are worth prefetching.
 #[derive(Default)]
 pub struct Lookaheads(FxHashMap<BufferId, Lookahead>);
 
@@ -33,31 +33,31 @@ impl Lookaheads {
         let large = (0..program.buffers.len() as u32).map(BufferId);
         let large = large.filter(|&id| program.buffer(id).bytes() >= DISTANT_BYTES);
         let mut all = Self(large.map(|id| (id, Lookahead::Stream)).collect());
-        all.add_cursors(program, steps);
+        all.add_inductions(program, steps);
         all
     }
 
-    fn add_cursors(&mut self, program: &Program, steps: &[Step]) {
+    fn add_inductions(&mut self, program: &Program, steps: &[Step]) {
         for step in steps {
-            let cursors = if let Step::Repeat { cursors, .. } = step { &cursors[..] } else { &[] };
-            for cursor in cursors {
-                let window = program.buffer(cursor.buffer);
-                let advance = cursor.advance.saturating_mul(window.dtype.size() as isize);
+            let inductions = if let Step::Repeat { inductions, .. } = step { &inductions[..] } else { &[] };
+            for induction in inductions {
+                let window = program.buffer(induction.buffer);
+                let advance = induction.advance.saturating_mul(window.dtype.size() as isize);
                 let is_brief = window.bytes().min(advance.unsigned_abs()) <= BRIEF_BYTES;
-                let own = if is_brief { Lookahead::NextRound(advance) } else { Lookahead::Stream };
-                self.0.extend(self.0.contains_key(&cursor.base).then_some((cursor.buffer, own)));
+                let own = if is_brief { Lookahead::NextIteration(advance) } else { Lookahead::Stream };
+                self.0.extend(self.0.contains_key(&induction.base).then_some((induction.buffer, own)));
             }
-            step.blocks().into_iter().for_each(|block| self.add_cursors(program, block));
+            step.blocks().into_iter().for_each(|block| self.add_inductions(program, block));
         }
     }
 
-    /// The accesses to fetch and their distances in bytes, for a sweep with so many lanes in a row.
+    /// The accesses to prefetch and their distances in bytes, for a sweep with so many lanes in a row.
     pub fn of_sweep(&self, nest: &Nest, row: Option<usize>, lane: usize, lanes: usize) -> Vec<(usize, i32)> {
         let row_bytes = lanes.saturating_mul(4);
         let distance = |access: &Access| {
             let Base::Buffer(buffer) = access.base else { return None };
             Some(match (self.0.get(&buffer)?, row.map(|row| access.strides[row])) {
-                (&Lookahead::NextRound(advance), _) => advance,
+                (&Lookahead::NextIteration(advance), _) => advance,
                 (_, Some(step)) if row_bytes <= STREAM_BYTES && step != row_bytes as isize => {
                     step.saturating_mul(STREAM_BYTES.div_ceil(row_bytes) as isize)
                 }

@@ -23,8 +23,8 @@ fn long_axes<T: Copy>(extents: &[usize], items: &[T]) -> impl Iterator<Item = T>
 }
 
 impl Nest {
-    /// Keeps the kernel's axes in order, less those of extent 1. A product is a load from
-    /// [`Base::Product`], whose strides are left for [`read_product_from`](Self::read_product_from).
+    /// Keeps the kernel's axes in order, less those of extent 1. A matmul is a load from
+    /// [`Base::Matmul`], whose strides are left for [`read_matmul_from`](Self::read_matmul_from).
     pub fn from_kernel(kernel: &Kernel, program: &Program) -> Self {
         let mut lowering = Lowering { kernel, program, builder: Builder::default(), ids: Vec::new() };
         let nest = &mut lowering.builder.nest;
@@ -48,10 +48,10 @@ impl Nest {
         nest.pruned().contracted().pruned()
     }
 
-    pub fn read_product_from(&mut self, source: &Access) {
+    pub fn read_matmul_from(&mut self, source: &Access) {
         self.accesses
             .iter_mut()
-            .filter(|access| access.base == Base::Product)
+            .filter(|access| access.base == Base::Matmul)
             .for_each(|old| *old = source.clone());
     }
 
@@ -103,8 +103,8 @@ impl Lowering<'_> {
             Inst::Gather { view, index, extent, stride } => {
                 builder.gather(Access::of_view(view, extents, self.program), id(index), *extent, *stride)
             }
-            Inst::Product(dtype) => {
-                builder.load(Access::new(Base::Product, 0, vec![1; builder.nest.rank()], *dtype))
+            Inst::Matmul(dtype) => {
+                builder.load(Access::new(Base::Matmul, 0, vec![1; builder.nest.rank()], *dtype))
             }
             Inst::Unary(function, a) => builder.function(*function, id(a)),
             Inst::Binary(function, a, b) => builder.binary(*function, id(a), id(b)),

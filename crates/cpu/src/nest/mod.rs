@@ -2,7 +2,7 @@
 //!
 //! `lower` makes a nest from a kernel, `split` takes from it what is better done by nests of their
 //! own, `axes` orders its loops, `tiling` divides its points, `stages` cuts its body into sweeps,
-//! `lookahead` says what they fetch, and `launch` runs them.
+//! `lookahead` says what they prefetch, and `launch` runs them.
 
 mod axes;
 mod builder;
@@ -31,8 +31,8 @@ pub enum Base {
     Shared,
     /// The thread's scratch. Coordinates count from the corner of the block being run.
     Local,
-    /// A finished block of a matrix product. Coordinates count from its corner.
-    Product,
+    /// A finished block of a matmul. Coordinates count from its corner.
+    Matmul,
     /// Zero: the "address" is the value of an index.
     Number,
 }

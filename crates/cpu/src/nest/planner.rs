@@ -48,8 +48,8 @@ impl Planner {
             actions.push(Action::Launch(launch));
             combiners
         } else {
-            let (rounds, points, rows) = nest.flattened(&mut self.shared);
-            rounds.into_iter().chain([points, rows]).collect()
+            let (phases, points, rows) = nest.flattened(&mut self.shared);
+            phases.into_iter().chain([points, rows]).collect()
         };
         actions.extend(self.plan_all(after));
         actions
@@ -66,7 +66,7 @@ impl Planner {
         let (before, nest) = points.hoisted(&mut self.shared);
         let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
         let tiling = Tiling { tile: block.clone(), block, lane, second: None };
-        // The product does the fetching.
+        // The matmul does the prefetching.
         let epilogue = Launch::new(&nest, tiling, &Lookaheads::default(), &mut self.routines);
         (self.plan_all(before), epilogue, self.plan(rows))
     }

@@ -77,28 +77,28 @@ impl Nest {
         (groups.collect(), self.pruned())
     }
 
-    /// Flat nests that do the same, so that threads can share a row: one for each round of row
+    /// Flat nests that do the same, so that threads can share a row: one for each phase of row
     /// reductions, then the outputs at each point, then those of each row.
     ///
     /// In this order no load follows a store to the same view.
     pub(super) fn flattened(mut self, shared: &mut Scratch) -> (Vec<Self>, Self, Self) {
         let (depths, outer) = (self.depths(), self.outer_axes());
-        let rounds = (1..=depths.iter().copied().max().unwrap_or(0)).map(|depth| {
-            let mut round = self.blank_copy(self.all_axes());
+        let phases = (1..=depths.iter().copied().max().unwrap_or(0)).map(|depth| {
+            let mut phase = self.blank_copy(self.all_axes());
             for id in (0..depths.len()).filter(|&id| depths[id] == depth) {
                 if let Op::ReduceRow(reduction, input) = self.body[id].op {
-                    self.delegate(id, outer, &mut round, (input, Some(reduction)), shared);
+                    self.delegate(id, outer, &mut phase, (input, Some(reduction)), shared);
                 }
             }
-            round
+            phase
         });
-        let rounds = rounds.collect();
+        let phases = phases.collect();
         let [points, rows] = [(false, self.all_axes()), (true, outer)].map(|(per_row, axes)| {
             let outputs = self.outputs.iter().filter(|output| output.per_row == per_row);
             let outputs = outputs.map(|&output| Output { per_row: false, ..output }).collect();
             Self { outputs, ..self.blank_copy(axes) }
         });
-        (rounds, points.pruned(), rows)
+        (phases, points.pruned(), rows)
     }
 
     /// Lays many short rows side by side in fewer long ones, which have less overhead and no tails. What

@@ -67,22 +67,22 @@ impl Nest {
                 _ => None,
             })
             .collect();
-        let kept: Vec<_> = kept.into_iter().map(|(id, round)| (id, round, home(id))).collect();
+        let kept: Vec<_> = kept.into_iter().map(|(id, phase)| (id, phase, home(id))).collect();
 
         // In `rest`, the values that earlier stages have left in scratch are loads.
         let (mut rest, mut stages) = (self.clone(), Vec::new());
         let forward = |rest: &mut Nest, id: Id, home: &Access| {
             rest.body[id].op = Op::Load(rest.add_access(home.clone()))
         };
-        for (round, roots) in roots.iter().enumerate() {
+        for (phase, roots) in roots.iter().enumerate() {
             for axes in [outer, all] {
-                let saved = kept.iter().filter(|&&(id, at, _)| at == round && per_row[id] == (axes == outer));
+                let saved = kept.iter().filter(|&&(id, at, _)| at == phase && per_row[id] == (axes == outer));
                 stages.push(rest.stage(axes, |stage| {
                     saved.clone().for_each(|(id, _, home)| stage.add_output(home.clone(), *id, None));
                     for (id, reduction, input, home) in &reductions {
-                        if axes == outer && round == 0 {
+                        if axes == outer && phase == 0 {
                             stage.add_identity(home, *reduction);
-                        } else if axes == all && depths[*id] == round + 1 {
+                        } else if axes == all && depths[*id] == phase + 1 {
                             stage.add_output(home.clone(), *input, Some(*reduction));
                         }
                     }
@@ -90,7 +90,7 @@ impl Nest {
                 }));
                 saved.for_each(|(id, _, home)| forward(&mut rest, *id, home));
             }
-            let finished = reductions.iter().filter(|(id, ..)| depths[*id] == round + 1);
+            let finished = reductions.iter().filter(|(id, ..)| depths[*id] == phase + 1);
             finished.for_each(|(id, .., home)| forward(&mut rest, *id, home));
         }
         stages.push(
@@ -100,7 +100,7 @@ impl Nest {
         stages
     }
 
-    /// What each round's sweep over the points is for. Plain stores wait for the last, so that every
+    /// What each phase's sweep over the points is for. Plain stores wait for the last, so that every
     /// sweep loads old values.
     fn sweep_roots(&self, depths: &[usize]) -> Vec<Roots> {
         let outputs = || self.outputs.iter().filter(|output| !output.per_row);
@@ -111,19 +111,19 @@ impl Nest {
         };
         let last =
             reduced().chain(outputs().map(|output| output.value)).map(|id| depths[id]).max().unwrap_or(0);
-        let mut rounds = vec![Roots::default(); last + 1];
-        reduced().for_each(|input| rounds[depths[input]].values.push(input));
+        let mut phases = vec![Roots::default(); last + 1];
+        reduced().for_each(|input| phases[depths[input]].values.push(input));
         for output in outputs() {
-            let round = &mut rounds[if output.combine.is_some() { depths[output.value] } else { last }];
-            round.values.push(output.value);
-            round.outputs.push(*output);
+            let phase = &mut phases[if output.combine.is_some() { depths[output.value] } else { last }];
+            phase.values.push(output.value);
+            phase.outputs.push(*output);
         }
-        rounds
+        phases
     }
 
-    /// The values that one stage leaves in scratch for later ones, each with the round that computes it:
+    /// The values that one stage leaves in scratch for later ones, each with the phase that computes it:
     /// all that the points need from their row, and the points' own costly values.
-    fn kept_values(&self, rounds: &[Roots], depths: &[usize], per_row: &[bool]) -> Vec<(Id, usize)> {
+    fn kept_values(&self, phases: &[Roots], depths: &[usize], per_row: &[bool]) -> Vec<(Id, usize)> {
         let mut costs: Vec<usize> = Vec::with_capacity(self.body.len());
         for (id, node) in self.body.iter().enumerate() {
             let is_scattered = |access: usize| {
@@ -139,18 +139,18 @@ impl Nest {
                 node.op.inputs().map(|input| costs[input]).fold(own, usize::saturating_add)
             });
         }
-        let mut first_round = vec![None; self.body.len()];
+        let mut first_phase = vec![None; self.body.len()];
         let mut kept = Vec::new();
-        for (round, roots) in rounds.iter().enumerate() {
+        for (phase, roots) in phases.iter().enumerate() {
             let mut needed = vec![false; self.body.len()];
             roots.values.iter().for_each(|&id| needed[id] = true);
             for (id, node) in self.body.iter().enumerate().rev() {
-                match *first_round[id].as_ref().unwrap_or(&round) {
+                match *first_phase[id].as_ref().unwrap_or(&phase) {
                     _ if !needed[id] || matches!(node.op, Op::ReduceRow(..)) => {}
                     _ if per_row[id] => kept.extend((!node.op.is_leaf()).then_some((id, depths[id]))),
-                    first if first < round && costs[id] > SAVING_COST => kept.push((id, first)),
+                    first if first < phase && costs[id] > SAVING_COST => kept.push((id, first)),
                     first => {
-                        first_round[id] = Some(first);
+                        first_phase[id] = Some(first);
                         node.op.inputs().for_each(|input| needed[input] = true);
                     }
                 }

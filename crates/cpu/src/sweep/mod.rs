@@ -132,8 +132,8 @@ pub struct Sweep {
     /// Operands that always lie so many bytes past another, which is not itself one of them. They are
     /// adjacent words, loaded or stored in place, and need no pointer of their own.
     pub followers: Vec<Follower>,
-    /// Operands of adjacent words, each with how many bytes ahead its memory is fetched.
-    pub fetched: Vec<(usize, i32)>,
+    /// Operands of adjacent words, each with how many bytes ahead its memory is prefetched.
+    pub prefetched: Vec<(usize, i32)>,
     pub body: Vec<Node>,
     pub stores: Vec<Store>,
 }

@@ -118,7 +118,7 @@ fn keep_live_values(kernel: &mut Kernel, same_as: impl Fn(&Inst) -> Option<Value
     for (mut inst, live) in std::mem::take(&mut kernel.body).into_iter().zip(live) {
         let rename = |value: &mut Value| *value = renamed[value.index()];
         match &mut inst {
-            Inst::Const(..) | Inst::Index { .. } | Inst::Load(_) | Inst::Product(_) => {}
+            Inst::Const(..) | Inst::Index { .. } | Inst::Load(_) | Inst::Matmul(_) => {}
             Inst::Gather { index: a, .. } | Inst::Unary(_, a) | Inst::Cast(_, a) | Inst::ReduceRow(_, a) => {
                 rename(a)
             }

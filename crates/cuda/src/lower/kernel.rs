@@ -78,7 +78,7 @@ impl Lowerer<'_> {
         }
     }
 
-    /// Frees a kernel of the need for whole rows. Each round of row reductions becomes a kernel that
+    /// Frees a kernel of the need for whole rows. Each iteration of row reductions becomes a kernel that
     /// reduces across points into scratch memory, from where later kernels load the results.
     fn in_phases(&mut self, mut kernel: Kernel) {
         let dtypes = kernel.dtypes(|id| self.memory.dtype(id));

@@ -3,25 +3,25 @@
 
 use std::ops::Range;
 
-use anfora_program::{Cursor, Inst, Kernel, Product, Step, View};
+use anfora_program::{InductionPointer, Inst, Kernel, Matmul, Step, View};
 
 use super::axes::{needs_whole_rows, push_unit_row, strides_mut};
-use super::product::epilogue_of;
+use super::matmul::epilogue_of;
 use super::{Lowerer, MOST_POINTERS};
 use crate::memory::{Access, Memory};
-use crate::source::{self, Launch, Rounds, Stage};
+use crate::source::{self, Iterations, Launch, Stage};
 
-/// With fewer rounds, loading the matrices into every block costs more than the launches do.
-const FEWEST_ROUNDS: usize = 4;
+/// With fewer iterations, loading the matrices into every block costs more than the launches do.
+const FEWEST_ITERATIONS: usize = 4;
 /// Many more rows than multiprocessors keep ordinary launches busy.
 const MOST_ROWS: usize = 256;
 
 impl Lowerer<'_> {
-    pub(super) fn repeat(&mut self, count: usize, cursors: &[Cursor], body: &[Step]) {
-        for round in 0..count {
-            cursors.iter().for_each(|cursor| self.memory.move_cursor(cursor, round));
-            if round == 0
-                && let Some(launch) = self.as_one_launch(Rounds { count, cursors }, body)
+    pub(super) fn repeat(&mut self, count: usize, inductions: &[InductionPointer], body: &[Step]) {
+        for iteration in 0..count {
+            inductions.iter().for_each(|induction| self.memory.move_induction(induction, iteration));
+            if iteration == 0
+                && let Some(launch) = self.as_one_launch(Iterations { count, inductions }, body)
             {
                 return self.launch(launch);
             }
@@ -29,30 +29,28 @@ impl Lowerer<'_> {
         }
     }
 
-    fn as_one_launch(&self, rounds: Rounds, body: &[Step]) -> Option<Launch> {
-        let product_rows =
-            |step: &Step| if let Step::Product(product) = step { Some(product.m) } else { None };
+    fn as_one_launch(&self, iterations: Iterations, body: &[Step]) -> Option<Launch> {
+        let matmul_rows = |step: &Step| if let Step::Matmul(matmul) = step { Some(matmul.m) } else { None };
         let kernel_rows =
             |step: &Step| if let Step::Kernel(kernel) = step { Some(kernel.row_count()) } else { None };
-        let rows =
-            body.iter().find_map(product_rows).or_else(|| body.iter().filter_map(kernel_rows).max())?;
-        if !self.target.tuning.row_loops || rounds.count < FEWEST_ROUNDS || rows > MOST_ROWS {
+        let rows = body.iter().find_map(matmul_rows).or_else(|| body.iter().filter_map(kernel_rows).max())?;
+        if !self.target.tuning.row_loops || iterations.count < FEWEST_ITERATIONS || rows > MOST_ROWS {
             return None;
         }
         let stages: Vec<_> =
             body.iter().map(|step| stage(&self.memory, step, rows)).collect::<Option<_>>()?;
-        let launch = source::row_loop(&self.memory, rounds, &stages, self.target.shared_bytes)?;
-        (launch.pointers.len() <= MOST_POINTERS && rows_never_meet(&self.memory, rounds, &stages))
+        let launch = source::row_loop(&self.memory, iterations, &stages, self.target.shared_bytes)?;
+        (launch.pointers.len() <= MOST_POINTERS && rows_never_meet(&self.memory, iterations, &stages))
             .then_some(launch)
     }
 }
 
 fn stage(memory: &Memory, step: &Step, rows: usize) -> Option<Stage> {
     match step {
-        Step::Kernel(kernel) => Some(Stage { product: None, kernel: in_rows(kernel.clone(), rows)? }),
-        Step::Product(product) if product.batch.is_empty() && product.m == rows => {
-            let epilogue = epilogue_of(product, memory.dtype(product.a.buffer));
-            Some(Stage { product: Some(product.clone()), kernel: in_rows(epilogue, rows)? })
+        Step::Kernel(kernel) => Some(Stage { matmul: None, kernel: in_rows(kernel.clone(), rows)? }),
+        Step::Matmul(matmul) if matmul.batch.is_empty() && matmul.m == rows => {
+            let epilogue = epilogue_of(matmul, memory.dtype(matmul.a.buffer));
+            Some(Stage { matmul: Some(matmul.clone()), kernel: in_rows(epilogue, rows)? })
         }
         _ => None,
     }
@@ -77,7 +75,7 @@ fn in_rows(mut kernel: Kernel, rows: usize) -> Option<Kernel> {
     Some(Kernel { row_axis: 1, ..kernel })
 }
 
-/// What the rounds of a loop do through one view.
+/// What the iterations of a loop do through one view.
 struct Use {
     all: Access,
     /// The bytes from one row to the next; none for a matrix that is read once, by every row.
@@ -86,11 +84,11 @@ struct Use {
     first_row: Range<usize>,
 }
 
-/// Whether no row touches what another writes, and the products' second operands stay the same.
-fn rows_never_meet(memory: &Memory, rounds: Rounds, stages: &[Stage]) -> bool {
+/// Whether no row touches what another writes, and the matmuls' second operands stay the same.
+fn rows_never_meet(memory: &Memory, iterations: Iterations, stages: &[Stage]) -> bool {
     let rows = stages[0].kernel.extents[0];
     let by_rows = |view: &View, extents: &[usize], writes| {
-        let (swept, mut extents) = rounds.sweep(view, extents);
+        let (swept, mut extents) = iterations.sweep(view, extents);
         let (all, stride) = (memory.access(&swept, &extents, writes), view.strides[0]);
         let period = rows * stride.unsigned_abs();
         for (axis, (extent, step)) in extents.iter_mut().zip(&swept.strides).enumerate() {
@@ -102,9 +100,9 @@ fn rows_never_meet(memory: &Memory, rounds: Rounds, stages: &[Stage]) -> bool {
         Use { all, pitch, first_row: memory.access(&swept, &extents, writes).bytes }
     };
     let mut uses = Vec::new();
-    for Stage { product, kernel } in stages {
-        if let Some(&Product { m, n, k, ref a, ref b, .. }) = product.as_ref() {
-            if rounds.advance(b) != 0 {
+    for Stage { matmul, kernel } in stages {
+        if let Some(&Matmul { m, n, k, ref a, ref b, .. }) = matmul.as_ref() {
+            if iterations.advance(b) != 0 {
                 return false;
             }
             let all = memory.access(b, &[k, n], false);

@@ -3,8 +3,8 @@
 mod axes;
 mod kernel;
 mod loops;
+mod matmul;
 mod order;
-mod product;
 mod tiling;
 
 use anfora_program::{Program, Role, Step, View};
@@ -13,14 +13,14 @@ use rustc_hash::FxHashMap;
 use crate::memory::{Access, Address, FAULT_WORDS, Layout, Memory, Space};
 use crate::source::{self, Launch, Source, Tile};
 
+#[cfg(any(test, feature = "emulator"))]
+pub use matmul::Matrix;
+#[cfg(test)]
+pub use matmul::TILES;
+pub use matmul::{Gemm, WORKSPACE_BYTES};
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{Slot, in_branches, in_line};
-#[cfg(any(test, feature = "emulator"))]
-pub use product::Matrix;
-#[cfg(test)]
-pub use product::TILES;
-pub use product::{Gemm, WORKSPACE_BYTES};
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
@@ -38,18 +38,18 @@ pub struct Tuning {
     pub merge: bool,
     /// Whether a loop whose rows never meet becomes a single launch.
     pub row_loops: bool,
-    pub products: Products,
+    pub matmuls: Matmuls,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { branches: true, early_launch: true, merge: true, row_loops: true, products: Products::Fastest }
+        Self { branches: true, early_launch: true, merge: true, row_loops: true, matmuls: Matmuls::Fastest }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(test), expect(dead_code, reason = "tests and benchmarks force a choice"))]
-pub enum Products {
+pub enum Matmuls {
     Fastest,
     /// cuBLASLt wherever it can express the strides.
     Library,
@@ -214,7 +214,7 @@ impl Lowerer<'_> {
         }
         match step {
             Step::Kernel(kernel) => self.kernel(kernel.clone()),
-            Step::Product(product) => self.product(product),
+            Step::Matmul(matmul) => self.matmul(matmul),
             Step::Scatter(scatter) => self.launch(source::scatter(&self.memory, scatter)),
             Step::Check(check) => {
                 self.launch(source::check(&self.memory, check));
@@ -233,7 +233,7 @@ impl Lowerer<'_> {
                 let (body, ()) = self.block(body, Self::flush);
                 self.schedule.control.push(Control::While { before, test, body });
             }
-            Step::Repeat { count, cursors, body, .. } => self.repeat(*count, cursors, body),
+            Step::Repeat { count, inductions, body, .. } => self.repeat(*count, inductions, body),
         }
     }
 }

@@ -39,18 +39,18 @@ pub fn choose(memory: &Memory, kernel: &Kernel) -> Tiling {
     let group = group.min(packs.next_power_of_two());
     let (chunks, segments) = if whole_rows { (packs.div_ceil(group), 1) } else { (1, packs.div_ceil(group)) };
 
-    // A second launch to add up the parts costs about as much as this many rounds in one block. What
+    // A second launch to add up the parts costs about as much as this many iterations in one block. What
     // needs only the kernel's other outputs does not wait for it.
-    let cheap_rounds = if whole_rows || across.len() < kernel.outputs.len() { 2 } else { 8 };
-    let fits = |threads: usize| reduced <= threads / group * cheap_rounds;
+    let cheap_iterations = if whole_rows || across.len() < kernel.outputs.len() { 2 } else { 8 };
+    let fits = |threads: usize| reduced <= threads / group * cheap_iterations;
     let is_light = chunks * lanes <= 4 && kept * segments < FULL_GRID / 2;
-    let is_crowded = reduced * group > USUAL_THREADS * cheap_rounds / 2;
+    let is_crowded = reduced * group > USUAL_THREADS * cheap_iterations / 2;
     let threads =
         if is_light && is_crowded && fits(MOST_THREADS) { MOST_THREADS } else { USUAL_THREADS.max(group) };
     let reducers = reduced.next_power_of_two().min(threads / group);
     let keepers = (threads / (group * reducers)).min(kept.next_power_of_two().max(WARP / (group * reducers)));
     let wanted = FULL_GRID.div_ceil(kept.div_ceil(keepers) * segments);
-    let parts = if fits(threads) { 1 } else { wanted.min(reduced.div_ceil(reducers * cheap_rounds / 2)) };
+    let parts = if fits(threads) { 1 } else { wanted.min(reduced.div_ceil(reducers * cheap_iterations / 2)) };
 
     let resident = chunks <= resident_chunks;
     Tiling { reduced_axes, kept_axes, lanes, group, segments, chunks, resident, reducers, parts, keepers }

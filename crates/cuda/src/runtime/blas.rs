@@ -1,4 +1,4 @@
-//! Matrix products by cuBLASLt.
+//! matmuls by cuBLASLt.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -43,7 +43,7 @@ functions!(Lt {
 /// The library must be used and dropped with its device's context current.
 pub struct Blas {
     lt: Lt,
-    /// By product and by the alignment of its three matrices.
+    /// By matmul and by the alignment of its three matrices.
     plans: FxHashMap<(Gemm, [u32; 3]), Plan>,
     handle: Owned,
 }
@@ -66,7 +66,7 @@ impl Owned {
         destroy: unsafe extern "C" fn(Handle) -> c_int,
     ) -> Result<Self> {
         let mut handle = null_mut();
-        check(create(&mut handle), "set up a product").map(|()| Self(handle, destroy))
+        check(create(&mut handle), "set up a matmul").map(|()| Self(handle, destroy))
     }
 
     /// # Safety
@@ -75,7 +75,7 @@ impl Owned {
         // SAFETY: the caller's promise; the library copies the value.
         check(
             unsafe { setter(self.0, attribute, (&raw const value).cast(), size_of::<T>()) },
-            "describe a product",
+            "describe a matmul",
         )
     }
 }
@@ -185,10 +185,10 @@ impl Blas {
         }
     }
 
-    /// Queues a product that has been prepared with these pointers.
+    /// Queues a matmul that has been prepared with these pointers.
     ///
     /// # Safety
-    /// The stream must be live, and the pointers valid whenever the product runs.
+    /// The stream must be live, and the pointers valid whenever the matmul runs.
     pub unsafe fn multiply(&self, gemm: Gemm, pointers: &[u64], stream: CUstream) -> Result {
         let Plan { operation, layouts, algorithm } = &self.plans[&(gemm, alignments(pointers))];
         let one: *const c_void = if gemm.dtype == DType::F64 {
@@ -221,6 +221,6 @@ impl Blas {
                 stream,
             )
         };
-        check(status, "start a product")
+        check(status, "start a matmul")
     }
 }

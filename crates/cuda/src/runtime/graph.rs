@@ -21,7 +21,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// The context must be current, and `blas` prepared for every product among the nodes.
+    /// The context must be current, and `blas` prepared for every matmul among the nodes.
     pub fn record(
         context: &Arc<Context>,
         nodes: &[Node],
@@ -95,7 +95,7 @@ unsafe fn capture(
                     launch(stream, &functions[source], [blocks, copies], node, early)?;
                 }
                 (Work::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,
-                (Work::Gemm(_), None) => return Err(RunError::Invalid("a product was not prepared".into())),
+                (Work::Gemm(_), None) => return Err(RunError::Invalid("a matmul was not prepared".into())),
             }
             let info = sys::cuStreamGetCaptureInfo_v2(
                 stream,

@@ -1,6 +1,6 @@
-//! The source of a whole loop as one kernel, in which each block takes one row through every round.
+//! The source of a whole loop as one kernel, in which each block takes one row through every iteration.
 
-use anfora_program::{Cursor, Inst, Kernel, Product, View};
+use anfora_program::{InductionPointer, Inst, Kernel, Matmul, View};
 
 use super::values::Values;
 use super::{Kind, Launch, Writer, emit};
@@ -14,59 +14,71 @@ const HELD_BYTES: usize = 192 * 4;
 const SLICES: usize = 8;
 const LONGEST_ROW: usize = 8 * MOST_THREADS;
 
-/// The rounds of a loop, with its cursors standing at the first.
+/// The iterations of a loop, with its induction pointers standing at the first.
 #[derive(Clone, Copy)]
-pub struct Rounds<'a> {
+pub struct Iterations<'a> {
     pub count: usize,
-    pub cursors: &'a [Cursor],
+    pub inductions: &'a [InductionPointer],
 }
 
-impl Rounds<'_> {
-    pub const ONE: Self = Self { count: 1, cursors: &[] };
+impl Iterations<'_> {
+    pub const ONE: Self = Self { count: 1, inductions: &[] };
 
     pub fn advance(&self, view: &View) -> isize {
-        self.cursors.iter().find(|cursor| cursor.buffer == view.buffer).map_or(0, |cursor| cursor.advance)
+        self.inductions
+            .iter()
+            .find(|induction| induction.buffer == view.buffer)
+            .map_or(0, |induction| induction.advance)
     }
 
-    /// A view and its extents, with the round as a first axis.
+    /// A view and its extents, with the iteration as a first axis.
     pub fn sweep(&self, view: &View, extents: &[usize]) -> (View, Vec<usize>) {
         let strides = [&[self.advance(view)], &view.strides[..]].concat();
         (View { strides, ..view.clone() }, [&[self.count], extents].concat())
     }
 }
 
-/// A kernel without reductions whose first axis alone counts the rows, and the product, without a
+/// A kernel without reductions whose first axis alone counts the rows, and the matmul, without a
 /// batch, of which it may be the epilogue.
 pub struct Stage {
-    pub product: Option<Product>,
+    pub matmul: Option<Matmul>,
     pub kernel: Kernel,
 }
 
 /// Gives nothing if a row or the matrices are too large for a block.
-pub fn row_loop(memory: &Memory, rounds: Rounds, stages: &[Stage], shared_limit: usize) -> Option<Launch> {
+pub fn row_loop(
+    memory: &Memory,
+    iterations: Iterations,
+    stages: &[Stage],
+    shared_limit: usize,
+) -> Option<Launch> {
     let rows = stages.first()?.kernel.extents[0];
     let longest = stages.iter().map(|stage| stage.kernel.row_length()).max().filter(|&n| n <= LONGEST_ROW)?;
-    let products = || stages.iter().filter_map(|stage| stage.product.as_ref());
-    let wanted = products().map(|product| product.n.div_ceil(4) * SLICES).fold(longest, usize::max);
+    let matmuls = || stages.iter().filter_map(|stage| stage.matmul.as_ref());
+    let wanted = matmuls().map(|matmul| matmul.n.div_ceil(4) * SLICES).fold(longest, usize::max);
     let threads = wanted.next_power_of_two().clamp(32, MOST_THREADS);
 
-    let mut w = Writer { rounds, ..Writer::new(memory, rounds.count.max(rows * longest)) };
+    let mut w = Writer { iterations, ..Writer::new(memory, iterations.count.max(rows * longest)) };
     w.line("DYNAMIC_SHARED(shared);");
     w.line("const Offset c0 = blockIdx.x;");
-    let (mut shared_bytes, held_bytes) = (0, HELD_BYTES / products().count().max(1));
+    let (mut shared_bytes, held_bytes) = (0, HELD_BYTES / matmuls().count().max(1));
     let mut widths = Vec::new();
-    for (at, Stage { product, .. }) in stages.iter().enumerate() {
+    for (at, Stage { matmul, .. }) in stages.iter().enumerate() {
         let width =
-            product.as_ref().map(|product| keep(&mut w, at, product, threads, held_bytes, &mut shared_bytes));
+            matmul.as_ref().map(|matmul| keep(&mut w, at, matmul, threads, held_bytes, &mut shared_bytes));
         widths.push(width.unwrap_or(0));
     }
     if shared_bytes > shared_limit {
         return None;
     }
-    emit!(w, "_Pragma(\"unroll 1\") for (Offset round = 0; round < {}; round++) {{", rounds.count);
-    for (at, (Stage { product, kernel }, width)) in stages.iter().zip(widths).enumerate() {
-        if let Some(Product { m, k, a, .. }) = product {
-            let packed = k.is_multiple_of(4) && memory.is_packed(&rounds.sweep(a, &[]).0, 4);
+    emit!(
+        w,
+        "_Pragma(\"unroll 1\") for (Offset iteration = 0; iteration < {}; iteration++) {{",
+        iterations.count
+    );
+    for (at, (Stage { matmul, kernel }, width)) in stages.iter().zip(widths).enumerate() {
+        if let Some(Matmul { m, k, a, .. }) = matmul {
+            let packed = k.is_multiple_of(4) && memory.is_packed(&iterations.sweep(a, &[]).0, 4);
             let (row, [down, along]) = (w.pointer(a, &[*m, *k], false), [a.strides[0], a.strides[1]]);
             emit!(w, "m{at}.multiply<{packed}, {along}>(rest{at}, {row} + c0 * {down}, parts{at});");
         }
@@ -79,16 +91,16 @@ pub fn row_loop(memory: &Memory, rounds: Rounds, stages: &[Stage], shared_limit:
     Some(w.finish(Kind::Loop, rows, threads, shared_bytes))
 }
 
-/// Loads a product's second operand into the block for good, and gives the padded width of its result.
+/// Loads a matmul's second operand into the block for good, and gives the padded width of its result.
 fn keep(
     w: &mut Writer,
     at: usize,
-    product: &Product,
+    matmul: &Matmul,
     threads: usize,
     held_bytes: usize,
     shared: &mut usize,
 ) -> usize {
-    let &Product { n, k, ref b, .. } = product;
+    let &Matmul { n, k, ref b, .. } = matmul;
     let (dtype, groups) = (w.memory.dtype(b.buffer), threads / SLICES);
     let (down, across, piece_bytes) = (k.div_ceil(4 * SLICES), n.div_ceil(4 * groups), 16 * dtype.size());
     let (held, width) = ((held_bytes / piece_bytes).min(down * across), across * groups * 4);
@@ -108,7 +120,7 @@ fn keep(
     width
 }
 
-/// Runs a kernel over the block's row. `collect` is the statement that gets a product's element.
+/// Runs a kernel over the block's row. `collect` is the statement that gets a matmul's element.
 fn points(w: &mut Writer, kernel: &Kernel, threads: usize, collect: impl Fn(&str) -> String) {
     let (length, axes) = (kernel.row_length(), Vec::from_iter(1..kernel.extents.len()));
     let chunks = length.div_ceil(threads);
@@ -126,7 +138,7 @@ fn points(w: &mut Writer, kernel: &Kernel, threads: usize, collect: impl Fn(&str
     values.define_scalars(w, 0);
     let varying: Vec<_> = values.all().filter(|&value| values.varies(value)).collect();
     sweep(w, &|w| {
-        for &value in varying.iter().filter(|value| matches!(kernel.body[value.index()], Inst::Product(_))) {
+        for &value in varying.iter().filter(|value| matches!(kernel.body[value.index()], Inst::Matmul(_))) {
             w.line(&collect(&values.lanes_of(value)));
         }
         values.compute(w, &varying);

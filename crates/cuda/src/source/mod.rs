@@ -2,7 +2,7 @@
 //! parameters, so equal steps on different buffers share one kernel.
 
 mod loops;
-mod product;
+mod matmul;
 mod rows;
 mod small;
 mod values;
@@ -14,8 +14,8 @@ use anfora_program::View;
 
 use crate::memory::{Access, Address, Memory, Space};
 
-pub use loops::{Rounds, Stage, row_loop};
-pub use product::{Tile, product};
+pub use loops::{Iterations, Stage, row_loop};
+pub use matmul::{Tile, matmul};
 pub use rows::{Partial, Tiling, rows};
 pub use small::{check, scatter, stamp, transfer};
 
@@ -31,7 +31,7 @@ use emit;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Rows,
-    Product,
+    Matmul,
     Loop,
     Scatter,
     Check,
@@ -63,7 +63,7 @@ impl Source {
 pub fn unit(sources: &[&Source]) -> String {
     let mut text = String::from(include_str!("prelude.cuh"));
     for (kinds, header) in [
-        (&[Kind::Product, Kind::Loop][..], include_str!("product.cuh")),
+        (&[Kind::Matmul, Kind::Loop][..], include_str!("matmul.cuh")),
         (&[Kind::Loop], include_str!("loops.cuh")),
         (&[Kind::Scatter], include_str!("scatter.cuh")),
         (&[Kind::Transfer], include_str!("transfer.cuh")),
@@ -101,8 +101,8 @@ struct Writer<'m> {
     accesses: Vec<Access>,
     /// Whether some count or offset may not fit 32 bits.
     wide: bool,
-    /// The loop that the kernel runs, whose variable is `round`.
-    rounds: Rounds<'m>,
+    /// The loop that the kernel runs, whose variable is `iteration`.
+    iterations: Iterations<'m>,
 }
 
 /// A larger grid keeps its dependents out until it is nearly done. They would otherwise crowd onto the
@@ -121,7 +121,7 @@ impl<'m> Writer<'m> {
             pointers: Vec::new(),
             accesses: Vec::new(),
             wide,
-            rounds: Rounds::ONE,
+            iterations: Iterations::ONE,
         }
     }
 
@@ -134,14 +134,14 @@ impl<'m> Writer<'m> {
     /// Names the pointer to a view's first element, and notes the access.
     fn pointer(&mut self, view: &View, extents: &[usize], writes: bool) -> String {
         let dtype = self.memory.dtype(view.buffer);
-        let (swept, extents) = self.rounds.sweep(view, extents);
+        let (swept, extents) = self.iterations.sweep(view, extents);
         let access = self.memory.access(&swept, &extents, writes);
         self.wide |= access.bytes.len() / dtype.size() >= NARROW_LIMIT;
         self.accesses.push(access);
         let start = self.parameter(dtype, self.memory.address(view));
-        match self.rounds.advance(view) {
+        match self.iterations.advance(view) {
             0 => start,
-            advance => format!("({start} + round * {advance})"),
+            advance => format!("({start} + iteration * {advance})"),
         }
     }
 

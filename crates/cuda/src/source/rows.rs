@@ -64,9 +64,12 @@ pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &Tiling, partials: &[Parti
 
     let (w, step) = (&mut rows.w, parts * reducers);
     let unroll = if has_row_reduction(kernel) { 1 } else { 4 };
-    let rounds = reduced.div_ceil(step);
-    emit!(w, "_Pragma(\"unroll {unroll}\") for (Count round = 0; round < {rounds}; round++) {{");
-    emit!(w, "const Count reduced = round * {step} + part * {reducers} + reducer;");
+    let iterations = reduced.div_ceil(step);
+    emit!(
+        w,
+        "_Pragma(\"unroll {unroll}\") for (Count iteration = 0; iteration < {iterations}; iteration++) {{"
+    );
+    emit!(w, "const Count reduced = iteration * {step} + part * {reducers} + reducer;");
     emit!(w, "const bool live = {} && {};", below("kept", kept, keepers), below("reduced", reduced, step));
     w.coordinates(&format!("op_min<Count>(reduced, {})", reduced - 1), &tiling.reduced_axes, &kernel.extents);
     (0..=rows.values.stages.iter().copied().max().unwrap_or(0)).for_each(|stage| rows.stage(stage));

@@ -13,7 +13,7 @@ pub struct Values<'k> {
     kernel: &'k Kernel,
     pub dtypes: Vec<DType>,
     levels: Vec<Level>,
-    /// How many reductions or products, one after another, each value waits for.
+    /// How many reductions or matmuls, one after another, each value waits for.
     pub stages: Vec<usize>,
     lanes: usize,
     /// The index of the current chunk in the arrays.
@@ -26,7 +26,7 @@ impl<'k> Values<'k> {
         let mut stages: Vec<usize> = Vec::new();
         for inst in &kernel.body {
             let inherited = inst.operands().map(|value| stages[value.index()]).max().unwrap_or(0);
-            stages.push(inherited + usize::from(matches!(inst, Inst::ReduceRow(..) | Inst::Product(_))));
+            stages.push(inherited + usize::from(matches!(inst, Inst::ReduceRow(..) | Inst::Matmul(_))));
         }
         let (dtypes, levels) = (kernel.dtypes(|id| w.memory.dtype(id)), kernel.levels());
         let values =
@@ -87,7 +87,7 @@ impl<'k> Values<'k> {
         others.iter().for_each(|&value| define(w, value));
     }
 
-    /// Computes varying values for the current chunk, loads first. The caller supplies a product's.
+    /// Computes varying values for the current chunk, loads first. The caller supplies a matmul's.
     pub fn compute(&self, w: &mut Writer, values: &[Value]) {
         let (loads, others) = self.loads_and_others(values);
         for &value in &loads {
@@ -175,7 +175,7 @@ impl<'k> Values<'k> {
             Inst::Binary(function, a, b) => format!("op_{}({}, {})", function.name(), name(a), name(b)),
             Inst::Select(test, a, b) => format!("{} ? {} : {}", name(test), name(a), name(b)),
             Inst::Cast(to, a) => cast(&name(a), self.dtypes[a.index()], *to),
-            Inst::Product(_) | Inst::ReduceRow(..) => return None,
+            Inst::Matmul(_) | Inst::ReduceRow(..) => return None,
         })
     }
 }

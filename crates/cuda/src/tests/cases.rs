@@ -1,10 +1,10 @@
 //! Programs that take the paths which only this back end has.
 
-use anfora_conformance::products::Shape;
+use anfora_conformance::matmuls::Shape;
 use anfora_conformance::{Builder, Case, KernelBuilder, Val, formulas};
 use anfora_core::DType::{BF16, Bool, F32, F64, I32, I64};
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary, contiguous_strides};
-use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Product, Role, Scatter, Step, View};
+use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Matmul, Role, Scatter, Step, View};
 
 pub fn kernels() -> Vec<Case> {
     let mut cases = vec![
@@ -74,7 +74,7 @@ pub fn scatter(dtype: DType, count: usize, inner: usize, extent: usize) -> Case 
 }
 
 /// Each layout of the operands, ragged and aligned, with and without an epilogue.
-pub fn products() -> Vec<Case> {
+pub fn matmuls() -> Vec<Case> {
     vec![
         Shape::new(F32, &[], [72, 68, 300], [false, true, false]).with_epilogue("gelu", formulas::bias_gelu),
         Shape::new(F32, &[2], [68, 36, 70], [true, false, false]).stored(),
@@ -102,8 +102,8 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
         view(b.temporary(F32, shape[0] * shape[1]), &contiguous_strides(&shape))
     };
     let transposed = |of: &View| view(of.buffer, &[of.strides[1], of.strides[0]]);
-    let product = |[m, n, k]: [usize; 3], a: &View, b: &View, destination| {
-        Step::Product(Product { batch: Vec::new(), m, n, k, a: a.clone(), b: b.clone(), destination })
+    let matmul = |[m, n, k]: [usize; 3], a: &View, b: &View, destination| {
+        Step::Matmul(Matmul { batch: Vec::new(), m, n, k, a: a.clone(), b: b.clone(), destination })
     };
 
     let (mut activations, mut parameters) =
@@ -113,10 +113,10 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
             (b.dense(Role::State, F32, &[to, from]), b.dense(Role::State, F32, &[to]).buffer);
         let result = matrix(&mut b, [batch, to]);
         let epilogue = b.kernel(&[batch, to], 1, |k| {
-            let sum = k.push(Inst::Product(F32)) / (from as f64).sqrt() + k.load(&view(bias, &[0, 1]));
+            let sum = k.push(Inst::Matmul(F32)) / (from as f64).sqrt() + k.load(&view(bias, &[0, 1]));
             (if layer + 1 < layers { sum.unary(Unary::Tanh) } else { sum }).write(&result, None);
         });
-        steps.push(product(
+        steps.push(matmul(
             [batch, to, from],
             &activations[layer],
             &transposed(&weight),
@@ -144,14 +144,14 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
         let next = matrix(&mut b, [batch, from]);
         if layer > 0 {
             let epilogue = b.kernel(&[batch, from], 1, |k| {
-                let (y, dy) = (k.load(input), k.push(Inst::Product(F32)) / (from as f64).sqrt());
+                let (y, dy) = (k.load(input), k.push(Inst::Matmul(F32)) / (from as f64).sqrt());
                 (dy - dy * y * y).write(&next, None);
             });
-            steps.push(product([batch, from, to], &gradient, weight, Destination::Epilogue(epilogue)));
+            steps.push(matmul([batch, from, to], &gradient, weight, Destination::Epilogue(epilogue)));
         }
         let (d_weight, d_bias) = (shared[layer % shared.len()], b.temporary(F32, to));
         let stored = Destination::Store(view(d_weight, &weight.strides));
-        steps.push(product([to, from, batch], &transposed(&gradient), input, stored));
+        steps.push(matmul([to, from, batch], &transposed(&gradient), input, stored));
         let sum = |k: &KernelBuilder| k.load(&gradient).write(&view(d_bias, &[0, 1]), Some(Reduction::Sum));
         steps.push(Step::Kernel(b.kernel(&[batch, to], 1, sum)));
         for (parameter, gradient, len) in [(weight.buffer, d_weight, from * to), (*bias, d_bias, to)] {
@@ -182,7 +182,7 @@ pub fn writes_after_a_failed_check() -> Case {
     let steps = vec![
         check(5),
         check(2),
-        Step::Product(Product { batch: vec![1], m: 8, n: 8, k: 8, a: x.clone(), b: x.clone(), destination }),
+        Step::Matmul(Matmul { batch: vec![1], m: 8, n: 8, k: 8, a: x.clone(), b: x.clone(), destination }),
         Step::Kernel(b.kernel(&[5000, 4], 1, column_sum)),
         Step::Scatter(Scatter {
             how: anfora_core::Reduction::Sum,

@@ -1,12 +1,12 @@
 //! Tests on a real GPU: `cargo test -p anfora-cuda tests::gpu -- --ignored`.
 
-use anfora_conformance::products::{self, Shape};
+use anfora_conformance::matmuls::{self, Shape};
 use anfora_conformance::{Builder, Case};
 use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::{Device, Role, Step, Storage, View};
 
 use super::{cases, forcing, loops, planned, protocol};
-use crate::lower::{Products, TILES, Target, Tuning};
+use crate::lower::{Matmuls, TILES, Target, Tuning};
 use crate::runtime::{Backend, Gpu, in_parallel};
 use crate::{Cuda, Options, Stream};
 
@@ -58,18 +58,17 @@ fn kernels_and_steps() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn products_every_way() {
+fn matmuls_every_way() {
     let cuda = open(Options::default());
     let rounding = open(Options { tf32: true, ..Options::default() });
     for (tile, _) in TILES {
         let (cuda, slack) = if tile.tf32 { (&rounding, TF32_SLACK) } else { (&cuda, 1.0) };
-        let cases = cases::products().into_iter().map(|case| Case { scale: case.scale * slack, ..case });
-        check(&tuned(cuda, forcing(Products::Generated(tile))), cases);
+        let cases = cases::matmuls().into_iter().map(|case| Case { scale: case.scale * slack, ..case });
+        check(&tuned(cuda, forcing(Matmuls::Generated(tile))), cases);
     }
     let steps = [cases::writes_after_a_failed_check(), cases::training_step(96, &[64; 20])];
-    let cases =
-        products::shapes().chain(products::epilogues().step_by(5)).chain(cases::products()).chain(steps);
-    check(&tuned(&cuda, forcing(Products::Library)), cases);
+    let cases = matmuls::shapes().chain(matmuls::epilogues().step_by(5)).chain(cases::matmuls()).chain(steps);
+    check(&tuned(&cuda, forcing(Matmuls::Library)), cases);
 }
 
 #[test]
@@ -78,7 +77,7 @@ fn arguments() {
     for stream in [Stream::default(), overlapping()] {
         let cuda = open(Options { stream, ..Options::default() });
         protocol::check(&cuda);
-        protocol::check(&tuned(&cuda, forcing(Products::Library)));
+        protocol::check(&tuned(&cuda, forcing(Matmuls::Library)));
     }
 }
 
@@ -99,13 +98,13 @@ fn branches_and_overlap_keep_the_bits_of_a_serial_run() {
         results.extend(held.iter().map(|(storage, _)| storage.to_tensor().unwrap()));
         results
     };
-    for products in [Products::Fastest, Products::Library] {
+    for matmuls in [Matmuls::Fastest, Matmuls::Library] {
         let serial = train(
             Stream::default(),
-            Tuning { branches: false, early_launch: false, merge: false, ..forcing(products) },
+            Tuning { branches: false, early_launch: false, merge: false, ..forcing(matmuls) },
         );
         assert!(serial[299].get(0).as_f64() < serial[0].get(0).as_f64());
-        assert!(serial == train(overlapping(), forcing(products)));
+        assert!(serial == train(overlapping(), forcing(matmuls)));
     }
 }
 
@@ -123,8 +122,8 @@ pub fn hold(device: &dyn Device, case: &Case) -> Vec<(Box<dyn Storage>, Role)> {
 #[ignore = "needs a GPU"]
 fn tf32_is_used_only_when_asked_for() {
     let case = Shape::new(DType::F32, &[], [256; 3], [false; 3]).stored();
-    for products in [Products::Library, Products::Fastest] {
-        let device = |tf32| tuned(&open(Options { tf32, ..Options::default() }), forcing(products));
+    for matmuls in [Matmuls::Library, Matmuls::Fastest] {
+        let device = |tf32| tuned(&open(Options { tf32, ..Options::default() }), forcing(matmuls));
         case.check(&device(false)).unwrap();
         assert!(case.check(&device(true)).is_err());
         Case { scale: case.scale * TF32_SLACK, ..case.clone() }.check(&device(true)).unwrap();

@@ -3,9 +3,9 @@
 use anfora_conformance::{Builder, Case};
 use anfora_core::DType::{F32, F64, I32};
 use anfora_core::{DType, Unary};
-use anfora_program::{Cursor, Destination, Inst, Place, Product, Role, Step, View};
+use anfora_program::{Destination, InductionPointer, Inst, Matmul, Place, Role, Step, View};
 
-const ROUNDS: usize = 5;
+const ITERATIONS: usize = 5;
 const ROWS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,20 +47,20 @@ fn recurrence(dtype: DType, k: usize, n: usize, twist: Twist) -> Case {
     let strides = if twist == Twist::Transposed { [1, k as isize] } else { [n as isize, 1] };
     let matrix = builder.strided(Role::State, dtype, &[k, n], &strides);
     let gates = builder.dense(Role::State, dtype, &[ROWS + 1, n]);
-    let inputs = builder.dense(Role::Input, dtype, &[ROUNDS, ROWS, n]).buffer;
-    let history = builder.dense(Role::Output, dtype, &[ROUNDS, ROWS, k]).buffer;
-    let (pitch, advance) = if twist == Twist::BatchFirst { (ROUNDS * k, k) } else { (k, ROWS * k) };
-    let mut cursors = Vec::new();
-    let mut cursor = |base, start, advance, pitch: usize, width: usize| {
-        let buffer = builder.program.add_buffer(dtype, (ROWS - 1) * pitch + width, Place::Cursor);
-        cursors.push(Cursor { buffer, base, start, advance });
+    let inputs = builder.dense(Role::Input, dtype, &[ITERATIONS, ROWS, n]).buffer;
+    let history = builder.dense(Role::Output, dtype, &[ITERATIONS, ROWS, k]).buffer;
+    let (pitch, advance) = if twist == Twist::BatchFirst { (ITERATIONS * k, k) } else { (k, ROWS * k) };
+    let mut inductions = Vec::new();
+    let mut induction = |base, start, advance, pitch: usize, width: usize| {
+        let buffer = builder.program.add_buffer(dtype, (ROWS - 1) * pitch + width, Place::Induction);
+        inductions.push(InductionPointer { buffer, base, start, advance });
         View { buffer, offset: 0, strides: vec![pitch as isize, 1] }
     };
-    let x = cursor(inputs, (ROUNDS - 1) * ROWS * n, -((ROWS * n) as isize), n, n);
-    let saved = cursor(history, 0, advance as isize, pitch, k);
+    let x = induction(inputs, (ITERATIONS - 1) * ROWS * n, -((ROWS * n) as isize), n, n);
+    let saved = induction(history, 0, advance as isize, pitch, k);
 
     let destination = Destination::Epilogue(builder.kernel(&[ROWS, n], 1, |e| {
-        (e.push(Inst::Product(dtype)) / k as f64 + e.load(&x)).write(&gates, None);
+        (e.push(Inst::Matmul(dtype)) / k as f64 + e.load(&x)).write(&gates, None);
     }));
     let update = builder.kernel(&[ROWS, k], 1, |e| {
         let shifted = |by| e.load(&View { offset: n - k + by, ..gates.clone() });
@@ -82,8 +82,8 @@ fn recurrence(dtype: DType, k: usize, n: usize, twist: Twist) -> Case {
             next.write(&matrix, None);
         }
     });
-    let product = Product { batch: Vec::new(), m: ROWS, n, k, a: h, b: matrix, destination };
-    let body = vec![Step::Product(product), Step::Kernel(update)];
+    let matmul = Matmul { batch: Vec::new(), m: ROWS, n, k, a: h, b: matrix, destination };
+    let body = vec![Step::Matmul(matmul), Step::Kernel(update)];
     let name = format!("recurrence of {dtype} by {k}x{n}, {twist:?}");
-    builder.finish(name, 2.0, vec![Step::Repeat { count: ROUNDS, cursors, body, independent: false }])
+    builder.finish(name, 2.0, vec![Step::Repeat { count: ITERATIONS, inductions, body, independent: false }])
 }

@@ -13,7 +13,7 @@ use anfora_conformance::{Case, check_cases, control, kernels};
 use anfora_program::RunError;
 
 use crate::emulator::{self, Emulator};
-use crate::lower::{self, Products, TILES, Tuning};
+use crate::lower::{self, Matmuls, TILES, Tuning};
 use crate::memory::Layout;
 use crate::runtime::Cache;
 use crate::{Cuda, Options};
@@ -34,8 +34,8 @@ fn emulate(tuning: Tuning, cases: impl IntoIterator<Item = Case>) {
     }
 }
 
-fn forcing(products: Products) -> Tuning {
-    Tuning { products, ..Tuning::default() }
+fn forcing(matmuls: Matmuls) -> Tuning {
+    Tuning { matmuls, ..Tuning::default() }
 }
 
 #[test]
@@ -80,18 +80,18 @@ fn emulated_loops() {
 }
 
 #[test]
-fn emulated_products_with_each_tile() {
+fn emulated_matmuls_with_each_tile() {
     for (at, (tile, _)) in TILES.into_iter().enumerate() {
-        emulate(forcing(Products::Generated(tile)), cases::products().into_iter().skip(at % 2).step_by(2));
+        emulate(forcing(Matmuls::Generated(tile)), cases::matmuls().into_iter().skip(at % 2).step_by(2));
     }
 }
 
 #[test]
-fn emulated_products_by_the_library() {
-    let shapes = anfora_conformance::products::shapes().step_by(7);
+fn emulated_matmuls_by_the_library() {
+    let shapes = anfora_conformance::matmuls::shapes().step_by(7);
     emulate(
-        forcing(Products::Library),
-        shapes.chain(cases::products()).chain([cases::writes_after_a_failed_check()]),
+        forcing(Matmuls::Library),
+        shapes.chain(cases::matmuls()).chain([cases::writes_after_a_failed_check()]),
     );
 }
 
@@ -128,7 +128,7 @@ fn equal_steps_share_a_kernel() {
 fn nvrtc_compiles_every_kind_of_kernel() {
     let functions = kernels::functions().step_by(9).chain(kernels::casts().step_by(3));
     let steps = [cases::training_step(64, &[784, 512, 10]), cases::writes_after_a_failed_check()];
-    let cases = functions.chain(cases::kernels()).chain(cases::products()).chain(steps);
+    let cases = functions.chain(cases::kernels()).chain(cases::matmuls()).chain(steps);
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
     let programs: Vec<_> = cases.map(|case| case.program).collect();
     for capability in [80, 90] {

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use anfora_conformance::products::Shape;
+use anfora_conformance::matmuls::Shape;
 use anfora_conformance::{Case, KernelBuilder, formulas};
 use anfora_core::{DType, Reduction};
 use anfora_program::{Device, Executable, Place, Role, Step};
@@ -11,7 +11,7 @@ use anfora_program::{Device, Executable, Place, Role, Step};
 use super::gpu::{hold, open, overlapping, tuned};
 use super::protocol::Placed;
 use super::{cases, forcing};
-use crate::lower::{Products, TILES, Tuning};
+use crate::lower::{Matmuls, TILES, Tuning};
 use crate::runtime::in_parallel;
 use crate::{Options, Stream};
 
@@ -28,16 +28,16 @@ fn median(samples: usize, mut run: impl FnMut()) -> f64 {
 
 /// The time that a case's steps add to a chain of dependent launches, on each of several devices.
 fn in_a_chain(mut case: Case, devices: &[&dyn Device]) -> Vec<f64> {
-    const ROUNDS: [usize; 2] = [4, 36];
+    const ITERATIONS: [usize; 2] = [4, 36];
     for buffer in &mut case.program.buffers {
         if let Place::Argument(role @ Role::Input) = &mut buffer.place {
             *role = Role::Frozen;
         }
     }
-    let repeated = ROUNDS.map(|count| {
+    let repeated = ITERATIONS.map(|count| {
         let steps = vec![Step::Repeat {
             count,
-            cursors: Vec::new(),
+            inductions: Vec::new(),
             body: case.program.steps.clone(),
             independent: false,
         }];
@@ -49,7 +49,7 @@ fn in_a_chain(mut case: Case, devices: &[&dyn Device]) -> Vec<f64> {
     let mut time =
         |mut executable: Box<dyn Executable>| median(7, || executable.run(&mut placed.arguments()).unwrap());
     let loaded = in_parallel(devices, load).unwrap().into_iter();
-    loaded.map(|[few, many]| (time(many) - time(few)) / (ROUNDS[1] - ROUNDS[0]) as f64).collect()
+    loaded.map(|[few, many]| (time(many) - time(few)) / (ITERATIONS[1] - ITERATIONS[0]) as f64).collect()
 }
 
 fn print_row(name: &str, times: &[f64]) {
@@ -58,8 +58,8 @@ fn print_row(name: &str, times: &[f64]) {
 
 #[test]
 #[ignore = "a benchmark"]
-fn products() {
-    // The three products of each linear layer, as rows, inputs and outputs.
+fn matmuls() {
+    // The three matmuls of each linear layer, as rows, inputs and outputs.
     let layers = [
         [64, 784, 512],
         [64, 512, 256],
@@ -88,19 +88,19 @@ fn products() {
         (&[18], [64; 3], [true, false, false]),
     ];
     let tiles = TILES.map(|(tile, _)| tile);
-    let serial = |products| Tuning {
+    let serial = |matmuls| Tuning {
         branches: false,
         merge: false,
         early_launch: false,
         row_loops: false,
-        ..forcing(products)
+        ..forcing(matmuls)
     };
     let (cuda, tf32) = (open(Options::default()), open(Options { tf32: true, ..Options::default() }));
     let mut devices = Vec::new();
-    for choice in [Products::Library, Products::Fastest] {
+    for choice in [Matmuls::Library, Matmuls::Fastest] {
         devices.extend([&cuda, &tf32].map(|cuda| tuned(cuda, serial(choice))));
     }
-    devices.extend(tiles.map(|tile| tuned(&tf32, serial(Products::Generated(tile)))));
+    devices.extend(tiles.map(|tile| tuned(&tf32, serial(Matmuls::Generated(tile)))));
     let devices: Vec<_> = devices.iter().map(|device| device as &dyn Device).collect();
     println!(
         "cuBLASLt and the default, without and with TF32, and then {:?}",

@@ -1,6 +1,6 @@
-//! Kernels and products as boxes of points, so that both can be cut along any axis.
+//! Kernels and matmuls as boxes of points, so that both can be cut along any axis.
 //!
-//! A kernel's axes are its own. A product's are the batch, `m`, `n` and `k`.
+//! A kernel's axes are its own. A matmul's are the batch, `m`, `n` and `k`.
 
 use anfora_program::{BufferId, Destination, Inst, Kernel, Step, View};
 
@@ -12,29 +12,29 @@ pub struct Access {
     /// The extent and stride of each of the step's axes, and then of a gather's index.
     pub axes: Vec<(usize, isize)>,
     pub writes: bool,
-    /// Whether it belongs to a product's destination.
+    /// Whether it belongs to a matmul's destination.
     pub is_sink: bool,
     is_gather: bool,
 }
 
-/// `None` for a step that is no kernel or product.
+/// `None` for a step that is no kernel or matmul.
 pub fn extents(step: &Step) -> Option<Vec<usize>> {
     match step {
         Step::Kernel(kernel) => Some(kernel.extents.clone()),
-        Step::Product(product) => Some([&product.batch[..], &[product.m, product.n, product.k]].concat()),
+        Step::Matmul(matmul) => Some([&matmul.batch[..], &[matmul.m, matmul.n, matmul.k]].concat()),
         _ => None,
     }
 }
 
-/// Whether `axis` is the one that a product sums over.
+/// Whether `axis` is the one that a matmul sums over.
 pub fn is_depth(step: &Step, axis: usize) -> bool {
-    matches!(step, Step::Product(product) if axis == product.batch.len() + 2)
+    matches!(step, Step::Matmul(matmul) if axis == matmul.batch.len() + 2)
 }
 
 /// In the order of [`Step::views_mut`].
 pub fn accesses(step: &Step) -> Vec<Access> {
     let extents = extents(step).unwrap_or_default();
-    let is_product = matches!(step, Step::Product(_));
+    let is_matmul = matches!(step, Step::Matmul(_));
     // `missing` is the axis that the view has no stride for.
     let access = |view: &View, missing: Option<usize>| {
         let mut strides = view.strides.clone();
@@ -51,17 +51,17 @@ pub fn accesses(step: &Step) -> Vec<Access> {
     };
     let of_result = |view: &View, writes: bool| Access {
         writes,
-        is_sink: is_product,
-        ..access(view, is_product.then(|| extents.len() - 1))
+        is_sink: is_matmul,
+        ..access(view, is_matmul.then(|| extents.len() - 1))
     };
     let mut all = Vec::new();
-    if let Step::Product(product) = step {
-        let rank = product.batch.len();
-        let mut b = access(&product.b, Some(rank));
+    if let Step::Matmul(matmul) = step {
+        let rank = matmul.batch.len();
+        let mut b = access(&matmul.b, Some(rank));
         let (along_k, along_n) = (b.axes[rank + 1].1, b.axes[rank + 2].1);
         (b.axes[rank + 1].1, b.axes[rank + 2].1) = (along_n, along_k);
-        all.extend([access(&product.a, Some(rank + 1)), b]);
-        if let Destination::Store(view) = &product.destination {
+        all.extend([access(&matmul.a, Some(rank + 1)), b]);
+        if let Destination::Store(view) = &matmul.destination {
             all.push(of_result(view, true));
         }
     }

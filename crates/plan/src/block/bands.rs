@@ -1,12 +1,12 @@
 //! Splits a recurrence into bands of rows, such as the examples of a batch, that each go through all its
-//! rounds. A round is too little work to share among threads, but a band needs no other thread at all.
+//! iterations. An iteration is too little work to share among threads, but a band needs no other thread at all.
 
-use anfora_program::{BufferId, Cursor, Footprint, Place, Program, Step};
+use anfora_program::{BufferId, Footprint, InductionPointer, Place, Program, Step};
 use rustc_hash::FxHashMap;
 
 use super::access::{Access, accesses, can_cut, extents, is_depth};
 use super::cut::Cutter;
-use super::{Blocks, ENOUGH_ROUNDS};
+use super::{Blocks, ENOUGH_ITERATIONS};
 
 /// A loop's body, and what is known of how to cut it.
 struct Recurrence<'s> {
@@ -19,9 +19,9 @@ struct Recurrence<'s> {
     periods: FxHashMap<BufferId, usize>,
 }
 
-/// `None` unless the step is a loop with a product, whose rows never meet.
+/// `None` unless the step is a loop with a matmul, whose rows never meet.
 pub fn in_bands(step: &Step, program: &mut Program, sizes: Blocks) -> Option<Step> {
-    let Step::Repeat { count, cursors, body, independent: false } = step else { return None };
+    let Step::Repeat { count, inductions, body, independent: false } = step else { return None };
     let is_temporary = |id: &BufferId| matches!(program.buffer(*id).place, Place::Arena(_));
     if body.iter().any(|step| extents(step).is_none()) || !step.footprint().writes.iter().all(is_temporary) {
         return None;
@@ -29,25 +29,25 @@ pub fn in_bands(step: &Step, program: &mut Program, sizes: Blocks) -> Option<Ste
     let recurrence = Recurrence::along_rows(body)?;
     let axes: Vec<_> = recurrence.axes.iter().copied().collect::<Option<_>>()?;
     let bands = recurrence.bands(&axes, program, sizes)?;
-    // What the loop fills round by round must lie in whole periods, which no other cursor moves over.
-    let is_in_step = |cursor: &Cursor| {
-        recurrence.periods.get(&cursor.buffer).is_none_or(|&period| {
-            cursor.start.is_multiple_of(period)
-                && cursor.advance.unsigned_abs().is_multiple_of(period)
-                && cursors.iter().filter(|other| other.base == cursor.base).count() == 1
+    // What the loop fills iteration by iteration must lie in whole periods, which no other induction pointer moves over.
+    let is_in_step = |induction: &InductionPointer| {
+        recurrence.periods.get(&induction.buffer).is_none_or(|&period| {
+            induction.start.is_multiple_of(period)
+                && induction.advance.unsigned_abs().is_multiple_of(period)
+                && inductions.iter().filter(|other| other.base == induction.base).count() == 1
         })
     };
-    cursors.iter().all(is_in_step).then(|| cut(*count, cursors, body, &axes, bands, program))
+    inductions.iter().all(is_in_step).then(|| cut(*count, inductions, body, &axes, bands, program))
 }
 
 impl<'s> Recurrence<'s> {
-    /// Follows the rows of the first product through all that the body writes.
+    /// Follows the rows of the first matmul through all that the body writes.
     fn along_rows(body: &'s [Step]) -> Option<Self> {
         let (accesses, written) = (body.iter().map(accesses).collect(), Footprint::of(body).writes);
         let mut known =
             Self { body, accesses, written, axes: vec![None; body.len()], periods: FxHashMap::default() };
         let (first, rows) = body.iter().enumerate().find_map(|(at, step)| match step {
-            Step::Product(product) => Some((at, product.batch.len())),
+            Step::Matmul(matmul) => Some((at, matmul.batch.len())),
             _ => None,
         })?;
         known.choose(first, rows)?;
@@ -74,7 +74,7 @@ impl<'s> Recurrence<'s> {
         (agrees && can_cut(step, own, axis) && !is_depth(step, axis)).then_some(())
     }
 
-    /// As many as keep the products efficient, and an even number. Each reads all the weights in every round,
+    /// As many as keep the matmuls efficient, and an even number. Each reads all the weights in every iteration,
     /// so those must stay in its cache.
     fn bands(&self, axes: &[usize], program: &Program, sizes: Blocks) -> Option<usize> {
         let all =
@@ -91,39 +91,39 @@ impl<'s> Recurrence<'s> {
                     && (!self.written.contains(&access.buffer) || access.stays_in_its_share(axis, bands))
             })
         };
-        (2..=ENOUGH_ROUNDS).rev().step_by(2).find(fits).filter(|_| bytes <= sizes.weight_bytes)
+        (2..=ENOUGH_ITERATIONS).rev().step_by(2).find(fits).filter(|_| bytes <= sizes.weight_bytes)
     }
 }
 
 fn cut(
     count: usize,
-    old_cursors: &[Cursor],
+    old_inductions: &[InductionPointer],
     body: &[Step],
     axes: &[usize],
     bands: usize,
     program: &mut Program,
 ) -> Step {
-    let (mut cutter, mut cursors, mut body) = (Cutter::new(program, bands), Vec::new(), body.to_vec());
+    let (mut cutter, mut inductions, mut body) = (Cutter::new(program, bands), Vec::new(), body.to_vec());
     for (step, &axis) in body.iter_mut().zip(axes) {
         cutter.shorten(step, axis);
         let own = accesses(step);
         for (view, access) in step.views_mut().into_iter().zip(own) {
             let (advance, mut len) = (access.period(axis), access.end());
-            let old = old_cursors.iter().find(|cursor| cursor.buffer == view.buffer);
+            let old = old_inductions.iter().find(|induction| induction.buffer == view.buffer);
             if let Some(old) = old {
                 len += old.start + (count - 1) * old.advance.max(0) as usize;
                 view.buffer = old.base;
             }
             if advance > 0 {
-                view.buffer = cutter.cursor(view.buffer, advance, len);
+                view.buffer = cutter.induction(view.buffer, advance, len);
             }
             if let Some(old) = old {
-                let moved = Cursor { base: view.buffer, ..old.clone() };
-                view.buffer = cutter.window(&mut cursors, moved, access.end());
+                let moved = InductionPointer { base: view.buffer, ..old.clone() };
+                view.buffer = cutter.window(&mut inductions, moved, access.end());
             }
         }
         cutter.move_indices(step, axis);
     }
-    let rounds = Step::Repeat { count, cursors, body, independent: false };
-    Step::Repeat { count: bands, cursors: cutter.cursors, body: vec![rounds], independent: true }
+    let iterations = Step::Repeat { count, inductions, body, independent: false };
+    Step::Repeat { count: bands, inductions: cutter.inductions, body: vec![iterations], independent: true }
 }

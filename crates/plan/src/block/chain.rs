@@ -11,10 +11,10 @@ use super::access::{Access, accesses, can_cut, extents, is_depth};
 /// The most steps in a chain, and from its first to its last, which keeps the search linear.
 const MAX_STEPS: usize = 32;
 const MAX_SPAN: usize = 128;
-/// The most products in a chain: of batches, as many as attention has; of plain matrices, as many as one
+/// The most matmuls in a chain: of batches, as many as attention has; of plain matrices, as many as one
 /// layer has. Each of those loses speed by being cut.
-const MAX_PRODUCTS: usize = 8;
-const MAX_PLAIN_PRODUCTS: usize = 3;
+const MAX_MATMULS: usize = 8;
+const MAX_PLAIN_MATMULS: usize = 3;
 
 /// Stands for the outcome of the checks, which every write to a state buffer depends on.
 const CHECKS: BufferId = BufferId(u32::MAX);
@@ -113,7 +113,7 @@ impl Sequence {
         }
     }
 
-    /// Follows a product's rows through all the later steps that are `is_light`. Cutting those costs nothing,
+    /// Follows a matmul's rows through all the later steps that are `is_light`. Cutting those costs nothing,
     /// so the chain may be long, and a thread then keeps its rows from the first step to the last.
     pub fn follow_rows(
         &self,
@@ -130,7 +130,7 @@ impl Sequence {
                 extents[axis] == parts && own.iter().any(|x| periods.get(&x.buffer) == Some(&x.period(axis)))
             };
             let has_rows =
-                matches!(self.steps[at], Step::Product(_)) && extents.len() == 3 && extents[0] == parts;
+                matches!(self.steps[at], Step::Matmul(_)) && extents.len() == 3 && extents[0] == parts;
             let axis = (0..extents.len()).find(follows).or(has_rows.then_some(0));
             let Some(axis) = axis.filter(|&axis| self.can_cut(at, axis) && is_light(at, axis)) else {
                 continue;
@@ -155,10 +155,10 @@ impl Sequence {
         let (inner, passed): (BTreeMap<_, _>, BTreeMap<_, _>) =
             periods.into_iter().partition(|&(id, _)| is_own(id) && is_inside(id));
         (chain.inner, chain.passed) = (inner, passed.into_keys().collect());
-        (!self.has_few_products(&chain) && self.parts_are_independent(&chain)).then_some(chain)
+        (!self.has_few_matmuls(&chain) && self.parts_are_independent(&chain)).then_some(chain)
     }
 
-    /// Each access inside the loop, with its axis. A product's destination waits outside for a sum that is cut.
+    /// Each access inside the loop, with its axis. A matmul's destination waits outside for a sum that is cut.
     fn inside<'a>(&'a self, chain: &'a Chain) -> impl Iterator<Item = (&'a Access, usize)> {
         chain.axes.iter().flat_map(|(&at, &axis)| {
             let waits = is_depth(&self.steps[at], axis);
@@ -188,7 +188,7 @@ impl Sequence {
         chain.inner.insert(buffer, period);
         (chain.parts > 1
             && chain.axes.len() <= MAX_STEPS
-            && self.has_few_products(&chain)
+            && self.has_few_matmuls(&chain)
             && self.parts_are_independent(&chain)
             && self.gathered(&chain).is_some())
         .then_some(chain)
@@ -196,14 +196,14 @@ impl Sequence {
 
     /// A chain does not mix the two kinds: plain matrices would keep a batch from being cut along its
     /// inner axes.
-    fn has_few_products(&self, chain: &Chain) -> bool {
-        let products = chain.axes.keys().filter_map(|&at| match &self.steps[at] {
-            Step::Product(product) => Some(product.batch.is_empty()),
+    fn has_few_matmuls(&self, chain: &Chain) -> bool {
+        let matmuls = chain.axes.keys().filter_map(|&at| match &self.steps[at] {
+            Step::Matmul(matmul) => Some(matmul.batch.is_empty()),
             _ => None,
         });
-        match products.partition::<Vec<_>, _>(|&is_plain| is_plain) {
-            (plain, batches) if plain.is_empty() => batches.len() <= MAX_PRODUCTS,
-            (plain, batches) => batches.is_empty() && plain.len() <= MAX_PLAIN_PRODUCTS,
+        match matmuls.partition::<Vec<_>, _>(|&is_plain| is_plain) {
+            (plain, batches) if plain.is_empty() => batches.len() <= MAX_MATMULS,
+            (plain, batches) => batches.is_empty() && plain.len() <= MAX_PLAIN_MATMULS,
         }
     }
 

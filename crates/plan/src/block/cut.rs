@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anfora_core::{Binary, DType, Reduction, Scalar, Tensor};
 use anfora_program::{
-    BufferId, Cursor, Destination, Inst, Kernel, Output, Place, Product, Program, Step, Value, View,
+    BufferId, Destination, InductionPointer, Inst, Kernel, Matmul, Output, Place, Program, Step, Value, View,
 };
 use rustc_hash::FxHashMap;
 
@@ -16,7 +16,7 @@ use crate::layout::Layout;
 pub struct Cut {
     /// What must run before the loop.
     pub before: Vec<Step>,
-    pub cursors: Vec<Cursor>,
+    pub inductions: Vec<InductionPointer>,
     pub body: Vec<Step>,
     /// For each step of the chain, what finishes its sums.
     pub after: Vec<(usize, Vec<Step>)>,
@@ -24,7 +24,7 @@ pub struct Cut {
     pub shrunk: Range<usize>,
 }
 
-/// With `accumulates`, each part of a product's sum is added to the total, so the rounds depend on each
+/// With `accumulates`, each part of a matmul's sum is added to the total, so the iterations depend on each
 /// other. Otherwise the parts are kept, and added after the loop.
 pub fn cut(
     sequence: &Sequence,
@@ -46,26 +46,32 @@ pub fn cut(
             match shrunk.get(&view.buffer) {
                 Some(&(buffer, period)) => *view = shrink(view, buffer, period, parts),
                 None if access.period(axis) == 0 || waits && access.is_sink => {}
-                None => view.buffer = cutter.cursor(view.buffer, access.period(axis), access.end()),
+                None => view.buffer = cutter.induction(view.buffer, access.period(axis), access.end()),
             }
         }
         if !waits {
             cutter.move_indices(&mut step, axis);
         }
         let finish = match &mut step {
-            Step::Product(product) if waits => cutter.divide_product(product),
+            Step::Matmul(matmul) if waits => cutter.divide_matmul(matmul),
             Step::Kernel(kernel) => cutter.divide_reductions(kernel, axis),
             _ => Vec::new(),
         };
         body.push(step);
         after.push((member, finish));
     }
-    Cut { before: cutter.before, cursors: cutter.cursors, body, after, shrunk: first..first + shrunk.len() }
+    Cut {
+        before: cutter.before,
+        inductions: cutter.inductions,
+        body,
+        after,
+        shrunk: first..first + shrunk.len(),
+    }
 }
 
 fn kernel_of(step: &mut Step) -> Option<&mut Kernel> {
     match step {
-        Step::Kernel(kernel) | Step::Product(Product { destination: Destination::Epilogue(kernel), .. }) => {
+        Step::Kernel(kernel) | Step::Matmul(Matmul { destination: Destination::Epilogue(kernel), .. }) => {
             Some(kernel)
         }
         _ => None,
@@ -92,18 +98,18 @@ pub struct Cutter<'p> {
     parts: usize,
     accumulates: bool,
     before: Vec<Step>,
-    pub cursors: Vec<Cursor>,
+    pub inductions: Vec<InductionPointer>,
 }
 
 impl<'p> Cutter<'p> {
     pub fn new(program: &'p mut Program, parts: usize) -> Self {
-        Self { program, parts, accumulates: false, before: Vec::new(), cursors: Vec::new() }
+        Self { program, parts, accumulates: false, before: Vec::new(), inductions: Vec::new() }
     }
 
     /// Leaves the first part of an axis.
     pub fn shorten(&self, step: &mut Step, axis: usize) {
         let divide = |extent: &mut usize| *extent /= self.parts;
-        if let Step::Product(Product { batch, m, n, k, .. }) = step {
+        if let Step::Matmul(Matmul { batch, m, n, k, .. }) = step {
             batch.iter_mut().chain([m, n, k]).nth(axis).into_iter().for_each(divide);
         }
         kernel_of(step).and_then(|kernel| kernel.extents.get_mut(axis)).into_iter().for_each(divide);
@@ -118,28 +124,34 @@ impl<'p> Cutter<'p> {
         self.temporary(buffer.dtype, buffer.len.div_ceil(period) * (period / self.parts))
     }
 
-    /// A window on at least the first `len` elements of `base`, that moves on in each round.
-    pub fn cursor(&mut self, base: BufferId, advance: usize, len: usize) -> BufferId {
-        let (mut cursors, advance) = (std::mem::take(&mut self.cursors), advance as isize);
-        let buffer = self.window(&mut cursors, Cursor { buffer: base, base, start: 0, advance }, len);
-        self.cursors = cursors;
+    /// A window on at least the first `len` elements of `base`, that moves on in each iteration.
+    pub fn induction(&mut self, base: BufferId, advance: usize, len: usize) -> BufferId {
+        let (mut inductions, advance) = (std::mem::take(&mut self.inductions), advance as isize);
+        let buffer =
+            self.window(&mut inductions, InductionPointer { buffer: base, base, start: 0, advance }, len);
+        self.inductions = inductions;
         buffer
     }
 
-    /// The one of a loop's cursors that moves as `like` does, with at least `len` elements. It may be new.
-    pub fn window(&mut self, cursors: &mut Vec<Cursor>, like: Cursor, len: usize) -> BufferId {
-        let course = |cursor: &Cursor| (cursor.base, cursor.start, cursor.advance);
-        if let Some(known) = cursors.iter().find(|known| course(known) == course(&like)) {
+    /// The one of a loop's induction pointers that moves as `like` does, with at least `len` elements. It may be new.
+    pub fn window(
+        &mut self,
+        inductions: &mut Vec<InductionPointer>,
+        like: InductionPointer,
+        len: usize,
+    ) -> BufferId {
+        let course = |induction: &InductionPointer| (induction.base, induction.start, induction.advance);
+        if let Some(known) = inductions.iter().find(|known| course(known) == course(&like)) {
             let window = &mut self.program.buffers[known.buffer.index()];
             window.len = window.len.max(len);
             return known.buffer;
         }
-        let buffer = self.program.add_buffer(self.program.buffer(like.base).dtype, len, Place::Cursor);
-        cursors.push(Cursor { buffer, ..like });
+        let buffer = self.program.add_buffer(self.program.buffer(like.base).dtype, len, Place::Induction);
+        inductions.push(InductionPointer { buffer, ..like });
         buffer
     }
 
-    /// Adds the start of the round's part to each index that counts along the axis.
+    /// Adds the start of the iteration's part to each index that counts along the axis.
     pub fn move_indices(&mut self, step: &mut Step, axis: usize) {
         let Some(kernel) = kernel_of(step) else { return };
         let mut values = Vec::new();
@@ -148,7 +160,8 @@ impl<'p> Cutter<'p> {
             let starts = match &inst {
                 Inst::Index { dtype, strides, .. } if strides[axis] != 0 => {
                     let advance = strides[axis] as i64 * kernel.extents[axis] as i64;
-                    let start = |round: usize| Scalar::Int(advance.wrapping_mul(round as i64)).cast(*dtype);
+                    let start =
+                        |iteration: usize| Scalar::Int(advance.wrapping_mul(iteration as i64)).cast(*dtype);
                     Some(
                         Tensor::from_fn(*dtype, &[self.parts], start)
                             .expect("an axis has fewer parts than points"),
@@ -160,7 +173,7 @@ impl<'p> Cutter<'p> {
             kernel.body.push(inst);
             if let Some(starts) = starts {
                 let starts = self.program.add_buffer(starts.dtype(), self.parts, Place::Constant(starts));
-                let (buffer, strides) = (self.cursor(starts, 1, 1), vec![0; kernel.extents.len()]);
+                let (buffer, strides) = (self.induction(starts, 1, 1), vec![0; kernel.extents.len()]);
                 let start = Inst::Load(View { buffer, offset: 0, strides });
                 kernel.body.extend([start, Inst::Binary(Binary::Add, Value(own), Value(own + 1))]);
             }
@@ -169,7 +182,7 @@ impl<'p> Cutter<'p> {
         kernel.outputs.iter_mut().for_each(|output| output.value = values[output.value.index()]);
     }
 
-    /// Points `result` at the round's own copy, and gives the step that combines the copies into it.
+    /// Points `result` at the iteration's own copy, and gives the step that combines the copies into it.
     fn partial(&mut self, result: &mut View, extents: &[usize], how: Reduction) -> Step {
         let kept = extents
             .iter()
@@ -179,7 +192,7 @@ impl<'p> Cutter<'p> {
         let (all, len) = ([&[self.parts], &kept[..]].concat(), kept.iter().product::<usize>());
         let copies = self.temporary(self.program.buffer(result.buffer).dtype, self.parts * len);
         let total = View { strides: [&[0], &result.strides[..]].concat(), ..result.clone() };
-        *result = view(self.cursor(copies, len, len), &Layout::row_major(&kept));
+        *result = view(self.induction(copies, len, len), &Layout::row_major(&kept));
         Step::Kernel(transfer(&all, Inst::Load(view(copies, &Layout::row_major(&all))), total, Some(how)))
     }
 
@@ -189,10 +202,10 @@ impl<'p> Cutter<'p> {
             .collect()
     }
 
-    fn divide_product(&mut self, product: &mut Product) -> Vec<Step> {
-        let extents = [&product.batch[..], &[product.m, product.n]].concat();
-        let dtype = self.program.buffer(product.a.buffer).dtype;
-        let (mut total, epilogue) = match product.destination.clone() {
+    fn divide_matmul(&mut self, matmul: &mut Matmul) -> Vec<Step> {
+        let extents = [&matmul.batch[..], &[matmul.m, matmul.n]].concat();
+        let dtype = self.program.buffer(matmul.a.buffer).dtype;
+        let (mut total, epilogue) = match matmul.destination.clone() {
             // A state buffer must not be written before the checks.
             Destination::Store(to) if matches!(self.program.buffer(to.buffer).place, Place::Arena(_)) => {
                 (to, None)
@@ -201,25 +214,25 @@ impl<'p> Cutter<'p> {
                 let total =
                     view(self.temporary(dtype, extents.iter().product()), &Layout::row_major(&extents));
                 let mut epilogue = match destination {
-                    Destination::Store(to) => transfer(&extents, Inst::Product(dtype), to, None),
+                    Destination::Store(to) => transfer(&extents, Inst::Matmul(dtype), to, None),
                     Destination::Epilogue(kernel) => kernel,
                 };
-                let products = epilogue.body.iter_mut().filter(|inst| matches!(inst, Inst::Product(_)));
-                products.for_each(|inst| *inst = Inst::Load(total.clone()));
+                let matmuls = epilogue.body.iter_mut().filter(|inst| matches!(inst, Inst::Matmul(_)));
+                matmuls.for_each(|inst| *inst = Inst::Load(total.clone()));
                 (total, Some(Step::Kernel(epilogue)))
             }
         };
         if !self.accumulates {
             let sum = self.partial(&mut total, &extents, Reduction::Sum);
-            product.destination = Destination::Store(total);
+            matmul.destination = Destination::Store(total);
             return [sum].into_iter().chain(epilogue).collect();
         }
         let zero = Inst::Const(dtype, Scalar::Float(0.0));
         self.before.push(Step::Kernel(transfer(&extents, zero, total.clone(), None)));
-        let mut add = transfer(&extents, Inst::Product(dtype), total.clone(), None);
+        let mut add = transfer(&extents, Inst::Matmul(dtype), total.clone(), None);
         add.body.extend([Inst::Load(total), Inst::Binary(Binary::Add, Value(1), Value(0))]);
         add.outputs[0].value = Value(2);
-        product.destination = Destination::Epilogue(add);
+        matmul.destination = Destination::Epilogue(add);
         epilogue.into_iter().collect()
     }
 }

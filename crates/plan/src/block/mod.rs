@@ -1,7 +1,7 @@
 //! Runs chains of steps in blocks, so that the large arrays between them are never whole: attention's
 //! scores, a convolution's transformed tiles, the logits of a large vocabulary.
 //!
-//! A chain grows from a product, through each buffer whose users can all be cut into the same parts
+//! A chain grows from a matmul, through each buffer whose users can all be cut into the same parts
 //! ([`chain`]). It becomes a loop over the [`parts`], in which those buffers shrink to one part ([`cut`]), and
 //! the loop's body is then blocked again. A recurrence is cut as a whole ([`bands`]). Shapes alone decide, so
 //! the number of threads changes no bit.
@@ -15,7 +15,7 @@ mod parts;
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use anfora_program::{BufferId, Footprint, Place, Product, Program, Step};
+use anfora_program::{BufferId, Footprint, Matmul, Place, Program, Step};
 use rustc_hash::FxHashSet;
 
 use access::is_depth;
@@ -24,21 +24,21 @@ use chain::{Chain, Sequence};
 /// The sizes that decide what is blocked. Tests shrink them.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks {
-    /// A round's temporaries should fit this, which is about half of a second-level cache.
+    /// An iteration's temporaries should fit this, which is about half of a second-level cache.
     pub cached_bytes: usize,
-    /// A round with less than this spends its time starting steps.
+    /// An iteration with less than this spends its time starting steps.
     pub least_bytes: usize,
-    /// With more than this, each thread cannot have a round of its own.
+    /// With more than this, each thread cannot have an iteration of its own.
     pub most_bytes: usize,
     /// Arrays of this size are blocked to save memory, even where that costs time.
     pub huge_bytes: usize,
-    /// A product is not cut to fewer rows, columns or terms.
+    /// A matmul is not cut to fewer rows, columns or terms.
     pub least_rows: usize,
     /// Nor is a large array cut into shorter runs of elements.
     pub least_run: usize,
     /// Steps on arrays up to this size lose more between them than in them, and make long chains.
     pub narrow_bytes: usize,
-    /// The most that each band of a recurrence may read again in every round.
+    /// The most that each band of a recurrence may read again in every iteration.
     pub weight_bytes: usize,
 }
 
@@ -57,10 +57,10 @@ impl Default for Blocks {
     }
 }
 
-/// Fewer rounds than this cannot be shared evenly among threads...
-const LEAST_ROUNDS: usize = 4;
+/// Fewer iterations than this cannot be shared evenly among threads...
+const LEAST_ITERATIONS: usize = 4;
 /// ...and more than this gain nothing.
-const ENOUGH_ROUNDS: usize = 32;
+const ENOUGH_ITERATIONS: usize = 32;
 
 /// A chain takes in the buffers that are within this factor of its seed's largest, and is taken to have no
 /// more than this many of that size.
@@ -70,15 +70,21 @@ const SEED_SHARE: usize = 4;
 pub fn block(steps: Vec<Step>, program: &mut Program, sizes: Blocks) -> Vec<(Step, Vec<usize>)> {
     let in_bands = |step: Step| bands::in_bands(&step, program, sizes).unwrap_or(step);
     let steps = steps.into_iter().map(in_bands).collect();
-    Blocker { own: 0..program.buffers.len(), program, sizes, outer_rounds: 1, rejected: FxHashSet::default() }
-        .steps(steps)
+    Blocker {
+        own: 0..program.buffers.len(),
+        program,
+        sizes,
+        outer_iterations: 1,
+        rejected: FxHashSet::default(),
+    }
+    .steps(steps)
 }
 
 struct Blocker<'p> {
     program: &'p mut Program,
     sizes: Blocks,
-    /// The rounds of the loops around these steps.
-    outer_rounds: usize,
+    /// The iterations of the loops around these steps.
+    outer_iterations: usize,
     /// The buffers that nothing outside these steps uses.
     own: Range<usize>,
     /// The steps and axes of the chains that were not worth a loop.
@@ -132,29 +138,29 @@ impl Blocker<'_> {
 
     fn loop_from(&mut self, sequence: &Sequence, seed: usize) -> Option<(Chain, Loop)> {
         let step = &sequence.steps[seed];
-        let (Step::Product(product), false) = (step, sequence.is_taken[seed]) else { return None };
+        let (Step::Matmul(matmul), false) = (step, sequence.is_taken[seed]) else { return None };
         let largest =
             step.footprint().buffers().filter(|&id| self.is_own(id)).map(|id| self.bytes(id)).max()?;
-        let light = self.light_chain(sequence, seed, product, largest);
+        let light = self.light_chain(sequence, seed, matmul, largest);
         light.and_then(|chain| self.try_loop(sequence, chain)).or_else(|| {
-            let chains = self.chains(sequence, seed, product, largest);
+            let chains = self.chains(sequence, seed, matmul, largest);
             chains.into_iter().find_map(|chain| self.try_loop(sequence, chain))
         })
     }
 
-    /// The many narrow layers that start at a product, whose largest temporary has this size.
+    /// The many narrow layers that start at a matmul, whose largest temporary has this size.
     fn light_chain(
         &self,
         sequence: &Sequence,
         seed: usize,
-        product: &Product,
+        matmul: &Matmul,
         largest: usize,
     ) -> Option<Chain> {
         let is_light =
             |at: usize, axis: usize| self.cost(sequence, at, axis).1 <= self.sizes.narrow_bytes / 3;
-        let may_pay = self.outer_rounds == 1
-            && product.batch.is_empty()
-            && product.m >= LEAST_ROUNDS * self.sizes.least_rows
+        let may_pay = self.outer_iterations == 1
+            && matmul.batch.is_empty()
+            && matmul.m >= LEAST_ITERATIONS * self.sizes.least_rows
             && (self.sizes.least_bytes..=self.sizes.narrow_bytes).contains(&largest)
             && is_light(seed, 0)
             && !self.rejected.contains(&(seed, 0));
@@ -162,19 +168,19 @@ impl Blocker<'_> {
     }
 
     /// The chains through that largest temporary and its like, the one that hides the most first.
-    fn chains(&self, sequence: &Sequence, seed: usize, product: &Product, largest: usize) -> Vec<Chain> {
-        let is_outermost = self.outer_rounds == 1 && largest < self.sizes.huge_bytes;
+    fn chains(&self, sequence: &Sequence, seed: usize, matmul: &Matmul, largest: usize) -> Vec<Chain> {
+        let is_outermost = self.outer_iterations == 1 && largest < self.sizes.huge_bytes;
         if largest < 2 * self.sizes.least_bytes
             || is_outermost && SEED_SHARE * largest <= self.sizes.cached_bytes
         {
             return Vec::new();
         }
         // Growing a chain is costly, so it is not tried where the seed alone rules a loop out.
-        let rounds = if is_outermost && product.batch.is_empty() { LEAST_ROUNDS } else { 2 };
+        let iterations = if is_outermost && matmul.batch.is_empty() { LEAST_ITERATIONS } else { 2 };
         let may_pay = |&axis: &usize| {
             let (most, repeated) = self.cost(sequence, seed, axis);
-            most >= rounds
-                && rounds * repeated <= SEED_SHARE * largest
+            most >= iterations
+                && iterations * repeated <= SEED_SHARE * largest
                 && !self.rejected.contains(&(seed, axis))
         };
         let grow = |axis: usize, share: usize| {
@@ -186,7 +192,7 @@ impl Blocker<'_> {
             chain if has_largest(&chain) => Some(chain),
             chain => grow(axis, SEED_SHARE * SEED_SHARE).filter(has_largest).or(Some(chain)),
         };
-        let mut chains: Vec<_> = (0..product.batch.len() + 3).filter(may_pay).filter_map(grow).collect();
+        let mut chains: Vec<_> = (0..matmul.batch.len() + 3).filter(may_pay).filter_map(grow).collect();
         chains.sort_by_key(|chain| Reverse(self.inner_bytes(chain)));
         chains
     }
@@ -203,21 +209,23 @@ impl Blocker<'_> {
 
     fn worthwhile_loop(&mut self, sequence: &Sequence, chain: &Chain) -> Option<Loop> {
         let (sizes, inner) = (self.sizes, self.inner_bytes(chain));
-        if inner <= sizes.cached_bytes && (self.outer_rounds == 1 || self.outer_rounds >= ENOUGH_ROUNDS) {
+        if inner <= sizes.cached_bytes
+            && (self.outer_iterations == 1 || self.outer_iterations >= ENOUGH_ITERATIONS)
+        {
             return None;
         }
         let parts = self.parts(sequence, chain, inner)?;
         let cuts_a_sum = chain.axes.iter().any(|(&at, &axis)| is_depth(&sequence.steps[at], axis));
         let accumulates =
-            cuts_a_sum && (self.outer_rounds >= LEAST_ROUNDS || inner / parts > sizes.most_bytes);
-        let cut::Cut { before, cursors, body, after, shrunk } =
+            cuts_a_sum && (self.outer_iterations >= LEAST_ITERATIONS || inner / parts > sizes.most_bytes);
+        let cut::Cut { before, inductions, body, after, shrunk } =
             cut::cut(sequence, chain, parts, accumulates, self.program);
 
-        let outer_rounds = self.outer_rounds * parts;
+        let outer_iterations = self.outer_iterations * parts;
         let body = Blocker {
             program: self.program,
             sizes,
-            outer_rounds,
+            outer_iterations,
             own: shrunk,
             rejected: FxHashSet::default(),
         }
@@ -227,18 +235,19 @@ impl Blocker<'_> {
         let private: usize =
             Footprint::of(&body).writes.into_iter().filter(is_private).map(|id| self.bytes(id)).sum();
         let independent = !accumulates && private <= sizes.most_bytes;
-        let repeat = Step::Repeat { count: parts, cursors, body, independent };
+        let repeat = Step::Repeat { count: parts, inductions, body, independent };
         let is_huge = chain.inner.keys().any(|&id| self.bytes(id) >= sizes.huge_bytes);
-        let is_even = independent && self.outer_rounds * independent_rounds(&repeat) >= LEAST_ROUNDS;
-        (is_even || self.outer_rounds > 1 || is_huge).then_some(Loop { before, repeat, after })
+        let is_even =
+            independent && self.outer_iterations * independent_iterations(&repeat) >= LEAST_ITERATIONS;
+        (is_even || self.outer_iterations > 1 || is_huge).then_some(Loop { before, repeat, after })
     }
 }
 
-/// The rounds of a loop, and of those that fill its body.
-fn independent_rounds(step: &Step) -> usize {
+/// The iterations of a loop, and of those that fill its body.
+fn independent_iterations(step: &Step) -> usize {
     match step {
         Step::Repeat { count, body, independent: true, .. } => {
-            count * if let [only] = &body[..] { independent_rounds(only) } else { 1 }
+            count * if let [only] = &body[..] { independent_iterations(only) } else { 1 }
         }
         _ => 1,
     }

@@ -4,25 +4,25 @@ use anfora_program::Step;
 
 use super::access::{Access, is_depth};
 use super::chain::{Chain, Sequence};
-use super::{Blocker, ENOUGH_ROUNDS, LEAST_ROUNDS, SEED_SHARE};
+use super::{Blocker, ENOUGH_ITERATIONS, LEAST_ITERATIONS, SEED_SHARE};
 
 impl Blocker<'_> {
     /// The most parts that a step may be cut into along an axis, and the bytes that each of them then repeats:
-    /// a product reads one operand whole, or else reads and writes the whole result.
+    /// a matmul reads one operand whole, or else reads and writes the whole result.
     pub fn cost(&self, sequence: &Sequence, at: usize, axis: usize) -> (usize, usize) {
         let (step, operands) = (&sequence.steps[at], sequence.accesses(at).iter().take(2));
-        let Step::Product(product) = step else { return (usize::MAX, 0) };
+        let Step::Matmul(matmul) = step else { return (usize::MAX, 0) };
         let Some(&extent) = axis
-            .checked_sub(product.batch.len())
-            .and_then(|axis| [&product.m, &product.n, &product.k].get(axis).copied())
+            .checked_sub(matmul.batch.len())
+            .and_then(|axis| [&matmul.m, &matmul.n, &matmul.k].get(axis).copied())
         else {
             return (usize::MAX, 0);
         };
         let repeated = match is_depth(step, axis) {
-            true => 2 * product.batch.iter().product::<usize>() * product.m * product.n,
+            true => 2 * matmul.batch.iter().product::<usize>() * matmul.m * matmul.n,
             false => operands.filter(|operand| operand.period(axis) == 0).map(Access::count).sum(),
         };
-        (extent / self.sizes.least_rows, repeated * self.program.buffer(product.a.buffer).dtype.size())
+        (extent / self.sizes.least_rows, repeated * self.program.buffer(matmul.a.buffer).dtype.size())
     }
 
     /// The most parts that leave a step's large arrays in runs long enough for vectors and cache lines.
@@ -45,11 +45,11 @@ impl Blocker<'_> {
         let mut most = runs.fold(most, usize::min).min(inner / self.sizes.least_bytes.max(repeated));
         if !chain.passed.is_empty() {
             // Its many small steps need more rows to be worth starting.
-            most = most.min((chain.parts / (2 * self.sizes.least_rows)).max(LEAST_ROUNDS));
+            most = most.min((chain.parts / (2 * self.sizes.least_rows)).max(LEAST_ITERATIONS));
         }
         let allowed = || (2..=most).filter(|&parts| chain.parts.is_multiple_of(parts));
         let suffices = |&parts: &usize| {
-            inner / parts <= self.sizes.cached_bytes && self.outer_rounds * parts >= ENOUGH_ROUNDS
+            inner / parts <= self.sizes.cached_bytes && self.outer_iterations * parts >= ENOUGH_ITERATIONS
         };
         allowed().find(suffices).or_else(|| allowed().next_back())
     }

@@ -1,7 +1,7 @@
 //! Proves a finished memory plan from the program alone, sharing nothing with the code that made it. The
 //! program's own verifier then proves every access in bounds.
 
-mod rounds;
+mod iterations;
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ enum Contents {
 }
 
 /// No temporary is read before it is written or after another has taken its room, every output is written,
-/// a weight's old value is not read once its new one is stored, and rounds that run side by side share
+/// a weight's old value is not read once its new one is stored, and iterations that run side by side share
 /// nothing that they write.
 pub fn check_memory(program: &Program) -> Result<(), String> {
     let contents = vec![Contents::First; program.buffers.len()];
@@ -50,9 +50,11 @@ impl Checker<'_> {
         }
     }
 
-    /// `cursors` pairs those of the enclosing loops with the buffers that they move over.
-    fn step(&mut self, step: &Step, cursors: &[(BufferId, BufferId)]) -> Result<(), String> {
-        let home = |id: BufferId| cursors.iter().find(|cursor| cursor.0 == id).map_or(id, |cursor| cursor.1);
+    /// `inductions` pairs those of the enclosing loops with the buffers that they move over.
+    fn step(&mut self, step: &Step, inductions: &[(BufferId, BufferId)]) -> Result<(), String> {
+        let home = |id: BufferId| {
+            inductions.iter().find(|induction| induction.0 == id).map_or(id, |induction| induction.1)
+        };
         if step.blocks().is_empty() {
             let reads = step.reads();
             reads.iter().try_for_each(|view| self.read(home(view.buffer)))?;
@@ -61,18 +63,18 @@ impl Checker<'_> {
             step.footprint().buffers().try_for_each(|id| self.read(home(id)))?;
             return in_step(step);
         }
-        let mut inner = cursors.to_vec();
-        if let Step::Repeat { cursors, .. } = step {
-            inner.extend(cursors.iter().map(|cursor| (cursor.buffer, home(cursor.base))));
+        let mut inner = inductions.to_vec();
+        if let Step::Repeat { inductions, .. } = step {
+            inner.extend(inductions.iter().map(|induction| (induction.buffer, home(induction.base))));
         }
         let private = match step {
-            Step::Repeat { count, cursors, body, independent: true } => {
-                rounds::check_apart(*count, cursors, body, home)?
+            Step::Repeat { count, inductions, body, independent: true } => {
+                iterations::check_apart(*count, inductions, body, home)?
             }
             _ => Vec::new(),
         };
         if let Some(id) = private.iter().find(|id| self.contents[id.index()] == Contents::Written) {
-            return Err(format!("gives each round its own b{}, which already holds a value", id.0));
+            return Err(format!("gives each iteration its own b{}, which already holds a value", id.0));
         }
         let Footprint { reads, writes, .. } = step.footprint();
         let found = reads
@@ -80,8 +82,8 @@ impl Checker<'_> {
             .chain(writes)
             .map(home)
             .filter(|id| self.contents[id.index()] == Contents::Written);
-        // What a loop finds there, and what it fills round by round, must last through every round.
-        let lasting: Vec<_> = found.chain(inner.iter().map(|cursor| cursor.1)).collect();
+        // What a loop finds there, and what it fills iteration by iteration, must last through every iteration.
+        let lasting: Vec<_> = found.chain(inner.iter().map(|induction| induction.1)).collect();
         for (at, block) in step.blocks().into_iter().enumerate() {
             // An `if` reads its condition first, and a `while` after its test.
             if at == usize::from(matches!(step, Step::While { .. })) {
@@ -97,7 +99,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// What a round keeps in its own copy of a buffer ends with it.
+    /// What an iteration keeps in its own copy of a buffer ends with it.
     fn forget(&mut self, id: BufferId) {
         let was = std::mem::replace(&mut self.contents[id.index()], Contents::First);
         if let (Contents::Written, Place::Arena(start)) = (was, &self.program.buffer(id).place) {
@@ -143,7 +145,7 @@ fn in_step(step: &Step) -> Result<(), String> {
         other => other.view().is_some_and(is_written),
     };
     let overwrites_operand =
-        matches!(step, Step::Product(product) if is_written(&product.a) || is_written(&product.b));
+        matches!(step, Step::Matmul(matmul) if is_written(&matmul.a) || is_written(&matmul.b));
     if overwrites_operand || step.kernel().is_some_and(|kernel| kernel.body.iter().any(is_out_of_step)) {
         return Err("overwrites an operand that it has yet to read".into());
     }
@@ -153,7 +155,7 @@ fn in_step(step: &Step) -> Result<(), String> {
 #[cfg(test)]
 pub mod tests {
     use anfora_core::DType;
-    use anfora_program::{Cursor, Kernel, Output, Value};
+    use anfora_program::{InductionPointer, Kernel, Output, Value};
 
     use super::*;
 
@@ -167,11 +169,11 @@ pub mod tests {
         Step::Kernel(Kernel { extents: vec![32], row_axis: 0, body: vec![Inst::Load(view(from))], outputs })
     }
 
-    /// The temporaries 3 and 4 start at 0 and at `second`, and 5 is a cursor.
+    /// The temporaries 3 and 4 start at 0 and at `second`, and 5 is an induction pointer.
     fn complaint(second: usize, steps: Vec<Step>) -> Option<String> {
         let mut program = Program { steps, ..Program::default() };
         let arguments = [Role::Input, Role::Output, Role::State].map(Place::Argument);
-        for place in arguments.into_iter().chain([Place::Arena(0), Place::Arena(second), Place::Cursor]) {
+        for place in arguments.into_iter().chain([Place::Arena(0), Place::Arena(second), Place::Induction]) {
             program.add_buffer(DType::F32, 32, place);
         }
         check_memory(&program).err()
@@ -191,7 +193,7 @@ pub mod tests {
         let steps = || {
             vec![
                 copy(INPUT, 3),
-                Step::Repeat { count: 2, cursors: Vec::new(), body: body.clone(), independent: false },
+                Step::Repeat { count: 2, inductions: Vec::new(), body: body.clone(), independent: false },
             ]
         };
         assert_eq!(complaint(128, steps()), None);
@@ -199,24 +201,28 @@ pub mod tests {
     }
 
     #[test]
-    fn rounds_that_run_side_by_side_must_write_apart() {
+    fn iterations_that_run_side_by_side_must_write_apart() {
         const WINDOW: u32 = 5;
-        let rounds = |advance, body| {
-            let cursors =
-                vec![Cursor { buffer: BufferId(WINDOW), base: BufferId(OUTPUT), start: 0, advance }];
-            Step::Repeat { count: 2, cursors, body, independent: true }
+        let iterations = |advance, body| {
+            let inductions = vec![InductionPointer {
+                buffer: BufferId(WINDOW),
+                base: BufferId(OUTPUT),
+                start: 0,
+                advance,
+            }];
+            Step::Repeat { count: 2, inductions, body, independent: true }
         };
         let meet = |advance, body| {
-            complaint(128, vec![rounds(advance, body)]).is_some_and(|why| why.ends_with("may meet in b1"))
+            complaint(128, vec![iterations(advance, body)]).is_some_and(|why| why.ends_with("may meet in b1"))
         };
         let (write, reread) = (|| vec![copy(INPUT, WINDOW)], || vec![copy(INPUT, WINDOW), copy(WINDOW, 3)]);
-        assert_eq!(complaint(128, vec![rounds(32, write()), rounds(32, reread())]), None);
+        assert_eq!(complaint(128, vec![iterations(32, write()), iterations(32, reread())]), None);
         assert!(meet(31, write()) && meet(31, reread()));
         assert!(meet(32, vec![copy(INPUT, WINDOW), copy(OUTPUT, 3)]));
-        // A round's own buffer is no way in or out of the loop.
-        let after = complaint(128, vec![rounds(32, reread()), copy(3, 4)]);
+        // An iteration's own buffer is no way in or out of the loop.
+        let after = complaint(128, vec![iterations(32, reread()), copy(3, 4)]);
         assert!(after.unwrap().ends_with("reads b3 before it is written"));
-        let before = complaint(128, vec![copy(INPUT, 3), rounds(32, reread())]);
+        let before = complaint(128, vec![copy(INPUT, 3), iterations(32, reread())]);
         assert!(before.unwrap().ends_with("already holds a value"));
     }
 

@@ -26,7 +26,7 @@ pub struct Arrays {
     /// The block being built.
     pub block: Block,
     pub origin: Origin,
-    /// Inside a loop: the block around it, and the first node that may change from round to round.
+    /// Inside a loop: the block around it, and the first node that may change from iteration to iteration.
     pub around_loop: Option<(usize, Id)>,
     shared: FxHashMap<Computation, Id>,
     /// By block, and by the elements copied in their order.
@@ -185,7 +185,7 @@ impl Arrays {
         self.cast(&result, dtype)
     }
 
-    pub fn product(&mut self, a: &Array, b: &Array, shape: &[usize]) -> Array {
+    pub fn matmul(&mut self, a: &Array, b: &Array, shape: &[usize]) -> Array {
         let (dtype, rank, k) = (self.dtype(a), shape.len(), a.shape()[a.shape().len() - 1]);
         let (batch, m, n) = (&shape[..rank - 2], shape[rank - 2], shape[rank - 1]);
         let spread = |x: &Array, rows: usize, columns: usize| {
@@ -194,7 +194,7 @@ impl Arrays {
         if m.min(n).min(k) > 1 {
             let (a, b) =
                 (self.as_matrices(a), self.by_rows_before_loop(b).unwrap_or_else(|| self.as_matrices(b)));
-            return self.pure(Kind::Product, vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
+            return self.pure(Kind::Matmul, vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
         }
         // With a side of one, no element is reused, so this is an ordinary kernel that can be fused.
         let left = spread(a, m, k).view(|layout| layout.splice(rank..rank, [(1, 0)]));
@@ -204,7 +204,7 @@ impl Arrays {
             .view(|layout| layout.splice(rank - 1..rank, []))
     }
 
-    /// A copy of a loop's transposed weights, which the product would otherwise transpose in every round.
+    /// A copy of a loop's transposed weights, which the matmul would otherwise transpose in every iteration.
     fn by_rows_before_loop(&mut self, x: &Array) -> Option<Array> {
         let is_transposed = x.layout.strides.last() != Some(&1) && !x.layout.repeats();
         let (outer, _) = self.around_loop.filter(|&(_, changing)| x.node < changing && is_transposed)?;

@@ -23,7 +23,7 @@ impl<'g> Lowerer<'g> {
         if !matches!(data.op, Op::If(_)) {
             self.arrays.around_loop = Some((self.arrays.block.id, self.arrays.graph.nodes.len()));
         }
-        // A carried value starts as a copy, which every round overwrites.
+        // A carried value starts as a copy, which every iteration overwrites.
         let mut needs: Vec<_> =
             operands[..carried].iter().map(|first| self.arrays.fresh_copy(first)).collect();
         let mut homes: Vec<_> = needs.iter().map(|copy| copy.node).collect();
@@ -71,7 +71,7 @@ impl<'g> Lowerer<'g> {
         })
     }
 
-    /// `None` if there is no round to run.
+    /// `None` if there is no iteration to run.
     fn scan(
         &mut self,
         scan: &ops::Scan,
@@ -103,7 +103,7 @@ impl<'g> Lowerer<'g> {
         Ok(Some(Control::Repeat { count, windows, body: self.block(body, &arguments, &targets)? }))
     }
 
-    /// The item of `sequence` that each round sees.
+    /// The item of `sequence` that each iteration sees.
     fn item(&mut self, sequence: &Array, reverse: bool, windows: &mut Vec<Window>) -> Array {
         let sequence = if reverse {
             sequence.view(|all| all.slice(0, all.shape[0] - 1, all.shape[0], -1))
@@ -117,14 +117,14 @@ impl<'g> Lowerer<'g> {
         let (low, high) = first.span();
         let kind =
             if self.arrays.graph[sequence.node].kind == Kind::Target { Kind::Target } else { Kind::Given };
-        let cursor = self.arrays.push(kind, Vec::new(), dtype, &[(high - low + 1) as usize]);
+        let induction = self.arrays.push(kind, Vec::new(), dtype, &[(high - low + 1) as usize]);
         windows.push(Window {
-            cursor,
+            induction,
             base: sequence.node,
             start: low as usize,
             advance: sequence.layout.strides[0],
         });
-        Array { node: cursor, layout: Layout { offset: first.offset - low, ..first } }
+        Array { node: induction, layout: Layout { offset: first.offset - low, ..first } }
     }
 
     /// A block that calls `closure` on `arguments` and stores each result in its target.

@@ -79,7 +79,7 @@ impl Lowerer<'_> {
             (Op::ScatterAdd(scatter), [x, indices, updates]) => {
                 arrays.scatter_add(x, indices, updates, scatter.axis.index(), self.options.sparse_rows)
             }
-            (Op::MatMul(_), [a, b]) => arrays.product(a, b, shape),
+            (Op::MatMul(_), [a, b]) => arrays.matmul(a, b, shape),
             (Op::CheckRange(check), [x]) => {
                 let flat = arrays.reshape(x, &[x.layout.count()]);
                 let (values, low, high) = (arrays.in_memory(&flat), known(&check.low)?, known(&check.high)?);

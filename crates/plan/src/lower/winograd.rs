@@ -2,7 +2,7 @@
 //! 4x4 results in place of 144.
 //!
 //! Tiles and filters are polynomials, evaluated at 0, ±A, ±B and infinity along each axis. There, the
-//! convolution is 36 matrix products over the channels. Legal with no strides, dilations or groups, and
+//! convolution is 36 matmuls over the channels. Legal with no strides, dilations or groups, and
 //! equal for finite values only.
 
 use anfora_core::{DType, Scalar, Tensor};
@@ -76,7 +76,7 @@ fn of_window<'g>(d: &[Val<'g>]) -> Vec<Val<'g>> {
     [&[end(d)][..], &pair(A, b), &pair(B, a), &[end(&d[1..])]].concat()
 }
 
-/// Four results from the products at the points.
+/// Four results from the matmuls at the points.
 fn to_tile<'g>(m: &[Val<'g>]) -> Vec<Val<'g>> {
     let (sums, differences) = ([m[1] + m[2], m[3] + m[4]], [m[1] - m[2], m[3] - m[4]]);
     let weighted = |[near, far]: [Val<'g>; 2], power: i32| near * A.powi(power) + far * B.powi(power);
@@ -165,13 +165,13 @@ impl Tiling {
     }
 
     /// The convolution's result, from `[point, tile, channel]`.
-    fn results<'g>(&self, products: Val<'g>) -> Val<'g> {
-        let b = products.builder();
+    fn results<'g>(&self, matmuls: Val<'g>) -> Val<'g> {
+        let b = matmuls.builder();
         let along =
             |x: Val<'g>, axis: usize| to_tile(&(0..POINTS).map(|at| x.index(axis, at)).collect::<Vec<_>>());
         let shape = [POINTS, POINTS, self.batch, self.tiles[0], self.tiles[1]].map(Dim::from);
         // [batch, tile row, point, column, channel]
-        let rows = row_major(b.stack(&along(products.reshape_axes(0..2, &shape), 1), 4).move_axis(0, 2))
+        let rows = row_major(b.stack(&along(matmuls.reshape_axes(0..2, &shape), 1), 4).move_axis(0, 2))
             .flatten(3..5);
         let whole = row_major(b.stack(&along(rows, 2), 2)).flatten(1..3);
         whole.slice(1, 0, self.results[0]).slice(2, 0, self.results[1]).move_axis(-1, 1)

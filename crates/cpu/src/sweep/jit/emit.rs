@@ -215,13 +215,13 @@ impl<'s> Emitter<'s> {
         self.asm.emit(Mov_r64_rm64, &[R(LIMIT), R(LANES)]);
         self.asm.emit(Sub_r64_rm64, &[R(LIMIT), R(LANE)]);
         let has_no_tail = self.asm.jump(Je_rel32_64);
-        self.round(1, true);
+        self.iteration(1, true);
         self.asm.land(is_whole);
         self.asm.land(has_no_tail);
         (0..self.totals.len()).for_each(|total| self.finish_total(total));
     }
 
-    /// Runs rounds of `copies` vectors while that many are left.
+    /// Runs iterations of `copies` vectors while that many are left.
     fn lane_loop(&mut self, copies: usize) {
         let stride = Immediate((copies * self.asm.lanes()) as i32);
         self.asm.emit(Mov_r64_rm64, &[R(LIMIT), R(LANES)]);
@@ -229,8 +229,8 @@ impl<'s> Emitter<'s> {
         self.asm.emit(Cmp_r64_rm64, &[R(LANE), R(LIMIT)]);
         let too_few = self.asm.jump(Jg_rel32_64);
         let top = self.asm.position();
-        self.operands.fetch(&mut self.asm, copies);
-        self.round(copies, false);
+        self.operands.prefetch(&mut self.asm, copies);
+        self.iteration(copies, false);
         self.asm.emit(Add_rm64_imm8, &[R(LANE), stride]);
         self.asm.emit(Cmp_r64_rm64, &[R(LANE), R(LIMIT)]);
         self.asm.jump_to(Jle_rel32_64, top);
@@ -238,7 +238,7 @@ impl<'s> Emitter<'s> {
     }
 
     /// Each step of the body, for each of `copies` vectors in turn.
-    fn round(&mut self, copies: usize, is_tail: bool) {
+    fn iteration(&mut self, copies: usize, is_tail: bool) {
         let body = self.body;
         let number = |source: Source, copy: usize| match source {
             Source::Fixed(at) => at,

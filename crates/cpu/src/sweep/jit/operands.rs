@@ -23,7 +23,7 @@ pub const FRAME: Register = RCX;
 pub const PLANES: Register = R8;
 pub const PLANE_STEPS: Register = R9;
 
-/// The first lane of the loop's current round.
+/// The first lane of the loop's current iteration.
 pub const LANE: Register = R8;
 /// In a loop, the last value of [`LANE`] that leaves enough lanes. In the tail, the lanes that are left.
 pub const LIMIT: Register = R9;
@@ -32,7 +32,7 @@ pub const LIMIT: Register = R9;
 const POINTERS: [Register; POINTER_REGISTERS] = [RSI, R10, RBX, RBP, R12, R13, R14, R15];
 const CALLEE_SAVED: [Register; 6] = [RBX, RBP, R12, R13, R14, R15];
 
-/// Which vector of a round is meant.
+/// Which vector of an iteration is meant.
 #[derive(Clone, Copy)]
 pub struct Place {
     /// Its distance in lanes from [`LANE`].
@@ -43,7 +43,7 @@ pub struct Place {
 pub struct Operands<'s> {
     spacings: &'s [Spacing],
     is_still: &'s [bool],
-    fetched: &'s [(usize, i32)],
+    prefetched: &'s [(usize, i32)],
     /// A register, or a word of the frame.
     pointers: Vec<Arg>,
     /// The operands that have pointers of their own.
@@ -64,7 +64,7 @@ fn lane_step(operand: usize) -> Arg {
 
 impl<'s> Operands<'s> {
     pub fn new(
-        Sweep { operands: spacings, is_still, followers, fetched, .. }: &'s Sweep,
+        Sweep { operands: spacings, is_still, followers, prefetched, .. }: &'s Sweep,
         frame: &mut Scratch,
     ) -> Self {
         let leads = |&operand: &usize| followers.iter().all(|follower| follower.operand != operand);
@@ -79,7 +79,7 @@ impl<'s> Operands<'s> {
             (pointers[follower.operand], distances[follower.operand]) =
                 (pointers[follower.leader], follower.distance);
         }
-        Self { spacings, is_still, fetched, pointers, leaders, distances, transfer: frame.reserve(1, 64) }
+        Self { spacings, is_still, prefetched, pointers, leaders, distances, transfer: frame.reserve(1, 64) }
     }
 
     fn own_pointers(&self) -> impl Iterator<Item = (usize, Arg)> {
@@ -144,9 +144,9 @@ impl<'s> Operands<'s> {
         indexed(self.pointer(asm, operand), LANE, size, self.distances[operand] + place.ahead * size)
     }
 
-    /// Asks for what later rounds will need, as much as a round of so many vectors uses.
-    pub fn fetch(&self, asm: &mut Assembler, vectors: usize) {
-        for &(operand, distance) in self.fetched {
+    /// Asks for what later iterations will need, as much as an iteration of so many vectors uses.
+    pub fn prefetch(&self, asm: &mut Assembler, vectors: usize) {
+        for &(operand, distance) in self.prefetched {
             let pointer = self.pointer(asm, operand);
             for line in (0..4 * vectors * asm.lanes()).step_by(CACHE_LINE) {
                 let offset = (self.distances[operand] + line).wrapping_add_signed(distance as isize);

@@ -1,13 +1,13 @@
-//! Proves that of rounds which run side by side, none touches what another writes through a cursor.
+//! Proves that of iterations which run side by side, none touches what another writes through an induction pointer.
 
 use std::collections::BTreeMap;
 
-use anfora_program::{BufferId, Cursor, Destination, Inst, Kernel, Step, View};
+use anfora_program::{BufferId, Destination, InductionPointer, Inst, Kernel, Step, View};
 
 /// An extent, and a stride in elements.
 type Axis = (i128, i128);
 
-/// The elements of a buffer that one view reaches in one round.
+/// The elements of a buffer that one view reaches in one iteration.
 struct Reach {
     buffer: BufferId,
     offset: i128,
@@ -15,17 +15,17 @@ struct Reach {
     is_written: bool,
 }
 
-/// Gives the buffers that the rounds write other than through a cursor, of which each has its own copy.
-/// `home` looks through the cursors of the enclosing loops.
+/// Gives the buffers that the iterations write other than through an induction pointer, of which each has its own copy.
+/// `home` looks through the induction pointers of the enclosing loops.
 pub fn check_apart(
     count: usize,
-    cursors: &[Cursor],
+    inductions: &[InductionPointer],
     body: &[Step],
     home: impl Fn(BufferId) -> BufferId,
 ) -> Result<Vec<BufferId>, String> {
     let mut by_home = BTreeMap::<_, Vec<_>>::new();
     for mut reach in reaches(body)? {
-        let advance = reach.leave(cursors).unwrap_or(0);
+        let advance = reach.leave(inductions).unwrap_or(0);
         by_home.entry(home(reach.buffer)).or_default().push((reach, advance));
     }
     by_home.retain(|_, all| all.iter().any(|(reach, _)| reach.is_written));
@@ -39,7 +39,7 @@ pub fn check_apart(
                 _ => all.iter().all(|(reach, _)| reach.keeps_to_its_share(count as i128, advance)),
             };
         if !is_apart {
-            return Err(format!("runs rounds side by side that may meet in b{}", id.0));
+            return Err(format!("runs iterations side by side that may meet in b{}", id.0));
         }
         private.extend((advance == 0).then_some(id));
     }
@@ -53,23 +53,24 @@ impl Reach {
         Self { buffer: view.buffer, offset: view.offset as i128, axes: axes.collect(), is_written }
     }
 
-    /// Moves from a cursor to its base, as of the first round, and gives the cursor's advance.
-    fn leave(&mut self, cursors: &[Cursor]) -> Option<i128> {
-        let cursor = cursors.iter().find(|cursor| cursor.buffer == self.buffer)?;
-        (self.buffer, self.offset) = (cursor.base, self.offset + cursor.start as i128);
-        Some(cursor.advance as i128)
+    /// Moves from an induction pointer to its base, as of the first iteration, and gives the induction pointer's advance.
+    fn leave(&mut self, inductions: &[InductionPointer]) -> Option<i128> {
+        let induction = inductions.iter().find(|induction| induction.buffer == self.buffer)?;
+        (self.buffer, self.offset) = (induction.base, self.offset + induction.start as i128);
+        Some(induction.advance as i128)
     }
 
     /// Whether, with one more axis, each stride steps over all that the smaller ones span.
-    fn never_repeats(&self, rounds: Axis) -> bool {
-        let moving = self.axes.iter().chain([&rounds]).filter(|&&(extent, stride)| extent > 1 && stride != 0);
+    fn never_repeats(&self, iterations: Axis) -> bool {
+        let moving =
+            self.axes.iter().chain([&iterations]).filter(|&&(extent, stride)| extent > 1 && stride != 0);
         let mut axes: Vec<_> = moving.map(|&(extent, stride)| (stride.abs(), extent)).collect();
         axes.sort_unstable();
         let widen = |span, (stride, extent)| (stride > span).then(|| span + stride * (extent - 1));
         axes.into_iter().try_fold(0, widen).is_some()
     }
 
-    /// Whether the first round's elements are below `advance`, modulo the distance that all rounds cover.
+    /// Whether the first iteration's elements are below `advance`, modulo the distance that all iterations cover.
     fn keeps_to_its_share(&self, count: i128, advance: i128) -> bool {
         let period = count * advance;
         let spans = self.axes.iter().filter(|axis| axis.1 % period != 0).map(|axis| (axis.0 - 1) * axis.1);
@@ -84,24 +85,24 @@ fn reaches(steps: &[Step]) -> Result<Vec<Reach>, String> {
     for step in steps {
         match step {
             Step::Kernel(kernel) => all.extend(of_kernel(kernel)),
-            Step::Product(product) => {
-                let (m, n, k) = (product.m, product.n, product.k);
-                let with = |matrix: [usize; 2]| [&product.batch[..], &matrix].concat();
-                all.push(Reach::new(&product.a, &with([m, k]), false));
-                all.push(Reach::new(&product.b, &with([k, n]), false));
-                match &product.destination {
+            Step::Matmul(matmul) => {
+                let (m, n, k) = (matmul.m, matmul.n, matmul.k);
+                let with = |matrix: [usize; 2]| [&matmul.batch[..], &matrix].concat();
+                all.push(Reach::new(&matmul.a, &with([m, k]), false));
+                all.push(Reach::new(&matmul.b, &with([k, n]), false));
+                match &matmul.destination {
                     Destination::Store(view) => all.push(Reach::new(view, &with([m, n]), true)),
                     Destination::Epilogue(kernel) => all.extend(of_kernel(kernel)),
                 }
             }
-            Step::Repeat { count, cursors, body, .. } => {
+            Step::Repeat { count, inductions, body, .. } => {
                 for mut reach in reaches(body)? {
-                    let rounds = reach.leave(cursors).map(|advance| (*count as i128, advance));
-                    reach.axes.extend(rounds);
+                    let iterations = reach.leave(inductions).map(|advance| (*count as i128, advance));
+                    reach.axes.extend(iterations);
                     all.push(reach);
                 }
             }
-            other => return Err(format!("runs rounds side by side that hold a {}", other.summary())),
+            other => return Err(format!("runs iterations side by side that hold a {}", other.summary())),
         }
     }
     Ok(all)

@@ -1,8 +1,8 @@
-//! Fixed cases of one matrix product each.
+//! Fixed cases of one matmul each.
 
 use anfora_core::DType::{self, F32, F64};
 use anfora_core::{Binary, contiguous_strides};
-use anfora_program::{Destination, Inst, Product, Role, Step};
+use anfora_program::{Destination, Inst, Matmul, Role, Step};
 
 use crate::{Builder, Case, KernelBuilder, Val, formulas};
 
@@ -16,7 +16,7 @@ pub fn matrix_strides(batch: &[usize], rows: usize, columns: usize, transposed: 
     strides
 }
 
-/// A product to be built into a case.
+/// A matmul to be built into a case.
 pub struct Shape {
     pub dtype: DType,
     pub batch: Vec<usize>,
@@ -34,14 +34,14 @@ impl Shape {
     }
 
     pub fn stored(&self) -> Case {
-        self.case("product", |builder, extents| {
+        self.case("matmul", |builder, extents| {
             Destination::Store(builder.strided(Role::State, self.dtype, extents, &self.strides[2]))
         })
     }
 
     pub fn with_epilogue(&self, name: &str, epilogue: impl FnOnce(&KernelBuilder, Val)) -> Case {
         self.case(name, |builder, extents| {
-            let body = |k: &KernelBuilder| epilogue(k, k.push(Inst::Product(self.dtype)));
+            let body = |k: &KernelBuilder| epilogue(k, k.push(Inst::Matmul(self.dtype)));
             Destination::Epilogue(builder.kernel(extents, extents.len() - 1, body))
         })
     }
@@ -53,9 +53,9 @@ impl Shape {
         let a = builder.strided(Role::Input, *dtype, &extents(*m, *k), &strides[0]);
         let b = builder.strided(Role::Frozen, *dtype, &extents(*k, *n), &strides[1]);
         let destination = destination(&mut builder, &extents(*m, *n));
-        let product = Product { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, destination };
+        let matmul = Matmul { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, destination };
         let name = format!("{name} {dtype} {batch:?} {m}x{n}x{k} {strides:?}");
-        builder.finish(name, (*k as f64).sqrt(), vec![Step::Product(product)])
+        builder.finish(name, (*k as f64).sqrt(), vec![Step::Matmul(matmul)])
     }
 }
 
@@ -63,7 +63,7 @@ fn transposes() -> impl Iterator<Item = [bool; 3]> {
     (0..8).map(|bits| [bits & 1 != 0, bits & 2 != 0, bits & 4 != 0])
 }
 
-/// Ragged, skinny, deep and batched products in every layout.
+/// Ragged, skinny, deep and batched matmuls in every layout.
 pub fn shapes() -> impl Iterator<Item = Case> {
     let ragged = (1..=35).map(|size| [size % 15 + 1, size, size % 11 + 1]);
     let skinny = [1, 2, 8, 10].into_iter().flat_map(|few| [[70, few, 90], [few, 70, 90], [70, 90, few]]);
@@ -97,7 +97,7 @@ pub fn shapes() -> impl Iterator<Item = Case> {
     single.chain(batched).chain(special).map(|shape| shape.stored())
 }
 
-/// Products that feed a kernel.
+/// Matmuls that feed a kernel.
 pub fn epilogues() -> impl Iterator<Item = Case> {
     let sizes: [(&[usize], _); 9] = [
         (&[], [1, 1, 1]),
@@ -116,16 +116,16 @@ pub fn epilogues() -> impl Iterator<Item = Case> {
             let [m, n, _] = mnk;
             [
                 shape.with_epilogue("bias and gelu", formulas::bias_gelu),
-                shape.with_epilogue("adamw", |k, product| formulas::adamw(k, product * 0.01)),
-                shape.with_epilogue("added in place", |k, product| {
+                shape.with_epilogue("adamw", |k, matmul| formulas::adamw(k, matmul * 0.01)),
+                shape.with_epilogue("added in place", |k, matmul| {
                     let total = k.view(Role::State, F32, &k.per_point());
-                    (k.load(&total) + product).write(&total, None);
+                    (k.load(&total) + matmul).write(&total, None);
                 }),
-                shape.with_epilogue("added elsewhere", |k, product| (k.floats() + product).output()),
-                shape.with_epilogue("masked and transposed", |k, product| {
+                shape.with_epilogue("added elsewhere", |k, matmul| (k.floats() + matmul).output()),
+                shape.with_epilogue("masked and transposed", |k, matmul| {
                     let keep = k.index(DType::I64, 0, &k.per_column());
                     let keep = keep.binary(Binary::Le, k.index(DType::I64, 0, &k.per_row()));
-                    let value = keep.select(product + k.input(F32, &k.per_row()), product.like(-1.0));
+                    let value = keep.select(matmul + k.input(F32, &k.per_row()), matmul.like(-1.0));
                     value.store(&matrix_strides(batch, m, n, true));
                 }),
                 Shape::new(F64, batch, mnk, transposed).with_epilogue("bias and gelu", formulas::bias_gelu),

@@ -1,12 +1,12 @@
-//! The source of a tiled matrix product with its epilogue inlined.
+//! The source of a tiled matmul with its epilogue inlined.
 
-use anfora_program::{Inst, Kernel, Product, View};
+use anfora_program::{Inst, Kernel, Matmul, View};
 
 use super::values::Values;
 use super::{Kind, Launch, Writer, emit, offset};
 use crate::memory::Memory;
 
-/// The share of a product that one block computes. All but `stages` are powers of two.
+/// The share of a matmul that one block computes. All but `stages` are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tile {
     /// Rows and columns of the result for a block.
@@ -29,7 +29,7 @@ impl Tile {
         self.block[0] / self.thread[0] * (self.block[1] / self.thread[1]) * self.slices
     }
 
-    /// The elements of shared memory needed, with the padding that `product.cuh` adds.
+    /// The elements of shared memory needed, with the padding that `matmul.cuh` adds.
     pub fn shared_len(&self) -> usize {
         let [rows, columns] = self.block;
         let padding = if self.tf32 { 8 } else { 0 };
@@ -38,9 +38,9 @@ impl Tile {
     }
 }
 
-/// Ignores the product's destination in favour of `epilogue`.
-pub fn product(memory: &Memory, product: &Product, epilogue: &Kernel, tile: Tile) -> Launch {
-    let &Product { ref batch, m, n, k, ref a, ref b, .. } = product;
+/// Ignores the matmul's destination in favour of `epilogue`.
+pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: Tile) -> Launch {
+    let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
     let Tile { block: [rows, columns], slices, depth, stages, tf32, .. } = tile;
     let (dtype, threads, rank) = (memory.dtype(a.buffer), tile.threads(), batch.len());
     let (down, across, count) = (m.div_ceil(rows), n.div_ceil(columns), batch.iter().product::<usize>());
@@ -86,7 +86,7 @@ pub fn product(memory: &Memory, product: &Product, epilogue: &Kernel, tile: Tile
         w.line("}");
         w.line("}");
     };
-    // Where registers allow, the epilogue's loads start before the product, which hides their latency.
+    // Where registers allow, the epilogue's loads start before the matmul, which hides their latency.
     let is_load = |at: usize| matches!(epilogue.body[at], Inst::Load(_));
     let (early, late): (Vec<_>, Vec<_>) = values
         .all()
@@ -96,7 +96,7 @@ pub fn product(memory: &Memory, product: &Product, epilogue: &Kernel, tile: Tile
     emit!(w, "multiply<A, B, {k}, {depth}, {slices}, {stages}>(({dtype}*)shared, {a}, {b}, top, left);");
     w.line("release_dependents();");
     sweep(w, &|w| {
-        for value in values.all().filter(|value| matches!(epilogue.body[value.index()], Inst::Product(_))) {
+        for value in values.all().filter(|value| matches!(epilogue.body[value.index()], Inst::Matmul(_))) {
             emit!(
                 w,
                 "collect<{lanes}, {rows}, {columns}, {slices}>({}, ({dtype}*)shared, at);",
@@ -106,5 +106,5 @@ pub fn product(memory: &Memory, product: &Product, epilogue: &Kernel, tile: Tile
         values.compute(w, &late);
     });
     sweep(w, &|w| epilogue.outputs.iter().for_each(|output| values.store_output(w, output)));
-    writer.finish(Kind::Product, count * down * across, threads, tile.shared_len() * dtype.size())
+    writer.finish(Kind::Matmul, count * down * across, threads, tile.shared_len() * dtype.size())
 }

@@ -1,74 +1,75 @@
-//! Loops with a fixed number of rounds.
+//! Loops with a fixed number of iterations.
 //!
-//! Independent rounds are dealt out whole. A thread then runs all the steps of a round by itself, with no
-//! barrier between them, and the round's temporaries never leave its cache. Where there are too few rounds
+//! Independent iterations are dealt out whole. A thread then runs all the steps of an iteration by itself, with no
+//! barrier between them, and the iteration's temporaries never leave its cache. Where there are too few iterations
 //! for that, each goes to a subpool of threads.
 
 use std::mem::{replace, take};
 
-use anfora_program::{BufferId, Cursor, Footprint, Place, Program, Step};
+use anfora_program::{BufferId, Footprint, InductionPointer, Place, Program, Step};
 
 use crate::executable::{Action, Loader, perform};
 use crate::memory::Context;
 use crate::pool::{Subpool, Tasks};
 
-/// A round with more temporaries than this has work enough to share among threads.
-const LARGE_ROUND_BYTES: usize = 1 << 20;
+/// An iteration with more temporaries than this has work enough to share among threads.
+const LARGE_ITERATION_BYTES: usize = 1 << 20;
 
-pub struct Rounds {
+pub struct Iterations {
     pub count: usize,
     /// Each with the size of its elements.
-    cursors: Vec<(Cursor, usize)>,
+    inductions: Vec<(InductionPointer, usize)>,
 }
 
-impl Rounds {
-    pub fn new(count: usize, cursors: &[Cursor], program: &Program) -> Self {
-        let sized = |cursor: &Cursor| (cursor.clone(), program.buffer(cursor.base).dtype.size());
-        Self { count, cursors: cursors.iter().map(sized).collect() }
+impl Iterations {
+    pub fn new(count: usize, inductions: &[InductionPointer], program: &Program) -> Self {
+        let sized =
+            |induction: &InductionPointer| (induction.clone(), program.buffer(induction.base).dtype.size());
+        Self { count, inductions: inductions.iter().map(sized).collect() }
     }
 
-    /// Moves the cursors to a round.
-    pub fn enter(&self, round: usize, context: &mut Context) {
-        for (cursor, size) in &self.cursors {
-            let start = (cursor.start as isize + round as isize * cursor.advance) as usize;
-            context.addresses[cursor.buffer.index()] =
-                context.address(cursor.base).wrapping_add(start * size);
+    /// Moves the induction pointers to an iteration.
+    pub fn enter(&self, iteration: usize, context: &mut Context) {
+        for (induction, size) in &self.inductions {
+            let start = (induction.start as isize + iteration as isize * induction.advance) as usize;
+            context.addresses[induction.buffer.index()] =
+                context.address(induction.base).wrapping_add(start * size);
         }
     }
 }
 
-/// Nested loops whose rounds are independent.
+/// Nested loops whose iterations are independent.
 pub struct Spread {
     /// The outermost first.
-    loops: Vec<Rounds>,
+    loops: Vec<Iterations>,
     /// Planned for one thread, or for a subpool.
     body: Vec<Action>,
-    /// Empty if each thread takes rounds by itself.
+    /// Empty if each thread takes iterations by itself.
     subpools: Vec<Subpool>,
-    /// The buffers that all rounds find in one place.
+    /// The buffers that all iterations find in one place.
     common: Vec<BufferId>,
-    /// Offsets in the thread's scratch: of each round's own buffers, of what its steps take for shared
+    /// Offsets in the thread's scratch: of each iteration's own buffers, of what its steps take for shared
     /// scratch, and of its table of addresses.
     private: Vec<(BufferId, usize)>,
     shared: usize,
     addresses: usize,
 }
 
-/// How many threads should share each round.
-fn subpool_size(rounds: usize, bytes: usize, threads: usize) -> usize {
-    // What each thread after the first adds to a round's speed.
-    let gain = if bytes > LARGE_ROUND_BYTES { 0.7 } else { 0.25 };
-    let time = |size: usize| rounds.div_ceil(threads / size) as f64 / (1.0 + gain * (size - 1) as f64);
+/// How many threads should share each iteration.
+fn subpool_size(iterations: usize, bytes: usize, threads: usize) -> usize {
+    // What each thread after the first adds to an iteration's speed.
+    let gain = if bytes > LARGE_ITERATION_BYTES { 0.7 } else { 0.25 };
+    let time = |size: usize| iterations.div_ceil(threads / size) as f64 / (1.0 + gain * (size - 1) as f64);
     (1..=threads).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(1)
 }
 
 impl Spread {
-    /// `None` if the step is no such loop, or its rounds are better run one after another.
+    /// `None` if the step is no such loop, or its iterations are better run one after another.
     pub fn plan(step: &Step, loader: &mut Loader<'_>) -> Option<Self> {
         let (program, threads) = (loader.program, loader.planner.cpu.threads);
         let (mut loops, mut steps) = (Vec::new(), std::slice::from_ref(step));
-        while let [Step::Repeat { count, cursors, body, independent: true }] = steps {
-            loops.push(Rounds::new(*count, cursors, program));
+        while let [Step::Repeat { count, inductions, body, independent: true }] = steps {
+            loops.push(Iterations::new(*count, inductions, program));
             steps = body;
         }
         let in_arena = |id: BufferId| match program.buffer(id).place {
@@ -78,9 +79,10 @@ impl Spread {
         let private: Vec<_> = Footprint::of(steps).writes.into_iter().filter_map(in_arena).collect();
         let low = private.iter().map(|&(_, start, _)| start).min().unwrap_or(0);
         let bytes = private.iter().map(|&(.., end)| end - low).max().unwrap_or(0);
-        let rounds = loops.iter().try_fold(1usize, |rounds, level| rounds.checked_mul(level.count))?;
+        let iterations =
+            loops.iter().try_fold(1usize, |iterations, level| iterations.checked_mul(level.count))?;
         // A subpool is not split again.
-        let size = if loader.is_spread { 1 } else { subpool_size(rounds, bytes, threads) };
+        let size = if loader.is_spread { 1 } else { subpool_size(iterations, bytes, threads) };
         if loops.is_empty() || 2 * size > threads {
             return None;
         }
@@ -98,7 +100,7 @@ impl Spread {
         let addresses = local.reserve(program.buffers.len(), size_of::<*mut u8>());
         (loader.planner.local, loader.planner.cpu.threads) = (outer_local.max(local), threads);
 
-        let bases = loops.iter().flat_map(|level| &level.cursors).map(|(cursor, _)| cursor.base);
+        let bases = loops.iter().flat_map(|level| &level.inductions).map(|(induction, _)| induction.base);
         let common = step.footprint().buffers().chain(bases).collect();
         let private = private.into_iter().map(|(id, start, _)| (id, own + start - low)).collect();
         Some(Self { loops, body, subpools, common, private, shared, addresses })
@@ -107,7 +109,7 @@ impl Spread {
     /// # Safety
     /// `context` must be that of this loop's program.
     pub unsafe fn run(&self, context: &Context) {
-        let rounds = self.loops.iter().map(|level| level.count).product();
+        let iterations = self.loops.iter().map(|level| level.count).product();
         let work = |local: *mut u8, subpool: Option<&Subpool>, tasks: Tasks| {
             // SAFETY: the table was reserved for every buffer, and any bits are a valid address.
             let addresses = unsafe {
@@ -119,19 +121,19 @@ impl Spread {
             let threads = subpool.map_or(1, Subpool::size);
             let mut own = Context { addresses, shared, locals: local, threads, subpool, ..*context };
             for task in tasks {
-                let mut inside: usize = rounds;
+                let mut inside: usize = iterations;
                 for level in &self.loops {
                     inside /= level.count;
                     level.enter(task / inside % level.count, &mut own);
                 }
                 // SAFETY: every buffer of the body has its address, both kinds of scratch were reserved
-                // for it, and the rounds are independent. The verifier allows it no check, so it cannot fail.
+                // for it, and the iterations are independent. The verifier allows it no check, so it cannot fail.
                 _ = unsafe { perform(&self.body, &mut own) };
             }
         };
         match &self.subpools[..] {
-            [] => context.parallel(rounds, |local, tasks| work(local, None, tasks)),
-            subpools => context.pool.run_in_subpools(subpools, rounds, |worker, subpool, tasks| {
+            [] => context.parallel(iterations, |local, tasks| work(local, None, tasks)),
+            subpools => context.pool.run_in_subpools(subpools, iterations, |worker, subpool, tasks| {
                 work(context.local(worker), Some(subpool), tasks)
             }),
         }

@@ -1,7 +1,7 @@
-//! Matrix products.
+//! matmuls.
 
 use anfora_conformance::formulas;
-use anfora_conformance::products::Shape;
+use anfora_conformance::matmuls::Shape;
 use anfora_core::DType::F32;
 use anfora_core::{Tensor, strided_offsets};
 use gemm::Parallelism;

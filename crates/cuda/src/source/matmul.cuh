@@ -1,5 +1,5 @@
 
-// One operand of a product: EXTENT lines (rows of `a`, columns of `b`) of K elements, of which a block
+// One operand of a matmul: EXTENT lines (rows of `a`, columns of `b`) of K elements, of which a block
 // takes TILE and a thread OWN. A tile lies in shared memory as it does in global memory, so that it
 // can be copied asynchronously, WIDTH elements at a time.
 template <class T, i64 EXTENT, i64 K, i64 LINE_STRIDE, i64 K_STRIDE, bool ALONG_K, int WIDTH, int TILE, int OWN, int DEPTH, bool TF32>
@@ -97,7 +97,7 @@ template <class T, class A, class B> struct Sums<T, A, B, true> {
   }
 };
 
-// Computes one tile of a product. The block's threads form SLICES teams that share out K, and each
+// Computes one tile of a matmul. The block's threads form SLICES teams that share out K, and each
 // leaves its sums in `shared`, as [SLICES][rows][columns + 4].
 template <class A, class B, i64 K, int DEPTH, int SLICES, int STAGES, class T, class Index>
 INLINE void multiply(T* shared, const T* a, const T* b, Index first_row, Index first_column) {

@@ -1,10 +1,10 @@
-//! Matrix products: by cuBLASLt where it is faster, and otherwise by a generated kernel.
+//! matmuls: by cuBLASLt where it is faster, and otherwise by a generated kernel.
 
 use anfora_core::DType;
-use anfora_program::{Destination, Inst, Kernel, Output, Product, Value, View};
+use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Value, View};
 
 use super::axes::strides_mut;
-use super::{Lowerer, Operation, Products, Work};
+use super::{Lowerer, Matmuls, Operation, Work};
 use crate::memory::Space;
 use crate::source::{self, Tile};
 
@@ -53,33 +53,33 @@ impl Matrix {
 }
 
 impl Lowerer<'_> {
-    pub(super) fn product(&mut self, product: &Product) {
-        let dtype = self.memory.dtype(product.a.buffer);
-        let (product, epilogue) = row_major(product, dtype);
+    pub(super) fn matmul(&mut self, matmul: &Matmul) {
+        let dtype = self.memory.dtype(matmul.a.buffer);
+        let (matmul, epilogue) = row_major(matmul, dtype);
         let tf32 = self.target.tf32 && dtype == DType::F32;
-        let wants_library = match self.target.tuning.products {
-            Products::Fastest => library_is_faster(&product, tf32),
-            Products::Library => true,
-            Products::Generated(_) => false,
+        let wants_library = match self.target.tuning.matmuls {
+            Matmuls::Fastest => library_is_faster(&matmul, tf32),
+            Matmuls::Library => true,
+            Matmuls::Generated(_) => false,
         };
-        if wants_library && self.by_library(&product, &epilogue).is_some() {
+        if wants_library && self.by_library(&matmul, &epilogue).is_some() {
             return;
         }
         let fits = |tile: &Tile| {
             (tf32 || !tile.tf32) && tile.shared_len() * dtype.size() <= self.target.shared_bytes
         };
-        let tile = match self.target.tuning.products {
-            Products::Generated(tile) if fits(&tile) => tile,
-            _ => fastest_tile(&product, fits),
+        let tile = match self.target.tuning.matmuls {
+            Matmuls::Generated(tile) if fits(&tile) => tile,
+            _ => fastest_tile(&matmul, fits),
         };
-        self.launch(source::product(&self.memory, &product, &epilogue, tile));
+        self.launch(source::matmul(&self.memory, &matmul, &epilogue, tile));
     }
 
     /// Does nothing if the library cannot express the operands.
-    fn by_library(&mut self, product: &Product, epilogue: &Kernel) -> Option<()> {
-        let &Product { ref batch, m, n, k, ref a, ref b, .. } = product;
+    fn by_library(&mut self, matmul: &Matmul, epilogue: &Kernel) -> Option<()> {
+        let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
         let (dtype, count) = (self.memory.dtype(a.buffer), batch.iter().product());
-        // A row-major product is the column-major product of the transposes, in the other order.
+        // A row-major matmul is the column-major matmul of the transposes, in the other order.
         let (left, right) = (Matrix::transpose_of(b, batch, k, n)?, Matrix::transpose_of(a, batch, m, k)?);
         u16::try_from(count).ok()?;
         let result = |view: &View| Matrix::transpose_of(view, batch, m, n).filter(|c| !c.transposed);
@@ -88,7 +88,7 @@ impl Lowerer<'_> {
             self.memory.may_have_failed && matches!(self.memory.address(view).space, Space::Argument(_))
         };
         let direct = match (&epilogue.body[..], &epilogue.outputs[..]) {
-            ([Inst::Product(_)], [Output { view, .. }]) if result(view).is_some() && !is_guarded(view) => {
+            ([Inst::Matmul(_)], [Output { view, .. }]) if result(view).is_some() && !is_guarded(view) => {
                 Some(view)
             }
             _ => None,
@@ -111,46 +111,45 @@ impl Lowerer<'_> {
         self.pending.push(Operation { work: Work::Gemm(gemm), pointers, accesses });
         if direct.is_none() {
             let mut epilogue = epilogue.clone();
-            let products = epilogue.body.iter_mut().filter(|inst| matches!(inst, Inst::Product(_)));
-            products.for_each(|inst| *inst = Inst::Load(c.clone()));
+            let matmuls = epilogue.body.iter_mut().filter(|inst| matches!(inst, Inst::Matmul(_)));
+            matmuls.for_each(|inst| *inst = Inst::Load(c.clone()));
             self.kernel(epilogue);
         }
         Some(())
     }
 }
 
-/// The product's epilogue, or one that only stores it.
-pub fn epilogue_of(product: &Product, dtype: DType) -> Kernel {
-    match &product.destination {
+/// The matmul's epilogue, or one that only stores it.
+pub fn epilogue_of(matmul: &Matmul, dtype: DType) -> Kernel {
+    match &matmul.destination {
         Destination::Epilogue(kernel) => kernel.clone(),
         Destination::Store(view) => Kernel {
-            extents: [&product.batch[..], &[product.m, product.n]].concat(),
-            row_axis: product.batch.len() + 1,
-            body: vec![Inst::Product(dtype)],
+            extents: [&matmul.batch[..], &[matmul.m, matmul.n]].concat(),
+            row_axis: matmul.batch.len() + 1,
+            body: vec![Inst::Matmul(dtype)],
             outputs: vec![Output { view: view.clone(), value: Value(0), across_rows: None }],
         },
     }
 }
 
-/// Transposes a product and its epilogue if that makes the stores contiguous.
-fn row_major(product: &Product, dtype: DType) -> (Product, Kernel) {
-    let (mut product, mut epilogue, rank) =
-        (product.clone(), epilogue_of(product, dtype), product.batch.len());
-    if product.m > 1
-        && product.n > 1
+/// Transposes a matmul and its epilogue if that makes the stores contiguous.
+fn row_major(matmul: &Matmul, dtype: DType) -> (Matmul, Kernel) {
+    let (mut matmul, mut epilogue, rank) = (matmul.clone(), epilogue_of(matmul, dtype), matmul.batch.len());
+    if matmul.m > 1
+        && matmul.n > 1
         && epilogue.writes().all(|view| view.strides[rank] == 1 && view.strides[rank + 1] != 0)
     {
-        std::mem::swap(&mut product.a, &mut product.b);
-        std::mem::swap(&mut product.m, &mut product.n);
+        std::mem::swap(&mut matmul.a, &mut matmul.b);
+        std::mem::swap(&mut matmul.m, &mut matmul.n);
         epilogue.extents.swap(rank, rank + 1);
-        let strides = strides_mut(&mut epilogue).chain([&mut product.a.strides, &mut product.b.strides]);
+        let strides = strides_mut(&mut epilogue).chain([&mut matmul.a.strides, &mut matmul.b.strides]);
         strides.for_each(|strides| strides.swap(rank, rank + 1));
     }
-    (product, epilogue)
+    (matmul, epilogue)
 }
 
-/// Generated kernels have no tile for large products, and never share `k` among blocks.
-fn library_is_faster(&Product { ref batch, m, n, k, .. }: &Product, tf32: bool) -> bool {
+/// Generated kernels have no tile for large matmuls, and never share `k` among blocks.
+fn library_is_faster(&Matmul { ref batch, m, n, k, .. }: &Matmul, tf32: bool) -> bool {
     let work = batch.iter().product::<usize>() as f64 * m as f64 * n as f64 * k as f64;
     work > if tf32 { 6e7 } else { 4e8 } || k > 4096
 }
@@ -175,7 +174,7 @@ const fn tile(block: [usize; 2], thread: [usize; 2], slices: usize, depth: usize
     Tile { block, thread, slices, depth, stages: 4, tf32 }
 }
 
-fn fastest_tile(&Product { ref batch, m, n, k, .. }: &Product, fits: impl Fn(&Tile) -> bool) -> Tile {
+fn fastest_tile(&Matmul { ref batch, m, n, k, .. }: &Matmul, fits: impl Fn(&Tile) -> bool) -> Tile {
     /// One block for each multiprocessor.
     const WAVE: usize = 132;
     let time = |(tile, [once, per_wave, per_fetch, per_both]): &(Tile, [f64; 4])| {
