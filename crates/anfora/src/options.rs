@@ -38,8 +38,8 @@ pub struct Options {
     pub threads: Option<usize>,
     /// For weights that start at random values.
     pub seed: u64,
-    /// Optimisations to switch off: optional passes by name, `fusion`, `epilogues`, `winograd`,
-    /// `sparse_rows`, `blocks`, `in_place` or `jit`.
+    /// Optimisations to switch off: optional passes by name, `claims`, `winograd`, `skip_masked_blocks`,
+    /// `fusion`, `epilogues`, `sparse_rows`, `blocks`, `in_place` or `jit`.
     pub disable: Vec<String>,
     /// More rewrite rules. They run on the model as it was written, and again on the simplified step.
     pub rules: Vec<crate::rewrite::Rule>,
@@ -70,10 +70,9 @@ impl Options {
 
     #[doc(hidden)]
     pub fn target_on(&self, device: Arc<dyn anfora_program::Device>) -> Result<Target, Error> {
-        const LATER: [&str; 7] =
-            ["fusion", "epilogues", "winograd", "sparse_rows", "blocks", "in_place", "jit"];
+        const LATER: [&str; 6] = ["fusion", "epilogues", "sparse_rows", "blocks", "in_place", "jit"];
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional).map(|pass| pass.name);
-        let known = optional.chain(LATER);
+        let known = optional.chain(anfora_passes::SWITCHES).chain(LATER);
         let is_rule = |name: &String| {
             let (disabled, rules) = (vec![name.clone()], self.rules.clone());
             anfora_passes::Options { disabled, rules, ..Default::default() }.check().is_ok()
@@ -84,21 +83,24 @@ impl Options {
             return Err(crate::error::unknown("optional pass", name, known));
         }
         let disabled = self.disable.iter().filter(|name| !LATER.contains(&name.as_str())).cloned().collect();
-        let is_cpu = self.device == Device::Cpu;
+        let target = device.target();
+        let usual = anfora_plan::Options::of(&target);
         Ok(Target {
             device,
-            passes: anfora_passes::Options { disabled, rules: self.rules.clone(), ..Default::default() },
+            passes: anfora_passes::Options {
+                disabled,
+                rules: self.rules.clone(),
+                target,
+                ..Default::default()
+            },
             plan: anfora_plan::Options {
                 fuse: self.allows("fusion"),
                 epilogues: self.allows("epilogues"),
-                winograd: self.allows("winograd"),
                 sparse_rows: self.allows("sparse_rows"),
-                // A GPU wants large launches, and runs those that share no memory side by side.
-                blocks: (is_cpu && self.allows("blocks")).then(anfora_plan::Blocks::default),
-                in_place: is_cpu && self.allows("in_place"),
+                blocks: usual.blocks.filter(|_| self.allows("blocks")),
+                in_place: usual.in_place && self.allows("in_place"),
                 memory_budget: self.memory_budget,
-                resting_bytes: if is_cpu { 0 } else { anfora_cuda::RESTING_BYTES },
-                has_peers: false,
+                ..usual
             },
         })
     }

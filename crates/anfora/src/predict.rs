@@ -94,7 +94,13 @@ impl Model {
         let old = definition.additions.inference.as_ref().unwrap_or(&definition.module);
         let old = anfora_passes::run_until(old.clone(), "specialise", &definition.target.passes)?;
         let b = builder_with(old.weights.values());
-        rebuild(&old, &b, |data, inputs| matches!(data.op, Op::Dropout(_)).then(|| inputs[0]));
+        rebuild(&old, &b, |data, inputs| match &data.op {
+            Op::Dropout(_) => Some(inputs[0]),
+            Op::FusedAttention(op) => Some(
+                b.apply(anfora_ir::ops::FusedAttention { ratio: anfora_ir::Real(0.0), ..op.clone() }, inputs),
+            ),
+            _ => None,
+        });
         Ok(b.finish()?)
     }
 

@@ -46,7 +46,12 @@ pub fn opt(arguments: &Arguments) -> Result<(), Error> {
     };
     let usage = |error: anfora_ir::Error| Error::Usage(error.message);
     let (disabled, rules) = (arguments.rewriting.disable.clone(), arguments.rewriting.rules());
-    let options = anfora_passes::Options { disabled, rules, verify: true };
+    let options = anfora_passes::Options {
+        disabled,
+        rules,
+        verify: true,
+        target: anfora::Options::default().target()?.passes.target,
+    };
     options.check().map_err(usage)?;
     let mut names = arguments.passes.clone();
     if !names.is_empty() && !options.rules.is_empty() && !names.iter().any(|name| name == "rules") {

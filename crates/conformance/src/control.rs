@@ -120,7 +120,7 @@ fn recurrence() -> Case {
     let add_row =
         flat(&mut builder, 24, |k| (k.load(&total) + k.load(&view(row.buffer, &[1]))).write(&total, None));
     let body = vec![
-        Step::Matmul(Matmul { batch: Vec::new(), m: 4, n: 24, k: 24, a, b, destination }),
+        Step::Matmul(Matmul { batch: Vec::new(), m: 4, n: 24, k: 24, a, b, accumulator: F32, destination }),
         Step::Repeat { count: 4, inductions: vec![row], body: vec![add_row], independent: false },
     ];
     builder.finish(
@@ -150,7 +150,16 @@ fn side_by_side(count: usize) -> Case {
         k.load(&from).unary(Unary::Tanh).write(&to, None);
     });
     let body = vec![
-        Step::Matmul(Matmul { batch: Vec::new(), m, n, k, a, b, destination: Destination::Store(to) }),
+        Step::Matmul(Matmul {
+            batch: Vec::new(),
+            m,
+            n,
+            k,
+            a,
+            b,
+            accumulator: F32,
+            destination: Destination::Store(to),
+        }),
         Step::Repeat { count: 3, inductions: thirds, body: vec![squash], independent: true },
     ];
     let steps = vec![Step::Repeat { count, inductions, body, independent: true }];

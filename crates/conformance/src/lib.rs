@@ -2,6 +2,7 @@
 //!
 //! A back end's tests call [`check`], or run the groups of [`cases`] one by one.
 
+pub mod attention;
 mod build;
 mod case;
 pub mod control;

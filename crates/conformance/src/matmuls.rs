@@ -53,7 +53,8 @@ impl Shape {
         let a = builder.strided(Role::Input, *dtype, &extents(*m, *k), &strides[0]);
         let b = builder.strided(Role::Frozen, *dtype, &extents(*k, *n), &strides[1]);
         let destination = destination(&mut builder, &extents(*m, *n));
-        let matmul = Matmul { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, destination };
+        let matmul =
+            Matmul { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, accumulator: *dtype, destination };
         let name = format!("{name} {dtype} {batch:?} {m}x{n}x{k} {strides:?}");
         builder.finish(name, (*k as f64).sqrt(), vec![Step::Matmul(matmul)])
     }

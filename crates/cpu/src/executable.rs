@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use anfora_core::{DType, Interrupts, Tensor};
 use anfora_program::{
-    Argument, Arguments, Buffer, BufferId, Check, Executable, Peers, Place, Program, Role, RunError, Step,
-    View,
+    Argument, Arguments, Buffer, BufferId, Check, Device, Executable, Peers, Place, Program, Role, RunError,
+    Step, View,
 };
 
 use crate::Cpu;
+use crate::attention::FlashAttention;
 use crate::float_mode::StandardMode;
 use crate::gemm::{self, Gemm, Small};
 use crate::iterations::{Iterations, Spread};
@@ -23,6 +24,7 @@ pub enum Action {
     Launch(Launch),
     Gemm(Box<Gemm>),
     Small(Box<Small>),
+    Attention(Box<FlashAttention>),
     Scatter(ScatterLoop),
     Check(Check, DType),
     If { condition: View, then: Vec<Action>, otherwise: Vec<Action> },
@@ -62,7 +64,7 @@ unsafe impl Send for Loaded {}
 
 impl Loaded {
     pub fn new(cpu: &Cpu, mut program: Program) -> Result<Self, RunError> {
-        program.verify()?;
+        cpu.target().accept(&program)?;
         let steps = std::mem::take(&mut program.steps);
         let (planner, shared) = (Planner::new(cpu, Lookaheads::new(&program, &steps)), Scratch::default());
         let mut loader =
@@ -253,6 +255,11 @@ impl Loader<'_> {
         let actions = match step {
             Step::Kernel(kernel) => self.planner.plan(Nest::from_kernel(kernel, program)),
             Step::Matmul(matmul) => gemm::plan(matmul, program, &mut self.planner),
+            Step::Attention(attention) => {
+                vec![Action::Attention(Box::new(FlashAttention::plan(attention, program, &mut self.planner)))]
+            }
+            // The target does not claim it, so no program that it accepts has one.
+            Step::Conv(_) => Vec::new(),
             Step::Scatter(scatter) => vec![Action::Scatter(ScatterLoop::new(scatter, program))],
             Step::Check(check) => vec![Action::Check(check.clone(), dtype(check.values.buffer))],
             // The verifier keeps these outermost, where each is a stage of its own.
@@ -292,6 +299,7 @@ pub unsafe fn perform(actions: &[Action], context: &mut Context) -> Result<(), R
                 Action::Launch(launch) => launch.run(context),
                 Action::Gemm(gemm) => gemm.run(context),
                 Action::Small(small) => small.run(context),
+                Action::Attention(attention) => attention.run(context),
                 Action::Scatter(scatter) => scatter.run(context),
                 Action::Check(check, dtype) => {
                     let integers = context.integers(&check.values, *dtype);

@@ -1,4 +1,4 @@
-//! What the processor has: its vector instructions and its cache.
+//! The vector instructions that the processor has.
 
 use crate::Vectors;
 
@@ -24,19 +24,6 @@ impl Isa {
             Vectors::Avx512 => 16,
         }
     }
-}
-
-/// The size of a core's second-level cache, or zero if it is not known.
-pub fn cache_bytes() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    {
-        // Asking takes microseconds in a virtual machine.
-        static KIB: std::sync::LazyLock<u32> =
-            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16);
-        *KIB as usize * 1024
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    0
 }
 
 fn widest() -> Vectors {

@@ -2,7 +2,7 @@
 //!
 //! Loading turns each kernel into loop nests (`nest`), and each nest into two-dimensional loops
 //! (`sweep`) that are compiled to machine code or interpreted. matmuls (`gemm`) hand their
-//! finished blocks to the same loops. One `pool` of threads runs it all.
+//! finished blocks to the same loops, and `attention` has a kernel of its own. One `pool` of threads runs it all.
 //!
 //! Invariants: a run allocates nothing, and the order of every sum is fixed by shapes alone, so the
 //! number of threads changes no bit. Raw memory is reached only through views that
@@ -11,6 +11,8 @@
 #![allow(unsafe_code)]
 
 mod affinity;
+mod attention;
+mod caches;
 mod executable;
 mod float_mode;
 mod gemm;
@@ -24,8 +26,10 @@ mod sweep;
 
 use std::sync::Arc;
 
-use anfora_core::Tensor;
-use anfora_program::{Device, Executable, Program, RunError, Storage};
+use anfora_core::{DType, Tensor};
+use anfora_program::{
+    Caches, Claim, Device, Executable, MatrixUnit, Program, RunError, Storage, Target, VectorUnit,
+};
 
 use isa::Isa;
 
@@ -61,13 +65,20 @@ pub struct Cpu {
     threads: usize,
     jit: bool,
     isa: Isa,
+    caches: Caches,
     workspace: Arc<memory::Workspace>,
 }
 
 impl Cpu {
     pub fn new(options: Options) -> Self {
         let threads = options.threads.unwrap_or_else(affinity::cores).clamp(1, pool::MAX_THREADS);
-        Self { threads, jit: options.jit, isa: Isa::detect(options.vectors), workspace: Arc::default() }
+        Self {
+            threads,
+            jit: options.jit,
+            isa: Isa::detect(options.vectors),
+            caches: caches::of_this_processor(),
+            workspace: Arc::default(),
+        }
     }
 
     /// The most threads that a step uses.
@@ -88,6 +99,25 @@ impl Default for Cpu {
 }
 
 impl Device for Cpu {
+    fn target(&self) -> Target {
+        let floats = vec![DType::F32, DType::F64];
+        let microkernel = |&dtype: &DType| MatrixUnit {
+            operand: dtype,
+            accumulator: dtype,
+            tile: [gemm::ROWS, gemm::Loops::new(self.isa, dtype).panel()],
+        };
+        let attention = Claim::Attention { dtype: DType::F32, max_width: attention::MAX_WIDTH };
+        Target {
+            cores: self.threads,
+            matrix: floats.iter().map(microkernel).collect(),
+            vector: VectorUnit { lanes: self.isa.lanes(), floats },
+            caches: self.caches,
+            overlaps_steps: false,
+            // LayerNorm's column half is left to join the row half, while its operands are in the cache.
+            claims: vec![attention, Claim::SoftmaxGrad, Claim::LayerNormRows],
+        }
+    }
+
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
         Ok(Box::new(tensor))
     }

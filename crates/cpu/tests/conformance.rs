@@ -1,7 +1,7 @@
 //! Every case against the reference, on each executor, with the same bits at any thread count.
 
 use anfora_conformance::matmuls::Shape;
-use anfora_conformance::{Case, control, formulas, kernels, matmuls, random};
+use anfora_conformance::{Case, attention, control, formulas, kernels, matmuls, random};
 use anfora_core::DType::F32;
 use anfora_core::Reduction;
 use anfora_cpu::{Cpu, Options, Vectors};
@@ -139,4 +139,9 @@ fn random_kernels() {
 #[test]
 fn random_matmuls() {
     check(seeds(200).map(random::matmul));
+}
+
+#[test]
+fn random_attention() {
+    check(seeds(150).map(attention::random));
 }

@@ -19,18 +19,14 @@ mod tests;
 use std::sync::Arc;
 
 use anfora_core::Tensor;
-use anfora_program::{Device, Executable, Program, RunError, Storage};
+use anfora_program::{Device, Executable, Program, RunError, Storage, Target};
 use rustc_hash::FxHashSet;
 
-use lower::{Target, Tuning};
+use lower::{Limits, Tuning};
 use memory::Layout;
 use runtime::{Backend, Compiler, FIRST_WITH_TF32, Gpu};
 
 pub use runtime::Stream;
-
-/// How much dead memory a planner should leave unused, so that reuse seldom ties one branch of a step
-/// to another.
-pub const RESTING_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -50,8 +46,13 @@ impl Cuda {
     pub fn new(options: Options) -> Result<Self, RunError> {
         let gpu = Gpu::open(options.ordinal, options.stream)?;
         let tf32 = options.tf32 && gpu.has_tf32;
-        let target = Target { shared_bytes: gpu.shared_bytes(), tf32, tuning: Tuning::default() };
-        Ok(Self(Backend { driver: Arc::new(gpu), target }))
+        let limits = Limits {
+            multiprocessors: gpu.multiprocessors,
+            shared_bytes: gpu.shared_bytes(),
+            tf32,
+            tuning: Tuning::default(),
+        };
+        Ok(Self(Backend { driver: Arc::new(gpu), limits }))
     }
 
     /// Queues later work, of programs already loaded too, on another stream. If it differs from the
@@ -62,6 +63,10 @@ impl Cuda {
 }
 
 impl Device for Cuda {
+    fn target(&self) -> Target {
+        self.0.target()
+    }
+
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
         self.0.store(tensor)
     }
@@ -87,11 +92,11 @@ pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError>
     let compiler = Compiler::new(capability, None)?;
     let mut sources = FxHashSet::default();
     for program in programs {
-        program.verify()?;
         let aligned = vec![true; program.arguments().count()];
         for tf32 in [false, capability >= FIRST_WITH_TF32] {
-            let target = Target { shared_bytes: 163 << 10, tf32, tuning: Tuning::default() };
-            sources.extend(lower::lower(program, &Layout::new(program), target, &aligned, false).sources);
+            let limits = Limits { shared_bytes: 163 << 10, ..Limits::hopper(tf32, Tuning::default()) };
+            limits.target().accept(program)?;
+            sources.extend(lower::lower(program, &Layout::new(program), limits, &aligned, false).sources);
         }
     }
     let sources: Vec<_> = sources.iter().collect();

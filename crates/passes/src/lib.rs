@@ -1,4 +1,5 @@
-//! The graph passes and their pipeline.
+//! The graph passes and their pipeline. They take a module from an importer, and leave one that the planner
+//! can lower for a target.
 //!
 //! Every pass keeps a module's values and its weights' handles. Those up to the stage `differentiate`
 //! keep its derivatives too.
@@ -10,7 +11,7 @@ mod dead_stores;
 mod differentiate;
 mod fuse;
 mod grad_partial;
-mod masked_blocks;
+mod legalize;
 mod pipeline;
 mod push_slices;
 mod recognise;
@@ -19,5 +20,6 @@ mod specialise;
 
 pub use anfora_rewrite::compare;
 pub use fuse::split::{split_node, with_split_token};
+pub use legalize::SWITCHES;
 pub use pipeline::{Pass, STAGES, passes};
 pub use run::{Options, Pipeline, Step, optimize, prepare, run_passes, run_until, simplify};

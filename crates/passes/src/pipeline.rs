@@ -6,14 +6,11 @@ use anfora_ir::{Error, Module};
 use anfora_rewrite::{Rule, Trace};
 
 use crate::recognise::{activation, attention, loss, norm};
-use crate::{
-    algebra, dead_code, dead_stores, differentiate, fuse, grad_partial, masked_blocks, push_slices,
-    specialise,
-};
+use crate::{algebra, dead_code, dead_stores, differentiate, fuse, grad_partial, push_slices, specialise};
 
-/// The stages, in order. The last is the first step toward graph kernels, and runs once sizes are bound.
-pub const STAGES: [&str; 7] =
-    ["specialise", "effects", "recognise", "differentiate", "simplify", "fuse", "expand"];
+/// The stages, in order. The last two run once sizes are bound.
+pub const STAGES: [&str; 8] =
+    ["specialise", "effects", "recognise", "differentiate", "simplify", "fuse", "expand", "legalize"];
 
 #[derive(Clone, Debug)]
 pub struct Pass {
@@ -33,6 +30,8 @@ pub(crate) enum Action {
     Simplify(Vec<Rule>),
     /// The rules in the options, less those that mention these operators.
     UserRules(&'static [&'static str]),
+    /// The rules that the target in the options calls for.
+    Legalize,
 }
 
 impl Pass {
@@ -85,7 +84,6 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
             optional("recognise_attention", Rules(attention::rules()), "finds scaled, masked attention"),
             optional("recognise_cross_entropy", Rules(loss::rules()), "finds cross-entropy against labels"),
             optional("push_slices", Simplify(push_slices::rules()), "computes only the positions that a slice keeps"),
-            optional("skip_masked_blocks", Rules(masked_blocks::rules()), "leaves out the keys that causal attention hides"),
         ],
         vec![required("differentiate", Run(differentiate::run), "builds the gradients that `grad` asks for")],
         vec![
@@ -108,5 +106,6 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
             optional("split_assign", Rules(fuse::split::split_assign()), "moves an assignment's token onto its weight"),
         ],
         vec![optional("expand_updates", Rules(fuse::split::expand_updates()), "opens optimizers into loads, arithmetic and assignments")],
+        vec![required("legalize", Action::Legalize, "keeps what the target claims, expands the rest, and widens half floats")],
     ]
 }

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anfora_ir::{Error, Module, Origin};
+use anfora_program::Target;
 use anfora_rewrite::{Rewriter, Rule, Trace};
 
 use crate::pipeline::Action;
-use crate::{Pass, STAGES, passes};
+use crate::{Pass, STAGES, legalize, passes};
 
 /// The name under which the merging of common subexpressions is switched off.
 const CSE: &str = "cse";
@@ -19,11 +20,18 @@ pub struct Options {
     pub rules: Vec<Rule>,
     /// Whether to verify the module after each pass.
     pub verify: bool,
+    /// What `legalize` prepares the module for.
+    pub target: Target,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { disabled: Vec::new(), rules: Vec::new(), verify: cfg!(debug_assertions) }
+        Self {
+            disabled: Vec::new(),
+            rules: Vec::new(),
+            verify: cfg!(debug_assertions),
+            target: Target::default(),
+        }
     }
 }
 
@@ -38,11 +46,11 @@ fn unknown_pass(name: &str) -> Error {
 impl Options {
     /// Refuses to switch off what is unknown or required.
     pub fn check(&self) -> Result<(), Error> {
-        for name in self
-            .disabled
-            .iter()
-            .filter(|&name| name != CSE && !self.rules.iter().any(|rule| rule.name() == name))
-        {
+        let is_switch = |name: &str| name == CSE || legalize::SWITCHES.contains(&name);
+        for name in &self.disabled {
+            if is_switch(name) || self.rules.iter().any(|rule| rule.name() == name) {
+                continue;
+            }
             let has_name =
                 |pass: &&Pass| pass.name == name || pass.rules().iter().any(|rule| rule.name() == name);
             if !passes().iter().find(has_name).ok_or_else(|| unknown_pass(name))?.is_optional {
@@ -99,6 +107,13 @@ impl Pipeline {
                 is_optional: true,
                 action: Action::Simplify(Vec::new()),
             }),
+            None if legalize::SWITCHES.contains(&name) => {
+                let rules = legalize::rules(&Target::default(), |_| true)
+                    .into_iter()
+                    .filter(|rule| rule.name() == name);
+                let last = passes()[passes().len() - 1].clone();
+                Ok(Pass { action: Action::Rules(rules.collect()), ..last })
+            }
             None => single(name).ok_or_else(|| unknown_pass(name)),
         };
         names.iter().map(|name| find(name.as_ref())).collect::<Result<_, _>>().map(Self)
@@ -142,6 +157,10 @@ impl Pipeline {
                     &mut survey,
                     &mut trace,
                 ),
+                // Expansions end, since no operator is defined by itself, but one may have any number of nodes.
+                Action::Legalize => rewriter(&legalize::rules(&options.target, |name| options.allows(name)))
+                    .with_budget(usize::MAX)
+                    .run_surveyed(module, &mut survey, &mut trace),
                 Action::UserRules(_) if options.rules.is_empty() => continue,
                 Action::UserRules(except) => {
                     let mut rules = options.rules.clone();
@@ -177,9 +196,9 @@ pub fn optimize(module: Module, options: &Options) -> Result<Module, Error> {
     run_until(module, "fuse", options)
 }
 
-/// Simplifies an optimised module again, once its sizes are bound, and opens its optimizers.
+/// Simplifies an optimised module again, once its sizes are bound, and legalizes it.
 pub fn simplify(module: Module, options: &Options) -> Result<Module, Error> {
-    Pipeline::stages("simplify", "expand")?.run(module, options)
+    Pipeline::stages("simplify", "legalize")?.run(module, options)
 }
 
 /// Runs the stages up to and including `stage`.

@@ -101,8 +101,9 @@ impl<'a> Clusters<'a> {
         let (graph, data) = (self.graph, &mut self.groups[group]);
         data.members.push(id);
         data.streams.remove(&id);
-        let swept =
-            graph[id].operands.iter().filter(|operand| !operand.layout.repeats()).map(|operand| operand.node);
+        // An array that is read over and over, by broadcasting or im2col, is small beside the kernel's results.
+        let is_swept = |x: &&Array| !x.layout.repeats() && x.layout.count() / 2 < graph[x.node].len();
+        let swept = graph[id].operands.iter().filter(is_swept).map(|operand| operand.node);
         data.streams
             .extend(swept.filter(|node| graph[*node].len() > 1 && self.group_of.get(node) != Some(&group)));
         self.group_of.insert(id, group);

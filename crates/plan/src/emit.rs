@@ -122,6 +122,11 @@ impl Emitter<'_> {
             }),
             (Kind::Send, _) => Step::Send(view(self.buffer(id), &Layout::row_major(&[]))),
             (Kind::Receive, _) => Step::Receive(view(self.buffer(id), &Layout::row_major(&[]))),
+            (&Kind::Claimed(index), _) => {
+                let mut step = graph.claimed[index].clone();
+                step.views_mut().into_iter().for_each(|view| view.buffer = self.buffer(view.buffer.index()));
+                step
+            }
             (&Kind::Control(index), _) => match &graph.controls[index] {
                 Control::If { condition, then, otherwise } => Step::If {
                     condition: self.view(condition),

@@ -2,6 +2,7 @@
 
 use anfora_core::{Binary, DType, Reduction, Scalar, Tensor, Unary};
 use anfora_ir::Origin;
+use anfora_program::Step;
 
 use crate::layout::Layout;
 
@@ -87,6 +88,8 @@ pub enum Kind {
     Receive,
     /// By its position in [`Graph::controls`]. Its operands are all that it uses from outside.
     Control(usize),
+    /// By its position in [`Graph::claimed`]. It leaves its results in nodes that are joined after it.
+    Claimed(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -152,6 +155,8 @@ pub struct Window {
 pub struct Graph {
     pub nodes: Vec<Node>,
     pub controls: Vec<Control>,
+    /// Attention and convolutions. The buffers of their views are nodes.
+    pub claimed: Vec<Step>,
 }
 
 impl std::ops::Index<Id> for Graph {

@@ -38,7 +38,7 @@ pub fn kernel_step(
         ([_], [only]) => Destination::Store(only.view.clone()),
         _ => Destination::Epilogue(kernel),
     };
-    Step::Matmul(Matmul { batch, m, n, k, a, b, destination })
+    Step::Matmul(Matmul { batch, m, n, k, a, b, accumulator: matmul.dtype, destination })
 }
 
 /// A layout over a domain's axes, which have all of its cuts.

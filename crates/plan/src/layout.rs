@@ -42,6 +42,11 @@ impl Layout {
         self.axes().any(|(size, stride)| size > 1 && stride == 0)
     }
 
+    /// With one element along each axis that was broadcast.
+    pub fn without_repeats(&self) -> Self {
+        Self::new(self.axes().map(|(size, stride)| (if stride == 0 { 1 } else { size }, stride)), self.offset)
+    }
+
     /// The axes from the largest stride to the smallest. Those that do not move keep their places.
     pub fn memory_order(&self) -> Vec<usize> {
         let mut moving: Vec<_> = (0..self.shape.len()).filter(|&axis| self.strides[axis] != 0).collect();

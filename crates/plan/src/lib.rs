@@ -1,6 +1,7 @@
-//! Fusion, scheduling and memory planning: from a graph with known sizes to a [`Program`].
+//! The planner: fusion, scheduling and memory planning. It takes a module that has been legalized for a
+//! [`Target`], with known sizes, and gives the [`Program`] that the target's back end loads.
 //!
-//! 1. [`lower`] expands composites into a graph of array operations, where views are strides and
+//! 1. [`lower`] makes a graph of array operations, where views are strides and
 //!    effects are stores.
 //! 2. [`cluster`] groups the operations that can share one sweep over memory, after [`duplicate`] has
 //!    copied those that are cheaper to repeat than to store.
@@ -27,7 +28,7 @@ mod schedule;
 
 use anfora_ir::ops::CheckRange;
 use anfora_ir::{Error, Module, Origin, TensorType};
-use anfora_program::Program;
+use anfora_program::{Program, Target};
 pub use block::Blocks;
 use recompute::Recomputation;
 
@@ -55,9 +56,6 @@ pub struct Options {
     pub fuse: bool,
     /// Whether a matmul hands its blocks to the kernel that uses them.
     pub epilogues: bool,
-    /// Whether a 3x3 convolution may use Winograd's algorithm. It spreads an infinity or a NaN over a
-    /// whole tile of 4x4 results.
-    pub winograd: bool,
     /// Whether an embedding's gradient stays a list of rows.
     pub sparse_rows: bool,
     /// How chains of steps are run in blocks, if they are.
@@ -69,30 +67,38 @@ pub struct Options {
     /// How many bytes of dead buffers the arena leaves unused, the latest to die. A step that reuses
     /// room must wait for its last user, which matters to a device that runs steps side by side.
     pub resting_bytes: usize,
+    /// From this size on, a copy that repeats its source's elements, as im2col does, is made again for each
+    /// user. Its source is quicker to read than it is.
+    pub shared_copy_bytes: usize,
     /// Whether there are other ranks. If not, `all_reduce` gives its operand.
     pub has_peers: bool,
 }
 
-impl Default for Options {
-    fn default() -> Self {
+impl Options {
+    /// Every optimisation that suits the target.
+    pub fn of(target: &Target) -> Self {
+        /// Enough that reuse seldom ties one branch of a step to another.
+        const RESTING_BYTES: usize = 32 << 20;
+        let has_cache = target.caches.private > 0;
         Self {
             fuse: true,
             epilogues: true,
-            winograd: true,
             sparse_rows: true,
-            blocks: Some(Blocks::default()),
-            in_place: true,
+            blocks: has_cache.then(|| Blocks::of(target)),
+            in_place: !target.overlaps_steps,
             memory_budget: None,
-            resting_bytes: 0,
+            resting_bytes: if target.overlaps_steps { RESTING_BYTES } else { 0 },
+            shared_copy_bytes: if has_cache { 4 * target.caches.private } else { usize::MAX },
             has_peers: false,
         }
     }
 }
 
-/// Plans a module with no symbols, whose functions are known and whose branches and loops are pure.
-pub fn plan(module: &Module, options: Options) -> Result<Plan, Error> {
+/// Plans a module that has been legalized for `target`: it has no symbols, its functions are known, and its
+/// branches and loops are pure.
+pub fn plan(module: &Module, target: &Target, options: Options) -> Result<Plan, Error> {
     require_room(module.node_count())?;
-    let mut lowered = lower::lower(module, options)?;
+    let mut lowered = lower::lower(module, target, options)?;
     require_room(lowered.graph.nodes.len())?;
     if options.fuse {
         duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
@@ -134,10 +140,6 @@ impl Plan {
     }
 
     fn block(&mut self, sizes: Blocks) {
-        let mut recomputation = Recomputation::new(&self.program);
-        if recomputation.drop_bulky() {
-            self.adopt(recomputation.apply());
-        }
         let steps = block::block(std::mem::take(&mut self.program.steps), &mut self.program, sizes);
         let origins = |sources: Vec<usize>| {
             let mut origins: Vec<_> = sources.into_iter().flat_map(|at| &self.origins[at]).cloned().collect();

@@ -1,20 +1,12 @@
-//! Drops values that lie idle, and computes them again when they are next needed.
+//! Rematerialisation, for a memory budget: drops values that lie idle, and computes them again when they are next needed.
 //!
 //! A step is repeated as it stands, on the same operands, so no bit changes. Each is repeated at most once,
 //! and only while the weights that it reads are unchanged; otherwise the old value is kept after all.
 
 use std::collections::BTreeSet;
 
-use anfora_program::{BufferId, Footprint, Inst, Matmul, Place, Program, Step};
+use anfora_program::{BufferId, Footprint, Place, Program, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
-
-/// Smaller scores are kept.
-const SCORES_BYTES: usize = 1 << 20;
-/// The most steps that are repeated to get them.
-const SCORES_STEPS: usize = 6;
-
-/// Smaller windows stay in the caches, and are kept.
-const WINDOWS_BYTES: usize = 2 << 20;
 
 /// How many arithmetic operations take as long as moving a byte.
 const OPERATIONS_PER_BYTE: f64 = 8.0;
@@ -102,14 +94,7 @@ impl<'a> Recomputation<'a> {
     }
 
     /// The steps that make second copies of these buffers before `now`, less those `repeated` already.
-    /// `None` if there are more than `limit`.
-    fn makers(
-        &self,
-        wanted: &[BufferId],
-        now: usize,
-        repeated: &mut FxHashSet<usize>,
-        limit: usize,
-    ) -> Option<BTreeSet<usize>> {
+    fn makers(&self, wanted: &[BufferId], now: usize, repeated: &mut FxHashSet<usize>) -> BTreeSet<usize> {
         let (mut wanted, mut makers) = (wanted.to_vec(), BTreeSet::new());
         while let Some(id) = wanted.pop() {
             for &writer in self.writers[id.index()].iter().filter(|&&writer| repeated.insert(writer)) {
@@ -117,11 +102,8 @@ impl<'a> Recomputation<'a> {
                 wanted.extend(reads.iter().filter(|&id| writes.contains(id) || self.needs_copy(*id, now)));
                 makers.insert(writer);
             }
-            if makers.len() > limit {
-                return None;
-            }
         }
-        Some(makers)
+        makers
     }
 
     fn visits(&self) -> Vec<Visit> {
@@ -129,7 +111,7 @@ impl<'a> Recomputation<'a> {
         for (now, footprint) in self.footprints.iter().enumerate() {
             let copies: Vec<_> =
                 footprint.reads.iter().copied().filter(|&id| self.needs_copy(id, now)).collect();
-            let makers = self.makers(&copies, now, &mut repeated, usize::MAX).into_iter().flatten();
+            let makers = self.makers(&copies, now, &mut repeated).into_iter();
             visits.extend(makers.map(|step| self.repeat(step, now)));
             visits.push(Visit { step: now, copies });
         }
@@ -171,54 +153,6 @@ impl<'a> Recomputation<'a> {
         (0..self.program.buffers.len() as u32).map(BufferId)
     }
 
-    /// Drops, after their first use, the arrays that are much larger than what they are made from: attention's
-    /// probabilities and a convolution's unfolded windows. Tells whether there were any.
-    pub fn drop_bulky(&mut self) -> bool {
-        let first_use = |id: BufferId| self.first_use_of_scores(id).or_else(|| self.first_use_of_windows(id));
-        let dropped: Vec<_> = self.buffers().filter_map(|id| Some((id, first_use(id)?))).collect();
-        dropped.iter().for_each(|&(id, last)| self.kept_until[id.index()] = last);
-        !dropped.is_empty()
-    }
-
-    /// Windows are a plain copy that repeats each element of its source.
-    fn first_use_of_windows(&self, id: BufferId) -> Option<usize> {
-        let (buffer, &[writer]) = (self.program.buffer(id), &self.writers[id.index()][..]) else {
-            return None;
-        };
-        let [Inst::Load(source)] = &self.program.steps[writer].kernel()?.body[..] else { return None };
-        let is_bulky =
-            buffer.bytes() >= WINDOWS_BYTES && buffer.len >= 2 * self.program.buffer(source.buffer).len;
-        self.gap(id).map(|(last, _)| last).filter(|&last| is_bulky && last > writer)
-    }
-
-    /// Scores come, through kernels alone, from a batch of matmuls much larger than their operands, and
-    /// from nothing else of their own size. They may first be used through another output of their kernel.
-    fn first_use_of_scores(&self, id: BufferId) -> Option<usize> {
-        let (buffer, &[writer]) = (self.program.buffer(id), &self.writers[id.index()][..]) else {
-            return None;
-        };
-        if !self.is_temporary(id) || buffer.bytes() < SCORES_BYTES {
-            return None;
-        }
-        let user_after =
-            |id: &BufferId, step: usize| self.users[id.index()].iter().copied().find(|&user| user > step);
-        let first = self.footprints[writer].writes.iter().filter_map(|id| user_after(id, writer)).min()?;
-        let next = user_after(&id, first).filter(|&next| next <= self.repeatable_until[writer])?;
-        let makers = self.makers(&[id], next, &mut FxHashSet::default(), SCORES_STEPS)?;
-        let mut others =
-            makers.iter().map(|&at| &self.program.steps[at]).filter(|step| !matches!(step, Step::Kernel(_)));
-        let (Some(Step::Matmul(matmul)), None) = (others.next(), others.next()) else { return None };
-        let Matmul { batch, m, n, k, a, b, .. } = matmul;
-        let is_large =
-            |&read: &BufferId| self.program.buffer(read).len >= buffer.len && !self.needs_copy(read, next);
-        let is_outer = !batch.is_empty() && m.min(n) > k && *m.max(n) >= 4 * k;
-        let is_alone = !makers
-            .iter()
-            .flat_map(|&at| &self.footprints[at].reads)
-            .any(|read| is_large(read) && ![a.buffer, b.buffer].contains(read));
-        (is_outer && is_alone && batch.iter().product::<usize>() * m * n == buffer.len).then_some(first)
-    }
-
     /// Drops the values that save the most for the least work until the peak is at most `bytes`, or no
     /// drop lowers it. Tells whether it has dropped any.
     pub fn drop_down_to(&mut self, bytes: usize) -> bool {
@@ -232,7 +166,7 @@ impl<'a> Recomputation<'a> {
                 let size = self.program.buffer(id).bytes();
                 let (last, next) =
                     self.gap(id).filter(|gap| gap.0 < self.kept_until[id.index()] && size > peak >> 12)?;
-                let makers = self.makers(&[id], next, &mut FxHashSet::default(), usize::MAX)?;
+                let makers = self.makers(&[id], next, &mut FxHashSet::default());
                 Some((makers.iter().map(|&at| times[at]).sum::<f64>() / size as f64, last, id))
             };
             let mut candidates: Vec<_> = self.buffers().filter_map(candidate).collect();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anfora_core::Tensor;
 
-use crate::{Buffer, Program, Role};
+use crate::{Buffer, Program, Role, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RunError {
@@ -121,10 +121,12 @@ pub trait Peers {
 }
 
 pub trait Device: Send + Sync {
+    fn target(&self) -> Target;
+
     /// Moves a tensor into the device's memory.
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError>;
 
-    /// Verifies a program and compiles its kernels.
+    /// Compiles a program, if the target accepts it.
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError>;
 
     /// Whether its programs take turns in one arena, so that many cost as much memory as the largest.

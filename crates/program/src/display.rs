@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Destination, Inst, Kernel, Matmul, Place, Program, Scatter, Step, Value, View};
+use crate::{Attention, Destination, Inst, Kernel, Matmul, Place, Program, Scatter, Step, Value, View};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -50,18 +50,33 @@ impl Step {
                 kernel.outputs.len()
             )
         };
+        let list = |views: Vec<&View>| views.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let views = || format!("of {}: {}", list(self.reads()), list(self.writes()));
         match self {
             Self::Kernel(kernel) => {
                 let (rows, row) = kernel.extents.split_at(kernel.row_axis);
                 format!("kernel {rows:?} x {row:?}: {}", traffic(kernel))
             }
-            Self::Matmul(Matmul { batch, m, n, k, a, b, destination }) => {
+            Self::Matmul(Matmul { batch, m, n, k, a, b, accumulator, destination }) => {
                 let destination = match destination {
                     Destination::Store(view) => view.to_string(),
                     Destination::Epilogue(kernel) => traffic(kernel),
                 };
-                format!("matmul {batch:?} x {m}x{n}x{k} of {a} and {b}: {destination}")
+                format!("matmul {batch:?} x {m}x{n}x{k} of {a} and {b} in {accumulator}: {destination}")
             }
+            Self::Attention(attention) => {
+                let Attention { batch, group, queries, keys, width, value_width, .. } = &**attention;
+                let features = [
+                    (attention.gradients.is_some(), " backward"),
+                    (attention.causal, " causal"),
+                    (attention.mask.is_some(), " masked"),
+                    (attention.dropout.is_some(), " dropout"),
+                ];
+                let features: String = features.into_iter().filter(|it| it.0).map(|it| it.1).collect();
+                let heads = format!("{batch:?} x {group} heads, {queries}x{keys}x{width}x{value_width}");
+                format!("attention{features} {heads} {}", views())
+            }
+            Self::Conv(conv) => format!("conv {:?} {:?} {}", conv.result, conv.extents(), views()),
             Self::Scatter(Scatter { how, outer, count, inner, target, indices, updates, .. }) => {
                 format!("scatter {} {outer}x{count}x{inner} of {updates} at {indices}: {target}", how.name())
             }

@@ -77,8 +77,14 @@ impl Step {
                 bytes: kernel.reads().chain(kernel.writes()).map(|view| bytes(view, &kernel.extents)).sum(),
             }
         };
+        let with_operands = |operations: f64| Work {
+            operations,
+            bytes: self.operands().iter().map(|x| bytes(x.view, &x.extents)).sum(),
+        };
         match self {
             Self::Kernel(kernel) => of_kernel(kernel),
+            Self::Attention(attention) => with_operands(attention.operations()),
+            Self::Conv(conv) => with_operands(conv.operations()),
             Self::Matmul(matmul) => {
                 let with = |matrix: [usize; 2]| [&matmul.batch[..], &matrix].concat();
                 let (m, n, k) = (matmul.m, matmul.n, matmul.k);

@@ -1,20 +1,31 @@
-//! Kernels and programs: what the planner makes and a back end runs.
+//! Targets, kernels and programs: the contract between the planner and the back ends.
 //!
-//! A [`Program`] knows every size and every address but those of its arguments. It names no device:
-//! any back end runs any program that passes [`Program::verify`].
+//! ```text
+//! Device::target -> legalize -> plan -> Program -> Device::load -> Executable
+//! ```
+//!
+//! A [`Program`] knows every size and every address but those of its arguments. It names no device: a back
+//! end runs any program that its [`Target`] accepts.
 
+mod attention;
+mod conv;
 mod device;
 mod display;
 mod footprint;
 mod kernel;
 mod program;
 pub mod reference;
+pub mod simplify;
+mod target;
 mod verify;
 
+pub use attention::{Attention, AttentionGradients, Dropout};
+pub use conv::{Conv, ConvAxis, ConvResult};
 pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, Peers, RunError, Storage};
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use program::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Check, Destination, InductionPointer, Matmul, Place, Program, Role,
-    Scatter, Step,
+    ARENA_ALIGNMENT, Buffer, BufferId, Check, Destination, InductionPointer, Matmul, Operand, Place, Program,
+    Role, Scatter, Step,
 };
+pub use target::{Caches, Claim, MatrixUnit, Target, VectorUnit};

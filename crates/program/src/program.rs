@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use anfora_core::{DType, Reduction, Tensor};
 
-use crate::{Kernel, View};
+use crate::{Attention, Conv, Kernel, View};
 
 /// Every buffer of the arena starts at a multiple of this many bytes.
 pub const ARENA_ALIGNMENT: usize = 64;
@@ -60,6 +60,8 @@ pub enum Role {
 pub enum Step {
     Kernel(Kernel),
     Matmul(Matmul),
+    Attention(Box<Attention>),
+    Conv(Box<Conv>),
     Scatter(Scatter),
     Check(Check),
     /// Starts to sum a whole bucket with those of the other ranks. The view has no axes. No step may touch
@@ -99,7 +101,7 @@ pub struct InductionPointer {
     pub advance: isize,
 }
 
-/// A batch of matmuls in `F32` or `F64`. No extent is zero, and nothing that is written
+/// A batch of matmuls, whose operands have one float type. No extent is zero, and nothing that is written
 /// overlaps `a` or `b`. Any strides may occur; in practice each matrix has a unit stride.
 #[derive(Clone, Debug)]
 pub struct Matmul {
@@ -111,6 +113,8 @@ pub struct Matmul {
     pub a: View,
     /// Axes: the batch, `k`, `n`.
     pub b: View,
+    /// The type of the sums, and so of the result: `F32`, or `F64` for operands of that type.
+    pub accumulator: DType,
     pub destination: Destination,
 }
 
@@ -155,6 +159,13 @@ pub struct Check {
     pub values: View,
     /// Each value, an `I32` or an `I64`, must lie in this range.
     pub allowed: Range<i64>,
+}
+
+/// An array that attention or a convolution reads or writes.
+pub struct Operand<'a> {
+    pub view: &'a View,
+    pub extents: Vec<usize>,
+    pub is_written: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -232,6 +243,8 @@ impl Step {
                 Destination::Store(view) => vec![a, b, view],
                 Destination::Epilogue(kernel) => [a, b].into_iter().chain(kernel.views_mut()).collect(),
             },
+            Self::Attention(attention) => attention.views_mut(),
+            Self::Conv(conv) => conv.views_mut(),
             Self::Scatter(Scatter { target, indices, updates, .. }) => vec![indices, updates, target],
             Self::Check(check) => vec![&mut check.values],
             Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
@@ -249,6 +262,15 @@ impl Step {
         self.blocks_mut().into_iter().flatten().for_each(|inner| inner.rename(new));
     }
 
+    /// Those of attention or a convolution. Other steps have none.
+    pub(crate) fn operands(&self) -> Vec<Operand<'_>> {
+        match self {
+            Self::Attention(attention) => attention.operands(),
+            Self::Conv(conv) => conv.operands(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The views that this step reads, not counting nested steps.
     pub fn reads(&self) -> Vec<&View> {
         match self {
@@ -257,6 +279,9 @@ impl Step {
                 [a, b].into_iter().chain(kernel.reads()).collect()
             }
             Self::Matmul(matmul) => vec![&matmul.a, &matmul.b],
+            Self::Attention(_) | Self::Conv(_) => {
+                self.operands().into_iter().filter(|x| !x.is_written).map(|x| x.view).collect()
+            }
             Self::Scatter(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
             Self::Check(check) => vec![&check.values],
             Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
@@ -273,6 +298,9 @@ impl Step {
                 kernel.writes().collect()
             }
             Self::Matmul(Matmul { destination: Destination::Store(view), .. }) => vec![view],
+            Self::Attention(_) | Self::Conv(_) => {
+                self.operands().into_iter().filter(|x| x.is_written).map(|x| x.view).collect()
+            }
             Self::Scatter(scatter) => vec![&scatter.target],
             Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
             _ => Vec::new(),

@@ -5,7 +5,7 @@ use anfora_core::{DType, Reduction, element_count};
 
 use crate::{
     ARENA_ALIGNMENT, Buffer, BufferId, Destination, Footprint, InductionPointer, Inst, Kernel, Level, Matmul,
-    Place, Program, Role, RunError, Scatter, Step, View,
+    Operand, Place, Program, Role, RunError, Scatter, Step, View,
 };
 
 type Checked<T = ()> = Result<T, String>;
@@ -125,6 +125,20 @@ impl<'p> Verifier<'p> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, None),
             Step::Matmul(matmul) => self.matmul(matmul),
+            Step::Attention(attention) => {
+                let dtype = self.operands(step, |view| {
+                    let is_mask = attention.mask.as_ref().is_some_and(|mask| std::ptr::eq(mask, view));
+                    let is_key = attention.dropout.as_ref().is_some_and(|it| std::ptr::eq(&it.key, view));
+                    is_mask || is_key
+                })?;
+                let dtype_of = |view: &View| self.program.buffer(view.buffer).dtype;
+                let has_bad_mask =
+                    attention.mask.iter().any(|mask| ![dtype, DType::Bool].contains(&dtype_of(mask)));
+                let has_bad_dropout = (attention.dropout.iter())
+                    .any(|it| dtype_of(&it.key) != DType::I64 || !(0.0..=1.0).contains(&it.ratio));
+                require(!has_bad_mask && !has_bad_dropout, "attention's mask or dropout is wrong")
+            }
+            Step::Conv(_) => self.operands(step, |_| false).map(drop),
             Step::Scatter(Scatter { how, outer, count, inner, extent, target, indices, updates }) => {
                 let dtype = self.write(target, &[*outer, *extent, *inner])?;
                 require(
@@ -201,11 +215,28 @@ impl<'p> Verifier<'p> {
         if repeats { self.blocks(step) } else { Ok(()) }
     }
 
-    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, destination }: &Matmul) -> Checked {
+    /// Checks the operands of attention or a convolution, and gives the float type of all but the `exempt`.
+    fn operands(&mut self, step: &Step, exempt: impl Fn(&View) -> bool) -> Checked<DType> {
+        let (operands, mut dtypes) = (step.operands(), Vec::new());
+        for Operand { view, extents, is_written } in &operands {
+            let dtype = if *is_written { self.write(view, extents) } else { self.read(view, extents) }?;
+            let users = operands.iter().filter(|other| other.view.buffer == view.buffer);
+            require(
+                !is_written || users.clone().all(|other| other.is_written),
+                "a result overlaps an operand",
+            )?;
+            dtypes.extend((!exempt(view)).then_some(dtype));
+        }
+        dtypes.dedup();
+        require(dtypes.len() == 1 && dtypes[0].is_float(), "the operands must have one float type")?;
+        Ok(dtypes[0])
+    }
+
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, accumulator, destination }: &Matmul) -> Checked {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
-        let dtype = self.read(a, &extents(*m, *k))?;
-        require(matches!(dtype, DType::F32 | DType::F64), "a matmul needs f32 or f64")?;
-        require(self.read(b, &extents(*k, *n))? == dtype, "a matmul's types differ")?;
+        let (operand, dtype) = (self.read(a, &extents(*m, *k))?, *accumulator);
+        require(operand.is_float() && operand.computed_as() == dtype, "a matmul's accumulator does not fit")?;
+        require(self.read(b, &extents(*k, *n))? == operand, "a matmul's types differ")?;
         match destination {
             Destination::Store(view) => {
                 require(self.write(view, &extents(*m, *n))? == dtype, "a matmul's types differ")

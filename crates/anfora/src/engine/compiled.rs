@@ -90,8 +90,8 @@ impl Compiled {
 
     fn build(&self, inputs: Vec<(DType, Vec<usize>)>) -> Result<Bound, Error> {
         let bound = self.module.bind(&self.bindings(&inputs)?)?;
-        let plan =
-            anfora_plan::plan(&anfora_passes::simplify(bound, &self.target.passes)?, self.target.plan)?;
+        let Target { passes, plan, .. } = &self.target;
+        let plan = anfora_plan::plan(&anfora_passes::simplify(bound, passes)?, &passes.target, *plan)?;
         let outputs: Vec<_> =
             plan.outputs.iter().map(|ty| (ty.dtype, ty.sizes().unwrap_or_default())).collect();
         let weight_roles =

@@ -127,7 +127,7 @@ impl Target {
         let step = self.run_passes(step, Phase::Step, ("specialise", "fuse"), observer)?;
         let given: Vec<Type> = inputs.iter().map(|input| TensorType::of(input).into()).collect();
         let bound = step.bind(&Type::match_symbols(&step.signature(step.entry).parameters, &given))?;
-        self.run_passes(bound, Phase::Bound, ("simplify", "expand"), observer).map(drop)
+        self.run_passes(bound, Phase::Bound, ("simplify", "legalize"), observer).map(drop)
     }
 
     fn run_passes(

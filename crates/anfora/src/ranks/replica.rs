@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use anfora_ir::{DType, Dim, Module, Op, Origin, Val, ops};
+use anfora_ir::{DType, Dim, Module, Origin, Val, ops};
 
 use crate::Error;
 use crate::adapt::{builder_with, rebuild};
@@ -86,11 +86,7 @@ pub(crate) fn with_own_stream(model: &Module, rank: usize) -> Result<Module, Err
     let b = builder_with(model.weights.values());
     rebuild(model, &b, |data, inputs| {
         let mut op = data.op.clone();
-        let (Op::RandomUniform(ops::RandomUniform { site, .. }) | Op::Dropout(ops::Dropout { site, .. })) =
-            &mut op
-        else {
-            return None;
-        };
+        let site = op.random_site_mut()?;
         *site = site.wrapping_add((rank as i64) << 40);
         Some(b.apply_exact(op, inputs))
     });

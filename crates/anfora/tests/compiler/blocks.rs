@@ -8,13 +8,13 @@ use anfora_program::Step;
 use crate::operators::with_gradients;
 use crate::support::{Planned, Random, check_planned, in_tiny_blocks, options};
 
-fn gradients(source: &str) -> (Module, Vec<Tensor>) {
+pub fn gradients(source: &str) -> (Module, Vec<Tensor>) {
     let module = with_gradients(&text::parse("case.anf", source).unwrap(), DType::F32);
     let inputs = Random(1).inputs(&module);
     (module, inputs)
 }
 
-fn target(disable: &[&str], threads: usize) -> Target {
+pub fn target(disable: &[&str], threads: usize) -> Target {
     let mut options = options(disable);
     options.threads = Some(threads);
     options.target().unwrap()
@@ -35,17 +35,18 @@ fn has_loop(steps: &[Step], wanted: bool) -> bool {
 }
 
 #[test]
-fn attention_never_holds_all_its_scores() {
+fn attention_that_is_not_claimed_never_holds_all_its_scores() {
     let (module, inputs) = gradients(
         "fn main(q: f32[2, 2, 256, 8], k: f32[2, 2, 256, 8], v: f32[2, 2, 256, 8]) {
            attention(sin(q), sin(k), v, causal=true)
          }",
     );
     // The mask is the size of one head's scores.
-    let blocked = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+    let blocked = check_planned(&module, &inputs, &target(&["claims"], 2)).unwrap();
     assert!(largest(&blocked) <= 256 * 256, "{}", blocked.program);
-    assert_eq!(blocked.outputs, Planned::new(&module, &inputs, &target(&[], 5)).unwrap().outputs);
-    assert_eq!(largest(&Planned::new(&module, &inputs, &target(&["blocks"], 2)).unwrap()), 4 * 256 * 256);
+    assert_eq!(blocked.outputs, Planned::new(&module, &inputs, &target(&["claims"], 5)).unwrap().outputs);
+    let whole = Planned::new(&module, &inputs, &target(&["blocks", "skip_masked_blocks"], 2)).unwrap();
+    assert_eq!(largest(&whole), 4 * 256 * 256);
 }
 
 #[test]
@@ -56,7 +57,7 @@ fn blocks_keep_positions_biases_and_dropout_masks() {
            (dropout(softmax(scores), key, ratio=0.3) @ v, attention(v, k, k, causal=true))
          }",
     );
-    let planned = check_planned(&module, &inputs, &in_tiny_blocks(target(&[], 3))).unwrap();
+    let planned = check_planned(&module, &inputs, &in_tiny_blocks(target(&["claims"], 3))).unwrap();
     assert!(has_loop(&planned.program.steps, true), "{}", planned.program);
 }
 

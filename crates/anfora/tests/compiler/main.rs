@@ -1,6 +1,7 @@
 //! The whole compiler, against the reference evaluator and finite differences.
 
 mod blocks;
+mod claims;
 mod mindspore;
 mod operators;
 mod programs;

@@ -1,6 +1,6 @@
 //! Normalisation and attention.
 
-use anfora_ir::ops::{Attention, BatchNorm, LayerNorm, RmsNorm, Softmax};
+use anfora_ir::ops::{Attention, BatchNorm, Dropout, LayerNorm, RmsNorm, with_grouped_heads};
 use anfora_ir::{Axis, DType, Dim, Real, Val};
 
 use super::Table;
@@ -87,28 +87,26 @@ fn batch_norm<'g>(c: &Call<'_, 'g>, training: bool) -> Val<'g> {
 }
 
 fn attention<'g>(c: &Call<'_, 'g>) -> Val<'g> {
-    let [query, key, value] = [0, 1, 2].map(|at| c.number(at));
-    let share_heads = |x: Val<'g>| match c.flag("enable_gqa") && x.dim(-3) != query.dim(-3) {
-        true => repeat_each(x, x.axis(-3), query.dim(-3) / x.dim(-3)),
-        false => x,
-    };
-    let (key, value) = (share_heads(key), share_heads(value));
     let mask = c
         .optional("attn_mask")
         .map(|mask| if mask.dtype() == DType::Bool { mask } else { mask.cast(c.dtype()) });
-    let (scale, causal) = (c.constant("scale"), c.flag("is_causal"));
-    if c.literal("dropout_p") == Some(0.0) {
-        let operands: Vec<_> = [query, key, value].into_iter().chain(mask).collect();
-        return c.b.apply(Attention { scale: scale.map(Real), causal, zero_if_masked: true }, &operands);
+    let mut operands: Vec<_> = (0..3).map(|at| c.number(at)).chain(mask).collect();
+    let op =
+        Attention { scale: c.constant("scale").map(Real), causal: c.flag("is_causal"), zero_if_masked: true };
+    let attend = |x: &[Val<'g>]| match c.literal("dropout_p") {
+        Some(0.0) => c.b.apply(op.clone(), x),
+        Some(ratio) => {
+            let (key, site) = c.random_site();
+            op.with_dropout(x, Some((&Dropout { ratio: Real(ratio), site }, key)))
+        }
+        None => dropout(c, op.probabilities(x[0], x[1], x.get(3).copied()), "dropout_p").matmul(x[2]),
+    };
+    if !c.flag("enable_gqa") {
+        return attend(&operands);
     }
-    let scale = scale
-        .map_or_else(|| c.b.size(c.dtype(), &query.dim(-1)).rsqrt(), |scale| c.b.scalar(c.dtype(), scale));
-    let scores = query.matmul(key.t()) * scale;
-    let earlier =
-        causal.then(|| scores.coordinates(-1, DType::I32).at_most(scores.coordinates(-2, DType::I32)));
-    let hidden = c.b.scalar(c.dtype(), f64::NEG_INFINITY);
-    let scores = mask.into_iter().chain(earlier).fold(scores, |scores, mask| {
-        scores + if mask.dtype() == DType::Bool { mask.select(0, hidden) } else { mask }
-    });
-    dropout(c, scores.apply(Softmax { axis: Axis::LAST, zero_if_masked: true }), "dropout_p").matmul(value)
+    if operands[1].dim(-3) != operands[2].dim(-3) {
+        let heads = operands[0].dim(-3);
+        operands[1..3].iter_mut().for_each(|x| *x = repeat_each(*x, x.axis(-3), &heads / &x.dim(-3)));
+    }
+    with_grouped_heads(&operands, attend)
 }

@@ -6,7 +6,7 @@ use super::Problem;
 use super::micro::ROWS;
 use super::pack::GROUP;
 use super::vector::Loops;
-use crate::isa::cache_bytes;
+use crate::Cpu;
 use crate::nest::{Access, Base};
 
 /// The most terms that a register tile adds before it is stored.
@@ -125,13 +125,14 @@ impl Problem {
         [m, n]: [usize; 2],
         depth: usize,
         [panel, least_columns]: [usize; 2],
-        threads: usize,
+        cpu: &Cpu,
     ) -> (usize, usize, bool) {
-        let (points, size) = (self.sink.extents.iter().product::<usize>(), self.dtype.size());
+        let (points, size, threads) =
+            (self.sink.extents.iter().product::<usize>(), self.dtype.size(), cpu.threads);
         let most = if threads == 1 { 1 } else { TASKS_PER_THREAD * threads };
         let wanted = (points.saturating_mul(self.k) / TASK_WORK).clamp(1, most).div_ceil(points / (m * n));
 
-        let block_bytes = (cache_bytes() / 4).clamp(BLOCK_BYTES[0], BLOCK_BYTES[1]);
+        let block_bytes = (cpu.caches.private / 4).clamp(BLOCK_BYTES[0], BLOCK_BYTES[1]);
         let mut columns = piece(n, (block_bytes / (depth * size)).min(MAX_COLUMNS), panel);
         if m < 4 * n && self.bands([m, n], threads) == 1 {
             // Threads that share columns each pack them, so with few rows it is the columns that are shared out.
@@ -149,7 +150,7 @@ impl Problem {
         (piece(m, rows, ROWS), columns, can_keep)
     }
 
-    pub fn blocking(&self, loops: &Loops, threads: usize) -> Blocking {
+    pub fn blocking(&self, loops: &Loops, cpu: &Cpu) -> Blocking {
         let (extents, panel) = (&self.sink.extents, loops.panel());
         let (batch, k_axis) = (extents.len() - 2, extents.len());
         let (straight, swapped) = ([batch, batch + 1], [batch + 1, batch]);
@@ -160,7 +161,7 @@ impl Problem {
         let depth = piece(self.k, MAX_DEPTH, 1);
         // A transposed operand costs more to read again for each task.
         let least_columns = if tall.is_apart(k_axis) { 2 * panel } else { panel };
-        let (rows, columns, can_keep) = self.task_size([m, n], depth, [panel, least_columns], threads);
+        let (rows, columns, can_keep) = self.task_size([m, n], depth, [panel, least_columns], cpu);
         // A sink that crosses the columns runs its vectors down the rows, so it needs whole vectors of them.
         let (rows, stripe) = match self.crossings(row_axis, column_axis) {
             0 => (rows, (STRIPE_POINTS / columns).max(1).next_multiple_of(ROWS)),
@@ -177,7 +178,7 @@ impl Problem {
             rows,
             columns,
             most_joined: (8 * GROUP).min(m).div_ceil(rows),
-            bands: self.bands([m, n], threads),
+            bands: self.bands([m, n], cpu.threads),
             depth,
             stripe: stripe.min(rows),
             packs_tall: is_spread(tall) && columns > 2 * panel,

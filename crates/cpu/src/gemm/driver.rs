@@ -64,7 +64,7 @@ impl Problem {
 impl Gemm {
     pub(super) fn plan(mut problem: Problem, planner: &mut Planner) -> Vec<Action> {
         let (loops, size) = (Loops::new(planner.cpu.isa, problem.dtype), problem.dtype.size());
-        let blocking = problem.blocking(loops, planner.cpu.threads);
+        let blocking = problem.blocking(loops, &planner.cpu);
         let Blocking { row_axis, column_axis, rows, columns, depth, stripe, most_joined, .. } = blocking;
         let [tall, wide] = problem.operands(column_axis).map(Access::clone);
         let extents = problem.sink.extents.clone();

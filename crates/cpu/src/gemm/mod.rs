@@ -17,8 +17,12 @@ use anfora_program::{Destination, Matmul, Program, View};
 use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
 use crate::sweep::{Id, Op};
+pub use blocking::TASK_WORK;
 pub use driver::Gemm;
+pub use micro::{Block, ROWS, Series};
+pub use pack::Matrix;
 pub use small::Small;
+pub use vector::{Loops, Vector};
 
 /// A matmul over a box whose last two axes are `m` and `n`.
 #[derive(Clone)]
@@ -57,7 +61,7 @@ fn store_into(target: Access, extents: Vec<usize>) -> Nest {
 
 impl Problem {
     fn new(matmul: &Matmul, program: &Program) -> Self {
-        let Matmul { batch, m, n, k, a, b, destination } = matmul;
+        let Matmul { batch, m, n, k, a, b, destination, .. } = matmul;
         let extents = [&batch[..], &[*m, *n]].concat();
         let operand = |view: &View, [along_m, along_n, along_k]: [Option<usize>; 3]| {
             let stride = |axis: Option<usize>| axis.map_or(0, |axis| view.strides[batch.len() + axis]);

@@ -1,44 +1,31 @@
 //! The order of a nest's loops, and the axis along which its vectors run.
 
-use std::cmp::Reverse;
+use anfora_program::simplify::LoopNest;
 
 use super::{Base, Nest, contains};
 use crate::memory::CACHE_LINE;
 use crate::sweep::Op;
 
-impl Nest {
-    /// Keeps the axes in `order`, of which the first `row_axis` count the rows.
-    fn reorder(&mut self, order: &[usize], row_axis: usize) {
-        self.extents = order.iter().map(|&axis| self.extents[axis]).collect();
-        self.row_axis = row_axis;
-        for access in &mut self.accesses {
-            access.strides = order.iter().map(|&axis| access.strides[axis]).collect();
-        }
+impl LoopNest for Nest {
+    fn axes_mut(&mut self) -> (&mut Vec<usize>, &mut usize) {
+        (&mut self.extents, &mut self.row_axis)
     }
 
+    fn strides_mut(&mut self) -> impl Iterator<Item = &mut Vec<isize>> {
+        self.accesses.iter_mut().map(|access| &mut access.strides)
+    }
+}
+
+impl Nest {
     /// The same nest with as few axes as possible, in the order of its largest operand's memory.
     pub(super) fn normalised(self) -> Self {
         let mut nest = self.pruned();
         let in_memory = nest.accesses.iter().filter(|access| access.base != Base::Number);
         // Of equals this picks the last, which is an output.
-        let Some(largest) = in_memory.max_by_key(|access| nest.points(access.axes())) else { return nest };
-        let mut order: Vec<_> = (0..nest.rank()).filter(|&axis| nest.extents[axis] > 1).collect();
-        order.sort_by_key(|&axis| (axis >= nest.row_axis, Reverse(largest.strides[axis].unsigned_abs())));
-
-        let mut kept: Vec<usize> = Vec::new();
-        for inner in order {
-            let continues = |&mut outer: &mut usize| {
-                let span = |strides: &[isize]| strides[inner].wrapping_mul(nest.extents[inner] as isize);
-                (outer < nest.row_axis) == (inner < nest.row_axis)
-                    && nest.accesses.iter().all(|access| access.strides[outer] == span(&access.strides))
-                    && nest.extents[outer].checked_mul(nest.extents[inner]).is_some()
-            };
-            if let Some(outer) = kept.pop_if(continues) {
-                nest.extents[inner] *= nest.extents[outer];
-            }
-            kept.push(inner);
+        if let Some(largest) = in_memory.max_by_key(|access| nest.points(access.axes())).cloned() {
+            nest.sort_axes(|_, axis| largest.strides[axis].unsigned_abs());
+            nest.merge_axes();
         }
-        nest.reorder(&kept, kept.iter().filter(|&&axis| axis < nest.row_axis).count());
         nest
     }
 

@@ -12,24 +12,20 @@ impl Access {
     /// A view of a box with these extents, without the axes of extent 1.
     pub fn of_view(view: &View, extents: &[usize], program: &Program) -> Self {
         let dtype = program.buffer(view.buffer).dtype;
-        let strides = long_axes(extents, &view.strides).map(|stride| stride * dtype.size() as isize);
+        let strides = extents.iter().zip(&view.strides).filter(|(extent, _)| **extent > 1);
+        let strides = strides.map(|(_, stride)| stride * dtype.size() as isize);
         Self::new(Base::Buffer(view.buffer), (view.offset * dtype.size()) as isize, strides.collect(), dtype)
     }
-}
-
-/// The items that belong to axes of an extent above 1.
-fn long_axes<T: Copy>(extents: &[usize], items: &[T]) -> impl Iterator<Item = T> {
-    extents.iter().zip(items).filter(|&(&extent, _)| extent > 1).map(|(_, &item)| item)
 }
 
 impl Nest {
     /// Keeps the kernel's axes in order, less those of extent 1. A matmul is a load from
     /// [`Base::Matmul`], whose strides are left for [`read_matmul_from`](Self::read_matmul_from).
     pub fn from_kernel(kernel: &Kernel, program: &Program) -> Self {
+        let kernel = &kernel.clone().simplified();
         let mut lowering = Lowering { kernel, program, builder: Builder::default(), ids: Vec::new() };
         let nest = &mut lowering.builder.nest;
-        nest.extents = long_axes(&kernel.extents, &kernel.extents).collect();
-        nest.row_axis = long_axes(&kernel.extents[..kernel.row_axis], &kernel.extents).count();
+        (nest.extents, nest.row_axis) = (kernel.extents.clone(), kernel.row_axis);
         for inst in &kernel.body {
             let id = lowering.inst(inst);
             lowering.ids.push(id);
@@ -39,11 +35,7 @@ impl Nest {
             let per_row = !nest.is_flat() && kernel.level_of(&output.view.strides) < Level::Element;
             let access = nest.add_access(Access::of_view(&output.view, &kernel.extents, program));
             let value = lowering.ids[output.value.index()];
-            let output = Output { access, value, combine: output.across_rows, per_row };
-            nest.outputs.push(Output {
-                combine: output.combine.filter(|_| nest.reduced_axes(&output) != 0),
-                ..output
-            });
+            nest.outputs.push(Output { access, value, combine: output.across_rows, per_row });
         }
         nest.pruned().contracted().pruned()
     }
@@ -96,9 +88,7 @@ impl Lowering<'_> {
         let id = |value: &Value| self.ids[value.index()];
         match inst {
             Inst::Const(dtype, value) => builder.constant(*dtype, *value),
-            Inst::Index { dtype, start, strides } => {
-                builder.index(*dtype, *start, long_axes(extents, strides).collect())
-            }
+            Inst::Index { dtype, start, strides } => builder.index(*dtype, *start, strides.clone()),
             Inst::Load(view) => builder.load(Access::of_view(view, extents, self.program)),
             Inst::Gather { view, index, extent, stride } => {
                 builder.gather(Access::of_view(view, extents, self.program), id(index), *extent, *stride)
@@ -110,7 +100,6 @@ impl Lowering<'_> {
             Inst::Binary(function, a, b) => builder.binary(*function, id(a), id(b)),
             Inst::Select(test, a, b) => builder.select(id(test), id(a), id(b)),
             Inst::Cast(dtype, a) => builder.cast(id(a), *dtype),
-            Inst::ReduceRow(_, a) if builder.nest.is_flat() => id(a),
             Inst::ReduceRow(reduction, a) => {
                 builder.push(Op::ReduceRow(*reduction, id(a)), builder.dtype(id(a)))
             }

@@ -17,10 +17,12 @@ mod tiling;
 
 use anfora_core::{DType, Reduction};
 use anfora_program::BufferId;
+use anfora_program::simplify::keep_live;
 
 use crate::sweep::{Id, Node, Op};
 pub use launch::{Launch, MAX_RANK, Span};
 pub use lookahead::Lookaheads;
+pub use math::EXP;
 pub use planner::Planner;
 
 /// What an access counts from.
@@ -190,15 +192,9 @@ impl Nest {
 
     /// Drops what no output needs, and the rows if nothing is left that cares about them.
     fn pruned(mut self) -> Self {
-        let mut live = vec![false; self.body.len()];
-        self.outputs.iter().for_each(|output| live[output.value] = true);
-        for id in (0..self.body.len()).rev() {
-            if live[id] {
-                self.body[id].op.inputs().for_each(|input| live[input] = true);
-            }
-        }
-        let (old_body, old_accesses) = (std::mem::take(&mut self.body), std::mem::take(&mut self.accesses));
-        let mut old_accesses: Vec<_> = old_accesses.into_iter().map(|access| (Some(access), 0)).collect();
+        let positions = keep_live(&mut self.body, self.outputs.iter().map(|output| output.value));
+        let old_accesses = std::mem::take(&mut self.accesses).into_iter();
+        let mut old_accesses: Vec<_> = old_accesses.map(|access| (Some(access), 0)).collect();
         let mut keep = |access: &mut usize| {
             let (waiting, new) = &mut old_accesses[*access];
             if let Some(access) = waiting.take() {
@@ -207,15 +203,9 @@ impl Nest {
             }
             *access = *new;
         };
-        let mut new_ids = vec![0; old_body.len()];
-        for (id, node) in old_body.into_iter().enumerate().filter(|&(id, _)| live[id]) {
-            let mut op = node.op.map_inputs(|input| new_ids[input]);
-            op.operand_mut().map(&mut keep);
-            new_ids[id] = self.body.len();
-            self.body.push(Node { op, ..node });
-        }
+        self.body.iter_mut().filter_map(|node| node.op.operand_mut()).for_each(&mut keep);
         for output in &mut self.outputs {
-            output.value = new_ids[output.value];
+            output.value = positions[output.value];
             keep(&mut output.access);
         }
         let reduces = self.body.iter().any(|node| matches!(node.op, Op::ReduceRow(..)));

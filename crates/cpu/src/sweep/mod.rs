@@ -94,6 +94,12 @@ pub struct Node {
     pub dtype: DType,
 }
 
+impl anfora_program::simplify::Instruction for Node {
+    fn map_operands(&mut self, change: impl FnMut(Id) -> Id) {
+        self.op = self.op.map_inputs(change);
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
     pub operand: usize,

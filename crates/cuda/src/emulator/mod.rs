@@ -11,7 +11,7 @@ use anfora_program::RunError;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 use rustc_hash::FxHashMap;
 
-use crate::lower::{Gemm, Matmuls, Matrix, Target, Tuning, Work};
+use crate::lower::{Gemm, Limits, Matmuls, Matrix, Tuning, Work};
 use crate::runtime::{Backend, Driver, Node, Residence, Result};
 use crate::source::{self, Source};
 
@@ -92,7 +92,7 @@ pub struct Emulator {
 impl Emulator {
     pub fn device(tuning: Tuning) -> Backend<Self> {
         let tf32 = matches!(tuning.matmuls, Matmuls::Generated(tile) if tile.tf32);
-        Backend { driver: Arc::default(), target: Target { shared_bytes: 227 << 10, tf32, tuning } }
+        Backend { driver: Arc::default(), limits: Limits::hopper(tf32, tuning) }
     }
 }
 

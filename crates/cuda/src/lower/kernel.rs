@@ -3,7 +3,7 @@
 
 use anfora_program::{Inst, Kernel, Output, Value, View};
 
-use super::axes::{combines, distance, is_per_row, needs_whole_rows, push_unit_row, simplify};
+use super::axes::{distance, is_per_row, needs_whole_rows, push_unit_row, simplify};
 use super::{Lowerer, tiling};
 use crate::source::{self, Partial, Tiling};
 
@@ -45,7 +45,7 @@ impl Lowerer<'_> {
         output: &Output,
         finishers: &mut Vec<Kernel>,
     ) -> Partial {
-        if tiling.parts == 1 && !tiling.kept_axes.iter().any(|&axis| combines(output, axis)) {
+        if tiling.parts == 1 && !tiling.kept_axes.iter().any(|&axis| output.combines(axis)) {
             return Partial { view: output.view.clone(), stride: 0 };
         }
         let is_gone = |axis| {

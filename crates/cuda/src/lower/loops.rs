@@ -3,9 +3,10 @@
 
 use std::ops::Range;
 
+use anfora_program::simplify::LoopNest;
 use anfora_program::{InductionPointer, Inst, Kernel, Matmul, Step, View};
 
-use super::axes::{needs_whole_rows, push_unit_row, strides_mut};
+use super::axes::{needs_whole_rows, push_unit_row};
 use super::matmul::epilogue_of;
 use super::{Lowerer, MOST_POINTERS};
 use crate::memory::{Access, Memory};
@@ -34,12 +35,12 @@ impl Lowerer<'_> {
         let kernel_rows =
             |step: &Step| if let Step::Kernel(kernel) = step { Some(kernel.row_count()) } else { None };
         let rows = body.iter().find_map(matmul_rows).or_else(|| body.iter().filter_map(kernel_rows).max())?;
-        if !self.target.tuning.row_loops || iterations.count < FEWEST_ITERATIONS || rows > MOST_ROWS {
+        if !self.limits.tuning.row_loops || iterations.count < FEWEST_ITERATIONS || rows > MOST_ROWS {
             return None;
         }
         let stages: Vec<_> =
             body.iter().map(|step| stage(&self.memory, step, rows)).collect::<Option<_>>()?;
-        let launch = source::row_loop(&self.memory, iterations, &stages, self.target.shared_bytes)?;
+        let launch = source::row_loop(&self.memory, iterations, &stages, self.limits.shared_bytes)?;
         (launch.pointers.len() <= MOST_POINTERS && rows_never_meet(&self.memory, iterations, &stages))
             .then_some(launch)
     }
@@ -66,8 +67,7 @@ fn in_rows(mut kernel: Kernel, rows: usize) -> Option<Kernel> {
     let rest = kernel.extents[0] / rows;
     if rest > 1 {
         kernel.extents.splice(..1, [rows, rest]);
-        strides_mut(&mut kernel)
-            .for_each(|strides| strides.insert(0, strides[0].wrapping_mul(rest as isize)));
+        kernel.strides_mut().for_each(|strides| strides.insert(0, strides[0].wrapping_mul(rest as isize)));
     }
     if kernel.extents.len() == 1 {
         push_unit_row(&mut kernel);

@@ -1,9 +1,9 @@
 //! matmuls: by cuBLASLt where it is faster, and otherwise by a generated kernel.
 
 use anfora_core::DType;
+use anfora_program::simplify::LoopNest;
 use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Value, View};
 
-use super::axes::strides_mut;
 use super::{Lowerer, Matmuls, Operation, Work};
 use crate::memory::Space;
 use crate::source::{self, Tile};
@@ -56,8 +56,8 @@ impl Lowerer<'_> {
     pub(super) fn matmul(&mut self, matmul: &Matmul) {
         let dtype = self.memory.dtype(matmul.a.buffer);
         let (matmul, epilogue) = row_major(matmul, dtype);
-        let tf32 = self.target.tf32 && dtype == DType::F32;
-        let wants_library = match self.target.tuning.matmuls {
+        let tf32 = self.limits.tf32 && dtype == DType::F32;
+        let wants_library = match self.limits.tuning.matmuls {
             Matmuls::Fastest => library_is_faster(&matmul, tf32),
             Matmuls::Library => true,
             Matmuls::Generated(_) => false,
@@ -66,11 +66,11 @@ impl Lowerer<'_> {
             return;
         }
         let fits = |tile: &Tile| {
-            (tf32 || !tile.tf32) && tile.shared_len() * dtype.size() <= self.target.shared_bytes
+            (tf32 || !tile.tf32) && tile.shared_len() * dtype.size() <= self.limits.shared_bytes
         };
-        let tile = match self.target.tuning.matmuls {
+        let tile = match self.limits.tuning.matmuls {
             Matmuls::Generated(tile) if fits(&tile) => tile,
-            _ => fastest_tile(&matmul, fits),
+            _ => fastest_tile(&matmul, self.limits.multiprocessors, fits),
         };
         self.launch(source::matmul(&self.memory, &matmul, &epilogue, tile));
     }
@@ -94,7 +94,7 @@ impl Lowerer<'_> {
             _ => None,
         };
         let c = direct.cloned().unwrap_or_else(|| self.memory.scratch(dtype, &epilogue.extents));
-        let gemm = Gemm { dtype, tf32: self.target.tf32, batch: count, a: left, b: right, c: result(&c)? };
+        let gemm = Gemm { dtype, tf32: self.limits.tf32, batch: count, a: left, b: right, c: result(&c)? };
         let workspace = self.memory.scratch(DType::Bool, &[WORKSPACE_BYTES]);
         let extents = |rows, columns| [&batch[..], &[rows, columns]].concat();
         let operands = [
@@ -142,7 +142,7 @@ fn row_major(matmul: &Matmul, dtype: DType) -> (Matmul, Kernel) {
         std::mem::swap(&mut matmul.a, &mut matmul.b);
         std::mem::swap(&mut matmul.m, &mut matmul.n);
         epilogue.extents.swap(rank, rank + 1);
-        let strides = strides_mut(&mut epilogue).chain([&mut matmul.a.strides, &mut matmul.b.strides]);
+        let strides = epilogue.strides_mut().chain([&mut matmul.a.strides, &mut matmul.b.strides]);
         strides.for_each(|strides| strides.swap(rank, rank + 1));
     }
     (matmul, epilogue)
@@ -174,12 +174,15 @@ const fn tile(block: [usize; 2], thread: [usize; 2], slices: usize, depth: usize
     Tile { block, thread, slices, depth, stages: 4, tf32 }
 }
 
-fn fastest_tile(&Matmul { ref batch, m, n, k, .. }: &Matmul, fits: impl Fn(&Tile) -> bool) -> Tile {
-    /// One block for each multiprocessor.
-    const WAVE: usize = 132;
+/// A `wave` is the blocks that run at once.
+fn fastest_tile(
+    &Matmul { ref batch, m, n, k, .. }: &Matmul,
+    wave: usize,
+    fits: impl Fn(&Tile) -> bool,
+) -> Tile {
     let time = |(tile, [once, per_wave, per_fetch, per_both]): &(Tile, [f64; 4])| {
         let blocks = batch.iter().product::<usize>() * m.div_ceil(tile.block[0]) * n.div_ceil(tile.block[1]);
-        let (waves, fetches) = (blocks.div_ceil(WAVE) as f64, k.div_ceil(tile.depth) as f64);
+        let (waves, fetches) = (blocks.div_ceil(wave) as f64, k.div_ceil(tile.depth) as f64);
         once + per_wave * waves + (per_fetch + per_both * waves) * fetches
     };
     let fitting = TILES.into_iter().filter(|(tile, _)| fits(tile));

@@ -7,7 +7,8 @@ mod matmul;
 mod order;
 mod tiling;
 
-use anfora_program::{Program, Role, Step, View};
+use anfora_core::DType;
+use anfora_program::{Caches, Claim, MatrixUnit, Program, Role, Step, Target, VectorUnit, View};
 use rustc_hash::FxHashMap;
 
 use crate::memory::{Access, Address, FAULT_WORDS, Layout, Memory, Space};
@@ -15,7 +16,6 @@ use crate::source::{self, Launch, Source, Tile};
 
 #[cfg(any(test, feature = "emulator"))]
 pub use matmul::Matrix;
-#[cfg(test)]
 pub use matmul::TILES;
 pub use matmul::{Gemm, WORKSPACE_BYTES};
 #[cfg(test)]
@@ -58,11 +58,32 @@ pub enum Matmuls {
 
 /// What lowering knows of the device and its options.
 #[derive(Clone, Copy, Debug)]
-pub struct Target {
+pub struct Limits {
+    pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
     pub tf32: bool,
     pub tuning: Tuning,
+}
+
+impl Limits {
+    /// Those of an H100, for lowering without a GPU.
+    pub fn hopper(tf32: bool, tuning: Tuning) -> Self {
+        Self { multiprocessors: 132, shared_bytes: 227 << 10, tf32, tuning }
+    }
+
+    pub fn target(&self) -> Target {
+        let floats = vec![DType::F32, DType::F64];
+        let unit = |&dtype: &DType| MatrixUnit { operand: dtype, accumulator: dtype, tile: TILES[0].0.block };
+        Target {
+            cores: self.multiprocessors,
+            matrix: floats.iter().map(unit).collect(),
+            vector: VectorUnit { lanes: tiling::WARP, floats },
+            caches: Caches { first: self.shared_bytes, private: 0 },
+            overlaps_steps: true,
+            claims: vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns],
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -114,10 +135,10 @@ pub struct Schedule {
 
 /// Lowers a verified program. `aligned` says of each argument whether packed accesses suit it, and
 /// `timed` adds a reading of the clock after each outermost step.
-pub fn lower(program: &Program, layout: &Layout, target: Target, aligned: &[bool], timed: bool) -> Schedule {
+pub fn lower(program: &Program, layout: &Layout, limits: Limits, aligned: &[bool], timed: bool) -> Schedule {
     let mut lowerer = Lowerer {
         layout,
-        target,
+        limits,
         timed,
         memory: Memory::new(program, layout, aligned),
         known: FxHashMap::default(),
@@ -155,7 +176,7 @@ pub fn lower(program: &Program, layout: &Layout, target: Target, aligned: &[bool
 
 struct Lowerer<'p> {
     layout: &'p Layout,
-    target: Target,
+    limits: Limits,
     timed: bool,
     memory: Memory,
     known: FxHashMap<Source, usize>,
@@ -179,7 +200,7 @@ impl Lowerer<'_> {
 
     fn end_run(&mut self) -> usize {
         let mut run = std::mem::take(&mut self.pending);
-        if self.target.tuning.merge && !self.timed {
+        if self.limits.tuning.merge && !self.timed {
             run = order::merge(run, &mut self.schedule.sources);
         }
         self.schedule.runs.push(run);
@@ -215,6 +236,8 @@ impl Lowerer<'_> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel.clone()),
             Step::Matmul(matmul) => self.matmul(matmul),
+            // The target claims neither, so no program that it accepts has them.
+            Step::Attention(_) | Step::Conv(_) => {}
             Step::Scatter(scatter) => self.launch(source::scatter(&self.memory, scatter)),
             Step::Check(check) => {
                 self.launch(source::check(&self.memory, check));

@@ -3,11 +3,11 @@
 
 use anfora_program::Kernel;
 
-use super::axes::{combines, needs_whole_rows};
+use super::axes::needs_whole_rows;
 use crate::memory::Memory;
 use crate::source::Tiling;
 
-const WARP: usize = 32;
+pub const WARP: usize = 32;
 const USUAL_THREADS: usize = 256;
 const MOST_THREADS: usize = 1024;
 /// About how many blocks fill a large device.
@@ -19,7 +19,7 @@ pub fn choose(memory: &Memory, kernel: &Kernel) -> Tiling {
     let (whole_rows, length) = (needs_whole_rows(kernel), kernel.row_length());
     let across: Vec<_> = kernel.outputs.iter().filter(|output| output.across_rows.is_some()).collect();
     let (reduced_axes, kept_axes): (Vec<_>, Vec<_>) = (0..kernel.row_axis)
-        .partition(|&axis| !across.is_empty() && across.iter().all(|output| combines(output, axis)));
+        .partition(|&axis| !across.is_empty() && across.iter().all(|output| output.combines(axis)));
     let reduced: usize = reduced_axes.iter().map(|&axis| kernel.extents[axis]).product();
     let (kept, points) = (kernel.row_count() / reduced, kernel.row_count() * length);
 

@@ -7,7 +7,7 @@ use anfora_program::{Argument, Arguments, Executable, Place, Program, Role, RunE
 
 use super::staging::Staging;
 use super::{Allocation, Driver, Node, Residence, Result};
-use crate::lower::{self, Control, Operation, Schedule, Slot, Target, Test};
+use crate::lower::{self, Control, Limits, Operation, Schedule, Slot, Test};
 use crate::memory::{Address, FAULT_WORDS, Layout, PACK_BYTES, Space};
 
 pub struct Loaded<D: Driver> {
@@ -20,7 +20,7 @@ pub struct Loaded<D: Driver> {
 /// What the plain and the timed variant share.
 struct Context<D: Driver> {
     driver: Arc<D>,
-    target: Target,
+    limits: Limits,
     program: Program,
     layout: Layout,
     /// Each argument's position among the buffers, and its role.
@@ -45,8 +45,8 @@ struct Variant<D: Driver> {
 }
 
 impl<D: Driver> Loaded<D> {
-    pub fn new(driver: &Arc<D>, target: Target, program: Program) -> Result<Self> {
-        program.verify()?;
+    pub fn new(driver: &Arc<D>, limits: Limits, program: Program) -> Result<Self> {
+        limits.target().accept(&program)?;
         let layout = Layout::new(&program);
         let own = Allocation::new(driver, layout.own_bytes, Residence::Device)?;
         let constants =
@@ -63,7 +63,7 @@ impl<D: Driver> Loaded<D> {
         let parameters: Vec<_> = program.arguments().map(|(id, role)| (id.index(), role)).collect();
         let addresses = vec![0; parameters.len()];
         let context =
-            Context { driver: driver.clone(), target, program, layout, parameters, addresses, own, staging };
+            Context { driver: driver.clone(), limits, program, layout, parameters, addresses, own, staging };
         Ok(Self { plain: Variant::new(&context, false)?, timed: None, context })
     }
 }
@@ -122,9 +122,9 @@ impl<D: Driver> Context<D> {
 
 impl<D: Driver> Variant<D> {
     fn new(context: &Context<D>, timed: bool) -> Result<Self> {
-        let Context { driver, program, layout, target, .. } = context;
+        let Context { driver, program, layout, limits, .. } = context;
         let aligned: Vec<_> = context.alignments().collect();
-        let schedule = lower::lower(program, layout, *target, &aligned, timed);
+        let schedule = lower::lower(program, layout, *limits, &aligned, timed);
         let functions = driver.compile(&schedule.sources)?;
         let scratch = Allocation::new(driver, schedule.scratch_bytes, Residence::Device)?;
         Ok(Self { schedule, timed, aligned, graphs: Vec::new(), addresses: Vec::new(), functions, scratch })
@@ -144,7 +144,7 @@ impl<D: Driver> Variant<D> {
         if context.alignments().zip(&self.aligned).any(|(is, &was)| was && !is) {
             *self = Self::new(context, self.timed)?;
         }
-        let tuning = context.target.tuning;
+        let tuning = context.limits.tuning;
         let graphs = self.schedule.runs.iter().map(|run| {
             let slots =
                 if tuning.branches && !self.timed { lower::in_branches(run) } else { lower::in_line(run) };

@@ -107,6 +107,7 @@ pub struct Gpu {
     /// The newest major version of CUDA that the driver runs.
     major_version: u32,
     shared_bytes: usize,
+    pub multiprocessors: usize,
     pub has_tf32: bool,
     can_launch_early: bool,
     compiler: Compiler,
@@ -164,6 +165,7 @@ impl Gpu {
             major_version,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
                 as usize,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             has_tf32: capability >= FIRST_WITH_TF32,
             can_launch_early: capability >= 90 && version >= 12030,
             compiler: Compiler::new(capability, Some(major_version))?,

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anfora_core::{DType, Tensor};
 use anfora_program::{Argument, Device, DeviceSlice, Executable, Program, Role, RunError, Storage};
 
-use crate::lower::{Target, Work};
+use crate::lower::{Limits, Work};
 use crate::source::Source;
 
 #[cfg(test)]
@@ -105,10 +105,14 @@ impl<D: Driver> Drop for Allocation<D> {
 
 pub struct Backend<D> {
     pub driver: Arc<D>,
-    pub target: Target,
+    pub limits: Limits,
 }
 
 impl<D: Driver> Device for Backend<D> {
+    fn target(&self) -> anfora_program::Target {
+        self.limits.target()
+    }
+
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>> {
         let bytes = tensor.bytes();
         let memory = Allocation::new(&self.driver, bytes.len(), Residence::Device)?;
@@ -123,7 +127,7 @@ impl<D: Driver> Device for Backend<D> {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(executable::Loaded::new(&self.driver, self.target, program)?))
+        Ok(Box::new(executable::Loaded::new(&self.driver, self.limits, program)?))
     }
 }
 

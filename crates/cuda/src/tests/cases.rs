@@ -103,7 +103,16 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
     };
     let transposed = |of: &View| view(of.buffer, &[of.strides[1], of.strides[0]]);
     let matmul = |[m, n, k]: [usize; 3], a: &View, b: &View, destination| {
-        Step::Matmul(Matmul { batch: Vec::new(), m, n, k, a: a.clone(), b: b.clone(), destination })
+        Step::Matmul(Matmul {
+            batch: Vec::new(),
+            m,
+            n,
+            k,
+            a: a.clone(),
+            b: b.clone(),
+            accumulator: F32,
+            destination,
+        })
     };
 
     let (mut activations, mut parameters) =
@@ -182,7 +191,16 @@ pub fn writes_after_a_failed_check() -> Case {
     let steps = vec![
         check(5),
         check(2),
-        Step::Matmul(Matmul { batch: vec![1], m: 8, n: 8, k: 8, a: x.clone(), b: x.clone(), destination }),
+        Step::Matmul(Matmul {
+            batch: vec![1],
+            m: 8,
+            n: 8,
+            k: 8,
+            a: x.clone(),
+            b: x.clone(),
+            accumulator: F32,
+            destination,
+        }),
         Step::Kernel(b.kernel(&[5000, 4], 1, column_sum)),
         Step::Scatter(Scatter {
             how: anfora_core::Reduction::Sum,

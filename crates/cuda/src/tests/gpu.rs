@@ -6,7 +6,7 @@ use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::{Device, Role, Step, Storage, View};
 
 use super::{cases, forcing, loops, planned, protocol};
-use crate::lower::{Matmuls, TILES, Target, Tuning};
+use crate::lower::{Limits, Matmuls, TILES, Tuning};
 use crate::runtime::{Backend, Gpu, in_parallel};
 use crate::{Cuda, Options, Stream};
 
@@ -18,7 +18,7 @@ pub fn open(options: Options) -> Cuda {
 }
 
 pub fn tuned(cuda: &Cuda, tuning: Tuning) -> Backend<Gpu> {
-    Backend { driver: cuda.0.driver.clone(), target: Target { tuning, ..cuda.0.target } }
+    Backend { driver: cuda.0.driver.clone(), limits: Limits { tuning, ..cuda.0.limits } }
 }
 
 pub fn overlapping() -> Stream {

@@ -19,7 +19,7 @@ use crate::runtime::Cache;
 use crate::{Cuda, Options};
 
 fn schedule(case: &Case, tuning: Tuning) -> lower::Schedule {
-    let (program, target) = (&case.program, Emulator::device(tuning).target);
+    let (program, target) = (&case.program, Emulator::device(tuning).limits);
     lower::lower(program, &Layout::new(program), target, &vec![true; case.arguments.len()], false)
 }
 

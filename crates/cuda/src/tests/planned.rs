@@ -9,9 +9,12 @@ pub fn cases() -> Vec<Case> {
     let names = ["transformer", "convolution", "lstm", "slope_in_the_loss"];
     let case = |(name, resting_bytes): (&str, usize)| {
         module.entry = module.graphs().find(|&graph| module[graph].name == name).unwrap();
-        let optimised = anfora_passes::optimize(module.compact(), &Default::default()).unwrap();
-        let options = anfora_plan::Options { resting_bytes, ..Default::default() };
-        let program = anfora_plan::plan(&optimised, options).unwrap().program;
+        let target = crate::lower::Limits::hopper(false, Default::default()).target();
+        let options = anfora_plan::Options { resting_bytes, ..anfora_plan::Options::of(&target) };
+        let passes = anfora_passes::Options { target, ..Default::default() };
+        let optimised = anfora_passes::optimize(module.compact(), &passes).unwrap();
+        let legal = anfora_passes::simplify(optimised, &passes).unwrap();
+        let program = anfora_plan::plan(&legal, &passes.target, options).unwrap().program;
         let arguments = program.arguments().map(|(id, _)| {
             let buffer = program.buffer(id);
             let element = |at: usize| match ((at * at + id.index() * 31) as f64 * 0.73).sin() {

@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Matmuls.
 
 use crate::error::ensure;
 use crate::eval::Array;
@@ -23,14 +23,13 @@ impl Operator for MatMul {
         Ok(a.with_shape(broadcast_shapes(a_batch, b_batch)?.iter().chain(rows).chain(&b_matrix[1..])).into())
     }
 
-    /// What stays primitive is a product of matrices in `f32` or `f64`.
+    /// What stays primitive is a matmul of float matrices.
     fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let (a, b, dtype) = (inputs[0], inputs[1], inputs[0].dtype());
         Some(match (a.rank(), b.rank()) {
             (_, 1) => a.matmul(b.unsqueeze(1)).squeeze(-1),
             (1, _) => a.unsqueeze(0).matmul(b).squeeze(-2),
             _ if dtype.is_integer() => (a.unsqueeze(-1) * b.unsqueeze(-3)).sum([-2], false),
-            _ if dtype.computed_as() != dtype => a.cast(DType::F32).matmul(b.cast(DType::F32)).cast(dtype),
             (rank @ 3.., 2) => a.flatten(0..rank - 1).matmul(b).reshape_axes(0..1, &a.shape()[..rank - 1]),
             _ => return None,
         })
@@ -52,7 +51,7 @@ impl Operator for MatMul {
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let (a, b, dy) = (call.inputs[0], call.inputs[1], call.dy);
-        // One matrix shared by a batch gets one product, not a sum of many.
+        // One matrix shared by a batch gets one matmul, not a sum of many.
         let rows = |x: Val<'g>| if b.rank() == 2 { x.flatten(0..x.rank() - 1) } else { x };
         (a.rank() > 1 && b.rank() > 1).then(|| {
             vec![call.summed(0, || dy.matmul(b.t())), call.summed(1, || rows(a).t().matmul(rows(dy)))]

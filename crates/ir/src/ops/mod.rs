@@ -108,7 +108,7 @@ registry! {
 
     Iota Dims RandomUniform Dropout
 
-    Reshape Transpose Broadcast SumTo Concat
+    Reshape Transpose Broadcast SumTo Concat Materialize
 
     Slice Unslice Windows Fold Pad
 
@@ -120,7 +120,9 @@ registry! {
 
     Relu Sigmoid Silu Softplus Gelu GeluGrad
 
-    Softmax SoftmaxGrad SoftmaxGradExt LogSoftmax Attention
+    Softmax SoftmaxGrad SoftmaxGradExt LogSoftmax
+
+    Attention FusedAttention FusedAttentionGrad
 
     LayerNorm LayerNormGrad LayerNormXBackprop LayerNormBetaGammaBackprop RmsNorm BatchNorm
 
@@ -163,6 +165,17 @@ impl Op {
     /// Whether two nodes with this operator are different even when their inputs are the same.
     pub fn is_unique(&self) -> bool {
         matches!(self, Self::Parameter(_) | Self::Watch(_))
+    }
+
+    /// For an operator that draws random numbers, what sets them apart from those of others with its key.
+    pub fn random_site_mut(&mut self) -> Option<&mut i64> {
+        match self {
+            Self::RandomUniform(RandomUniform { site, .. })
+            | Self::Dropout(Dropout { site, .. })
+            | Self::FusedAttention(FusedAttention { site, .. })
+            | Self::FusedAttentionGrad(FusedAttentionGrad { site, .. }) => Some(site),
+            _ => None,
+        }
     }
 
     /// How many of these operands come before the state token, if there is one.

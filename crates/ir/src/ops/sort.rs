@@ -39,7 +39,7 @@ impl Operator for ArgSort {
     fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let (x, count) = (inputs[0].move_axis(self.axis, -1), self.count(&inputs[0].shape()));
         let outer = &x.shape()[..x.rank() - 1];
-        let rows = x.cast(x.dtype().computed_as()).reshape(&[outer.iter().product(), x.dim(-1)]);
+        let rows = x.reshape(&[outer.iter().product(), x.dim(-1)]);
         let order = first_of(rows, self.descending, &count).cast(DType::I64);
         Some(order.reshape(&[outer, &[count]].concat()).move_axis(-1, self.axis))
     }

@@ -153,6 +153,25 @@ impl Operator for Concat {
     }
 }
 
+operator! {
+    /// `x`, written to memory: no kernel both computes it and uses it.
+    Materialize = "materialize"("x")
+}
+
+impl Operator for Materialize {
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        Ok(inputs[0].clone())
+    }
+
+    fn reference(&self, inputs: &[Array], _: &TensorType) -> Option<Result<Array, String>> {
+        Some(Ok(inputs[0].clone()))
+    }
+
+    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
+        Some(vec![Some(call.dy)])
+    }
+}
+
 impl Builder {
     pub fn concat<'g>(&'g self, parts: &[Val<'g>], axis: impl Into<Axis>) -> Val<'g> {
         if let [only] = parts { *only } else { self.apply(Concat { axis: axis.into() }, parts) }
@@ -168,6 +187,11 @@ impl Builder {
 impl Val<'_> {
     fn has_shape(self, shape: &[Dim]) -> bool {
         self.ty().as_tensor().is_ok_and(|tensor| *tensor.shape == *shape)
+    }
+
+    /// A tensor with axes as [`Materialize`] gives it, and anything else as it is.
+    pub fn materialized(self) -> Self {
+        if matches!(self.ty(), Type::Tensor(ty) if ty.rank() > 0) { self.apply(Materialize {}) } else { self }
     }
 
     pub fn reshape(self, shape: &[Dim]) -> Self {

@@ -32,7 +32,7 @@ pub fn with_split_token(
     move |node| expander(split(node, operand).unwrap_or(node))
 }
 
-/// Opens each optimizer into loads, arithmetic and assignments, which kernels can then share.
+/// Opens each optimizer into loads, a pure function of them and assignments, which kernels can then share.
 pub fn expand_updates() -> Vec<Rule> {
     let expand = with_split_token(0, expand_update);
     vec![Rule::visitor("expand_updates", &[], move |site| match site.op.class() {
@@ -43,18 +43,31 @@ pub fn expand_updates() -> Vec<Rule> {
 
 /// It needs the tuple form, which has an item for each write to stand for.
 fn expand_update(node: Val<'_>) -> Option<Val<'_>> {
-    let (b, data, mut inputs) = (node.builder(), node.data(), node.inputs());
-    let (Class::Updates(count), Type::Tuple(_), Op::Depend(_)) =
-        (data.op.class(), &data.ty, &inputs[0].data().op)
-    else {
+    let data = node.data();
+    matches!(data.ty, Type::Tuple(_)).then(|| open_update(&data.op, &node.inputs()))?
+}
+
+/// An update of weights as loads, arithmetic and assignments. It gives a tuple of the new values. The token is
+/// the last operand, or has been split onto the first.
+pub(crate) fn open_update<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
+    let (b, Class::Updates(count), mut inputs) = (inputs[0].builder(), op.class(), inputs.to_vec()) else {
         return None;
     };
-    let token =
-        Some(inputs[0].input(1)).filter(|token| token.ty() == Type::State && inputs[0].is_weight())?;
-    inputs[0] = inputs[0].input(0);
+    let token = match inputs.pop_if(|last| last.ty() == Type::State) {
+        Some(token) => token,
+        None if matches!(inputs[0].data().op, Op::Depend(_)) => {
+            let ordered = inputs[0];
+            inputs[0] = ordered.input(0);
+            ordered.input(1)
+        }
+        None => return None,
+    };
+    if token.ty() != Type::State || !inputs[0].is_weight() {
+        return None;
+    }
     let weights = inputs[..count].to_vec();
     inputs[..count].iter_mut().for_each(|weight| *weight = b.apply_exact(ops::Load {}, &[*weight, token]));
-    let values = data.op.expand(b, &inputs)?.items();
+    let values = b.apply_exact(op.clone(), &inputs).items();
     let writes = weights
         .iter()
         .zip(values)

@@ -6,8 +6,12 @@ use crate::built_in::callback;
 const SCORES: &str = "product = query @ keys; scores = either(product * factor, product / divisor, product);";
 
 pub fn rules() -> Vec<Rule> {
-    let weighted =
-        |masked: &str| format!("{SCORES} softmax({masked}, zero_if_masked=zero_if_masked) @ value");
+    let weighted = |masked: &str| {
+        format!(
+            "{SCORES} p = softmax({masked}, zero_if_masked=zero_if_masked);
+             either(dropout(p, random_key, ratio=ratio, site=site), p) @ value"
+        )
+    };
     vec![
         callback("recognise_attention", &weighted("either(scores + mask, scores)"), |m| {
             attention(m, m.get("mask"))
@@ -37,5 +41,9 @@ fn attention<'g>(m: &Match<'g>, mask: Option<Val<'g>>) -> Option<Val<'g>> {
         zero_if_masked: m.attribute("zero_if_masked")?,
     };
     let operands: Vec<_> = [m["query"], m["keys"].t(), m["value"]].into_iter().chain(mask).collect();
-    Some(m.b.apply(op, &operands))
+    let Some(random_key) = m.get("random_key") else { return Some(m.b.apply(op, &operands)) };
+    let dropout = ops::Dropout { ratio: m.attribute("ratio")?, site: m.attribute("site")? };
+    // Some shapes have no fused form, and would match for ever.
+    let fused = op.with_dropout(&operands, Some((&dropout, random_key)));
+    (!matches!(fused.data().op, anfora_ir::Op::MatMul(_))).then_some(fused)
 }

@@ -204,7 +204,7 @@ impl<'p> Cutter<'p> {
 
     fn divide_matmul(&mut self, matmul: &mut Matmul) -> Vec<Step> {
         let extents = [&matmul.batch[..], &[matmul.m, matmul.n]].concat();
-        let dtype = self.program.buffer(matmul.a.buffer).dtype;
+        let dtype = matmul.accumulator;
         let (mut total, epilogue) = match matmul.destination.clone() {
             // A state buffer must not be written before the checks.
             Destination::Store(to) if matches!(self.program.buffer(to.buffer).place, Place::Arena(_)) => {

@@ -15,7 +15,7 @@ mod parts;
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use anfora_program::{BufferId, Footprint, Matmul, Place, Program, Step};
+use anfora_program::{BufferId, Caches, Footprint, Matmul, Place, Program, Step, Target};
 use rustc_hash::FxHashSet;
 
 use access::is_depth;
@@ -42,17 +42,18 @@ pub struct Blocks {
     pub weight_bytes: usize,
 }
 
-impl Default for Blocks {
-    fn default() -> Self {
+impl Blocks {
+    pub fn of(target: &Target) -> Self {
+        let Caches { first, private } = target.caches;
         Self {
-            cached_bytes: 256 << 10,
-            least_bytes: 24 << 10,
+            cached_bytes: private / 2,
+            least_bytes: first * 3 / 4,
             most_bytes: 16 << 20,
             huge_bytes: 64 << 20,
             least_rows: 32,
             least_run: 32,
-            narrow_bytes: 128 << 10,
-            weight_bytes: 512 << 10,
+            narrow_bytes: private / 4,
+            weight_bytes: private,
         }
     }
 }

@@ -28,6 +28,10 @@ pub struct Arrays {
     pub origin: Origin,
     /// Inside a loop: the block around it, and the first node that may change from iteration to iteration.
     pub around_loop: Option<(usize, Id)>,
+    /// Inside a claimed kernel, the order of axes in which it visits its points.
+    pub visiting_order: Option<Vec<usize>>,
+    /// See [`Options::shared_copy_bytes`](crate::Options::shared_copy_bytes).
+    shared_copy_bytes: usize,
     shared: FxHashMap<Computation, Id>,
     /// By block, and by the elements copied in their order.
     copies: FxHashMap<(usize, Array), Id>,
@@ -36,6 +40,10 @@ pub struct Arrays {
 }
 
 impl Arrays {
+    pub fn new(shared_copy_bytes: usize) -> Self {
+        Self { shared_copy_bytes, ..Self::default() }
+    }
+
     pub fn dtype(&self, x: &Array) -> DType {
         self.graph[x.node].dtype
     }
@@ -100,18 +108,12 @@ impl Arrays {
         if self.dtype(x) == to {
             x.clone()
         } else {
-            self.map_exactly(Map::Cast, std::slice::from_ref(x), to, x.shape())
+            self.map(Map::Cast, std::slice::from_ref(x), to, x.shape())
         }
     }
 
-    /// Applies a function to operands that broadcast to `shape`. Half floats are computed in `f32`.
+    /// Applies a function to operands that broadcast to `shape`.
     pub fn map(&mut self, function: Map, operands: &[Array], dtype: DType, shape: &[usize]) -> Array {
-        let widened: Vec<_> = operands.iter().map(|x| self.cast(x, self.dtype(x).computed_as())).collect();
-        let result = self.map_exactly(function, &widened, dtype.computed_as(), shape);
-        self.cast(&result, dtype)
-    }
-
-    fn map_exactly(&mut self, function: Map, operands: &[Array], dtype: DType, shape: &[usize]) -> Array {
         if let Some(value) = self.fold(function, operands) {
             return self.full(dtype, shape, value);
         }
@@ -143,7 +145,12 @@ impl Arrays {
     }
 
     /// The order of the first operand that has all its elements in memory.
-    fn memory_order(&self, operands: &[Array]) -> Vec<usize> {
+    pub fn memory_order(&self, operands: &[Array]) -> Vec<usize> {
+        if let Some(order) =
+            self.visiting_order.as_ref().filter(|order| order.len() == operands[0].shape().len())
+        {
+            return order.clone();
+        }
         let leader = operands.iter().find(|x| !x.layout.repeats() && self.graph[x.node].kind != Kind::Iota);
         leader.map_or_else(|| (0..operands[0].shape().len()).collect(), |x| x.layout.memory_order())
     }
@@ -169,24 +176,24 @@ impl Arrays {
         }
         let order = self.memory_order(std::slice::from_ref(x));
         let kept: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
-        let mut x = self.cast(x, dtype.computed_as()).view(|layout| layout.permute(&order));
+        let mut x = x.view(|layout| layout.permute(&order));
         let first_in_row = kept.iter().rposition(|&size| size > 1).map_or(0, |axis| axis + 1);
         let row = x.shape()[first_in_row..].iter().product();
         if row > 1 {
             let rows = [&x.shape()[..first_in_row], &kept[first_in_row..]].concat();
-            x = self.pure(Kind::ReduceRows { how, row }, vec![x], dtype.computed_as(), &rows);
+            x = self.pure(Kind::ReduceRows { how, row }, vec![x], dtype, &rows);
         }
         if let Some(innermost) = (0..kept.len()).rfind(|&axis| kept[axis] != x.shape()[axis]) {
             let (target, row) =
                 (Layout::row_major(&kept).broadcast(x.shape()), kept[innermost..].iter().product());
-            x = self.pure(Kind::ReduceColumns { how, target, row }, vec![x], dtype.computed_as(), &kept);
+            x = self.pure(Kind::ReduceColumns { how, target, row }, vec![x], dtype, &kept);
         }
-        let result = self.in_order(x, &shape, &order);
-        self.cast(&result, dtype)
+        self.in_order(x, &shape, &order)
     }
 
-    pub fn matmul(&mut self, a: &Array, b: &Array, shape: &[usize]) -> Array {
-        let (dtype, rank, k) = (self.dtype(a), shape.len(), a.shape()[a.shape().len() - 1]);
+    /// The result has the type of the sums.
+    pub fn matmul(&mut self, a: &Array, b: &Array, dtype: DType, shape: &[usize]) -> Array {
+        let (rank, k) = (shape.len(), a.shape()[a.shape().len() - 1]);
         let (batch, m, n) = (&shape[..rank - 2], shape[rank - 2], shape[rank - 1]);
         let spread = |x: &Array, rows: usize, columns: usize| {
             x.view(|layout| layout.broadcast(&[batch, &[rows, columns]].concat()))
@@ -197,6 +204,7 @@ impl Arrays {
             return self.pure(Kind::Matmul, vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
         }
         // With a side of one, no element is reused, so this is an ordinary kernel that can be fused.
+        let (a, b) = (&self.cast(a, dtype), &self.cast(b, dtype));
         let left = spread(a, m, k).view(|layout| layout.splice(rank..rank, [(1, 0)]));
         let right = spread(b, k, n).view(|layout| layout.splice(rank - 2..rank - 2, [(1, 0)]));
         let terms = self.map(Map::Binary(Binary::Mul), &[left, right], dtype, &[batch, &[m, k, n]].concat());
@@ -235,6 +243,10 @@ impl Arrays {
 
     /// A row-major copy, which may be shared.
     fn copy(&mut self, x: &Array) -> Array {
+        let (count, source) = (x.layout.count(), &self.graph[x.node]);
+        if count / 2 >= source.len() && count.saturating_mul(source.dtype.size()) >= self.shared_copy_bytes {
+            return self.fresh_copy(x);
+        }
         let key = (self.block.id, x.view(Layout::coalesced));
         let node = self.copies.get(&key).copied().unwrap_or_else(|| self.fresh_copy(x).node);
         self.copies.insert(key, node);
@@ -244,6 +256,21 @@ impl Arrays {
     /// A row-major copy in a buffer of its own.
     pub fn fresh_copy(&mut self, x: &Array) -> Array {
         self.assemble(vec![(x.clone(), None)], x.shape())
+    }
+
+    /// `x`, such that its users cannot share a kernel with what computes it.
+    pub fn stored(&mut self, x: &Array) -> Array {
+        if self.graph[x.node].is_leaf() {
+            return x.clone();
+        }
+        let whole = self.graph.whole(x.node);
+        Array { node: self.push_into(x.node, Kind::Join, vec![whole]).node, layout: x.layout.clone() }
+    }
+
+    /// A copy whose axes lie in memory in `order`.
+    pub fn stored_in_order(&mut self, x: &Array, order: &[usize]) -> Array {
+        let copy = self.fresh_copy(&x.view(|layout| layout.permute(order)));
+        self.in_order(copy, x.shape(), order)
     }
 
     pub fn concat(&mut self, parts: &[Array], axis: usize, shape: &[usize]) -> Array {

@@ -1,15 +1,15 @@
-//! From the IR to the planner's graph: composites are expanded, and the state token is resolved into
-//! the value that each load sees and the value that each weight ends with.
+//! From a legalized module to the planner's graph. The state token is resolved into the value that each load
+//! sees and the value that each weight ends with.
 
 mod arrays;
+mod claimed;
 mod control;
 mod exchange;
 mod indexing;
 mod primitive;
-mod winograd;
 
-use anfora_ir::{Builder, Class, Error, Module, Node, Op, TensorType, Type, Val, Weight};
-use anfora_program::Role;
+use anfora_ir::{Builder, Error, Module, Node, Op, TensorType, Val, Weight};
+use anfora_program::{Role, Target};
 use arrays::Arrays;
 use rustc_hash::FxHashMap;
 
@@ -34,6 +34,14 @@ enum Value {
 }
 
 impl Value {
+    fn map(self, change: &mut impl FnMut(Array) -> Array) -> Self {
+        match self {
+            Self::Array(array) => Self::Array(change(array)),
+            Self::Tuple(items) => Self::Tuple(items.into_iter().map(|item| item.map(change)).collect()),
+            other => other,
+        }
+    }
+
     /// The arrays in this value, through tuples at any depth.
     fn arrays(&self) -> Vec<Array> {
         match self {
@@ -49,6 +57,7 @@ type Time = usize;
 
 struct Lowerer<'g> {
     b: &'g Builder,
+    target: &'g Target,
     options: Options,
     arrays: Arrays,
     values: FxHashMap<Node, (Value, Time)>,
@@ -56,19 +65,23 @@ struct Lowerer<'g> {
     history: FxHashMap<Weight, Vec<(Time, Array)>>,
     writes: Time,
     blocks: usize,
+    /// Whether this is the body of a claimed kernel, whose composites are still whole.
+    is_in_kernel: bool,
     checks: Vec<CheckSite>,
 }
 
-pub fn lower(module: &Module, options: Options) -> Result<Lowered, Error> {
+pub fn lower(module: &Module, target: &Target, options: Options) -> Result<Lowered, Error> {
     let b = Builder::new(module.clone());
     let mut lowerer = Lowerer {
         b: &b,
+        target,
         options,
-        arrays: Arrays::default(),
+        arrays: Arrays::new(options.shared_copy_bytes),
         values: FxHashMap::default(),
         history: FxHashMap::default(),
         writes: 0,
         blocks: 0,
+        is_in_kernel: false,
         checks: Vec::new(),
     };
     lowerer.declare_arguments(module)?;
@@ -165,29 +178,32 @@ impl<'g> Lowerer<'g> {
                 Value::Array(if self.options.has_peers { self.arrays.all_reduce(x) } else { x.clone() })
             }
             (Op::Load(_), [Value::Weight(weight), ..]) => Value::Array(self.load(*weight, time)),
-            (op, [Value::Weight(_), ..]) if matches!(op.class(), Class::Updates(_)) => {
-                return self.update(val, time);
-            }
+            (Op::Assign(_), [Value::Weight(weight), Value::Array(new)]) => return self.assign(*weight, new),
             (Op::If(_) | Op::While(_) | Op::Scan(_), _) => self.control(val)?,
-            (op, _) => match self.expansion(op, &val.inputs())? {
-                Some(expansion) => self.value(expansion)?.0,
-                None => {
-                    let operands: Vec<_> = inputs.iter().flat_map(Value::arrays).collect();
-                    Value::Array(self.primitive(op, &operands, &data.ty).map_err(|why| self.fail(why))?)
+            (op, _) => {
+                let operands: Vec<_> = inputs.iter().flat_map(Value::arrays).collect();
+                let whole = if self.is_in_kernel {
+                    self.body(op, &val.inputs())
+                } else {
+                    self.claimed(val, &operands)
+                };
+                match whole? {
+                    Some(value) => value,
+                    None => {
+                        Value::Array(self.primitive(op, &operands, &data.ty).map_err(|why| self.fail(why))?)
+                    }
                 }
-            },
+            }
         };
         Ok((value, time))
     }
 
-    fn expansion(&self, op: &Op, inputs: &[Val<'g>]) -> Result<Option<Val<'g>>, Error> {
+    /// Lowers a composite's definition. `None` for a primitive.
+    fn body(&mut self, op: &Op, inputs: &[Val<'g>]) -> Result<Option<Value>, Error> {
         let b = self.b;
-        let expand = || {
-            let faster = self.options.winograd.then(|| winograd::rewrite(op, inputs)).flatten();
-            faster.or_else(|| op.expand(b, inputs)).or_else(|| primitive::rewrite(op, inputs))
-        };
-        let expansion = b.with_origin(self.arrays.origin.clone(), expand);
-        b.check().map(|()| expansion)
+        let body = b.with_origin(self.arrays.origin.clone(), || op.expand(b, inputs));
+        b.check()?;
+        body.map(|body| Ok(self.value(body)?.0)).transpose()
     }
 
     fn load(&self, weight: Weight, time: Time) -> Array {
@@ -195,32 +211,13 @@ impl<'g> Lowerer<'g> {
         values[values.partition_point(|&(since, _)| since <= time) - 1].1.clone()
     }
 
-    /// Opens an operator that overwrites weights into a pure function of their values, which is how
-    /// an optimizer's writes get inside a fused kernel.
-    fn update(&mut self, val: Val<'g>, time: Time) -> Result<(Value, Time), Error> {
-        let (b, data, mut weights) = (self.b, val.data(), Vec::new());
-        let mut operands = val.inputs();
-        operands.pop_if(|last| last.ty() == Type::State);
-        for operand in &mut operands {
-            if let Value::Weight(weight) = self.values[&operand.node()].0 {
-                weights.push(weight);
-                *operand = b.apply_exact(anfora_ir::ops::Load {}, &[*operand]);
-                self.values.insert(operand.node(), (Value::Array(self.load(weight, time)), time));
-            }
-        }
+    /// The write is only noted here. The weight's last value is stored by the kernel that computes it.
+    fn assign(&mut self, weight: Weight, new: &Array) -> Result<(Value, Time), Error> {
         if self.arrays.block.id != 0 {
             return Err(self.fail("a write inside a branch or a loop was not moved out of it"));
         }
-        let expansion =
-            self.expansion(&data.op, &operands)?.ok_or_else(|| self.fail("the update has no formula"))?;
-        let new = self.value(expansion)?.0.arrays();
         self.writes += 1;
-        for (weight, value) in weights.into_iter().zip(&new) {
-            self.history.entry(weight).or_default().push((self.writes, value.clone()));
-        }
-        let mut new = new.into_iter().map(Value::Array);
-        let result =
-            if matches!(data.ty, Type::Tuple(_)) { Some(Value::Tuple(new.collect())) } else { new.next() };
-        Ok((result.unwrap_or(Value::Static), self.writes))
+        self.history.entry(weight).or_default().push((self.writes, new.clone()));
+        Ok((Value::Array(new.clone()), self.writes))
     }
 }

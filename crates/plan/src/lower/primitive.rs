@@ -1,44 +1,10 @@
 //! The IR's primitives as array operations.
 
-use anfora_ir::ops::{Fold, Unslice};
-use anfora_ir::{Dim, Op, Type, Val};
+use anfora_ir::{Dim, Op, Type};
 
 use super::{Lowerer, sizes};
 use crate::CheckSite;
 use crate::graph::{Array, Kind, Map};
-
-/// Spells the transposes of slicing as concatenations, now that their sizes are known.
-pub(super) fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-    let x = *inputs.first()?;
-    let zero = || x.builder().scalar(x.dtype(), 0);
-    match *op {
-        Op::Unslice(Unslice { axis, ref start, ref extent, step }) => {
-            let (at, size, gap) = (axis.index(), x.dim(axis), step.saturating_abs());
-            if size == 0 || size == 1 {
-                let start = start * &size;
-                return Some(x.pad(axis, &start, extent - &start - size, zero()));
-            }
-            let span = (&size - 1) * gap + 1;
-            let (x, start) = if step < 0 { (x.flip(axis), start - &span + 1) } else { (x, start.clone()) };
-            let spread =
-                x.unsqueeze(at + 1).pad(at + 1, 0, gap - 1, zero()).flatten(at..at + 2).slice(axis, 0, &span);
-            Some(spread.pad(axis, &start, extent - &start - span, zero()))
-        }
-        Op::Fold(Fold { axis, ref extent, stride, dilation }) => {
-            let tap = |offset: usize| {
-                let op = Unslice {
-                    axis,
-                    start: Dim::from(offset * dilation),
-                    extent: extent.clone(),
-                    step: stride as i64,
-                };
-                x.index(axis.index() + 1, offset).apply(op)
-            };
-            (0..x.dim(axis.index() + 1).size()?).map(tap).reduce(|total, tap| total + tap)
-        }
-        _ => None,
-    }
-}
 
 impl Lowerer<'_> {
     pub(super) fn primitive(&mut self, op: &Op, inputs: &[Array], ty: &Type) -> Result<Array, String> {
@@ -55,6 +21,7 @@ impl Lowerer<'_> {
             (Op::Binary(function), _) => arrays.map(Map::Binary(*function), inputs, dtype, shape),
             (Op::Select(_), _) => arrays.map(Map::Select, inputs, dtype, shape),
             (Op::Cast(_), [x]) => arrays.cast(x, dtype),
+            (Op::Materialize(_), [x]) => arrays.stored(x),
             (Op::Reshape(_), [x]) => arrays.reshape(x, shape),
             (Op::Broadcast(_), [x]) => x.view(|layout| layout.broadcast(shape)),
             (Op::Transpose(transpose), [x]) => x.view(|layout| {
@@ -79,7 +46,12 @@ impl Lowerer<'_> {
             (Op::ScatterAdd(scatter), [x, indices, updates]) => {
                 arrays.scatter_add(x, indices, updates, scatter.axis.index(), self.options.sparse_rows)
             }
-            (Op::MatMul(_), [a, b]) => arrays.matmul(a, b, shape),
+            (Op::MatMul(_), [a, b]) => {
+                let unit =
+                    self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
+                let sums = arrays.matmul(a, b, unit.accumulator, shape);
+                arrays.cast(&sums, dtype)
+            }
             (Op::CheckRange(check), [x]) => {
                 let flat = arrays.reshape(x, &[x.layout.count()]);
                 let (values, low, high) = (arrays.in_memory(&flat), known(&check.low)?, known(&check.high)?);

@@ -41,9 +41,9 @@ fn attention<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let bias = bias(n, query, key, n.flag("is_causal", false) && !causal);
     if is_plain {
         let op = ops::Attention { scale: scale.map(Real), causal, zero_if_masked: true };
-        let y = n
-            .b
-            .apply(op, &[query, key, value.cast(query.dtype())].into_iter().chain(bias).collect::<Vec<_>>());
+        let operands: Vec<_> =
+            [query, present[0], present[1].cast(query.dtype())].into_iter().chain(bias).collect();
+        let y = ops::with_grouped_heads(&operands, |operands| n.b.apply(op, operands));
         return Ok(n.b.tuple(&[join_heads(y, n.x()?), present[0], present[1]]));
     }
     let scale = scale.map_or(n.b.size(query.dtype(), &query.dim(-1)).rsqrt(), |scale| n.b.literal(scale));

@@ -2,6 +2,8 @@
 //!
 //! Floats are computed in f64 and rounded only by casts and stores.
 
+mod claimed;
+
 use std::collections::BTreeMap;
 
 use anfora_core::{DType, Reduction, Scalar, Tensor, strided_offsets};
@@ -90,6 +92,8 @@ impl Machine<'_> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, &[]),
             Step::Matmul(matmul) => self.matmul(matmul),
+            Step::Attention(attention) => self.attention(attention),
+            Step::Conv(conv) => self.conv(conv),
             Step::Scatter(scatter) => {
                 let (target, extents) = (&scatter.target, [scatter.outer, scatter.count, scatter.inner]);
                 let dtype = self.program.buffer(target.buffer).dtype;
@@ -143,7 +147,7 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, destination }: &Matmul) {
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, destination, .. }: &Matmul) {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let (a, b) = (self.load(a, &extents(*m, *k)), self.load(b, &extents(*k, *n)));
         let element = |at: usize| {

@@ -1,0 +1,225 @@
+//! Operators that a target claims, against their expansions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anfora::Tensor;
+use anfora_ir::{Bindings, DType, text};
+use anfora_passes::Pipeline;
+use anfora_program::{
+    Argument, Arguments, Claim, Device, Executable, MatrixUnit, Program, RunError, Step, Storage, Target,
+    reference,
+};
+
+use crate::blocks::{gradients, target};
+use crate::operators::{cases, with_gradients};
+use crate::support::{Planned, Random, check_planned, compare, expected, options};
+
+/// A device that claims all that can be claimed, and runs it on the programs' plain interpreter.
+struct Omnivore;
+
+struct Interpreted(Program);
+
+impl Device for Omnivore {
+    fn target(&self) -> Target {
+        let mut target = Target::default();
+        let unit = |operand| MatrixUnit { operand, accumulator: DType::F32, tile: [16, 16] };
+        target.matrix.extend([DType::F16, DType::BF16].map(unit));
+        target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns];
+        for dtype in [DType::F32, DType::F64] {
+            target.claims.extend([Claim::Attention { dtype, max_width: 64 }, Claim::Conv { dtype }]);
+        }
+        target
+    }
+
+    fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
+        Ok(Box::new(tensor))
+    }
+
+    fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
+        self.target().accept(&program)?;
+        Ok(Box::new(Interpreted(program)))
+    }
+}
+
+impl Executable for Interpreted {
+    fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError> {
+        let arguments: Vec<_> = arguments.collect();
+        let copy = |((id, _), argument): ((_, _), &Argument)| {
+            let bytes: &[u8] = match argument {
+                Argument::Read(bytes) => bytes,
+                Argument::Write(bytes) => bytes,
+                Argument::Device(_) => unreachable!(),
+            };
+            Tensor::from_bytes(self.0.buffer(id).dtype, &[self.0.buffer(id).len], bytes).unwrap()
+        };
+        let mut tensors: Vec<_> = self.0.arguments().zip(&arguments).map(copy).collect();
+        reference::run(&self.0, &mut tensors)?;
+        for (argument, tensor) in arguments.into_iter().zip(tensors) {
+            if let Argument::Write(bytes) = argument {
+                bytes.copy_from_slice(tensor.bytes());
+            }
+        }
+        Ok(())
+    }
+
+    fn profile(&mut self, _: Arguments<'_, '_>) -> Result<Vec<Duration>, RunError> {
+        unreachable!()
+    }
+}
+
+fn count(planned: &Planned, is_wanted: fn(&Step) -> bool) -> usize {
+    planned.program.steps.iter().filter(|step| is_wanted(step)).count()
+}
+
+fn attentions(planned: &Planned) -> usize {
+    count(planned, |step| matches!(step, Step::Attention(_)))
+}
+
+fn kernels(planned: &Planned) -> usize {
+    count(planned, |step| matches!(step, Step::Kernel(_)))
+}
+
+#[test]
+fn every_operator_is_right_on_a_target_that_claims_everything() {
+    let target = options(&[]).target_on(Arc::new(Omnivore)).unwrap();
+    let (mut convs, mut attended) = (0, 0);
+    for (name, case) in cases() {
+        let module = with_gradients(&case, DType::F32);
+        let planned = check_planned(&module, &Random(3).inputs(&module), &target);
+        let planned = planned.unwrap_or_else(|why| panic!("{name}: {why}"));
+        convs += count(&planned, |step| matches!(step, Step::Conv(_)));
+        attended += attentions(&planned);
+    }
+    assert!(convs >= 10 && attended >= 10, "{convs} convolutions, {attended} attentions");
+}
+
+#[test]
+fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
+    let module =
+        text::parse("case", "fn main(x: bf16[5, 40], w: bf16[7, 40]) { tanh(linear(x, w)) @ w }").unwrap();
+    let inputs = Random(1).inputs(&module);
+    let operands = |planned: &Planned| {
+        let of_step = |step: &Step| match step {
+            Step::Matmul(matmul) => Some((planned.program.buffer(matmul.a.buffer).dtype, matmul.accumulator)),
+            _ => None,
+        };
+        planned.program.steps.iter().filter_map(of_step).collect::<Vec<_>>()
+    };
+    let native =
+        check_planned(&module, &inputs, &options(&[]).target_on(Arc::new(Omnivore)).unwrap()).unwrap();
+    assert_eq!(operands(&native), [(DType::BF16, DType::F32); 2]);
+    let cpu = target(&[], 2);
+    assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::F32, DType::F32); 2]);
+    let refusal = cpu.device.load(native.program).err().unwrap().to_string();
+    assert!(refusal.contains("does not claim `matmul"), "{refusal}");
+}
+
+#[test]
+fn attention_is_claimed_however_it_is_written() {
+    let scores = "s = q @ transpose(k, axes=[0, 1, 3, 2]) * 0.3;";
+    for body in [
+        "attention(q, k, k, causal=true)",
+        "attention(q, k, k, mask)",
+        "cast(attention(cast(q, to=f16), cast(k, to=f16), cast(k, to=f16)), to=f32) * 0.001",
+        "softmax(s + select(mask, 0, -1e9)) @ k",
+        "dropout(softmax(s), key, ratio=0.2, site=3) @ k",
+    ] {
+        let source = format!(
+            "fn main(q: f32[2, 3, 70, 8], k: f32[2, 1, 50, 8], mask: bool[2, 1, 1, 50], key: i64) {{
+               grad(fn(q, k) {{ {scores} y = {body}; sin(y) }}, all=true, value=true)(q, k)
+             }}"
+        );
+        let plain = Pipeline::stages("specialise", "differentiate").unwrap().required();
+        let module = text::parse("case", &source).unwrap();
+        let inputs = Random(1).inputs(&module);
+        let expected =
+            expected(&plain.run(module.clone(), &Default::default()).unwrap(), &inputs, false).unwrap();
+        for (disabled, claimed) in [(&[][..], 2), (&["claims"], 0)] {
+            let planned = Planned::new(&module, &inputs, &target(disabled, 2)).unwrap();
+            assert_eq!(attentions(&planned), claimed, "{body}: {}", planned.program);
+            for (got, expected) in planned.outputs[0].iter().zip(&expected[0]) {
+                compare(got, expected, 1.0).unwrap_or_else(|why| panic!("{body}: {why}"));
+            }
+        }
+    }
+}
+
+/// In one float, the log-sum-exp of such a row would lose the logarithm of its length.
+#[test]
+fn a_row_that_a_finite_mask_hides_whole_has_the_gradient_of_a_mean() {
+    let (module, inputs) = gradients(
+        "fn main(q: f32[16, 8], k: f32[16, 8], v: f32[16, 8], shown: bool[16, 1]) {
+           attention(q, k, v, select(shown, 0, -3e38))
+         }",
+    );
+    assert_eq!(attentions(&check_planned(&module, &inputs, &target(&[], 2)).unwrap()), 2);
+}
+
+#[test]
+fn a_query_that_sees_no_key_gives_zeros_or_nan() {
+    for zero in [true, false] {
+        let source = format!(
+            "fn main(q: f32[16, 8], shown: bool[16, 1]) {{ attention(q, q, q, shown, zero_if_masked={zero}) }}"
+        );
+        let module = text::parse("case", &source).unwrap();
+        let planned = check_planned(&module, &Random(1).inputs(&module), &target(&[], 2)).unwrap();
+        assert_eq!(planned.outputs[0][0].scalars().any(|x| x.as_f64().is_nan()), !zero);
+    }
+}
+
+#[test]
+fn the_temporaries_of_attention_are_linear_in_a_symbolic_length() {
+    let source = "fn main(x: f32[2, n, 8]) { y = attention(sin(x), x, x, causal=true); attention(y, y, y) }";
+    let module = text::parse("case", source).unwrap();
+    let arena = |length: usize| {
+        let bindings = Bindings::from_iter([("n".into(), length.into())]);
+        let bound = with_gradients(&module.bind(&bindings).unwrap(), DType::F32);
+        Planned::new(&bound, &Random(1).inputs(&bound), &target(&[], 2)).unwrap().program.arena_bytes
+    };
+    assert!(arena(1280) <= 10 * arena(128));
+}
+
+#[test]
+fn each_of_mindspores_passes_saves_a_kernel_or_memory() {
+    let update = |call: &str| {
+        format!(
+            "weight w: f32[64, 64] = 1; weight a: f32[64, 64] = 1; weight b: f32[64, 64] = 1; weight c: f32[64, 64] = 0;
+             fn main(x: f32[64, 64]) {{ g = x @ x * 0.01; {call}; 0.0 }}"
+        )
+    };
+    let softmax = |gradient: &str| {
+        format!(
+            "fn main(g: f32[8, 16, 32], y: f32[8, 16, 32]) {{ d = g - sum(y * g, axes=[1], keep=true); {gradient} }}"
+        )
+    };
+    let norm = "fn main(x: f32[64, 32], dy: f32[64, 32], s: f32[64, 1], g: f32[32]) {
+                  layer_norm_grad(x, dy * x, s * s, s, g)[0] + x
+                }";
+    for (pass, source) in [
+        ("layer_norm_grad_split", norm.into()),
+        ("softmax_grad_ext_fusion", softmax("0.3 * y * d")),
+        ("softmax_grad_ext_fusion_v2", softmax("0.3 * (y * d)")),
+        ("softmax_grad_ext_fusion_v3", softmax("y * d * 0.3")),
+        ("momentum_unify_output", update("apply_momentum(w, a, 0.1, g, 0.9)")),
+        ("rmsprop_unify_output", update("apply_rmsprop(w, a, b, 0.1, g, 0.9, 0.5, 1e-3)")),
+        (
+            "centered_rmsprop_unify_output",
+            update("apply_centered_rmsprop(w, c, a, b, g, 0.1, 0.9, 0.5, 1e-3)"),
+        ),
+        ("ftrl_unify_output", update("apply_ftrl(w, a, b, g, 0.1, 0.0, 0.0, -0.5)")),
+        ("expand_updates", update("apply_sgd(w, 0.1, g)")),
+        ("split_assign", update("assign(w, w + g)")),
+    ] {
+        let module = text::parse("case", &source).unwrap();
+        let inputs = Random(1).inputs(&module);
+        let [on, off] =
+            [&[][..], &[pass]].map(|disabled| check_planned(&module, &inputs, &target(disabled, 2)).unwrap());
+        assert!(
+            kernels(&on) < kernels(&off) && on.program.arena_bytes < off.program.arena_bytes,
+            "{pass}:\n{}\n{}",
+            on.program,
+            off.program
+        );
+    }
+}

@@ -1,0 +1,104 @@
+//! Attention, forward and backward, for the back ends that claim it.
+
+use anfora_core::DType::{Bool, F32, I64};
+use anfora_core::{Scalar, Tensor, contiguous_strides};
+use anfora_program::{Attention, AttentionGradients, Dropout, Role, Step, View};
+
+use crate::{Builder, Case, Rng};
+
+/// Strides for a dense array, usually with its last axis innermost and the others in any order.
+fn shuffled_strides(rng: &mut Rng, extents: &[usize]) -> Vec<isize> {
+    let mut order: Vec<_> = (0..extents.len()).collect();
+    let moving = order.len() - usize::from(!rng.one_in(5));
+    (1..moving).for_each(|at| order.swap(at, rng.below(at + 1)));
+    let stored = contiguous_strides(&order.iter().map(|&axis| extents[axis]).collect::<Vec<_>>());
+    let mut strides = vec![0; extents.len()];
+    order.into_iter().zip(stored).for_each(|(axis, stride)| strides[axis] = stride);
+    strides
+}
+
+fn array(builder: &mut Builder, role: Role, extents: &[usize]) -> View {
+    let strides = shuffled_strides(&mut builder.rng, extents);
+    builder.strided(role, F32, extents, &strides)
+}
+
+/// A mask that repeats along some axes, and hides scattered scores, whole rows, or whole blocks.
+fn mask(builder: &mut Builder, extents: &[usize]) -> View {
+    let rng = &mut builder.rng;
+    let own: Vec<_> = extents.iter().map(|&extent| if rng.one_in(3) { 1 } else { extent }).collect();
+    let (dtype, pattern, reach) = (rng.pick(&[Bool, F32]), rng.below(4), 1 + rng.below(100));
+    let (hidden, strides) =
+        (rng.pick(&[f64::NEG_INFINITY, f64::NEG_INFINITY, -1e30]), shuffled_strides(rng, &own));
+    let element = |at: usize| {
+        let [query, key] = [2, 1].map(|back| at / strides[own.len() - back] as usize % own[own.len() - back]);
+        let is_visible = match pattern {
+            0 => !rng.one_in(3),
+            1 => key < reach,
+            2 => query.abs_diff(key) < reach,
+            _ => query % 7 != 3 && key >= reach / 2,
+        };
+        match (dtype, is_visible) {
+            (Bool, _) => is_visible.into(),
+            (_, true) if pattern == 0 => rng.element(F32),
+            _ => Scalar::Float(if is_visible { 0.0 } else { hidden }),
+        }
+    };
+    let tensor = Tensor::from_fn(dtype, &[own.iter().product()], element).expect("a small tensor");
+    let strides = own.iter().zip(&strides).map(|(&extent, &stride)| if extent == 1 { 0 } else { stride });
+    View { buffer: builder.argument(Role::Input, tensor), offset: 0, strides: strides.collect() }
+}
+
+/// A forward step and its backward step, with random sizes, layouts, masks and dropout.
+pub fn random(seed: u64) -> Case {
+    let mut builder = Builder { rng: Rng(seed), ..Builder::default() };
+    let rng = &mut builder.rng;
+    let is_long = rng.one_in(6);
+    let lengths = if is_long { [97, 200, 331, 530] } else { [1, 7, 48, 65] };
+    let (queries, keys) = (rng.pick(&lengths) + rng.below(2), rng.pick(&lengths) + rng.below(2));
+    let widths = if is_long { [1, 5, 8, 16] } else { [3, 16, 40, 67] };
+    let (width, value_width, group) = (rng.pick(&widths), rng.pick(&widths), rng.pick(&[1, 1, 2]));
+    let batch: Vec<_> = (0..rng.below(if is_long { 2 } else { 3 })).map(|_| 1 + rng.below(3)).collect();
+    let rows = [&batch[..], &[group, queries]].concat();
+    let extents = [
+        (&rows[..], width),
+        (&[&batch[..], &[keys]].concat(), width),
+        (&[&batch[..], &[keys]].concat(), value_width),
+    ]
+    .map(|(outer, last)| [outer, &[last]].concat());
+    let of_output = [&rows[..], &[value_width]].concat();
+    let (causal, has_mask, has_dropout) = (rng.one_in(2), rng.one_in(2), rng.one_in(3));
+    let scale = rng.pick(&[1.0, 1.0, 4.0, -1.0]) / (width as f64).sqrt();
+
+    let [query, key, value] = extents.each_ref().map(|extents| array(&mut builder, Role::Input, extents));
+    let forward = Attention {
+        mask: has_mask.then(|| mask(&mut builder, &[&rows[..], &[keys]].concat())),
+        dropout: has_dropout.then(|| Dropout {
+            key: builder.dense(Role::Input, I64, &[]),
+            site: seed as i64,
+            ratio: 0.3,
+        }),
+        output: array(&mut builder, Role::Output, &of_output),
+        log_sum_exp: [(); 2].map(|()| array(&mut builder, Role::Output, &rows)),
+        gradients: None,
+        zero_if_masked: true,
+        batch,
+        group,
+        queries,
+        keys,
+        width,
+        value_width,
+        scale,
+        causal,
+        query,
+        key,
+        value,
+    };
+    let [query, key, value] = extents.each_ref().map(|extents| array(&mut builder, Role::State, extents));
+    let gradients =
+        AttentionGradients { output: array(&mut builder, Role::Input, &of_output), query, key, value };
+    let backward = Attention { gradients: Some(gradients), ..forward.clone() };
+    let steps = Vec::from([forward, backward].map(|step| Step::Attention(Box::new(step))));
+    let name = format!("seed {seed}: {}", steps[0].summary());
+    // A key's gradient sums a term for each query, and that term one for each element of a value.
+    builder.finish(name, 2.0 + scale.abs() * ((group * queries * value_width) as f64).sqrt(), steps)
+}

@@ -1,0 +1,156 @@
+//! What the masks do to a tile of scores: hide all of it, which saves its work, some of it, or nothing.
+
+use std::ops::Range;
+
+use super::FlashAttention;
+use super::tile::{LANES, Strided};
+use crate::memory::Context;
+
+/// The queries and keys of a tile that is not hidden.
+pub struct Region {
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+    /// The part of the mask to add, unless it is all zeros.
+    mask: Option<Strided>,
+}
+
+/// Whether all the elements of a matrix are `hidden`, and whether all are `neutral`.
+///
+/// # Safety
+/// The matrix must be valid for these extents.
+unsafe fn classify<T: Copy + PartialEq>(
+    mask: Strided,
+    extents: [usize; 2],
+    hidden: T,
+    neutral: T,
+) -> [bool; 2] {
+    let [rows, columns] = [0, 1].map(|axis| if mask.steps[axis] == 0 { 1 } else { extents[axis] });
+    let mut all = [true; 2];
+    for row in 0..rows {
+        let note = |[a, b]: [bool; 2], x: T| [a & (x == hidden), b & (x == neutral)];
+        let first = mask.at(row, 0);
+        // SAFETY: the caller's promise.
+        all = unsafe {
+            if mask.steps[1] == size_of::<T>() as isize {
+                std::slice::from_raw_parts(first.start.cast::<T>(), columns).iter().copied().fold(all, note)
+            } else {
+                (0..columns).map(|column| *first.at(0, column).start.cast::<T>()).fold(all, note)
+            }
+        };
+        if all == [false; 2] {
+            break;
+        }
+    }
+    all
+}
+
+impl FlashAttention {
+    /// The scratch that [`apply_masks`](Self::apply_masks) takes, in floats.
+    pub(super) fn mask_floats(&self) -> usize {
+        2 * self.rows * LANES
+    }
+
+    /// One head of the mask, with a row for each query.
+    pub(super) fn mask(&self, head: usize, context: &Context) -> Option<Strided> {
+        let size = if self.has_bool_mask { 1 } else { size_of::<f32>() };
+        self.step.mask.as_ref().map(|mask| self.matrix(mask, 2, head, size, context))
+    }
+
+    /// `None` if these queries see none of these keys. Keys that a causal mask hides from all are left out.
+    ///
+    /// # Safety
+    /// `mask` must be the step's, and the ranges inside its extents.
+    pub(super) unsafe fn visible(
+        &self,
+        mask: Option<Strided>,
+        queries: Range<usize>,
+        mut keys: Range<usize>,
+    ) -> Option<Region> {
+        if self.step.causal {
+            keys.end = keys.end.min(queries.end);
+        }
+        if keys.is_empty() {
+            return None;
+        }
+        let Some(mask) = mask.map(|mask| mask.at(queries.start, keys.start)) else {
+            return Some(Region { queries, keys, mask });
+        };
+        let extents = [queries.len(), keys.len()];
+        // SAFETY: the caller's promise.
+        let [is_hidden, is_neutral] = unsafe {
+            if self.has_bool_mask {
+                classify(mask, extents, 0u8, 1)
+            } else {
+                classify(mask, extents, f32::NEG_INFINITY, 0.0)
+            }
+        };
+        (!is_hidden).then(|| Region { queries, keys, mask: (!is_neutral).then_some(mask) })
+    }
+
+    /// Applies the masks to the scores of a region. The tile's rows are its queries, or else its keys.
+    ///
+    /// # Safety
+    /// The region must come from [`visible`](Self::visible), and fit the tile.
+    pub(super) unsafe fn apply_masks(
+        &self,
+        scores: &mut [f32],
+        region: &Region,
+        rows_are_queries: bool,
+        scratch: &mut [f32],
+    ) {
+        let Region { queries, keys, mask } = region;
+        if let Some(mut mask) = *mask {
+            let (added, widened) = scratch.split_at_mut(self.rows * LANES);
+            let mut extents = [queries.len(), keys.len()];
+            if self.has_bool_mask {
+                // SAFETY: the caller's promise.
+                mask = unsafe { widen(mask, extents, widened) };
+            }
+            if !rows_are_queries {
+                (mask, extents) = (mask.transposed(), [extents[1], extents[0]]);
+            }
+            // SAFETY: the caller's promise, and the loops suit the processor.
+            unsafe {
+                added[..extents[0] * LANES].fill(0.0);
+                (self.row_loops.copy)(mask, Strided::of(added, LANES), extents);
+                (self.row_loops.add)(scores, added);
+            }
+        }
+        // The last vector may reach keys that the region leaves out.
+        let end = if rows_are_queries { keys.start + self.whole_vectors(keys.len()) } else { keys.end };
+        if !self.step.causal || end <= queries.start + 1 {
+            return;
+        }
+        for (at, row) in scores.chunks_exact_mut(LANES).enumerate() {
+            let hidden = match rows_are_queries {
+                true => (queries.start + at + 1).saturating_sub(keys.start).min(LANES)..LANES,
+                false => 0..(keys.start + at).saturating_sub(queries.start).min(LANES),
+            };
+            row[hidden].fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+/// A mask of `bool` as the floats that it adds. An axis along which it repeats stays one element long.
+///
+/// # Safety
+/// The mask must be valid for these extents.
+unsafe fn widen(mask: Strided, extents: [usize; 2], floats: &mut [f32]) -> Strided {
+    let [rows, columns] = [0, 1].map(|axis| if mask.steps[axis] == 0 { 1 } else { extents[axis] });
+    let added = |is_visible: u8| if is_visible == 0 { f32::NEG_INFINITY } else { 0.0 };
+    for (at, row) in floats[..rows * columns].chunks_exact_mut(columns).enumerate() {
+        let first = mask.at(at, 0);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if mask.steps[1] == 1 {
+                row.iter_mut()
+                    .zip(std::slice::from_raw_parts(first.start, columns))
+                    .for_each(|(x, &byte)| *x = added(byte));
+            } else {
+                row.iter_mut().enumerate().for_each(|(column, x)| *x = added(*first.at(0, column).start));
+            }
+        }
+    }
+    let dense = Strided::of(floats, columns);
+    Strided { steps: [0, 1].map(|axis| if mask.steps[axis] == 0 { 0 } else { dense.steps[axis] }), ..dense }
+}

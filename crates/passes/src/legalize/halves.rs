@@ -1,0 +1,48 @@
+//! The policy on half floats. An operator that only moves elements keeps them as they are, and so does a
+//! matmul that a matrix unit takes. Any other computes in `f32`, and rounds once, at its results.
+
+use anfora_ir::{Class, DType, Op, Type, Val};
+use anfora_program::Target;
+use anfora_rewrite::Site;
+
+fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
+    let only_moves = matches!(
+        op,
+        Op::Cast(_)
+            | Op::Reshape(_)
+            | Op::Transpose(_)
+            | Op::Broadcast(_)
+            | Op::Concat(_)
+            | Op::Slice(_)
+            | Op::Unslice(_)
+            | Op::Windows(_)
+            | Op::Pad(_)
+            | Op::Gather(_)
+            | Op::Materialize(_)
+            | Op::StopGradient(_)
+    );
+    !only_moves
+        && !matches!(op.class(), Class::Values | Class::Calls)
+        && !inputs.iter().any(|x| x.is_weight())
+}
+
+pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
+    let multiplies = |dtype: DType| matches!(site.op, Op::MatMul(_)) && target.matrix_unit(dtype).is_some();
+    let is_narrow = |x: &Val<'g>| {
+        matches!(x.ty(), Type::Tensor(ty) if ty.dtype.is_float()
+            && !target.vector.floats.contains(&ty.dtype)
+            && !multiplies(ty.dtype))
+    };
+    if !computes(site.op, site.inputs) || !site.inputs.iter().any(is_narrow) {
+        return None;
+    }
+    let widened = |x: &Val<'g>| if is_narrow(x) { x.cast(x.dtype().computed_as()) } else { *x };
+    let wide = site.b.apply_exact(site.op.clone(), &site.inputs.iter().map(widened).collect::<Vec<_>>());
+    let narrowed = |(x, ty): (Val<'g>, &Type)| ty.as_tensor().map_or(x, |ty| x.cast(ty.dtype));
+    Some(match site.root.ty() {
+        Type::Tuple(types) => {
+            site.b.tuple(&wide.items().into_iter().zip(&*types).map(narrowed).collect::<Vec<_>>())
+        }
+        ty => narrowed((wide, &ty)),
+    })
+}

@@ -1,0 +1,114 @@
+//! What a device is made of, as data that the passes and the planner read.
+
+use anfora_core::DType;
+
+use crate::{Program, RunError, Step};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// A processor's cores, or a GPU's multiprocessors. Only back ends read this: a program that
+    /// depended on it would give other bits at another number of threads.
+    pub cores: usize,
+    pub vector: VectorUnit,
+    pub matrix: Vec<MatrixUnit>,
+    pub caches: Caches,
+    /// Whether steps that share no memory run at the same time, as a GPU's launches do. Reusing memory
+    /// then costs time, where on a processor it saves cache misses.
+    pub overlaps_steps: bool,
+    /// The operators that stay whole. All others expand into kernels and matmuls.
+    pub claims: Vec<Claim>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VectorUnit {
+    /// The elements of `f32` that one instruction, or one warp, takes.
+    pub lanes: usize,
+    /// The float types that it computes in. The others are only stored.
+    pub floats: Vec<DType>,
+}
+
+/// A way to multiply matrices: a microkernel, or tensor cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixUnit {
+    pub operand: DType,
+    pub accumulator: DType,
+    /// The rows and columns of the results that it holds at once.
+    pub tile: [usize; 2],
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caches {
+    /// A core's first-level data cache, or the shared memory of a GPU's block.
+    pub first: usize,
+    /// What a core keeps to itself from one step to the next. A GPU has no such cache.
+    pub private: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// [`Step::Attention`], forward and backward, for heads up to this width.
+    Attention { dtype: DType, max_width: usize },
+    /// [`Step::Conv`], forward and backward.
+    Conv { dtype: DType },
+    /// `softmax_grad_ext`, as one kernel, wherever its axes lie in memory.
+    SoftmaxGrad,
+    /// `layer_norm_x_backprop`, in the same way.
+    LayerNormRows,
+    /// `layer_norm_beta_gamma_backprop`, as a kernel apart, which the rest of the backward pass does not wait for.
+    LayerNormColumns,
+}
+
+/// A small processor that claims nothing, for passes that run without a device.
+impl Default for Target {
+    fn default() -> Self {
+        let floats = vec![DType::F32, DType::F64];
+        let unit = |&dtype: &DType| MatrixUnit { operand: dtype, accumulator: dtype, tile: [4, 4] };
+        Self {
+            cores: 1,
+            matrix: floats.iter().map(unit).collect(),
+            vector: VectorUnit { lanes: 4, floats },
+            caches: Caches { first: 32 << 10, private: 512 << 10 },
+            overlaps_steps: false,
+            claims: Vec::new(),
+        }
+    }
+}
+
+impl Target {
+    pub fn matrix_unit(&self, operand: DType) -> Option<&MatrixUnit> {
+        self.matrix.iter().find(|unit| unit.operand == operand)
+    }
+
+    pub fn claims_attention(&self, wanted: DType, width: usize) -> bool {
+        let covers = |claim: &Claim| matches!(*claim, Claim::Attention { dtype, max_width } if dtype == wanted && width <= max_width);
+        self.claims.iter().any(covers)
+    }
+
+    /// Verifies a program, and that this target has what each of its steps needs.
+    pub fn accept(&self, program: &Program) -> Result<(), RunError> {
+        program.verify()?;
+        self.accept_steps(program, &program.steps)
+    }
+
+    fn accept_steps(&self, program: &Program, steps: &[Step]) -> Result<(), RunError> {
+        let dtype = |view: &crate::View| program.buffer(view.buffer).dtype;
+        for step in steps {
+            let is_claimed = match step {
+                Step::Matmul(matmul) => self
+                    .matrix_unit(dtype(&matmul.a))
+                    .is_some_and(|unit| unit.accumulator == matmul.accumulator),
+                Step::Attention(attention) => {
+                    self.claims_attention(dtype(&attention.query), attention.width.max(attention.value_width))
+                }
+                Step::Conv(conv) => self.claims.contains(&Claim::Conv { dtype: dtype(&conv.x) }),
+                _ => true,
+            };
+            if !is_claimed {
+                return Err(RunError::Invalid(format!("the device does not claim `{}`", step.summary())));
+            }
+            step.blocks().into_iter().try_for_each(|block| self.accept_steps(program, block))?;
+        }
+        Ok(())
+    }
+}
