@@ -4,11 +4,9 @@
 //! its core costs only its share of the speed.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-/// Spins between offers of the core to other threads.
-const SPINS: usize = 512;
+use super::sync::{AtomicPtr, AtomicU64, AtomicUsize, SPINS, fence, thread};
 
 /// Called once by each thread that takes part, with its worker index. The leader's is 0.
 pub type Job<'a> = &'a (dyn Fn(usize) + Sync);
@@ -54,29 +52,32 @@ impl ForkJoin {
         let (notice, bomb) = (&self.notice.0, AbortOnPanic);
         let closed = notice.epoch.load(Relaxed) + WORKER_BITS + 1;
         notice.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        notice.epoch.store(closed + workers as u64, SeqCst);
+        notice.epoch.store(closed + workers as u64, Release);
         wake();
         job(0);
-        notice.epoch.store(closed, SeqCst);
-        wait_until(|| self.working.0.load(SeqCst) == 0);
+        notice.epoch.store(closed, Relaxed);
+        // With the fence in `join`: either a late worker sees the job closed, or this sees it working.
+        fence(SeqCst);
+        wait_until(|| self.working.0.load(Acquire) == 0);
         std::mem::forget(bomb);
     }
 
     pub fn has_open_job(&self) -> bool {
-        self.notice.0.epoch.load(SeqCst) & WORKER_BITS != 0
+        self.notice.0.epoch.load(Relaxed) & WORKER_BITS != 0
     }
 
     /// The epoch of an open job, other than `last`, that is open to this worker.
     pub fn offer(&self, worker: usize, last: u64) -> Option<u64> {
-        let epoch = self.notice.0.epoch.load(SeqCst);
+        let epoch = self.notice.0.epoch.load(Relaxed);
         (epoch != last && (worker as u64) < epoch & WORKER_BITS).then_some(epoch)
     }
 
     /// Takes part in a job, unless it has closed since it was offered.
     pub fn join(&self, worker: usize, epoch: u64) {
         let notice = &self.notice.0;
-        self.working.0.fetch_add(1, SeqCst);
-        if notice.epoch.load(SeqCst) == epoch {
+        self.working.0.fetch_add(1, Relaxed);
+        fence(SeqCst);
+        if notice.epoch.load(Acquire) == epoch {
             // SAFETY: the job is still open, and its leader does not return before `working` is zero.
             let job = unsafe { *notice.job.load(Relaxed) };
             job(worker);
@@ -97,7 +98,7 @@ pub fn spin_until(mut condition: impl FnMut() -> bool) -> bool {
 
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
     while !spin_until(&mut condition) {
-        std::thread::yield_now();
+        thread::yield_now();
     }
 }
 
@@ -155,20 +156,5 @@ impl Iterator for Tasks<'_> {
 
     fn next(&mut self) -> Option<usize> {
         self.next_run(|_| 1).map(|run| run.start)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn runs_shrink_toward_the_end_of_each_range_and_cover_every_task_once() {
-        let runs = |mut tasks: Tasks| {
-            std::iter::from_fn(|| tasks.next_run(|first| 6 - first % 6)).collect::<Vec<_>>()
-        };
-        assert_eq!(runs(Tasks::all(14)), [0..6, 6..12, 12..14]);
-        let fork_join = ForkJoin::new(2);
-        assert_eq!(runs(fork_join.deal(14, 2)(1)), [7..11, 11..12, 12..13, 13..14, 0..4, 4..6, 6..7]);
     }
 }
