@@ -22,7 +22,7 @@ import anfora.torch
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 import workloads
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.needs("a GPU")
 
 MLP = """
 weight w1: f32[5, 8] = normal(0, 0.5);
@@ -63,13 +63,7 @@ def test_nvrtc_compiles_every_kernel_of(name):
         step._call(workload.batches[0], {})
     ((plan, *_),) = rehearsal.plans
     for capability in (80, 90):
-        try:
-            count = plan.segments[0].programs[0].native.compile_for_gpu((), capability)
-        except anfora.Error as error:
-            if "was not found" in str(error):
-                pytest.skip(str(error))
-            raise
-        assert count > 5
+        assert plan.segments[0].programs[0].native.compile_for_gpu((), capability) > 5
 
 
 def check(model, loss, batches, optimizer=sgd, clip=None):

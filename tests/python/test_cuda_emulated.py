@@ -14,10 +14,9 @@ from torch_support import Twins, eager_step
 import anfora.torch
 from anfora._native import TorchDevice
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not hasattr(TorchDevice, "emulated_cuda"), reason="needs the feature `emulator`"),
-]
+pytestmark = pytest.mark.skipif(
+    not hasattr(TorchDevice, "emulated_cuda"), reason="needs the feature `emulator`"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +30,7 @@ def optimised(monkeypatch):
     monkeypatch.setenv("CXXFLAGS", "-O1 -march=native -fno-sanitize=signed-integer-overflow,shift")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(name, optimised):
     """The optimizer's state holds every gradient, and the next loss depends on every update."""

@@ -1,16 +1,13 @@
 """Living inside other programs: forks, signals, limits on cores, and long lives."""
 
 import functools
-import os
-import platform
 import subprocess
-import sys
 
 import hosted
 import onnx.parser
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.needs("Linux")
 
 # Stands in for a container: the process finds the files of its control group in the current folder.
 MOCK_CGROUP = r"""
@@ -103,10 +100,9 @@ def test_one_allowed_core_means_no_worker(run):
     """)
 
 
+@pytest.mark.needs("two cores")
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_quota_on_processor_time_limits_the_workers(run, tmp_path, version):
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("needs two cores")
     (tmp_path / "mock.c").write_text(MOCK_CGROUP)
     subprocess.run(["cc", "-shared", "-fPIC", "mock.c", "-o", "mock.so", "-ldl"], cwd=tmp_path, check=True)
     for cores in (1, 2):
@@ -124,7 +120,7 @@ def test_a_quota_on_processor_time_limits_the_workers(run, tmp_path, version):
         assert int(run(script, LD_PRELOAD=str(tmp_path / "mock.so"))) == cores - 1
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has machine code")
+@pytest.mark.needs("x86-64")
 def test_no_page_is_writable_and_executable(run):
     run("""
         def pages(rights):

@@ -1,7 +1,5 @@
 """Under caps on memory and time, each stated limit is refused by name, and so is what does not fit."""
 
-import sys
-
 import numpy as np
 import onnx
 import onnx.parser
@@ -10,7 +8,7 @@ import safetensors.numpy
 from hosted import run
 from onnx import helper, numpy_helper
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.needs("Linux")
 
 
 def main(body, before="", ty="f32[2]"):

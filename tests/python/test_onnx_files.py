@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 import anfora
 
@@ -71,7 +72,6 @@ def test_functions_branches_and_loops_train(tmp_path):
         <domain: "local", opset_import: ["": 18]>
         Layer <slope> (x, w) => (y) { p = MatMul(x, w)  y = LeakyRelu<alpha: float = @slope>(p) }
     """
-    torch = pytest.importorskip("torch")
     path, x = saved(parsed(text, w=RNG.normal(size=(3, 3))), tmp_path), RNG.random((2, 3), np.float32)
     for sign, last in ((1, torch.tanh), (-1, torch.neg)):
         assert_runs_like_onnxruntime(path, x=x * sign)

@@ -18,10 +18,8 @@ import anfora
 import anfora.torch
 
 RANKS, EXAMPLES = Path(__file__).parent / "ranks", Path(__file__).parents[2] / "examples/ranks"
-# scripts/test puts an MPI there, on a machine that has none.
-OWN_MPI = Path(sys.prefix) / "mpi"
-MPIEXEC = shutil.which("mpiexec") or shutil.which(OWN_MPI / "bin/mpiexec")
-needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="there is no mpiexec")
+# From the package `mpich`, whose library mpi4py finds beside it.
+MPIEXEC = Path(sys.prefix) / "bin/mpiexec"
 
 MLP = """
 weight w1: f32[5, 1100] = normal(0, 0.5);
@@ -41,14 +39,6 @@ def launch(launcher, ranks, *script):
         command.append(f"--nproc-per-node={ranks}")
     else:
         command = [MPIEXEC, "-n", str(ranks), sys.executable]
-        # Open MPI asks for these.
-        env |= dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
-        env |= {
-            "OMPI_MCA_rmaps_base_oversubscribe": "1",
-            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-        }
-        if Path(MPIEXEC).is_relative_to(OWN_MPI):
-            env["MPI4PY_LIBMPI"] = str(OWN_MPI / "lib")
     return subprocess.Popen(
         [*command, *script], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -83,7 +73,6 @@ def batches(tmp_path):
     return batches
 
 
-@needs_mpi
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_mpi_ranks_match_one_process(tmp_path, batches, ranks):
     finish(launch("mpi", ranks, RANKS / "on_mpi.py", tmp_path, "trains"))
@@ -105,7 +94,6 @@ def test_mpi_ranks_match_one_process(tmp_path, batches, ranks):
     assert found["examples"] == 41
 
 
-@needs_mpi
 def test_a_silent_mpi_rank_ends_the_job(tmp_path, batches):
     job = launch("mpi", 2, RANKS / "on_mpi.py", tmp_path, "waits_for_a_silent_rank")
     assert "rank 0 has lost touch with the others: some rank has not answered in 3 s" in finish(
@@ -124,9 +112,7 @@ def read(checkpoint):
     }
 
 
-@pytest.mark.parametrize(
-    ("launcher", "name"), [pytest.param("mpi", "run.safetensors", marks=needs_mpi), ("torch", "run.pt")]
-)
+@pytest.mark.parametrize(("launcher", "name"), [("mpi", "run.safetensors"), ("torch", "run.pt")])
 def test_a_killed_rank_is_survived_on_other_numbers_of_ranks(tmp_path, launcher, name):
     script, checkpoint = EXAMPLES / f"train_{launcher}.py", tmp_path / name
     job = launch(launcher, 2, script, checkpoint, "--epochs=100000")

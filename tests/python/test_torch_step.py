@@ -402,9 +402,7 @@ print(max(len(os.sched_getaffinity(int(thread))) for thread in set(os.listdir("/
 """
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores, on Linux"
-)
+@pytest.mark.needs("Linux", "two cores")
 def test_workers_are_not_bound_to_the_callers_core():
     environment = os.environ | {"OMP_PROC_BIND": "close", "OMP_NUM_THREADS": "2"}
     printed = subprocess.run(

@@ -7,8 +7,6 @@ mod planned;
 mod protocol;
 mod speed;
 
-use std::io::Write;
-
 use anfora_conformance::{Case, check_cases, control, kernels};
 use anfora_program::RunError;
 
@@ -132,13 +130,8 @@ fn nvrtc_compiles_every_kind_of_kernel() {
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
     let programs: Vec<_> = cases.map(|case| case.program).collect();
     for capability in [80, 90] {
-        match crate::compile(&programs, capability) {
-            Err(RunError::Device(why)) if why.contains("was not found") => {
-                // Unlike `eprintln`, this is not captured.
-                return writeln!(std::io::stderr(), "skipped compiling with NVRTC, because {why}").unwrap();
-            }
-            outcome => assert!(outcome.unwrap_or_else(|error| panic!("{error}")) > programs.len()),
-        }
+        let kernels = crate::compile(&programs, capability).unwrap_or_else(|error| panic!("{error}"));
+        assert!(kernels > programs.len());
     }
 }
 
