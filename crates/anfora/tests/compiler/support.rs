@@ -93,8 +93,18 @@ pub struct Planned {
 
 impl Planned {
     pub fn new(module: &Module, inputs: &[Tensor], target: &Target) -> Result<Self, String> {
-        let attempt = || -> Result<Self, anfora::Error> {
-            let mut compiled = Compiled::new(module.clone(), target)?;
+        let mut compiled = Compiled::new(module.clone(), target).map_err(|error| error.to_string())?;
+        Self::bound(&mut compiled, module, inputs, target)
+    }
+
+    /// The same for a module that has been compiled, and may have run at other sizes.
+    pub fn bound(
+        compiled: &mut Compiled,
+        module: &Module,
+        inputs: &[Tensor],
+        target: &Target,
+    ) -> Result<Self, String> {
+        let mut attempt = || -> Result<Self, anfora::Error> {
             let bound = compiled.bind(inputs.iter().map(|x| (x.dtype(), x.shape())))?;
             let initial = module
                 .weights
@@ -127,7 +137,10 @@ pub fn expected(module: &Module, inputs: &[Tensor], rounds: bool) -> Result<Vec<
 
 /// Runs a module compiled and on the reference evaluator, and compares results and weights.
 pub fn check_planned(module: &Module, inputs: &[Tensor], target: &Target) -> Result<Planned, String> {
-    let planned = Planned::new(module, inputs, target)?;
+    check_outputs(Planned::new(module, inputs, target)?, module, inputs)
+}
+
+pub fn check_outputs(planned: Planned, module: &Module, inputs: &[Tensor]) -> Result<Planned, String> {
     for (run, (outputs, expected)) in planned.outputs.iter().zip(expected(module, inputs, false)?).enumerate()
     {
         assert_eq!(outputs.len(), expected.len());

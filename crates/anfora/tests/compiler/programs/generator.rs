@@ -1,30 +1,25 @@
 //! Builds a random program of views, reductions, products, writes, closures, loops, snippets and gradients.
 
-use anfora::{DType, Scalar, Tensor};
-use anfora_ir::{Builder, Dim, Module, Reduction, TensorType, Type, Val, WeightData, broadcast_shapes, ops};
+use std::collections::BTreeSet;
 
+use anfora::{DType, Scalar, Tensor};
+use anfora_core::Binary;
+use anfora_ir::{Builder, Dim, Module, Real, Reduction, TensorType, Type, Val, WeightData, ops};
+
+use super::sizes::{Sizes, broadcast};
 use super::snippets::SNIPPETS;
 use crate::support::Random;
 
 struct Generator<'a, 'g> {
     b: &'g Builder,
     random: &'a mut Random,
+    sizes: &'a Sizes,
     dtype: DType,
     pool: Vec<Val<'g>>,
     weights: Vec<Val<'g>>,
     /// The builder's gradients need calls that are inlined, and branches and loops that are pure.
     differentiates: bool,
     depth: usize,
-}
-
-fn random_shape(random: &mut Random) -> Vec<usize> {
-    let rank = random.pick(&[0, 1, 2, 2, 2, 3, 3, 4]);
-    let sizes: &[usize] = if rank < 3 { &[1, 2, 3, 4, 6, 8, 9, 16, 17] } else { &[1, 2, 2, 3, 4] };
-    (0..rank).map(|_| if random.below(60) == 0 { 0 } else { random.pick(sizes) }).collect()
-}
-
-fn size(x: Val<'_>, axis: usize) -> usize {
-    x.dim(axis).size().unwrap()
 }
 
 impl<'g> Generator<'_, 'g> {
@@ -41,11 +36,45 @@ impl<'g> Generator<'_, 'g> {
             if x.tensor_type().count() == shape.iter().product::<Dim>() {
                 return x.reshape(shape);
             }
-            if broadcast_shapes(&x.shape(), shape).is_ok_and(|both| both == shape) {
+            if broadcast(&x.shape(), shape).is_some_and(|both| both == shape) {
                 return x.broadcast(shape);
             }
         }
-        self.b.constant(self.random.tensor(&TensorType::new(self.dtype, shape)))
+        self.noise(shape)
+    }
+
+    /// Values between -1 and 1: a constant, or for a symbolic or large shape, a hash of the position.
+    fn noise(&mut self, shape: &[Dim]) -> Val<'g> {
+        let ty = TensorType::new(self.dtype, shape);
+        if ty.sizes().is_some() && self.sizes.most(&ty.count()) <= self.sizes.limit {
+            return self.b.constant(self.random.tensor(&ty));
+        }
+        let first = self.b.full(DType::I32, shape, self.random.below(251) as i64);
+        let mix = |hash: Val<'g>, axis| {
+            let sum = hash + first.coordinates(axis, DType::I32);
+            (sum * (sum + 1 + self.random.below(251) as i64)).binary(Binary::Rem, 251)
+        };
+        ((0..shape.len()).fold(first, mix).cast(self.dtype) - 125.5) / 128
+    }
+
+    /// Whether the reference can afford a value, and all between it and the pool.
+    fn is_small(&self, y: Val<'g>) -> bool {
+        let count = |x: Val<'g>| x.ty().as_tensor().map_or(0, |ty| self.sizes.most(&ty.count()));
+        let (mut seen, mut due) = (self.pool.iter().map(|x| x.node()).collect::<BTreeSet<_>>(), vec![y]);
+        while let Some(x) = due.pop() {
+            if seen.insert(x.node()) {
+                if count(x) > 40_000.max(2 * self.sizes.limit) {
+                    return false;
+                }
+                due.extend(x.inputs());
+            }
+        }
+        count(y) <= self.sizes.limit && y.rank() <= 5
+    }
+
+    /// Keeps a sum of so many terms near 1, where the tolerance means the same as for other values.
+    fn damped(&self, sum: Val<'g>, terms: &Dim) -> Val<'g> {
+        sum * (1.0 / self.sizes.most(terms).max(16) as f64).sqrt()
     }
 
     fn grow(&mut self, steps: usize) {
@@ -56,7 +85,7 @@ impl<'g> Generator<'_, 'g> {
             } else {
                 self.anywhere(x)
             };
-            if y.tensor_type().count().size().is_some_and(|count| count <= 600) && y.rank() <= 5 {
+            if self.is_small(y) {
                 self.pool.push(y);
             }
         }
@@ -75,15 +104,15 @@ impl<'g> Generator<'_, 'g> {
 
     fn anywhere(&mut self, x: Val<'g>) -> Val<'g> {
         let b = self.b;
-        let other = Some(self.any()).filter(|other| broadcast_shapes(&x.shape(), &other.shape()).is_ok());
+        let other = Some(self.any()).filter(|other| broadcast(&x.shape(), &other.shape()).is_some());
         let other = other.unwrap_or_else(|| self.shaped(&x.shape()));
-        match self.random.below(19) {
+        match self.random.below(20) {
             0 => x.tanh(),
             1 => x.sigmoid() - 0.5,
             2 | 3 => x + other,
             4 | 5 => (x * other).sin(),
             6 => (x - other) / (other.square() + 1),
-            7 => b.constant(self.random.tensor(&x.tensor_type().with_dtype(DType::Bool))).select(x, other),
+            7 => self.noise(&x.shape()).greater(0).select(x, other),
             8 => x.broadcast(&[&[Dim::from(2)], &x.shape()[..]].concat()),
             9 | 10 if self.depth == 0 || !self.differentiates => {
                 let weight = self.random.pick(&self.weights);
@@ -104,6 +133,7 @@ impl<'g> Generator<'_, 'g> {
             13 => x.reshape(&[x.tensor_type().count()]),
             14 => self.sliding(),
             15 if self.depth < 2 => self.closure(x, other),
+            16 => self.attention(&[1, 2, 3, 5, 9, 17]),
             // What has been through a snippet's `f32` would not meet the tolerance of `f64`.
             _ if self.dtype == DType::F32 => {
                 let results = self.snippet();
@@ -157,12 +187,56 @@ impl<'g> Generator<'_, 'g> {
         results.into_iter().map(|y| y.cast(self.dtype)).collect()
     }
 
-    /// Causal attention over enough queries to be cut into bands. The reference is slow on it.
-    fn long_attention(&mut self) -> Val<'g> {
-        let queries = 256 + self.random.below(9);
-        let keys = queries + self.random.below(3);
-        let operands = [queries, keys, keys].map(|rows| self.shaped(&[rows.into(), 1.into()]).sin());
-        self.b.apply(ops::Attention { scale: None, causal: true, zero_if_masked: true }, &operands)
+    /// Attention with any kind of mask. Its lengths are among these, or those of a value in the pool.
+    fn attention(&mut self, lengths: &[usize]) -> Val<'g> {
+        let known = self.any().shape();
+        let mut length = || match known.get(self.random.below(4)) {
+            Some(dim) if self.sizes.least(dim) > 0 => dim.clone(),
+            _ => self.random.pick(lengths).into(),
+        };
+        let (mut queries, other) = (length(), length());
+        let keys = if self.random.below(2) == 0 { queries.clone() } else { other };
+        if self.sizes.most(&(&queries * &keys)) > 100_000 {
+            queries = 3.into();
+        }
+        let is_large = self.sizes.most(&(&queries * &keys)) > 5000;
+        let batch = self.random.pick::<&[usize]>(if is_large { &[&[], &[2]] } else { &[&[], &[3], &[2, 2]] });
+        let batch: Vec<_> = batch.iter().map(Dim::from).collect();
+        // Heads may share their keys and values.
+        let shared = self.narrowed(&batch, 6);
+        let widths =
+            [(); 2].map(|()| Dim::from(self.random.pick(&[1, 2, 3, 4, 8][..if is_large { 3 } else { 5 }])));
+        let mut operands = [(&batch, &queries, 0), (&shared, &keys, 0), (&shared, &keys, 1)]
+            .map(|(batch, rows, at)| {
+                self.shaped(&[batch, &[rows.clone(), widths[at].clone()][..]].concat()).sin()
+            })
+            .to_vec();
+        operands.extend(self.mask(&[batch, vec![queries, keys]].concat()));
+        let (scale, causal) =
+            (self.random.pick(&[None, None, Some(Real(0.3)), Some(Real(4.0))]), self.random.below(2) == 0);
+        self.b.apply(ops::Attention { scale, causal, zero_if_masked: true }, &operands)
+    }
+
+    /// The shape with about one axis in `odds` left to broadcasting.
+    fn narrowed(&mut self, shape: &[Dim], odds: usize) -> Vec<Dim> {
+        shape.iter().map(|dim| if self.random.below(odds) == 0 { Dim::ONE } else { dim.clone() }).collect()
+    }
+
+    /// For scores of this shape. Some masks hide whole blocks of keys, or all the keys of a query.
+    fn mask(&mut self, scores: &[Dim]) -> Option<Val<'g>> {
+        let shape = self.narrowed(scores, 3);
+        let [query, key] =
+            [-2, -1].map(|axis| self.b.full(DType::I32, scores, 0).coordinates(axis, DType::I32));
+        let reach = self.random.below(self.sizes.most(&scores[scores.len() - 1]) + 1) as i64;
+        Some(match self.random.below(8) {
+            0 => self.noise(&shape).greater(self.random.pick(&[-0.8, 0.0, 0.8])),
+            1 => self.shaped(&shape).sin(),
+            2 => self.noise(&shape).greater(0).select(self.shaped(&shape).sin(), f64::NEG_INFINITY),
+            3 => key.less(reach),
+            4 => key.greater(reach),
+            5 => (query - key).less(reach),
+            _ => return None,
+        })
     }
 
     /// A convolution or a pooling with any attributes.
@@ -189,12 +263,14 @@ impl<'g> Generator<'_, 'g> {
     fn between_products(&mut self, x: Val<'g>) -> Val<'g> {
         let batch = &x.shape()[..x.rank() - 2];
         let wide = x.matmul(self.shaped(&[batch, &[x.dim(-1), 6.into()]].concat()));
+        let wide = self.damped(wide, &x.dim(-1));
         let (axis, offset) =
             (self.random.below(x.rank()), wide.coordinates(self.random.below(x.rank()), DType::I32));
-        let (y, extent) = ((wide + offset.cast(self.dtype)).sin(), size(wide, axis));
+        let (y, extent) = ((wide + offset.binary(Binary::Rem, 7).cast(self.dtype)).sin(), wide.dim(axis));
+        let least = self.sizes.least(&extent);
         let y = match self.random.below(4) {
-            0 if extent > 0 => y.pad(axis, 1, 0, 0).slice(axis, 0, extent) + y,
-            1 if extent > 1 => self.b.concat(&[y.slice(axis, 1, extent - 1), y.slice(axis, 0, 1)], axis),
+            0 if least > 0 => y.pad(axis, 1, 0, 0).slice(axis, 0, extent) + y,
+            1 if least > 1 => self.b.concat(&[y.slice(axis, 1, extent - 1), y.slice(axis, 0, 1)], axis),
             2 => y.flatten(0..y.rank()).reshape(&y.t().shape()).t(),
             _ => y,
         };
@@ -203,17 +279,25 @@ impl<'g> Generator<'_, 'g> {
 
     fn along_an_axis(&mut self, x: Val<'g>) -> Val<'g> {
         let (b, axis, keep) = (self.b, self.random.below(x.rank()), self.random.below(2) == 0);
-        let (extent, other_axis) = (size(x, axis), self.random.below(x.rank()));
+        // The axis is at least this long in every run.
+        let (extent, other_axis) = (self.sizes.least(&x.dim(axis)), self.random.below(x.rank()));
         match self.random.below(18) {
             0 => x.swap_axes(axis, other_axis),
             1 => x.move_axis(axis, 0).swap_axes(other_axis, -1),
             2 => x.flatten(axis.min(other_axis)..axis.max(other_axis) + 1),
-            3 if extent % 2 == 0 => x.reshape_axes(axis..axis + 1, &[2.into(), (extent / 2).into()]),
-            4 => x.sum((0..x.rank()).filter(|_| self.random.below(2) == 0).collect::<Vec<_>>(), keep) * 0.25,
+            3 if x.dim(axis) == extent as i64 && extent % 2 == 0 => {
+                x.reshape_axes(axis..axis + 1, &[2.into(), (extent / 2).into()])
+            }
+            4 => {
+                let axes: Vec<_> = (0..x.rank()).filter(|_| self.random.below(2) == 0).collect();
+                let terms = axes.iter().map(|&axis| x.dim(axis)).product();
+                self.damped(x.sum(axes, keep), &terms)
+            }
             5 if extent > 0 => x - x.mean([axis], true),
             6 if extent > 0 => {
                 self.random.pick(&[x.softmax(axis), x.stop_gradient().reduce(Reduction::Max, [axis], keep)])
             }
+            7 if extent > 0 && self.random.below(3) == 0 => x.slice(axis, usize::from(keep), x.dim(axis) - 1),
             7 if extent > 0 => {
                 let (start, step) = (self.random.below(extent), self.random.pick(&[1i64, 1, 2, -1, -2]));
                 let room =
@@ -243,17 +327,19 @@ impl<'g> Generator<'_, 'g> {
             11 if x.rank() > 1 => {
                 let batch = &x.shape()[if keep { 0 } else { x.rank() - 2 }..x.rank() - 2];
                 let columns = self.random.pick(&[x.dim(-2), x.dim(-1), 5.into()]);
-                x.matmul(self.shaped(&[batch, &[x.dim(-1), columns]].concat())) * 0.25
+                let y = x.matmul(self.shaped(&[batch, &[x.dim(-1), columns]].concat()));
+                self.damped(y, &x.dim(-1))
             }
             12 if x.rank() > 1 => {
                 let keys = if keep { x } else { self.shaped(&x.shape()) };
-                x.matmul(keys.t()).softmax(self.random.pick(&[-1, -2])).matmul(self.shaped(&x.shape()))
+                let scores = self.damped(x.matmul(keys.t()), &x.dim(-1));
+                scores.softmax(self.random.pick(&[-1, -2])).matmul(self.shaped(&x.shape()))
             }
-            13 if self.depth < 2 => {
+            13 if self.depth < 2 && self.sizes.most(&x.dim(axis)) * self.sizes.limit <= 360_000 => {
                 let (first, rows) = (self.any(), x.move_axis(axis, 0));
                 let body =
                     |now: &[Val<'g>], item: &[Val<'g>]| self.nested(&[now[0], item[0]], &[first, item[0]]);
-                let results = b.scan(&[first], &[rows], extent, keep, body);
+                let results = b.scan(&[first], &[rows], x.dim(axis), keep, body);
                 self.random.pick(&results)
             }
             14 | 15 if x.rank() > 1 => self.between_products(x),
@@ -265,30 +351,38 @@ impl<'g> Generator<'_, 'g> {
     }
 }
 
-/// With `is_special`, some inputs are NaN or infinite.
-pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Tensor>) {
+/// A module, and the inputs for each run of it. With `is_special`, some of them are NaN or infinite.
+pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Vec<Tensor>>) {
     let (b, dtype, differentiates) =
         (Builder::default(), random.pick(&[DType::F32, DType::F32, DType::F64]), random.below(2) == 0);
-    let shapes = [random_shape(random), random_shape(random)];
-    let mut tensor = || {
-        let shape = random.pick(&shapes);
-        random.tensor(&TensorType::new(dtype, shape))
+    let sizes = Sizes::draw(random);
+    let types = [(); 5].map(|()| TensorType::new(dtype, random.pick(&sizes.shapes)));
+    let weights = [("v", &types[3]), ("w", &types[4])].map(|(name, ty)| {
+        let known = ty.with_shape(ty.shape.iter().map(|dim| dim.size().unwrap_or(1)));
+        b.add_weight(WeightData::new(name, random.tensor(&known), true))
+    });
+    let mut input = |ty: TensorType| {
+        let (x, special) =
+            (random.tensor(&ty), [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0].map(Scalar::Float));
+        // A sum along a long axis should still be finite at times.
+        let odds = 8.max(ty.count().size().unwrap() / 8);
+        let element =
+            |at| if is_special && random.below(odds) == 0 { random.pick(&special) } else { x.get(at) };
+        Tensor::from_fn(dtype, x.shape(), element).unwrap()
     };
-    let mut inputs = vec![tensor(), tensor(), tensor()];
-    let weights = ["v", "w"].map(|name| b.add_weight(WeightData::new(name, tensor(), true)));
-    for x in inputs.iter_mut().filter(|_| is_special) {
-        let special = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0].map(Scalar::Float);
-        let element = |at| if random.below(8) == 0 { random.pick(&special) } else { x.get(at) };
-        *x = Tensor::from_fn(dtype, x.shape(), element).unwrap();
-    }
-    let parameters: Vec<_> =
-        ["a", "b", "c"].into_iter().zip(inputs.iter().map(|x| Type::from(TensorType::of(x)))).collect();
+    let runs = sizes
+        .bindings
+        .iter()
+        .map(|bindings| types[..3].iter().map(|ty| input(ty.substitute(bindings))).collect());
+    let runs = runs.collect();
+    let parameters: Vec<_> = ["a", "b", "c"].into_iter().zip(types.map(Type::from)).collect();
     b.main(&parameters, |inputs| {
         let weights = weights.map(|weight| b.weight(weight));
         let variables = [inputs, &weights.map(Val::loaded)].concat();
         let mut generator = Generator {
             b: &b,
             random,
+            sizes: &sizes,
             dtype,
             pool: variables.clone(),
             weights: weights.to_vec(),
@@ -300,7 +394,8 @@ pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Tensor>) {
         let mut results = vec![generator.pool[generator.pool.len() - 1], generator.any()];
         // Inside the program, most of a snippet goes unused.
         match generator.random.below(1000) {
-            0 => results.push(generator.long_attention()),
+            ..12 => results.push(generator.attention(&[63, 64, 65, 129, 257, 300])),
+            12..60 => results.push(generator.attention(&[1, 7, 16, 17, 33])),
             ..400 if dtype == DType::F32 => results.extend(generator.snippet()),
             _ => {}
         }
@@ -314,5 +409,5 @@ pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Tensor>) {
         }
         b.tuple(&results)
     });
-    (b.finish().unwrap(), inputs)
+    (b.finish().unwrap(), runs)
 }

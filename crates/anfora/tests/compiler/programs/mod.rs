@@ -3,20 +3,21 @@
 
 mod generator;
 mod shrink;
+mod sizes;
 mod snippets;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use anfora::engine::Target;
+use anfora::engine::{Compiled, Target};
 use anfora::{Scalar, Tensor};
 use anfora_cpu::{Cpu, Vectors};
 use anfora_ir::Module;
 use anfora_passes::Pipeline;
 use anfora_rewrite::Accuracy;
 
-use crate::support::{Planned, Random, check_planned, compare, expected, in_tiny_blocks, options};
+use crate::support::{Planned, Random, check_outputs, compare, expected, in_tiny_blocks, options};
 
 enum Verdict {
     Agrees,
@@ -75,27 +76,44 @@ fn is_ill_conditioned(module: &Module, inputs: &[Tensor]) -> bool {
 }
 
 /// The program must be right, and give the same bits in less memory if it can run there at all.
-fn judge(module: &Module, inputs: &[Tensor], target: &Target) -> Verdict {
-    let attempt = || {
-        let free = match check_planned(module, inputs, target) {
-            Ok(free) => free,
-            Err(why) if why.starts_with("run ") && is_ill_conditioned(module, inputs) => {
-                return Verdict::IllConditioned;
-            }
-            Err(why) => return Verdict::Wrong(why),
-        };
-        let mut tight = target.clone();
-        tight.passes.verify = false;
-        tight.plan.memory_budget = Some(free.program.arena_bytes.saturating_sub(1));
-        match Planned::new(module, inputs, &tight) {
-            Ok(tight) if tight.outputs != free.outputs => {
-                Verdict::Wrong("recomputation changed the result".into())
-            }
-            Err(why) if !why.contains("memory budget") => Verdict::Wrong(why),
-            _ => Verdict::Agrees,
+fn judge_run(compiled: &mut Compiled, module: &Module, inputs: &[Tensor], target: &Target) -> Verdict {
+    let planned = Planned::bound(compiled, module, inputs, target);
+    let free = match planned.and_then(|planned| check_outputs(planned, module, inputs)) {
+        Ok(free) => free,
+        Err(why) if why.starts_with("run ") && is_ill_conditioned(module, inputs) => {
+            return Verdict::IllConditioned;
         }
+        Err(why) => return Verdict::Wrong(why),
     };
-    catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| Verdict::Wrong("a panic".into()))
+    let mut tight = target.clone();
+    tight.passes.verify = false;
+    tight.plan.memory_budget = Some(free.program.arena_bytes.saturating_sub(1));
+    match Planned::new(module, inputs, &tight) {
+        Ok(tight) if tight.outputs != free.outputs => {
+            Verdict::Wrong("recomputation changed the result".into())
+        }
+        Err(why) if !why.contains("memory budget") => Verdict::Wrong(why),
+        _ => Verdict::Agrees,
+    }
+}
+
+/// Compiles the module once, and gives the first run that does not agree.
+fn judge(module: &Module, runs: &[Vec<Tensor>], target: &Target) -> (usize, Verdict) {
+    let mut at = 0;
+    let attempt = || {
+        let mut compiled = match Compiled::new(module.clone(), target) {
+            Ok(compiled) => compiled,
+            Err(why) => return Verdict::Wrong(why.to_string()),
+        };
+        let mut verdicts = runs.iter().enumerate().map(|(run, inputs)| {
+            at = run;
+            judge_run(&mut compiled, module, inputs, target)
+        });
+        verdicts.find(|verdict| !matches!(verdict, Verdict::Agrees)).unwrap_or(Verdict::Agrees)
+    };
+    let verdict =
+        catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| Verdict::Wrong("a panic".into()));
+    (at, verdict)
 }
 
 #[test]
@@ -107,18 +125,22 @@ fn random_programs_match_the_reference() {
     for seed in first..first + count {
         let mut random = Random(seed);
         let is_special = random.below(6) == 0;
-        let ((module, inputs), target) =
+        let ((module, mut runs), target) =
             (generator::program(&mut random, is_special), settings(&mut random, is_special));
-        match judge(&module, &inputs, &target) {
-            Verdict::Agrees => {}
-            Verdict::IllConditioned => undecided += 1,
-            Verdict::Wrong(why) => {
+        match judge(&module, &runs, &target) {
+            (_, Verdict::Agrees) => {}
+            (_, Verdict::IllConditioned) => undecided += 1,
+            (run, Verdict::Wrong(why)) => {
                 faults += 1;
-                println!("// seed {seed}: {why}");
+                let inputs = runs.swap_remove(run);
+                println!(
+                    "// seed {seed}, inputs {:?}: {why}",
+                    inputs.iter().map(Tensor::shape).collect::<Vec<_>>()
+                );
                 if faults <= 5 {
                     let fails = |module: &Module, inputs: &[Tensor]| {
                         expected(module, inputs, false).is_ok()
-                            && matches!(judge(module, inputs, &target), Verdict::Wrong(_))
+                            && matches!(judge(module, &[inputs.to_vec()], &target).1, Verdict::Wrong(_))
                     };
                     println!(
                         "// off: {:?}\n{}",
@@ -134,7 +156,6 @@ fn random_programs_match_the_reference() {
 }
 
 #[test]
-#[ignore = "takes several seconds, and says only how good the generator is"]
 fn random_programs_fire_every_rule() {
     let rules = anfora_passes::passes().iter().flat_map(|pass| pass.rules());
     let mut unfired: BTreeSet<_> = rules.map(|rule| rule.name()).collect();

@@ -1,7 +1,7 @@
 //! Makes a failing program small.
 
 use anfora::Tensor;
-use anfora_ir::{Builder, Module, Node, Op};
+use anfora_ir::{Builder, Module, Node, Op, TensorType, Type};
 
 use crate::support::Random;
 
@@ -11,6 +11,11 @@ pub fn shrink(
     mut inputs: Vec<Tensor>,
     fails: impl Fn(&Module, &[Tensor]) -> bool,
 ) -> (Module, Vec<Tensor>) {
+    let declared: Vec<_> = module.parameters(module.entry).map(|(_, ty)| ty.clone()).collect();
+    let given: Vec<_> = inputs.iter().map(|x| TensorType::of(x).into()).collect();
+    // Symbols stay only if the failure needs them.
+    let bound = module.bind(&Type::match_symbols(&declared, &given)).ok();
+    module = bound.filter(|bound| fails(bound, &inputs)).unwrap_or(module);
     loop {
         let nodes = module.body(module.entry).into_iter().rev();
         let attempts = nodes.flat_map(|node| [Some(0), Some(1), None].map(|operand| (node, operand)));
@@ -34,7 +39,9 @@ fn without(
         Some(at) => old.inputs().get(at).copied().filter(|new| new.ty() == *ty)?,
         None if matches!(module[node].op, Op::Parameter(_)) => return None,
         None => {
-            inputs.push(Random(inputs.len() as u64).tensor(ty.as_tensor().ok()?));
+            inputs.push(
+                Random(inputs.len() as u64).tensor(ty.as_tensor().ok().filter(|ty| ty.sizes().is_some())?),
+            );
             b.within(module.entry, || b.add_parameter(&format!("x{}", inputs.len()), ty))
         }
     };
