@@ -56,7 +56,8 @@ def test_hazards(make):
     hazards.test_three_steps_agree_with_eager(make)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+"name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("large")) for name in LAYERS])
 def test_layers(name):
     make, shape = LAYERS[name]
     model = make()
