@@ -659,13 +659,18 @@ def test_what_has_been_replaced_is_freed():
         loss(model(x), y).backward()
         optimizers[0].step()
 
-    for at, batch in enumerate(batches(count=40)):
-        if at % 4 == 0:
-            optimizers[:] = [torch.optim.Adam(model.parameters())]
-            references.append(weakref.ref(optimizers[0]))
-        step(*batch)
-    gc.collect()
-    assert sum(reference() is not None for reference in references) <= 6
+    for _ in range(3):
+        earlier = len(references)
+        for at, (x, y) in enumerate(batches(count=40)):
+            if at % 4 == 0:
+                optimizers[:] = [torch.optim.Adam(model.parameters())]
+                references.append(weakref.ref(optimizers[0]))
+            references.append(weakref.ref(x))
+            step(x, y)
+        gc.collect()
+        # Only the last few calls have left anything, however many there have been.
+        alive = [at for at, reference in enumerate(references) if reference() is not None]
+        assert min(alive) >= len(references) - 18 > earlier
 
 
 def test_a_compiled_module_is_freed():

@@ -37,6 +37,8 @@ class _Stretch:
     def finish(self, recorder: Recorder, observer: Observer, flat: Flattened, result: Any) -> None:
         pending, snapshot, first = recorder.pending, observer.snapshot, self._start.slots
         actions, numbers, untouched = self._counts
+        # They hold this call's `Pending`, and so its batch, gradients and optimizer.
+        del self._counts
         require(observer.is_on and not observer.changes and self._state.check())
         require(recorder.is_whole and _untouched(recorder) == untouched)
         self._keys = [action.position for action in recorder.actions[actions:] if isinstance(action, Key)]
