@@ -57,7 +57,8 @@ def test_hazards(make):
 
 
 @pytest.mark.parametrize(
-"name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("large")) for name in LAYERS])
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("large")) for name in LAYERS]
+)
 def test_layers(name):
     make, shape = LAYERS[name]
     model = make()

@@ -4,9 +4,8 @@ Below autograd, operators such as `linear` and `lstm` arrive whole. Nothing is c
 the end of the call, or where the code needs a value or an operator that only PyTorch has.
 """
 
-import contextlib
 import gc
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -16,22 +15,39 @@ from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.tensor_api import TensorApi
 
 
-@contextlib.contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
+class Recording:
     """What is still on the tape afterwards is the caller's to flush or abandon."""
-    recorder.dispatch, recorder.api = Dispatch(recorder), TensorApi(recorder)
-    # Garbage of this call stays young, and so can be collected quickly before a flush.
-    recorder.holds_collector = gc.isenabled()
-    gc.disable()
-    # A cast that was made before has a history that the tape cannot see.
-    torch.clear_autocast_cache()
-    outer, active.recorder = active.recorder, recorder
-    patches.apply()
-    try:
-        with torch._C._AutoDispatchBelowADInplaceOrView(), recorder.dispatch, recorder.api:
-            yield
-    finally:
-        patches.remove()
-        active.recorder = outer
-        recorder.dispatch = recorder.api = None
-        recorder.release_collector()
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._outer = recorder, active.recorder
+
+    def __enter__(self) -> None:
+        recorder = self._recorder
+        self._modes: Any = (
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            Dispatch(recorder),
+            TensorApi(recorder),
+        )
+        below, recorder.dispatch, recorder.api = self._modes
+        # Garbage of this call stays young, and so can be collected quickly before a flush.
+        recorder.holds_collector = gc.isenabled()
+        gc.disable()
+        # A cast that was made before has a history that the tape cannot see.
+        torch.clear_autocast_cache()
+        active.recorder = recorder
+        patches.apply()
+        below.__enter__()
+        recorder.dispatch.__enter__()
+        torch._C._push_on_torch_function_stack(recorder.api)
+
+    def __exit__(self, *_: object) -> None:
+        recorder, (below, dispatch, _api) = self._recorder, self._modes
+        try:
+            torch._C._pop_torch_function_stack()
+            dispatch.__exit__(None, None, None)
+        finally:
+            below.__exit__(None, None, None)
+            patches.remove()
+            active.recorder = self._outer
+            recorder.dispatch = recorder.api = None
+            recorder.release_collector()

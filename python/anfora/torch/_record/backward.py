@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from anfora.torch._record import direct_backward
 from anfora.torch._record.actions import Leaf
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
@@ -233,6 +234,12 @@ def backward(
     recorder: Recorder, tensors: Any, grad_tensors: Any = None, retain_graph: bool | None = None,
     create_graph: bool = False, inputs: Any = None,
 ) -> None:  # fmt: skip
+    key, start = None, recorder.pending.at
+    is_loss = type(tensors) is StandIn and tensors._owner is recorder
+    if is_loss and grad_tensors is None and inputs is None and not create_graph:
+        key = direct_backward.key_for(tensors._slot, bool(retain_graph))
+        if direct_backward.follow(recorder, key):
+            return
     asked = None if inputs is None else _listed(inputs)
     asked = None if inputs == () else asked
     if begun := _begin(recorder, _listed(tensors), grad_tensors, asked, accumulates=True):
@@ -240,6 +247,8 @@ def backward(
         done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)
         with _Differentiating(create_graph):
             done.run(seeds)
+            if key and not route.customs:
+                direct_backward.note(start, key, recorder.pending.at)
             # Autograd reaches the latest leaves first.
             for name, leaf in (
                 reversed(list(zip(route.targets, leaves, strict=True))) if done.edges is None else ()

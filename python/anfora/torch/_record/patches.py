@@ -9,12 +9,13 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch import apis, eager_transforms
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionMeta
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
@@ -28,7 +29,10 @@ from anfora.torch._tape.rules import Refusal
 _HOOK: Any = "anfora"
 _lock = threading.Lock()
 _recordings = 0
-_originals: list[tuple[Any, str, Any]] = []
+# What the targets held when the latest recording began, and what replaces it.
+_originals: list[Any] = []
+_replacements: list[Any] = []
+_UNMARKED = contextlib.nullcontext()
 
 
 @functools.lru_cache(maxsize=64)
@@ -96,6 +100,19 @@ def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) ->
     return call
 
 
+@functools.lru_cache(maxsize=4)
+def _without_optimizers_ranges(original: Any) -> type:
+    """A range of the profiler's costs as much as several operators, and each optimizer's step has one."""
+
+    def new(kind: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_of_step = active.recorder and isinstance(name, str) and name.startswith("Optimizer.step#")
+        return (
+            _UNMARKED if is_of_step and not torch._C._autograd._profiler_enabled() else object.__new__(kind)
+        )
+
+    return type(original.__name__, (original,), {"__new__": new, "__module__": original.__module__})
+
+
 def _cell_of_step(kind: Any) -> Any:
     """Where the innermost decorator keeps the function. Hooks, schedulers and wrappers all lead there."""
     step = inspect.unwrap(kind.step)
@@ -104,8 +121,9 @@ def _cell_of_step(kind: Any) -> Any:
 
 
 @functools.cache
-def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
-    return [
+def _targets() -> tuple[Any, ...]:
+    """Their owners, their names, and what makes each one's replacement from it."""
+    handled: list[Any] = [
         *(
             (_cell_of_step(kind), "cell_contents", functools.partial(update.step, kind, algorithm))
             for kind, algorithm in ALGORITHMS.items()
@@ -121,6 +139,13 @@ def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
     ]
+    targets = [(owner, name, functools.partial(_intercepting, handler=it)) for owner, name, it in handled]
+    return tuple(zip(*targets, (profiler, "record_function", _without_optimizers_ranges), strict=True))
+
+
+def _install(values: list[Any]) -> None:
+    owners, names, _ = _targets()
+    list(map(setattr, owners, names, values))
 
 
 def apply() -> None:
@@ -128,9 +153,14 @@ def apply() -> None:
     with _lock:
         _recordings += 1
         if _recordings == 1:
-            for owner, name, handler in _targets():
-                _originals.append((owner, name, original := getattr(owner, name)))
-                setattr(owner, name, _intercepting(original, handler))
+            owners, names, makers = _targets()
+            found = list(map(getattr, owners, names))
+            if not (_originals and all(map(is_, found, _originals))):
+                _originals[:], _replacements[:] = (
+                    found,
+                    [make(x) for make, x in zip(makers, found, strict=True)],
+                )
+            _install(_replacements)
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign]
             _global_optimizer_pre_hooks[_HOOK] = update.keep_state
 
@@ -141,5 +171,4 @@ def remove() -> None:
         _recordings -= 1
         if not _recordings:
             del FunctionMeta.__getattribute__, _global_optimizer_pre_hooks[_HOOK]
-            while _originals:
-                setattr(*_originals.pop())
+            _install(_originals)

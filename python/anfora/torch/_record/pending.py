@@ -33,7 +33,8 @@ class Pending:
         self.slots: dict[int, int] = {}
         self.stand_ins: dict[int, weakref.ref[StandIn]] = {}
         # What `grad` is to become, and what it was where that has been read, by the real tensor's `id`.
-        self.grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+        # A new gradient that Python has not asked for has no stand-in yet, and is given by its slot.
+        self.grads: dict[int, tuple[Tensor, Tensor | int | None]] = {}
         self.read_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self.gradient_uses = 0
         # Copies of the borrowed tensors that NumPy may write to behind PyTorch's back.
@@ -115,13 +116,21 @@ class Pending:
     def live(self) -> dict[int, StandIn]:
         """The stand-ins that something still holds."""
         torch.clear_autocast_cache()
-        held = {slot: x for slot, reference in self.stand_ins.items() if (x := reference()) is not None}
-        return {slot: x for slot, x in held.items() if slot not in self.borrowed}
+        borrowed = self.borrowed
+        return {
+            slot: x
+            for slot, held in self.stand_ins.items()
+            if (x := held()) is not None and slot not in borrowed
+        }
+
+    def wanted(self, live: dict[int, StandIn]) -> tuple[int, ...]:
+        """The slots that a flush must fill."""
+        return tuple(sorted([*live, *[slot for _, slot in self.grads.values() if type(slot) is int]]))
 
     def runner(self) -> Runner:
-        if (runner := self.at.memo.get(live := tuple(self.live()))) is None:
+        if (runner := self.at.memo.get(self.wanted(self.live()))) is None:
             gc.collect(0)
-            runner = self.ask(live := tuple(self.live()), lambda tape: Runner(tape, live))
+            runner = self.ask(wanted := self.wanted(self.live()), lambda tape: Runner(tape, wanted))
         return runner
 
     def clear_unread_grads(self) -> None:
@@ -130,10 +139,10 @@ class Pending:
             if identity not in self.read_grads:
                 tensor.grad = None
 
-    def commit_grads(self, stand_ins: dict[int, StandIn]) -> None:
+    def commit_grads(self, stand_ins: dict[int, StandIn], values: Values) -> None:
         own = [(x, vars(x).pop("_gradient")) for x in stand_ins.values() if "_gradient" in vars(x)]
         for tensor, gradient in [*self.grads.values(), *own]:
-            tensor.grad = gradient
+            tensor.grad = values[gradient] if isinstance(gradient, int) else gradient
 
     def abandon(self, computes: bool) -> None:
         """Changes no real tensor. Stand-ins get their values as far as there are any, and else NaN or 0."""

@@ -35,6 +35,7 @@ from anfora.torch._tape.tape import Tape
 __all__ = ["Recorder", "active"]
 
 T = TypeVar("T")
+_ALREADY = contextlib.nullcontext()
 _make: Any = Tensor._make_wrapper_subclass
 
 
@@ -249,13 +250,20 @@ class Recorder:
             return tensor
 
     def grad_of(self, tensor: Tensor) -> Tensor | None:
+        if not isinstance(gradient := self.grad_or_slot(tensor), int):
+            return gradient
+        made = self.new(gradient, self.pending.ask(("meta", gradient), lambda tape: tape.metas[gradient]))
+        self.store_grad(tensor, made)
+        return made
+
+    def grad_or_slot(self, tensor: Tensor) -> Tensor | int | None:
         pending = self.pending
         pending.gradient_uses += 1
         if (known := pending.grads.get(id(tensor))) is None:
             # The arguments of a dry run are stand-ins for real tensors.
             if isinstance(tensor, StandIn):
                 lender = pending.borrowed.get(tensor._slot)
-                return tensor._gradient if lender is None else self.grad_of(lender)
+                return tensor._gradient if lender is None else self.grad_or_slot(lender)
             known = pending.read_grads[id(tensor)] = tensor, tensor.grad
         return known[1]
 
@@ -352,7 +360,7 @@ class Recorder:
             pending, self.is_whole = self.pending, False
             if pending.at.depth or pending.grads:
                 self.has_flushed = True
-                with self.outside(), torch._C.DisableTorchFunction():
+                with _ALREADY if self._thread.is_plain() else self.outside(), torch._C.DisableTorchFunction():
                     self._run(pending, in_pytorch)
             self.pending = self._begin()
             self.actions.clear()
@@ -361,7 +369,10 @@ class Recorder:
 
     def _run(self, pending: Pending, in_pytorch: bool) -> None:
         try:
-            runner, stand_ins = pending.runner(), pending.live()
+            stand_ins = pending.live()
+            if (runner := pending.at.memo.get(pending.wanted(stand_ins))) is None:
+                del stand_ins
+                runner, stand_ins = pending.runner(), pending.live()
             values = pending.values(stand_ins)
             if self.rehearsal:
                 self.rehearsal.note_flush(runner, values, pending.run)
@@ -373,7 +384,7 @@ class Recorder:
             self.refusal = why if isinstance(why, Error) and self.cache.strict else self.refusal
             self.abandon()
             raise
-        pending.commit_grads(stand_ins)
+        pending.commit_grads(stand_ins, values)
 
     def _interpret(self, runner: Runner, values: Any) -> None:
         interpreter = Interpreter(self.cache, runner.tape, self.pending.run)

@@ -18,7 +18,6 @@ from anfora.torch._tape.rules import Refusal
 
 _tensor: Any = Tensor
 _set_grad_enabled = torch._C._set_grad_enabled
-_profiler, _NO_RANGE = torch.ops.profiler, object()
 # A longer tape is run in parts.
 _MAX_CALLS = 50_000
 _ORDINARY = {Tensor, torch.nn.Parameter, StandIn}
@@ -64,7 +63,13 @@ class TensorApi(TorchFunctionMode):
                 )
         if kwargs and kwargs.get("requires_grad") is True:
             return recorder.set_requires_grad(func(*args, **{**kwargs, "requires_grad": False}))
-        if recorder.autocast or recorder.observer or recorder.is_eager:
+        # A function mode around the call must see each function.
+        if (
+            recorder.autocast
+            or recorder.observer
+            or recorder.is_eager
+            or torch._C._len_torch_function_stack()
+        ):
             result = func(*args, **kwargs or {})
         else:
             result = direct.call(recorder, func, args, kwargs or {})
@@ -129,18 +134,6 @@ def _from_data(function: Any, position: int) -> Callable[..., Any]:
     return make
 
 
-def _enter_range(recorder: Recorder, name: str, *args: Any) -> Any:
-    """A range of the profiler's costs as much as several operators, and each optimizer's step has one."""
-    if name.startswith("Optimizer.") and not torch._C._autograd._profiler_enabled():
-        return _NO_RANGE
-    return _profiler._record_function_enter_new(name, *args)
-
-
-def _exit_range(recorder: Recorder, handle: Any) -> None:
-    if handle is not _NO_RANGE:
-        _profiler._record_function_exit._RecordFunction(handle)
-
-
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(Tensor, name): (_looking if name in _ONLY_LOOK else _touching)(getattr(Tensor, name))
@@ -160,8 +153,6 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _tensor.grad.__delete__: lambda recorder, tensor: recorder.set_grad(tensor, None),
     _tensor.data.__get__: _data,
     _tensor.data.__set__: _set_data,
-    _profiler._record_function_enter_new: _enter_range,
-    _profiler._record_function_exit._RecordFunction: _exit_range,
     Tensor.backward: backward.of_tensor,
     torch.autograd.backward: backward.backward,
     torch.autograd.grad: backward.grad,

@@ -36,6 +36,18 @@ class ThreadState:
         )
         self.is_inference = torch.is_inference_mode_enabled()
 
+    def is_plain(self) -> bool:
+        """Whether `Outside` would have nothing to set aside, as is usual once the recording has ended."""
+        return not (
+            active.recorder
+            or _C._len_torch_function_stack()
+            or _C._len_torch_dispatch_stack()
+            or _C._is_any_autocast_enabled()
+            or _C._autograd._top_saved_tensors_default_hooks(True)
+            or sys.gettrace()
+            or torch.is_inference_mode_enabled() is not self.is_inference
+        )
+
 
 class Outside:
     """Gradient mode stays as it is now. Autocast is on for the devices named.

@@ -214,14 +214,19 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
     settings = [x for x in settings_of(optimizer) if isinstance(x, Tensor)]
     if any(isinstance(x, StandIn) or recorder.pending.writers_of(x) for x in settings):
         recorder.flush()
-    pending, gradients, members = recorder.pending, dict[int, Tensor](), list[list[Tensor]]()
+    pending = recorder.pending
+    gradients: dict[int, Any] = {}
+    members: list[list[Tensor]] = []
     for group in optimizer.param_groups:
-        found = {id(p): dx for p in group["params"] if (dx := recorder.grad_of(p)) is not None}
+        found = {id(p): dx for p in group["params"] if (dx := recorder.grad_or_slot(p)) is not None}
         members.append([p for p in group["params"] if id(p) in found])
         gradients |= found
     try:
         slots = [
-            recorder.slot(x) for parameters in members for p in parameters for x in (p, gradients[id(p)])
+            x if type(x) is int else recorder.slot(x)
+            for parameters in members
+            for p in parameters
+            for x in (p, gradients[id(p)])
         ]
     except Foreign:
         return False
@@ -239,7 +244,7 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
         known[1].take(pending)
         pending.run.numbers[first:] = [number for part in numbers for number in part]
     else:
-        _operate(recorder, update, numbers, gradients)
+        _operate(recorder, update, numbers)
         update.leaps = dict(
             [*update.leaps.items(), (start, (slots, Leap(pending, start, first, update.tensors)))][
                 -_MAX_LEAPS:
@@ -274,12 +279,10 @@ def _update_for(
     return updates[key]
 
 
-def _operate(
-    recorder: Recorder, update: Update, numbers: list[list[float]], gradients: dict[int, Tensor]
-) -> None:
+def _operate(recorder: Recorder, update: Update, numbers: list[list[float]]) -> None:
     for (operator, states), values in zip(update.parts, numbers, strict=True):
         hyper = recorder.operate(_STACK, [values], {})
         for state in states:
-            result = recorder.operate(operator, [[hyper, gradients[id(state[0])], *state]], {})
+            result = recorder.operate(operator, [[hyper, recorder.grad_of(state[0]), *state]], {})
             if isinstance(result, Refusal):
                 raise Error(f"{recorder.origin()}: the optimizer's state is unfit, for {result.what}")

@@ -26,8 +26,12 @@ SECOND_TIME = (
 
 def as_spent(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Tensors whose history a backward pass has used up. As in PyTorch, they still require a gradient."""
-    with torch.enable_grad():
+    has_grad = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(True)
+    try:
         return [_functions.DelayedError(SECOND_TIME, 1)(x.detach().requires_grad_()) for x in tensors]
+    finally:
+        torch._C._set_grad_enabled(has_grad)
 
 
 @dataclass

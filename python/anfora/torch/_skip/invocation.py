@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from anfora._native import Error
-from anfora.torch._record import recording
+from anfora.torch._record import Recording
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._skip.nested import Flattened, unflatten
 from anfora.torch._tape.meta import Meta, dense_strides
 
 _PLAIN = Tensor, nn.Parameter
+_UNWATCHED = contextlib.nullcontext()
 
 
 class Invocation:
@@ -63,7 +64,7 @@ def record_call(
     """
     observer = recorder.observer
     try:
-        with recording(recorder), observer.watching() if observer else contextlib.nullcontext():
+        with Recording(recorder), observer.watching() if observer else _UNWATCHED:
             if observer:
                 with torch._C.DisableTorchFunction():
                     flat = Flattened((args, kwargs))

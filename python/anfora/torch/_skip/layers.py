@@ -164,7 +164,7 @@ def _borrowed(recorder: Recorder, args: Any, kwargs: Any) -> tuple[Flattened, li
     """This happens whether or not the module is skipped, so that the tape is the same."""
     torch.clear_autocast_cache()
     recorder.check_detached()
-    flat = Flattened((args, kwargs))
+    flat = Flattened((*args, kwargs or None))
     try:
         slots = list(map(recorder.slot, flat.tensors))
     except Foreign:
@@ -190,7 +190,7 @@ def _observe(
             observer.visit(site.module, *flat.kept, *flat.classes)
         result = recorder.relay(function, site.module, *args, **kwargs)
     with recorder.lock, torch._C.DisableTorchFunction(), contextlib.suppress(Unskippable):
-        now = Flattened((args, kwargs))
+        now = Flattened((*args, kwargs or None))
         require(now.outline == flat.outline and [*map(id, now.tensors)] == [*map(id, flat.tensors)])
         require(
             _are_plain(flat.tensors) and recorder.is_whole and [*map(recorder.slot, flat.tensors)] == slots
