@@ -37,6 +37,8 @@ class _Stretch:
     def finish(self, recorder: Recorder, observer: Observer, flat: Flattened, result: Any) -> None:
         pending, snapshot, first = recorder.pending, observer.snapshot, self._start.slots
         actions, numbers, untouched = self._counts
+        # They hold this call's `Pending`, and so its batch, gradients and optimizer.
+        del self._counts
         require(observer.is_on and not observer.changes and self._state.check())
         require(recorder.is_whole and _untouched(recorder) == untouched)
         self._keys = [action.position for action in recorder.actions[actions:] if isinstance(action, Key)]
@@ -162,7 +164,7 @@ def _borrowed(recorder: Recorder, args: Any, kwargs: Any) -> tuple[Flattened, li
     """This happens whether or not the module is skipped, so that the tape is the same."""
     torch.clear_autocast_cache()
     recorder.check_detached()
-    flat = Flattened((args, kwargs))
+    flat = Flattened((*args, kwargs or None))
     try:
         slots = list(map(recorder.slot, flat.tensors))
     except Foreign:
@@ -188,7 +190,7 @@ def _observe(
             observer.visit(site.module, *flat.kept, *flat.classes)
         result = recorder.relay(function, site.module, *args, **kwargs)
     with recorder.lock, torch._C.DisableTorchFunction(), contextlib.suppress(Unskippable):
-        now = Flattened((args, kwargs))
+        now = Flattened((*args, kwargs or None))
         require(now.outline == flat.outline and [*map(id, now.tensors)] == [*map(id, flat.tensors)])
         require(
             _are_plain(flat.tensors) and recorder.is_whole and [*map(recorder.slot, flat.tensors)] == slots
