@@ -11,7 +11,8 @@ __version__: str
 
 _Described = tuple[str, str, list[str]]
 _Path = str | os.PathLike[str]
-_Numbers = tuple[list[tuple[str, list[tuple[str, float]]]], tuple[str, int, int, float, int]]
+_OptimizerSettings = tuple[str, list[tuple[str, float]]]
+_Numbers = tuple[list[_OptimizerSettings], tuple[str, int, int, float, int]]
 
 class Error(Exception): ...
 
@@ -131,9 +132,12 @@ class Guards:
     def result(self, function: Callable[[], object]) -> None: ...
     def hold(self) -> bool: ...
 
-HYPER_NAMES: list[str]
+# Each one's class name, docstring and settings. A setting is its name, its default, whether it is a
+# switch, and whether the compiled step depends on its being zero.
+OPTIMIZERS: list[tuple[str, str, list[tuple[str, float, bool, bool]]]]
 
-def optimizer_slots(name: str, switches: Sequence[str]) -> list[str]: ...
+def check_optimizer(settings: _OptimizerSettings) -> None: ...
+def optimizer_slots(settings: _OptimizerSettings) -> list[tuple[str, float]]: ...
 def explain_recording(
     model: TorchModel,
     device: TorchDevice,

@@ -1,23 +1,21 @@
 """Optimizers and schedules for `anfora.Trainer`.
 
+There is a class for each entry in the compiler's table of optimizers, such as `SGD` and `AdamW`.
 RMSProp and FTRL follow MindSpore's formulas, the others PyTorch's.
-`weight_decay` adds that multiple of the weight to its gradient, except in AdamW.
+`weight_decay` adds that multiple of the parameter to its gradient, except in AdamW.
 """
 
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass, field, fields, make_dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from anfora._model import count
-
-__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Momentum", "Optimizer", "RMSProp", "Schedule"]
+from anfora._native import OPTIMIZERS
 
 
 @dataclass(slots=True)
 class Optimizer:
     _name: ClassVar[str]
     lr: float
-    _: KW_ONLY
-    maximize: bool = False
 
     def _settings(self) -> dict[str, float]:
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -25,88 +23,52 @@ class Optimizer:
             settings["beta1"], settings["beta2"] = settings.pop("betas")
         return settings
 
-
-@dataclass(slots=True)
-class SGD(Optimizer):
-    _name = "sgd"
-    lr: float = 0.01
-    momentum: float = 0.0
-    _: KW_ONLY
-    nesterov: bool = False
-    dampening: float = 0.0
-    weight_decay: float = 0.0
+    if TYPE_CHECKING:
+        # The other settings are known only at run time.
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
 
-@dataclass(slots=True)
-class Momentum(SGD):
-    _name = "momentum"
-    momentum: float = 0.9
+def _as_fields(settings: dict[str, Any], switches: set[str]) -> dict[str, Any]:
+    """As in PyTorch, `beta1` and `beta2` are one pair."""
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name in ("beta1", "beta2") and {"beta1", "beta2"} <= settings.keys():
+            found["betas"] = settings["beta1"], settings["beta2"]
+        else:
+            found[name] = bool(value) if name in switches else value
+    return found
 
 
-@dataclass(slots=True)
-class RMSProp(Optimizer):
-    """The mean square starts at 1, and `eps` is added under the root, unless `pytorch` is set."""
-
-    _name = "rmsprop"
-    lr: float = 0.1
-    _: KW_ONLY
-    rho: float = 0.9
-    momentum: float = 0.0
-    eps: float = 1e-10
-    centered: bool = False
-    pytorch: bool = False
-    weight_decay: float = 0.0
-
-
-@dataclass(slots=True)
-class FTRL(Optimizer):
-    _name = "ftrl"
-    lr: float = 0.001
-    _: KW_ONLY
-    l1: float = 0.0
-    l2: float = 0.0
-    lr_power: float = -0.5
-    initial_accum: float = 0.1
-    weight_decay: float = 0.0
+def _class_of(title: str, about: str, settings: list[tuple[str, float, bool, bool]]) -> type[Optimizer]:
+    switches = {name for name, _, is_switch, _ in settings if is_switch}
+    defaults = _as_fields({name: default for name, default, *_ in settings}, switches)
+    # Only what comes in PyTorch's order may be given by position.
+    positional = 2 if list(defaults)[1] == "momentum" else 1
+    members = [
+        (name, type(default), field(default=default, kw_only=at >= positional))
+        for at, (name, default) in enumerate(defaults.items())
+    ]
+    namespace = {"_name": title.lower(), "__doc__": about}
+    kind = make_dataclass(title, members, bases=(Optimizer,), namespace=namespace, slots=True)
+    kind.__module__ = __name__
+    return kind
 
 
-@dataclass(slots=True)
-class Adam(Optimizer):
-    _name = "adam"
-    lr: float = 0.001
-    _: KW_ONLY
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    amsgrad: bool = False
-    weight_decay: float = 0.0
+_CLASSES = {kind._name: kind for kind in (_class_of(*entry) for entry in OPTIMIZERS)}
+globals().update((kind.__name__, kind) for kind in _CLASSES.values())
+__all__ = ["Optimizer", "Schedule"]
+__all__ += [kind.__name__ for kind in _CLASSES.values()]
 
+if TYPE_CHECKING:
 
-@dataclass(slots=True, kw_only=True)
-class AdamW(Adam):
-    """Adam that shrinks each weight by `lr * weight_decay` of itself, apart from the gradient."""
-
-    _name = "adamw"
-    weight_decay: float = 0.01
-
-
-@dataclass(slots=True)
-class Adagrad(Optimizer):
-    _name = "adagrad"
-    lr: float = 0.01
-    _: KW_ONLY
-    lr_decay: float = 0.0
-    eps: float = 1e-10
-    initial_accum: float = 0.0
-    weight_decay: float = 0.0
+    def __getattr__(name: str) -> Any: ...
 
 
 def _optimizer(name: str, settings: dict[str, Any]) -> Optimizer:
     """The optimizer that has this `_name` and these `_settings`."""
-    kind = next(kind for kind in (SGD, Momentum, RMSProp, FTRL, Adam, AdamW, Adagrad) if kind._name == name)
-    if "beta1" in settings:
-        settings["betas"] = settings.pop("beta1"), settings.pop("beta2")
-    settings |= {field.name: bool(settings[field.name]) for field in fields(kind) if field.type is bool}
-    return kind(**settings)
+    kind = _CLASSES[name]
+    return kind(**_as_fields(settings, {field.name for field in fields(kind) if field.type is bool}))
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 use anfora_ir::Weight;
 
-use crate::engine::{Ownership, Step, StepSpec};
+use crate::engine::{Group, Ownership, StepSpec};
 use crate::pattern::Names;
 use crate::{Error, Loss, Model, Optimizer, Schedule};
 
@@ -114,10 +114,9 @@ pub(crate) struct Method {
 impl Method {
     /// What shapes the step.
     pub fn spec(&self) -> StepSpec {
-        let group = |part: &Part| {
-            let mut group = self.optimizers[part.optimizer].group(part.weights.clone());
-            group.decays &= part.decays;
-            group
+        let group = |part: &Part| Group {
+            weights: part.weights.clone(),
+            form: self.optimizers[part.optimizer].form(part.decays),
         };
         StepSpec {
             groups: self.parts.iter().map(group).collect(),
@@ -136,14 +135,9 @@ impl Method {
     /// follows `taken` others.
     pub fn hyper_values(&self, updates: u64, taken: u64) -> impl Iterator<Item = f64> {
         let share = self.schedule.share(taken);
-        let hypers = self.parts.iter().map(move |part| {
-            let mut hyper = self.optimizers[part.optimizer].hyper(updates.saturating_sub(part.lag));
-            hyper.lr *= share;
-            if !part.decays {
-                hyper.decoupled_decay = 0.0;
-            }
-            hyper
+        let of_parts = self.parts.iter().flat_map(move |part| {
+            self.optimizers[part.optimizer].scalars(updates.saturating_sub(part.lag), share, part.decays)
         });
-        Step::hyper_values(hypers, self.optimizers[0].get("max_grad_norm").unwrap_or_default())
+        of_parts.chain([self.optimizers[0].get("max_grad_norm").unwrap_or_default()])
     }
 }

@@ -88,7 +88,8 @@ impl Trainer {
         let slots = step.slots.iter().zip(step.update.weights.values().skip(model.weight_names().count()));
         let slots = slots.map(|(slot, WeightData { ty, .. })| {
             let part = method.parts.iter().find(|part| part.weights.contains(&slot.of));
-            let initial = method.optimizers[part.map_or(0, |part| part.optimizer)].initial(slot.name);
+            let mut known = method.optimizers[part.map_or(0, |part| part.optimizer)].slots();
+            let initial = known.find(|(name, _)| *name == slot.name).map_or(0.0, |(_, initial)| initial);
             let shape = ty.sizes().unwrap_or_default();
             let filled = if initial == 0.0 {
                 Tensor::zeros(ty.dtype, &shape)
@@ -262,7 +263,7 @@ impl Trainer {
             return Err(Error::Usage(format!("the trainer has {} optimizers, but got {count}", old.len())));
         }
         let shape =
-            |optimizer: &Optimizer| (optimizer.group(Vec::new()), optimizer.get("max_grad_norm").is_some());
+            |optimizer: &Optimizer| (optimizer.form(true), optimizer.get("max_grad_norm").is_some());
         if !optimizers.iter().map(shape).eq(old.iter().map(shape)) {
             return Err(Error::Usage("this change to the optimizer needs a new trainer".into()));
         }
@@ -307,11 +308,7 @@ impl Trainer {
 
     /// The batch as the next step takes it, if that step can be taken.
     fn prepare<'t>(&mut self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
-        if self.optimizer().name() == "ftrl" && self.method.schedule.share(self.first_step()) == 0.0 {
-            return Err(Error::Usage(
-                "FTRL divides by its learning rate, which the schedule has taken to 0".into(),
-            ));
-        }
+        self.optimizer().check_share(self.method.schedule.share(self.first_step()))?;
         self.adapt_to(batch)
     }
 

@@ -18,13 +18,12 @@ pub struct Training {
     /// For cross-entropy, the output's axis of classes [default: the one that the target lacks]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub class_axis: Option<i64>,
-    /// sgd, momentum, rmsprop, ftrl, adam, adamw or adagrad [default: adam]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help = optimizer_help())]
     pub optimizer: Option<String>,
     /// Learning rate [default: the optimizer's; for adam and adamw on pretrained weights, 5e-5 with text and 1e-4 with --new-head]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     lr: Option<f64>,
-    /// For sgd, momentum and rmsprop
+    /// For an optimizer that has this setting, as sgd does
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     momentum: Option<f64>,
     /// Added to the gradient, or for adamw decoupled from it
@@ -81,6 +80,10 @@ pub struct WeightChoice {
     /// Put this .anf function after the model; its parameters name the model's outputs or inputs
     #[arg(long, value_name = "FILE", conflicts_with = "new_head")]
     pub head: Option<PathBuf>,
+}
+
+fn optimizer_help() -> String {
+    format!("One of {} [default: adam]", Optimizer::names().collect::<Vec<_>>().join(", "))
 }
 
 fn setting(text: &str) -> Result<(String, f64), String> {

@@ -4,6 +4,7 @@ mod collective;
 #[allow(unsafe_code)] // Looks at a pending signal.
 mod interrupt;
 mod model;
+mod optimizer;
 #[allow(unsafe_code)] // Borrows PyTorch's memory and stream.
 mod torch;
 mod trainer;
@@ -35,5 +36,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<trainer::Trainer>()?;
     module.add_class::<trainer::Scores>()?;
     module.add_function(wrap_pyfunction!(model::verify_rules, module)?)?;
+    optimizer::register(module)?;
     torch::register(module)
 }

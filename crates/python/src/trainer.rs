@@ -10,19 +10,12 @@ use pyo3::prelude::*;
 use crate::collective::Adapter;
 use crate::error;
 use crate::model::{Described, Incoming, Model, Outgoing, Settings, agreed, array, describe, tensors};
+use crate::optimizer::{OptimizerSettings, optimizer};
 
-/// An optimizer's name and settings.
-pub type Spelled = (String, Vec<(String, f64)>);
 /// A schedule's fields, in order.
 type Fields = (String, u64, u64, f64, u64);
-type Numbers = (Vec<Spelled>, Fields);
+type Numbers = (Vec<OptimizerSettings>, Fields);
 type Notes = BTreeMap<String, String>;
-
-pub fn optimizer((name, settings): &Spelled) -> Result<Optimizer, Error> {
-    settings
-        .iter()
-        .try_fold(Optimizer::new(name)?, |optimizer, (setting, value)| optimizer.with(setting, *value))
-}
 
 fn set_numbers(trainer: &mut anfora::Trainer, (optimizers, fields): &Numbers) -> Result<(), Error> {
     let mut schedule = Schedule::default();

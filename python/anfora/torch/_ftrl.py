@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from anfora._native import Error
+from anfora._native import check_optimizer
 
 
 class FTRL(Optimizer):
@@ -26,15 +26,12 @@ class FTRL(Optimizer):
         initial_accum: float = 0.1,
         weight_decay: float = 0.0,
     ) -> None:
-        settings = {"l1": l1, "l2": l2, "initial_accum": initial_accum, "weight_decay": weight_decay}
-        for name, value in settings.items():
-            if not value >= 0:
-                raise Error(f"`{name}` must be 0 or more, but is {value}")
-        if not lr > 0:
-            raise Error(f"`lr` must be above 0, but is {lr}")
-        if not lr_power <= 0:
-            raise Error(f"`lr_power` must be 0 or less, but is {lr_power}")
-        super().__init__(params, {"lr": lr, "lr_power": lr_power, **settings})
+        settings = {
+            "lr": lr, "l1": l1, "l2": l2, "lr_power": lr_power, "initial_accum": initial_accum,
+            "weight_decay": weight_decay,
+        }  # fmt: skip
+        check_optimizer(("ftrl", list(settings.items())))
+        super().__init__(params, settings)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

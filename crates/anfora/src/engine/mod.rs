@@ -5,18 +5,17 @@ mod compiled;
 mod intrinsic;
 mod split;
 mod step;
-mod update;
 
 pub use anfora_core::{require_room, set_interrupt_test};
 pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
-pub use intrinsic::{group, intrinsic};
+pub use intrinsic::intrinsic;
 pub use split::{Split, gradient_module, split_gradient};
 pub use step::{GRADIENT_SUM, Group, Slot, Step, StepSpec, training_step};
 pub(crate) use step::{MASTER, Ownership, owned_step};
-pub use update::{Algorithm, Hyper};
 
 pub use crate::adapt::{Lent, LentGraph, LentPart};
 pub use crate::files::read_module;
 pub use crate::inspect::explain_module;
+pub use crate::optimizer::{ALGORITHMS, Algorithm, Bounds, OptimizerForm, Setting};
 pub use crate::ranks::{Agreement, Digest, Proposal, Share, Team};

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Val, Weight, WeightData};
 
 use super::compiled::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
-use super::{Algorithm, Hyper, Target};
+use super::{OptimizerForm, Target};
 use crate::Error;
 use crate::adapt::written_weights;
 use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
@@ -32,12 +32,7 @@ pub(crate) struct Ownership {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub weights: Vec<Weight>,
-    pub algorithm: Algorithm,
-    /// Whether [`Hyper::weight_decay`] applies.
-    pub decays: bool,
-    /// Whether [`Hyper::dampening`] applies.
-    pub dampens: bool,
-    pub maximize: bool,
+    pub form: OptimizerForm,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -58,12 +53,13 @@ pub struct StepSpec {
 #[derive(Clone, Debug)]
 pub struct Slot {
     pub of: Weight,
-    /// One of [`Algorithm::slots`], or [`GRADIENT_SUM`].
+    /// One of the optimizer's slots, or [`GRADIENT_SUM`].
     pub name: &'static str,
 }
 
-/// Both modules take the model's inputs and then the hyper-parameters, give the model's results, and
-/// have the same weights.
+/// Both modules take the model's inputs and then the hyperparameters, give the model's results, and
+/// have the same weights. The hyperparameters are an `f64` vector: each group's, the norm to clip to,
+/// and then a rank's [`Share`].
 pub struct Step {
     pub update: Module,
     /// With micro-batches, what every call but the last runs.
@@ -73,16 +69,6 @@ pub struct Step {
     pub trained: Vec<Weight>,
     /// Zeros, unless the step is a rank's.
     pub digest: Digest,
-}
-
-impl Step {
-    /// The elements of the last input, an `f64` vector. A rank's [`Share`] follows them.
-    pub fn hyper_values(
-        groups: impl IntoIterator<Item = Hyper>,
-        max_grad_norm: f64,
-    ) -> impl Iterator<Item = f64> {
-        groups.into_iter().flat_map(Hyper::into_values).chain([max_grad_norm])
-    }
 }
 
 /// The step that minimises the first result of `model`, a float with one element.
@@ -149,7 +135,7 @@ type Gradient<'g> = (Weight, usize, Val<'g>);
 impl<'g> StepBuilder<'g> {
     /// How many hyper-parameters the optimizer has.
     fn own_count(&self) -> usize {
-        Step::hyper_values(self.spec.groups.iter().map(|_| Hyper::default()), 0.0).count()
+        self.spec.groups.iter().map(|group| group.form.scalar_count()).sum::<usize>() + 1
     }
 
     fn hyper_type(&self) -> Type {
@@ -329,9 +315,7 @@ impl<'g> StepBuilder<'g> {
         let describe = |weights: &[Weight]| -> Vec<_> {
             weights.iter().map(|&weight| (&module[weight].name, &module[weight].ty)).collect()
         };
-        let groups = groups.iter().map(|Group { weights, algorithm, decays, dampens, maximize }| {
-            (describe(weights), algorithm, decays, dampens, maximize)
-        });
+        let groups = groups.iter().map(|Group { weights, form }| (describe(weights), form));
         digest((
             groups.collect::<Vec<_>>(),
             describe(&trained),
@@ -344,7 +328,8 @@ impl<'g> StepBuilder<'g> {
     fn update(&mut self, gradients: Vec<Gradient<'g>>, hyper: Val<'g>) {
         let (b, spec, mut position) = (self.b, self.spec, 0..);
         let mut next = || hyper.index(0, position.next().unwrap_or(0));
-        let hypers: Vec<_> = spec.groups.iter().map(|_| Hyper::from_fn(&mut next)).collect();
+        let scalars = |group: &Group| (0..group.form.scalar_count()).map(|_| next()).collect();
+        let hypers: Vec<Vec<_>> = spec.groups.iter().map(scalars).collect();
         let squares = gradients.iter().map(|(.., gradient)| {
             gradient.cast(gradient.dtype().computed_as()).square().sum_all().cast(DType::F64)
         });
@@ -365,8 +350,8 @@ impl<'g> StepBuilder<'g> {
                 }
                 let like = |scalar: Val<'g>| scalar.cast(var.dtype());
                 let gradient = scale.map_or(gradient, |scale| gradient * like(scale));
-                let slots = group.algorithm.slots().into_iter().map(|name| self.slot(weight, name));
-                group.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
+                let slots = group.form.slots().map(|name| self.slot(weight, name));
+                group.form.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
                 if has_master {
                     stored.assign(var.loaded().cast(stored.dtype()));
                 }

@@ -1,6 +1,6 @@
 //! Optimizer steps: each overwrites a weight and its state, element by element.
 //!
-//! Hyper-parameters are scalar operands of any float type. What depends on them alone is computed
+//! Hyperparameters are scalar operands of any float type. What depends on them alone is computed
 //! in their own type, so `f64` ones lose nothing in `1 - beta`.
 //!
 //! The four that MindSpore has return the new weight until a pass sets `unified`; after that, like
@@ -30,7 +30,7 @@ macro_rules! optimizer {
     };
 }
 
-/// A hyper-parameter in the type of the weight.
+/// A hyperparameter in the type of the weight.
 fn like<'g>(var: Val<'g>, scalar: Val<'g>) -> Val<'g> {
     scalar.cast(var.dtype())
 }

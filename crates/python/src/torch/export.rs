@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use super::model::TorchModel;
 use crate::error;
 use crate::model::{Incoming, tensor};
-use crate::trainer::{Spelled, optimizer};
+use crate::optimizer::{OptimizerSettings, optimizer};
 
 #[derive(FromPyObject)]
 pub struct Graph<'py> {
@@ -40,7 +40,7 @@ pub struct Export<'py> {
     input_names: Vec<String>,
     weights: Vec<(String, Incoming, bool)>,
     random_key: i64,
-    optimizers: Vec<Spelled>,
+    optimizers: Vec<OptimizerSettings>,
     parts: Vec<(Vec<u32>, usize, u64)>,
     state: Vec<(String, Incoming)>,
     accumulate: usize,

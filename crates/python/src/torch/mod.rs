@@ -17,13 +17,6 @@ fn supports_aten(operator: &str) -> bool {
     anfora_aten::is_supported(operator)
 }
 
-/// The names of the state that an optimizer keeps for each weight, given the settings that are on.
-#[pyfunction]
-fn optimizer_slots(name: &str, switches: Vec<String>) -> Option<Vec<&'static str>> {
-    let switches: Vec<_> = switches.iter().map(String::as_str).collect();
-    anfora::engine::group(name, &switches).map(|group| group.algorithm.slots())
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(supports_aten, module)?)?;
     module.add_function(wrap_pyfunction!(export::export_step, module)?)?;
@@ -32,8 +25,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<guards::Guards>()?;
     module.add_class::<spans::Spans>()?;
     module.add_class::<team::TorchTeam>()?;
-    module.add("HYPER_NAMES", <anfora::engine::Hyper>::NAMES)?;
-    module.add_function(wrap_pyfunction!(optimizer_slots, module)?)?;
     module.add_class::<model::TorchModel>()?;
     module.add_class::<program::TorchProgram>()
 }

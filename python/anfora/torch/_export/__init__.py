@@ -27,11 +27,6 @@ if TYPE_CHECKING:
     from anfora.torch._training import TrainStep
 
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_SAME_SETTINGS = (
-    "lr", "weight_decay", "maximize", "momentum", "dampening", "nesterov", "centered", "eps", "amsgrad",
-    "lr_decay", "l1", "l2", "lr_power", "initial_accum",
-)  # fmt: skip
-_RENAMED_SETTINGS = {"alpha": "rho", "initial_accumulator_value": "initial_accum"}
 _MAX_SHAPES = 4096
 
 
@@ -266,15 +261,10 @@ def _describe(
 def _optimizer(
     step: "TrainStep", algorithm: Algorithm, group: dict[str, Any]
 ) -> tuple[str, list[tuple[str, float]]]:
-    name = "adamw" if group.get("decoupled_weight_decay") else algorithm.name
-    settings = {key: group[key] for key in _SAME_SETTINGS if key in group}
-    settings |= {ours: group[theirs] for theirs, ours in _RENAMED_SETTINGS.items() if theirs in group}
-    settings |= zip(("beta1", "beta2"), group.get("betas", ()), strict=False)
-    if name == "rmsprop":
-        settings["pytorch"] = True
+    name, settings = algorithm.settings(group)
     if step._max_grad_norm is not None:
-        settings["max_grad_norm"] = step._max_grad_norm
-    return name, [(key, float(value)) for key, value in settings.items()]
+        settings.append(("max_grad_norm", float(step._max_grad_norm)))
+    return name, settings
 
 
 def _pack(tensor: Tensor) -> Incoming:

@@ -1,85 +1,78 @@
-"""How the settings of each of PyTorch's optimizers translate to Anfora's."""
+"""Which of PyTorch's optimizers are entries in the compiler's table, and what they call its settings."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from anfora._native import Error
+from anfora._native import OPTIMIZERS, Error
 from anfora.torch._ftrl import FTRL
 
 Group = dict[str, Any]
+
+_SETTINGS = {title.lower(): settings for title, _, settings in OPTIMIZERS}
+_HYPERPARAMETERS = {
+    name: [setting for setting, _, is_switch, _ in settings if not is_switch]
+    for name, settings in _SETTINGS.items()
+}
 
 
 @dataclass(frozen=True)
 class Algorithm:
     name: str
-    # The settings of which the program depends on whether they are zero.
-    switches: tuple[str, ...]
-    # The numbers for a group's next update, given how many its weights have had.
-    hyper: Callable[[Group, float], dict[str, float]]
+    # The entry that it is with `decoupled_weight_decay`.
+    decoupled: str = ""
+    # PyTorch's name for each setting that it calls otherwise.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    # The settings that its groups lack.
+    fixed: Mapping[str, float] = field(default_factory=dict)
     # Whether the optimizer's state has a count, `step`.
     counts: bool = True
-    # The settings that hold the first values of slots. The others start at zero.
-    initial: Mapping[str, str] = field(default_factory=dict)
+    divides_by_lr: bool = False
 
-    def switched_on(self, group: Group) -> tuple[str, ...]:
-        on = [name for name in self.switches if group.get(name)]
-        if "weight_decay" in on and group.get("decoupled_weight_decay"):
-            on.remove("weight_decay")
-        return tuple(on)
+    def _name_of(self, group: Group) -> str:
+        return self.decoupled if self.decoupled and group.get("decoupled_weight_decay") else self.name
 
+    def _in_our_names(self, group: Group) -> Group:
+        found = {**group, **self.fixed}
+        for ours, theirs in self.renamed.items():
+            found[ours] = group[theirs]
+        if "betas" in group:
+            found["beta1"], found["beta2"] = group["betas"]
+        return found
 
-def _sgd(group: Group, updates: float) -> dict[str, float]:
-    return {
-        "lr": group["lr"],
-        "weight_decay": group["weight_decay"],
-        "momentum": group["momentum"],
-        # The first gradient fills the momentum buffer whole.
-        "dampening": group["dampening"] if updates and group["momentum"] else 0.0,
-    }
+    def settings(self, group: Group) -> tuple[str, list[tuple[str, float]]]:
+        name, found = self._name_of(group), self._in_our_names(group)
+        return name, [(setting, float(found.get(setting) or 0)) for setting, *_ in _SETTINGS[name]]
 
+    @property
+    def shaping_keys(self) -> set[str]:
+        """The keys of a group on which its `form` depends."""
+        names = (name for name, *_, shapes_step in _SETTINGS[self.name] if shapes_step)
+        return {"decoupled_weight_decay", *(self.renamed.get(name, name) for name in names)}
 
-def _adam(group: Group, updates: float) -> dict[str, float]:
-    beta1, beta2 = group["betas"]
-    decay = "decoupled_decay" if group["decoupled_weight_decay"] else "weight_decay"
-    return {
-        "lr": group["lr"],
-        decay: group["weight_decay"],
-        "beta1": beta1,
-        "beta2": beta2,
-        "eps": group["eps"],
-        "step": updates + 1,
-    }
+    def form(self, group: Group) -> tuple[str, ...]:
+        """All that the compiled update depends on: the entry's name, and the terms and switches in use."""
+        name, found = self._name_of(group), self._in_our_names(group)
+        return name, *(setting for setting, *_, shapes in _SETTINGS[name] if shapes and found.get(setting))
 
-
-def _rmsprop(group: Group, _: float) -> dict[str, float]:
-    return {name: group[name] for name in ("lr", "weight_decay", "momentum", "eps")} | {"rho": group["alpha"]}
-
-
-def _adagrad(group: Group, updates: float) -> dict[str, float]:
-    lr = group["lr"] / (1 + updates * group["lr_decay"])
-    return {"lr": lr, "weight_decay": group["weight_decay"], "eps": group["eps"]}
+    def hyperparameters(self, group: Group, updates: float) -> list[float]:
+        """Those of a group's next update, given how many it has had, and then that update's number."""
+        if self.divides_by_lr and not group["lr"] > 0:
+            raise Error(f"{self.name.upper()} divides by its learning rate, which is {group['lr']}")
+        found = self._in_our_names(group)
+        return [*map(float, map(found.__getitem__, _HYPERPARAMETERS[self._name_of(group)])), updates + 1.0]
 
 
-def _ftrl(group: Group, _: float) -> dict[str, float]:
-    if not group["lr"] > 0:
-        raise Error(f"FTRL divides by its learning rate, which is {group['lr']}")
-    return {name: group[name] for name in ("lr", "weight_decay", "l1", "l2", "lr_power")}
-
-
-_COMMON = ("weight_decay", "maximize")
 ALGORITHMS: dict[type[Optimizer], Algorithm] = {
-    torch.optim.SGD: Algorithm("sgd", (*_COMMON, "momentum", "dampening", "nesterov"), _sgd, counts=False),
-    torch.optim.Adam: Algorithm("adam", (*_COMMON, "amsgrad"), _adam),
-    torch.optim.RMSprop: Algorithm("rmsprop", (*_COMMON, "momentum", "centered"), _rmsprop),
-    torch.optim.Adagrad: Algorithm(
-        "adagrad", _COMMON, _adagrad, initial={"sum": "initial_accumulator_value"}
-    ),
-    FTRL: Algorithm("ftrl", ("weight_decay",), _ftrl, counts=False, initial={"accum": "initial_accum"}),
+    torch.optim.SGD: Algorithm("sgd", counts=False),
+    torch.optim.Adam: Algorithm("adam", decoupled="adamw"),
+    torch.optim.RMSprop: Algorithm("rmsprop", renamed={"rho": "alpha"}, fixed={"pytorch": True}),
+    torch.optim.Adagrad: Algorithm("adagrad", renamed={"initial_accum": "initial_accumulator_value"}),
+    FTRL: Algorithm("ftrl", fixed={"maximize": False}, counts=False, divides_by_lr=True),
 }
 
 

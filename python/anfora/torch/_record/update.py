@@ -3,14 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from operator import itemgetter
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from anfora._native import HYPER_NAMES, Error, Guards, optimizer_slots
+from anfora._native import Error, Guards, optimizer_slots
 from anfora.torch._record.actions import Listing, Step
 from anfora.torch._record.algorithms import Algorithm
 from anfora.torch._record.arguments import Foreign
@@ -24,7 +24,6 @@ from anfora.torch._tape.operators import Intrinsic
 from anfora.torch._tape.rules import Refusal
 
 _MAX_UPDATES, _MAX_LEAPS, _IDLE_CALLS = 64, 8, 2
-_ZEROS, _in_order = dict.fromkeys(HYPER_NAMES, 0.0), itemgetter(*HYPER_NAMES)
 _STACK = Intrinsic(
     "intrinsic stack", lambda *numbers: torch.empty(len(numbers), dtype=torch.float64, device="cpu")
 )
@@ -40,24 +39,24 @@ def _operator(words: tuple[str, ...]) -> Intrinsic:
 class Update:
     """Holds for one choice of parameters, and makes the state that they lack.
 
-    A part is those parameters of a group that have had equally many updates, and so share all their numbers.
+    A part is those parameters of a group that have had equally many updates, and so share their hyperparameters.
     """
 
     def __init__(self, optimizer: Optimizer, algorithm: Algorithm, members: list[list[Tensor]]) -> None:
         self.optimizer, self._algorithm, self.last_call = optimizer, algorithm, 0
-        self._switches = list(map(algorithm.switched_on, optimizer.param_groups))
+        self._forms = list(map(algorithm.form, optimizer.param_groups))
         parts: dict[tuple[int, float], list[list[Tensor]]] = {}
         self.counters: list[Tensor] = []
         self._guards = Guards()
         for at, (group, parameters) in enumerate(zip(optimizer.param_groups, members, strict=True)):
-            names = optimizer_slots(algorithm.name, self._switches[at])
+            slots = dict(optimizer_slots(algorithm.settings(group)))
             for parameter in parameters:
                 count = self._count(parameter)
-                parts.setdefault((at, count), []).append([parameter, *self._state(parameter, group, names)])
+                parts.setdefault((at, count), []).append([parameter, *self._state(parameter, group, slots)])
         self._groups, self._counts = [at for at, _ in parts], [count for _, count in parts]
         # Each part's operator, and for each of its parameters that parameter and its slots.
         self.parts = [
-            (_operator((algorithm.name, *self._switches[at])), states) for (at, _), states in parts.items()
+            (_operator(self._forms[at]), states) for (at, _), states in parts.items()
         ]
         self.tensors = [x for _, states in self.parts for state in states for x in state]
         # For some places in the tree of calls, the slots of the parameters and gradients, and what followed.
@@ -66,15 +65,16 @@ class Update:
         self._guards.entries(
             optimizer.state, {parameter for parameters in members for parameter in parameters}
         )
-        # While these hold, so do the switches.
+        # While these hold, so do the forms.
         self._settings = Guards()
         self._settings.items(optimizer.param_groups)
+        keys = algorithm.shaping_keys
         for group in optimizer.param_groups:
-            self._settings.entries(group, {*algorithm.switches, "decoupled_weight_decay"})
+            self._settings.entries(group, keys)
         if any(
             isinstance(group.get(name), Tensor)
             for group in optimizer.param_groups
-            for name in algorithm.switches
+            for name in keys
         ):
             # A tensor changes in place, so this guard never holds.
             self._settings.result(object)
@@ -91,9 +91,9 @@ class Update:
             else state.get("momentum_buffer") is not None
         )
 
-    def _state(self, parameter: Tensor, group: dict[str, Any], names: list[str]) -> list[Tensor]:
+    def _state(self, parameter: Tensor, group: dict[str, Any], slots: dict[str, float]) -> list[Tensor]:
         algorithm = self._algorithm
-        if not (names or algorithm.counts):
+        if not (slots or algorithm.counts):
             return []
         state = self.optimizer.state[parameter]
         if algorithm.counts:
@@ -103,19 +103,19 @@ class Update:
                 dtype = torch.float64 if is_double else torch.float32
                 state["step"] = torch.full((), state.get("step", 0), dtype=dtype, device=device)
             self.counters.append(state["step"])
-        for name in names:
+        for name, initial in slots.items():
             if state.get(name) is None:
                 state[name] = torch.empty_like(parameter, requires_grad=False)
-                as_real(state[name]).fill_(group[algorithm.initial[name]] if name in algorithm.initial else 0)
+                as_real(state[name]).fill_(initial)
             if state[name].shape != parameter.shape:
                 shapes = f"{tuple(state[name].shape)}, and its parameter {tuple(parameter.shape)}"
                 raise Error(f"the optimizer's `{name}` has the shape {shapes}")
         self._guards.dictionary(state)
-        return [state[name] for name in names]
+        return [state[name] for name in slots]
 
     def holds(self) -> bool:
         groups = self.optimizer.param_groups
-        is_same = self._settings.hold() or list(map(self._algorithm.switched_on, groups)) == self._switches
+        is_same = self._settings.hold() or list(map(self._algorithm.form, groups)) == self._forms
         if not (is_same and self._guards.hold()):
             return False
         if self._counters.are_as_noted():
@@ -128,11 +128,8 @@ class Update:
 
     def numbers(self, earlier: int = 0) -> list[list[float]]:
         """Those of each part's next update, or of an earlier one."""
-        groups, numbers = self.optimizer.param_groups, []
-        for at, count in zip(self._groups, self._counts, strict=True):
-            named = _ZEROS | self._algorithm.hyper(groups[at], count - earlier)
-            numbers.append(list(map(float, _in_order(named))))
-        return numbers
+        groups, of = self.optimizer.param_groups, self._algorithm.hyperparameters
+        return [of(groups[at], count - earlier) for at, count in zip(self._groups, self._counts, strict=True)]
 
     def put_numbers(self, numbers: list[float], positions: list[int]) -> None:
         for position, own in zip(positions, self.numbers(), strict=True):
@@ -245,7 +242,7 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
                 -_MAX_LEAPS:
             ]
         )
-    positions = list(range(first, len(pending.run.numbers), len(HYPER_NAMES)))
+    positions = list(accumulate(map(len, numbers), initial=first))[:-1]
     recorder.actions += [Listing(optimizer), Step(update, positions)]
     return True
 
