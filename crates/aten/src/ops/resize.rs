@@ -1,7 +1,8 @@
 //! Resizing of `[batch, channel, spatial...]` tensors. Plain interpolation comes from PyTorch's
 //! decompositions.
 
-use anfora_ir::Val;
+use anfora_ir::ops::{Interpolation, ResizeFilter};
+use anfora_ir::{DType, Val};
 
 use super::Table;
 use super::shape::repeat_each;
@@ -10,8 +11,8 @@ use crate::call::{Call, Value};
 pub const TABLE: Table = &[
     ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| nearest(c, 0.0)),
     ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", |c| nearest(c, 0.5)),
-    ("_upsample_bilinear2d_aa", |c| antialiased(c, 1.0, |x| 1.0 - x)),
-    ("_upsample_bicubic2d_aa", |c| antialiased(c, 2.0, keys_cubic)),
+    ("_upsample_bilinear2d_aa", |c| antialiased(c, ResizeFilter::Linear)),
+    ("_upsample_bicubic2d_aa", |c| antialiased(c, ResizeFilter::Cubic(-0.5))),
 ];
 
 /// The factor that the caller gave for a spatial axis.
@@ -26,7 +27,7 @@ fn given_scale(c: &Call<'_, '_>, at: usize) -> Option<f64> {
 }
 
 /// `center` is where in its cell an output element is taken to lie.
-fn nearest<'g>(c: &Call<'_, 'g>, center: f32) -> Val<'g> {
+fn nearest<'g>(c: &Call<'_, 'g>, center: f64) -> Val<'g> {
     c.shape().iter().enumerate().skip(2).fold(c.stored(0), |x, (axis, size)| {
         let (extent, scale) = (x.dim(axis), given_scale(c, axis - 2));
         let times = size / &extent;
@@ -35,43 +36,30 @@ fn nearest<'g>(c: &Call<'_, 'g>, center: f32) -> Val<'g> {
         {
             return repeat_each(x, axis, times);
         }
-        let (Some(extent), Some(size)) = (extent.size(), size.size()) else {
-            return c.refuse("with sizes that vary and are not multiples");
-        };
         // In f32, as PyTorch rounds it.
-        let step = scale.map_or(extent as f32 / size as f32, |scale| (1.0 / scale) as f32);
-        let source = |to: usize| (((to as f32 + center) * step) as i64).min(extent as i64 - 1);
-        x.gather_clamped(c.table(&[size], &(0..size).map(source).collect::<Vec<_>>()), axis)
+        let [from, to] = [&extent, size].map(|dim| c.b.size(DType::F32, dim));
+        let step = scale.map_or(from / to, |scale| c.b.scalar(DType::F32, 1.0 / scale));
+        let positions = (c.b.iota(DType::F32, size) + center) * step;
+        x.resized(axis, positions, Interpolation::Nearest { offset: 0.0, rounds_up: false })
     })
 }
 
-fn keys_cubic(x: f64) -> f64 {
-    if x < 1.0 { (1.5 * x - 2.5) * x * x + 1.0 } else { ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0 }
-}
-
-/// One product for each axis. The filter, a function of the distance up to `reach`, widens as the
-/// image shrinks.
-fn antialiased<'g>(c: &Call<'_, 'g>, reach: f64, filter: fn(f64) -> f64) -> Val<'g> {
+/// The filter widens as the image shrinks.
+fn antialiased<'g>(c: &Call<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
     c.shape().iter().enumerate().skip(2).fold(c.number(0), |x, (axis, size)| {
-        let (Some(extent), Some(size)) = (x.dim(axis).size(), size.size()) else {
+        let (Some(from), Some(to)) = (x.dim(axis).size(), size.size()) else {
             return c.refuse("with sizes that vary");
         };
         let step = match given_scale(c, axis - 2) {
-            _ if c.flag("align_corners") && size == 1 => 0.0,
-            _ if c.flag("align_corners") => (extent - 1) as f64 / (size - 1) as f64,
+            _ if from == to => return x,
+            _ if !x.dtype().is_float() => return c.refuse("on integers"),
+            _ if c.flag("align_corners") && to == 1 => 0.0,
+            _ if c.flag("align_corners") => (from - 1) as f64 / (to - 1) as f64,
             Some(scale) => 1.0 / scale,
-            None => extent as f64 / size as f64,
+            None => from as f64 / to as f64,
         };
-        let row = |to: usize| {
-            let distance = |from: usize| (from as f64 + 0.5 - step * (to as f64 + 0.5)).abs() / step.max(1.0);
-            let weights = (0..extent).map(distance).map(|x| if x < reach { filter(x) } else { 0.0 });
-            let total: f64 = weights.clone().sum();
-            weights.map(|weight| weight / total).collect::<Vec<_>>()
-        };
-        if size == extent {
-            return x;
-        }
-        let weights = c.table(&[size, extent], &(0..size).flat_map(row).collect::<Vec<_>>());
-        x.move_axis(axis, -1).matmul(weights.cast(x.dtype()).t()).move_axis(-1, axis)
+        let positions = (c.b.iota(DType::F64, size) + 0.5) * step - 0.5;
+        let stretch = step.max(1.0);
+        x.resized(axis, positions, Interpolation::Filtered { filter, stretch, excludes_outside: true })
     })
 }

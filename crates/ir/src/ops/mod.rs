@@ -20,6 +20,7 @@ mod optimizer;
 mod pooling;
 mod recurrent;
 mod reduce;
+mod resize;
 mod scan;
 mod slice;
 mod sliding;
@@ -37,7 +38,7 @@ use rustc_hash::FxHashMap;
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
     differentiate::*, effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*,
-    optimizer::*, pooling::*, recurrent::*, reduce::*, scan::*, slice::*, sliding::*, softmax::*, sort::*,
+    optimizer::*, pooling::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*, sliding::*, softmax::*, sort::*,
     structure::*, view::*,
 };
 use crate::error::ensure;

@@ -1,5 +1,6 @@
 //! Operators that read an axis at computed positions: padding, resizing and sampling.
 
+use anfora_ir::ops::{Interpolation, ResizeFilter};
 use anfora_ir::{DType, Dim, Unary, Val};
 
 use super::{Call, Table};
@@ -78,6 +79,12 @@ struct Stretch {
     to: Dim,
     /// The factor, if it is not just `to / from`.
     scale: Option<f64>,
+}
+
+impl Stretch {
+    fn factor(&self) -> Option<f64> {
+        self.scale.or_else(|| Some(self.to.known()? as f64 / self.from.known()? as f64))
+    }
 }
 
 /// In `f32`, as in ONNX Runtime: exactly, the `f32` nearest to 0.7 would make 10 elements into 6.
@@ -162,11 +169,9 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let transformation =
         n.text("coordinate_transformation_mode", if is_old { "asymmetric" } else { "half_pixel" });
     let stated_rounding = n.text("nearest_mode", "round_prefer_floor");
-    let filter = Filter {
-        cubic: Some(n.real("cubic_coeff_a", -0.75)).filter(|_| mode == "cubic"),
-        antialias: n.flag("antialias", false),
-        exclude_outside: n.flag("exclude_outside", false),
-    };
+    let cubic = ResizeFilter::Cubic(n.real("cubic_coeff_a", -0.75));
+    let filter = if mode == "cubic" { cubic } else { ResizeFilter::Linear };
+    let (antialias, excludes_outside) = (n.flag("antialias", false), n.flag("exclude_outside", false));
     let (stretches, crops) = (stretches(n, x)?, transformation == "tf_crop_and_resize");
     let mut is_inside = n.b.scalar(DType::Bool, true);
     // ONNX Runtime copies an input whose shape stays, whatever the scales are.
@@ -196,55 +201,24 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
             false => stated_rounding,
         };
         let is_same = !crops && stretch.from == stretch.to && stretch.scale.is_none_or(|scale| scale == 1.0);
-        let pick = |whole: Val<'g>| x.gather_clamped(whole.cast(DType::I32), stretch.axis);
-        x = match (mode, rounding) {
-            _ if is_same => x,
-            ("linear" | "cubic", _) => filter.apply(x, stretch, position)?,
-            ("nearest", "round_prefer_floor") => pick((position - (0.5 + TIE)).apply(Unary::Ceil)),
-            ("nearest", "round_prefer_ceil") => pick((position + (0.5 + TIE)).floor()),
-            ("nearest", "floor") => pick(position.floor()),
-            ("nearest", "ceil") => pick(position.apply(Unary::Ceil)),
+        let nearest = |offset, rounds_up| Interpolation::Nearest { offset, rounds_up };
+        let interpolation = match (mode, rounding) {
+            _ if is_same => continue,
+            ("linear" | "cubic", _) => {
+                let factor = if antialias { stretch.factor() } else { Some(1.0) };
+                let factor = factor.ok_or("antialiasing needs fixed sizes")?;
+                Interpolation::Filtered { filter, stretch: 1.0 / factor.min(1.0), excludes_outside }
+            }
+            ("nearest", "round_prefer_floor") => nearest(-(0.5 + TIE), true),
+            ("nearest", "round_prefer_ceil") => nearest(0.5 + TIE, false),
+            ("nearest", "floor") => nearest(0.0, false),
+            ("nearest", "ceil") => nearest(0.0, true),
             ("nearest", other) => return Err(unsupported("nearest_mode", other)),
             (other, _) => return Err(unsupported("mode", other)),
         };
+        x = x.resized(x.axis(stretch.axis), position, interpolation);
     }
     Ok(if crops { is_inside.select(x, n.b.scalar(x.dtype(), outside)) } else { x })
-}
-
-/// A weighted sum of the elements around each position.
-struct Filter {
-    /// The coefficient of a cubic filter. Without it the filter is linear.
-    cubic: Option<f64>,
-    antialias: bool,
-    exclude_outside: bool,
-}
-
-impl Filter {
-    fn apply<'g>(&self, x: Val<'g>, stretch: &Stretch, position: Val<'g>) -> Outcome<Val<'g>> {
-        ensure!(x.dtype().is_float(), "only floats can be interpolated");
-        let (b, axis) = (x.builder(), x.axis(stretch.axis));
-        let scale = stretch.scale.or_else(|| Some(stretch.to.known()? as f64 / stretch.from.known()? as f64));
-        let narrowing =
-            if self.antialias { scale.ok_or("antialiasing needs fixed sizes")?.min(1.0) } else { 1.0 };
-        let reach = (if self.cubic.is_some() { 2.0 } else { 1.0 } / narrowing).ceil();
-        let position = position.unsqueeze(1);
-        let taps = position.floor() + (b.iota(DType::F64, (2.0 * reach) as i64) + (1.0 - reach));
-        let mut weights = tap_weights((taps - position).abs() * narrowing, self.cubic);
-        if self.exclude_outside {
-            weights = (taps.at_least(0) & taps.less(b.size(DType::F64, &stretch.from))).select(weights, 0);
-        }
-        let weights = (weights / weights.sum([1], true)).cast(x.dtype());
-        let weights = weights.reshape_axes(2..2, &vec![Dim::ONE; x.rank().saturating_sub(axis + 1)]);
-        Ok((x.gather_clamped(taps.cast(DType::I32), axis) * weights).sum([axis + 1], false))
-    }
-}
-
-fn tap_weights(distance: Val<'_>, cubic: Option<f64>) -> Val<'_> {
-    cubic.map_or((1.0 - distance).max(0), |a| {
-        let near = (distance * (a + 2.0) - (a + 3.0)) * distance.square() + 1;
-        let far = (((distance - 5) * distance + 8) * distance - 4) * a;
-        distance.at_most(1).select(near, distance.less(2).select(far, 0))
-    })
 }
 
 /// A grid gives each point's coordinates from -1 to 1, for the last spatial axis first.
@@ -286,7 +260,7 @@ fn sample<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
             }
             "cubic" | "bicubic" if padding != "border" => {
                 let taps = position.floor() + offsets(4);
-                (taps, tap_weights((taps - position).abs(), Some(-0.75)))
+                (taps, ResizeFilter::Cubic(-0.75).weights((taps - position).abs()))
             }
             other => return Err(unsupported("mode", other)),
         };
