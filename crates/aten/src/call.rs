@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::fmt::Display;
 
 use anfora_core::Element;
-use anfora_ir::{Bindings, Builder, DType, Dim, Tensor, TensorType, Val};
+use anfora_ir::ops::ComplexParts;
+use anfora_ir::{Bindings, Builder, DType, Dim, Shape, Tensor, TensorType, Val};
 
 use crate::numbers::Numbers;
 
@@ -14,8 +15,11 @@ pub enum Value<'a, 'g> {
     Bool(bool),
     Int(Dim),
     Real(f64),
+    Complex([f64; 2]),
     Text(&'a str),
     Tensor(Val<'g>),
+    /// A complex tensor, as it is stored.
+    Pairs(Val<'g>),
     List(Vec<Self>),
     /// A Python number that may differ from run to run: its position, and its value in the recording.
     Number(usize, Box<Self>),
@@ -41,8 +45,10 @@ impl Key for &str {
 /// An argument that this overload lacks reads as `None`. One of the wrong kind is a fault.
 pub struct Call<'a, 'g> {
     pub b: &'g Builder,
+    /// As PyTorch has them, but a complex one has the type of its parts.
     pub results: &'a [TensorType],
-    operator: &'a str,
+    gives_complex: bool,
+    pub operator: &'a str,
     arguments: Vec<(&'a str, Value<'a, 'g>)>,
     hints: &'a Bindings,
     numbers: &'a Numbers<'g>,
@@ -63,7 +69,22 @@ impl<'a, 'g> Call<'a, 'g> {
         hints: &'a Bindings,
         numbers: &'a Numbers<'g>,
     ) -> Self {
-        Self { b, results, operator, arguments, hints, numbers, side_effects: RefCell::default() }
+        let (gives_complex, side_effects) = Default::default();
+        Self { b, results, gives_complex, operator, arguments, hints, numbers, side_effects }
+    }
+
+    pub fn giving_complex(self, gives_complex: bool) -> Self {
+        Self { gives_complex, ..self }
+    }
+
+    pub fn gives_complex(&self) -> bool {
+        self.gives_complex
+    }
+
+    /// The same call, with each named argument replaced.
+    pub fn with_arguments(&self, replace: impl Fn(&str, &Value<'a, 'g>) -> Value<'a, 'g>) -> Self {
+        let arguments = self.arguments.iter().map(|(name, value)| (*name, replace(name, value))).collect();
+        Self::new(self.b, self.operator, arguments, self.results, self.hints, self.numbers)
     }
 
     pub fn refuse(&self, case: impl Display) -> Val<'g> {
@@ -103,7 +124,7 @@ impl<'a, 'g> Call<'a, 'g> {
     /// A result with no elements. As in PyTorch, the first argument still gets a gradient, of zeros.
     pub fn nothing(&self, ty: &TensorType) -> Val<'g> {
         match self.get(0) {
-            Value::Tensor(x) if x.dtype().is_float() && ty.dtype.is_float() => {
+            Value::Tensor(x) | Value::Pairs(x) if x.dtype().is_float() && ty.dtype.is_float() => {
                 x.flatten(0..x.rank()).slice(0, 0, 0).cast(ty.dtype).reshape(&ty.shape)
             }
             _ => self.b.full(ty.dtype, &ty.shape, 0),
@@ -231,6 +252,17 @@ impl<'a, 'g> Call<'a, 'g> {
         self.operand(key, self.dtype())
     }
 
+    /// The same for an operand that may be complex.
+    pub fn parts(&self, key: impl Key) -> ComplexParts<'g> {
+        match *self.argument(key) {
+            Value::Pairs(pairs) => ComplexParts::of_pairs(pairs.cast(self.dtype())),
+            Value::Complex([re, im]) => {
+                ComplexParts::new(self.b.scalar(self.dtype(), re), self.b.scalar(self.dtype(), im))
+            }
+            _ => ComplexParts::real(self.number(key)),
+        }
+    }
+
     /// `x` times an argument such as `alpha`, which is usually 1 or absent.
     pub fn scaled(&self, x: Val<'g>, key: impl Key) -> Val<'g> {
         if !self.has(key) || self.literal(key) == Some(1.0) { x } else { x * self.operand(key, x.dtype()) }
@@ -285,9 +317,17 @@ impl<'a, 'g> Call<'a, 'g> {
         if let [size] = sizes[..] { vec![size; rank] } else { sizes }
     }
 
+    /// The first argument's shape, as PyTorch has it.
+    pub fn input_shape(&self) -> Shape {
+        match self.get(0) {
+            Value::Pairs(pairs) => ComplexParts::of_pairs(*pairs).re.shape(),
+            _ => self.stored(0).shape(),
+        }
+    }
+
     /// Axes of the first argument, counted from the front. A scalar passes for a vector.
     pub fn axes(&self, key: impl Key) -> Vec<usize> {
-        let rank = self.stored(0).rank().max(1) as i64;
+        let rank = self.input_shape().len().max(1) as i64;
         self.ints(key).into_iter().map(|axis| axis.rem_euclid(rank) as usize).collect()
     }
 

@@ -201,6 +201,10 @@ impl<'g> Importer<'_, 'g> {
                 self.store(record, &values);
             }
             (name, None) if name.starts_with(INTRINSIC) => self.intrinsic(record),
+            (name, None) if self.involves_complex(record) => match ops::complex::find(name) {
+                Some(lowering) => self.lower(record, lowering),
+                None => _ = self.b.fail(format!("{} on complex numbers is not supported", ops::qualified(name))),
+            },
             (name, None) => match ops::find(name) {
                 Some(lowering) => self.lower(record, lowering),
                 None => _ = self.b.fail(format!("{} is not supported", ops::qualified(name))),
@@ -208,9 +212,25 @@ impl<'g> Importer<'_, 'g> {
         }
     }
 
+    fn is_complex(&self, id: Id) -> bool {
+        self.tape.tensors.get(id).is_some_and(|tensor| tensor.dtype.is_complex())
+    }
+
+    fn involves_complex(&self, record: &Record) -> bool {
+        let mut arguments = record.arguments.iter().map(|(_, argument)| argument);
+        let mut tensors = arguments.clone().flat_map(Argument::tensors).chain(record.results.iter().copied());
+        tensors.any(|id| self.is_complex(id)) || arguments.any(|x| matches!(x, Argument::Complex { .. }))
+    }
+
+    /// The type without the axis of a complex tensor's parts.
+    fn part_type(&self, id: Id) -> TensorType {
+        let ty = self.ty(id);
+        ty.with_shape(&ty.shape[..ty.rank().saturating_sub(self.is_complex(id).into())])
+    }
+
     fn intrinsic(&mut self, record: &Record) {
         let operands = record.arguments.iter().map(|(_, argument)| match self.value(argument, false) {
-            Value::Tensor(x) => x.cast(x.dtype().computed_as()),
+            Value::Tensor(x) | Value::Pairs(x) => x.cast(x.dtype().computed_as()),
             Value::Number(position, _) => self.numbers.get(self.b, position),
             _ => self.b.fail("an intrinsic takes only tensors and numbers that vary"),
         });
@@ -226,7 +246,9 @@ impl<'g> Importer<'_, 'g> {
             .map(|(name, argument)| (name.as_str(), self.value(argument, record.grad)));
         let arguments = arguments.collect();
         let results: Vec<_> = record.results.iter().map(|&id| self.ty(id)).collect();
-        let call = Call::new(self.b, &record.operator, arguments, &results, &self.hints, &self.numbers);
+        let parts: Vec<_> = record.results.iter().map(|&id| self.part_type(id)).collect();
+        let call = Call::new(self.b, &record.operator, arguments, &parts, &self.hints, &self.numbers)
+            .giving_complex(record.results.first().is_some_and(|&id| self.is_complex(id)));
         let first = match (lowering, results.first()) {
             (Lowering::Assertion(check), _) => return self.assertions.push(check(&call)),
             (_, Some(first)) => first,
@@ -245,7 +267,8 @@ impl<'g> Importer<'_, 'g> {
             }
             _ if is_empty => results.iter().map(|ty| call.nothing(ty)).collect(),
             (Lowering::Views(views), ..) => {
-                views(&call).iter().map(|steps| crate::view::read(steps, call.stored(0))).collect()
+                let base = if let Value::Pairs(pairs) = call.get(0) { *pairs } else { call.stored(0) };
+                views(&call).iter().map(|steps| crate::view::read(steps, base)).collect()
             }
             (Lowering::Value(lower) | Lowering::Assertion(lower), ..) => lower(&call).items(),
         };
@@ -309,8 +332,14 @@ impl<'g> Importer<'_, 'g> {
             Argument::List(items) => {
                 Value::List(items.iter().map(|item| self.value(item, tracked)).collect())
             }
-            Argument::Tensor { tensor } if tracked => Value::Tensor(self.memory.read(*tensor)),
-            Argument::Tensor { tensor } => Value::Tensor(self.memory.read_detached(*tensor)),
+            Argument::Complex { complex: [re, im] } => match (re.parse(), im.parse()) {
+                (Ok(re), Ok(im)) => Value::Complex([re, im]),
+                _ => Value::Text(re),
+            },
+            &Argument::Tensor { tensor } => {
+                let x = if tracked { self.memory.read(tensor) } else { self.memory.read_detached(tensor) };
+                if self.is_complex(tensor) { Value::Pairs(x) } else { Value::Tensor(x) }
+            }
         }
     }
 }

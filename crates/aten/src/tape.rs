@@ -25,6 +25,7 @@ pub struct Tape {
 #[derive(Deserialize)]
 pub struct Description {
     pub dtype: Element,
+    /// That of a complex tensor ends with an axis of size 2, for the parts.
     pub shape: Vec<Size>,
     /// Whether a gradient may flow through it at any time.
     pub requires_grad: bool,
@@ -49,6 +50,8 @@ pub enum Element {
     Bfloat16,
     Float32,
     Float64,
+    Complex64,
+    Complex128,
 }
 
 impl Element {
@@ -59,9 +62,13 @@ impl Element {
             Self::Int64 => DType::I64,
             Self::Float16 => DType::F16,
             Self::Bfloat16 => DType::BF16,
-            Self::Float32 => DType::F32,
-            Self::Float64 => DType::F64,
+            Self::Float32 | Self::Complex64 => DType::F32,
+            Self::Float64 | Self::Complex128 => DType::F64,
         }
+    }
+
+    pub fn is_complex(self) -> bool {
+        matches!(self, Self::Complex64 | Self::Complex128)
     }
 
     /// The lowest value and the mask of the bits, of an integer that is stored in a wider one.
@@ -138,6 +145,9 @@ pub enum Argument {
     /// In text, as JSON has no infinity.
     Real {
         real: String,
+    },
+    Complex {
+        complex: [String; 2],
     },
     Size {
         size: Size,

@@ -19,6 +19,8 @@ pub enum View {
     Windows(Windows),
     /// Of a vector: the offset, then the size and the stride of each axis.
     Strided(Dim, Vec<(Dim, Dim)>),
+    /// Of complex numbers, which lie in pairs along the last axis.
+    Conjugate,
 }
 
 impl View {
@@ -28,6 +30,19 @@ impl View {
 
     pub fn slice(axis: usize, start: Dim, size: Dim, step: i64) -> Self {
         Self::Slice(Slice { axis: axis.into(), start, size, step })
+    }
+
+    /// The same view of complex numbers. It leaves their last axis, of pairs, alone.
+    pub fn of_pairs(self) -> Self {
+        let with_pairs = |shape: Vec<Dim>| [shape, vec![2.into()]].concat();
+        match self {
+            Self::Reshape(shape) => Self::Reshape(with_pairs(shape)),
+            Self::Broadcast(shape) => Self::Broadcast(with_pairs(shape)),
+            Self::Transpose(Transpose { axes }) => {
+                Self::transpose(axes.iter().map(|axis| axis.index()).chain([axes.len()]))
+            }
+            along_one_axis => along_one_axis,
+        }
     }
 
     fn read<'g>(&self, base: Val<'g>) -> Val<'g> {
@@ -49,6 +64,7 @@ impl View {
                 });
                 base.gather(positions, 0)
             }
+            Self::Conjugate => base.coordinates(-1, DType::I32).equal(0).select(base, -base),
         }
     }
 
@@ -56,6 +72,7 @@ impl View {
     fn write<'g>(&self, base: Val<'g>, value: Val<'g>) -> Val<'g> {
         let b = base.builder();
         match self {
+            Self::Conjugate => self.read(value),
             Self::Reshape(_) => value.reshape(&base.shape()),
             Self::Transpose(transpose) => value.transpose(transpose.inverse()),
             Self::Slice(Slice { axis, start, size, step: 1 }) => {

@@ -72,13 +72,7 @@ pub const TABLE: Table = &[
     ("asin", |c| arcsine(c.number(0))),
     ("acos", |c| FRAC_PI_2 - arcsine(c.operand(0, DType::F64))),
     ("atan", |c| c.number(0).binary(Binary::Atan2, 1)),
-    ("atan2", |c| {
-        // At the origin, the gradient is zero.
-        let (y, x) = (c.number(0), c.number(1));
-        let at_origin = y.equal(0) & x.equal(0);
-        let angle = y.binary(Binary::Atan2, at_origin.select(1, x));
-        at_origin.select(y.binary(Binary::Atan2, x).stop_gradient(), angle)
-    }),
+    ("atan2", |c| atan2(c.number(0), c.number(1))),
     ("hypot", |c| (c.operand(0, DType::F64).square() + c.operand(1, DType::F64).square()).sqrt()),
     ("sinh", |c| (c.number(0).apply(Unary::Expm1) - (-c.number(0)).apply(Unary::Expm1)) * 0.5),
     ("cosh", |c| (c.number(0).exp() + (-c.number(0)).exp()) * 0.5),
@@ -143,6 +137,13 @@ pub fn log_add_exp<'g>(a: Val<'g>, b: Val<'g>) -> Val<'g> {
 
 fn rounded(x: Val<'_>, how: Unary) -> Val<'_> {
     if x.dtype().is_float() { x.apply(how) } else { x }
+}
+
+/// At the origin, the gradient is zero.
+pub fn atan2<'g>(y: Val<'g>, x: Val<'g>) -> Val<'g> {
+    let at_origin = y.equal(0) & x.equal(0);
+    let angle = y.binary(Binary::Atan2, at_origin.select(1, x));
+    at_origin.select(y.binary(Binary::Atan2, x).stop_gradient(), angle)
 }
 
 fn arcsine(x: Val<'_>) -> Val<'_> {

@@ -5,6 +5,7 @@
 
 mod activation;
 mod arithmetic;
+pub mod complex;
 mod convolution;
 mod create;
 mod ctc;
@@ -106,7 +107,11 @@ pub fn find(operator: &str) -> Option<Lowering> {
     lowering.copied().filter(|_| !OTHER_MEANINGS.contains(&operator))
 }
 
-/// Whether a tape may hold this operator, named with its overload as in `add_.Tensor`.
-pub fn is_supported(operator: &str) -> bool {
-    find(operator).is_some()
+/// Whether a tape may hold this operator, named with its overload as in `add_.Tensor`, on complex
+/// arguments or on real ones.
+pub fn is_supported(operator: &str, takes_complex: bool) -> bool {
+    match takes_complex || complex::MAKERS.contains(&base_name(operator)) {
+        true => complex::find(operator).is_some(),
+        false => find(operator).is_some(),
+    }
 }

@@ -75,9 +75,9 @@ pub const TABLE: Table = &[
 ];
 
 /// The axes to reduce. For `any` and `all` an empty list means none, and for the others all.
-fn axes(c: &Call<'_, '_>) -> Vec<usize> {
-    let (rank, key) = (c.stored(0).rank(), if c.has("dims") { "dims" } else { "dim" });
-    let keeps_shape = c.has(key) && *c.stored(0).shape() == *c.shape();
+pub fn axes(c: &Call<'_, '_>) -> Vec<usize> {
+    let (rank, key) = (c.input_shape().len(), if c.has("dims") { "dims" } else { "dim" });
+    let keeps_shape = c.has(key) && *c.input_shape() == *c.shape();
     match c.axes(key) {
         axes if rank == 0 || axes.is_empty() && !keeps_shape => (0..rank).collect(),
         axes => axes,
@@ -130,7 +130,7 @@ fn variance<'g>(c: &Call<'_, 'g>) -> Val<'g> {
 }
 
 /// A root that has no gradient at zero.
-fn root(x: Val<'_>, degree: f64) -> Val<'_> {
+pub fn root(x: Val<'_>, degree: f64) -> Val<'_> {
     let nonzero = x.equal(0).select(1, x);
     let at_zero = if degree > 0.0 { 0.0 } else { f64::INFINITY };
     x.equal(0).select(at_zero, if degree == 2.0 { nonzero.sqrt() } else { nonzero.pow(1.0 / degree) })

@@ -11,6 +11,7 @@ mod differentiate;
 mod effect;
 mod elements;
 mod elementwise;
+mod fourier;
 mod index;
 mod layer_norm;
 mod layers;
@@ -37,7 +38,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
-    differentiate::*, effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*,
+    differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*, matmul::*,
     optimizer::*, pooling::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*, sliding::*, softmax::*, sort::*,
     structure::*, view::*,
 };

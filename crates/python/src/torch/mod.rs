@@ -13,8 +13,8 @@ use pyo3::prelude::*;
 
 /// Whether a tape may hold an operator, named as in `add_.Tensor`.
 #[pyfunction]
-fn supports_aten(operator: &str) -> bool {
-    anfora_aten::is_supported(operator)
+fn supports_aten(operator: &str, takes_complex: bool) -> bool {
+    anfora_aten::is_supported(operator, takes_complex)
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -35,9 +35,7 @@ class Encoder:
         self._constants: list[tuple[int, bytes]] = []
 
     def _define(self, key: Hashable, meta: Meta, requires_grad: bool) -> int:
-        shape, dtype = list(map(spell, meta.shape)), meta.dtype
-        if dtype.is_complex:
-            shape, dtype = [*shape, 2], dtype.to_real()
+        shape, dtype = [*map(spell, meta.shape), *[2] * meta.dtype.is_complex], meta.dtype
         self._ids[key] = len(self._tensors)
         self._tensors.append(
             {
@@ -68,6 +66,8 @@ class Encoder:
             isinstance(value, int) and not -(2**63) <= value < 2**63
         ):
             return {"real": repr(float(value))}
+        if isinstance(value, complex):
+            return {"complex": [repr(value.real), repr(value.imag)]}
         if isinstance(value, torch.SymInt):
             return {"size": spell(value)}
         if isinstance(value, torch.SymBool):

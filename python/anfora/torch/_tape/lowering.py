@@ -1,4 +1,4 @@
-"""Writes one operator, on fake tensors, as calls that the compiler has."""
+"""Runs PyTorch's decompositions of one operator on fake tensors, down to calls that `crates/aten` lowers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,9 +11,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from anfora.torch._tape.call import tensors_in
-from anfora.torch._tape.complex import ComplexNumbers, Unsupported, involves_complex
 from anfora.torch._tape.meta import STORED_AS, Meta
-from anfora.torch._tape.operators import Operator, aten, operator_of
+from anfora.torch._tape.operators import Operator, aten, has_complex, operator_of
+
+
+class Unsupported(Exception):
+    """What the compiler has no form of."""
 
 
 class Ref(NamedTuple):
@@ -40,7 +43,7 @@ class Record(NamedTuple):
 
 @dataclass
 class Fragment:
-    """A short tape. Its first tensors are the operator's operands. A complex one is a tensor of pairs."""
+    """A short tape. Its first tensors are the operator's operands."""
 
     tensors: list[Meta] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
@@ -56,9 +59,7 @@ def storage_of(tensor: Tensor) -> int:
 class Lowering(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fragment, self.complex = Fragment(), ComplexNumbers(self)
-        # Memory whose parts are copies, where in PyTorch they would be views.
-        self.read_only: set[int] = set()
+        self.fragment = Fragment()
         # By `id`. The tensor is kept, so that its `id` is not reused.
         self._numbers: dict[int, tuple[int, Tensor]] = {}
         self._owners: dict[int, Tensor] = {}
@@ -87,14 +88,6 @@ class Lowering(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return func(*args)
-        if involves_complex(func, args, kwargs):
-            with self:
-                result = self.complex.call(func, args, kwargs)
-                # Only composites: PyTorch's other decompositions take a complex tensor for a number.
-                result = func.decompose(*args, **kwargs) if result is NotImplemented else result
-            if result is NotImplemented:
-                raise Unsupported(f"{func} on complex numbers")
-            return result
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(
             args[0], FakeTensor
         ):
@@ -104,7 +97,7 @@ class Lowering(TorchDispatchMode):
         if func is aten.as_strided.default:
             args, kwargs = self._in_whole_memory(*args, **kwargs), {}
         operator = operator_of(func)
-        if not operator.is_supported:
+        if not operator.takes(args, kwargs):
             return self.decompose(operator, args, kwargs)
         arguments = self.encode(operator.arguments(args, kwargs))
         result = operator.fake(*args, **kwargs)
@@ -119,7 +112,7 @@ class Lowering(TorchDispatchMode):
                 result = operator.decompose(*args, **kwargs)
             self._decomposing.pop()
         if result is NotImplemented:
-            raise Unsupported(str(operator))
+            raise Unsupported(f"{operator} on complex numbers" if has_complex(args, kwargs) else str(operator))
         return result
 
     def encode(self, arguments: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -154,8 +147,6 @@ class Lowering(TorchDispatchMode):
                 and not changes_view
                 and self.fragment.tensors[known[0]].shape == output.shape
             ):
-                if storage_of(output) in self.read_only:
-                    raise Unsupported("a write to a complex tensor after a reshape")
                 kind = "write"
                 results.append(known[0])
                 continue
@@ -173,7 +164,7 @@ class Lowering(TorchDispatchMode):
         owner = self._owners[storage_of(x)]
         meta, offset = Meta.of(owner), x.storage_offset() if storage_offset is None else storage_offset
         reach = Meta(tuple(size), tuple(stride), x.dtype, x.device).span + offset * x.dtype.itemsize
-        if not meta.is_dense or reach > meta.span:
+        if not meta.is_dense or reach > meta.span or x.is_conj() or x.is_neg() or x.dtype != owner.dtype:
             raise Unsupported("aten.as_strided.default beyond its tensor's elements")
         with self:
             return [owner.permute(meta.order).view(-1), size, stride, offset]

@@ -66,6 +66,19 @@ _LINEAR = {
 _BILINEAR = {"mul", "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "clamp", "abs"}
 
 
+def has_complex(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether any argument is a complex tensor, number or type."""
+
+    def is_complex(value: Any) -> bool:
+        if isinstance(value, tuple | list):
+            return any(map(is_complex, value))
+        if isinstance(value, Tensor):
+            return value.is_complex()
+        return value.is_complex if isinstance(value, torch.dtype) else isinstance(value, complex)
+
+    return is_complex([args, list(kwargs.values())])
+
+
 class Lifts(enum.Enum):
     """Which Python numbers an argument may take from run to run, as an input of the program."""
 
@@ -79,7 +92,8 @@ class Operator:
 
     overload: Any = None
     base_name = ""
-    is_supported = True
+    # Whether the compiler has it for real arguments, and for complex ones.
+    is_supported = is_supported_on_complex = True
     # Whether PyTorch itself runs it as other operators.
     is_composite = False
     writes = detaches = is_random = False
@@ -111,6 +125,10 @@ class Operator:
     def saves(self, operands: int) -> bool:
         return self.base_name not in _LINEAR and not (self.base_name in ("mul", "div") and operands == 1)
 
+    def takes(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the compiler has it for these arguments."""
+        return self.is_supported_on_complex if has_complex(args, kwargs) else self.is_supported
+
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         """Makes the results, as fake tensors."""
         raise NotImplementedError
@@ -132,7 +150,8 @@ class Aten(Operator):
         name, base = overload.__name__, overload.overloadpacket.__name__
         super().__init__(name if overload.namespace == "aten" else f"{overload.namespace}.{name}")
         self.overload, self.base_name = overload, base.removesuffix("_")
-        self.is_supported = supports_aten(self.name)
+        self.is_supported = supports_aten(self.name, False)
+        self.is_supported_on_complex = supports_aten(self.name, True)
         self.is_composite = (
             overload.namespace == "aten"
             and torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
@@ -161,6 +180,9 @@ class Aten(Operator):
 
     def decompose(self, *args: Any, **kwargs: Any) -> Any:
         overload = self.overload
+        if has_complex(args, kwargs):
+            # Only composites: PyTorch's other decompositions take a complex tensor for a number.
+            return overload.decompose(*args, **kwargs)
         result = DECOMPOSITIONS[overload](*args, **kwargs) if overload in DECOMPOSITIONS else NotImplemented
         if result is NotImplemented:
             result = overload.decompose(*args, **kwargs)

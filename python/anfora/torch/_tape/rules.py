@@ -16,16 +16,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from anfora._native import Error
 from anfora.torch._tape.call import fill, tensors_in
-from anfora.torch._tape.complex import Unsupported, involves_complex
 from anfora.torch._tape.decompositions import DECOMPOSITIONS
 from anfora.torch._tape.encoding import Encoder
-from anfora.torch._tape.lowering import Fragment, Lifted, Lowering, storage_of
+from anfora.torch._tape.lowering import Fragment, Lifted, Lowering, Unsupported, storage_of
 from anfora.torch._tape.meta import STORED_AS, Meta, hint
-from anfora.torch._tape.operators import Intrinsic, Operator, aten
+from anfora.torch._tape.operators import Operator, aten, has_complex
 from anfora.torch._tape.sizes import Size, Sizes
 
 _READS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _MAX_RULES = 20_000
+_CONJUGATES = ("conj", "_conj", "mH", "matrix_H", "adjoint")
 
 
 class Made(enum.Enum):
@@ -62,8 +62,8 @@ class Rule:
         self.is_bias: list[int] = []
         # Whether it takes a random key.
         self.is_keyed = False
-        # Whether the compiler makes a copy where PyTorch makes a view.
-        self.copies_views = False
+        # Whether it makes a conjugate view. A `Meta` lacks that flag, so later copies would pass for views.
+        self.conjugates = False
         self.is_decomposed = False
         # Which of its numbers the compiler takes only as constants.
         self.pins: list[int] = []
@@ -159,8 +159,10 @@ class Rules:
             raise Unsupported(f"{operator} to this type or device")
         biases = [value for name, value in operator.arguments(args, kwargs) if name == "bias"]
         rule.is_bias = [at for at, x in enumerate(operands) if any(x is bias for bias in biases)]
-        is_complex = not isinstance(operator, Intrinsic) and involves_complex(operator.overload, args, kwargs)
-        if operator.is_supported and not is_complex and operator.overload is not aten.as_strided.default:
+        is_complex = has_complex(args, kwargs)
+        is_view = any(output.made is Made.VIEW for output in rule.outputs)
+        rule.conjugates = is_complex and is_view and operator.base_name in _CONJUGATES
+        if operator.takes(args, kwargs) and operator.overload is not aten.as_strided.default:
             try:
                 return self._try(rule, _direct(rule, operands, outputs), numbers)
             except Error:
@@ -169,7 +171,7 @@ class Rules:
         if numbers:
             raise Unsupported(FIXES_NUMBERS)
         rule.is_decomposed = not is_complex
-        return self._try(rule, _decomposed(rule, operands, is_complex), numbers)
+        return self._try(rule, _decomposed(rule, operands), numbers)
 
     def _try(self, rule: Rule, fragment: Fragment, numbers: Sequence[Any]) -> None:
         """Has the compiler import the fragment alone, so that a refusal is of this call and no other."""
@@ -211,48 +213,25 @@ def _direct(rule: Rule, operands: list[Tensor], outputs: list[Tensor]) -> Fragme
     return lowering.fragment
 
 
-def _decomposed(rule: Rule, operands: list[Tensor], is_complex: bool) -> Fragment:
+def _decomposed(rule: Rule, operands: list[Tensor]) -> Fragment:
     lowering, operator = Lowering(), rule.operator
-    pairs = [torch.view_as_real(x) if x.is_complex() else x for x in operands]
-    for pair in pairs:
-        lowering.define(pair)
+    for x in operands:
+        lowering.define(x)
     args, kwargs = rule.filled(operands, ())
-    is_view = any(output.made is Made.VIEW for output in rule.outputs)
-    rule.copies_views = is_complex and is_view and operator.base_name in _CONJUGATES
     with lowering:
-        for x, pair in zip(operands, pairs, strict=True):
-            if x.is_complex():
-                lowering.complex.adopt(x, pair)
-        if is_complex and is_view and not rule.copies_views:
-            results = _complex_views(operator, pairs[0], args[1:], kwargs)
-        elif is_complex or operator.overload is aten.as_strided.default:
-            results = list(map(lowering.complex.pair, tensors_in(operator.overload(*args, **kwargs))))
+        if operator.overload is aten.as_strided.default:
+            results = tensors_in(operator.overload(*args, **kwargs))
         else:
             with lowering.paused():
                 results = tensors_in(lowering.decompose(operator, args, kwargs))
-            results = list(map(lowering.complex.pair, results))
         for y, (meta, made, operand) in zip(results, rule.outputs, strict=True):
-            if made is not Made.SAME and list(map(hint, y.shape[: len(meta.shape)])) != list(
-                map(hint, meta.shape)
-            ):
+            if made is not Made.SAME and list(map(hint, y.shape)) != list(map(hint, meta.shape)):
                 raise Unsupported(str(operator))
-            if made is Made.VIEW and not rule.copies_views and storage_of(y) != storage_of(pairs[operand]):
+            if made is Made.VIEW and storage_of(y) != storage_of(operands[operand]):
                 raise Unsupported(f"{operator} as a view")
-            own = pairs[operand] if made is Made.SAME else aten.alias(y) if made is Made.VIEW else y.clone()
+            own = operands[operand] if made is Made.SAME else aten.alias(y) if made is Made.VIEW else y.clone()
             lowering.fragment.results.append(lowering.number(own))
     return lowering.fragment
-
-
-_CONJUGATES = ("conj", "_conj", "mH", "matrix_H", "adjoint")
-
-
-def _complex_views(operator: Operator, pair: Tensor, args: Any, kwargs: Any) -> list[Tensor]:
-    match operator.base_name:
-        case "view_as_real" | "view_as_complex":
-            return [pair]
-        case "real" | "imag":
-            return [pair[..., int(operator.base_name == "imag")]]
-    return tensors_in(torch.vmap(lambda part: operator.overload(part, *args, **kwargs), -1, -1)(pair))
 
 
 STATIC = Rules()

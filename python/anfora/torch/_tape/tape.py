@@ -82,7 +82,7 @@ class Tape:
         self._operand_nodes: dict[Call, list[Node | None]] = {}
         self._all_writes: dict[int, list[Call]] = {}
         self._uncounted: set[int] = set()
-        self._copied_views: set[int] = set()
+        self._conjugated: set[int] = set()
         for call in calls:
             self.add(call)
 
@@ -153,8 +153,8 @@ class Tape:
                     self._track(call, slot, [base], is_view=True)
                 if operator.has_own_version:
                     self._uncounted.add(slot)
-                if rule.copies_views:
-                    self._copied_views.add(self.storages[slot])
+                if rule.conjugates:
+                    self._conjugated.add(self.storages[slot])
         for operand in rule.writes:
             slot = call.operands[operand]
             root, storage, is_declared = self.roots[slot], self.storages[slot], operator.writes
@@ -166,7 +166,7 @@ class Tape:
                 self.counted_writes.add(storage)
             elif is_declared:
                 self.quiet_writes[storage] = call
-            if storage in self._copied_views:
+            if storage in self._conjugated:
                 self.fault = call.origin, "this write to a complex tensor, after `conj`,"
             if not self._is_writable(slot):
                 self.fault = call.origin, "a write through a view made by `expand`, `unfold` or `as_strided`"

@@ -1,8 +1,7 @@
-//! Fourier transforms, as products with their matrices. A last axis of size 1 or 2 holds real or complex values.
+//! Fourier transforms. A last axis of size 1 or 2 holds real or complex values.
 
-use std::f64::consts::TAU;
-
-use anfora_ir::{DType, Dim, Val, ops};
+use anfora_ir::ops::{self, ComplexParts};
+use anfora_ir::{Dim, Val};
 
 use super::window::positive;
 use super::{Call, Table};
@@ -31,24 +30,15 @@ pub const TABLE: Table = &[
 
 /// Transforms the second last axis, cut or padded with zeros to `length`.
 fn transform<'g>(x: Val<'g>, length: &Dim, inverse: bool, onesided: bool) -> Outcome<Val<'g>> {
-    let (b, parts, half) = (x.builder(), x.dim(-1), length / 2 + 1);
+    let parts = x.dim(-1);
     ensure!(x.rank() >= 2 && (parts == 1 || parts == 2), "the last axis of {} must have size 1 or 2", x.ty());
     ensure!(!onesided || parts == 1 + i64::from(inverse), "a one-sided transform is of a real signal");
-    let is_to_real = inverse && onesided;
-    let taken = x.dim(-2).minimum(if is_to_real { &half } else { length });
-    let (from, period) = (b.iota(DType::I64, &taken).unsqueeze(1), b.size(DType::I64, length));
-    let to = b.iota(DType::I64, if onesided && !inverse { &half } else { length });
-    let count = period.cast(DType::F64);
-    let angle = (from * to % period).cast(DType::F64) * if inverse { TAU } else { -TAU } / count;
-    // Each frequency but the first and the middle one also stands for its mirror image.
-    let copies = (from * 2 % period).not_equal(0).cast(DType::F64) * i32::from(is_to_real) + 1;
-    let [cos, sin] =
-        [angle.cos(), angle.sin()].map(|wave| if inverse { wave * copies / count } else { wave });
-    // `[from, part, to, part]`
-    let matrix = b.stack(&[b.stack(&[cos, sin], 2), b.stack(&[-sin, cos], 2)], 1);
-    let matrix = matrix.slice(1, 0, &parts).slice(3, 0, 2 - i64::from(is_to_real));
-    let last = x.rank() - 2;
-    let rows = x.slice(-2, 0, taken).flatten(last..last + 2);
-    let product = rows.matmul(matrix.flatten(2..4).flatten(0..2).cast(x.dtype()));
-    Ok(product.reshape_axes(last..last + 1, &[matrix.dim(2), matrix.dim(3)]))
+    let signal = if parts == 1 { ComplexParts::real(x.squeeze(-1)) } else { ComplexParts::of_pairs(x) };
+    let (axis, points) = (x.rank() - 2, x.builder().size(x.dtype(), length));
+    Ok(match (inverse, onesided) {
+        (true, true) => signal.inverse_dft_to_real(axis, length).unsqueeze(-1) / points,
+        (true, false) => signal.dft(axis, length, length, true).pairs() / points,
+        (false, true) => signal.dft(axis, length, &(length / 2 + 1), false).pairs(),
+        (false, false) => signal.dft(axis, length, length, false).pairs(),
+    })
 }
