@@ -1,5 +1,11 @@
 """The Python interface, with PyTorch as the source of expected values."""
 
+import inspect
+import re
+from ast import literal_eval
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +62,11 @@ def labels(rows):
         (optim.Adam, torch.optim.Adam, {"betas": (0.8, 0.9), "weight_decay": 0.1}),
         (optim.AdamW, torch.optim.AdamW, {}),
         (optim.Adagrad, torch.optim.Adagrad, {"eps": 1e-3}),
+        (optim.SGD, torch.optim.SGD, {"momentum": 0.5, "dampening": 0.3, "maximize": True}),
+        (optim.Momentum, torch.optim.SGD, {"momentum": 0.0, "dampening": 0.3}),
+        (optim.AdamW, torch.optim.AdamW, {"amsgrad": True, "betas": (0.5, 0.5), "weight_decay": 0.2}),
+        (optim.Adagrad, torch.optim.Adagrad, {"eps": 1e-3, "lr_decay": 0.5}),
+        (partial(optim.RMSProp, pytorch=True, rho=0.99), torch.optim.RMSprop, {"eps": 0.1, "centered": True}),
     ],
 )
 def test_optimizers_match_torch(model, ours, theirs, settings, clip):
@@ -63,6 +74,16 @@ def test_optimizers_match_torch(model, ours, theirs, settings, clip):
     check_against_torch(
         model, trainer, lambda p: theirs(p, lr=0.05, **settings), F.cross_entropy, labels, clip
     )
+
+
+@pytest.mark.parametrize("name", sorted(set(optim.__all__) - {"Optimizer", "Schedule"}))
+def test_the_manual_has_each_optimizer_with_its_defaults(name):
+    manual = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    (row,) = [cells[2] for line in manual.splitlines() if f"`{name}`" in (cells := f"{line}|".split("|"))[1]]
+    documented = {key: literal_eval(value) for key, value in re.findall(r"`(\w+)=([^`]+)`", row)}
+    defaults = {key: p.default for key, p in inspect.signature(getattr(optim, name)).parameters.items()}
+    common = {"maximize": False, "weight_decay": 0.01 * (name == "AdamW")}
+    assert defaults == documented | common | ({"momentum": 0.9} if name == "Momentum" else {})
 
 
 @pytest.mark.parametrize(

@@ -262,8 +262,7 @@ impl Trainer {
         if count != old.len() {
             return Err(Error::Usage(format!("the trainer has {} optimizers, but got {count}", old.len())));
         }
-        let shape =
-            |optimizer: &Optimizer| (optimizer.form(true), optimizer.get("max_grad_norm").is_some());
+        let shape = |optimizer: &Optimizer| (optimizer.form(true), optimizer.get("max_grad_norm").is_some());
         if !optimizers.iter().map(shape).eq(old.iter().map(shape)) {
             return Err(Error::Usage("this change to the optimizer needs a new trainer".into()));
         }

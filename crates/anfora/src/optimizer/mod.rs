@@ -109,7 +109,9 @@ impl Optimizer {
 
     /// Without `decays`, it is that for parameters which are spared weight decay.
     pub(crate) fn form(&self, decays: bool) -> OptimizerForm {
-        OptimizerForm::at(self.algorithm, |name| self.value(name) != 0.0 && (decays || name != "weight_decay"))
+        OptimizerForm::at(self.algorithm, |name| {
+            self.value(name) != 0.0 && (decays || name != "weight_decay")
+        })
     }
 
     /// The scalars of the update that follows `made` others, at this share of the learning rate.
