@@ -290,7 +290,7 @@ HELPED = {
     "resize_.default": view_of_memory_that_grew,
     "resizes": lambda m, x: weighted(m.w * torch.add(x, 1, out=torch.empty(0))),
     "det": swallows_the_refusal,
-    "torch.func": lambda m, x: torch.func.grad(lambda w: w.sin().sum())(m.w).sum(),
+    "torch.func": lambda m, x: torch.func.jacrev(lambda w: w.sin().sum())(m.w).sum(),
     "on complex numbers": lambda m, x: torch.fft.fft(m.w).log().abs().sum(),
     "as_strided": lambda m, x: weighted((m.w * x)[1].as_strided((2, 2), (1, 1), 1)),
     "`expand`": write_through_an_expanded_view,

@@ -40,9 +40,11 @@ FUNCTIONS = {
     "arithmetic": lambda x, z: (z * z.conj().flip(0) + 2j - x) / (z + 5) * 1j + x / (z - 4j) - z / 2,
     "polar": lambda x, z: torch.polar(z.abs(), z.angle() + x) + z.exp(),
     "zero has no gradient": lambda x, z: (z * 0).abs() + (z * 0).angle().sin() + z.imag,
-    "products": lambda x, z: torch.einsum("ij,kj->ik", z, z) + z @ x.mT.to(z.dtype),
+    "matmuls": lambda x, z: torch.einsum("ij,kj->ik", z, z) + z @ x.mT.to(z.dtype),
     "shapes": lambda x, z: torch.cat([z, *z.chunk(2, 1), x], 1).mT.reshape(2, -1).sum(0),
     "writes": lambda x, z: filled(z),
+    "write through a reshape": lambda x, z: [w := z * 2, w.view(-1)[3:9].mul_(1j), w][2],
+    "adjoint": lambda x, z: z.mH @ z + z.H.sum() + torch.ones_like(z[0]) * torch.tensor(1 - 2j),
 }
 
 
@@ -83,6 +85,8 @@ def test_a_fourier_layer_with_complex_weights_and_buffers(optimizer):
     [
         lambda x: fft.fft(x),
         lambda x: fft.fft(x).log().real,
+        lambda x: torch.cov(fft.fft(x).view(2, 2) * torch.tensor([1, 2j])),
+        lambda x: fft.fft(x).as_strided((2, 2), (1, 1), 1) * 2,
         lambda x: [z := fft.fft(x), view_as_real(z).mul_(2)][0],
         lambda x: [z := fft.fft(x), z.conj(), z.mul_(2)][1],
     ],

@@ -1,12 +1,14 @@
 //! The calls on a tape that are about gradients and not about values.
 
-use anfora_ir::Val;
-use anfora_ir::ops::{Backprop, CustomGradient};
+use anfora_ir::ops::{Backprop, CustomGradient, Grad, UnpackGraph};
+use anfora_ir::{Op, Val};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::import::Importer;
 use crate::tape::{Argument, Backward, Id, Record};
 
-/// Gradients, with the arguments `outputs`, `seeds`, `variables` and `partial`.
+/// Gradients, with the arguments `outputs`, `seeds`, `variables`, `partial` and `of_function`. The last
+/// says that the variables are the arguments of a function under `torch.func.grad`.
 pub const GRAD: &str = "autograd.grad";
 /// Gives the variable that a tensor now is, with the arguments `self` and `is_written`.
 pub const WATCH: &str = "autograd.watch";
@@ -29,6 +31,40 @@ pub fn with_gradient_of<'g>(old: Val<'g>, new: Val<'g>) -> Val<'g> {
     b.apply(CustomGradient {}, &[new.stop_gradient(), pass_on, old])
 }
 
+/// The closure that computes `y` from `variables`: a `partial` that binds every other value that it uses.
+///
+/// It holds copies of the nodes on the way. So there is none if another gradient starts or ends at one of
+/// those, as it would miss the copy.
+fn as_function_of<'g>(y: Val<'g>, variables: &[Val<'g>]) -> Option<Val<'g>> {
+    let b = y.builder();
+    let mut dependent: FxHashSet<_> = variables.iter().map(|x| x.node()).collect();
+    // The tape watches each output, which is of no use inside the closure.
+    let is_watched = matches!(y.data().op, Op::Watch(_)) && !dependent.contains(&y.node());
+    let y = if is_watched { y.input(0) } else { y };
+    let mut body = Vec::new();
+    for node in b.module().post_order([y.node()], |_| true) {
+        let data = b.val(node).data();
+        if data.inputs.iter().any(|input| dependent.contains(input)) {
+            if matches!(data.op, Op::Watch(_) | Op::Backprop(_)) {
+                return None;
+            }
+            dependent.insert(node);
+            body.push((node, data));
+        }
+    }
+    let types: Vec<_> = variables.iter().map(|x| x.ty()).collect();
+    Some(b.lambda("function", &types, |parameters| {
+        let mut copies: FxHashMap<_, _> =
+            variables.iter().map(|x| x.node()).zip(parameters.to_vec()).collect();
+        for (node, data) in body {
+            let copy = |input| copies.get(input).copied().unwrap_or_else(|| b.val(*input));
+            let inputs: Vec<_> = data.inputs.iter().map(copy).collect();
+            copies.insert(node, b.reapply(&data, &inputs));
+        }
+        copies.get(&y.node()).copied().unwrap_or(y)
+    }))
+}
+
 impl<'g> Importer<'_, 'g> {
     fn read_all(&mut self, record: &Record, position: usize) -> Vec<Val<'g>> {
         tensors(record, position).into_iter().map(|id| self.memory.read(id)).collect()
@@ -45,8 +81,21 @@ impl<'g> Importer<'_, 'g> {
         let b = self.b;
         let [outputs, seeds, variables] = [0, 1, 2].map(|position| self.read_all(record, position));
         let seeds: Vec<_> = seeds.into_iter().zip(&outputs).map(|(dy, y)| dy.cast(y.dtype())).collect();
-        let operands = [&[b.tuple(&outputs), b.tuple(&seeds)], &variables[..]].concat();
-        let gradients = b.apply(Backprop { partial: flag(record, 3) }, &operands).items();
+        let function = match outputs[..] {
+            [y] if flag(record, 4) && !flag(record, 3) => as_function_of(y, &variables),
+            _ => None,
+        };
+        let gradients = match function {
+            Some(function) => {
+                let function = b.apply(UnpackGraph {}, &[&[function], &variables[..]].concat());
+                let gradient = function.grad(Grad { all: true, sensitivity: true, ..Grad::default() }, &[]);
+                gradient.call(&[variables, seeds].concat()).items()
+            }
+            None => {
+                let operands = [&[b.tuple(&outputs), b.tuple(&seeds)], &variables[..]].concat();
+                b.apply(Backprop { partial: flag(record, 3) }, &operands).items()
+            }
+        };
         let keep = |gradient: Val<'g>| if record.grad { gradient } else { gradient.stop_gradient() };
         gradients.into_iter().map(keep).collect()
     }

@@ -203,7 +203,9 @@ impl<'g> Importer<'_, 'g> {
             (name, None) if name.starts_with(INTRINSIC) => self.intrinsic(record),
             (name, None) if self.involves_complex(record) => match ops::complex::find(name) {
                 Some(lowering) => self.lower(record, lowering),
-                None => _ = self.b.fail(format!("{} on complex numbers is not supported", ops::qualified(name))),
+                None => {
+                    _ = self.b.fail(format!("{} on complex numbers is not supported", ops::qualified(name)))
+                }
             },
             (name, None) => match ops::find(name) {
                 Some(lowering) => self.lower(record, lowering),

@@ -108,7 +108,8 @@ fn part_of<'a, 'g>(value: &Value<'a, 'g>, which: usize) -> Value<'a, 'g> {
 fn part_by_part<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     let Some(Lowering::Value(lower)) = super::find(c.operator) else { return c.refuse("on complex numbers") };
     let part = |which| {
-        let pick = |name: &str, value: &_| if DATA.contains(&name) { part_of(value, which) } else { value.clone() };
+        let pick =
+            |name: &str, value: &_| if DATA.contains(&name) { part_of(value, which) } else { value.clone() };
         lower(&c.with_arguments(pick)).cast(c.results[0].dtype)
     };
     match c.results[0].dtype {

@@ -38,9 +38,9 @@ use rustc_hash::FxHashMap;
 
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
-    differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*, matmul::*,
-    optimizer::*, pooling::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*, sliding::*, softmax::*, sort::*,
-    structure::*, view::*,
+    differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*,
+    matmul::*, optimizer::*, pooling::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*, sliding::*,
+    softmax::*, sort::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};

@@ -62,7 +62,8 @@ impl Val<'_> {
                 }
                 let weights = (weights / weights.sum([1], true)).cast(self.dtype());
                 let inner = vec![Dim::ONE; self.rank().saturating_sub(axis + 1)];
-                let terms = self.gather_clamped(taps.cast(DType::I32), axis) * weights.reshape_axes(2..2, &inner);
+                let terms =
+                    self.gather_clamped(taps.cast(DType::I32), axis) * weights.reshape_axes(2..2, &inner);
                 terms.sum([axis + 1], false)
             }
         }

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
 
-from anfora.torch._record import functions, update
+from anfora.torch._record import functional, functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._tape.rules import Refusal
@@ -113,6 +113,7 @@ def _targets() -> list[tuple[Any, str, Callable[..., Any]]]:
         (Optimizer, "zero_grad", update.zero_grad),
         (threading.Thread, "start", _after_flush),
         (ThreadPoolExecutor, "submit", _after_flush),
+        (eager_transforms, "grad_and_value_impl", functional.grad_and_value),
         (eager_transforms, "grad_increment_nesting", _in_pytorch),
         (eager_transforms, "jvp_increment_nesting", _in_pytorch),
         (forward_ad, "enter_dual_level", _dual_level),

@@ -11,6 +11,7 @@ from anfora._native import TorchModel
 from anfora.torch._tape.call import Call, Kind, Name
 from anfora.torch._tape.lowering import Lifted, Ref
 from anfora.torch._tape.meta import Meta, bytes_of
+from anfora.torch._tape.operators import ARGUMENT
 from anfora.torch._tape.sizes import Sizes, spell
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
     from anfora.torch._tape.tape import Tape
 
 Json = dict[str, Any]
+
+
+def _is_argument(call: Call) -> bool:
+    return call.kind is Kind.OPERATOR and call.rule.operator is ARGUMENT
 
 
 class Encoder:
@@ -196,6 +201,7 @@ class Encoder:
                     "seeds": call.operands,
                     "variables": variables,
                     "partial": is_partial,
+                    "of_function": all(_is_argument(maker) for maker, _ in variables),
                 }
                 return [self._record("autograd.grad", call, call.results, "fresh", **arguments)]
         return []

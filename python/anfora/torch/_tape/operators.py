@@ -219,3 +219,5 @@ class Intrinsic(Operator):
 
 DATA = Aten(aten.detach.default)
 DATA.has_own_version = True
+# Makes the tensor that `torch.func.grad` hands to its function.
+ARGUMENT = Aten(aten.alias.default)
