@@ -55,7 +55,8 @@ pub struct Call<'a, 'g> {
     side_effects: RefCell<Vec<(usize, Val<'g>)>>,
 }
 
-/// Half-precision tensors are computed with in `f32`.
+/// PyTorch's kernels compute on half floats in `f32`, and round once. [`Call::narrowed`] undoes this cast
+/// where one of the IR's operators does all the work.
 fn widened(x: Val<'_>) -> Val<'_> {
     x.cast(x.dtype().computed_as())
 }
@@ -104,6 +105,16 @@ impl<'a, 'g> Call<'a, 'g> {
     /// The type in which to compute the first result.
     pub fn dtype(&self) -> DType {
         if self.results[0].dtype == DType::Bool { DType::I32 } else { self.results[0].dtype.computed_as() }
+    }
+
+    /// `y` in the element type of the result at `position`.
+    pub fn narrowed(&self, y: Val<'g>, position: usize) -> Val<'g> {
+        let items = self.arguments.iter().flat_map(|(_, value)| match value {
+            Value::List(items) => items,
+            single => std::slice::from_ref(single),
+        });
+        let tensors = items.filter_map(|item| if let Value::Tensor(x) = item { Some(*x) } else { None });
+        self.results.get(position).map_or(y, |ty| y.narrowed(ty.dtype, &tensors.collect::<Vec<_>>()))
     }
 
     /// The value that a size had in the recording. PyTorch's guards cover the choices that it made by it.

@@ -258,7 +258,7 @@ impl<'g> Importer<'_, 'g> {
         };
         let base = record.arguments.first().and_then(|(_, argument)| argument.tensors().first().copied());
         let is_empty = results.iter().all(|ty| ty.count() == 0);
-        let values = match (lowering, record.kind, base) {
+        let values: Vec<_> = match (lowering, record.kind, base) {
             (Lowering::Views(views), Kind::View, Some(base)) => {
                 let views = views(&call);
                 return self.store_views(record, base, views);
@@ -272,7 +272,9 @@ impl<'g> Importer<'_, 'g> {
                 let base = if let Value::Pairs(pairs) = call.get(0) { *pairs } else { call.stored(0) };
                 views(&call).iter().map(|steps| crate::view::read(steps, base)).collect()
             }
-            (Lowering::Value(lower) | Lowering::Assertion(lower), ..) => lower(&call).items(),
+            (Lowering::Value(lower) | Lowering::Assertion(lower), ..) => {
+                lower(&call).items().into_iter().enumerate().map(|(at, y)| call.narrowed(y, at)).collect()
+            }
         };
         for (position, value) in call.into_side_effects() {
             for id in record.arguments[position].1.tensors() {

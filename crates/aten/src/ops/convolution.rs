@@ -56,7 +56,8 @@ fn convolution<'g>(c: &Call<'_, 'g>, transposed: bool) -> Val<'g> {
     } else {
         c.b.apply(Conv { strides, dilations, pads, groups }, &[x, weight])
     };
-    if c.has("bias") { y + c.number("bias").per_channel(y) } else { y }
+    // As in PyTorch on a GPU, the bias is added to a convolution that has been rounded already.
+    if c.has("bias") { c.narrowed(y, 0).cast(y.dtype()) + c.number("bias").per_channel(y) } else { y }
 }
 
 /// Gives those of the gradients by the input, the weight and the bias that `output_mask` asks for.

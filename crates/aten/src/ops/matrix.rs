@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Matmuls, and distances between rows.
 
 use anfora_ir::ops::Linear;
 use anfora_ir::{DType, Val};
@@ -12,7 +12,13 @@ pub const TABLE: Table = &[
         let operands = (0..3).filter(|&at| c.has(at)).map(|at| c.number(at));
         c.b.apply(Linear {}, &operands.collect::<Vec<_>>())
     }),
-    ("addmm baddbmm addmv", |c| plus_first(c, c.number(1).matmul(c.number(2)))),
+    ("addmm", |c| match (c.stored(0).rank(), c.literal("alpha"), c.literal("beta")) {
+        (1, Some(1.0), Some(1.0)) if c.dtype().is_float() && c.stored(0).dim(0) == c.shape()[1] => {
+            c.b.apply(Linear {}, &[c.number(1), c.number(2).t(), c.number(0)])
+        }
+        _ => plus_first(c, c.number(1).matmul(c.number(2))),
+    }),
+    ("baddbmm addmv", |c| plus_first(c, c.number(1).matmul(c.number(2)))),
     ("addbmm", |c| plus_first(c, c.number(1).matmul(c.number(2)).sum([0], false))),
     // Each run of rows has a matrix of its own. The runs' lengths are data, so all rows meet all matrices.
     ("_grouped_mm", |c| {

@@ -25,6 +25,8 @@ pub struct Call<'a, 'g> {
     scope: &'a Scope<'a, 'g>,
     node: &'a proto::Node,
     inputs: Vec<Option<Val<'g>>>,
+    /// The inputs as they were, if 16-bit floats among them have been cast to `f32`.
+    unwidened: Vec<Val<'g>>,
     attributes: Vec<(&'a str, &'a proto::Attribute)>,
     asked_inputs: RefCell<FxHashSet<usize>>,
     asked_attributes: RefCell<Vec<&'static str>>,
@@ -61,6 +63,7 @@ impl<'a, 'g> Call<'a, 'g> {
             scope,
             node,
             inputs,
+            unwidened: Vec::new(),
             attributes,
             asked_inputs,
             asked_attributes,
@@ -83,7 +86,9 @@ impl<'a, 'g> Call<'a, 'g> {
             self.inputs.iter().flatten().map(|input| input.dtype()).find(|dtype| dtype.is_float());
         let half = first_float.filter(|dtype| operator.widens && dtype.size() == 2);
         for input in self.inputs.iter_mut().flatten().filter(|_| half.is_some()) {
-            *input = input.loaded().cast(input.dtype().computed_as());
+            let value = input.loaded();
+            self.unwidened.push(value);
+            *input = value.cast(value.dtype().computed_as());
         }
         let result = (operator.lowering)(&self)?;
         for (name, _) in &self.attributes {
@@ -100,9 +105,14 @@ impl<'a, 'g> Call<'a, 'g> {
             Some((ty, Rule::Wraps)) => self.tagged(ty.wrap(x), Some(ty)),
             // Picking from nothing gives the carrying type's own extreme.
             Some((ty, Rule::Picks)) if at == 0 => self.tagged(ty.saturate(ty.ordered(x)), Some(ty)),
-            _ => half.filter(|_| x.dtype() == DType::F32).map_or(x, |dtype| x.cast(dtype)),
+            _ => half.filter(|_| x.dtype() == DType::F32).map_or(x, |to| x.narrowed(to, &self.unwidened)),
         };
         Ok(result.items().into_iter().enumerate().map(finished).collect())
+    }
+
+    /// `y` after a round trip through the inputs' 16-bit type, if they have one.
+    pub fn rounded(&self, y: Val<'g>) -> Val<'g> {
+        self.unwidened.first().map_or(y, |x| y.narrowed(x.dtype(), &self.unwidened).cast(y.dtype()))
     }
 
     /// The integer type that an input carries. A lowering that asks sees to that type itself.

@@ -12,6 +12,7 @@ mod effect;
 mod elements;
 mod elementwise;
 mod fourier;
+mod halves;
 mod index;
 mod layer_norm;
 mod layers;

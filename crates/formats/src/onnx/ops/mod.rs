@@ -31,7 +31,8 @@ type Lowering = for<'g> fn(&Call<'_, 'g>) -> Outcome<Val<'g>>;
 
 type Table = &'static [(&'static str, Lowering)];
 
-/// Operators that compute. On 16-bit floats they do so in `f32`, and round once.
+/// Operators that compute. One that takes several of the IR's is written in `f32` for 16-bit floats, so that
+/// it rounds once.
 const ARITHMETIC: &[Table] = &[
     attention::TABLE,
     elementwise::TABLE,

@@ -50,7 +50,7 @@ pub fn convolve<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Val<'g>) -> Outcome<Va
 }
 
 fn biased<'g>(n: &Call<'_, 'g>, y: Val<'g>) -> Val<'g> {
-    n.optional(2).map_or(y, |bias| y + bias.per_channel(y))
+    n.optional(2).map_or(y, |bias| n.rounded(y) + bias.per_channel(y))
 }
 
 fn norm<'g>(n: &Call<'_, 'g>, x: Val<'g>, sum: impl FnOnce(Val<'g>) -> Val<'g>) -> Val<'g> {

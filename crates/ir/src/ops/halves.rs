@@ -1,0 +1,35 @@
+//! What importers do with 16-bit floats.
+//!
+//! One operator of a source format rounds its result once. So an importer writes it in `f32`, where it may
+//! take several of ours. If it takes only one, the casts are dropped, and the compiler chooses the precision.
+
+use crate::{Class, DType, Op, Val};
+
+impl Val<'_> {
+    /// This value, which an importer has computed from `operands`, as the type `to`. If it is one operator
+    /// on operands that were widened from that type, it is that operator on the operands themselves.
+    pub fn narrowed(self, to: DType, operands: &[Self]) -> Self {
+        let is_wide = to.computed_as() != to && self.dtype() == to.computed_as();
+        is_wide.then(|| self.on_halves(to, operands, true)).flatten().unwrap_or_else(|| self.cast(to))
+    }
+
+    fn on_halves(self, half: DType, operands: &[Self], may_compute: bool) -> Option<Self> {
+        let dtype = self.ty().as_tensor().ok()?.dtype;
+        if !dtype.is_float() || operands.iter().any(|x| x.node() == self.node()) {
+            return (!dtype.is_float() || dtype == half).then_some(self);
+        }
+        let op = self.data().op.clone();
+        let operands_may_compute = match op {
+            Op::Cast(_) => {
+                let source = self.input(0).on_halves(half, operands, false);
+                return source.filter(|source| source.dtype() == half);
+            }
+            Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) => may_compute,
+            _ if may_compute && matches!(op.class(), Class::Tensors | Class::Arithmetic) => false,
+            _ => return None,
+        };
+        let inputs = self.inputs().into_iter().map(|x| x.on_halves(half, operands, operands_may_compute));
+        let inputs = inputs.collect::<Option<Vec<_>>>()?;
+        inputs.iter().any(|x| x.dtype() == half).then(|| self.builder().apply_exact(op, &inputs))
+    }
+}
