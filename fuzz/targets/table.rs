@@ -1,11 +1,11 @@
 #![no_main]
 
-use anfora_formats::table::Table;
+use anfora_formats::table::DataTable;
 use anfora_ir::DType;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     anfora_fuzz::as_file("data.csv", bytes, |path| {
-        let Ok(table) = Table::read(path) else { return };
+        let Ok(table) = DataTable::read(path) else { return };
         for column in table.columns() {
             _ = table.find(&table.name(column));
             _ = table.numbers(&[column], DType::F32);

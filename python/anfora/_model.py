@@ -138,7 +138,7 @@ class Model:
     def with_lora(
         self, patterns: str | Sequence[str], *, rank: int = 8, alpha: float | None = None
     ) -> "Model":
-        """A new model with LoRA on each weight of a matrix product that a pattern matches.
+        """A new model with LoRA on each weight of a matmul that a pattern matches.
 
         Its factors count `alpha / rank` times, by default once. A trainer trains only them, unless told
         otherwise, and `save` merges them into their weights.

@@ -10,7 +10,7 @@ from anfora._arrays import Incoming, pack_call, unpack
 from anfora._model import Model, Path, Settings, budget, count, patterns_in
 from anfora._ranks import TIMEOUT, Mpi
 
-_Numbers = tuple[list[tuple[str, list[tuple[str, float]]]], tuple[str, int, int, float, int]]
+_Hyperparameters = tuple[list[tuple[str, list[tuple[str, float]]]], tuple[str, int, int, float, int]]
 
 
 class Scores(NamedTuple):
@@ -59,7 +59,7 @@ class Trainer:
         patterns = patterns_in(train), patterns_in(freeze), patterns_in(no_decay)
         accumulate = count("accumulate", accumulate, 1)
         native = _native.Trainer(
-            model._native, loss or "output", self._numbers(), accumulate, patterns, class_axis
+            model._native, loss or "output", self._hyperparameters(), accumulate, patterns, class_axis
         )
         self._wrap(native, model)
         if comm is not None:
@@ -93,14 +93,14 @@ class Trainer:
         trainer = cls.__new__(cls)
         trainer._wrap(native, Model(native.model()))
         trainer.optimizers = []
-        trainer._read_numbers()
+        trainer._read_hyperparameters()
         return trainer
 
     def save(self, path: Path) -> None:
         """Writes all that training needs to go on to an .anfora or .safetensors file, whole or not at all."""
         if not all(isinstance(text, str) for note in self.notes.items() for text in note):
             raise _native.Error("the keys and values of `notes` must be strings")
-        self._native.save(path, self._numbers(), self.notes)
+        self._native.save(path, self._hyperparameters(), self.notes)
 
     def restore(self, path: Path) -> None:
         """Goes back to what `save` wrote, so that the same batches give the same bits as an unbroken run.
@@ -108,7 +108,7 @@ class Trainer:
         The file of another model, loss or kind of optimizer is refused, and nothing changes.
         """
         self._native.restore(path)
-        self._read_numbers()
+        self._read_hyperparameters()
 
     @property
     def model(self) -> Model:
@@ -138,11 +138,11 @@ class Trainer:
 
         A step that fails changes nothing. The error names what makes a loss or a gradient not finite.
         """
-        return self._native.step(lambda: (pack_call(self._names, args, kwargs), self._numbers()))
+        return self._native.step(lambda: (pack_call(self._names, args, kwargs), self._hyperparameters()))
 
     def flush(self) -> None:
         """Makes an update from the steps accumulated since the last one. Call it when training ends."""
-        self._native.flush(self._numbers())
+        self._native.flush(self._hyperparameters())
 
     def loss(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> float:
         """The loss on a batch, as `evaluate` finds it."""
@@ -203,7 +203,7 @@ class Trainer:
         """An HTML page on how the step is compiled for this batch, with each kernel timed."""
         return self._native.explain(pack_call(self._names, args, kwargs))
 
-    def _numbers(self) -> _Numbers:
+    def _hyperparameters(self) -> _Hyperparameters:
         clipping = [] if self.max_grad_norm is None else [("max_grad_norm", self.max_grad_norm)]
         for optimizer in self.optimizers:
             if not isinstance(optimizer, optim.Optimizer):
@@ -215,9 +215,9 @@ class Trainer:
             (schedule.decay, schedule.warmup, schedule.steps, schedule.floor, schedule.start),
         )
 
-    def _read_numbers(self) -> None:
+    def _read_hyperparameters(self) -> None:
         """An optimizer is changed in place, since its maker may go on assigning to it."""
-        spelled, (decay, warmup, steps, floor, start) = self._native.numbers()
+        spelled, (decay, warmup, steps, floor, start) = self._native.hyperparameters()
         read = []
         for name, pairs in spelled:
             settings = dict(pairs)

@@ -161,7 +161,7 @@ def test_gradients_agree_with_differences(tmp_path):
             anfora.Trainer(model, "output", anfora.optim.SGD(lr=1)).step()
         except anfora.Error as error:
             # Then the differences must be zero too.
-            assert "depends on no trainable weight" in str(error), case.name
+            assert "depends on no trainable parameter" in str(error), case.name
         directions = {name: random.normal(size=value.shape) for name, value in model.weights.items()}
         slope = -sum((model.weights[name] * direction).sum() for name, direction in directions.items())
         losses = []

@@ -106,9 +106,9 @@ def test_patterns_choose_the_weights(net, model, tmp_path):
     rows = {line.split()[0]: line.split()[-1] for line in trainer.summary().splitlines()}
     assert (rows["out.bias"], rows["query.bias"], rows["norm.weight"]) == ("trained", "frozen", "frozen")
     assert trainer.summary().endswith("51 of 69 values are trained")
-    with pytest.raises(anfora.Error, match=r"`quer` matches no trainable weight; they are: .*query.bias"):
+    with pytest.raises(anfora.Error, match=r"`quer` matches no trainable parameter; they are: .*query.bias"):
         anfora.Trainer(model, freeze="quer")
-    with pytest.raises(anfora.Error, match="every weight is frozen"):
+    with pytest.raises(anfora.Error, match="every parameter is frozen"):
         anfora.Trainer(model, freeze="*")
 
 
@@ -133,7 +133,7 @@ def test_lora_trains_as_in_pytorch_and_is_merged(exported, net, model, tmp_path)
     assert_onnx_agrees(tmp_path / "merged.onnx", forward)
     adapted.save(tmp_path / "merged.safetensors")
     assert set(safetensors.torch.load_file(tmp_path / "merged.safetensors")) == set(model.weights)
-    with pytest.raises(anfora.Error, match="`norm` matches no weight of a matrix product"):
+    with pytest.raises(anfora.Error, match="`norm` matches no weight of a matmul"):
         model.with_lora("norm")
 
 

@@ -48,8 +48,8 @@ impl From<RunError> for Error {
     }
 }
 
-impl From<anfora_formats::Error> for Error {
-    fn from(error: anfora_formats::Error) -> Self {
+impl From<anfora_formats::FormatError> for Error {
+    fn from(error: anfora_formats::FormatError) -> Self {
         Self::File(error.to_string())
     }
 }

@@ -4,24 +4,24 @@ use std::io::Write;
 use std::path::Path;
 
 use anfora_formats::file::{self, extension};
-use anfora_formats::{LAYOUT_KEY, Named, Options as Import, Statistics, mindir, onnx, safetensors};
+use anfora_formats::{ImportOptions, LAYOUT_KEY, Named, Statistics, mindir, onnx, safetensors};
 use anfora_ir::{Module, Op, Weight};
 
-use crate::adapt::Additions;
+use crate::additions::Additions;
 use crate::pattern::live_nodes;
 use crate::saved::{self, Saved};
 use crate::{Error, Model, Options};
 
 /// Reads a model's graph and weights, in the format that its extension names.
 pub fn read_module(path: &Path) -> Result<Module, Error> {
-    Ok(read_parts(path, &Import::default())?.0)
+    Ok(read_parts(path, &ImportOptions::default())?.0)
 }
 
-fn read_parts(path: &Path, import: &Import) -> Result<(Module, Additions), Error> {
+fn read_parts(path: &Path, import: &ImportOptions) -> Result<(Module, Additions), Error> {
     let fail = |why: &dyn std::fmt::Display| Error::File(format!("{}: {why}", path.display()));
     let module = match extension(path).as_str() {
         "onnx" => {
-            let onnx::Imported { module, evaluation, doubtful, parted, warnings, layout } =
+            let onnx::ImportedOnnx { module, evaluation, doubtful, parted, warnings, layout } =
                 onnx::read_with(path, import)?;
             if evaluation.as_ref().is_some_and(|other| !has_same_weights(&module, other)) {
                 return Err(fail(&"it has other weights in training than outside it"));
@@ -48,7 +48,7 @@ fn read_parts(path: &Path, import: &Import) -> Result<(Module, Additions), Error
         "mindir" => {
             let module = mindir::read_with(path, import)?;
             let has_modes = live_nodes(&module).any(|node| matches!(module[node].op, Op::BatchNorm(_)));
-            let running = Import { statistics: Statistics::Running, ..import.clone() };
+            let running = ImportOptions { statistics: Statistics::Running, ..import.clone() };
             let inference = has_modes.then(|| mindir::read_with(path, &running)).transpose()?;
             let inference = inference.filter(|other| has_same_weights(&module, other));
             return Ok((module, Additions { inference, calls_as_stated: true, ..Additions::default() }));
@@ -72,17 +72,21 @@ impl Model {
     /// Reads a model, in the format that its extension names. Of a saved [`Trainer`](crate::Trainer),
     /// it reads the model.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
-        Self::import(path.as_ref(), &Import::default(), options)
+        Self::import(path.as_ref(), &ImportOptions::default(), options)
     }
 
     /// Reads an ONNX model, whatever mode it was exported in, so that its batch norms do as PyTorch's:
     /// a training step uses the batch's statistics and updates the running ones, and all else uses those.
     pub fn load_updating_batch_norm(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
-        Self::import(path.as_ref(), &Import { statistics: Statistics::OfBatch, ..Import::default() }, options)
+        Self::import(
+            path.as_ref(),
+            &ImportOptions { statistics: Statistics::OfBatch, ..ImportOptions::default() },
+            options,
+        )
     }
 
     #[doc(hidden)]
-    pub fn import(path: &Path, import: &Import, options: &Options) -> Result<Self, Error> {
+    pub fn import(path: &Path, import: &ImportOptions, options: &Options) -> Result<Self, Error> {
         let onnx =
             (extension(path) == "onnx").then(|| std::path::absolute(path).unwrap_or_else(|_| path.into()));
         let (module, additions) = read_parts(path, import)?;
@@ -142,7 +146,7 @@ impl Model {
 
     fn with_changes(
         &self,
-        call: impl FnOnce(onnx::Changes<'_>) -> Result<(), anfora_formats::Error>,
+        call: impl FnOnce(onnx::Changes<'_>) -> Result<(), anfora_formats::FormatError>,
     ) -> Result<(), Error> {
         let (Additions { heads, is_unrepaired, .. }, layout) = (&self.definition.additions, self.layout());
         let weights = &self.merged_weights()?;

@@ -1,6 +1,13 @@
 //! A training compiler: a model, its gradients and its optimizer become one program of fused native
 //! kernels.
 //!
+//! This crate is the public API, and drives the pipeline. It takes a module from `anfora-formats` or the
+//! builder, adds the loss, the gradients and the optimizer, and hands that step to `anfora-passes`, then to
+//! `anfora-plan` for each batch shape, and then to a back end. The command, Python and C all call it.
+//!
+//! A *weight* is any tensor that a model keeps between calls: a *parameter*, which an optimizer trains, or
+//! a *buffer*, such as a running mean. A *slot* is an optimizer's state for one parameter.
+//!
 //! ```
 //! use anfora::{Loss, Model, Optimizer, Options, Tensor, Trainer};
 //!
@@ -15,14 +22,17 @@
 //! # Ok::<(), anfora::Error>(())
 //! ```
 
-mod adapt;
+mod additions;
 mod ending;
 #[doc(hidden)]
 pub mod engine;
 mod error;
 mod files;
+mod head;
 mod inspect;
+mod lora;
 mod loss;
+mod mixed_precision;
 mod model;
 mod objective;
 mod optimizer;
@@ -30,6 +40,7 @@ mod options;
 mod pattern;
 mod predict;
 mod ranks;
+mod rebuild;
 mod recipe;
 mod rows;
 mod saved;

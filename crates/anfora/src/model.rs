@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anfora_ir::{Class, Initializer, Module, Op, TensorType, Type};
 
-use crate::adapt::Additions;
+use crate::additions::Additions;
 use crate::engine::{Compiled, Storage, Target};
 use crate::error::unknown;
 use crate::pattern::live_nodes;
@@ -22,7 +22,7 @@ pub struct Port {
 #[derive(Clone)]
 pub struct Model {
     pub(crate) definition: Arc<Definition>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ModelState>>,
 }
 
 pub(crate) struct Definition {
@@ -37,7 +37,7 @@ pub(crate) struct Definition {
     pub additions: Additions,
 }
 
-pub(crate) struct State {
+pub(crate) struct ModelState {
     pub weights: Vec<Box<dyn Storage>>,
     /// How often weights have been replaced, other than by a step.
     pub edits: u64,
@@ -87,7 +87,13 @@ impl Model {
         };
         Ok(Self {
             definition: Arc::new(definition),
-            state: Arc::new(Mutex::new(State { weights, edits: 0, forward: None, evaluation: None, layout })),
+            state: Arc::new(Mutex::new(ModelState {
+                weights,
+                edits: 0,
+                forward: None,
+                evaluation: None,
+                layout,
+            })),
         })
     }
 
@@ -114,7 +120,7 @@ impl Model {
     /// An input of another element type is converted, unless that would change an integer's value.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         let inputs = conform(inputs, self.inputs())?;
-        let State { weights, forward, .. } = &mut *self.lock();
+        let ModelState { weights, forward, .. } = &mut *self.lock();
         let forward = match forward {
             Some(forward) => forward,
             None => {
@@ -193,7 +199,7 @@ impl Model {
     }
 
     /// A step either finishes or changes nothing, so a panic elsewhere leaves the weights whole.
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ModelState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -2,8 +2,8 @@
 
 use anfora_ir::{Builder, DType, Dim, Module, Origin, TensorType, Type, Val, ops};
 
-use crate::adapt::{has_half_weights, widened};
 use crate::ending::{Activation, Ending, before_activation};
+use crate::mixed_precision::{has_half_weights, widened};
 use crate::recipe::Method;
 use crate::rows::{in_groups, with_any_rows};
 use crate::{Error, Loss, Model, Port, Tensor};
@@ -15,7 +15,7 @@ pub const IGNORED_LABEL: i64 = -100;
 pub(crate) struct Objective {
     pub loss: Loss,
     ending: Ending,
-    /// The user's choice, which no target overrules.
+    /// The axis of classes that the user has named, which no target's shape overrules.
     stated_axis: Option<usize>,
     /// For cross-entropy, the output's axis of classes, and whether the target has it too.
     class_axis: usize,
@@ -99,7 +99,7 @@ impl Objective {
         }
     }
 
-    /// A target that fits no form leaves this one, which then names what it takes.
+    /// The form for a target of this shape. If none fits it is this one, whose type the error then names.
     pub fn for_target(self, model: &Model, target: &[usize]) -> Result<Self, Error> {
         if self.loss != Loss::CrossEntropy {
             return Ok(self);

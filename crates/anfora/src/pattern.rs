@@ -33,9 +33,9 @@ pub(crate) fn live_nodes(module: &Module) -> impl Iterator<Item = Node> {
 }
 
 /// Some weights, under each name that they answer to.
-pub(crate) struct Names(Vec<(Weight, String)>);
+pub(crate) struct WeightNames(Vec<(Weight, String)>);
 
-impl Names {
+impl WeightNames {
     /// PyTorch's exporter calls a transposed weight `onnx::MatMul_7`, and keeps the layer's name only
     /// in the node, so such a weight answers to that too.
     pub fn new(module: &Module, weights: impl IntoIterator<Item = Weight>) -> Self {

@@ -2,12 +2,12 @@
 
 use std::num::NonZero;
 
-use anfora_formats::Array;
+use anfora_formats::StoredArray;
 use anfora_ir::{Module, Op};
 
-use crate::adapt::{builder_with, rebuild};
 use crate::engine::{Compiled, Role};
 use crate::model::conform;
+use crate::rebuild::{builder_with, rebuild};
 use crate::{Error, Model, Tensor};
 
 const BATCH: usize = 32;
@@ -39,7 +39,7 @@ impl Model {
             return self.evaluate(&inputs);
         }
         let run = |picked: &[usize]| {
-            let batch = inputs.iter().map(|input| Array::from(input.clone()).rows(picked));
+            let batch = inputs.iter().map(|input| StoredArray::from(input.clone()).rows(picked));
             self.evaluate(&batch.collect::<Result<Vec<_>, _>>()?)
         };
         let counts = fixed.map_or([size.max(2), size.max(2) - 1], |fixed| [fixed; 2]);
@@ -131,7 +131,7 @@ fn keeps_rows_apart(
     let run_on = |places: &[usize]| run(&places.iter().map(|place| place % rows).collect::<Vec<_>>());
     let all: Vec<_> = (0..first).collect();
     let others: Vec<_> = (0..second).map(|place| first - 1 - place / 2).collect();
-    let expected = run_on(&all)?.into_iter().map(|output| Array::from(output).rows(&others));
+    let expected = run_on(&all)?.into_iter().map(|output| StoredArray::from(output).rows(&others));
     Ok(are_close(&expected.collect::<Result<Vec<_>, _>>()?, &run_on(&others)?))
 }
 

@@ -2,8 +2,8 @@
 
 use anfora_ir::Weight;
 
-use crate::engine::{Group, Ownership, StepSpec};
-use crate::pattern::Names;
+use crate::engine::{Ownership, ParameterGroup, StepSpec};
+use crate::pattern::WeightNames;
 use crate::{Error, Loss, Model, Optimizer, Schedule};
 
 /// How a model is trained. Start from [`new`](Self::new), and set fields.
@@ -21,12 +21,12 @@ pub struct Recipe {
     /// Every step of this many makes an update, with their mean gradient. With cross-entropy, each counts
     /// as often as it has labels.
     pub accumulate: usize,
-    /// Patterns of the only weights to train, besides a new head and LoRA's factors. With none, all
+    /// Patterns of the only parameters to train, besides a new head and LoRA's factors. With none, all
     /// are trained, apart from those that may be constants, unless the model has LoRA.
     pub train: Vec<String>,
-    /// Patterns of weights to leave as they are, whatever `train` says.
+    /// Patterns of parameters to leave as they are, whatever `train` says.
     pub freeze: Vec<String>,
-    /// Patterns of weights that are spared weight decay.
+    /// Patterns of parameters that are spared weight decay.
     pub no_decay: Vec<String>,
 }
 
@@ -51,8 +51,8 @@ impl Recipe {
         }
         let (module, additions) = (&model.definition.module, &model.definition.additions);
         let trainable = || module.weights.keys().filter(|&weight| module[weight].trainable);
-        let names = Names::new(module, trainable());
-        let pick = |patterns| names.pick(patterns, "trainable weight");
+        let names = WeightNames::new(module, trainable());
+        let pick = |patterns| names.pick(patterns, "trainable parameter");
         let (chosen, frozen, spared) = (pick(&self.train)?, pick(&self.freeze)?, pick(&self.no_decay)?);
         let takes_all = self.train.is_empty() && additions.adapters.is_empty();
         let (spared, decayed): (Vec<_>, Vec<_>) = trainable()
@@ -65,14 +65,14 @@ impl Recipe {
             .partition(|weight| spared.contains(weight));
         let parts = [(decayed, true), (spared, false)].into_iter().filter(|(weights, _)| !weights.is_empty());
         let parts: Vec<_> =
-            parts.map(|(weights, decays)| Part { weights, optimizer: 0, decays, lag: 0 }).collect();
+            parts.map(|(weights, decays)| ParameterSet { weights, optimizer: 0, decays, lag: 0 }).collect();
         if parts.is_empty() {
             let why = if frozen.is_empty() && !additions.doubtful.is_empty() {
                 "each of the model's weights may be a constant: choose those to train with --train, or `train` in the library"
             } else if frozen.is_empty() {
-                "the loss depends on no trainable weight"
+                "the loss depends on no trainable parameter"
             } else {
-                "every weight is frozen"
+                "every parameter is frozen"
             };
             return Err(Error::Usage(why.into()));
         }
@@ -87,11 +87,11 @@ impl Recipe {
     }
 }
 
-/// Weights that share all their hyper-parameters.
+/// Parameters that share all their hyperparameters.
 #[derive(Clone, Debug)]
-pub(crate) struct Part {
+pub(crate) struct ParameterSet {
     pub weights: Vec<Weight>,
-    /// A position among the method's.
+    /// A position in [`Method::optimizers`].
     pub optimizer: usize,
     /// Whether the optimizer's weight decay applies.
     pub decays: bool,
@@ -105,16 +105,16 @@ pub(crate) struct Method {
     pub class_axis: Option<i64>,
     /// At least one. The first says how gradients are clipped.
     pub optimizers: Vec<Optimizer>,
-    /// None if the model is a whole step, with an optimizer of its own.
-    pub parts: Vec<Part>,
+    /// Empty if the model is a whole step, with an optimizer of its own.
+    pub parts: Vec<ParameterSet>,
     pub schedule: Schedule,
     pub accumulate: usize,
 }
 
 impl Method {
-    /// What shapes the step.
+    /// All that the compiled step depends on.
     pub fn spec(&self) -> StepSpec {
-        let group = |part: &Part| Group {
+        let group = |part: &ParameterSet| ParameterGroup {
             weights: part.weights.clone(),
             form: self.optimizers[part.optimizer].form(part.decays),
         };
@@ -131,7 +131,7 @@ impl Method {
         Ownership { has_masters: true, weighs: self.accumulate > 1 }
     }
 
-    /// The optimizer's hyper-parameters for the update that follows `updates` others, and whose first step
+    /// The optimizer's hyperparameters for the update that follows `updates` others, and whose first step
     /// follows `taken` others.
     pub fn hyper_values(&self, updates: u64, taken: u64) -> impl Iterator<Item = f64> {
         let share = self.schedule.share(taken);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anfora_formats::{Options as Import, file};
+use anfora_formats::{ImportOptions, file};
 use anfora_ir::{Bindings, Builder, Dim, Module, TensorType, Val};
 
 use crate::predict::are_close;
@@ -29,11 +29,16 @@ impl Model {
 
     /// Reads a model, and frees its first axes if its graph then does the same to any number of rows.
     #[doc(hidden)]
-    pub fn import_for_any_batch(path: &Path, import: &Import, options: &Options) -> Result<Self, Error> {
+    pub fn import_for_any_batch(
+        path: &Path,
+        import: &ImportOptions,
+        options: &Options,
+    ) -> Result<Self, Error> {
         let model = Self::import(path, import, options)?;
         if let Some(rows) = model.fixed_rows()
             && matches!(file::extension(path).as_str(), "onnx" | "mindir")
-            && let Ok(freed) = Self::import(path, &Import { free_batch: true, ..import.clone() }, options)
+            && let Ok(freed) =
+                Self::import(path, &ImportOptions { free_batch: true, ..import.clone() }, options)
             && carries_batch(&freed.definition.module)
             && (rows > 1 || freed.treats_rows_as(&model).unwrap_or(false))
         {
@@ -91,10 +96,12 @@ pub(crate) fn in_groups<'g>(
     model: impl FnOnce(&[Val<'g>]) -> Vec<Val<'g>>,
 ) -> Vec<Val<'g>> {
     let Some(fixed) = group else { return model(inputs) };
-    let (rounds, mut types) = (Dim::symbol("rows") / fixed, Vec::new());
-    let divided =
-        inputs.iter().filter(|x| x.rank() > 0).map(|x| x.reshape_axes(0..1, &[rounds.clone(), fixed.into()]));
-    let stacked = b.scan(&[], &divided.collect::<Vec<_>>(), rounds.clone(), false, |_, items| {
+    let (iterations, mut types) = (Dim::symbol("rows") / fixed, Vec::new());
+    let divided = inputs
+        .iter()
+        .filter(|x| x.rank() > 0)
+        .map(|x| x.reshape_axes(0..1, &[iterations.clone(), fixed.into()]));
+    let stacked = b.scan(&[], &divided.collect::<Vec<_>>(), iterations.clone(), false, |_, items| {
         let mut items = items.iter().copied();
         let own = inputs.iter().map(|&x| if x.rank() > 0 { items.next().unwrap_or(x) } else { x });
         let results = model(&own.collect::<Vec<_>>());

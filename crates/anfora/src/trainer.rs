@@ -16,13 +16,14 @@ use anfora_ir::{Dim, Module, Weight, WeightData};
 pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
-use crate::adapt::written_weights;
 use crate::engine::{
-    Arguments, Bound, Compiled, GRADIENT_SUM, Step, StepSpec, Storage, Target, Team, owned_step,
+    Arguments, Bound, Compiled, GRADIENT_SUM, ProcessGroup, StepSpec, Storage, Target, TrainingStep,
+    owned_step,
 };
 use crate::inspect::{Subject, Verification};
 use crate::model::conform;
 use crate::objective::{Objective, spare_axis};
+use crate::rebuild::written_weights;
 use crate::recipe::Method;
 use crate::saved::Progress;
 use crate::{DType, Error, Loss, Model, Optimizer, Port, Recipe, Schedule, Tensor};
@@ -38,10 +39,10 @@ pub struct Trainer {
     step: Compiled,
     /// With accumulation, the step that makes no update.
     micro_step: Option<Compiled>,
-    /// These two are compiled when they are first needed.
+    /// The update from pending micro-batches, and the evaluation. Each is compiled when first needed.
     flush: Option<Compiled>,
     evaluation: Option<(Objective, Compiled)>,
-    /// The weights that get a gradient, and all that a step writes, slots included.
+    /// The parameters that get a gradient; then every parameter, buffer and slot that a step writes.
     trained: HashSet<Weight>,
     written: HashSet<Weight>,
     slots: Vec<Box<dyn Storage>>,
@@ -131,22 +132,22 @@ impl Trainer {
         method: &Method,
         objective: Objective,
         rank: Option<usize>,
-    ) -> Result<(Step, Option<Module>), Error> {
+    ) -> Result<(TrainingStep, Option<Module>), Error> {
         let (module, spec) = (Self::with_loss(model, objective)?, StepSpec { rank, ..method.spec() });
         let (step, flush) = owned_step(module, &spec, method.ownership(), &model.definition.target)?;
         if step.trained.is_empty() && !method.parts.is_empty() {
-            return Err(Error::Usage("the loss depends on no trainable weight".into()));
+            return Err(Error::Usage("the loss depends on no trainable parameter".into()));
         }
         Ok((step, flush))
     }
 
     fn rank(&self) -> Option<usize> {
-        self.membership.as_ref().map(|membership| membership.team.rank())
+        self.membership.as_ref().map(|membership| membership.process_group.rank())
     }
 
     fn target(&self) -> Target {
         let alone = &self.model.definition.target;
-        if self.membership.is_some() { Team::target(alone) } else { alone.clone() }
+        if self.membership.is_some() { ProcessGroup::target(alone) } else { alone.clone() }
     }
 
     /// Compiles the steps again if this batch asks for another form of the loss, and conforms it to that.
@@ -249,14 +250,14 @@ impl Trainer {
         &self.method.optimizers
     }
 
-    /// Changes the optimizer's numbers, such as its learning rate. Nothing is compiled again, so what
+    /// Changes the optimizer's hyperparameters, such as its learning rate. Nothing is compiled again, so what
     /// shapes the step must stay: the kind of optimizer, its switches, and whether it has momentum,
     /// weight decay and clipping at all.
     pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<(), Error> {
         self.set_optimizers(vec![optimizer])
     }
 
-    /// Changes the numbers of all the [`optimizers`](Self::optimizers), or of none.
+    /// Changes the hyperparameters of all the [`optimizers`](Self::optimizers), or of none.
     pub fn set_optimizers(&mut self, optimizers: Vec<Optimizer>) -> Result<(), Error> {
         let (old, count) = (self.optimizers(), optimizers.len());
         if count != old.len() {

@@ -4,8 +4,8 @@ use anfora_ir::ops::{Backprop, CustomGradient, Grad, UnpackGraph};
 use anfora_ir::{Op, Val};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::import::Importer;
-use crate::tape::{Argument, Backward, Id, Record};
+use crate::import::TapeImporter;
+use crate::tape::{CallRecord, CustomBackward, TapeArgument, TensorId};
 
 /// Gradients, with the arguments `outputs`, `seeds`, `variables`, `partial` and `of_function`. The last
 /// says that the variables are the arguments of a function under `torch.func.grad`.
@@ -13,12 +13,12 @@ pub const GRAD: &str = "autograd.grad";
 /// Gives the variable that a tensor now is, with the arguments `self` and `is_written`.
 pub const WATCH: &str = "autograd.watch";
 
-fn tensors(record: &Record, position: usize) -> Vec<Id> {
+fn tensors(record: &CallRecord, position: usize) -> Vec<TensorId> {
     record.arguments.get(position).map(|(_, argument)| argument.tensors()).unwrap_or_default()
 }
 
-fn flag(record: &Record, position: usize) -> bool {
-    matches!(record.arguments.get(position), Some((_, Argument::Bool(true))))
+fn flag(record: &CallRecord, position: usize) -> bool {
+    matches!(record.arguments.get(position), Some((_, TapeArgument::Bool(true))))
 }
 
 /// `new`, whose gradient goes to `old` unchanged.
@@ -65,19 +65,19 @@ fn as_function_of<'g>(y: Val<'g>, variables: &[Val<'g>]) -> Option<Val<'g>> {
     }))
 }
 
-impl<'g> Importer<'_, 'g> {
-    fn read_all(&mut self, record: &Record, position: usize) -> Vec<Val<'g>> {
+impl<'g> TapeImporter<'_, 'g> {
+    fn read_all(&mut self, record: &CallRecord, position: usize) -> Vec<Val<'g>> {
         tensors(record, position).into_iter().map(|id| self.memory.read(id)).collect()
     }
 
-    pub fn watch(&mut self, record: &Record) {
+    pub fn watch(&mut self, record: &CallRecord) {
         for (id, &variable) in tensors(record, 0).into_iter().zip(&record.results) {
             let value = self.memory.watch(id, flag(record, 1));
             self.memory.define(variable, value);
         }
     }
 
-    pub fn grad(&mut self, record: &Record) -> Vec<Val<'g>> {
+    pub fn grad(&mut self, record: &CallRecord) -> Vec<Val<'g>> {
         let b = self.b;
         let [outputs, seeds, variables] = [0, 1, 2].map(|position| self.read_all(record, position));
         let seeds: Vec<_> = seeds.into_iter().zip(&outputs).map(|(dy, y)| dy.cast(y.dtype())).collect();
@@ -102,7 +102,7 @@ impl<'g> Importer<'_, 'g> {
 
     /// A custom autograd function, with the arguments `values` and `inputs`. Its forward pass is
     /// already on the tape, untracked.
-    pub fn custom_function(&mut self, record: &Record, backward: &Backward) -> Vec<Val<'g>> {
+    pub fn custom_function(&mut self, record: &CallRecord, backward: &CustomBackward) -> Vec<Val<'g>> {
         let b = self.b;
         let values: Vec<_> = self.read_all(record, 0).into_iter().map(Val::stop_gradient).collect();
         let inputs = self.read_all(record, 1);

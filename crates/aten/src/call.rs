@@ -7,10 +7,10 @@ use anfora_core::Element;
 use anfora_ir::ops::ComplexParts;
 use anfora_ir::{Bindings, Builder, DType, Dim, Shape, Tensor, TensorType, Val};
 
-use crate::numbers::Numbers;
+use crate::numbers::RunScalars;
 
 #[derive(Clone)]
-pub enum Value<'a, 'g> {
+pub enum AtenValue<'a, 'g> {
     None,
     Bool(bool),
     Int(Dim),
@@ -42,33 +42,33 @@ impl Key for &str {
     }
 }
 
-/// An argument that this overload lacks reads as `None`. One of the wrong kind is a fault.
-pub struct Call<'a, 'g> {
+/// The arguments of one call. One that this overload lacks reads as `None`. One of the wrong kind is a fault.
+pub struct AtenCall<'a, 'g> {
     pub b: &'g Builder,
     /// As PyTorch has them, but a complex one has the type of its parts.
     pub results: &'a [TensorType],
     gives_complex: bool,
     pub operator: &'a str,
-    arguments: Vec<(&'a str, Value<'a, 'g>)>,
+    arguments: Vec<(&'a str, AtenValue<'a, 'g>)>,
     hints: &'a Bindings,
-    numbers: &'a Numbers<'g>,
+    numbers: &'a RunScalars<'g>,
     side_effects: RefCell<Vec<(usize, Val<'g>)>>,
 }
 
-/// PyTorch's kernels compute on half floats in `f32`, and round once. [`Call::narrowed`] undoes this cast
+/// PyTorch's kernels compute on half floats in `f32`, and round once. [`AtenCall::narrowed`] undoes this cast
 /// where one of the IR's operators does all the work.
 fn widened(x: Val<'_>) -> Val<'_> {
     x.cast(x.dtype().computed_as())
 }
 
-impl<'a, 'g> Call<'a, 'g> {
+impl<'a, 'g> AtenCall<'a, 'g> {
     pub fn new(
         b: &'g Builder,
         operator: &'a str,
-        arguments: Vec<(&'a str, Value<'a, 'g>)>,
+        arguments: Vec<(&'a str, AtenValue<'a, 'g>)>,
         results: &'a [TensorType],
         hints: &'a Bindings,
-        numbers: &'a Numbers<'g>,
+        numbers: &'a RunScalars<'g>,
     ) -> Self {
         let (gives_complex, side_effects) = Default::default();
         Self { b, results, gives_complex, operator, arguments, hints, numbers, side_effects }
@@ -83,7 +83,7 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     /// The same call, with each named argument replaced.
-    pub fn with_arguments(&self, replace: impl Fn(&str, &Value<'a, 'g>) -> Value<'a, 'g>) -> Self {
+    pub fn with_arguments(&self, replace: impl Fn(&str, &AtenValue<'a, 'g>) -> AtenValue<'a, 'g>) -> Self {
         let arguments = self.arguments.iter().map(|(name, value)| (*name, replace(name, value))).collect();
         Self::new(self.b, self.operator, arguments, self.results, self.hints, self.numbers)
     }
@@ -110,10 +110,10 @@ impl<'a, 'g> Call<'a, 'g> {
     /// `y` in the element type of the result at `position`.
     pub fn narrowed(&self, y: Val<'g>, position: usize) -> Val<'g> {
         let items = self.arguments.iter().flat_map(|(_, value)| match value {
-            Value::List(items) => items,
+            AtenValue::List(items) => items,
             single => std::slice::from_ref(single),
         });
-        let tensors = items.filter_map(|item| if let Value::Tensor(x) = item { Some(*x) } else { None });
+        let tensors = items.filter_map(|item| if let AtenValue::Tensor(x) = item { Some(*x) } else { None });
         self.results.get(position).map_or(y, |ty| y.narrowed(ty.dtype, &tensors.collect::<Vec<_>>()))
     }
 
@@ -135,7 +135,7 @@ impl<'a, 'g> Call<'a, 'g> {
     /// A result with no elements. As in PyTorch, the first argument still gets a gradient, of zeros.
     pub fn nothing(&self, ty: &TensorType) -> Val<'g> {
         match self.get(0) {
-            Value::Tensor(x) | Value::Pairs(x) if x.dtype().is_float() && ty.dtype.is_float() => {
+            AtenValue::Tensor(x) | AtenValue::Pairs(x) if x.dtype().is_float() && ty.dtype.is_float() => {
                 x.flatten(0..x.rank()).slice(0, 0, 0).cast(ty.dtype).reshape(&ty.shape)
             }
             _ => self.b.full(ty.dtype, &ty.shape, 0),
@@ -144,12 +144,16 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// For a backward operator, the gradients by the `count` tensors that follow the result's gradient.
     /// `forward` gets the call without that first argument.
-    pub fn gradients_of(&self, count: usize, forward: impl FnOnce(&Call<'_, 'g>) -> Val<'g>) -> Vec<Val<'g>> {
+    pub fn gradients_of(
+        &self,
+        count: usize,
+        forward: impl FnOnce(&AtenCall<'_, 'g>) -> Val<'g>,
+    ) -> Vec<Val<'g>> {
         let (dy, inputs) = (self.tensor(0), (1..=count).map(|at| self.tensor(at)).collect::<Vec<_>>());
         let (mut arguments, results) = (self.arguments[1..].to_vec(), [dy.tensor_type()]);
         let run = |inputs: &[Val<'g>]| {
-            arguments.iter_mut().zip(inputs).for_each(|((_, value), &x)| *value = Value::Tensor(x));
-            let call = Call::new(self.b, self.operator, arguments, &results, self.hints, self.numbers);
+            arguments.iter_mut().zip(inputs).for_each(|((_, value), &x)| *value = AtenValue::Tensor(x));
+            let call = AtenCall::new(self.b, self.operator, arguments, &results, self.hints, self.numbers);
             (forward(&call).reshape(&dy.shape()), dy)
         };
         let gradients = self.b.vjp(&inputs, |_| true, run);
@@ -169,14 +173,14 @@ impl<'a, 'g> Call<'a, 'g> {
         self.arguments.iter().enumerate().position(|(position, (name, _))| key.matches(position, name))
     }
 
-    fn argument(&self, key: impl Key) -> &Value<'a, 'g> {
-        self.position(key).map_or(&Value::None, |position| &self.arguments[position].1)
+    fn argument(&self, key: impl Key) -> &AtenValue<'a, 'g> {
+        self.position(key).map_or(&AtenValue::None, |position| &self.arguments[position].1)
     }
 
     /// A lowering that looks at a number's value holds for that value alone.
-    pub fn get(&self, key: impl Key) -> &Value<'a, 'g> {
+    pub fn get(&self, key: impl Key) -> &AtenValue<'a, 'g> {
         match self.argument(key) {
-            Value::Number(position, recorded) => {
+            AtenValue::Number(position, recorded) => {
                 self.numbers.pin(*position);
                 recorded
             }
@@ -185,16 +189,16 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     /// An argument, for its kind alone.
-    pub fn kind_of(&self, key: impl Key) -> &Value<'a, 'g> {
+    pub fn kind_of(&self, key: impl Key) -> &AtenValue<'a, 'g> {
         match self.argument(key) {
-            Value::Number(_, recorded) => recorded,
+            AtenValue::Number(_, recorded) => recorded,
             other => other,
         }
     }
 
     /// Whether an argument is a number that each run is given.
     pub fn varies(&self, key: impl Key) -> bool {
-        matches!(self.argument(key), Value::Number(..))
+        matches!(self.argument(key), AtenValue::Number(..))
     }
 
     /// The value of a Python number that is the same in every run.
@@ -203,14 +207,14 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn has(&self, key: impl Key) -> bool {
-        !matches!(self.argument(key), Value::None)
+        !matches!(self.argument(key), AtenValue::None)
     }
 
     /// The items of a list, or anything else but `None` alone.
-    pub fn list(&self, key: impl Key) -> &[Value<'a, 'g>] {
+    pub fn list(&self, key: impl Key) -> &[AtenValue<'a, 'g>] {
         match self.get(key) {
-            Value::None => &[],
-            Value::List(items) => items,
+            AtenValue::None => &[],
+            AtenValue::List(items) => items,
             single => std::slice::from_ref(single),
         }
     }
@@ -218,7 +222,7 @@ impl<'a, 'g> Call<'a, 'g> {
     /// A tensor, in its own type.
     pub fn stored(&self, key: impl Key) -> Val<'g> {
         match self.get(key) {
-            Value::Tensor(x) => *x,
+            AtenValue::Tensor(x) => *x,
             _ => self.refuse(format_args!("without a tensor for `{key}`")),
         }
     }
@@ -233,27 +237,27 @@ impl<'a, 'g> Call<'a, 'g> {
 
     pub fn tensors(&self, key: impl Key) -> Vec<Val<'g>> {
         let tensor =
-            |item: &Value<'a, 'g>| if let Value::Tensor(x) = item { Some(widened(*x)) } else { None };
+            |item: &AtenValue<'a, 'g>| if let AtenValue::Tensor(x) = item { Some(widened(*x)) } else { None };
         self.list(key).iter().map(tensor).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
     }
 
     /// A tensor or a Python number, converted.
     pub fn operand(&self, key: impl Key, dtype: DType) -> Val<'g> {
         match self.argument(key) {
-            Value::Tensor(x) => x.cast(dtype),
-            Value::Number(position, recorded) => {
+            AtenValue::Tensor(x) => x.cast(dtype),
+            AtenValue::Number(position, recorded) => {
                 let number = self.numbers.get(self.b, *position);
                 // A whole number wraps around in a narrower type.
-                if matches!(**recorded, Value::Int(_)) && dtype.is_integer() {
+                if matches!(**recorded, AtenValue::Int(_)) && dtype.is_integer() {
                     number.cast(DType::I64)
                 } else {
                     number
                 }
                 .cast(dtype)
             }
-            Value::Bool(value) => self.b.scalar(dtype, *value),
-            Value::Int(dim) => self.b.size(dtype, dim),
-            Value::Real(value) => self.b.scalar(dtype, *value),
+            AtenValue::Bool(value) => self.b.scalar(dtype, *value),
+            AtenValue::Int(dim) => self.b.size(dtype, dim),
+            AtenValue::Real(value) => self.b.scalar(dtype, *value),
             _ => self.refuse(format_args!("without a number for `{key}`")),
         }
     }
@@ -266,8 +270,8 @@ impl<'a, 'g> Call<'a, 'g> {
     /// The same for an operand that may be complex.
     pub fn parts(&self, key: impl Key) -> ComplexParts<'g> {
         match *self.argument(key) {
-            Value::Pairs(pairs) => ComplexParts::of_pairs(pairs.cast(self.dtype())),
-            Value::Complex([re, im]) => {
+            AtenValue::Pairs(pairs) => ComplexParts::of_pairs(pairs.cast(self.dtype())),
+            AtenValue::Complex([re, im]) => {
                 ComplexParts::new(self.b.scalar(self.dtype(), re), self.b.scalar(self.dtype(), im))
             }
             _ => ComplexParts::real(self.number(key)),
@@ -282,9 +286,9 @@ impl<'a, 'g> Call<'a, 'g> {
     /// The value of a Python number that holds no symbol.
     pub fn constant(&self, key: impl Key) -> Option<f64> {
         match self.get(key) {
-            Value::Bool(value) => Some(u8::from(*value).into()),
-            Value::Int(dim) => dim.known().map(|value| value as f64),
-            Value::Real(value) => Some(*value),
+            AtenValue::Bool(value) => Some(u8::from(*value).into()),
+            AtenValue::Int(dim) => dim.known().map(|value| value as f64),
+            AtenValue::Real(value) => Some(*value),
             _ => None,
         }
     }
@@ -299,14 +303,15 @@ impl<'a, 'g> Call<'a, 'g> {
 
     pub fn text(&self, key: impl Key) -> &'a str {
         match self.get(key) {
-            Value::Text(text) => text,
-            Value::None => "",
+            AtenValue::Text(text) => text,
+            AtenValue::None => "",
             _ => self.misread(key),
         }
     }
 
     pub fn dims(&self, key: impl Key) -> Vec<Dim> {
-        let dim = |item: &Value<'a, 'g>| if let Value::Int(dim) = item { Some(dim.clone()) } else { None };
+        let dim =
+            |item: &AtenValue<'a, 'g>| if let AtenValue::Int(dim) = item { Some(dim.clone()) } else { None };
         self.list(key).iter().map(dim).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
     }
 
@@ -331,7 +336,7 @@ impl<'a, 'g> Call<'a, 'g> {
     /// The first argument's shape, as PyTorch has it.
     pub fn input_shape(&self) -> Shape {
         match self.get(0) {
-            Value::Pairs(pairs) => ComplexParts::of_pairs(*pairs).re.shape(),
+            AtenValue::Pairs(pairs) => ComplexParts::of_pairs(*pairs).re.shape(),
             _ => self.stored(0).shape(),
         }
     }

@@ -5,12 +5,12 @@ use anfora_ir::{
 };
 
 use crate::autograd::{GRAD, WATCH};
-use crate::call::{Call, Value};
-use crate::memory::{Link, Memory};
-use crate::numbers::Numbers;
-use crate::ops::{self, Lowering};
-use crate::tape::{Argument, Id, Kind, Placed, Record, Tape};
-use crate::view::View;
+use crate::call::{AtenCall, AtenValue};
+use crate::memory::{Link, TapeMemory};
+use crate::numbers::RunScalars;
+use crate::ops::{self, AtenLowering};
+use crate::tape::{CallRecord, PlacedTensor, ResultKind, Tape, TapeArgument, TensorId};
+use crate::view::ViewStep;
 
 /// Starts the name of a call that is none of PyTorch's, and that the caller of [`import`] lowers.
 const INTRINSIC: &str = "intrinsic ";
@@ -19,7 +19,7 @@ const INTRINSIC: &str = "intrinsic ";
 pub type Intrinsics = for<'g> fn(&'g Builder, &str, &[Val<'g>]) -> Vec<Val<'g>>;
 
 /// A module, and what whoever runs it must know.
-pub struct Imported {
+pub struct ImportedTape {
     /// Takes the tape's inputs, and has its weights in their order. Gives a tuple of its results, and
     /// then the last value of each input that was overwritten. All have their axes in memory's order.
     ///
@@ -36,17 +36,17 @@ pub struct Imported {
 
 /// Imports a tape in JSON, given the bytes of its constants. The error has a line for every call that
 /// cannot be imported.
-pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result<Imported, Vec<String>> {
+pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result<ImportedTape, Vec<String>> {
     let tape: Tape =
         serde_json::from_str(json).map_err(|why| vec![format!("the tape is not valid: {why}")])?;
     let b = Builder::default();
-    let mut importer = Importer {
+    let mut importer = TapeImporter {
         b: &b,
         tape: &tape,
         intrinsics,
         hints: tape.symbols.iter().map(|(name, size)| (name.as_str().into(), size.into())).collect(),
-        memory: Memory::new(&b, &tape.tensors),
-        numbers: Numbers::default(),
+        memory: TapeMemory::new(&b, &tape.tensors),
+        numbers: RunScalars::default(),
         assertions: Vec::new(),
         faults: Vec::new(),
     };
@@ -68,14 +68,15 @@ pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result
             importer.begin(&arguments[first_input..], &weights, constants);
             importer.run(&tape.calls);
             let memory = &mut importer.memory;
-            let written =
-                |all: &[Placed]| (0..all.len()).filter(|&at| memory.writes(all[at].tensor) > 0).collect();
+            let written = |all: &[PlacedTensor]| {
+                (0..all.len()).filter(|&at| memory.writes(all[at].tensor) > 0).collect()
+            };
             (written_inputs, written_weights) = (written(&tape.inputs), written(&tape.weights));
             let results =
                 tape.results.iter().chain(written_inputs.iter().map(|&at: &usize| &tape.inputs[at]));
             let mut results: Vec<_> =
                 results.map(|result| into_memory(memory.read(result.tensor), result)).collect();
-            // A check is made on the way to some result.
+            // Only what a result depends on is computed, so assertions need a result to hang on.
             if results.is_empty() && !importer.assertions.is_empty() {
                 results.push(b.scalar(DType::I32, 0));
             }
@@ -84,47 +85,47 @@ pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result
             }
             // The backward pass finds the last weight's gradient first, so this order frees memory soonest.
             for &at in written_weights.iter().rev() {
-                let placed: &Placed = &tape.weights[at];
+                let placed: &PlacedTensor = &tape.weights[at];
                 b.weight(weights[at]).assign(into_memory(memory.read_detached(placed.tensor), placed));
             }
             b.tuple(&results)
         })
     });
     importer.note_fault();
-    let Importer { faults, numbers, .. } = importer;
+    let TapeImporter { faults, numbers, .. } = importer;
     let (takes_key, pinned) = (numbers.has_used_the_key(), numbers.pinned());
     if !faults.is_empty() {
         return Err(faults);
     }
     let mut module = b.finish().map_err(|fault| vec![fault.to_string()])?;
     module[entry].parameters.truncate(first_input + tape.inputs.len() + usize::from(takes_key));
-    Ok(Imported { module: module.compact(), takes_key, pinned, written_inputs, written_weights })
+    Ok(ImportedTape { module: module.compact(), takes_key, pinned, written_inputs, written_weights })
 }
 
-fn into_memory<'g>(value: Val<'g>, placed: &Placed) -> Val<'g> {
+fn into_memory<'g>(value: Val<'g>, placed: &PlacedTensor) -> Val<'g> {
     if placed.order.is_sorted() { value } else { value.transpose(placed.order.iter().copied()) }
 }
 
-fn from_memory<'g>(value: Val<'g>, placed: &Placed) -> Val<'g> {
+fn from_memory<'g>(value: Val<'g>, placed: &PlacedTensor) -> Val<'g> {
     let mut axes: Vec<_> = (0..placed.order.len()).collect();
     axes.sort_by_key(|&axis| placed.order[axis]);
     if axes.is_sorted() { value } else { value.transpose(axes) }
 }
 
-pub struct Importer<'t, 'g> {
+pub struct TapeImporter<'t, 'g> {
     pub b: &'g Builder,
-    pub memory: Memory<'t, 'g>,
+    pub memory: TapeMemory<'t, 'g>,
     tape: &'t Tape,
     intrinsics: Intrinsics,
     hints: Bindings,
-    numbers: Numbers<'g>,
+    numbers: RunScalars<'g>,
     /// Checks that every run must pass.
     assertions: Vec<Val<'g>>,
     faults: Vec<String>,
 }
 
-impl<'g> Importer<'_, 'g> {
-    fn ty(&self, id: Id) -> TensorType {
+impl<'g> TapeImporter<'_, 'g> {
+    fn ty(&self, id: TensorId) -> TensorType {
         match self.tape.tensors.get(id) {
             Some(tensor) => tensor.ty(),
             None => self.b.fail(format!("the tape has no tensor {id}")).tensor_type(),
@@ -132,13 +133,13 @@ impl<'g> Importer<'_, 'g> {
     }
 
     /// The type with its axes in the order of its memory, in which it is contiguous.
-    fn stored(&self, placed: &Placed) -> TensorType {
+    fn stored(&self, placed: &PlacedTensor) -> TensorType {
         let ty = self.ty(placed.tensor);
         ty.with_shape(placed.order.iter().filter_map(|&axis| ty.shape.get(axis)))
     }
 
     fn declare_weights(&self) -> Vec<anfora_ir::Weight> {
-        let declare = |weight: &Placed| {
+        let declare = |weight: &PlacedTensor| {
             self.b.add_weight(WeightData {
                 name: weight.name.clone(),
                 ty: self.stored(weight),
@@ -166,7 +167,7 @@ impl<'g> Importer<'_, 'g> {
         }
     }
 
-    pub fn run(&mut self, calls: &[Record]) {
+    pub fn run(&mut self, calls: &[CallRecord]) {
         for record in calls {
             self.b.with_origin(Origin::new(&*record.origin), || {
                 self.call(record);
@@ -189,7 +190,7 @@ impl<'g> Importer<'_, 'g> {
         true
     }
 
-    fn call(&mut self, record: &Record) {
+    fn call(&mut self, record: &CallRecord) {
         match (record.operator.as_str(), &record.backward) {
             (WATCH, _) => self.watch(record),
             (GRAD, _) => {
@@ -214,33 +215,34 @@ impl<'g> Importer<'_, 'g> {
         }
     }
 
-    fn is_complex(&self, id: Id) -> bool {
+    fn is_complex(&self, id: TensorId) -> bool {
         self.tape.tensors.get(id).is_some_and(|tensor| tensor.dtype.is_complex())
     }
 
-    fn involves_complex(&self, record: &Record) -> bool {
+    fn involves_complex(&self, record: &CallRecord) -> bool {
         let mut arguments = record.arguments.iter().map(|(_, argument)| argument);
-        let mut tensors = arguments.clone().flat_map(Argument::tensors).chain(record.results.iter().copied());
-        tensors.any(|id| self.is_complex(id)) || arguments.any(|x| matches!(x, Argument::Complex { .. }))
+        let mut tensors =
+            arguments.clone().flat_map(TapeArgument::tensors).chain(record.results.iter().copied());
+        tensors.any(|id| self.is_complex(id)) || arguments.any(|x| matches!(x, TapeArgument::Complex { .. }))
     }
 
     /// The type without the axis of a complex tensor's parts.
-    fn part_type(&self, id: Id) -> TensorType {
+    fn part_type(&self, id: TensorId) -> TensorType {
         let ty = self.ty(id);
         ty.with_shape(&ty.shape[..ty.rank().saturating_sub(self.is_complex(id).into())])
     }
 
-    fn intrinsic(&mut self, record: &Record) {
+    fn intrinsic(&mut self, record: &CallRecord) {
         let operands = record.arguments.iter().map(|(_, argument)| match self.value(argument, false) {
-            Value::Tensor(x) | Value::Pairs(x) => x.cast(x.dtype().computed_as()),
-            Value::Number(position, _) => self.numbers.get(self.b, position),
+            AtenValue::Tensor(x) | AtenValue::Pairs(x) => x.cast(x.dtype().computed_as()),
+            AtenValue::Number(position, _) => self.numbers.get(self.b, position),
             _ => self.b.fail("an intrinsic takes only tensors and numbers that vary"),
         });
         let operands: Vec<_> = operands.collect();
         self.store(record, &(self.intrinsics)(self.b, &record.operator[INTRINSIC.len()..], &operands));
     }
 
-    fn lower(&mut self, record: &Record, lowering: Lowering) {
+    fn lower(&mut self, record: &CallRecord, lowering: AtenLowering) {
         self.numbers.own_key = record.key;
         let arguments = record
             .arguments
@@ -249,30 +251,30 @@ impl<'g> Importer<'_, 'g> {
         let arguments = arguments.collect();
         let results: Vec<_> = record.results.iter().map(|&id| self.ty(id)).collect();
         let parts: Vec<_> = record.results.iter().map(|&id| self.part_type(id)).collect();
-        let call = Call::new(self.b, &record.operator, arguments, &parts, &self.hints, &self.numbers)
+        let call = AtenCall::new(self.b, &record.operator, arguments, &parts, &self.hints, &self.numbers)
             .giving_complex(record.results.first().is_some_and(|&id| self.is_complex(id)));
         let first = match (lowering, results.first()) {
-            (Lowering::Assertion(check), _) => return self.assertions.push(check(&call)),
+            (AtenLowering::Assertion(check), _) => return self.assertions.push(check(&call)),
             (_, Some(first)) => first,
             (_, None) => return,
         };
         let base = record.arguments.first().and_then(|(_, argument)| argument.tensors().first().copied());
         let is_empty = results.iter().all(|ty| ty.count() == 0);
         let values: Vec<_> = match (lowering, record.kind, base) {
-            (Lowering::Views(views), Kind::View, Some(base)) => {
+            (AtenLowering::Views(views), ResultKind::View, Some(base)) => {
                 let views = views(&call);
                 return self.store_views(record, base, views);
             }
             // An operator such as `to` or `dropout` had nothing to do.
-            (Lowering::Value(_), Kind::View, Some(base)) if first.may_equal(&self.ty(base)) => {
+            (AtenLowering::Value(_), ResultKind::View, Some(base)) if first.may_equal(&self.ty(base)) => {
                 return self.store_views(record, base, vec![Vec::new()]);
             }
             _ if is_empty => results.iter().map(|ty| call.nothing(ty)).collect(),
-            (Lowering::Views(views), ..) => {
-                let base = if let Value::Pairs(pairs) = call.get(0) { *pairs } else { call.stored(0) };
+            (AtenLowering::Views(views), ..) => {
+                let base = if let AtenValue::Pairs(pairs) = call.get(0) { *pairs } else { call.stored(0) };
                 views(&call).iter().map(|steps| crate::view::read(steps, base)).collect()
             }
-            (Lowering::Value(lower) | Lowering::Assertion(lower), ..) => {
+            (AtenLowering::Value(lower) | AtenLowering::Assertion(lower), ..) => {
                 lower(&call).items().into_iter().enumerate().map(|(at, y)| call.narrowed(y, at)).collect()
             }
         };
@@ -284,29 +286,29 @@ impl<'g> Importer<'_, 'g> {
         self.store(record, &values);
     }
 
-    fn store_views(&mut self, record: &Record, base: Id, views: Vec<Vec<View>>) {
+    fn store_views(&mut self, record: &CallRecord, base: TensorId, views: Vec<Vec<ViewStep>>) {
         let detaches = !record.grad || ops::base_name(&record.operator) == "detach";
         for (&id, mut steps) in record.results.iter().zip(views) {
-            steps.push(View::Reshape(self.ty(id).shape.to_vec()));
+            steps.push(ViewStep::Reshape(self.ty(id).shape.to_vec()));
             self.memory.define_view(id, Link { base, steps, detaches });
         }
     }
 
-    fn store(&mut self, record: &Record, values: &[Val<'g>]) {
+    fn store(&mut self, record: &CallRecord, values: &[Val<'g>]) {
         if values.len() < record.results.len() {
             self.b.fail(format!("{} is not supported with these results", ops::qualified(&record.operator)));
         }
         for (&id, &value) in record.results.iter().zip(values) {
             let value = self.conform(record, id, value);
             match record.kind {
-                Kind::Write => self.memory.write(id, value, record.grad),
-                Kind::Fresh | Kind::View => self.memory.define(id, value),
+                ResultKind::Write => self.memory.write(id, value, record.grad),
+                ResultKind::Fresh | ResultKind::View => self.memory.define(id, value),
             }
         }
     }
 
     /// Gives a value the element type that PyTorch found for it, and its axes of size 1.
-    fn conform(&self, record: &Record, id: Id, value: Val<'g>) -> Val<'g> {
+    fn conform(&self, record: &CallRecord, id: TensorId, value: Val<'g>) -> Val<'g> {
         let ty = self.ty(id);
         let sizes = |shape: &[Dim]| -> Vec<_> {
             shape.iter().map(|dim| dim.substitute(&self.hints)).filter(|dim| *dim != 1).collect()
@@ -322,27 +324,27 @@ impl<'g> Importer<'_, 'g> {
         }
     }
 
-    fn value<'a>(&mut self, argument: &'a Argument, tracked: bool) -> Value<'a, 'g> {
+    fn value<'a>(&mut self, argument: &'a TapeArgument, tracked: bool) -> AtenValue<'a, 'g> {
         match argument {
-            Argument::None => Value::None,
-            Argument::Bool(value) => Value::Bool(*value),
-            Argument::Int(value) => Value::Int(value.into()),
-            Argument::Size { size } => Value::Int(size.dim()),
-            Argument::Real { real } => real.parse().map_or(Value::Text(real), Value::Real),
-            Argument::Number { number, recorded } => {
-                Value::Number(*number, Box::new(self.value(recorded, tracked)))
+            TapeArgument::None => AtenValue::None,
+            TapeArgument::Bool(value) => AtenValue::Bool(*value),
+            TapeArgument::Int(value) => AtenValue::Int(value.into()),
+            TapeArgument::Size { size } => AtenValue::Int(size.dim()),
+            TapeArgument::Real { real } => real.parse().map_or(AtenValue::Text(real), AtenValue::Real),
+            TapeArgument::Number { number, recorded } => {
+                AtenValue::Number(*number, Box::new(self.value(recorded, tracked)))
             }
-            Argument::Text(text) => Value::Text(text),
-            Argument::List(items) => {
-                Value::List(items.iter().map(|item| self.value(item, tracked)).collect())
+            TapeArgument::Text(text) => AtenValue::Text(text),
+            TapeArgument::List(items) => {
+                AtenValue::List(items.iter().map(|item| self.value(item, tracked)).collect())
             }
-            Argument::Complex { complex: [re, im] } => match (re.parse(), im.parse()) {
-                (Ok(re), Ok(im)) => Value::Complex([re, im]),
-                _ => Value::Text(re),
+            TapeArgument::Complex { complex: [re, im] } => match (re.parse(), im.parse()) {
+                (Ok(re), Ok(im)) => AtenValue::Complex([re, im]),
+                _ => AtenValue::Text(re),
             },
-            &Argument::Tensor { tensor } => {
+            &TapeArgument::Tensor { tensor } => {
                 let x = if tracked { self.memory.read(tensor) } else { self.memory.read_detached(tensor) };
-                if self.is_complex(tensor) { Value::Pairs(x) } else { Value::Tensor(x) }
+                if self.is_complex(tensor) { AtenValue::Pairs(x) } else { AtenValue::Tensor(x) }
             }
         }
     }

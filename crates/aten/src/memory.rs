@@ -7,51 +7,51 @@ use anfora_ir::{Builder, Val};
 use rustc_hash::FxHashMap;
 
 use crate::autograd::with_gradient_of;
-use crate::tape::{Description, Id};
-use crate::view::{self, View};
+use crate::tape::{Description, TensorId};
+use crate::view::{self, ViewStep};
 
 /// How a view comes from its base.
 #[derive(Clone)]
 pub struct Link {
-    pub base: Id,
-    pub steps: Vec<View>,
+    pub base: TensorId,
+    pub steps: Vec<ViewStep>,
     /// Whether the two share their elements but not their gradients.
     pub detaches: bool,
 }
 
 #[derive(Clone)]
-struct Entry<'g> {
+struct TensorState<'g> {
     value: Val<'g>,
     /// How many writes to the root `value` reflects.
     version: usize,
-    root: Id,
+    root: TensorId,
     link: Option<Link>,
 }
 
 #[derive(Clone)]
-pub struct Memory<'t, 'g> {
+pub struct TapeMemory<'t, 'g> {
     b: &'g Builder,
     descriptions: &'t [Description],
-    entries: FxHashMap<Id, Entry<'g>>,
+    entries: FxHashMap<TensorId, TensorState<'g>>,
 }
 
-impl<'t, 'g> Memory<'t, 'g> {
+impl<'t, 'g> TapeMemory<'t, 'g> {
     pub fn new(b: &'g Builder, descriptions: &'t [Description]) -> Self {
         Self { b, descriptions, entries: FxHashMap::default() }
     }
 
-    pub fn define(&mut self, id: Id, value: Val<'g>) {
-        self.entries.insert(id, Entry { value, version: 0, root: id, link: None });
+    pub fn define(&mut self, id: TensorId, value: Val<'g>) {
+        self.entries.insert(id, TensorState { value, version: 0, root: id, link: None });
     }
 
-    pub fn define_view(&mut self, id: Id, link: Link) {
+    pub fn define_view(&mut self, id: TensorId, link: Link) {
         let base = if link.detaches { self.read_detached(link.base) } else { self.read(link.base) };
-        let Some(&Entry { root, version, .. }) = self.entries.get(&link.base) else { return };
+        let Some(&TensorState { root, version, .. }) = self.entries.get(&link.base) else { return };
         let value = view::read(&link.steps, base);
-        self.entries.insert(id, Entry { value, version, root, link: Some(link) });
+        self.entries.insert(id, TensorState { value, version, root, link: Some(link) });
     }
 
-    pub fn read(&mut self, id: Id) -> Val<'g> {
+    pub fn read(&mut self, id: TensorId) -> Val<'g> {
         let Some(entry) = self.entries.get(&id) else {
             return self.b.fail(format!("tensor {id} is used before it has a value"));
         };
@@ -67,13 +67,13 @@ impl<'t, 'g> Memory<'t, 'g> {
     }
 
     /// The value, as a constant to differentiation.
-    pub fn read_detached(&mut self, id: Id) -> Val<'g> {
+    pub fn read_detached(&mut self, id: TensorId) -> Val<'g> {
         let value = self.read(id);
         if self.requires_grad(id) { value.stop_gradient() } else { value }
     }
 
     /// Overwrites a tensor. Unless the write is `tracked`, gradients go where they went before it.
-    pub fn write(&mut self, mut id: Id, mut value: Val<'g>, mut tracked: bool) {
+    pub fn write(&mut self, mut id: TensorId, mut value: Val<'g>, mut tracked: bool) {
         let mut changes = Vec::new();
         loop {
             if !tracked {
@@ -91,7 +91,7 @@ impl<'t, 'g> Memory<'t, 'g> {
 
     /// Gives a variable to differentiate by, through which all later uses of the tensor go. If it has
     /// just been written, so do those of its views.
-    pub fn watch(&mut self, id: Id, is_written: bool) -> Val<'g> {
+    pub fn watch(&mut self, id: TensorId, is_written: bool) -> Val<'g> {
         let value = self.read(id).watch();
         let root = self.entries.get(&id).map(|entry| entry.root);
         if let Some(root) = root.filter(|_| is_written).and_then(|root| self.entries.get_mut(&root)) {
@@ -101,7 +101,7 @@ impl<'t, 'g> Memory<'t, 'g> {
     }
 
     /// How often a tensor's memory has been written.
-    pub fn writes(&self, id: Id) -> usize {
+    pub fn writes(&self, id: TensorId) -> usize {
         self.entries.get(&id).map_or(0, |entry| self.entries[&entry.root].version)
     }
 
@@ -110,19 +110,19 @@ impl<'t, 'g> Memory<'t, 'g> {
         earlier.entries.keys().any(|&id| self.writes(id) != earlier.writes(id))
     }
 
-    fn set(&mut self, id: Id, value: Val<'g>, version: usize) -> Val<'g> {
+    fn set(&mut self, id: TensorId, value: Val<'g>, version: usize) -> Val<'g> {
         if let Some(entry) = self.entries.get_mut(&id) {
             (entry.value, entry.version) = (value, version);
         }
         value
     }
 
-    fn requires_grad(&self, id: Id) -> bool {
+    fn requires_grad(&self, id: TensorId) -> bool {
         self.descriptions.get(id).is_some_and(|tensor| tensor.requires_grad)
     }
 
     /// The value of a tensor whose elements have changed behind autograd's back.
-    fn untracked(&self, id: Id, old: Val<'g>, new: Val<'g>) -> Val<'g> {
+    fn untracked(&self, id: TensorId, old: Val<'g>, new: Val<'g>) -> Val<'g> {
         match (self.requires_grad(id), new.dtype().is_float()) {
             (true, _) => with_gradient_of(old, new),
             (false, true) => new.stop_gradient(),

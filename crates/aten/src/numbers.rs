@@ -7,9 +7,9 @@ use anfora_ir::{Builder, DType, Val};
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
-pub struct Numbers<'g> {
+pub struct RunScalars<'g> {
     pub vector: Option<Val<'g>>,
-    /// For the calls that have none of their own.
+    /// The random key for calls that have no `own_key`.
     pub key: Option<Val<'g>>,
     /// The position of the present call's key. Two calls that are given the same one draw the same.
     pub own_key: Option<usize>,
@@ -18,7 +18,7 @@ pub struct Numbers<'g> {
     pinned: RefCell<BTreeSet<usize>>,
 }
 
-impl<'g> Numbers<'g> {
+impl<'g> RunScalars<'g> {
     pub fn get(&self, b: &'g Builder, position: usize) -> Val<'g> {
         self.vector.map_or_else(|| b.fail("the tape has no numbers"), |vector| vector.index(0, position))
     }

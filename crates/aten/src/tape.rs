@@ -4,7 +4,7 @@ use anfora_ir::{DType, Dim, TensorType};
 use serde::Deserialize;
 
 /// A position in [`Tape::tensors`].
-pub type Id = usize;
+pub type TensorId = usize;
 
 #[derive(Deserialize)]
 pub struct Tape {
@@ -13,18 +13,18 @@ pub struct Tape {
     pub symbols: Vec<(String, i64)>,
     /// How many Python numbers each run is given. Without any, the module is one that can be saved.
     pub numbers: Option<usize>,
-    pub inputs: Vec<Placed>,
-    /// The tensors whose owners lend their memory to each run.
-    pub weights: Vec<Placed>,
-    /// Their bytes come beside the tape.
-    pub constants: Vec<Id>,
-    pub calls: Vec<Record>,
-    pub results: Vec<Placed>,
+    pub inputs: Vec<PlacedTensor>,
+    /// External buffers: each run works in place on memory that the caller owns.
+    pub weights: Vec<PlacedTensor>,
+    /// The bytes of these tensors are passed apart from the JSON.
+    pub constants: Vec<TensorId>,
+    pub calls: Vec<CallRecord>,
+    pub results: Vec<PlacedTensor>,
 }
 
 #[derive(Deserialize)]
 pub struct Description {
-    pub dtype: Element,
+    pub dtype: TorchDType,
     /// That of a complex tensor ends with an axis of size 2, for the parts.
     pub shape: Vec<Size>,
     /// Whether a gradient may flow through it at any time.
@@ -39,7 +39,7 @@ impl Description {
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Element {
+pub enum TorchDType {
     Bool,
     Uint8,
     Int8,
@@ -54,7 +54,7 @@ pub enum Element {
     Complex128,
 }
 
-impl Element {
+impl TorchDType {
     pub fn stored_as(self) -> DType {
         match self {
             Self::Bool => DType::Bool,
@@ -84,10 +84,10 @@ impl Element {
 
 /// A tensor that lies dense in the caller's memory.
 #[derive(Deserialize)]
-pub struct Placed {
+pub struct PlacedTensor {
     #[serde(default)]
     pub name: String,
-    pub tensor: Id,
+    pub tensor: TensorId,
     #[serde(default)]
     pub trainable: bool,
     /// The axes as they lie in memory, outermost first.
@@ -95,25 +95,25 @@ pub struct Placed {
 }
 
 #[derive(Deserialize)]
-pub struct Record {
+pub struct CallRecord {
     /// The name and the overload, as in `add_.Tensor`.
     pub operator: String,
     /// In the schema's order, with defaults filled in.
-    pub arguments: Vec<(String, Argument)>,
-    pub results: Vec<Id>,
-    pub kind: Kind,
+    pub arguments: Vec<(String, TapeArgument)>,
+    pub results: Vec<TensorId>,
+    pub kind: ResultKind,
     /// Whether gradients were being tracked.
     pub grad: bool,
     pub origin: String,
-    /// The position of the number that decides its random numbers.
+    /// The position, among the run's numbers, of the key for this call's random draws.
     pub key: Option<usize>,
     /// Present for a custom autograd function whose backward pass is recorded ahead of its use.
-    pub backward: Option<Backward>,
+    pub backward: Option<CustomBackward>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ResultKind {
     /// The results have memory of their own.
     Fresh,
     /// The results share the first argument's memory.
@@ -123,24 +123,24 @@ pub enum Kind {
 }
 
 #[derive(Deserialize)]
-pub struct Backward {
+pub struct CustomBackward {
     /// Stand for the gradients of the function's results.
-    pub gradients: Vec<Id>,
-    pub calls: Vec<Record>,
+    pub gradients: Vec<TensorId>,
+    pub calls: Vec<CallRecord>,
     /// The gradient of each input.
-    pub results: Vec<Option<Id>>,
+    pub results: Vec<Option<TensorId>>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-pub enum Argument {
+pub enum TapeArgument {
     None,
     Bool(bool),
     Int(i64),
     Text(String),
-    List(Vec<Argument>),
+    List(Vec<TapeArgument>),
     Tensor {
-        tensor: Id,
+        tensor: TensorId,
     },
     /// In text, as JSON has no infinity.
     Real {
@@ -155,12 +155,12 @@ pub enum Argument {
     /// One of the numbers that each run is given, by its position, and what it was in the recording.
     Number {
         number: usize,
-        recorded: Box<Argument>,
+        recorded: Box<TapeArgument>,
     },
 }
 
-impl Argument {
-    pub fn tensors(&self) -> Vec<Id> {
+impl TapeArgument {
+    pub fn tensors(&self) -> Vec<TensorId> {
         match self {
             Self::Tensor { tensor } => vec![*tensor],
             Self::List(items) => items.iter().flat_map(Self::tensors).collect(),
@@ -174,12 +174,12 @@ impl Argument {
 pub enum Size {
     Known(i64),
     Symbol(String),
-    Formula(Function, Box<Size>, Box<Size>),
+    Formula(SizeFunction, Box<Size>, Box<Size>),
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Function {
+pub enum SizeFunction {
     Add,
     Mul,
     /// Rounds down.
@@ -197,12 +197,12 @@ impl Size {
             Self::Formula(function, a, b) => {
                 let (a, b) = (a.dim(), b.dim());
                 match function {
-                    Function::Add => a + b,
-                    Function::Mul => a * b,
-                    Function::Div => a / b,
-                    Function::Mod => &a - &a / &b * b,
-                    Function::Min => a.minimum(b),
-                    Function::Max => a.maximum(b),
+                    SizeFunction::Add => a + b,
+                    SizeFunction::Mul => a * b,
+                    SizeFunction::Div => a / b,
+                    SizeFunction::Mod => &a - &a / &b * b,
+                    SizeFunction::Min => a.minimum(b),
+                    SizeFunction::Max => a.maximum(b),
                 }
             }
         }

@@ -4,7 +4,7 @@ use anfora_ir::ops::{Slice, Transpose, Unslice, Windows};
 use anfora_ir::{DType, Dim, Node, Val};
 
 #[derive(Clone)]
-pub enum View {
+pub enum ViewStep {
     Reshape(Vec<Dim>),
     Transpose(Transpose),
     Slice(Slice),
@@ -23,7 +23,7 @@ pub enum View {
     Conjugate,
 }
 
-impl View {
+impl ViewStep {
     pub fn transpose(axes: impl IntoIterator<Item = usize>) -> Self {
         Self::Transpose(Transpose { axes: axes.into_iter().map(Into::into).collect() })
     }
@@ -107,11 +107,11 @@ impl View {
     }
 }
 
-pub fn read<'g>(steps: &[View], base: Val<'g>) -> Val<'g> {
+pub fn read<'g>(steps: &[ViewStep], base: Val<'g>) -> Val<'g> {
     steps.iter().fold(base, |base, step| step.read(base))
 }
 
-pub fn write<'g>(steps: &[View], base: Val<'g>, value: Val<'g>) -> Val<'g> {
+pub fn write<'g>(steps: &[ViewStep], base: Val<'g>, value: Val<'g>) -> Val<'g> {
     match steps {
         [] => value,
         [first, rest @ ..] => first.write(base, write(rest, first.read(base), value)),

@@ -92,7 +92,7 @@ anfora_status anfora_output(const anfora_step *step, size_t index, const char **
 enum { ANFORA_ALL_GROUPS = -1 };
 size_t anfora_group_count(const anfora_step *step);
 
-/* Reads or changes a number of a group's optimizer, such as "lr". Nothing is compiled again. */
+/* Reads or changes a hyperparameter of a group's optimizer, such as "lr". Nothing is compiled again. */
 anfora_status anfora_get(const anfora_step *step, int32_t group, const char *setting, double *value);
 anfora_status anfora_set(anfora_step *step, int32_t group, const char *setting, double value);
 

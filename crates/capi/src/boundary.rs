@@ -21,7 +21,7 @@ const DTYPES: [DType; 7] =
 
 pub struct Failure(pub Status, pub String);
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type CResult<T = ()> = Result<T, Failure>;
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
@@ -50,7 +50,7 @@ pub fn c_string(text: &str) -> CString {
 }
 
 /// Runs `call`, and turns a failure or a panic into a status and a message.
-pub fn guarded(call: impl FnOnce() -> Outcome) -> Status {
+pub fn guarded(call: impl FnOnce() -> CResult) -> Status {
     let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
         let why =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
@@ -63,14 +63,14 @@ pub fn guarded(call: impl FnOnce() -> Outcome) -> Status {
 
 /// # Safety
 /// A pointer that is not null must start a string that outlives the result.
-pub unsafe fn text<'a>(pointer: *const c_char, what: &str) -> Outcome<&'a CStr> {
+pub unsafe fn text<'a>(pointer: *const c_char, what: &str) -> CResult<&'a CStr> {
     // SAFETY: the caller's promise.
     (!pointer.is_null())
         .then(|| unsafe { CStr::from_ptr(pointer) })
         .ok_or_else(|| bad(format!("`{what}` is NULL")))
 }
 
-pub fn path(text: &CStr) -> Outcome<PathBuf> {
+pub fn path(text: &CStr) -> CResult<PathBuf> {
     #[cfg(unix)]
     return Ok(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(text.to_bytes()).into());
     #[cfg(not(unix))]
@@ -79,7 +79,7 @@ pub fn path(text: &CStr) -> Outcome<PathBuf> {
 
 /// # Safety
 /// A pointer that is not null must start `count` items that outlive the result.
-unsafe fn items<'a, T>(pointer: *const T, count: usize, what: &str) -> Outcome<&'a [T]> {
+unsafe fn items<'a, T>(pointer: *const T, count: usize, what: &str) -> CResult<&'a [T]> {
     match count {
         0 => Ok(&[]),
         _ if pointer.is_null() => Err(bad(format!("{what} is NULL"))),
@@ -91,14 +91,14 @@ unsafe fn items<'a, T>(pointer: *const T, count: usize, what: &str) -> Outcome<&
 
 /// `anfora_tensor`.
 #[repr(C)]
-pub struct View {
+pub struct CTensor {
     dtype: i32,
     rank: usize,
     shape: *const i64,
     data: *const c_void,
 }
 
-impl View {
+impl CTensor {
     pub fn new(dtype: DType, shape: &[i64], data: *const u8) -> Self {
         let dtype = DTYPES.iter().position(|&known| known == dtype).map_or(-1, |at| at as i32);
         Self { dtype, rank: shape.len(), shape: shape.as_ptr(), data: data.cast() }
@@ -106,7 +106,7 @@ impl View {
 
     /// # Safety
     /// `shape` and `data` must be null, or as long as the fields say.
-    unsafe fn to_tensor(&self) -> Outcome<Tensor> {
+    unsafe fn to_tensor(&self) -> CResult<Tensor> {
         let dtype = DTYPES
             .get(self.dtype as usize)
             .ok_or_else(|| bad(format!("there is no element type {}", self.dtype)))?;
@@ -123,10 +123,10 @@ impl View {
 
 /// # Safety
 /// `views` must be null, or start `count` valid tensors.
-pub unsafe fn tensors(views: *const View, count: usize) -> Outcome<Vec<Tensor>> {
+pub unsafe fn tensors(views: *const CTensor, count: usize) -> CResult<Vec<Tensor>> {
     // SAFETY: the caller's promise.
     let views = unsafe { items(views, count, "the list of tensors") }?;
-    let copy = |(at, view): (usize, &View)| {
+    let copy = |(at, view): (usize, &CTensor)| {
         // SAFETY: the caller's promise.
         unsafe { view.to_tensor() }.map_err(|why| bad(format!("tensor {at}: {}", why.1)))
     };

@@ -1,5 +1,7 @@
 //! The C interface. `include/anfora.h` describes each function, and what its caller promises.
 //!
+//! It sits on top of the pipeline, as a wrapper of the `anfora` crate's trainer for a saved step.
+//!
 //! Invariant: no panic crosses it, and a null pointer is an error. A result is written through a
 //! pointer that may be null, and whose target may be uninitialised.
 
@@ -13,12 +15,12 @@ use std::ffi::{CString, c_char};
 
 use anfora::{DType, Error, Options, Port, Tensor, Trainer};
 use boundary::{
-    Failure, INTERNAL_ERROR, NON_FINITE_LOSS, Outcome, Status, View, bad, c_string, guarded, path, tensors,
-    text,
+    CResult, CTensor, Failure, INTERNAL_ERROR, NON_FINITE_LOSS, Status, bad, c_string, guarded, path,
+    tensors, text,
 };
 
-/// `anfora_step`. It owns the names, shapes and outputs that it lends to C.
-pub struct Step {
+/// `anfora_step`. It owns the names, shapes and outputs that C borrows.
+pub struct CStep {
     trainer: Trainer,
     batch: Vec<(CString, DType, Vec<i64>)>,
     layout: CString,
@@ -27,7 +29,7 @@ pub struct Step {
     has_panicked: Cell<bool>,
 }
 
-impl Step {
+impl CStep {
     fn new(trainer: Trainer) -> Self {
         let sizes = |port: &Port| port.ty.shape.iter().map(|size| size.known().unwrap_or(-1)).collect();
         Self {
@@ -49,7 +51,7 @@ impl Step {
         self.outputs = outputs.into_iter().map(|output| (output.clone(), sizes(&output))).collect();
     }
 
-    fn group(&self, group: i32) -> Outcome<usize> {
+    fn group(&self, group: i32) -> CResult<usize> {
         let count = self.trainer.optimizers().len();
         usize::try_from(group)
             .ok()
@@ -59,7 +61,7 @@ impl Step {
 }
 
 /// Runs `call` on a step, unless an earlier call has panicked and so may have left it torn.
-fn with<S: std::borrow::Borrow<Step>>(step: Option<S>, call: impl FnOnce(&mut S) -> Outcome) -> Status {
+fn with<S: std::borrow::Borrow<CStep>>(step: Option<S>, call: impl FnOnce(&mut S) -> CResult) -> Status {
     let Some(mut step) = step else { return guarded(|| Err(bad("`step` is NULL"))) };
     let status = guarded(|| match step.borrow().has_panicked.get() {
         true => {
@@ -93,7 +95,7 @@ pub unsafe extern "C" fn anfora_load(
     file: *const c_char,
     device: *const c_char,
     threads: usize,
-    step: Out<'_, Option<Box<Step>>>,
+    step: Out<'_, Option<Box<CStep>>>,
 ) -> Status {
     guarded(|| {
         let step = step.ok_or_else(|| bad("`step` is NULL"))?.write(None);
@@ -102,13 +104,13 @@ pub unsafe extern "C" fn anfora_load(
         let mut options = Options::default();
         (options.device, options.threads) =
             (device.to_string_lossy().parse()?, (threads > 0).then_some(threads));
-        *step = Some(Box::new(Step::new(Trainer::load(path(file)?, &options)?)));
+        *step = Some(Box::new(CStep::new(Trainer::load(path(file)?, &options)?)));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_free(step: Option<Box<Step>>) {
+pub extern "C" fn anfora_free(step: Option<Box<CStep>>) {
     guarded(|| {
         drop(step);
         Ok(())
@@ -116,35 +118,35 @@ pub extern "C" fn anfora_free(step: Option<Box<Step>>) {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_batch_count(step: Option<&Step>) -> usize {
+pub extern "C" fn anfora_batch_count(step: Option<&CStep>) -> usize {
     step.map_or(0, |step| step.batch.len())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn anfora_batch_type(
-    step: Option<&Step>,
+    step: Option<&CStep>,
     index: usize,
     name: Out<'_, *const c_char>,
-    ty: Out<'_, View>,
+    ty: Out<'_, CTensor>,
 ) -> Status {
     with(step, |step| {
         let (own_name, dtype, shape) =
             step.batch.get(index).ok_or_else(|| bad(format!("a batch has no tensor {index}")))?;
         give(name, own_name.as_ptr());
-        give(ty, View::new(*dtype, shape, std::ptr::null()));
+        give(ty, CTensor::new(*dtype, shape, std::ptr::null()));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_layout(step: Option<&Step>) -> *const c_char {
+pub extern "C" fn anfora_layout(step: Option<&CStep>) -> *const c_char {
     step.map_or(c"{}", |step| &step.layout).as_ptr()
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anfora_train(
-    step: Option<&mut Step>,
-    batch: *const View,
+    step: Option<&mut CStep>,
+    batch: *const CTensor,
     count: usize,
     loss: Out<'_, f64>,
 ) -> Status {
@@ -165,14 +167,14 @@ pub unsafe extern "C" fn anfora_train(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_flush(step: Option<&mut Step>) -> Status {
+pub extern "C" fn anfora_flush(step: Option<&mut CStep>) -> Status {
     with(step, |step| Ok(step.trainer.flush()?))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anfora_evaluate(
-    step: Option<&mut Step>,
-    batch: *const View,
+    step: Option<&mut CStep>,
+    batch: *const CTensor,
     count: usize,
     loss: Out<'_, f64>,
 ) -> Status {
@@ -187,8 +189,8 @@ pub unsafe extern "C" fn anfora_evaluate(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anfora_predict(
-    step: Option<&mut Step>,
-    inputs: *const View,
+    step: Option<&mut CStep>,
+    inputs: *const CTensor,
     count: usize,
 ) -> Status {
     with(step, |step| {
@@ -200,16 +202,16 @@ pub unsafe extern "C" fn anfora_predict(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_output_count(step: Option<&Step>) -> usize {
+pub extern "C" fn anfora_output_count(step: Option<&CStep>) -> usize {
     step.map_or(0, |step| step.output_names.len())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn anfora_output(
-    step: Option<&Step>,
+    step: Option<&CStep>,
     index: usize,
     name: Out<'_, *const c_char>,
-    output: Out<'_, View>,
+    output: Out<'_, CTensor>,
 ) -> Status {
     with(step, |step| {
         let own_name =
@@ -217,19 +219,19 @@ pub extern "C" fn anfora_output(
         let (value, shape) =
             step.outputs.get(index).ok_or_else(|| bad("nothing has been evaluated or predicted yet"))?;
         give(name, own_name.as_ptr());
-        give(output, View::new(value.dtype(), shape, value.bytes().as_ptr()));
+        give(output, CTensor::new(value.dtype(), shape, value.bytes().as_ptr()));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_group_count(step: Option<&Step>) -> usize {
+pub extern "C" fn anfora_group_count(step: Option<&CStep>) -> usize {
     step.map_or(0, |step| step.trainer.optimizers().len())
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anfora_get(
-    step: Option<&Step>,
+    step: Option<&CStep>,
     group: i32,
     setting: *const c_char,
     value: Out<'_, f64>,
@@ -248,7 +250,7 @@ pub unsafe extern "C" fn anfora_get(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anfora_set(
-    step: Option<&mut Step>,
+    step: Option<&mut CStep>,
     group: i32,
     setting: *const c_char,
     value: f64,
@@ -271,24 +273,24 @@ pub unsafe extern "C" fn anfora_set(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_steps(step: Option<&Step>) -> u64 {
+pub extern "C" fn anfora_steps(step: Option<&CStep>) -> u64 {
     step.map_or(0, |step| step.trainer.steps())
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn anfora_examples(step: Option<&Step>) -> u64 {
+pub extern "C" fn anfora_examples(step: Option<&CStep>) -> u64 {
     step.map_or(0, |step| step.trainer.examples())
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn anfora_save(step: Option<&Step>, file: *const c_char) -> Status {
+pub unsafe extern "C" fn anfora_save(step: Option<&CStep>, file: *const c_char) -> Status {
     // SAFETY: the caller passes a string, or null.
     with(step, |step| Ok(step.trainer.save(path(unsafe { text(file, "path") }?)?)?))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anfora_save_weights(
-    step: Option<&Step>,
+    step: Option<&CStep>,
     file: *const c_char,
     original: *const c_char,
 ) -> Status {

@@ -10,7 +10,7 @@ use clap::Args;
 use crate::{say, subject};
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct ExplainArgs {
     /// An .onnx, .mindir, .anf or .anfora file
     model: PathBuf,
     /// The page to write
@@ -20,7 +20,7 @@ pub struct Arguments {
     subject: subject::Choice,
 }
 
-pub fn explain(arguments: &Arguments) -> Result<(), Error> {
+pub fn explain(arguments: &ExplainArgs) -> Result<(), Error> {
     if !matches!(file::extension(&arguments.out).as_str(), "html" | "htm") {
         return Err(Error::Usage("--out must end in .html".into()));
     }

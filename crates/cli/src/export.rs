@@ -10,11 +10,11 @@ use clap::Args;
 use crate::dataset::Reading;
 use crate::learner::{Learner, description};
 use crate::say;
-use crate::settings::Machine;
+use crate::settings::MachineArgs;
 use crate::training::Training;
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct ExportArgs {
     /// An .onnx, .mindir, .anf or .anfora file, or a checkpoint
     model: PathBuf,
     /// An .anfora file for the whole step, or a .safetensors, .onnx or .anf file for the weights
@@ -40,11 +40,11 @@ pub struct Arguments {
     #[command(flatten)]
     training: Training,
     #[command(flatten)]
-    machine: Machine,
+    machine: MachineArgs,
 }
 
-pub fn export(arguments: &Arguments) -> Result<(), Error> {
-    let Arguments { model: source, out, original, training, machine, .. } = arguments;
+pub fn export(arguments: &ExportArgs) -> Result<(), Error> {
+    let ExportArgs { model: source, out, original, training, machine, .. } = arguments;
     let others = [original, &arguments.data, &arguments.reading.tokenizer, &training.choice.head];
     machine.sources(source, others.into_iter().flatten()).spare(out, "--out")?;
     let usage = |why: &str| Err(Error::Usage(why.into()));
@@ -66,7 +66,7 @@ pub fn export(arguments: &Arguments) -> Result<(), Error> {
     Ok(())
 }
 
-impl Arguments {
+impl ExportArgs {
     fn save_step(&self) -> Result<(), Error> {
         let learner = Learner::open(&self.model, &self.machine, &self.training)?;
         let target = learner.has_target().then_some(&self.target[..]);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anfora::{Activation, Error, Loss, Model, Trainer};
 
 use crate::dataset::{Dataset, Reading, Wanted};
-use crate::settings::Machine;
+use crate::settings::MachineArgs;
 use crate::training::{Training, WeightChoice};
 
 /// A model that waits for its data, which may decide the loss and the size of a new head.
@@ -31,7 +31,7 @@ pub fn usual_loss(model: &Model) -> Loss {
 }
 
 impl<'a> Learner<'a> {
-    pub fn open(path: &Path, machine: &Machine, training: &'a Training) -> Result<Self, Error> {
+    pub fn open(path: &Path, machine: &MachineArgs, training: &'a Training) -> Result<Self, Error> {
         let saved = machine.load_trainer(path)?;
         let model = saved.as_ref().map_or_else(|| machine.load(path), |saved| Ok(saved.model().clone()))?;
         if model.is_step() && *training != Training::default() {
@@ -68,7 +68,7 @@ impl<'a> Learner<'a> {
     /// Also fits the data's target to the trainer, and records the data's layout in the model.
     pub fn into_trainer(self, data: Option<&mut Dataset>) -> Result<Trainer, Error> {
         let trainer = match self.saved {
-            Some(mut saved) => self.training.set_numbers(&mut saved).map(|()| saved)?,
+            Some(mut saved) => self.training.set_hyperparameters(&mut saved).map(|()| saved)?,
             None if self.model.is_step() => Trainer::of_step(&self.model)?,
             None => {
                 let (data, model) = (data.as_deref(), self.training.adapted(self.model, data.as_deref())?);

@@ -1,4 +1,5 @@
-//! The anfora command. It reads files and reports; the `anfora` crate compiles and trains.
+//! The `anfora` command. It sits on top of the pipeline: it turns data files into batches, runs the training
+//! loop and reports, and the `anfora` crate does all the compiling.
 
 mod dataset;
 mod explain;
@@ -21,7 +22,7 @@ use clap::{Parser, Subcommand};
 /// A training compiler. MODEL is an .onnx, .mindir, .anf or .anfora file.
 #[derive(Parser)]
 #[command(name = "anfora", bin_name = "anfora", version)]
-struct Arguments {
+struct CommandLine {
     #[command(subcommand)]
     command: Command,
 }
@@ -29,23 +30,23 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Train a model on a table, on arrays or on images
-    Train(Box<train::Arguments>),
+    Train(Box<train::TrainArgs>),
     /// Compute a model's outputs
-    Run(Box<predict::Arguments>),
+    Run(Box<predict::PredictArgs>),
     /// Write a training step to ship, or a model's weights
-    Export(Box<export::Arguments>),
+    Export(Box<export::ExportArgs>),
     /// Print a model's IR after the passes
-    Opt(Box<opt::Arguments>),
+    Opt(Box<opt::OptArgs>),
     /// Write a page on how a step is compiled, and where its time and memory go
-    Explain(Box<explain::Arguments>),
+    Explain(Box<explain::ExplainArgs>),
     /// Check compiled steps against the reference, or rules on random cases
-    Verify(Box<verify::Arguments>),
+    Verify(Box<verify::VerifyArgs>),
 }
 
 /// Runs a command line, whose first item is the program's name. The exit code is 0 for success, 2 for
 /// wrong arguments, 1 for any other failure, and 128 plus the signal's number for a run that one stopped.
 pub fn run(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> u8 {
-    let command = match Arguments::try_parse_from(arguments) {
+    let command = match CommandLine::try_parse_from(arguments) {
         Ok(arguments) => arguments.command,
         Err(complaint) => {
             _ = complaint.print();
@@ -54,7 +55,7 @@ pub fn run(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> u8 {
     };
     let outcome = match command {
         Command::Train(arguments) => match train::train(&arguments) {
-            Ok(train::Ending::Interrupted { signal }) => return 128 + signal,
+            Ok(train::RunOutcome::Interrupted { signal }) => return 128 + signal,
             other => other.map(drop),
         },
         Command::Export(arguments) => export::export(&arguments),

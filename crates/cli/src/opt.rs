@@ -14,7 +14,7 @@ use crate::settings::Rewriting;
 use crate::training::Training;
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct OptArgs {
     /// An .onnx, .mindir, .anf or .anfora file. With a loss or an optimizer, its training step is shown
     #[arg(required_unless_present = "list")]
     model: Option<PathBuf>,
@@ -39,7 +39,7 @@ pub struct Arguments {
     training: Training,
 }
 
-pub fn opt(arguments: &Arguments) -> Result<(), Error> {
+pub fn opt(arguments: &OptArgs) -> Result<(), Error> {
     let Some(path) = &arguments.model else {
         list();
         return Ok(());

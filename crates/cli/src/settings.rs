@@ -7,13 +7,13 @@ use anfora::{Device, Error, Model, Options, Trainer};
 use anfora_formats::{Statistics, file, onnx};
 use clap::Args;
 
-use crate::dataset::Layout;
+use crate::dataset::DataLayout;
 use crate::fault;
 
 /// Where a model runs, and what its weights start from.
 #[derive(Args)]
 #[command(next_help_heading = "Model and machine")]
-pub struct Machine {
+pub struct MachineArgs {
     /// Start from these weights: a .safetensors, .npz, .ckpt or .anfora file
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
@@ -60,7 +60,7 @@ impl Rewriting {
     }
 }
 
-impl Machine {
+impl MachineArgs {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         (options.device, options.threads, options.seed) =
@@ -73,7 +73,7 @@ impl Machine {
     /// Reads a model. One that was exported for one batch size takes any, if its graph allows that.
     pub fn load(&self, path: &Path) -> Result<Model, Error> {
         let statistics = if self.update_batch_norm { Statistics::OfBatch } else { Statistics::AsStated };
-        let import = anfora_formats::Options { free_batch: false, statistics };
+        let import = anfora_formats::ImportOptions { free_batch: false, statistics };
         let model = Model::import_for_any_batch(path, &import, &self.checked_options()?)?;
         self.complete(&model, path).map(|()| model)
     }
@@ -81,7 +81,7 @@ impl Machine {
     /// Gives a model its `--weights`, and a layout that lies beside a file which has none in it.
     fn complete(&self, model: &Model, path: &Path) -> Result<(), Error> {
         if self.weights.is_some() || model.layout().is_none() {
-            Layout::beside(self.weights.as_deref().unwrap_or(path))?
+            DataLayout::beside(self.weights.as_deref().unwrap_or(path))?
                 .into_iter()
                 .for_each(|text| model.set_layout(text));
         }

@@ -10,7 +10,7 @@ use clap::Args;
 
 use crate::dataset::Reading;
 use crate::learner::Learner;
-use crate::settings::{Machine, Sources, fixed_batch};
+use crate::settings::{MachineArgs, Sources, fixed_batch};
 use crate::training::Training;
 
 #[derive(Args)]
@@ -35,7 +35,7 @@ pub struct Choice {
     #[command(flatten)]
     training: Training,
     #[command(flatten)]
-    pub machine: Machine,
+    pub machine: MachineArgs,
 }
 
 const DEFAULT_SIZE: usize = 8;
@@ -46,7 +46,7 @@ fn size(text: &str) -> Result<(String, usize), &'static str> {
         .ok_or("expected NAME=N")
 }
 
-pub struct Subject {
+pub struct SubjectArgs {
     pub model: Model,
     /// Absent for a model that is only called: one with nothing to train, or a whole step already.
     pub trainer: Option<Trainer>,
@@ -61,7 +61,7 @@ impl Choice {
         )
     }
 
-    pub fn load(&self, path: &Path, count: usize, default_rows: usize) -> Result<Subject, Error> {
+    pub fn load(&self, path: &Path, count: usize, default_rows: usize) -> Result<SubjectArgs, Error> {
         let learner = Learner::open(path, &self.machine, &self.training)?;
         let has_weights = learner.model.module()?.weights.values().any(|weight| weight.trainable);
         let trains = !self.forward && !learner.model.is_step() && has_weights;
@@ -93,7 +93,7 @@ impl Choice {
             }
             None => self.random_batches(ports, count, rows)?,
         };
-        Ok(Subject { model, trainer, batches })
+        Ok(SubjectArgs { model, trainer, batches })
     }
 
     fn random_batches(&self, ports: &[Port], count: usize, rows: usize) -> Result<Vec<Vec<Tensor>>, Error> {

@@ -65,7 +65,7 @@ pub struct WeightChoice {
     /// Update on every Nth step, with the mean gradient
     #[arg(long, value_name = "N")]
     accumulate: Option<NonZero<usize>>,
-    /// Train low-rank additions to the matrices of these products, and merge them at the end
+    /// Train low-rank additions to the matrices of these matmuls, and merge them at the end
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     lora: Vec<String>,
     /// [default: 8]
@@ -129,8 +129,8 @@ impl Training {
         all.try_fold(optimizer, |optimizer, (name, value)| optimizer.with(name, value))
     }
 
-    /// Gives a trainer that was saved the numbers that the options state. It keeps its others.
-    pub fn set_numbers(&self, trainer: &mut Trainer) -> Result<(), Error> {
+    /// Gives a trainer that was saved the hyperparameters that the options state. It keeps the others.
+    pub fn set_hyperparameters(&self, trainer: &mut Trainer) -> Result<(), Error> {
         let optimizers = trainer.optimizers().iter().map(|optimizer| self.set(optimizer.clone()));
         trainer.set_optimizers(optimizers.collect::<Result<_, _>>()?).map_err(|_| {
             Error::Usage(

@@ -9,7 +9,7 @@ use clap::Args;
 use crate::{fault, say, subject};
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct VerifyArgs {
     /// An .onnx, .mindir, .anf or .anfora file. Without one, only the rules are tried
     #[arg(required_unless_present = "rules")]
     model: Option<PathBuf>,
@@ -20,7 +20,7 @@ pub struct Arguments {
     subject: subject::Choice,
 }
 
-pub fn verify(arguments: &Arguments) -> Result<(), Error> {
+pub fn verify(arguments: &VerifyArgs) -> Result<(), Error> {
     let (machine, mut failures) = (&arguments.subject.machine, Vec::new());
     for rule in machine.rewriting.rules() {
         let verdict = rule.test(machine.seed);

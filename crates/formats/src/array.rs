@@ -10,16 +10,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anfora_core::{DType, Tensor};
 
-use crate::Error;
-use crate::element::Stored;
-use crate::error::Outcome;
+use crate::FormatError;
+use crate::element::StoredType;
+use crate::error::Fallible;
 
 /// An array whose first axis counts its rows.
 #[derive(Clone)]
-pub struct Array(Place);
+pub struct StoredArray(ArrayBacking);
 
 #[derive(Clone)]
-enum Place {
+enum ArrayBacking {
     Memory(Tensor),
     File(Arc<Extent>),
 }
@@ -29,92 +29,92 @@ struct Extent {
     path: PathBuf,
     file: Mutex<File>,
     start: u64,
-    stored: Stored,
+    stored: StoredType,
     shape: Vec<usize>,
 }
 
-impl From<Tensor> for Array {
+impl From<Tensor> for StoredArray {
     fn from(tensor: Tensor) -> Self {
-        Self(Place::Memory(tensor))
+        Self(ArrayBacking::Memory(tensor))
     }
 }
 
-impl Array {
+impl StoredArray {
     /// The array in the `length` bytes from `start`. It is read now if it has at most `held` bytes.
     pub(crate) fn in_file(
         path: &Path,
         (start, length): (u64, u64),
-        stored: Stored,
+        stored: StoredType,
         shape: &[usize],
         held: u64,
-    ) -> Outcome<Self> {
+    ) -> Fallible<Self> {
         stored.require_length(shape, length)?;
         let file = File::open(path).map_err(|why| format!("cannot read it: {why}"))?;
         let extent = Extent { path: path.into(), file: file.into(), start, stored, shape: shape.into() };
         Ok(if length <= held || shape.is_empty() {
             extent.whole()?.into()
         } else {
-            Self(Place::File(extent.into()))
+            Self(ArrayBacking::File(extent.into()))
         })
     }
 
     pub fn shape(&self) -> &[usize] {
         match &self.0 {
-            Place::Memory(tensor) => tensor.shape(),
-            Place::File(extent) => &extent.shape,
+            ArrayBacking::Memory(tensor) => tensor.shape(),
+            ArrayBacking::File(extent) => &extent.shape,
         }
     }
 
     pub fn dtype(&self) -> DType {
         match &self.0 {
-            Place::Memory(tensor) => tensor.dtype(),
-            Place::File(extent) => extent.stored.dtype(),
+            ArrayBacking::Memory(tensor) => tensor.dtype(),
+            ArrayBacking::File(extent) => extent.stored.dtype(),
         }
     }
 
     pub fn in_memory(&self) -> Option<&Tensor> {
         match &self.0 {
-            Place::Memory(tensor) => Some(tensor),
-            Place::File(_) => None,
+            ArrayBacking::Memory(tensor) => Some(tensor),
+            ArrayBacking::File(_) => None,
         }
     }
 
-    pub fn whole(&self) -> Result<Tensor, Error> {
+    pub fn whole(&self) -> Result<Tensor, FormatError> {
         match &self.0 {
-            Place::Memory(tensor) => Ok(tensor.clone()),
-            Place::File(extent) => extent.whole().map_err(|why| Error::new(&extent.path, why)),
+            ArrayBacking::Memory(tensor) => Ok(tensor.clone()),
+            ArrayBacking::File(extent) => extent.whole().map_err(|why| FormatError::new(&extent.path, why)),
         }
     }
 
     /// These rows, which must exist. An array with no axes gives itself.
-    pub fn rows(&self, rows: &[usize]) -> Result<Tensor, Error> {
+    pub fn rows(&self, rows: &[usize]) -> Result<Tensor, FormatError> {
         let Some((_, rest)) = self.shape().split_first() else { return self.whole() };
         let (shape, width) = ([&[rows.len()], rest].concat(), rest.iter().product::<usize>());
         match &self.0 {
-            Place::Memory(tensor) => {
+            ArrayBacking::Memory(tensor) => {
                 let mut batch = Tensor::zeros(tensor.dtype(), &shape)
-                    .map_err(|why| Error { place: "a batch".into(), message: why.to_string() })?;
+                    .map_err(|why| FormatError { place: "a batch".into(), message: why.to_string() })?;
                 let width = width * tensor.dtype().size();
                 for (copy, row) in batch.bytes_mut().chunks_exact_mut(width.max(1)).zip(rows) {
                     copy.copy_from_slice(&tensor.bytes()[row * width..][..width]);
                 }
                 Ok(batch)
             }
-            Place::File(extent) => {
+            ArrayBacking::File(extent) => {
                 let runs = rows.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0] * width, run.len() * width));
-                extent.read(&shape, runs).map_err(|why| Error::new(&extent.path, why))
+                extent.read(&shape, runs).map_err(|why| FormatError::new(&extent.path, why))
             }
         }
     }
 }
 
 impl Extent {
-    fn whole(&self) -> Outcome<Tensor> {
+    fn whole(&self) -> Fallible<Tensor> {
         self.read(&self.shape, [(0, self.shape.iter().product())].into_iter())
     }
 
     /// A tensor made of runs of elements, each given by its first one and its length.
-    fn read(&self, shape: &[usize], runs: impl Iterator<Item = (usize, usize)>) -> Outcome<Tensor> {
+    fn read(&self, shape: &[usize], runs: impl Iterator<Item = (usize, usize)>) -> Fallible<Tensor> {
         let (mut file, size) = (self.file.lock().unwrap_or_else(PoisonError::into_inner), self.stored.size());
         let mut bytes = Vec::new();
         for (first, count) in runs {

@@ -2,10 +2,10 @@
 
 use anfora_core::{DType, Scalar, Tensor, element_count};
 
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Stored {
+pub(crate) enum StoredType {
     Native(DType),
     /// An integer of `size` bytes, which is read into a type that holds its values.
     Integer {
@@ -14,7 +14,7 @@ pub(crate) enum Stored {
     },
 }
 
-impl Stored {
+impl StoredType {
     pub fn integer(size: usize, signed: bool) -> Self {
         match (size, signed) {
             (4, true) => Self::Native(DType::I32),
@@ -39,19 +39,19 @@ impl Stored {
     }
 
     /// The bytes that an array of this shape takes.
-    pub fn length(self, shape: &[usize]) -> Outcome<u64> {
+    pub fn length(self, shape: &[usize]) -> Fallible<u64> {
         let length = element_count(shape).and_then(|count| count.checked_mul(self.size()));
         Ok(length.ok_or_else(|| format!("shape {shape:?} is too large"))? as u64)
     }
 
-    pub fn require_length(self, shape: &[usize], length: u64) -> Outcome<()> {
+    pub fn require_length(self, shape: &[usize], length: u64) -> Fallible<()> {
         let expected = self.length(shape)?;
         ensure!(expected == length, "shape {shape:?} needs {expected} bytes, but has {length}");
         Ok(())
     }
 
     /// A tensor from row-major, little-endian elements.
-    pub fn decode(self, shape: &[usize], bytes: &[u8]) -> Outcome<Tensor> {
+    pub fn decode(self, shape: &[usize], bytes: &[u8]) -> Fallible<Tensor> {
         self.require_length(shape, bytes.len() as u64)?;
         match self {
             Self::Native(dtype) => Tensor::from_bytes(dtype, shape, bytes),
@@ -71,7 +71,7 @@ impl Stored {
 }
 
 /// The type that ONNX and MindIR both give this code.
-pub(crate) fn dtype_of_code(code: i64) -> Outcome<DType> {
+pub(crate) fn dtype_of_code(code: i64) -> Fallible<DType> {
     let missing = match code {
         1 => return Ok(DType::F32),
         6 => return Ok(DType::I32),
@@ -97,7 +97,7 @@ pub(crate) fn code_of(dtype: DType) -> i64 {
     (1..=16).find(|&code| dtype_of_code(code) == Ok(dtype)).unwrap_or_default()
 }
 
-pub(crate) fn shape_of(dims: &[i64]) -> Outcome<Vec<usize>> {
+pub(crate) fn shape_of(dims: &[i64]) -> Fallible<Vec<usize>> {
     dims.iter()
         .map(|&dim| dim.try_into().map_err(|_| format!("shape {dims:?} has a negative size")))
         .collect()

@@ -7,8 +7,8 @@ use std::path::{Component, Path};
 use anfora_core::{require_room, try_with_capacity};
 use prost::bytes::Bytes;
 
-use crate::Error;
-use crate::error::{Outcome, ensure};
+use crate::FormatError;
+use crate::error::{Fallible, ensure};
 
 /// The extension in lower case, or nothing.
 pub fn extension(path: &Path) -> String {
@@ -24,21 +24,21 @@ pub(crate) fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Error> {
-    fs::read(path).map_err(|why| Error::new(path, format!("cannot read it: {why}")))
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>, FormatError> {
+    fs::read(path).map_err(|why| FormatError::new(path, format!("cannot read it: {why}")))
 }
 
 /// A file of protocol buffers, if there is also room for the lists of numbers that it may decode to.
-pub(crate) fn read_message(path: &Path) -> Result<Bytes, Error> {
+pub(crate) fn read_message(path: &Path) -> Result<Bytes, FormatError> {
     let bytes = read(path)?;
-    require_room(2 * bytes.len(), "decoding it").map_err(|why| Error::new(path, why))?;
+    require_room(2 * bytes.len(), "decoding it").map_err(|why| FormatError::new(path, why))?;
     Ok(bytes.into())
 }
 
 /// A file to read, and its length.
-pub(crate) fn open(path: &Path) -> Result<(BufReader<File>, u64), Error> {
+pub(crate) fn open(path: &Path) -> Result<(BufReader<File>, u64), FormatError> {
     let open = || File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
-    let (length, file) = open().map_err(|why| Error::new(path, format!("cannot read it: {why}")))?;
+    let (length, file) = open().map_err(|why| FormatError::new(path, format!("cannot read it: {why}")))?;
     Ok((BufReader::new(file), length))
 }
 
@@ -48,7 +48,10 @@ fn folder(path: &Path) -> &Path {
 
 /// Replaces `path` by what `fill` writes, once all of that is on the disk. Until then it lies beside
 /// `path` as `.NAME.XXXXXX.draft`.
-pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<(), Error> {
+pub fn write(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
+) -> Result<(), FormatError> {
     let replace = || {
         // `File::create` gives the permissions of an ordinary file, where a temporary one is private.
         let prefix = format!(".{}.", path.file_name().unwrap_or_default().to_string_lossy());
@@ -62,7 +65,7 @@ pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result
         draft.persist(path)?;
         if cfg!(unix) { File::open(folder(path))?.sync_all() } else { Ok(()) }
     };
-    replace().map_err(|why: io::Error| Error::new(path, format!("cannot write it: {why}")))
+    replace().map_err(|why: io::Error| FormatError::new(path, format!("cannot write it: {why}")))
 }
 
 /// Bytes of a data file that the model at `model` names. Without a `length`, they run to its end.
@@ -74,7 +77,7 @@ pub(crate) fn read_beside(
     location: &str,
     offset: u64,
     length: Option<u64>,
-) -> Outcome<Vec<u8>> {
+) -> Fallible<Vec<u8>> {
     let outside = format!("its data file `{location}` is outside the model's folder");
     let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     ensure!(Path::new(location).components().all(descends), "{outside}");

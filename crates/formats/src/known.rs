@@ -13,13 +13,13 @@ use rustc_hash::FxHashMap;
 const MAX_ELEMENTS: usize = 1024;
 
 #[derive(Clone)]
-pub(crate) enum Known {
+pub(crate) enum KnownTensor {
     Numbers(Array),
     /// Row-major, with a symbol among them.
     Sizes(TensorType, Vec<Dim>),
 }
 
-impl Known {
+impl KnownTensor {
     fn from_sizes(ty: TensorType, sizes: Vec<Dim>) -> Option<Self> {
         let Some(numbers) = sizes.iter().map(Dim::known).collect::<Option<Vec<_>>>() else {
             return (ty.dtype.size() >= 4).then_some(Self::Sizes(ty, sizes));
@@ -62,11 +62,11 @@ impl Known {
 }
 
 #[derive(Default)]
-pub(crate) struct Folder {
-    seen: RefCell<FxHashMap<Node, Option<Known>>>,
+pub(crate) struct ConstantFolder {
+    seen: RefCell<FxHashMap<Node, Option<KnownTensor>>>,
 }
 
-impl Folder {
+impl ConstantFolder {
     /// `value` as a constant or a vector of sizes in the current graph, if it is known.
     pub fn fold<'g>(&self, value: Val<'g>) -> Val<'g> {
         match self.known(value) {
@@ -75,7 +75,7 @@ impl Folder {
         }
     }
 
-    pub fn known(&self, value: Val<'_>) -> Option<Known> {
+    pub fn known(&self, value: Val<'_>) -> Option<KnownTensor> {
         if let Some(known) = self.seen.borrow().get(&value.node()) {
             return known.clone();
         }
@@ -84,19 +84,19 @@ impl Folder {
         known
     }
 
-    fn compute(&self, value: Val<'_>) -> Option<Known> {
+    fn compute(&self, value: Val<'_>) -> Option<KnownTensor> {
         let (data, ty) = (value.data(), value.ty().as_tensor().ok()?.clone());
         ty.count().size().filter(|&count| count <= MAX_ELEMENTS)?;
         if let Op::Dims(dims) = &data.op {
-            return Known::from_sizes(ty, dims.values.clone());
+            return KnownTensor::from_sizes(ty, dims.values.clone());
         }
         if let Some(quotient) = self.rounded_quotient(value) {
-            return Known::from_sizes(ty, quotient);
+            return KnownTensor::from_sizes(ty, quotient);
         }
         let inputs = value.inputs().into_iter().map(|input| self.known(input)).collect::<Option<Vec<_>>>()?;
         if let Some(numbers) = inputs.iter().map(|input| input.numbers().cloned()).collect() {
             let is_given = matches!(data.op, Op::Parameter(_));
-            return if is_given { None } else { evaluate(&data.op, numbers).map(Known::Numbers) };
+            return if is_given { None } else { evaluate(&data.op, numbers).map(KnownTensor::Numbers) };
         }
         let sizes = match &data.op {
             Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) | Op::Concat(_) => {
@@ -121,7 +121,7 @@ impl Folder {
             }
             _ => return None,
         };
-        Known::from_sizes(ty, sizes)
+        KnownTensor::from_sizes(ty, sizes)
     }
 
     /// Exporters write `a // b` as a division of floats that is then rounded.
@@ -145,7 +145,7 @@ fn evaluate(op: &Op, inputs: Vec<Array>) -> Option<Array> {
 }
 
 /// Runs an operator that only moves the elements of some operands, on their positions in a list.
-fn rearranged(op: &Op, inputs: &[Known], is_moved: impl Fn(usize) -> bool) -> Option<Vec<Dim>> {
+fn rearranged(op: &Op, inputs: &[KnownTensor], is_moved: impl Fn(usize) -> bool) -> Option<Vec<Dim>> {
     let (mut list, mut operands) = (Vec::new(), Vec::new());
     for (at, input) in inputs.iter().enumerate() {
         operands.push(if is_moved(at) {
@@ -162,7 +162,7 @@ fn rearranged(op: &Op, inputs: &[Known], is_moved: impl Fn(usize) -> bool) -> Op
 }
 
 fn pairwise(
-    operands: &[Known],
+    operands: &[KnownTensor],
     result: &TensorType,
     function: impl Fn(&Dim, &Dim) -> Option<Dim>,
 ) -> Option<Vec<Dim>> {

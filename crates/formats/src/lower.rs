@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anfora_ir::{Builder, DType, Dim, Initializer, TensorType, Val, WeightData, ops};
 
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 
 /// Files write a bound at least this far out to mean the end of an axis.
 const UNBOUNDED: i64 = i32::MAX as i64;
@@ -66,7 +66,7 @@ pub(crate) fn random_key(b: &Builder) -> Val<'_> {
 }
 
 /// One message for all the operators that a model uses and that cannot be imported.
-pub(crate) fn refuse_unsupported<'a>(uses: impl IntoIterator<Item = (String, &'a str)>) -> Outcome<()> {
+pub(crate) fn refuse_unsupported<'a>(uses: impl IntoIterator<Item = (String, &'a str)>) -> Fallible<()> {
     let mut nodes = BTreeMap::<String, Vec<&str>>::new();
     uses.into_iter().for_each(|(operator, node)| nodes.entry(operator).or_default().push(node));
     let lines = nodes.iter().map(|(operator, nodes)| match nodes.len() {

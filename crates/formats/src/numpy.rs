@@ -7,29 +7,29 @@ use anfora_core::{DType, Tensor, contiguous_strides, strided_offsets};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::element::Stored;
-use crate::error::{Outcome, ensure};
-use crate::{Array, Error, Named, file};
+use crate::element::StoredType;
+use crate::error::{Fallible, ensure};
+use crate::{FormatError, Named, StoredArray, file};
 
-pub fn read_npy(path: &Path) -> Result<Tensor, Error> {
+pub fn read_npy(path: &Path) -> Result<Tensor, FormatError> {
     open_npy(path, u64::MAX)?.whole()
 }
 
-pub(crate) fn open_npy(path: &Path, held: u64) -> Result<Array, Error> {
+pub(crate) fn open_npy(path: &Path, held: u64) -> Result<StoredArray, FormatError> {
     let (mut file, length) = file::open(path)?;
     let mut open = || {
-        let header = Header::read(&mut file)?;
+        let header = NpyHeader::read(&mut file)?;
         if header.is_plain() { header.in_file(path, 0, length, held) } else { header.load(&mut file) }
     };
-    open().map_err(|why| Error::new(path, why))
+    open().map_err(|why| FormatError::new(path, why))
 }
 
-pub fn read_npz(path: &Path) -> Result<Named, Error> {
+pub fn read_npz(path: &Path) -> Result<Named, FormatError> {
     read_npz_where(path, |_| true)
 }
 
 /// The arrays whose names are `wanted`. The others need not hold numbers.
-pub fn read_npz_where(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Named, Error> {
+pub fn read_npz_where(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Named, FormatError> {
     crate::whole(open_npz(path, u64::MAX, wanted)?)
 }
 
@@ -37,8 +37,8 @@ pub(crate) fn open_npz(
     path: &Path,
     held: u64,
     wanted: impl Fn(&str) -> bool,
-) -> Result<Vec<(String, Array)>, Error> {
-    let damaged = |why| Error::new(path, format!("it is truncated, or not an .npz file ({why})"));
+) -> Result<Vec<(String, StoredArray)>, FormatError> {
+    let damaged = |why| FormatError::new(path, format!("it is truncated, or not an .npz file ({why})"));
     let mut archive = ZipArchive::new(file::open(path)?.0).map_err(damaged)?;
     let mut arrays = Vec::new();
     for at in 0..archive.len() {
@@ -47,7 +47,7 @@ pub(crate) fn open_npz(
         let Some(name) = name.strip_suffix(".npy").filter(|name| wanted(name)) else { continue };
         let stays = entry.compression() == CompressionMethod::Stored && entry.size() > held;
         let mut open = || {
-            let header = Header::read(&mut entry)?;
+            let header = NpyHeader::read(&mut entry)?;
             let Some(start) = entry.data_start().filter(|_| stays && header.is_plain()) else {
                 return header.load(&mut entry);
             };
@@ -55,7 +55,7 @@ pub(crate) fn open_npz(
             let length = io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
             header.in_file(path, start, header.length + length, held)
         };
-        let array = open().map_err(|why| Error::new(path, format!("array `{name}`: {why}")))?;
+        let array = open().map_err(|why| FormatError::new(path, format!("array `{name}`: {why}")))?;
         arrays.push((name.to_owned(), array));
     }
     Ok(arrays)
@@ -65,17 +65,17 @@ fn unreadable(why: io::Error) -> String {
     format!("cannot read it: {why}")
 }
 
-struct Header {
+struct NpyHeader {
     /// The bytes before the first element.
     length: u64,
-    stored: Stored,
+    stored: StoredType,
     shape: Vec<usize>,
     is_big_endian: bool,
     is_column_major: bool,
 }
 
-impl Header {
-    fn read(reader: &mut impl Read) -> Outcome<Self> {
+impl NpyHeader {
+    fn read(reader: &mut impl Read) -> Fallible<Self> {
         let (length, text) = Self::text(reader).ok_or("it is truncated, or not a NumPy array")?;
         // The text is a Python dictionary with three entries, of which only `descr` can nest.
         let text: String = text.replace('"', "'").split_whitespace().collect();
@@ -86,12 +86,12 @@ impl Header {
         ensure!(!text.contains("'descr':["), "an element type with named fields is not supported");
         let descr = entry("descr", "'", &['\'']).ok_or_else(damaged)?;
         let stored = match descr.trim_start_matches(['<', '>', '|', '=']).as_bytes() {
-            b"b1" => Stored::Native(DType::Bool),
-            b"f2" => Stored::Native(DType::F16),
-            b"f4" => Stored::Native(DType::F32),
-            b"f8" => Stored::Native(DType::F64),
+            b"b1" => StoredType::Native(DType::Bool),
+            b"f2" => StoredType::Native(DType::F16),
+            b"f4" => StoredType::Native(DType::F32),
+            b"f8" => StoredType::Native(DType::F64),
             [kind @ (b'i' | b'u'), size @ (b'1' | b'2' | b'4' | b'8')] => {
-                Stored::integer(usize::from(size - b'0'), *kind == b'i')
+                StoredType::integer(usize::from(size - b'0'), *kind == b'i')
             }
             _ => return Err(format!("the element type '{descr}' is not supported")),
         };
@@ -101,7 +101,7 @@ impl Header {
         Ok(Self {
             length,
             stored,
-            shape: shape.collect::<Outcome<_>>()?,
+            shape: shape.collect::<Fallible<_>>()?,
             is_big_endian: descr.starts_with('>'),
             is_column_major: order.ok_or_else(damaged)? == "True",
         })
@@ -123,12 +123,12 @@ impl Header {
     }
 
     /// The array that, with this header, fills the `length` bytes from `start`.
-    fn in_file(&self, path: &Path, start: u64, length: u64, held: u64) -> Outcome<Array> {
+    fn in_file(&self, path: &Path, start: u64, length: u64, held: u64) -> Fallible<StoredArray> {
         let extent = (start + self.length, length.saturating_sub(self.length));
-        Array::in_file(path, extent, self.stored, &self.shape, held)
+        StoredArray::in_file(path, extent, self.stored, &self.shape, held)
     }
 
-    fn load(&self, reader: &mut impl Read) -> Outcome<Array> {
+    fn load(&self, reader: &mut impl Read) -> Fallible<StoredArray> {
         let (shape, mut bytes) = (&self.shape, Vec::new());
         // One byte more shows an excess, and stops a compressed entry from growing without end.
         let limit = self.stored.length(shape)?.saturating_add(1);
@@ -144,16 +144,16 @@ impl Header {
         strides.reverse();
         let mut offsets = strided_offsets(shape, &strides, 0);
         Tensor::from_fn(tensor.dtype(), shape, |_| tensor.get(offsets.next().unwrap_or(0) as usize))
-            .map(Array::from)
+            .map(StoredArray::from)
             .map_err(|error| error.to_string())
     }
 }
 
-pub fn write_npy(path: &Path, tensor: &Tensor) -> Result<(), Error> {
+pub fn write_npy(path: &Path, tensor: &Tensor) -> Result<(), FormatError> {
     file::write(path, |out| write_array(out, tensor))
 }
 
-pub fn write_npz(path: &Path, tensors: &[(String, Tensor)]) -> Result<(), Error> {
+pub fn write_npz(path: &Path, tensors: &[(String, Tensor)]) -> Result<(), FormatError> {
     file::write(path, |out| {
         let mut archive = ZipWriter::new(out);
         let options =

@@ -8,8 +8,8 @@ use anfora_core::{DType, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::element::Stored;
-use crate::{Array, Error, Named, file};
+use crate::element::StoredType;
+use crate::{FormatError, Named, StoredArray, file};
 
 fn spelling(dtype: DType) -> Dtype {
     match dtype {
@@ -23,20 +23,22 @@ fn spelling(dtype: DType) -> Dtype {
     }
 }
 
-fn stored(dtype: Dtype) -> Option<Stored> {
+fn stored(dtype: Dtype) -> Option<StoredType> {
     match dtype {
-        Dtype::I8 | Dtype::I16 => Some(Stored::integer(dtype.bitsize() / 8, true)),
-        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => Some(Stored::integer(dtype.bitsize() / 8, false)),
-        _ => DType::ALL.into_iter().find(|&ours| spelling(ours) == dtype).map(Stored::Native),
+        Dtype::I8 | Dtype::I16 => Some(StoredType::integer(dtype.bitsize() / 8, true)),
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => {
+            Some(StoredType::integer(dtype.bitsize() / 8, false))
+        }
+        _ => DType::ALL.into_iter().find(|&ours| spelling(ours) == dtype).map(StoredType::Native),
     }
 }
 
 /// Narrow and unsigned integers are widened to `i32` or `i64`.
-pub fn read(path: &Path) -> Result<Named, Error> {
+pub fn read(path: &Path) -> Result<Named, FormatError> {
     crate::whole(open(path, u64::MAX)?)
 }
 
-pub(crate) fn open(path: &Path, held: u64) -> Result<Vec<(String, Array)>, Error> {
+pub(crate) fn open(path: &Path, held: u64) -> Result<Vec<(String, StoredArray)>, FormatError> {
     let (header, start) = read_header(path)?;
     let mut entries: Vec<_> = header.tensors().into_iter().collect();
     entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
@@ -44,15 +46,15 @@ pub(crate) fn open(path: &Path, held: u64) -> Result<Vec<(String, Array)>, Error
         let extent = (start + *from as u64, (to - from) as u64);
         let array = stored(*dtype)
             .ok_or_else(|| format!("the element type {dtype} is not supported"))
-            .and_then(|stored| Array::in_file(path, extent, stored, shape, held))
-            .map_err(|why| Error::new(path, format!("tensor `{name}`: {why}")))?;
+            .and_then(|stored| StoredArray::in_file(path, extent, stored, shape, held))
+            .map_err(|why| FormatError::new(path, format!("tensor `{name}`: {why}")))?;
         Ok((name, array))
     });
     arrays.collect()
 }
 
 /// The header, which has been checked against the file's length, and the byte at which the data starts.
-fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
+fn read_header(path: &Path) -> Result<(Metadata, u64), FormatError> {
     let (mut file, length) = file::open(path)?;
     let mut read = || -> io::Result<_> {
         let mut size = [0; 8];
@@ -64,15 +66,16 @@ fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
         }
         Ok((header, size + 8))
     };
-    read().map_err(|why| Error::new(path, format!("it is truncated, or not a safetensors file ({why})")))
+    read()
+        .map_err(|why| FormatError::new(path, format!("it is truncated, or not a safetensors file ({why})")))
 }
 
 /// The texts in a file's `__metadata__`.
-pub fn read_notes(path: &Path) -> Result<BTreeMap<String, String>, Error> {
+pub fn read_notes(path: &Path) -> Result<BTreeMap<String, String>, FormatError> {
     Ok(read_header(path)?.0.metadata().clone().into_iter().flatten().collect())
 }
 
-pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<(), Error> {
+pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<(), FormatError> {
     write_noted(path, tensors, &BTreeMap::new())
 }
 
@@ -81,9 +84,9 @@ pub fn write_noted(
     path: &Path,
     tensors: &[(String, Tensor)],
     notes: &BTreeMap<String, String>,
-) -> Result<(), Error> {
+) -> Result<(), FormatError> {
     #[derive(serde::Serialize)]
-    struct Header<'a> {
+    struct SafetensorsHeader<'a> {
         #[serde(rename = "__metadata__", skip_serializing_if = "Option::is_none")]
         notes: Option<&'a BTreeMap<String, String>>,
         #[serde(flatten)]
@@ -99,8 +102,8 @@ pub fn write_noted(
         let (dtype, shape) = (spelling(tensor.dtype()), tensor.shape().to_vec());
         (name.clone(), TensorInfo { dtype, shape, data_offsets })
     });
-    let entries = Metadata::new(None, entries.collect()).map_err(|why| Error::new(path, why))?;
-    let header = Header { notes: Some(notes).filter(|notes| !notes.is_empty()), entries };
+    let entries = Metadata::new(None, entries.collect()).map_err(|why| FormatError::new(path, why))?;
+    let header = SafetensorsHeader { notes: Some(notes).filter(|notes| !notes.is_empty()), entries };
     file::write(path, |out| {
         let mut header = serde_json::to_vec(&header)?;
         header.resize(header.len().next_multiple_of(8), b' ');

@@ -1,4 +1,4 @@
-//! A collective that is written in Python, and the vectors that it is lent.
+//! A collective that is written in Python, and the buffers that it sums in place.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
@@ -9,20 +9,20 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 /// An `anfora._ranks.Collective`.
-pub struct Adapter {
+pub struct PyCollective {
     object: Py<PyAny>,
     rank: usize,
     ranks: usize,
-    away: VecDeque<Py<Vector>>,
+    away: VecDeque<Py<SumBuffer>>,
 }
 
 /// What NumPy sees as an array, with no copy. The array keeps this alive, so if a sum never finishes, the
 /// library that may still write to it keeps the memory.
 #[pyclass(frozen, module = "anfora._native")]
-struct Vector(Mutex<Option<Tensor>>);
+struct SumBuffer(Mutex<Option<Tensor>>);
 
 #[pymethods]
-impl Vector {
+impl SumBuffer {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (mut tensor, interface) =
@@ -37,7 +37,7 @@ impl Vector {
     }
 }
 
-impl Adapter {
+impl PyCollective {
     pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
         let (rank, ranks) = (object.getattr("rank")?.extract()?, object.getattr("ranks")?.extract()?);
         Ok(Self { object: object.unbind(), rank, ranks, away: VecDeque::new() })
@@ -50,14 +50,14 @@ fn in_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Strin
             if !why.is_instance_of::<PyKeyboardInterrupt>(py) {
                 return why.value(py).to_string();
             }
-            // It is raised again once the step has returned.
+            // The interrupt is raised again once the step has returned.
             _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
             "it was interrupted".into()
         })
     })
 }
 
-impl anfora::Collective for Adapter {
+impl anfora::Collective for PyCollective {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -68,7 +68,7 @@ impl anfora::Collective for Adapter {
 
     fn start_sum(&mut self, vector: Tensor) -> Result<(), String> {
         in_python(|py| {
-            let vector = Py::new(py, Vector(Some(vector).into()))?;
+            let vector = Py::new(py, SumBuffer(Some(vector).into()))?;
             self.away.push_back(vector.clone_ref(py));
             self.object.call_method1(py, "start_sum", (vector,)).map(drop)
         })

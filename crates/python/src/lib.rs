@@ -1,4 +1,7 @@
 //! The native half of the Python package, `anfora._native`.
+//!
+//! It sits on top of the pipeline, and holds no compiler logic. It wraps the `anfora` crate's models and
+//! trainers, and for `anfora.torch` passes a tape through `anfora-aten` and runs it on PyTorch's memory.
 
 mod collective;
 #[allow(unsafe_code)] // Looks at a pending signal.
@@ -32,9 +35,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
-    module.add_class::<model::Model>()?;
-    module.add_class::<trainer::Trainer>()?;
-    module.add_class::<trainer::Scores>()?;
+    module.add_class::<model::PyModel>()?;
+    module.add_class::<trainer::PyTrainer>()?;
+    module.add_class::<trainer::PyScores>()?;
     module.add_function(wrap_pyfunction!(model::verify_rules, module)?)?;
     optimizer::register(module)?;
     torch::register(module)

@@ -66,7 +66,7 @@ impl Settings {
     }
 }
 
-/// A disagreement is raised.
+/// The summary of a verification, or an `anfora.Error` if it has found a fault.
 pub fn agreed(outcome: Result<anfora::Verification, anfora::Error>) -> PyResult<String> {
     let verification = outcome.map_err(error)?;
     if verification.fault.is_none() { Ok(verification.to_string()) } else { Err(error(verification)) }
@@ -81,11 +81,11 @@ pub fn verify_rules(py: Python<'_>, path: PathBuf, seed: u64) -> PyResult<String
     if all_hold { Ok(lines.join("\n")) } else { Err(error(lines.join("\n"))) }
 }
 
-#[pyclass(frozen)]
-pub struct Model(pub anfora::Model);
+#[pyclass(frozen, name = "Model")]
+pub struct PyModel(pub anfora::Model);
 
 #[pymethods]
-impl Model {
+impl PyModel {
     #[new]
     fn load(py: Python<'_>, path: PathBuf, settings: Settings, update_batch_norm: bool) -> PyResult<Self> {
         let load =

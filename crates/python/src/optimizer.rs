@@ -1,6 +1,6 @@
 //! The table of optimizers, from which Python makes its classes.
 
-use anfora::engine::{ALGORITHMS, Algorithm, Bounds, Setting};
+use anfora::engine::{ALGORITHMS, Algorithm, Setting, SettingBounds};
 use anfora::{Error, Optimizer};
 use pyo3::prelude::*;
 
@@ -29,7 +29,7 @@ fn optimizer_slots(settings: OptimizerSettings) -> PyResult<Vec<(&'static str, f
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let setting = |s: &Setting| (s.name, s.default, s.bounds == Bounds::Switch, s.shapes_step);
+    let setting = |s: &Setting| (s.name, s.default, s.bounds == SettingBounds::Switch, s.shapes_step);
     let entry = |a: &Algorithm| (a.title, a.about, a.settings().map(setting).collect::<Vec<_>>());
     module.add("OPTIMIZERS", ALGORITHMS.iter().map(entry).collect::<Vec<_>>())?;
     module.add_function(wrap_pyfunction!(check_optimizer, module)?)?;

@@ -1,4 +1,4 @@
-//! Trainers. Python owns the optimizers' numbers and the schedule, and hands them to each call that uses them.
+//! Trainers. Python owns the hyperparameters and the schedule, and hands them to each call that uses them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,17 +7,20 @@ use std::sync::{Mutex, PoisonError};
 use anfora::{Error, Optimizer, Recipe, Schedule};
 use pyo3::prelude::*;
 
-use crate::collective::Adapter;
+use crate::collective::PyCollective;
 use crate::error;
-use crate::model::{Described, Incoming, Model, Outgoing, Settings, agreed, array, describe, tensors};
+use crate::model::{Described, Incoming, Outgoing, PyModel, Settings, agreed, array, describe, tensors};
 use crate::optimizer::{OptimizerSettings, optimizer};
 
 /// A schedule's fields, in order.
-type Fields = (String, u64, u64, f64, u64);
-type Numbers = (Vec<OptimizerSettings>, Fields);
+type ScheduleFields = (String, u64, u64, f64, u64);
+type Hyperparameters = (Vec<OptimizerSettings>, ScheduleFields);
 type Notes = BTreeMap<String, String>;
 
-fn set_numbers(trainer: &mut anfora::Trainer, (optimizers, fields): &Numbers) -> Result<(), Error> {
+fn set_hyperparameters(
+    trainer: &mut anfora::Trainer,
+    (optimizers, fields): &Hyperparameters,
+) -> Result<(), Error> {
     let mut schedule = Schedule::default();
     (schedule.decay, schedule.warmup, schedule.steps, schedule.floor, schedule.start) =
         (fields.0.parse()?, fields.1, fields.2, fields.3, fields.4);
@@ -25,20 +28,20 @@ fn set_numbers(trainer: &mut anfora::Trainer, (optimizers, fields): &Numbers) ->
     trainer.set_optimizers(optimizers.iter().map(optimizer).collect::<Result<_, _>>()?)
 }
 
-#[pyclass(frozen)]
-pub struct Scores(anfora::Scores);
+#[pyclass(frozen, name = "Scores")]
+pub struct PyScores(anfora::Scores);
 
 #[pymethods]
-impl Scores {
+impl PyScores {
     fn values(&self) -> (f64, Option<f64>) {
         (self.0.loss, self.0.accuracy)
     }
 }
 
-#[pyclass(frozen)]
-pub struct Trainer(Mutex<anfora::Trainer>);
+#[pyclass(frozen, name = "Trainer")]
+pub struct PyTrainer(Mutex<anfora::Trainer>);
 
-impl Trainer {
+impl PyTrainer {
     /// The lock is taken without the interpreter's, which another thread's step may be waiting for.
     fn with<T: Send>(&self, py: Python<'_>, call: impl FnOnce(&mut anfora::Trainer) -> T + Send) -> T {
         py.detach(|| call(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)))
@@ -46,25 +49,26 @@ impl Trainer {
 }
 
 #[pymethods]
-impl Trainer {
+impl PyTrainer {
     /// `patterns` are those to train, to freeze and to spare decay.
     #[new]
     fn new(
         py: Python<'_>,
-        model: &Model,
+        model: &PyModel,
         loss: &str,
-        numbers: Numbers,
+        hyperparameters: Hyperparameters,
         accumulate: usize,
         patterns: (Vec<String>, Vec<String>, Vec<String>),
         class_axis: Option<i64>,
     ) -> PyResult<Self> {
         let build = || {
-            let first = numbers.0.first().ok_or_else(|| Error::Usage("there is no optimizer".into()))?;
+            let first =
+                hyperparameters.0.first().ok_or_else(|| Error::Usage("there is no optimizer".into()))?;
             let mut recipe = Recipe::new(loss.parse()?, optimizer(first)?);
             (recipe.accumulate, (recipe.train, recipe.freeze, recipe.no_decay)) = (accumulate, patterns);
             recipe.class_axis = class_axis;
             let mut trainer = anfora::Trainer::with_recipe(&model.0, &recipe)?;
-            set_numbers(&mut trainer, &numbers).map(|()| Self(trainer.into()))
+            set_hyperparameters(&mut trainer, &hyperparameters).map(|()| Self(trainer.into()))
         };
         py.detach(build).map_err(error)
     }
@@ -77,14 +81,20 @@ impl Trainer {
     }
 
     fn join(&self, py: Python<'_>, collective: Bound<'_, PyAny>) -> PyResult<()> {
-        let collective = Adapter::new(collective)?;
+        let collective = PyCollective::new(collective)?;
         self.with(py, |trainer| trainer.join(collective)).map_err(error)
     }
 
-    fn save(&self, py: Python<'_>, path: PathBuf, numbers: Numbers, notes: Notes) -> PyResult<()> {
+    fn save(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        hyperparameters: Hyperparameters,
+        notes: Notes,
+    ) -> PyResult<()> {
         let save = |trainer: &mut anfora::Trainer| {
             *trainer.notes() = notes;
-            set_numbers(trainer, &numbers).and_then(|()| trainer.save(path))
+            set_hyperparameters(trainer, &hyperparameters).and_then(|()| trainer.save(path))
         };
         self.with(py, save).map_err(error)
     }
@@ -93,7 +103,7 @@ impl Trainer {
         self.with(py, |trainer| trainer.restore(path)).map_err(error)
     }
 
-    fn numbers(&self, py: Python<'_>) -> Numbers {
+    fn hyperparameters(&self, py: Python<'_>) -> Hyperparameters {
         self.with(py, |trainer| {
             let spelled = |optimizer: &Optimizer| {
                 (
@@ -113,8 +123,8 @@ impl Trainer {
         self.with(py, |trainer| trainer.notes().clone())
     }
 
-    fn model(&self, py: Python<'_>) -> Model {
-        self.with(py, |trainer| Model(trainer.model().clone()))
+    fn model(&self, py: Python<'_>) -> PyModel {
+        self.with(py, |trainer| PyModel(trainer.model().clone()))
     }
 
     fn batch(&self, py: Python<'_>) -> Vec<Described> {
@@ -129,18 +139,19 @@ impl Trainer {
         self.with(py, |trainer| trainer.examples())
     }
 
-    /// `gather` gives the batch and the numbers. If it fails, other ranks are told so too.
+    /// `gather` gives the batch and the hyperparameters. If it fails, other ranks are told so too.
     fn step(&self, py: Python<'_>, gather: Bound<'_, PyAny>) -> PyResult<f64> {
         let gathered = gather.call0().and_then(|gathered| {
-            let (batch, numbers): (Vec<Incoming>, Numbers) = gathered.extract()?;
-            Ok((tensors(py, &batch)?, numbers))
+            let (batch, hyperparameters): (Vec<Incoming>, Hyperparameters) = gathered.extract()?;
+            Ok((tensors(py, &batch)?, hyperparameters))
         });
-        let (batch, numbers) = gathered.inspect_err(|why| {
+        let (batch, hyperparameters) = gathered.inspect_err(|why| {
             let why = why.value(py).to_string();
             self.with(py, |trainer| trainer.refuse(&why));
         })?;
         let step = |trainer: &mut anfora::Trainer| {
-            let ready = set_numbers(trainer, &numbers).inspect_err(|why| trainer.refuse(&why.to_string()));
+            let ready = set_hyperparameters(trainer, &hyperparameters)
+                .inspect_err(|why| trainer.refuse(&why.to_string()));
             ready.and_then(|()| trainer.step(&batch)).map_err(|why| {
                 let cause = matches!(why, Error::NonFiniteLoss | Error::NonFiniteGradient)
                     .then(|| trainer.why_not_finite(&batch).ok().flatten());
@@ -150,8 +161,9 @@ impl Trainer {
         self.with(py, step).map_err(error)
     }
 
-    fn flush(&self, py: Python<'_>, numbers: Numbers) -> PyResult<()> {
-        self.with(py, |trainer| set_numbers(trainer, &numbers).and_then(|()| trainer.flush())).map_err(error)
+    fn flush(&self, py: Python<'_>, hyperparameters: Hyperparameters) -> PyResult<()> {
+        self.with(py, |trainer| set_hyperparameters(trainer, &hyperparameters).and_then(|()| trainer.flush()))
+            .map_err(error)
     }
 
     fn evaluate<'py>(
@@ -159,16 +171,16 @@ impl Trainer {
         py: Python<'py>,
         batch: Vec<Incoming>,
         gives_outputs: bool,
-    ) -> PyResult<(Scores, Vec<Outgoing<'py>>)> {
+    ) -> PyResult<(PyScores, Vec<Outgoing<'py>>)> {
         let batch = tensors(py, &batch)?;
         let (scores, outputs) = self.with(py, |trainer| trainer.evaluate(&batch)).map_err(error)?;
         let outputs = outputs.iter().filter(|_| gives_outputs).map(|output| array(py, output));
-        Ok((Scores(scores), outputs.collect::<PyResult<_>>()?))
+        Ok((PyScores(scores), outputs.collect::<PyResult<_>>()?))
     }
 
-    fn conclude_validation(&self, py: Python<'_>, parts: Vec<PyRef<'_, Scores>>) -> PyResult<Scores> {
+    fn conclude_validation(&self, py: Python<'_>, parts: Vec<PyRef<'_, PyScores>>) -> PyResult<PyScores> {
         let parts: Vec<_> = parts.iter().map(|part| part.0).collect();
-        self.with(py, |trainer| trainer.conclude_validation(&parts)).map(Scores).map_err(error)
+        self.with(py, |trainer| trainer.conclude_validation(&parts)).map(PyScores).map_err(error)
     }
 
     fn best(&self, py: Python<'_>) -> Option<(u64, f64)> {

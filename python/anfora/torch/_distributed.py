@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from anfora._native import Error, TorchTeam
+from anfora._native import Error, TorchProcessGroup
 from anfora.torch._record.recorder import active
 from anfora.torch._record.update import parameters_of, settings_of
 from anfora.torch._skip.nested import Flattened, mapped, unflatten
@@ -42,7 +42,7 @@ class _Group:
 class _Proposal(NamedTuple):
     """`crates/python/src/torch/program.rs` describes the fields."""
 
-    team: TorchTeam
+    process_group: TorchProcessGroup
     share: int
     steps: int
     rows: int
@@ -60,11 +60,11 @@ class Ranks:
             raise Error(f"`process_group` must be a group that this process is in, but is {group!r}")
         self._group, self._module, self._optimizer, self._settings = group, module, optimizer, settings
         self.rank = dist.get_rank(group)
-        self._team = TorchTeam(_Group(group))
+        self._process_group = TorchProcessGroup(_Group(group))
         self._calls = 0
-        # Those of this call, and of the last that had any. BatchNorm needs two.
+        # The rows of this call, and of the last that had any. BatchNorm needs two.
         self._rows, self._usual_rows = 0, 2
-        # Whether the native step has taken over, and so answers to the other ranks.
+        # Whether the native step has taken over, and so reports any failure to the other ranks.
         self._has_proposed = False
         self._follow_first_rank()
 
@@ -82,15 +82,17 @@ class Ranks:
         for name, tensor in weights:
             if tensor.device.type != "cpu":
                 why = f"ranks can train together only on CPUs, but `{name}` is on {tensor.device}"
-                self._team.refuse(why)
+                self._process_group.refuse(why)
                 raise Error(why)
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-        self._team.meet(repr([sizes, *((name, x.dtype, x.shape, x.stride()) for name, x in weights)]))
+        self._process_group.meet(
+            repr([sizes, *((name, x.dtype, x.shape, x.stride()) for name, x in weights)])
+        )
         for name, tensor in weights:
             dense = self._receive(name, tensor.detach().contiguous())
             if not tensor.is_contiguous() and not torch.equal(tensor, dense):
                 tensor.detach().copy_(dense)
-        # The others may have no state yet, so it travels whole, with its settings.
+        # Other ranks may have no optimizer state yet, so all of it is sent, with its settings.
         file = io.BytesIO()
         if self.rank == 0 and self._optimizer.state:
             torch.save(self._optimizer.state_dict(), file)
@@ -122,7 +124,7 @@ class Ranks:
             result = take(*mapped((args, kwargs), self._filled)) if not self._rows else take(args, kwargs)
         except Exception as why:
             if not self._has_proposed:
-                self._team.refuse(f"{type(why).__name__}: {why}")
+                self._process_group.refuse(f"{type(why).__name__}: {why}")
             raise
         self._calls += 1
         return result if self._rows else _with_loss(result, None, lambda x: torch.atleast_1d(x)[:0])
@@ -141,7 +143,7 @@ class Ranks:
             inputs = _digest([tape.metas[slot].shape for slot in tape.borrowed])
             graph = _digest([call.rule.operator.name for call in tape.calls if call.kind is Kind.OPERATOR])
         hyper = [float(x) for x in settings_of(optimizer) if isinstance(x, int | float | Tensor)]
-        return _Proposal(self._team, share, self._calls, self._rows, (update, inputs, graph), hyper)
+        return _Proposal(self._process_group, share, self._calls, self._rows, (update, inputs, graph), hyper)
 
 
 def _with_loss(result: Any, loss: Tensor | None, change: Callable[[Tensor], Tensor] = lambda x: x) -> Any:

@@ -57,7 +57,7 @@ class Rehearsal:
             pending = recorder.pending
             self.note_flush(pending.runner(), pending.values({}), pending.run, saves=False)
         finally:
-            # What nothing holds needs no values.
+            # A tensor that nothing refers to any more need not be computed.
             del result
             self.observer.take_back()
             recorder.abandon()
@@ -75,7 +75,7 @@ class Rehearsal:
             self.undo.append(lambda: setattr(value.bit_generator, "state", state))
 
     def save(self, tensor: Tensor, of_values: bool) -> None:
-        """Either its values, or else its memory, its gradient and whether it requires one."""
+        """Saves a tensor's values, or else its storage, its gradient and its `requires_grad`."""
         if (id(tensor), of_values) in self._saved or tensor.layout != torch.strided or tensor.is_inference():
             return
         self._saved[id(tensor), of_values], data = tensor, tensor.data
@@ -91,7 +91,7 @@ class Rehearsal:
             self.undo.append(restore)
 
     def save_leaves(self, outputs: Iterable[Any]) -> None:
-        """Before PyTorch's own backward pass."""
+        """Saves the leaves whose gradients PyTorch's own backward pass is about to change."""
         nodes, seen = [getattr(y, "grad_fn", None) or getattr(y, "node", None) for y in outputs], set()
         while nodes:
             if (node := nodes.pop()) is not None and node not in seen:

@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C until a call has ended, so that weights, counts and state move together."""
+"""Holds back Ctrl-C until a call has ended, so that parameters, counts and state move together."""
 
 import _signal  # type: ignore[import-not-found]
 import time

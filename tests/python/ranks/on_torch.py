@@ -153,7 +153,7 @@ def ranks_must_compile_the_same_step():
     frozen[0].requires_grad_(not odd)
     for step, cause in [
         (compiled(network(activation=nn.ReLU if odd else nn.Tanh)), "models or losses differ"),
-        (compiled(frozen), "train other weights"),
+        (compiled(frozen), "train other parameters"),
         (compiled(slow, momentum(slow, lr=0.01 if odd else 0.05)), "learning rates"),
     ]:
         with pytest.raises(anfora.Error, match=f"ranks 0 and 1 disagree: .*{cause}"):

@@ -2,6 +2,7 @@
 //! It is not a stable interface.
 
 mod compiled;
+mod external;
 mod intrinsic;
 mod split;
 mod step;
@@ -9,13 +10,13 @@ mod step;
 pub use anfora_core::{require_room, set_interrupt_test};
 pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
 pub use compiled::{Bound, Compiled, Target};
+pub use external::{ExternalGraph, ExternalPart, ExternalStep};
 pub use intrinsic::intrinsic;
 pub use split::{Split, gradient_module, split_gradient};
-pub use step::{GRADIENT_SUM, Group, Slot, Step, StepSpec, training_step};
+pub use step::{GRADIENT_SUM, OptimizerSlot, ParameterGroup, StepSpec, TrainingStep, training_step};
 pub(crate) use step::{MASTER, Ownership, owned_step};
 
-pub use crate::adapt::{Lent, LentGraph, LentPart};
 pub use crate::files::read_module;
 pub use crate::inspect::explain_module;
-pub use crate::optimizer::{ALGORITHMS, Algorithm, Bounds, OptimizerForm, Setting};
-pub use crate::ranks::{Agreement, Digest, Proposal, Share, Team};
+pub use crate::optimizer::{ALGORITHMS, Algorithm, OptimizerForm, Setting, SettingBounds};
+pub use crate::ranks::{Agreement, Digest, ProcessGroup, Proposal, Share};

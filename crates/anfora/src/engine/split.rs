@@ -72,10 +72,10 @@ pub fn split_gradient(
     variables: &[usize],
     target: &Target,
 ) -> Result<Split, Error> {
-    let mut cut = Cut::default();
+    let mut cut = BackwardCut::default();
     let (b, forward) =
         with_gradients(model, results, variables, target, |b, arguments, mut outputs, gradients| {
-            cut = Cut::new(b, &outputs, &gradients, arguments);
+            cut = BackwardCut::new(b, &outputs, &gradients, arguments);
             outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
             b.tuple(&outputs)
         })?;
@@ -130,7 +130,7 @@ fn main<'g>(
 
 /// Where the backward pass gets each value that it needs.
 #[derive(Default)]
-struct Cut {
+struct BackwardCut {
     gradients: Vec<Node>,
     given: HashSet<Node>,
     saved: Vec<Node>,
@@ -138,7 +138,7 @@ struct Cut {
     computed: Vec<Node>,
 }
 
-impl Cut {
+impl BackwardCut {
     /// What the forward pass computes anyway is saved, unless it is as cheap to derive again.
     fn new<'g>(b: &'g Builder, outputs: &[Val<'g>], gradients: &[Val<'g>], at_hand: &[Val<'g>]) -> Self {
         let module = b.module();

@@ -8,36 +8,37 @@ use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Va
 use super::compiled::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
 use super::{OptimizerForm, Target};
 use crate::Error;
-use crate::adapt::written_weights;
 use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
 use crate::ranks::{Digest, Share};
+use crate::rebuild::written_weights;
 
 /// The slot in which micro-batches add up their gradients. It starts as zeros.
 pub const GRADIENT_SUM: &str = "gradient_sum";
 
-/// The slot that holds a weight of half precision in `f32`. It counts only while it rounds to that weight,
-/// so it may start as zeros, and follows when the weight is replaced.
+/// The slot of master weights: the `f32` copy of a half-precision parameter. An element is used only while
+/// it rounds to the parameter's, so the copy may start as zeros, and follows when the parameter is replaced.
 pub(crate) const MASTER: &str = "master";
 
-/// What a step does besides, where Anfora owns the optimizer's state and no library's own is to be matched.
+/// What only a `Trainer`'s step does. A step from PyTorch has to match PyTorch's optimizer state instead.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Ownership {
-    /// Whether weights of half precision have a [`MASTER`], and gradients and other slots in `f32`.
+    /// Whether half-precision parameters have a [`MASTER`], and gradients and other slots in `f32`.
     pub has_masters: bool,
-    /// Whether two more hyper-parameters say how much this micro-batch counts, and all of the update's together.
+    /// Whether the gradient is a weighted mean of micro-batches. Two more hyperparameters then give this
+    /// micro-batch's weight, and the sum of all the update's.
     pub weighs: bool,
 }
 
-/// Weights that share an optimizer and its hyper-parameters.
+/// Parameters that share an optimizer and its hyperparameters.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Group {
+pub struct ParameterGroup {
     pub weights: Vec<Weight>,
     pub form: OptimizerForm,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepSpec {
-    pub groups: Vec<Group>,
+    pub groups: Vec<ParameterGroup>,
     /// Whether gradients are scaled down to a global norm.
     pub clips: bool,
     /// An update uses the mean gradient of this many calls. Zero means one.
@@ -49,9 +50,9 @@ pub struct StepSpec {
     pub rank: Option<usize>,
 }
 
-/// State that the step keeps for a weight. It is a weight itself, after those of the model.
+/// Optimizer state for a parameter. It is a weight of the step, after those of the model.
 #[derive(Clone, Debug)]
-pub struct Slot {
+pub struct OptimizerSlot {
     pub of: Weight,
     /// One of the optimizer's slots, or [`GRADIENT_SUM`].
     pub name: &'static str,
@@ -60,19 +61,19 @@ pub struct Slot {
 /// Both modules take the model's inputs and then the hyperparameters, give the model's results, and
 /// have the same weights. The hyperparameters are an `f64` vector: each group's, the norm to clip to,
 /// and then a rank's [`Share`].
-pub struct Step {
+pub struct TrainingStep {
     pub update: Module,
     /// With micro-batches, what every call but the last runs.
     pub accumulate: Option<Module>,
-    pub slots: Vec<Slot>,
-    /// The weights that get a gradient. The others are left alone, and have no slots.
+    pub slots: Vec<OptimizerSlot>,
+    /// The parameters that get a gradient. The others are left alone, and have no slots.
     pub trained: Vec<Weight>,
-    /// Zeros, unless the step is a rank's.
+    /// What ranks compare to know that they have the same step. Zeros for a process alone.
     pub digest: Digest,
 }
 
 /// The step that minimises the first result of `model`, a float with one element.
-pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<Step, Error> {
+pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<TrainingStep, Error> {
     Ok(owned_step(model, spec, Ownership::default(), target)?.0)
 }
 
@@ -82,7 +83,7 @@ pub(crate) fn owned_step(
     spec: &StepSpec,
     ownership: Ownership,
     target: &Target,
-) -> Result<(Step, Option<Module>), Error> {
+) -> Result<(TrainingStep, Option<Module>), Error> {
     let identity = spec.rank.map(|_| Digest::of_model(&model));
     let (mut model, mut buffers) = (anfora_passes::prepare(model, &target.passes)?, Vec::new());
     if let Some(rank) = spec.rank {
@@ -114,7 +115,7 @@ pub(crate) fn owned_step(
         module.compact()
     };
     let (accumulate, flush) = (accumulate.map(&mut entered_at), flush.map(&mut entered_at));
-    Ok((Step { update: entered_at(update), accumulate, slots, trained, digest }, flush))
+    Ok((TrainingStep { update: entered_at(update), accumulate, slots, trained, digest }, flush))
 }
 
 struct StepBuilder<'g> {
@@ -122,18 +123,18 @@ struct StepBuilder<'g> {
     forward: Graph,
     spec: &'g StepSpec,
     ownership: Ownership,
-    /// The weights that a rank's forward pass writes.
+    /// The buffers that a rank's forward pass writes.
     buffers: Vec<Weight>,
-    slots: Vec<Slot>,
+    slots: Vec<OptimizerSlot>,
     known_slots: HashMap<(Weight, &'static str), Weight>,
     trained: Vec<Weight>,
 }
 
-/// A weight, the position of its group, and its gradient.
+/// A parameter, the position of its group, and its gradient.
 type Gradient<'g> = (Weight, usize, Val<'g>);
 
 impl<'g> StepBuilder<'g> {
-    /// How many hyper-parameters the optimizer has.
+    /// How many hyperparameters the optimizer has.
     fn own_count(&self) -> usize {
         self.spec.groups.iter().map(|group| group.form.scalar_count()).sum::<usize>() + 1
     }
@@ -174,9 +175,9 @@ impl<'g> StepBuilder<'g> {
                 if is_guarded {
                     total = total + zero_if_finite(total, NON_FINITE_LOSS).cast(total.dtype());
                 }
-                // Gradients that travel are checked once they are back, where every rank finds the same.
-                let travel = share.is_some() && updates;
-                if is_guarded && !travel {
+                // Gradients are checked after the all-reduce, so that every rank reaches the same verdict.
+                let all_reduces = share.is_some() && updates;
+                if is_guarded && !all_reduces {
                     total = with_finite(total, &mut gradients, self.spec);
                 }
                 if self.spec.micro_batches > 1 {
@@ -185,7 +186,7 @@ impl<'g> StepBuilder<'g> {
                 if let Some(share) = &share {
                     self.sum_over_ranks(share, &mut total, if updates { &mut gradients } else { &mut [] });
                 }
-                if is_guarded && travel {
+                if is_guarded && all_reduces {
                     total = with_finite(total, &mut gradients, self.spec);
                 }
                 if updates {
@@ -217,19 +218,19 @@ impl<'g> StepBuilder<'g> {
         })
     }
 
-    /// The position of each weight's group.
+    /// The position of each parameter's group.
     fn groups(&self) -> HashMap<Weight, usize> {
         let groups = self.spec.groups.iter().enumerate();
         groups.flat_map(|(at, group)| group.weights.iter().map(move |&weight| (weight, at))).collect()
     }
 
-    /// The type of a weight's gradient and slots.
+    /// The type of a parameter's gradient and slots.
     fn state_type(&self, weight: Weight) -> DType {
         let dtype = self.b.module()[weight].ty.dtype;
         if self.ownership.has_masters { dtype.computed_as() } else { dtype }
     }
 
-    /// From the last weight that the model reads to the first, which is the order in which the
+    /// From the last parameter that the model reads to the first, which is the order in which the
     /// backward pass finds them, and so the one that frees memory soonest.
     fn gradients(&self, loss: Val<'g>) -> Vec<Gradient<'g>> {
         let (b, group_of) = (self.b, self.groups());
@@ -242,7 +243,7 @@ impl<'g> StepBuilder<'g> {
             let weight = matches!(x.data().op, Op::Cast(_)).then(|| loaded(x.input(0))).flatten();
             weight.filter(|&weight| x.dtype() == self.state_type(weight) && x.dtype() != x.input(0).dtype())
         };
-        // A weight that is only ever widened gets its gradient there, before that is rounded.
+        // A half-precision parameter that is only ever cast to `f32` takes the gradient of the cast, unrounded.
         let users =
             nodes.iter().filter(|&&x| widens(x).is_none() && !matches!(x.data().op, Op::UpdateState(_)));
         let narrow: HashSet<_> = users.flat_map(|x| x.inputs()).map(Val::node).chain([loss.node()]).collect();
@@ -268,7 +269,7 @@ impl<'g> StepBuilder<'g> {
     fn slot(&mut self, of: Weight, name: &'static str) -> Val<'g> {
         let (b, dtype) = (self.b, self.state_type(of));
         b.weight(*self.known_slots.entry((of, name)).or_insert_with(|| {
-            self.slots.push(Slot { of, name });
+            self.slots.push(OptimizerSlot { of, name });
             let weight = b.module()[of].clone();
             b.add_weight(WeightData {
                 name: format!("{}.{name}", weight.name),
@@ -307,7 +308,7 @@ impl<'g> StepBuilder<'g> {
         gradients.iter_mut().for_each(|(weight, _, sum)| *sum = sum.cast(self.state_type(*weight)));
     }
 
-    /// Of all that decides what ranks send each other, and what they do with the sums.
+    /// A hash of all that decides what ranks all-reduce, and what they do with the sums.
     fn digest(&self) -> u64 {
         let (module, StepSpec { groups, clips, micro_batches, .. }) = (self.b.module(), self.spec);
         let mut trained = self.trained.clone();
@@ -315,7 +316,7 @@ impl<'g> StepBuilder<'g> {
         let describe = |weights: &[Weight]| -> Vec<_> {
             weights.iter().map(|&weight| (&module[weight].name, &module[weight].ty)).collect()
         };
-        let groups = groups.iter().map(|Group { weights, form }| (describe(weights), form));
+        let groups = groups.iter().map(|ParameterGroup { weights, form }| (describe(weights), form));
         digest((
             groups.collect::<Vec<_>>(),
             describe(&trained),
@@ -328,7 +329,7 @@ impl<'g> StepBuilder<'g> {
     fn update(&mut self, gradients: Vec<Gradient<'g>>, hyper: Val<'g>) {
         let (b, spec, mut position) = (self.b, self.spec, 0..);
         let mut next = || hyper.index(0, position.next().unwrap_or(0));
-        let scalars = |group: &Group| (0..group.form.scalar_count()).map(|_| next()).collect();
+        let scalars = |group: &ParameterGroup| (0..group.form.scalar_count()).map(|_| next()).collect();
         let hypers: Vec<Vec<_>> = spec.groups.iter().map(scalars).collect();
         let squares = gradients.iter().map(|(.., gradient)| {
             gradient.cast(gradient.dtype().computed_as()).square().sum_all().cast(DType::F64)
@@ -360,7 +361,7 @@ impl<'g> StepBuilder<'g> {
     }
 }
 
-/// It fails the step if `value` is infinite or NaN.
+/// A zero whose computation fails the step if `value` is infinite or NaN.
 fn zero_if_finite<'g>(value: Val<'g>, what: &str) -> Val<'g> {
     (!value.abs().less(f64::INFINITY)).cast(DType::I32).check_range(0, 1, what)
 }

@@ -8,7 +8,7 @@ use anfora_plan::Plan;
 use anfora_program::{BufferId, Footprint, Place, Program, Role, Step, Work};
 use serde_json::{Value, json};
 
-use super::{Phase, Subject, Variant};
+use super::{BuildPhase, StepVariant, Subject};
 use crate::engine::{Argument, Compiled, Storage, Target};
 use crate::{Error, Tensor};
 
@@ -22,7 +22,7 @@ impl Subject {
     pub(crate) fn explain(self, batch: &[Tensor]) -> Result<String, Error> {
         let inputs = self.inputs(batch, 0)?;
         let mut report = Report::new(&self.model.definition.module, self.training.is_some());
-        let step = self.build(Variant::Whole, &mut |phase, step| report.note(phase, step))?;
+        let step = self.build(StepVariant::Whole, &mut |phase, step| report.note(phase, step))?;
         let what = match &self.training {
             Some((objective, ..)) => format!("Training step, loss {}", objective.loss),
             None => ONE_CALL.into(),
@@ -53,7 +53,7 @@ fn title(what: &str, batch: &[Tensor]) -> String {
 }
 
 /// Gives a copy on the device of each weight of a module.
-type Store<'a> = &'a dyn Fn(&Module) -> Result<Vec<Box<dyn Storage>>, Error>;
+type StoreWeights<'a> = &'a dyn Fn(&Module) -> Result<Vec<Box<dyn Storage>>, Error>;
 
 /// What the passes have done so far.
 struct Report {
@@ -61,7 +61,7 @@ struct Report {
     /// Each state that the module has been in.
     texts: Vec<String>,
     passes: Vec<Value>,
-    phase: Option<Phase>,
+    phase: Option<BuildPhase>,
 }
 
 impl Report {
@@ -69,7 +69,7 @@ impl Report {
         Self { trains, texts: vec![text(module)], passes: Vec::new(), phase: None }
     }
 
-    fn note(&mut self, phase: Phase, step: anfora_passes::Step<'_>) {
+    fn note(&mut self, phase: BuildPhase, step: anfora_passes::Step<'_>) {
         // What is added between phases, such as the gradients, shows in the first pass of the next.
         let (before, after) = (self.texts.len() - 1, text(step.module));
         if after != self.texts[before] {
@@ -77,10 +77,10 @@ impl Report {
         }
         let heading = match phase {
             _ if self.phase.replace(phase) == Some(phase) => None,
-            Phase::Objective => Some("With the loss attached"),
-            Phase::Step if self.trains => Some("With the gradients and the optimizer added"),
-            Phase::Model | Phase::Step => Some("The model"),
-            Phase::Bound => Some("With the sizes bound"),
+            BuildPhase::Objective => Some("With the loss attached"),
+            BuildPhase::Step if self.trains => Some("With the gradients and the optimizer added"),
+            BuildPhase::Model | BuildPhase::Step => Some("The model"),
+            BuildPhase::Bound => Some("With the sizes bound"),
         };
         self.passes.push(json!({
             "heading": heading, "name": step.pass.name, "stage": step.pass.stage, "summary": step.pass.summary,
@@ -96,7 +96,7 @@ impl Report {
         step: Module,
         target: &Target,
         inputs: &[Tensor],
-        store: Store<'_>,
+        store: StoreWeights<'_>,
     ) -> Result<String, Error> {
         let mut compiled = Compiled::new(step.clone(), target)?;
         let times = measure(&mut compiled, inputs, store)?;
@@ -120,7 +120,11 @@ impl Report {
 }
 
 /// Every run starts from the same weights.
-fn measure(compiled: &mut Compiled, inputs: &[Tensor], store: Store<'_>) -> Result<Vec<Duration>, Error> {
+fn measure(
+    compiled: &mut Compiled,
+    inputs: &[Tensor],
+    store: StoreWeights<'_>,
+) -> Result<Vec<Duration>, Error> {
     let mut least: Vec<Duration> = Vec::new();
     for _ in 0..RUNS {
         let mut weights = store(compiled.module())?;
@@ -129,7 +133,7 @@ fn measure(compiled: &mut Compiled, inputs: &[Tensor], store: Store<'_>) -> Resu
         let reads = inputs.iter().map(|input| Argument::Read(input.bytes()));
         let writes = outputs.iter_mut().map(|output| Argument::Write(output.bytes_mut()));
         let state = weights.iter_mut().zip(roles).map(|(weight, role)| weight.argument(role));
-        // A weight is copied when it is first lent for writing, which must not count as a kernel's time.
+        // The first write to a weight copies it, which must not count as a kernel's time.
         let arguments: Vec<_> = reads.chain(writes).chain(state).collect();
         let times = program.profile(&mut arguments.into_iter())?;
         least.resize(times.len(), Duration::MAX);

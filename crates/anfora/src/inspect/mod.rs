@@ -18,19 +18,19 @@ use crate::recipe::Method;
 use crate::{DType, Error, Model, Recipe, Tensor};
 
 /// Weights and optimizer state, by name.
-pub(crate) type State = BTreeMap<String, Tensor>;
+pub(crate) type NamedState = BTreeMap<String, Tensor>;
 
 /// A forward pass or a training step, with the state that it starts from.
 pub(crate) struct Subject {
     pub model: Model,
     /// The loss, the optimizer, and how many steps it has taken.
     pub training: Option<(Objective, Method, u64)>,
-    pub state: State,
+    pub state: NamedState,
 }
 
 /// What a module that passes work on is, from first to last.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Phase {
+enum BuildPhase {
     Model,
     /// The model with its loss.
     Objective,
@@ -42,7 +42,7 @@ enum Phase {
 /// Which training step to build. The last two are the halves of one with two micro-batches, which is
 /// how gradients are seen and supplied: they lie in the slots called `gradient_sum`.
 #[derive(Clone, Copy, PartialEq)]
-enum Variant {
+enum StepVariant {
     Whole,
     Gradients,
     FromGradients,
@@ -58,45 +58,46 @@ impl Subject {
     }
 
     /// Takes a module of this phase to the step, with no optimisation.
-    fn complete(&self, mut module: Module, phase: Phase, variant: Variant) -> Result<Module, Error> {
+    fn complete(&self, mut module: Module, phase: BuildPhase, variant: StepVariant) -> Result<Module, Error> {
         let mut plain = self.target().clone();
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional);
         plain.passes.disabled = optional.map(|pass| pass.name.into()).collect();
-        if phase < Phase::Step {
+        if phase < BuildPhase::Step {
             module = anfora_passes::prepare(module, &plain.passes)?;
         }
-        let Some((loss, method, _)) = self.training.as_ref().filter(|_| phase < Phase::Step) else {
+        let Some((loss, method, _)) = self.training.as_ref().filter(|_| phase < BuildPhase::Step) else {
             return Ok(module);
         };
-        if phase == Phase::Model {
+        if phase == BuildPhase::Model {
             module = loss.attach(&self.model, module)?;
         }
         let mut spec = method.spec();
-        spec.micro_batches = if variant == Variant::Whole { 1 } else { 2 };
+        spec.micro_batches = if variant == StepVariant::Whole { 1 } else { 2 };
         let (step, _) = owned_step(module, &spec, Ownership { weighs: false, ..method.ownership() }, &plain)?;
-        Ok(step.accumulate.filter(|_| variant == Variant::Gradients).unwrap_or(step.update))
+        Ok(step.accumulate.filter(|_| variant == StepVariant::Gradients).unwrap_or(step.update))
     }
 
     /// The step as a trainer builds it, before it is optimised. `observer` sees each pass on the way.
     fn build(
         &self,
-        variant: Variant,
-        observer: &mut dyn FnMut(Phase, PassStep<'_>),
+        variant: StepVariant,
+        observer: &mut dyn FnMut(BuildPhase, PassStep<'_>),
     ) -> Result<Module, Error> {
         let module = self.model.definition.module.clone();
         let Some((loss, ..)) = &self.training else { return Ok(module) };
-        let model = self.target().run_passes(module, Phase::Model, ("specialise", "specialise"), observer)?;
+        let model =
+            self.target().run_passes(module, BuildPhase::Model, ("specialise", "specialise"), observer)?;
         let objective = loss.attach(&self.model, model)?;
         let prepared = self.target().run_passes(
             objective,
-            Phase::Objective,
+            BuildPhase::Objective,
             ("specialise", "differentiate"),
             observer,
         )?;
-        self.complete(prepared, Phase::Objective, variant)
+        self.complete(prepared, BuildPhase::Objective, variant)
     }
 
-    /// A batch, and for a trainer the hyper-parameters of the step that comes after `earlier` more.
+    /// A batch, and for a trainer the hyperparameters of the step that comes after `earlier` more.
     fn inputs(&self, batch: &[Tensor], earlier: usize) -> Result<Vec<Tensor>, Error> {
         let Some((_, method, taken)) = &self.training else {
             return Ok(conform(batch, self.model.inputs())?.into_owned());
@@ -122,20 +123,20 @@ impl Target {
         &self,
         step: Module,
         inputs: &[Tensor],
-        observer: &mut dyn FnMut(Phase, PassStep<'_>),
+        observer: &mut dyn FnMut(BuildPhase, PassStep<'_>),
     ) -> Result<(), Error> {
-        let step = self.run_passes(step, Phase::Step, ("specialise", "fuse"), observer)?;
+        let step = self.run_passes(step, BuildPhase::Step, ("specialise", "fuse"), observer)?;
         let given: Vec<Type> = inputs.iter().map(|input| TensorType::of(input).into()).collect();
         let bound = step.bind(&Type::match_symbols(&step.signature(step.entry).parameters, &given))?;
-        self.run_passes(bound, Phase::Bound, ("simplify", "expand"), observer).map(drop)
+        self.run_passes(bound, BuildPhase::Bound, ("simplify", "expand"), observer).map(drop)
     }
 
     fn run_passes(
         &self,
         module: Module,
-        phase: Phase,
+        phase: BuildPhase,
         (first, last): (&str, &str),
-        observer: &mut dyn FnMut(Phase, PassStep<'_>),
+        observer: &mut dyn FnMut(BuildPhase, PassStep<'_>),
     ) -> Result<Module, Error> {
         Ok(Pipeline::stages(first, last)?.observe(module, &self.passes, &mut |step| observer(phase, step))?)
     }

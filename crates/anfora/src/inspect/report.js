@@ -34,7 +34,7 @@ const brief = (origin) => origin.replaceAll("the gradient of ", "∇ ")
   .replace(/^((?:∇ )*).*?, node `(.*)` \(\w+\)$/, "$1$2")
   .replace(/^((?:∇ )*).*\.py:\d+, in (\S+) \(\w+\).*$/, "$1$2")
   .replace(/^((?:∇ )*).*[/\\]([^/\\]*\.py:\d+)/, "$1$2");
-// A matmul that also updates its weight goes by its layer, since exporters give weights no useful names.
+// A matmul that also updates its parameter goes by its layer, since exporters give weights no useful names.
 const label = (kernel) => brief(kernel.origins.find((origin) => !/^the (update of|optimizer$)/.test(origin)) ?? kernel.origins[0] ?? kernel.kind)
   .replace(/^the update of `(.*)`$/, "Δ $1");
 
@@ -225,7 +225,7 @@ replace($("figures"), [
   [kernels.length, "kernels"],
   [speed(total(kernels, "flops"), stepTime) || "0", "overall"],
   [size(report.arena), "arena"],
-  [size(report.weights), "weights and state"],
+  [size(report.weights), "parameters, buffers and optimizer state"],
   [size(report.batch), "inputs and outputs"],
   [time(total(report.passes, "seconds")), "in passes"],
 ].map(([figure, meaning]) => html("span", {}, html("b", {}, figure), meaning)));

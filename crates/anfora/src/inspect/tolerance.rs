@@ -18,7 +18,7 @@ pub enum Quantity {
 
 pub type Results = BTreeMap<Quantity, Array>;
 
-/// A share of a tensor's largest element, or of its largest change; and a share of each element.
+/// The absolute tolerance, as a share of a tensor's largest element or change, and the relative one.
 fn shares(dtype: DType) -> (f64, f64) {
     match dtype {
         DType::F64 => (1e-9, 4.0 * f64::EPSILON),
@@ -46,12 +46,12 @@ pub struct Expectation {
     pub results: Results,
     /// The error allowed throughout each tensor.
     pub margins: BTreeMap<Quantity, f64>,
-    /// More for single elements.
+    /// The further error that is allowed in single elements.
     extra: BTreeMap<Quantity, Vec<f64>>,
 }
 
 impl Expectation {
-    /// What is kept is judged by how much the step changes it from its value `before`.
+    /// A weight's tolerance scales with its change from `before`, and not with its size.
     pub fn new(results: Results, before: impl Fn(&str) -> Option<Array>) -> Self {
         let gradients = results.iter().filter(|(quantity, _)| matches!(quantity, Quantity::Gradient(_)));
         let floor = GRADIENT_FLOOR * largest(gradients.map(|(_, gradient)| largest(gradient.to_f64())));

@@ -9,7 +9,7 @@ use anfora_ir::eval::{Array, Evaluator, Value};
 use anfora_ir::{Binary, Module};
 
 use super::tolerance::{Expectation, Quantity, Results};
-use super::{Phase, Subject, Variant};
+use super::{BuildPhase, StepVariant, Subject};
 use crate::engine::Compiled;
 use crate::{Error, Tensor};
 
@@ -59,7 +59,7 @@ const GRADIENT: &str = ".gradient_sum";
 
 /// A variant of the step, for the reference and compiled.
 struct Pair {
-    variant: Variant,
+    variant: StepVariant,
     reference: Module,
     compiled: Compiled,
 }
@@ -73,14 +73,18 @@ impl Subject {
         let given = self.state.values().chain(&batches[0]);
         let bytes = 4 * size_of::<crate::Scalar>() * given.map(Tensor::len).sum::<usize>();
         anfora_core::require_room(bytes, "the reference").map_err(Error::Device)?;
-        let pair = |variant: Variant, reference: Variant| {
-            let reference = self.complete(self.model.definition.module.clone(), Phase::Model, reference)?;
+        let pair = |variant: StepVariant, reference: StepVariant| {
+            let reference =
+                self.complete(self.model.definition.module.clone(), BuildPhase::Model, reference)?;
             let compiled = Compiled::new(self.build(variant, &mut |_, _| {})?, self.target())?;
             Ok::<_, Error>(Pair { variant, reference, compiled })
         };
-        let mut gradients =
-            self.training.as_ref().map(|_| pair(Variant::Gradients, Variant::Gradients)).transpose()?;
-        let mut whole = pair(Variant::Whole, Variant::FromGradients)?;
+        let mut gradients = self
+            .training
+            .as_ref()
+            .map(|_| pair(StepVariant::Gradients, StepVariant::Gradients))
+            .transpose()?;
+        let mut whole = pair(StepVariant::Whole, StepVariant::FromGradients)?;
         let mut outcome = Verification { steps: 0, tensors: 0, fault: None };
         for batch in batches {
             let (inputs, mut known) = (self.inputs(batch, outcome.steps)?, None);
@@ -89,7 +93,7 @@ impl Subject {
                     Ok((expectation, found)) => {
                         outcome.tensors += expectation.results.len();
                         known = Some(expectation);
-                        for (quantity, value) in found.iter().filter(|_| pair.variant == Variant::Whole) {
+                        for (quantity, value) in found.iter().filter(|_| pair.variant == StepVariant::Whole) {
                             if let Quantity::Kept(name) = quantity {
                                 self.state.insert(name.clone(), value.to_tensor()?);
                             }
@@ -130,7 +134,7 @@ impl Subject {
         };
 
         let (mut fault, mut last_text) = (Fault { difference, pass: None, rules: Vec::new() }, String::new());
-        let mut observer = |phase: Phase, step: anfora_passes::Step<'_>| {
+        let mut observer = |phase: BuildPhase, step: anfora_passes::Step<'_>| {
             if fault.pass.is_some() {
                 return;
             }
@@ -172,11 +176,11 @@ impl Subject {
     }
 
     /// What the weight at this position of a step counts as, if it is compared at all.
-    fn quantity(&self, variant: Variant, position: usize, name: &str) -> Option<Quantity> {
+    fn quantity(&self, variant: StepVariant, position: usize, name: &str) -> Option<Quantity> {
         let is_slot = position >= self.model.definition.module.weights.len();
         match (name.strip_suffix(GRADIENT).filter(|_| is_slot), variant) {
-            (Some(weight), Variant::Gradients) => Some(Quantity::Gradient(weight.into())),
-            (None, Variant::Whole) => Some(Quantity::Kept(name.into())),
+            (Some(weight), StepVariant::Gradients) => Some(Quantity::Gradient(weight.into())),
+            (None, StepVariant::Whole) => Some(Quantity::Kept(name.into())),
             _ => None,
         }
     }
@@ -184,7 +188,7 @@ impl Subject {
     fn evaluate(
         &self,
         module: &Module,
-        variant: Variant,
+        variant: StepVariant,
         inputs: &[Tensor],
         sums: &Results,
         rounds: bool,
@@ -216,7 +220,7 @@ impl Subject {
     fn execute(
         &self,
         compiled: &mut Compiled,
-        variant: Variant,
+        variant: StepVariant,
         inputs: &[Tensor],
     ) -> Result<Results, Error> {
         let mut weights = self.store(compiled.module())?;
@@ -233,7 +237,7 @@ impl Subject {
     }
 }
 
-/// The first micro-batch's gradients that make the mean of two `error` times its margin off.
+/// Gradient sums for a first micro-batch, such that the mean with the second is off by `error` margins.
 fn sums(gradients: Option<&Expectation>, error: f64) -> Result<Results, Error> {
     let Some(Expectation { results, margins, .. }) = gradients else { return Ok(Results::new()) };
     let shifted = |(quantity, gradient): (&Quantity, &Array)| {

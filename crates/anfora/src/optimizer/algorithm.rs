@@ -23,7 +23,7 @@ impl Algorithm {
 
     /// The settings that a compiled step reads at each run. The number of the update follows them.
     pub fn hyperparameters(&self) -> impl Iterator<Item = &'static Setting> + use<> {
-        self.settings().filter(|setting| setting.bounds != Bounds::Switch)
+        self.settings().filter(|setting| setting.bounds != SettingBounds::Switch)
     }
 }
 
@@ -31,29 +31,29 @@ impl Algorithm {
 pub struct Setting {
     pub name: &'static str,
     pub default: f64,
-    pub bounds: Bounds,
+    pub bounds: SettingBounds,
     /// Whether the compiled step depends on its being zero or not.
     pub shapes_step: bool,
 }
 
 /// A hyperparameter, which may change between steps.
-pub(super) const fn number(name: &'static str, default: f64, bounds: Bounds) -> Setting {
+pub(super) const fn number(name: &'static str, default: f64, bounds: SettingBounds) -> Setting {
     Setting { name, default, bounds, shapes_step: false }
 }
 
 /// A hyperparameter whose term is left out of the compiled step while it is zero.
-pub(super) const fn term(name: &'static str, default: f64, bounds: Bounds) -> Setting {
+pub(super) const fn term(name: &'static str, default: f64, bounds: SettingBounds) -> Setting {
     Setting { name, default, bounds, shapes_step: true }
 }
 
 /// A choice that is fixed at compile time, and off by default.
 pub(super) const fn switch(name: &'static str) -> Setting {
-    term(name, 0.0, Bounds::Switch)
+    term(name, 0.0, SettingBounds::Switch)
 }
 
 /// The valid values of a setting. All are finite.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Bounds {
+pub enum SettingBounds {
     /// 0 or 1.
     Switch,
     Fraction,
@@ -62,7 +62,7 @@ pub enum Bounds {
     AboveZero,
 }
 
-impl Bounds {
+impl SettingBounds {
     /// The error completes "it must be".
     pub fn check(self, value: f64) -> Result<(), &'static str> {
         let (holds, words) = match self {

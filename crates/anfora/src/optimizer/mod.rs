@@ -6,7 +6,7 @@ mod update;
 
 use std::sync::LazyLock;
 
-pub use algorithm::{Algorithm, Bounds, Setting};
+pub use algorithm::{Algorithm, Setting, SettingBounds};
 pub use table::ALGORITHMS;
 pub use update::OptimizerForm;
 
@@ -97,9 +97,9 @@ impl Optimizer {
         &ALGORITHMS[self.algorithm]
     }
 
-    fn bounds(&self, setting: &str) -> Bounds {
+    fn bounds(&self, setting: &str) -> SettingBounds {
         let own = self.algorithm().settings().find(|known| known.name == setting);
-        own.map_or(Bounds::AboveZero, |known| known.bounds)
+        own.map_or(SettingBounds::AboveZero, |known| known.bounds)
     }
 
     /// A setting that the optimizer lacks counts as zero.

@@ -5,7 +5,7 @@
 
 use anfora_ir::{Val, ops};
 
-use super::algorithm::Bounds::{AboveZero, AtLeastZero, AtMostZero, Fraction};
+use super::algorithm::SettingBounds::{AboveZero, AtLeastZero, AtMostZero, Fraction};
 use super::algorithm::{Algorithm, Setting, SlotSpec, number, slot, switch, term};
 use super::update::{Update, UpdateRule};
 

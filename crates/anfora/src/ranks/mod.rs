@@ -1,18 +1,18 @@
 //! Data-parallel training: each rank takes the same step on its own part of the batch.
 //!
-//! Before a step, the ranks agree on what they are about to do ([`team`]). The step then sums its
-//! gradients over them, in buckets ([`replica`]) that travel beside the backward pass ([`traffic`]).
+//! Before a step, the ranks agree on what they are about to do ([`process_group`]). The step then sums its
+//! gradients over them, in buckets ([`replica`]) whose all-reduces overlap the backward pass ([`traffic`]).
 //!
 //! Invariant: all ranks start the same sums in the same order, even when one refuses its batch. So a
 //! refusal fails that step everywhere, changes no weight, and leaves the ranks fit to go on.
 
+mod process_group;
 pub(crate) mod replica;
 mod statement;
-mod team;
 mod traffic;
 
+pub use process_group::{Agreement, ProcessGroup, Proposal};
 pub use replica::{Digest, Share};
-pub use team::{Agreement, Proposal, Team};
 
 use crate::Tensor;
 

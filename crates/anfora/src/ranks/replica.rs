@@ -6,13 +6,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anfora_ir::{DType, Dim, Module, Op, Origin, Val, ops};
 
 use crate::Error;
-use crate::adapt::{builder_with, rebuild};
+use crate::rebuild::{builder_with, rebuild};
 
 /// A bucket is sent once it has this much. Smaller ones would pay more latency; with larger ones, more is
 /// left to travel when the backward pass ends.
 const BUCKET_BYTES: usize = 4 << 20;
 
-/// A rank's part in one step: numbers, or the values that hold them. They end the step's last input.
+/// A rank's part in one step, as host numbers or as IR values. They end the step's last input.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Share<T = f64> {
     /// Its rows, as a fraction of the whole batch's.
@@ -47,7 +47,7 @@ impl<'g> Share<Val<'g>> {
     }
 }
 
-/// In a type that a collective sums.
+/// The value in a type that a collective can sum: `f32`, `f64` or `i64`.
 fn widened(value: Val<'_>) -> Val<'_> {
     value.cast(if value.dtype().is_float() { value.dtype().computed_as() } else { DType::I64 })
 }
@@ -108,7 +108,7 @@ pub struct Digest {
 }
 
 impl Digest {
-    /// All but `update`.
+    /// The hashes of a model's inputs and graph. `update` is left at zero.
     pub(crate) fn of_model(model: &Module) -> Self {
         let nodes = model.reachable_graphs(model.entry).into_iter().flat_map(|graph| model.body(graph));
         let nodes: Vec<_> = nodes.map(|node| (&model[node].op, &model[node].inputs[..])).collect();
@@ -116,7 +116,7 @@ impl Digest {
     }
 }
 
-/// The same in every process that runs this build.
+/// A hash that is the same in every process that runs this build.
 pub(crate) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);

@@ -1,12 +1,12 @@
 //! What each rank tells all the others whenever they meet. Its size is fixed, so ranks that have come for
 //! different purposes still understand each other.
 
-/// Most fields are digests.
+/// One rank's message. The fields that ranks only compare are hashes.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(super) struct Statement {
+pub(super) struct RankStatement {
     pub refuses: u64,
-    /// Zero in a step.
+    /// A hash of the weights' names and types when ranks first meet, and zero before a step.
     pub model: u64,
     pub update: u64,
     pub inputs: u64,
@@ -20,7 +20,7 @@ pub(super) struct Statement {
 }
 
 /// Names the first two ranks that differ in what must be the same.
-pub(super) fn disagreement(all: &[Statement]) -> Option<String> {
+pub(super) fn disagreement(all: &[RankStatement]) -> Option<String> {
     all.iter().enumerate().find_map(|(rank, own)| {
         let first_alike = all.iter().position(|other| other.inputs == own.inputs)?;
         let (with, how) =
@@ -29,16 +29,18 @@ pub(super) fn disagreement(all: &[Statement]) -> Option<String> {
     })
 }
 
-fn difference(a: &Statement, b: &Statement) -> Option<String> {
+fn difference(a: &RankStatement, b: &RankStatement) -> Option<String> {
     let another_step = |how: &str| format!("they have not compiled the same step: {how}");
     Some(match () {
         () if (a.model == 0) != (b.model == 0) => "only one of them is taking a step".into(),
         () if a.model != b.model => "the names or types of their weights or optimizer state differ".into(),
-        () if a.update != b.update => another_step("they train other weights, or in another way"),
+        () if a.update != b.update => another_step("they train other parameters, or in another way"),
         () if a.inputs == b.inputs && a.graph != b.graph => another_step("their models or losses differ"),
         () if a.steps != b.steps => format!("they have taken {} and {} steps", a.steps, b.steps),
         () if a.buckets != b.buckets => another_step("they would send sums of other sizes"),
-        () if a.hyper != b.hyper => "their learning rates, or their optimizers' other numbers, differ".into(),
+        () if a.hyper != b.hyper => {
+            "their learning rates, or their optimizers' other hyperparameters, differ".into()
+        }
         () => return None,
     })
 }

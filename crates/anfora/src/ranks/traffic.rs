@@ -1,13 +1,13 @@
-//! The buckets of one run on their way. Each has one element more than the program needs, which a rank
+//! The all-reduces of one step. Each bucket has one element more than the program needs, which a rank
 //! sets to say that it has given up.
 
 use anfora_program::{Peers, RunError};
 
-use super::Team;
+use super::ProcessGroup;
 use crate::{Error, Tensor};
 
 pub(super) struct Traffic<'t> {
-    team: &'t mut Team,
+    process_group: &'t mut ProcessGroup,
     sent: usize,
     received: usize,
     /// Whether a sum has shown that some rank gave up. All ranks then see it.
@@ -15,8 +15,8 @@ pub(super) struct Traffic<'t> {
 }
 
 impl<'t> Traffic<'t> {
-    pub fn new(team: &'t mut Team) -> Self {
-        Self { team, sent: 0, received: 0, is_abandoned: false }
+    pub fn new(process_group: &'t mut ProcessGroup) -> Self {
+        Self { process_group, sent: 0, received: 0, is_abandoned: false }
     }
 
     fn start(&mut self, mut bucket: Tensor, gives_up: bool) -> Result<(), Error> {
@@ -24,11 +24,11 @@ impl<'t> Traffic<'t> {
         let flag = bytes.len() - dtype.size();
         crate::Scalar::Int(gives_up.into()).write(dtype, &mut bytes[flag..]);
         self.sent += 1;
-        self.team.ask(|collective| collective.start_sum(bucket))
+        self.process_group.ask(|collective| collective.start_sum(bucket))
     }
 
     fn finish(&mut self) -> Result<Tensor, Error> {
-        let bucket = self.team.ask(|collective| collective.finish_sum())?;
+        let bucket = self.process_group.ask(|collective| collective.finish_sum())?;
         self.received += 1;
         self.is_abandoned |= bucket.len().checked_sub(1).is_some_and(|flag| bucket.get(flag).is_true());
         Ok(bucket)

@@ -7,10 +7,10 @@ use anfora_ir::text::{Parser, Source};
 use anfora_ir::{Attr, Builder, Graph, Module, Op, Origin, Scalar, Tensor, Val, Weight, WeightData};
 use serde::{Deserialize, Serialize};
 
-use crate::adapt::{builder_with, callees_first};
+use crate::rebuild::{builder_with, callees_first};
 
 #[derive(Serialize, Deserialize)]
-pub struct Program {
+pub struct SavedProgram {
     /// Callees come first, and the entry last.
     pub graphs: Vec<GraphRecord>,
     /// For each node of each graph, a position among the table's origins.
@@ -41,7 +41,7 @@ enum NodeRecord {
 
 /// What the nodes of a file's programs refer to.
 #[derive(Default)]
-pub struct Table {
+pub struct NodeTables {
     pub constants: Vec<Tensor>,
     pub origins: Vec<String>,
     pub known_constants: HashMap<Tensor, usize>,
@@ -81,11 +81,11 @@ pub(crate) fn parse_attribute(text: &str) -> Result<Attr, String> {
     parse(text, |source, parser| anfora_ir::text::attribute(source, &parser.expr()?))
 }
 
-impl Table {
-    pub fn describe(&mut self, module: &Module) -> Program {
+impl NodeTables {
+    pub fn describe(&mut self, module: &Module) -> SavedProgram {
         let order = callees_first(module);
         let (graphs, origins) = order.iter().map(|&graph| self.describe_graph(module, graph, &order)).unzip();
-        Program { graphs, origins }
+        SavedProgram { graphs, origins }
     }
 
     fn describe_graph(
@@ -137,7 +137,7 @@ impl Table {
         (record, origins)
     }
 
-    pub fn build(&self, program: &Program, weights: &[WeightData]) -> Result<Module, String> {
+    pub fn build(&self, program: &SavedProgram, weights: &[WeightData]) -> Result<Module, String> {
         let (b, mut graphs) = (builder_with(weights), Vec::new());
         for GraphRecord { name, parameters, .. } in &program.graphs {
             let typed =
@@ -221,7 +221,7 @@ mod tests {
         let modules: Vec<_> = modules.chain([anfora_ir::text::parse("text", TEXT).unwrap()]).collect();
         assert!(modules.len() > 5);
         for module in modules {
-            let mut table = Table::default();
+            let mut table = NodeTables::default();
             let json = serde_json::to_string(&table.describe(&module)).unwrap();
             let back = table
                 .build(&serde_json::from_str(&json).unwrap(), module.weights.values().as_slice())
@@ -236,7 +236,7 @@ mod tests {
         let module =
             anfora_ir::text::parse("text", "weight w: f32[4] = 0;  fn main(x: f32[4]) { x * w + 1 }")
                 .unwrap();
-        let mut table = Table::default();
+        let mut table = NodeTables::default();
         let json = serde_json::to_string(&table.describe(&module)).unwrap();
         let digits: Vec<_> = json.match_indices(|c: char| c.is_ascii_digit()).map(|(at, _)| at).collect();
         assert!(digits.len() > 10);

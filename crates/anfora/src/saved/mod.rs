@@ -13,11 +13,11 @@ use anfora_formats::onnx::Head;
 use anfora_formats::{Named, file, safetensors};
 use anfora_ir::{Module, WeightData};
 pub(crate) use graph::parse_attribute;
-use graph::{Program, Table};
-use records::{AdapterRecord, Contents, FileRecord, ModelRecord};
+use graph::{NodeTables, SavedProgram};
+use records::{AdapterRecord, FileRecord, ModelRecord, SavedContents};
 pub(crate) use records::{Exact, Kept, MethodRecord, Progress};
 
-use crate::adapt::Additions;
+use crate::additions::Additions;
 use crate::{Error, Model, Options, Tensor};
 
 const VERSION: u32 = 2;
@@ -55,7 +55,7 @@ pub(crate) fn peek(path: &Path) -> Option<(u32, BTreeMap<String, String>)> {
 pub(crate) struct Saved<'p> {
     pub version: u32,
     path: &'p Path,
-    contents: Contents,
+    contents: SavedContents,
     tensors: HashMap<String, Tensor>,
 }
 
@@ -71,9 +71,9 @@ fn checksum(contents: &str, tensors: &Named) -> String {
 }
 
 /// A model's graphs, and the constants that they name.
-fn describe(model: &Model) -> (ModelRecord, Table) {
+fn describe(model: &Model) -> (ModelRecord, NodeTables) {
     let (module, additions, mut table) =
-        (&model.definition.module, &model.definition.additions, Table::default());
+        (&model.definition.module, &model.definition.additions, NodeTables::default());
     let numbers = |weights: &[anfora_ir::Weight]| weights.iter().map(|weight| weight.as_u32()).collect();
     let record = ModelRecord {
         weights: module.weights.values().map(|weight| (weight.name.clone(), weight.trainable)).collect(),
@@ -110,10 +110,10 @@ pub(crate) fn write(
     tensors.extend(
         table.constants.into_iter().enumerate().map(|(at, value)| (format!("{CONSTANT}{at}"), value)),
     );
-    write_contents(path, &Contents { model, origins: table.origins, method, progress }, tensors)
+    write_contents(path, &SavedContents { model, origins: table.origins, method, progress }, tensors)
 }
 
-fn write_contents(path: &Path, contents: &Contents, mut tensors: Named) -> Result<(), Error> {
+fn write_contents(path: &Path, contents: &SavedContents, mut tensors: Named) -> Result<(), Error> {
     tensors.sort_by(|(a, _), (b, _)| a.cmp(b));
     let tensors = &tensors;
     let contents =
@@ -145,7 +145,7 @@ impl<'p> Saved<'p> {
         if checksum(note(CONTENTS_KEY), &tensors) != note(CHECKSUM_KEY) {
             return Err(fail("it is damaged: its checksum does not match".into()));
         }
-        let contents: Contents =
+        let contents: SavedContents =
             serde_json::from_str(note(CONTENTS_KEY)).map_err(|why| fail(format!("it is damaged: {why}")))?;
         let Progress { steps, examples, stalled, accumulation, .. } = contents.progress;
         if i64::try_from(steps.saturating_add(accumulation.skipped).max(examples).max(stalled)).is_err() {
@@ -224,14 +224,17 @@ impl<'p> Saved<'p> {
             Ok(WeightData::new(name, self.kept(self.progress().kept, name)?, *trainable))
         };
         let weights = record.weights.iter().map(weight).collect::<Result<Vec<_>, Error>>()?;
-        let table =
-            Table { constants: self.constants(), origins: self.contents.origins.clone(), ..Table::default() };
-        let build = |program: &Program| table.build(program, &weights).map_err(|why| self.damaged(why));
+        let table = NodeTables {
+            constants: self.constants(),
+            origins: self.contents.origins.clone(),
+            ..NodeTables::default()
+        };
+        let build = |program: &SavedProgram| table.build(program, &weights).map_err(|why| self.damaged(why));
         let module = build(&record.training)?;
         let first_release = FileRecord { is_unrepaired: true, ..FileRecord::default() };
         let file = record.file.as_ref().unwrap_or(&first_release);
         let handles = |numbers: &[u32]| numbers.iter().copied().map(records::weight).collect::<Vec<_>>();
-        let head = |(program, own): &(Program, Vec<u32>)| match own
+        let head = |(program, own): &(SavedProgram, Vec<u32>)| match own
             .iter()
             .all(|&at| (at as usize) < weights.len())
         {

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anfora_ir::{Module, Weight};
 use serde::{Deserialize, Serialize};
 
-use super::graph::Program;
-use crate::adapt::Adapter;
-use crate::recipe::{Method, Part};
+use super::graph::SavedProgram;
+use crate::lora::Adapter;
+use crate::recipe::{Method, ParameterSet};
 use crate::trainer::{Accumulation, Curve};
 use crate::{Error, Optimizer, Schedule};
 
@@ -36,7 +36,7 @@ pub(super) fn weight(position: u32) -> Weight {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Contents {
+pub(super) struct SavedContents {
     pub model: ModelRecord,
     pub origins: Vec<String>,
     pub method: MethodRecord,
@@ -47,8 +47,8 @@ pub(super) struct Contents {
 pub(super) struct ModelRecord {
     /// Each one's name, and whether it is trainable. The other records give positions in this list.
     pub weights: Vec<(String, bool)>,
-    pub training: Program,
-    pub inference: Option<Program>,
+    pub training: SavedProgram,
+    pub inference: Option<SavedProgram>,
     pub adapters: Vec<AdapterRecord>,
     pub fresh: Vec<u32>,
     /// Absent in version 1.
@@ -56,11 +56,11 @@ pub(super) struct ModelRecord {
     pub file: Option<FileRecord>,
 }
 
-/// What the model's own file said, and what the way back to it needs. The fields are those of `Additions`.
+/// What the model's own file said, and what writing that file again needs. The fields are those of `Additions`.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct FileRecord {
     pub calls_as_stated: bool,
-    pub heads: Vec<(Program, Vec<u32>)>,
+    pub heads: Vec<(SavedProgram, Vec<u32>)>,
     pub doubtful: Vec<u32>,
     pub parted: Vec<(String, String)>,
     pub is_unrepaired: bool,
@@ -123,7 +123,7 @@ impl MethodRecord {
             let settings = optimizer.settings().map(|(name, value)| (name.into(), Exact(value)));
             (optimizer.name().into(), settings.collect())
         };
-        let part = |&Part { ref weights, optimizer, decays, lag }| PartRecord {
+        let part = |&ParameterSet { ref weights, optimizer, decays, lag }| PartRecord {
             weights: weights.iter().map(|weight| weight.as_u32()).collect(),
             optimizer,
             decays,
@@ -146,7 +146,7 @@ impl MethodRecord {
                 .iter()
                 .try_fold(Optimizer::new(name)?, |optimizer, (name, value)| optimizer.with(name, value.0))
         };
-        let part = |&PartRecord { ref weights, optimizer, decays, lag }| Part {
+        let part = |&PartRecord { ref weights, optimizer, decays, lag }| ParameterSet {
             weights: weights.iter().copied().map(weight).collect(),
             optimizer,
             decays,
@@ -163,8 +163,9 @@ impl MethodRecord {
         };
         let is_float =
             |&weight: &Weight| module.weights.get(weight).is_some_and(|data| data.ty.dtype.is_float());
-        let exists =
-            |part: &Part| part.optimizer < method.optimizers.len() && part.weights.iter().all(is_float);
+        let exists = |part: &ParameterSet| {
+            part.optimizer < method.optimizers.len() && part.weights.iter().all(is_float)
+        };
         if method.optimizers.is_empty() || !method.parts.iter().all(exists) {
             return Err(Error::Usage("it names an optimizer or a weight that it does not have".into()));
         }
@@ -195,6 +196,6 @@ pub(crate) enum Kept {
     #[default]
     Current,
     Best,
-    /// Those after an update that the end of the run has brought forward.
+    /// The weights after the run's last, partly accumulated update.
     Last,
 }

@@ -7,14 +7,14 @@ use crate::Error;
 use crate::engine::Compiled;
 use crate::saved::Exact;
 
-/// A micro-batch counts as its labels do against those of the update's first, so that equal ones count once.
+/// A micro-batch's weight is its number of labels over that of the update's first, so equal ones weigh 1.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Accumulation {
-    /// How many micro-batches the updates that came early have gone without.
+    /// How many micro-batches were missing from the updates that `flush` made early.
     pub skipped: u64,
-    /// The labels of the first that had any, or zero.
+    /// The number of labels in the first micro-batch that had any, or zero.
     unit: u64,
-    /// By how much those so far count more than one each.
+    /// The sum of the weights so far, less one for each micro-batch.
     surplus: Exact,
 }
 
@@ -97,12 +97,14 @@ impl Trainer {
         if let Some(membership) = &mut self.membership {
             membership.agree_to_flush(steps, program)?;
         }
-        let (mut state, team) =
-            (self.model.lock(), self.membership.as_mut().map(|membership| &mut membership.team));
+        let (mut state, process_group) =
+            (self.model.lock(), self.membership.as_mut().map(|membership| &mut membership.process_group));
         let weights = state.weights.iter_mut().chain(&mut self.slots);
-        program.with_arguments([&self.hyper].into_iter(), &mut [], weights, |program, arguments| match team {
-            Some(team) => team.run(program, arguments),
-            None => program.run(arguments),
+        program.with_arguments([&self.hyper].into_iter(), &mut [], weights, |program, arguments| {
+            match process_group {
+                Some(process_group) => process_group.run(program, arguments),
+                None => program.run(arguments),
+            }
         })
     }
 }

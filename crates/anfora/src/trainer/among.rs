@@ -1,12 +1,12 @@
 //! A trainer that is one of several ranks.
 
 use super::{Accumulation, Trainer, rows_of};
-use crate::engine::{Bound, Compiled, GRADIENT_SUM, Proposal, Team};
+use crate::engine::{Bound, Compiled, GRADIENT_SUM, ProcessGroup, Proposal};
 use crate::ranks::{Digest, Share};
 use crate::{Collective, Error, Tensor};
 
 pub(super) struct Membership {
-    pub team: Team,
+    pub process_group: ProcessGroup,
     pub digest: Digest,
     /// How often the model's weights had been replaced when the ranks last made theirs equal.
     edits: u64,
@@ -15,7 +15,7 @@ pub(super) struct Membership {
 impl Membership {
     pub fn agree_to_flush(&mut self, steps: u64, program: &Bound) -> Result<(), Error> {
         let proposal = Proposal { digest: self.digest, steps, hyper: &[], rows: 1, is_edited: false };
-        self.team.agree(&proposal, program).map(drop)
+        self.process_group.agree(&proposal, program).map(drop)
     }
 }
 
@@ -27,12 +27,13 @@ impl Trainer {
     /// may have none. The step is that of one process on all the rows, and gives their loss. If it fails
     /// on one rank it fails on all. Everything else, saving too, is each rank's own affair.
     pub fn join(&mut self, collective: impl Collective + 'static) -> Result<(), Error> {
-        let mut team = Team::new(Box::new(collective))?;
+        let mut process_group = ProcessGroup::new(Box::new(collective))?;
         let (step, micro_step, digest) =
-            self.replica(team.rank()).inspect_err(|why| team.refuse(&why.to_string()))?;
+            self.replica(process_group.rank()).inspect_err(|why| process_group.refuse(&why.to_string()))?;
         let weights = step.module().weights.values();
-        team.meet(&weights.map(|weight| format!("{}: {}\n", weight.name, weight.ty)).collect::<String>())?;
-        let mut membership = Membership { team, digest, edits: 0 };
+        process_group
+            .meet(&weights.map(|weight| format!("{}: {}\n", weight.name, weight.ty)).collect::<String>())?;
+        let mut membership = Membership { process_group, digest, edits: 0 };
         self.follow_first_rank(&mut membership)?;
         self.hyper = Tensor::zeros(self.hyper.dtype(), &[self.hyper.len() + <Share>::COUNT])?;
         (self.step, self.micro_step, self.membership) = (step, micro_step, Some(membership));
@@ -50,7 +51,7 @@ impl Trainer {
             () if definition.options.device != crate::Device::Cpu => "ranks can train together only on CPUs",
             () => {
                 let step = Self::build(&self.model, &self.method, self.objective, Some(rank))?.0;
-                let target = Team::target(&definition.target);
+                let target = ProcessGroup::target(&definition.target);
                 let micro_step = step.accumulate.map(|module| Compiled::new(module, &target)).transpose()?;
                 return Ok((Compiled::new(step.update, &target)?, micro_step, step.digest));
             }
@@ -66,8 +67,9 @@ impl Trainer {
             self.slots.iter_mut().zip(is_shared).filter_map(|(slot, is_shared)| is_shared.then_some(slot));
         membership.edits = state.edits;
         let homes: Vec<_> = state.weights.iter_mut().chain(slots).collect();
-        let values =
-            homes.iter().map(|home| Ok(device.store(membership.team.broadcast(&home.to_tensor()?)?)?));
+        let values = homes
+            .iter()
+            .map(|home| Ok(device.store(membership.process_group.broadcast(&home.to_tensor()?)?)?));
         let values = values.collect::<Result<Vec<_>, Error>>()?;
         homes.into_iter().zip(values).for_each(|(home, value)| *home = value);
         Ok(())
@@ -75,7 +77,7 @@ impl Trainer {
 
     /// Each rank has read the same sums of accumulation from a file, and they must count once.
     pub(super) fn keep_sums_once(&mut self) -> Result<(), Error> {
-        if self.membership.as_ref().is_none_or(|membership| membership.team.rank() == 0) {
+        if self.membership.as_ref().is_none_or(|membership| membership.process_group.rank() == 0) {
             return Ok(());
         }
         let sums = self.slot_data().filter(|slot| slot.name.ends_with(GRADIENT_SUM));
@@ -90,7 +92,7 @@ impl Trainer {
     /// A trainer that has joined nobody does nothing.
     pub fn refuse(&mut self, why: &str) {
         if let Some(membership) = &mut self.membership {
-            membership.team.refuse(why);
+            membership.process_group.refuse(why);
         }
     }
 
@@ -116,16 +118,16 @@ impl Trainer {
             Proposal { digest: membership.digest, steps, hyper: &hyper, rows: rows_of(batch), is_edited };
         // The outer error is a batch that cannot be compiled for, of which the others have yet to hear.
         let agreement = self.run(batch, |program, _| {
-            Ok(membership.team.agree_by_labels(&proposal, labels.unwrap_or(proposal.rows), program))
+            Ok(membership.process_group.agree_by_labels(&proposal, labels.unwrap_or(proposal.rows), program))
         });
         let (agreement, all_labels) =
-            agreement.inspect_err(|why| membership.team.refuse(&why.to_string()))??;
+            agreement.inspect_err(|why| membership.process_group.refuse(&why.to_string()))??;
         if agreement.is_edited {
             self.follow_first_rank(membership)?;
         }
         let (weight, accumulation) = self.progress.accumulation.with(labels.and(Some(all_labels)));
         self.set_hyper([weight, accumulation.total(self.pending() + 1)], agreement.share.into_values());
-        self.run(batch, |program, arguments| membership.team.run(program, arguments))?;
+        self.run(batch, |program, arguments| membership.process_group.run(program, arguments))?;
         Ok((agreement.rows, accumulation))
     }
 }

@@ -15,7 +15,7 @@ const COLOURS: [&str; 2] = ["#1f5fbf", "#d1590a"];
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Curve {
     steps: u64,
-    /// Of the losses of [`width`](Self::width) steps each.
+    /// The sums of the losses of [`width`](Self::width) steps each.
     sums: Vec<Exact>,
     validations: Vec<(u64, Exact)>,
 }

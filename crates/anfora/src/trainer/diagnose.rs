@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use anfora_ir::{Builder, Class, DType, Module, Node, Op, Val};
 
 use super::Trainer;
-use crate::adapt::{builder_with, rebuild};
 use crate::engine::{Compiled, Ownership, StepSpec, owned_step};
+use crate::rebuild::{builder_with, rebuild};
 use crate::{Error, Tensor};
 
-/// The worst that a value holds.
+/// Whether a tensor is all finite, holds an infinity, or holds a NaN.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Worst {
     Finite,
@@ -90,7 +90,7 @@ struct Search<'m> {
 }
 
 impl Search<'_> {
-    /// For the first of these nodes that is not finite.
+    /// Describes the origin of the first of these nodes that is not finite.
     fn cause(&self, nodes: impl IntoIterator<Item = Node>) -> Option<String> {
         let maker = self.source(nodes.into_iter().find(|&node| self.worst(node) > Worst::Finite)?);
         let earlier =

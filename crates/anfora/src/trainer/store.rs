@@ -95,7 +95,7 @@ impl Trainer {
         saved::peek(path)
     }
 
-    /// Goes back to what [`save`](Self::save) wrote, with the optimizer's numbers and the schedule of
+    /// Goes back to what [`save`](Self::save) wrote, with the optimizer's hyperparameters and the schedule of
     /// that moment. The same batches then give the same bits as if nothing had happened.
     ///
     /// The file of another model, or of a step of another shape, is refused, and nothing changes.
@@ -165,7 +165,7 @@ fn find(tensor: &Tensor, test: impl Fn(f64) -> bool) -> Option<f64> {
     }
 }
 
-/// What shapes a step and is not the same in both.
+/// The first difference between two methods that would compile to different steps.
 fn difference(saved: &Method, ours: &Method) -> Option<String> {
     let (specs, names) =
         ([saved, ours].map(Method::spec), [saved, ours].map(|method| method.optimizers[0].name()));

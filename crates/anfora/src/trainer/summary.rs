@@ -9,7 +9,7 @@ use super::Trainer;
 /// Beyond this many rows, names that differ only in their numbers share one.
 const MAX_ROWS: usize = 24;
 
-struct Row {
+struct SummaryRow {
     name: String,
     /// The type, if all the row's weights have the same.
     ty: Option<String>,
@@ -32,24 +32,26 @@ impl Trainer {
             }
             _ => "frozen",
         };
-        let (mut rows, mut totals) = (Vec::<Row>::new(), [0; 2]);
+        let (mut rows, mut totals) = (Vec::<SummaryRow>::new(), [0; 2]);
         for (weight, data) in module.weights.iter().filter(|(_, data)| !crate::files::is_internal(&data.name))
         {
             let (values, fate, ty) =
                 (data.ty.count().size().unwrap_or(0), fate(weight), Some(data.ty.to_string()));
             totals = [totals[0] + values * usize::from(fate == "trained"), totals[1] + values];
             let is_crowded = module.weights.len() > MAX_ROWS;
-            let joined =
-                |row: &Row| common_name(&row.name, &data.name).filter(|_| is_crowded && row.fate == fate);
+            let joined = |row: &SummaryRow| {
+                common_name(&row.name, &data.name).filter(|_| is_crowded && row.fate == fate)
+            };
             match rows.iter_mut().find_map(|row| Some((joined(row)?, row))) {
                 Some((name, row)) => {
                     let ty = ty.filter(|ty| row.ty.as_ref() == Some(ty));
-                    *row = Row { name, ty, weights: row.weights + 1, values: row.values + values, fate };
+                    *row =
+                        SummaryRow { name, ty, weights: row.weights + 1, values: row.values + values, fate };
                 }
-                None => rows.push(Row { name: data.name.clone(), ty, weights: 1, values, fate }),
+                None => rows.push(SummaryRow { name: data.name.clone(), ty, weights: 1, values, fate }),
             }
         }
-        let cells = |row: Row| {
+        let cells = |row: SummaryRow| {
             let ty = match (row.weights, row.ty) {
                 (1, Some(ty)) => ty,
                 (count, Some(ty)) => format!("{count} x {ty}"),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use anfora::engine::{Compiled, Group, OptimizerForm, StepSpec, Team, training_step};
+use anfora::engine::{Compiled, OptimizerForm, ParameterGroup, ProcessGroup, StepSpec, training_step};
 use anfora::{Collective, DType, Error, Loss, Model, Optimizer, Options, Recipe, Scalar, Tensor, Trainer};
 use anfora_ir::{TensorType, text};
 
@@ -196,9 +196,9 @@ fn a_bucket_travels_beside_the_backward_pass_and_is_never_copied() {
         fn main(x: f32[8, 1024]) { mean(tanh(tanh(tanh(x @ a) @ b) @ c)) }";
     let module = text::parse("layers", layers).unwrap();
     let weights = module.weights.keys().collect();
-    let group = Group { weights, form: OptimizerForm::new("sgd", |_| false).unwrap() };
+    let group = ParameterGroup { weights, form: OptimizerForm::new("sgd", |_| false).unwrap() };
     let spec = StepSpec { groups: vec![group], rank: Some(0), ..StepSpec::default() };
-    let target = Team::target(&options(&[]).target().unwrap());
+    let target = ProcessGroup::target(&options(&[]).target().unwrap());
     let step = training_step(module, &spec, &target).unwrap().update;
     let types: Vec<_> = step.parameters(step.entry).map(|(_, ty)| ty.as_tensor().unwrap().clone()).collect();
     let shapes: Vec<_> = types.iter().map(|ty| ty.sizes().unwrap()).collect();

@@ -2,10 +2,10 @@
 
 use anfora_ir::ops::{Gelu, Silu, Softmax};
 
-use super::Table;
+use super::AtenTable;
 use crate::call::with_an_axis;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("relu", |c| c.number(0).relu()),
     ("sigmoid", |c| c.number(0).sigmoid()),
     ("silu", |c| c.number(0).apply(Silu {})),

@@ -4,10 +4,10 @@ use std::f64::consts::{FRAC_PI_2, LN_2, LN_10};
 
 use anfora_ir::{Binary, DType, Reduction, Unary, Val};
 
-use super::Table;
-use crate::call::{Call, Value};
+use super::AtenTable;
+use crate::call::{AtenCall, AtenValue};
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("add", |c| c.number(0) + c.scaled(c.number(1), "alpha")),
     ("sub", |c| c.number(0) - c.scaled(c.number(1), "alpha")),
     ("rsub", |c| c.number(1) - c.scaled(c.number(0), "alpha")),
@@ -115,7 +115,7 @@ pub const TABLE: Table = &[
 ];
 
 /// An operand in the result's very type.
-fn own_type<'g>(c: &Call<'_, 'g>, position: usize) -> Val<'g> {
+fn own_type<'g>(c: &AtenCall<'_, 'g>, position: usize) -> Val<'g> {
     c.operand(position, c.results[0].dtype)
 }
 
@@ -170,7 +170,7 @@ fn floor_divide<'g>(a: Val<'g>, b: Val<'g>) -> Val<'g> {
     b.equal(0).select(a / b, (a - rest) / b - step).apply(Unary::Round)
 }
 
-fn power<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn power<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let x = c.number(0);
     match c.literal(1) {
         Some(1.0) => x,
@@ -197,19 +197,19 @@ fn integer_power<'g>(base: Val<'g>, exponent: Val<'g>) -> Val<'g> {
 }
 
 /// A count beyond the width of the type shifts every bit out.
-fn shift<'g>(c: &Call<'_, 'g>, x: Val<'g>, how: Binary) -> Val<'g> {
+fn shift<'g>(c: &AtenCall<'_, 'g>, x: Val<'g>, how: Binary) -> Val<'g> {
     let count = c.number(1);
     (count.less(0) | count.at_least(8 * c.dtype().size() as i64)).select(0, x.binary(how, count))
 }
 
 /// The type of the highest kind among the operands. Within a kind, a tensor with axes outranks one
 /// without, and that a Python number.
-fn promoted(operands: [&Value<'_, '_>; 2]) -> DType {
-    let standing = |operand: &Value<'_, '_>| {
+fn promoted(operands: [&AtenValue<'_, '_>; 2]) -> DType {
+    let standing = |operand: &AtenValue<'_, '_>| {
         let (weight, dtype) = match operand {
-            Value::Tensor(x) => (1 + usize::from(x.rank() > 0), x.dtype()),
-            Value::Real(_) => (0, DType::F32),
-            Value::Int(_) => (0, DType::I64),
+            AtenValue::Tensor(x) => (1 + usize::from(x.rank() > 0), x.dtype()),
+            AtenValue::Real(_) => (0, DType::F32),
+            AtenValue::Int(_) => (0, DType::I64),
             _ => (0, DType::Bool),
         };
         (dtype.is_float(), dtype.is_integer(), weight, dtype)
@@ -224,7 +224,7 @@ fn promoted(operands: [&Value<'_, '_>; 2]) -> DType {
     }
 }
 
-fn compare<'g>(c: &Call<'_, 'g>, how: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
+fn compare<'g>(c: &AtenCall<'_, 'g>, how: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
     let dtype = promoted([c.kind_of(0), c.kind_of(1)]);
     let wide = if dtype == DType::Bool { DType::I32 } else { dtype.computed_as() };
     how(c.operand(0, dtype).cast(wide), c.operand(1, dtype).cast(wide))

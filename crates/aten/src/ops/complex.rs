@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 
 use super::arithmetic::atan2;
 use super::reduce::{axes, norm};
-use super::{LowerViews, Lowering, Table, base_name};
-use crate::call::{Call, Value};
-use crate::view::View;
+use super::{AtenLowering, AtenTable, LowerViews, base_name};
+use crate::call::{AtenCall, AtenValue};
+use crate::view::ViewStep;
 
 /// These treat the two parts alike and keep them apart, so their real lowering serves each.
 const LINEAR: &str = "add sub rsub neg sum mean cumsum clone to _to_copy type_as lift_fresh_copy copy fill \
@@ -22,7 +22,7 @@ const LINEAR: &str = "add sub rsub neg sum mean cumsum clone to _to_copy type_as
 /// The arguments of those that hold data, and not positions or factors.
 const DATA: &[&str] = &["self", "other", "tensors", "src", "value", "fill_value"];
 
-const TABLE: Table = &[
+const TABLE: AtenTable = &[
     (LINEAR, part_by_part),
     ("ones ones_like new_ones", |c| match c.gives_complex() {
         true => ComplexParts::real(c.b.full(c.dtype(), c.shape(), 1)).pairs(),
@@ -59,54 +59,59 @@ const TABLE: Table = &[
     }),
 ];
 
-/// Each gives the steps on the stored tensor. The views of real tensors serve too, through [`View::of_pairs`].
-const VIEWS: Table<LowerViews> = &[
+/// Each gives the steps on the stored tensor. The views of real tensors serve too, through [`ViewStep::of_pairs`].
+const VIEWS: AtenTable<LowerViews> = &[
     ("view_as_real view_as_complex", |_| vec![Vec::new()]),
-    ("real", |c| vec![vec![View::slice(c.shape().len(), Dim::ZERO, Dim::ONE, 1)]]),
-    ("imag", |c| vec![vec![View::slice(c.shape().len(), Dim::ONE, Dim::ONE, 1)]]),
-    ("conj _conj", |_| vec![vec![View::Conjugate]]),
+    ("real", |c| vec![vec![ViewStep::slice(c.shape().len(), Dim::ZERO, Dim::ONE, 1)]]),
+    ("imag", |c| vec![vec![ViewStep::slice(c.shape().len(), Dim::ONE, Dim::ONE, 1)]]),
+    ("conj _conj", |_| vec![vec![ViewStep::Conjugate]]),
     ("matrix_H", |c| {
         let rank = c.shape().len();
-        vec![vec![View::transpose((0..rank).rev().chain([rank])), View::Conjugate]]
+        vec![vec![ViewStep::transpose((0..rank).rev().chain([rank])), ViewStep::Conjugate]]
     }),
 ];
 
 /// The operators that make a complex tensor from real ones.
 pub const MAKERS: &[&str] = &["complex", "polar", "view_as_complex", "_fft_r2c"];
 
-static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
-    let values = TABLE.iter().map(|&(names, lower)| (names, Lowering::Value(lower)));
-    let rows = values.chain(VIEWS.iter().map(|&(names, lower)| (names, Lowering::Views(lower))));
+static LOWERINGS: LazyLock<FxHashMap<&str, AtenLowering>> = LazyLock::new(|| {
+    let values = TABLE.iter().map(|&(names, lower)| (names, AtenLowering::Value(lower)));
+    let rows = values.chain(VIEWS.iter().map(|&(names, lower)| (names, AtenLowering::Views(lower))));
     rows.flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower))).collect()
 });
 
 /// The lowering of a call that takes or gives anything complex.
-pub fn find(operator: &str) -> Option<Lowering> {
-    let is_real_view = matches!(super::find(operator), Some(Lowering::Views(_)));
-    LOWERINGS.get(base_name(operator)).copied().or(is_real_view.then_some(Lowering::Views(views_of_pairs)))
+pub fn find(operator: &str) -> Option<AtenLowering> {
+    let is_real_view = matches!(super::find(operator), Some(AtenLowering::Views(_)));
+    LOWERINGS
+        .get(base_name(operator))
+        .copied()
+        .or(is_real_view.then_some(AtenLowering::Views(views_of_pairs)))
 }
 
-fn views_of_pairs(c: &Call<'_, '_>) -> Vec<Vec<View>> {
-    let Some(Lowering::Views(views)) = super::find(c.operator) else { return Vec::new() };
-    let lift = |steps: Vec<View>| steps.into_iter().map(View::of_pairs).collect();
+fn views_of_pairs(c: &AtenCall<'_, '_>) -> Vec<Vec<ViewStep>> {
+    let Some(AtenLowering::Views(views)) = super::find(c.operator) else { return Vec::new() };
+    let lift = |steps: Vec<ViewStep>| steps.into_iter().map(ViewStep::of_pairs).collect();
     views(&c.with_arguments(|_, value| part_of(value, 0))).into_iter().map(lift).collect()
 }
 
 /// The real part of an argument, or with `which` 1 its imaginary part.
-fn part_of<'a, 'g>(value: &Value<'a, 'g>, which: usize) -> Value<'a, 'g> {
+fn part_of<'a, 'g>(value: &AtenValue<'a, 'g>, which: usize) -> AtenValue<'a, 'g> {
     match value {
-        Value::Pairs(pairs) => Value::Tensor(pairs.index(-1, which)),
-        Value::Complex(parts) => Value::Real(parts[which]),
-        Value::List(items) => Value::List(items.iter().map(|item| part_of(item, which)).collect()),
+        AtenValue::Pairs(pairs) => AtenValue::Tensor(pairs.index(-1, which)),
+        AtenValue::Complex(parts) => AtenValue::Real(parts[which]),
+        AtenValue::List(items) => AtenValue::List(items.iter().map(|item| part_of(item, which)).collect()),
         real if which == 0 => real.clone(),
-        Value::Tensor(x) => Value::Tensor(x.zeros_like()),
-        Value::None => Value::None,
-        _ => Value::Real(0.0),
+        AtenValue::Tensor(x) => AtenValue::Tensor(x.zeros_like()),
+        AtenValue::None => AtenValue::None,
+        _ => AtenValue::Real(0.0),
     }
 }
 
-fn part_by_part<'g>(c: &Call<'_, 'g>) -> Val<'g> {
-    let Some(Lowering::Value(lower)) = super::find(c.operator) else { return c.refuse("on complex numbers") };
+fn part_by_part<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
+    let Some(AtenLowering::Value(lower)) = super::find(c.operator) else {
+        return c.refuse("on complex numbers");
+    };
     let part = |which| {
         let pick =
             |name: &str, value: &_| if DATA.contains(&name) { part_of(value, which) } else { value.clone() };
@@ -121,7 +126,7 @@ fn part_by_part<'g>(c: &Call<'_, 'g>) -> Val<'g> {
 }
 
 /// The call's result, as it is stored.
-fn pairs<'g>(c: &Call<'_, 'g>, z: ComplexParts<'g>) -> Val<'g> {
+fn pairs<'g>(c: &AtenCall<'_, 'g>, z: ComplexParts<'g>) -> Val<'g> {
     z.map(|part| part.broadcast(c.shape())).pairs()
 }
 
@@ -149,7 +154,12 @@ fn reciprocal(z: ComplexParts<'_>) -> ComplexParts<'_> {
     conjugate(z).map(|part| part / size / size)
 }
 
-fn transform<'g>(c: &Call<'_, 'g>, z: ComplexParts<'g>, axes: &[usize], inverse: bool) -> ComplexParts<'g> {
+fn transform<'g>(
+    c: &AtenCall<'_, 'g>,
+    z: ComplexParts<'g>,
+    axes: &[usize],
+    inverse: bool,
+) -> ComplexParts<'g> {
     axes.iter().fold(z, |z, &axis| {
         let length = z.re.dim(axis);
         z.dft(axis, &length, &length, inverse).map(|part| normalized(c, part, &length))
@@ -157,7 +167,7 @@ fn transform<'g>(c: &Call<'_, 'g>, z: ComplexParts<'g>, axes: &[usize], inverse:
 }
 
 /// The argument `normalization` is the power of the length's root by which a transform is divided.
-fn normalized<'g>(c: &Call<'_, 'g>, x: Val<'g>, length: &Dim) -> Val<'g> {
+fn normalized<'g>(c: &AtenCall<'_, 'g>, x: Val<'g>, length: &Dim) -> Val<'g> {
     let length = c.b.size(DType::F64, length);
     match c.int("normalization") {
         0 => x,

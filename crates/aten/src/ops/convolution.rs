@@ -3,10 +3,10 @@
 use anfora_ir::ops::{Conv, ConvTranspose, MaxPool, Sliding, SumPool};
 use anfora_ir::{DType, Dim, Reduction, Val};
 
-use super::Table;
-use crate::call::{Call, Value};
+use super::AtenTable;
+use crate::call::{AtenCall, AtenValue};
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("conv1d conv2d conv3d convolution _convolution", |c| convolution(c, c.flag("transposed"))),
     ("conv_transpose1d conv_transpose2d conv_transpose3d", |c| convolution(c, true)),
     ("max_pool1d max_pool1d_with_indices", |c| max_pool(c, 1)),
@@ -27,27 +27,27 @@ pub const TABLE: Table = &[
 ];
 
 /// The first argument, with a batch axis even if it had none.
-fn batched<'g>(c: &Call<'_, 'g>, spatial: usize) -> Val<'g> {
+fn batched<'g>(c: &AtenCall<'_, 'g>, spatial: usize) -> Val<'g> {
     let x = c.number(0);
     if x.rank() == spatial + 1 { x.unsqueeze(0) } else { x }
 }
 
 /// The result's spatial sizes.
-fn extents<'a>(c: &Call<'a, '_>, spatial: usize) -> &'a [Dim] {
+fn extents<'a>(c: &AtenCall<'a, '_>, spatial: usize) -> &'a [Dim] {
     &c.shape()[c.shape().len().saturating_sub(spatial)..]
 }
 
-fn convolution<'g>(c: &Call<'_, 'g>, transposed: bool) -> Val<'g> {
+fn convolution<'g>(c: &AtenCall<'_, 'g>, transposed: bool) -> Val<'g> {
     let weight = c.number(1);
     let rank = weight.rank().saturating_sub(2);
     let (x, groups) = (batched(c, rank), c.int("groups") as usize);
     let (strides, dilations) = (c.sizes("stride", rank), c.sizes("dilation", rank));
     let pads: Vec<Dim> = match c.get("padding") {
-        Value::Text("same") => {
+        AtenValue::Text("same") => {
             let total = |at: usize| (weight.dim(at + 2) - 1) * dilations[at];
             (0..rank).map(|at| total(at) / 2).chain((0..rank).map(|at| total(at) - total(at) / 2)).collect()
         }
-        Value::Text(_) => Vec::new(),
+        AtenValue::Text(_) => Vec::new(),
         _ => c.sizes("padding", rank).repeat(2).into_iter().map(Dim::from).collect(),
     };
     let y = if transposed {
@@ -61,16 +61,16 @@ fn convolution<'g>(c: &Call<'_, 'g>, transposed: bool) -> Val<'g> {
 }
 
 /// Gives those of the gradients by the input, the weight and the bias that `output_mask` asks for.
-fn convolution_backward<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn convolution_backward<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (dy, mut gradients) = (c.tensor(0), c.gradients_of(2, |c| convolution(c, c.flag("transposed"))));
     gradients.push(dy.sum((0..dy.rank()).filter(|&axis| axis != 1), false));
     let mut mask = c.list("output_mask").iter();
-    gradients.retain(|_| matches!(mask.next(), Some(Value::Bool(true))));
+    gradients.retain(|_| matches!(mask.next(), Some(AtenValue::Bool(true))));
     c.b.tuple(&gradients)
 }
 
 /// The windows of a pooling call. The padding after each axis grows to fit those that `ceil_mode` adds.
-fn windows(c: &Call<'_, '_>, x: Val<'_>, rank: usize) -> SumPool {
+fn windows(c: &AtenCall<'_, '_>, x: Val<'_>, rank: usize) -> SumPool {
     let (sizes, before) = (c.sizes("kernel_size", rank), c.sizes("padding", rank));
     let strides = if c.list("stride").is_empty() { sizes.clone() } else { c.sizes("stride", rank) };
     let dilations = if c.has("dilation") { c.sizes("dilation", rank) } else { vec![1; rank] };
@@ -84,7 +84,7 @@ fn windows(c: &Call<'_, '_>, x: Val<'_>, rank: usize) -> SumPool {
 }
 
 /// Crops what generous padding has added to a pooled tensor.
-fn cropped<'g>(c: &Call<'_, 'g>, y: Val<'g>, rank: usize) -> Val<'g> {
+fn cropped<'g>(c: &AtenCall<'_, 'g>, y: Val<'g>, rank: usize) -> Val<'g> {
     let crop = |y: Val<'g>, (at, size): (usize, &Dim)| {
         if c.hint(&y.dim(at + 2)) > c.hint(size) { y.slice(at + 2, 0, size) } else { y }
     };
@@ -97,7 +97,7 @@ fn spatial_positions(x: Val<'_>) -> Val<'_> {
     x.builder().iota(DType::I64, spatial.iter().product::<Dim>()).reshape(spatial).broadcast(&x.shape())
 }
 
-fn max_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+fn max_pool<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     let SumPool { sizes, strides, dilations, pads } = windows(c, x, rank);
     let positions = (c.results.len() > 1).then(|| {
@@ -114,7 +114,7 @@ fn max_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
     c.b.tuple(&results.map(|y| cropped(c, y, rank)).collect::<Vec<_>>())
 }
 
-fn average_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+fn average_pool<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     let pool = windows(c, x, rank);
     if c.has("divisor_override") {
@@ -126,13 +126,13 @@ fn average_pool<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
 }
 
 /// For each of `size` windows that together span `extent`, which positions it holds.
-fn adaptive_windows<'g>(c: &Call<'_, 'g>, extent: &Dim, size: &Dim) -> Val<'g> {
+fn adaptive_windows<'g>(c: &AtenCall<'_, 'g>, extent: &Dim, size: &Dim) -> Val<'g> {
     let (window, position) = (c.b.iota(DType::I64, size).unsqueeze(1), c.b.iota(DType::I64, extent));
     let [extent, size] = [extent, size].map(|dim| c.b.size(DType::I64, dim));
     (window * extent).less((position + 1) * size) & (position * size).less((window + 1) * extent)
 }
 
-fn adaptive_average<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+fn adaptive_average<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     if extents(c, rank).iter().all(|size| *size == 1) {
         return x.mean(2..x.rank(), true);
@@ -149,7 +149,7 @@ fn adaptive_average<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
 }
 
 /// One axis at a time from the last, so that the first of equal elements wins.
-fn adaptive_max<'g>(c: &Call<'_, 'g>, rank: usize) -> Val<'g> {
+fn adaptive_max<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     let pooled =
         extents(c, rank).iter().enumerate().rev().fold([x, spatial_positions(x)], |both, (at, size)| {

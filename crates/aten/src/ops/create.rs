@@ -5,10 +5,10 @@ use std::f64::consts::TAU;
 use anfora_ir::ops::{Dropout, RandomUniform};
 use anfora_ir::{DType, Dim, Real, Val};
 
-use super::Table;
-use crate::call::Call;
+use super::AtenTable;
+use crate::call::AtenCall;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("clone to _to_copy type_as lift_fresh_copy prims.clone prims.convert_element_type", |c| c.stored(0)),
     ("copy fill", |c| filled(c, 1)),
     ("zero zeros zeros_like new_zeros", |c| constant(c, 0)),
@@ -52,15 +52,15 @@ pub const TABLE: Table = &[
     }),
 ];
 
-fn constant<'g>(c: &Call<'_, 'g>, value: i64) -> Val<'g> {
+fn constant<'g>(c: &AtenCall<'_, 'g>, value: i64) -> Val<'g> {
     c.b.full(c.results[0].dtype, c.shape(), value)
 }
 
-fn filled<'g>(c: &Call<'_, 'g>, value: impl crate::call::Key) -> Val<'g> {
+fn filled<'g>(c: &AtenCall<'_, 'g>, value: impl crate::call::Key) -> Val<'g> {
     c.operand(value, c.results[0].dtype).broadcast(c.shape())
 }
 
-fn range<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn range<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let is_whole = |key| c.constant(key).is_none_or(|value| value.fract() == 0.0);
     let dtype = if !c.dtype().is_float() {
         c.dtype()
@@ -78,7 +78,7 @@ fn range<'g>(c: &Call<'_, 'g>) -> Val<'g> {
 }
 
 /// `ratio` names the argument that gives the share to drop.
-pub fn dropout<'g>(c: &Call<'_, 'g>, x: Val<'g>, ratio: &str) -> Val<'g> {
+pub fn dropout<'g>(c: &AtenCall<'_, 'g>, x: Val<'g>, ratio: &str) -> Val<'g> {
     match c.literal(ratio) {
         Some(0.0) => x,
         Some(ratio) => {
@@ -93,13 +93,13 @@ pub fn dropout<'g>(c: &Call<'_, 'g>, x: Val<'g>, ratio: &str) -> Val<'g> {
     }
 }
 
-fn uniform<'g>(c: &Call<'_, 'g>, shape: &[Dim]) -> Val<'g> {
+fn uniform<'g>(c: &AtenCall<'_, 'g>, shape: &[Dim]) -> Val<'g> {
     let (key, site) = c.random_site();
     key.apply(RandomUniform { shape: shape.to_vec(), site, dtype: DType::F32 })
 }
 
 /// Numbers that stay below 1 when they are rounded to the result's type.
-fn unit_interval<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn unit_interval<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let draw = uniform(c, c.shape()).cast(c.dtype());
     match c.results[0].dtype {
         DType::F16 => (draw * 2048).floor() / 2048,
@@ -109,11 +109,11 @@ fn unit_interval<'g>(c: &Call<'_, 'g>) -> Val<'g> {
 }
 
 /// Numbers strictly between 0 and 1.
-fn open_interval<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn open_interval<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     uniform(c, c.shape()).max(0.5_f64.powi(25)).cast(c.dtype())
 }
 
 /// The Box-Muller transform.
-fn normal<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn normal<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     (open_interval(c).log() * -2.0).sqrt() * (open_interval(c) * TAU).cos()
 }

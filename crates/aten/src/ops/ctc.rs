@@ -3,12 +3,12 @@
 use anfora_ir::ops::CumSum;
 use anfora_ir::{DType, Dim, Val};
 
-use super::Table;
+use super::AtenTable;
 use super::loss::{MEAN, reduce};
 use crate::autograd::with_gradient_of;
-use crate::call::{Call, Value};
+use crate::call::{AtenCall, AtenValue};
 
-pub const TABLE: Table = &[("ctc_loss", ctc_loss)];
+pub const TABLE: AtenTable = &[("ctc_loss", ctc_loss)];
 
 /// The logarithm of an impossible path's chance. It is finite, so that no gradient is NaN.
 const NEVER: f64 = -1e30;
@@ -19,16 +19,16 @@ fn log_sum_exp(x: Val<'_>, axis: i64) -> Val<'_> {
 }
 
 /// A length for each example, as a column.
-fn lengths<'g>(c: &Call<'_, 'g>, key: &str, most: &Dim, what: &str) -> Val<'g> {
+fn lengths<'g>(c: &AtenCall<'_, 'g>, key: &str, most: &Dim, what: &str) -> Val<'g> {
     let lengths = match c.get(key) {
-        Value::Tensor(x) => x.flatten(0..x.rank()).cast(DType::I64),
+        AtenValue::Tensor(x) => x.flatten(0..x.rank()).cast(DType::I64),
         _ => c.b.stack(&c.dims(key).iter().map(|dim| c.b.size(DType::I64, dim)).collect::<Vec<_>>(), 0),
     };
     lengths.check_range(0, most + 1, what).unsqueeze(1)
 }
 
 /// Sums over the paths through each example's states: its labels, with a blank on both sides of each.
-fn ctc_loss<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn ctc_loss<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (b, targets, blank) = (c.b, c.operand("targets", DType::I64), c.int("blank"));
     let scores = if c.stored(0).rank() == 2 { c.number(0).unsqueeze(1) } else { c.number(0) };
     let (steps, examples) = (scores.dim(0), scores.dim(1));

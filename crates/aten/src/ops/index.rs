@@ -3,13 +3,13 @@
 use anfora_ir::ops::{Combine, CumSum};
 use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
 
-use super::Table;
+use super::AtenTable;
 use crate::autograd::with_gradient_of;
-use crate::call::{Call, Value, with_an_axis};
+use crate::call::{AtenCall, AtenValue, with_an_axis};
 
 const ADD: Combine = Combine::By(Reduction::Sum);
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("embedding", |c| embedding(c, c.stored(0), c.stored(1))),
     ("embedding_bag _embedding_bag", embedding_bag),
     ("one_hot", |c| {
@@ -46,12 +46,12 @@ pub const TABLE: Table = &[
     }),
 ];
 
-fn own_type<'g>(c: &Call<'_, 'g>, key: &str) -> Val<'g> {
+fn own_type<'g>(c: &AtenCall<'_, 'g>, key: &str) -> Val<'g> {
     c.operand(key, c.results[0].dtype)
 }
 
 /// The row `padding_idx` is read like any other, but gets no gradient.
-fn embedding<'g>(c: &Call<'_, 'g>, table: Val<'g>, ids: Val<'g>) -> Val<'g> {
+fn embedding<'g>(c: &AtenCall<'_, 'g>, table: Val<'g>, ids: Val<'g>) -> Val<'g> {
     if c.flag("scale_grad_by_freq") || c.flag("sparse") {
         return c.refuse("with `sparse` or `scale_grad_by_freq`");
     }
@@ -63,7 +63,7 @@ fn embedding<'g>(c: &Call<'_, 'g>, table: Val<'g>, ids: Val<'g>) -> Val<'g> {
 }
 
 /// Gives the bags, and zeros for what only PyTorch's own backward pass reads.
-fn embedding_bag<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn embedding_bag<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (ids, offsets, bags) = (c.stored("indices"), c.stored("offsets"), &c.shape()[0]);
     let mut rows = embedding(c, c.tensor(0), ids);
     if let Some(weights) = c.optional("per_sample_weights") {
@@ -103,11 +103,11 @@ struct Picks<'g> {
 }
 
 impl<'g> Picks<'g> {
-    fn new(c: &Call<'_, 'g>) -> Self {
+    fn new(c: &AtenCall<'_, 'g>) -> Self {
         let x = c.stored(0);
         let (mut axes, mut positions) = (Vec::new(), None::<Val<'g>>);
         for (axis, index) in c.list("indices").iter().enumerate() {
-            let Value::Tensor(index) = *index else { continue };
+            let AtenValue::Tensor(index) = *index else { continue };
             if index.dtype() == DType::Bool {
                 c.refuse("with a boolean mask, which makes a size depend on data");
             }
@@ -133,10 +133,10 @@ fn spread<'g>(values: Val<'g>, shape: &[Dim]) -> Val<'g> {
     values.reshape(&values.shape()[values.rank().saturating_sub(shape.len())..]).broadcast(shape)
 }
 
-fn index_put<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn index_put<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (x, values) = (c.stored(0), own_type(c, "values"));
     let given = c.list("indices").iter().enumerate().filter_map(|(axis, index)| match index {
-        Value::Tensor(index) => Some((axis, *index)),
+        AtenValue::Tensor(index) => Some((axis, *index)),
         _ => None,
     });
     // One mask is a choice between two tensors, as long as every place in it gets the same values.
@@ -166,7 +166,7 @@ fn index_put<'g>(c: &Call<'_, 'g>) -> Val<'g> {
 
 /// Applies PyTorch's `reduce` and `include_self`, given a way to scatter.
 fn combine<'g>(
-    c: &Call<'_, 'g>,
+    c: &AtenCall<'_, 'g>,
     x: Val<'g>,
     updates: Val<'g>,
     reduce: &str,
@@ -205,7 +205,7 @@ fn combine<'g>(
     if c.dtype().is_float() { total / count } else { total / count - (total % count).less(0).cast(c.dtype()) }
 }
 
-fn scatter<'g>(c: &Call<'_, 'g>, reduce: &str) -> Val<'g> {
+fn scatter<'g>(c: &AtenCall<'_, 'g>, reduce: &str) -> Val<'g> {
     let (x, index) = (with_an_axis(c.stored(0)), with_an_axis(c.stored("index")));
     if index.tensor_type().count() == 0 {
         return x;
@@ -222,7 +222,7 @@ fn scatter<'g>(c: &Call<'_, 'g>, reduce: &str) -> Val<'g> {
 }
 
 /// Scatters whole slices along `dim`.
-fn by_slices<'g>(c: &Call<'_, 'g>, updates: Val<'g>, reduce: &str) -> Val<'g> {
+fn by_slices<'g>(c: &AtenCall<'_, 'g>, updates: Val<'g>, reduce: &str) -> Val<'g> {
     let (x, axis, index) = (with_an_axis(c.stored(0)), c.axis("dim"), with_an_axis(c.stored("index")));
     let positions = if c.has("value") {
         index.wrap_indices(&x.dim(axis))

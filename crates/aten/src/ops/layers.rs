@@ -3,12 +3,12 @@
 use anfora_ir::ops::{Attention, BatchNorm, LayerNorm, RmsNorm, Softmax};
 use anfora_ir::{Axis, DType, Dim, Real, Val};
 
-use super::Table;
+use super::AtenTable;
 use super::create::dropout;
 use super::shape::repeat_each;
-use crate::call::Call;
+use crate::call::AtenCall;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("layer_norm native_layer_norm", |c| {
         let (x, axis) = (c.number(0), normalized_axis(c));
         let (gamma, beta) = affine(c, &x.shape()[axis.index()..]);
@@ -41,12 +41,12 @@ pub const TABLE: Table = &[
     ("scaled_dot_product_attention", attention),
 ];
 
-fn normalized_axis(c: &Call<'_, '_>) -> Axis {
+fn normalized_axis(c: &AtenCall<'_, '_>) -> Axis {
     c.stored(0).rank().saturating_sub(c.list("normalized_shape").len()).into()
 }
 
 /// The scale and the shift, either of which may be absent.
-fn affine<'g>(c: &Call<'_, 'g>, shape: &[Dim]) -> (Val<'g>, Val<'g>) {
+fn affine<'g>(c: &AtenCall<'_, 'g>, shape: &[Dim]) -> (Val<'g>, Val<'g>) {
     let or = |key, absent: i32| {
         if c.has(key) { c.number(key).reshape(shape) } else { c.b.full(c.dtype(), shape, absent) }
     };
@@ -54,7 +54,7 @@ fn affine<'g>(c: &Call<'_, 'g>, shape: &[Dim]) -> (Val<'g>, Val<'g>) {
 }
 
 /// The native forms also give the mean and the scale, which have no gradient, or empty tensors.
-fn with_statistics<'g>(c: &Call<'_, 'g>, y: Val<'g>, mean: Val<'g>, variance: Val<'g>) -> Val<'g> {
+fn with_statistics<'g>(c: &AtenCall<'_, 'g>, y: Val<'g>, mean: Val<'g>, variance: Val<'g>) -> Val<'g> {
     let statistics = [mean, (variance + c.real("eps")).rsqrt()].into_iter().map(Some).chain([None]);
     let more = c.results[1..].iter().zip(statistics).map(|(ty, statistic)| match statistic {
         Some(statistic) if ty.count() != 0 => statistic.stop_gradient(),
@@ -63,7 +63,7 @@ fn with_statistics<'g>(c: &Call<'_, 'g>, y: Val<'g>, mean: Val<'g>, variance: Va
     c.b.tuple(&[y].into_iter().chain(more).collect::<Vec<_>>())
 }
 
-fn batch_norm<'g>(c: &Call<'_, 'g>, training: bool) -> Val<'g> {
+fn batch_norm<'g>(c: &AtenCall<'_, 'g>, training: bool) -> Val<'g> {
     let (x, epsilon) = (c.number(0), c.real("eps"));
     let (gamma, beta) = affine(c, &[x.dim(1)]);
     if !training {
@@ -86,7 +86,7 @@ fn batch_norm<'g>(c: &Call<'_, 'g>, training: bool) -> Val<'g> {
     with_statistics(c, normalized.get(0), normalized.get(1), normalized.get(2))
 }
 
-fn attention<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn attention<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let [query, key, value] = [0, 1, 2].map(|at| c.number(at));
     let share_heads = |x: Val<'g>| match c.flag("enable_gqa") && x.dim(-3) != query.dim(-3) {
         true => repeat_each(x, x.axis(-3), query.dim(-3) / x.dim(-3)),

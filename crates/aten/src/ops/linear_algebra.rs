@@ -3,11 +3,11 @@
 
 use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
 
-use super::{Lower, Table};
+use super::{AtenTable, Lower};
 use crate::autograd::with_gradient_of;
-use crate::call::Call;
+use crate::call::AtenCall;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("linalg_solve_triangular", |c| {
         let (upper, is_unit) = (c.flag("upper"), c.flag("unitriangular"));
         match c.flag("left") {
@@ -26,7 +26,7 @@ pub const TABLE: Table = &[
 ];
 
 /// Of matrices with no rows, a determinant's sign is 1, and any other result is zero or empty.
-fn unless_empty<'g>(c: &Call<'_, 'g>, lower: Lower) -> Val<'g> {
+fn unless_empty<'g>(c: &AtenCall<'_, 'g>, lower: Lower) -> Val<'g> {
     if c.stored(0).dim(-1) != 0 {
         return lower(c);
     }
@@ -35,19 +35,19 @@ fn unless_empty<'g>(c: &Call<'_, 'g>, lower: Lower) -> Val<'g> {
     c.b.tuple(&[first, c.b.full(second.dtype, &second.shape, 0)])
 }
 
-fn factor<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn factor<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (lower, failures) = cholesky(transposed_if(c.flag("upper"), wide(c, 0)));
     with_info(c, transposed_if(c.flag("upper"), lower), failures)
 }
 
-fn inverse<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn inverse<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let a = wide(c, 0);
     let solved =
         eliminate(a, a.coordinates(-2, DType::I32).equal(a.coordinates(-1, DType::I32)).cast(a.dtype()));
     with_info(c, solved.solution, solved.pivots.equal(0))
 }
 
-fn solution<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn solution<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (a, b, is_right) = (wide(c, 0), wide(c, 1), !c.flag("left"));
     let of_rows = &a.shape()[..a.rank() - 1];
     let is_vector = b.rank() == 1 || b.shape()[..] == *of_rows;
@@ -60,7 +60,7 @@ fn solution<'g>(c: &Call<'_, 'g>) -> Val<'g> {
     with_info(c, transposed_if(is_right, solved.solution), failures)
 }
 
-fn signed_log_determinant<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn signed_log_determinant<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let Elimination { pivots, swaps, .. } = eliminate(wide(c, 0), wide(c, 0).slice(-1, 0, 0));
     let signs = swaps.select(-pivots, pivots).stop_gradient().sign();
     c.b.tuple(&[signs.reduce(Reduction::Product, [-1], false), pivots.abs().log().sum([-1], false)])
@@ -71,7 +71,7 @@ pub fn check_info(info: Val<'_>) -> Val<'_> {
     info.check_range(0, 1, "a matrix is singular or not positive-definite: its failed pivot")
 }
 
-fn wide<'g>(c: &Call<'_, 'g>, position: usize) -> Val<'g> {
+fn wide<'g>(c: &AtenCall<'_, 'g>, position: usize) -> Val<'g> {
     c.operand(position, DType::F64)
 }
 
@@ -87,7 +87,7 @@ fn batched<'g>(x: Val<'g>, other: Val<'g>) -> Val<'g> {
 }
 
 /// The result, and LAPACK's `info`: the number of the first pivot that has failed, from 1, or else 0.
-fn with_info<'g>(c: &Call<'_, 'g>, result: Val<'g>, failures: Val<'g>) -> Val<'g> {
+fn with_info<'g>(c: &AtenCall<'_, 'g>, result: Val<'g>, failures: Val<'g>) -> Val<'g> {
     let first = failures.select(failures.coordinates(-1, DType::I32) + 1, i32::MAX).amin([-1], false);
     let info = first.equal(i32::MAX).select(0, first);
     c.b.tuple(&[if c.flag("check_errors") { result.depend(check_info(info)) } else { result }, info])

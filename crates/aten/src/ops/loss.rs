@@ -3,10 +3,10 @@
 use anfora_ir::ops::{BinaryCrossEntropy, CrossEntropy};
 use anfora_ir::{DType, Val};
 
-use super::Table;
-use crate::call::Call;
+use super::AtenTable;
+use crate::call::AtenCall;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("cross_entropy_loss", cross_entropy),
     ("nll_loss nll_loss_nd nll_loss2d", |c| {
         let (scores, labels) = (classes_last(c), Labels::new(c));
@@ -33,7 +33,7 @@ pub const TABLE: Table = &[
 const NONE: i64 = 0;
 pub const MEAN: i64 = 1;
 
-pub fn reduce<'g>(c: &Call<'_, 'g>, losses: Val<'g>) -> Val<'g> {
+pub fn reduce<'g>(c: &AtenCall<'_, 'g>, losses: Val<'g>) -> Val<'g> {
     match c.int("reduction") {
         NONE => losses,
         MEAN => losses.mean_all(),
@@ -41,13 +41,13 @@ pub fn reduce<'g>(c: &Call<'_, 'g>, losses: Val<'g>) -> Val<'g> {
     }
 }
 
-fn huber<'g>(c: &Call<'_, 'g>, delta: f64) -> Val<'g> {
+fn huber<'g>(c: &AtenCall<'_, 'g>, delta: f64) -> Val<'g> {
     let error = c.number(0) - c.number(1);
     error.abs().less(delta).select(error.square() * 0.5, (error.abs() - 0.5 * delta) * delta)
 }
 
 /// PyTorch bounds the logarithms, and the gradient's denominator in another way.
-fn binary_cross_entropy<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn binary_cross_entropy<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (p, targets) = (c.number(0), c.number(1).reshape(&c.number(0).shape()));
     let fixed = p.stop_gradient();
     let losses = (targets - 1) * (-fixed).log1p().max(-100) - targets * fixed.log().max(-100);
@@ -64,7 +64,7 @@ fn class_axis_last(x: Val<'_>) -> Val<'_> {
     if x.rank() > 1 { x.move_axis(1, -1) } else { x }
 }
 
-fn classes_last<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn classes_last<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     class_axis_last(c.number(0))
 }
 
@@ -79,7 +79,7 @@ struct Labels<'g> {
 }
 
 impl<'g> Labels<'g> {
-    fn new(c: &Call<'_, 'g>) -> Self {
+    fn new(c: &AtenCall<'_, 'g>) -> Self {
         let scores = classes_last(c);
         let given = c.operand(1, DType::I64).reshape(&scores.shape()[..scores.rank().saturating_sub(1)]);
         let is_ignored = given.equal(c.int("ignore_index"));
@@ -92,7 +92,7 @@ impl<'g> Labels<'g> {
         self.is_ignored.select(0, self.weights.map_or(losses, |weights| losses * weights))
     }
 
-    fn reduce(&self, c: &Call<'_, 'g>, losses: Val<'g>) -> Val<'g> {
+    fn reduce(&self, c: &AtenCall<'_, 'g>, losses: Val<'g>) -> Val<'g> {
         match c.int("reduction") {
             MEAN => losses.sum_all() / self.weighted(c.b.scalar(c.dtype(), 1)).sum_all(),
             _ => reduce(c, losses),
@@ -100,7 +100,7 @@ impl<'g> Labels<'g> {
     }
 }
 
-fn cross_entropy<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn cross_entropy<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (logits, is_smoothed) = (classes_last(c), c.literal("label_smoothing") != Some(0.0));
     let kept = || (1.0 - c.operand("label_smoothing", DType::F64)).cast(c.dtype());
     let share = || c.number("label_smoothing") / c.b.size(c.dtype(), &logits.dim(-1));

@@ -13,7 +13,7 @@ mod index;
 mod layers;
 mod linear_algebra;
 mod loss;
-mod matrix;
+mod matmul;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -25,20 +25,20 @@ use std::sync::LazyLock;
 use anfora_ir::{DType, Val};
 use rustc_hash::FxHashMap;
 
-use crate::call::Call;
-use crate::view::View;
+use crate::call::AtenCall;
+use crate::view::ViewStep;
 
 /// Gives the result, or a tuple of them.
-type Lower = for<'g> fn(&Call<'_, 'g>) -> Val<'g>;
+type Lower = for<'g> fn(&AtenCall<'_, 'g>) -> Val<'g>;
 
 /// Gives the steps from the first argument to each result, but for a last reshape.
-type LowerViews = fn(&Call<'_, '_>) -> Vec<Vec<View>>;
+type LowerViews = fn(&AtenCall<'_, '_>) -> Vec<Vec<ViewStep>>;
 
 /// Each row has the names of the operators that it serves, between spaces.
-type Table<T = Lower> = &'static [(&'static str, T)];
+type AtenTable<T = Lower> = &'static [(&'static str, T)];
 
 #[derive(Clone, Copy)]
-pub enum Lowering {
+pub enum AtenLowering {
     Value(Lower),
     Views(LowerViews),
     /// Has no result, and gives a check that can fail the run.
@@ -48,7 +48,7 @@ pub enum Lowering {
 /// Overloads that mean something else than the others of their name.
 const OTHER_MEANINGS: &[&str] = &["view.dtype", "where.default"];
 
-static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
+static LOWERINGS: LazyLock<FxHashMap<&str, AtenLowering>> = LazyLock::new(|| {
     let tables = [
         activation::TABLE,
         arithmetic::TABLE,
@@ -59,20 +59,20 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
         layers::TABLE,
         linear_algebra::TABLE,
         loss::TABLE,
-        matrix::TABLE,
+        matmul::TABLE,
         recurrent::TABLE,
         reduce::TABLE,
         resize::TABLE,
         shape::TABLE,
         special::TABLE,
     ];
-    let values = tables.into_iter().flatten().map(|&(names, lower)| (names, Lowering::Value(lower)));
-    let views = shape::VIEWS.iter().map(|&(names, lower)| (names, Lowering::Views(lower)));
-    let assertion = Lowering::Assertion(|c| {
+    let values = tables.into_iter().flatten().map(|&(names, lower)| (names, AtenLowering::Value(lower)));
+    let views = shape::VIEWS.iter().map(|&(names, lower)| (names, AtenLowering::Views(lower)));
+    let assertion = AtenLowering::Assertion(|c| {
         let what = format!("the assertion \"{}\" has failed: its negation", c.text("assert_msg"));
         (!c.operand(0, DType::Bool)).cast(DType::I32).check_range(0, 1, &what)
     });
-    let expectation = Lowering::Assertion(|c| {
+    let expectation = AtenLowering::Assertion(|c| {
         let (found, expected) = (c.operand(0, DType::F64), c.operand(1, DType::F64));
         let differs = found.not_equal(expected) & expected.equal(expected);
         differs.cast(DType::I32).check_range(0, 1, "a value that Python has read is another: this test")
@@ -81,7 +81,10 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
         .chain(views)
         // An expected value of NaN is met by any.
         .chain([("_assert_async", assertion), ("anfora.expect", expectation)])
-        .chain([("_linalg_check_errors", Lowering::Assertion(|c| linear_algebra::check_info(c.stored(0))))])
+        .chain([(
+            "_linalg_check_errors",
+            AtenLowering::Assertion(|c| linear_algebra::check_info(c.stored(0))),
+        )])
         .flat_map(|(names, lower)| names.split(' ').map(move |name| (name, lower)))
         .collect()
 });
@@ -97,7 +100,7 @@ pub fn qualified(operator: &str) -> String {
     if operator.matches('.').count() > 1 { operator.into() } else { format!("aten.{operator}") }
 }
 
-pub fn find(operator: &str) -> Option<Lowering> {
+pub fn find(operator: &str) -> Option<AtenLowering> {
     // PyTorch's decompositions end in `prims`, whose arithmetic means what ATen's does.
     let is_arithmetic = |name: &&str| {
         arithmetic::TABLE.iter().any(|(names, _)| names.split(' ').any(|known| known == base_name(name)))

@@ -3,11 +3,11 @@
 use anfora_ir::Val;
 use anfora_ir::ops::{Cell, Linear, Recurrent};
 
-use super::Table;
+use super::AtenTable;
 use super::create::dropout;
-use crate::call::Call;
+use crate::call::AtenCall;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("lstm.input", |c| stack(c, Cell::Lstm)),
     ("gru.input", |c| stack(c, Cell::Gru)),
     ("rnn_tanh.input", |c| stack(c, Cell::Tanh)),
@@ -16,7 +16,7 @@ pub const TABLE: Table = &[
     ("gru_cell", |c| single_step(c, Cell::Gru)),
 ];
 
-fn single_step<'g>(c: &Call<'_, 'g>, cell: Cell) -> Val<'g> {
+fn single_step<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
     let state = c.tensors("hx");
     let project = |x: Val<'g>, weight, bias| {
         c.b.apply(Linear {}, &[x, c.tensor(weight)].into_iter().chain(c.optional(bias)).collect::<Vec<_>>())
@@ -24,7 +24,7 @@ fn single_step<'g>(c: &Call<'_, 'g>, cell: Cell) -> Val<'g> {
     c.b.tuple(&cell.step(project(c.tensor(0), "w_ih", "b_ih"), project(state[0], "w_hh", "b_hh"), &state))
 }
 
-fn stack<'g>(c: &Call<'_, 'g>, cell: Cell) -> Val<'g> {
+fn stack<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
     let time_first = |x: Val<'g>| if c.flag("batch_first") { x.swap_axes(0, 1) } else { x };
     let (layers, directions) = (c.int("num_layers") as usize, 1 + usize::from(c.flag("bidirectional")));
     let (parameters, firsts) = (c.tensors("params"), c.tensors("hx"));
@@ -54,7 +54,7 @@ fn stack<'g>(c: &Call<'_, 'g>, cell: Cell) -> Val<'g> {
 /// The last state's items, then the outputs. The parameters are the input and recurrent weights, then
 /// their biases if there are any, and then an LSTM's projection if it has one.
 fn layer<'g>(
-    c: &Call<'_, 'g>,
+    c: &AtenCall<'_, 'g>,
     cell: Cell,
     x: Val<'g>,
     first: &[Val<'g>],

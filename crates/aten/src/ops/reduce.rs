@@ -3,12 +3,12 @@
 use anfora_ir::ops::CumSum;
 use anfora_ir::{DType, Dim, Reduction, Val};
 
-use super::Table;
+use super::AtenTable;
 use super::arithmetic::log_add_exp;
 use crate::autograd::with_gradient_of;
-use crate::call::{Call, with_an_axis};
+use crate::call::{AtenCall, with_an_axis};
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("sum prims.sum", |c| reduce(c, c.number(0), Reduction::Sum)),
     ("prod", |c| reduce(c, c.number(0), Reduction::Product)),
     ("amax", |c| reduce(c, c.number(0), Reduction::Max)),
@@ -75,7 +75,7 @@ pub const TABLE: Table = &[
 ];
 
 /// The axes to reduce. For `any` and `all` an empty list means none, and for the others all.
-pub fn axes(c: &Call<'_, '_>) -> Vec<usize> {
+pub fn axes(c: &AtenCall<'_, '_>) -> Vec<usize> {
     let (rank, key) = (c.input_shape().len(), if c.has("dims") { "dims" } else { "dim" });
     let keeps_shape = c.has(key) && *c.input_shape() == *c.shape();
     match c.axes(key) {
@@ -84,17 +84,17 @@ pub fn axes(c: &Call<'_, '_>) -> Vec<usize> {
     }
 }
 
-fn reduce<'g>(c: &Call<'_, 'g>, x: Val<'g>, how: Reduction) -> Val<'g> {
+fn reduce<'g>(c: &AtenCall<'_, 'g>, x: Val<'g>, how: Reduction) -> Val<'g> {
     x.reduce(how, axes(c), c.flag("keepdim"))
 }
 
 /// The first argument, with `false` below `true`.
-fn ordered<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn ordered<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let x = with_an_axis(c.tensor(0));
     if x.dtype() == DType::Bool { x.cast(DType::I32) } else { x }
 }
 
-fn position_of<'g>(c: &Call<'_, 'g>, how: Reduction) -> Val<'g> {
+fn position_of<'g>(c: &AtenCall<'_, 'g>, how: Reduction) -> Val<'g> {
     let x = ordered(c);
     let x = match how {
         Reduction::Max => x,
@@ -105,7 +105,7 @@ fn position_of<'g>(c: &Call<'_, 'g>, how: Reduction) -> Val<'g> {
 }
 
 /// Along one axis, the first of equal elements gets the whole gradient.
-fn extreme<'g>(c: &Call<'_, 'g>, how: Reduction) -> Val<'g> {
+fn extreme<'g>(c: &AtenCall<'_, 'g>, how: Reduction) -> Val<'g> {
     if c.has("other") {
         return c.number(0).binary(how.combiner(), c.number(1));
     }
@@ -117,7 +117,7 @@ fn extreme<'g>(c: &Call<'_, 'g>, how: Reduction) -> Val<'g> {
     c.b.tuple(&[is_chosen.select(x, 0).sum([axis], true), position])
 }
 
-fn variance<'g>(c: &Call<'_, 'g>) -> Val<'g> {
+fn variance<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
     let (x, axes) = (c.number(0), axes(c));
     let squares = (x - x.mean(axes.clone(), true)).square();
     match c.constant("correction").or(c.constant("unbiased")).unwrap_or(1.0) {
@@ -147,14 +147,14 @@ pub fn norm(x: Val<'_>, order: f64, axes: Vec<usize>, keep: bool) -> Val<'_> {
     }
 }
 
-fn sorted<'g>(c: &Call<'_, 'g>, descending: bool) -> Val<'g> {
+fn sorted<'g>(c: &AtenCall<'_, 'g>, descending: bool) -> Val<'g> {
     let (x, axis) = (ordered(c), c.axis("dim"));
     let order = x.sort_order(axis, descending, c.shape().get(axis).unwrap_or(&Dim::ONE));
     c.b.tuple(&[x.gather_elements(order, axis), order])
 }
 
 /// The element whose rank along an axis `rank` gives, and its position. `rank` gets that axis last.
-fn ranked<'g>(c: &Call<'_, 'g>, rank: impl Fn(Val<'g>) -> Val<'g>) -> Val<'g> {
+fn ranked<'g>(c: &AtenCall<'_, 'g>, rank: impl Fn(Val<'g>) -> Val<'g>) -> Val<'g> {
     let x = ordered(c);
     let x = if c.has("dim") { x.move_axis(c.axis("dim"), -1) } else { x.flatten(0..x.rank()) };
     let order = x.sort_order(-1, false, &x.dim(-1));
@@ -178,7 +178,7 @@ fn median_rank(x: Val<'_>, ignores_nan: bool) -> Val<'_> {
 }
 
 /// The best element so far and its position. A later one wins a tie, and NaN beats every number.
-fn running_extreme<'g>(c: &Call<'_, 'g>, wins: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
+fn running_extreme<'g>(c: &AtenCall<'_, 'g>, wins: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
     let (x, axis) = (ordered(c), c.axis("dim"));
     let rows = x.stop_gradient().move_axis(axis, 0);
     let first = [rows.index(0, 0), c.b.full(DType::I64, &rows.shape()[1..], 0)];
@@ -193,7 +193,7 @@ fn running_extreme<'g>(c: &Call<'_, 'g>, wins: fn(Val<'g>, Val<'g>) -> Val<'g>) 
 }
 
 /// How many of the sorted boundaries come before each of the argument `values`.
-fn count_below<'g>(c: &Call<'_, 'g>, boundaries: Val<'g>, values: usize, counts_equal: bool) -> Val<'g> {
+fn count_below<'g>(c: &AtenCall<'_, 'g>, boundaries: Val<'g>, values: usize, counts_equal: bool) -> Val<'g> {
     /// Up to this many boundaries, each is compared.
     const FEW: usize = 64;
     let (boundaries, values) = (boundaries.cast(DType::F64), with_an_axis(c.operand(values, DType::F64)));

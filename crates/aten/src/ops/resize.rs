@@ -4,11 +4,11 @@
 use anfora_ir::ops::{Interpolation, ResizeFilter};
 use anfora_ir::{DType, Val};
 
-use super::Table;
+use super::AtenTable;
 use super::shape::repeat_each;
-use crate::call::{Call, Value};
+use crate::call::{AtenCall, AtenValue};
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| nearest(c, 0.0)),
     ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", |c| nearest(c, 0.5)),
     ("_upsample_bilinear2d_aa", |c| antialiased(c, ResizeFilter::Linear)),
@@ -16,18 +16,18 @@ pub const TABLE: Table = &[
 ];
 
 /// The factor that the caller gave for a spatial axis.
-fn given_scale(c: &Call<'_, '_>, at: usize) -> Option<f64> {
+fn given_scale(c: &AtenCall<'_, '_>, at: usize) -> Option<f64> {
     let rank = c.shape().len().saturating_sub(2);
     let name =
         if rank == 1 { "scales" } else { ["scales_d", "scales_h", "scales_w"].get(at + 3 - rank.min(3))? };
     match c.list("scale_factors").get(at) {
-        Some(Value::Real(scale)) => Some(*scale),
+        Some(AtenValue::Real(scale)) => Some(*scale),
         _ => c.constant(name),
     }
 }
 
 /// `center` is where in its cell an output element is taken to lie.
-fn nearest<'g>(c: &Call<'_, 'g>, center: f64) -> Val<'g> {
+fn nearest<'g>(c: &AtenCall<'_, 'g>, center: f64) -> Val<'g> {
     c.shape().iter().enumerate().skip(2).fold(c.stored(0), |x, (axis, size)| {
         let (extent, scale) = (x.dim(axis), given_scale(c, axis - 2));
         let times = size / &extent;
@@ -45,7 +45,7 @@ fn nearest<'g>(c: &Call<'_, 'g>, center: f64) -> Val<'g> {
 }
 
 /// The filter widens as the image shrinks.
-fn antialiased<'g>(c: &Call<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
+fn antialiased<'g>(c: &AtenCall<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
     c.shape().iter().enumerate().skip(2).fold(c.number(0), |x, (axis, size)| {
         let (Some(from), Some(to)) = (x.dim(axis).size(), size.size()) else {
             return c.refuse("with sizes that vary");

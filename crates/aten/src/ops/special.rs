@@ -5,9 +5,9 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI, TAU};
 
 use anfora_ir::{DType, Val};
 
-use super::Table;
+use super::AtenTable;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("lgamma", |c| {
         let (x, is_reflected, mirrored) = reflect(c.operand(0, DType::F64));
         let sine = is_reflected.select((x - x.floor()) * PI, 1).sin();

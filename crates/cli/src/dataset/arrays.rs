@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anfora::{Error, Port, Tensor};
-use anfora_formats::{Array, file, open_arrays};
+use anfora_formats::{StoredArray, file, open_arrays};
 use anfora_ir::{TensorType, Type};
 
 use super::images::entries;
@@ -13,7 +13,7 @@ use crate::fault;
 /// An array of more bytes stays in its file.
 const HELD: u64 = 64 << 20;
 
-type Named = Vec<(String, Array)>;
+type NamedArrays = Vec<(String, StoredArray)>;
 
 /// The files that hold the arrays at `path`: that file, or the `.npy` files in that folder.
 pub fn files(path: &Path) -> Result<Vec<PathBuf>, Error> {
@@ -24,15 +24,15 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>, Error> {
     Ok(holds_arrays.then(|| path.into()).into_iter().collect())
 }
 
-fn open(path: &Path) -> Result<Named, Error> {
+fn open(path: &Path) -> Result<NamedArrays, Error> {
     Ok(files(path)?.iter().map(|file| open_arrays(file, HELD)).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
-fn listed(arrays: &Named) -> String {
+fn listed(arrays: &NamedArrays) -> String {
     abridged(&arrays.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>())
 }
 
-fn take(path: &Path, arrays: &mut Named, name: &str) -> Result<Array, Error> {
+fn take(path: &Path, arrays: &mut NamedArrays, name: &str) -> Result<StoredArray, Error> {
     match arrays.iter().position(|(known, _)| known == name) {
         Some(at) => Ok(arrays.remove(at).1),
         None => Err(fault(path.display(), format!("there is no array `{name}`, only {}", listed(arrays)))),
@@ -40,7 +40,7 @@ fn take(path: &Path, arrays: &mut Named, name: &str) -> Result<Array, Error> {
 }
 
 /// An array for each input: by name, or in order where the names cannot matter.
-fn assign(path: &Path, mut arrays: Named, ports: &[Port]) -> Result<Vec<Array>, Error> {
+fn assign(path: &Path, mut arrays: NamedArrays, ports: &[Port]) -> Result<Vec<StoredArray>, Error> {
     let are_unnamed = arrays.iter().all(|(name, _)| name.starts_with("arr_"));
     if arrays.len() == ports.len() && (ports.len() == 1 || are_unnamed) {
         return Ok(arrays.into_iter().map(|(_, array)| array).collect());
@@ -55,7 +55,8 @@ fn assign(path: &Path, mut arrays: Named, ports: &[Port]) -> Result<Vec<Array>, 
 pub fn inputs(path: &Path, ports: &[Port], left_out: &[String]) -> Result<Vec<Tensor>, Error> {
     let mut arrays = open(path)?;
     left_out.iter().try_for_each(|name| take(path, &mut arrays, name).map(drop))?;
-    let inputs = assign(path, arrays, ports)?.iter().map(Array::whole).collect::<Result<Vec<_>, _>>()?;
+    let inputs =
+        assign(path, arrays, ports)?.iter().map(StoredArray::whole).collect::<Result<Vec<_>, _>>()?;
     for (port, input) in ports.iter().zip(&inputs) {
         let given = TensorType::of(input);
         if !Type::from(given.with_dtype(port.ty.dtype)).may_equal(&port.ty.clone().into()) {
@@ -69,7 +70,7 @@ pub fn inputs(path: &Path, ports: &[Port], left_out: &[String]) -> Result<Vec<Te
 }
 
 /// The array that is the target when none is named.
-fn usual_target(path: &Path, arrays: &Named, ports: &[Port]) -> Result<String, Error> {
+fn usual_target(path: &Path, arrays: &NamedArrays, ports: &[Port]) -> Result<String, Error> {
     let spare =
         || arrays.iter().map(|(name, _)| name).filter(|name| ports.iter().all(|port| port.name != **name));
     let last = format!("arr_{}", ports.len());

@@ -3,16 +3,16 @@
 use std::path::Path;
 
 use anfora::Error;
-use anfora_formats::table::{Table, folded};
+use anfora_formats::table::{DataTable, folded};
 
-use super::{Layout, abridged};
+use super::{DataLayout, abridged};
 use crate::fault;
 
 /// `features` are the input's columns if those are settled, and `is_input` says whether others could be.
 pub fn certain_target(
     path: &Path,
-    table: &Table,
-    earlier: Option<&Layout>,
+    table: &DataTable,
+    earlier: Option<&DataLayout>,
     features: &[usize],
     is_input: impl Fn(&[usize]) -> bool,
 ) -> Result<Vec<usize>, Error> {
@@ -58,7 +58,7 @@ pub fn certain_target(
 }
 
 /// Whether a column's words have gaps, or hardly repeat.
-fn is_remark(table: &Table, column: usize) -> bool {
+fn is_remark(table: &DataTable, column: usize) -> bool {
     let (rows, has_gaps) = (table.cells(column).count(), table.cells(column).any(str::is_empty));
     table.class_names(column).is_some_and(|names| has_gaps || names.len() > (rows / 2).max(2))
 }

@@ -3,25 +3,25 @@
 use std::sync::Arc;
 
 use anfora::{DType, Error, Tensor};
-use anfora_formats::Array;
+use anfora_formats::StoredArray;
 
 use super::images::Images;
-use super::text::{Part, Tokens};
+use super::text::{TokenField, Tokens};
 
 /// How many elements are read at a time in a pass over all of the data.
 const CHUNK: usize = 1 << 20;
 
 #[derive(Clone)]
-pub enum Source {
-    Array(Array),
+pub enum ColumnSource {
+    Array(StoredArray),
     Images(Arc<Images>),
     /// Each batch has a length of its own, which is at most the column's.
-    Tokens(Arc<Tokens>, Part),
+    Tokens(Arc<Tokens>, TokenField),
 }
 
 #[derive(Clone)]
 pub struct Column {
-    pub source: Source,
+    pub source: ColumnSource,
     /// The shape and type in which the source's elements are given out. The first axis counts rows, and
     /// a column with no axes belongs to every batch.
     pub shape: Vec<usize>,
@@ -29,9 +29,9 @@ pub struct Column {
 }
 
 impl Column {
-    pub fn of(array: impl Into<Array>) -> Self {
+    pub fn of(array: impl Into<StoredArray>) -> Self {
         let array = array.into();
-        Self { shape: array.shape().into(), dtype: array.dtype(), source: Source::Array(array) }
+        Self { shape: array.shape().into(), dtype: array.dtype(), source: ColumnSource::Array(array) }
     }
 
     /// The elements in one row.
@@ -41,9 +41,9 @@ impl Column {
 
     pub fn rows(&self, rows: &[usize]) -> Result<Tensor, Error> {
         let values = match &self.source {
-            Source::Array(array) => array.rows(rows)?,
-            Source::Images(images) => images.batch(rows)?,
-            Source::Tokens(tokens, part) => return Ok(tokens.batch(*part, rows)?.cast(self.dtype)?),
+            ColumnSource::Array(array) => array.rows(rows)?,
+            ColumnSource::Images(images) => images.batch(rows)?,
+            ColumnSource::Tokens(tokens, part) => return Ok(tokens.batch(*part, rows)?.cast(self.dtype)?),
         };
         let mut shape = self.shape.clone();
         shape.iter_mut().take(1).for_each(|count| *count = rows.len());
@@ -60,7 +60,7 @@ impl Column {
 
     /// Values that are in memory are converted once, and the others batch by batch.
     pub fn cast(mut self, dtype: DType) -> Result<Self, Error> {
-        if let Source::Array(array) = &mut self.source
+        if let ColumnSource::Array(array) = &mut self.source
             && let Some(values) = array.in_memory()
         {
             *array = values.cast(dtype)?.into();

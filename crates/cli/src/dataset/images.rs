@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressFinish};
 
 use super::picture::{Preparation, is_image};
 use super::table::only_input;
-use super::{Column, Dataset, Reading, Source, Wanted, abridged};
+use super::{Column, ColumnSource, Dataset, Reading, Wanted, abridged};
 use crate::fault;
 
 /// The bytes of prepared images that stay in memory. The others are decoded for each batch.
@@ -22,10 +22,10 @@ const NAMED: usize = 10;
 
 pub struct Images {
     preparation: Preparation,
-    examples: Vec<Image>,
+    examples: Vec<ImageFile>,
 }
 
-struct Image {
+struct ImageFile {
     path: PathBuf,
     /// Of the file.
     checksum: u32,
@@ -40,7 +40,7 @@ impl Images {
         let outcomes = in_parallel(paths.len(), |row| {
             bar.inc(1);
             let (checksum, pixels) = load(&paths[row], &preparation)?;
-            Ok(Image { path: paths[row].clone(), checksum, pixels: (row < held).then_some(pixels) })
+            Ok(ImageFile { path: paths[row].clone(), checksum, pixels: (row < held).then_some(pixels) })
         });
         let faults: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
         if faults.len() > 1 {
@@ -184,7 +184,7 @@ impl Dataset {
         };
         let shape = [vec![files.len()], preparation.shape(port.ty.rank())].concat();
         data.layout.images = Some(preparation.clone());
-        let source = Source::Images(Arc::new(Images::new(path, files, preparation, HELD)?));
+        let source = ColumnSource::Images(Arc::new(Images::new(path, files, preparation, HELD)?));
         data.columns = [Column { source, shape, dtype: port.ty.dtype }].into_iter().chain(labels).collect();
         Ok(data)
     }

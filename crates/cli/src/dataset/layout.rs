@@ -15,7 +15,7 @@ const VERSION: u32 = 2;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Layout {
+pub struct DataLayout {
     pub anfora_layout: u32,
     /// A table's header, or else the numbers of its columns.
     pub columns: Vec<String>,
@@ -28,7 +28,7 @@ pub struct Layout {
     pub text: Option<Tokenizing>,
 }
 
-impl Layout {
+impl DataLayout {
     fn parse(text: &str, place: impl std::fmt::Display) -> Result<Self, Error> {
         let layout: Self = serde_json::from_str(text).map_err(|why| fault(&place, why))?;
         if layout.anfora_layout > VERSION {

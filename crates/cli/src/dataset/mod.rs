@@ -17,10 +17,10 @@ use std::sync::Arc;
 
 use anfora::{DType, Error, Port, Tensor};
 use anfora_ir::{Dim, TensorType};
-use column::{Column, Source};
-pub use layout::{LAYOUT, Layout};
+use column::{Column, ColumnSource};
+pub use layout::{DataLayout, LAYOUT};
 pub use order::shuffled;
-pub use reading::{Inputs, Reading};
+pub use reading::{ModelInputs, Reading};
 
 use crate::fault;
 
@@ -43,7 +43,7 @@ pub struct Dataset {
     lines: Arc<[usize]>,
     /// The model's inputs, and then the target.
     columns: Vec<Column>,
-    layout: Layout,
+    layout: DataLayout,
     /// The names of the target's columns, or of its array.
     pub target: Vec<String>,
     /// The name of each class, if the file gives names.
@@ -69,7 +69,7 @@ impl Dataset {
 
     fn place_of_row(&self, row: usize) -> String {
         match self.columns.first().map(|column| &column.source) {
-            Some(Source::Images(images)) => images.path(row).display().to_string(),
+            Some(ColumnSource::Images(images)) => images.path(row).display().to_string(),
             _ => format!("{}, row {}", self.path.display(), self.lines.get(row).unwrap_or(&row)),
         }
     }
@@ -93,7 +93,7 @@ impl Dataset {
         let mut sum = crc32fast::Hasher::new();
         for column in &self.columns {
             sum.update(format!("{}{:?}", column.dtype, column.shape.get(1..)).as_bytes());
-            if let Source::Images(images) = &column.source {
+            if let ColumnSource::Images(images) = &column.source {
                 images.add_to(&mut sum, &self.rows);
                 continue;
             }
@@ -108,7 +108,7 @@ impl Dataset {
     /// The name of each column that tells the examples apart for a reader, and its cells.
     pub fn captions(&self) -> Vec<(String, Vec<String>)> {
         match self.columns.first().map(|column| &column.source) {
-            Some(Source::Images(images)) => {
+            Some(ColumnSource::Images(images)) => {
                 let name = |&row: &usize| {
                     let below = images
                         .path(row)
@@ -119,7 +119,7 @@ impl Dataset {
                 };
                 vec![("file".into(), self.rows.iter().map(name).collect())]
             }
-            Some(Source::Tokens(tokens, _)) => {
+            Some(ColumnSource::Tokens(tokens, _)) => {
                 let name =
                     |name: &String| if self.layout.has_header { name.clone() } else { format!("text{name}") };
                 self.layout.features.iter().map(name).zip(tokens.texts.iter().cloned()).collect()
@@ -134,7 +134,7 @@ impl Dataset {
         let mut largest = 0.0;
         for column in inputs
             .iter()
-            .filter(|column| column.dtype.is_float() && matches!(column.source, Source::Array(_)))
+            .filter(|column| column.dtype.is_float() && matches!(column.source, ColumnSource::Array(_)))
         {
             let values = column.chunks(&self.rows).next().transpose()?;
             largest = values

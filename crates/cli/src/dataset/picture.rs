@@ -181,7 +181,7 @@ impl fmt::Display for Preparation {
 }
 
 fn decode(file: &[u8]) -> Result<DynamicImage, String> {
-    // By content, since many a `.jpg` is a PNG or a WebP.
+    // The format is told by content, since many a `.jpg` is a PNG or a WebP.
     let format = image::guess_format(file).ok().filter(ImageFormat::reading_enabled);
     let format = format.ok_or("it is not a JPEG, PNG, BMP or WebP image")?;
     if format == ImageFormat::Jpeg && !is_whole_jpeg(file) {
@@ -193,7 +193,7 @@ fn decode(file: &[u8]) -> Result<DynamicImage, String> {
     if !(1..=LARGEST).contains(&decoder.total_bytes()) {
         return Err(format!("its size of {height}x{width} is not supported"));
     }
-    // It is decoded, turned, converted and resized.
+    // Memory for several copies: the image is decoded, rotated, converted and resized.
     anfora::engine::require_room(16 * width as usize * height as usize, "decoding it")?;
     let orientation = decoder.orientation().map_err(damaged)?;
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;

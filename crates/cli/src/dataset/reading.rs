@@ -9,7 +9,7 @@ use anfora_formats::table::folded;
 use clap::Args;
 
 use super::picture::ImageOptions;
-use super::{Dataset, Layout, Wanted, arrays};
+use super::{DataLayout, Dataset, Wanted, arrays};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Data")]
@@ -27,7 +27,7 @@ pub struct Reading {
     pub(super) images: ImageOptions,
     /// How the run that made the model's weights read its data.
     #[arg(skip)]
-    pub(super) earlier: Layout,
+    pub(super) earlier: DataLayout,
     /// Whether the model is to get a new head, and so may be put to another task.
     #[arg(skip)]
     pub(super) renews_head: bool,
@@ -36,14 +36,14 @@ pub struct Reading {
     pub(super) vocabulary: Option<usize>,
 }
 
-enum Form {
+enum DataForm {
     Table,
     Arrays,
     Images,
 }
 
 /// A model's inputs without a target.
-pub enum Inputs {
+pub enum ModelInputs {
     /// The model itself may tell whether their rows belong together.
     Whole(Vec<Tensor>),
     /// Images or texts, which are prepared batch by batch.
@@ -55,45 +55,49 @@ impl Reading {
     pub fn for_model(&self, model: &Model, renews_head: bool) -> Result<Self, Error> {
         let per_token = model.outputs().first().filter(|port| port.ty.rank() == 3 && !renews_head);
         let vocabulary = per_token.and_then(|port| port.ty.shape[2].size());
-        Ok(Self { earlier: Layout::of(model)?, renews_head, vocabulary, ..self.clone() })
+        Ok(Self { earlier: DataLayout::of(model)?, renews_head, vocabulary, ..self.clone() })
     }
 
     pub fn read(&self, path: &Path, wanted: Wanted<'_>) -> Result<Dataset, Error> {
         match self.form(path)? {
-            Form::Table => Dataset::from_table(path, wanted, self, &[]),
-            Form::Arrays => Dataset::from_arrays(path, wanted),
-            Form::Images => Dataset::from_images(path, wanted, self),
+            DataForm::Table => Dataset::from_table(path, wanted, self, &[]),
+            DataForm::Arrays => Dataset::from_arrays(path, wanted),
+            DataForm::Images => Dataset::from_images(path, wanted, self),
         }
     }
 
     /// The model's inputs, from everything apart from the columns or arrays named.
-    pub fn inputs(&self, path: &Path, ports: &[Port], left_out: &[String]) -> Result<Inputs, Error> {
+    pub fn inputs(&self, path: &Path, ports: &[Port], left_out: &[String]) -> Result<ModelInputs, Error> {
         let wanted = Wanted { inputs: ports, target: None, like: None };
         let data = match self.form(path)? {
-            Form::Table => Dataset::from_table(path, wanted, self, left_out)?,
-            Form::Arrays => return arrays::inputs(path, ports, left_out).map(Inputs::Whole),
-            Form::Images => Dataset::from_images(path, wanted, self)?,
+            DataForm::Table => Dataset::from_table(path, wanted, self, left_out)?,
+            DataForm::Arrays => return arrays::inputs(path, ports, left_out).map(ModelInputs::Whole),
+            DataForm::Images => Dataset::from_images(path, wanted, self)?,
         };
         data.notes.iter().for_each(crate::say);
         let are_numbers = data.layout.text.is_none() && data.layout.images.is_none();
-        Ok(if are_numbers { Inputs::Whole(data.batch(&data.rows)?) } else { Inputs::Examples(data.into()) })
+        Ok(if are_numbers {
+            ModelInputs::Whole(data.batch(&data.rows)?)
+        } else {
+            ModelInputs::Examples(data.into())
+        })
     }
 
-    fn form(&self, path: &Path) -> Result<Form, Error> {
+    fn form(&self, path: &Path) -> Result<DataForm, Error> {
         let form = match arrays::files(path)?.is_empty() {
-            false => Form::Arrays,
-            true if path.is_dir() || super::picture::is_image(path) => Form::Images,
-            true => Form::Table,
+            false => DataForm::Arrays,
+            true if path.is_dir() || super::picture::is_image(path) => DataForm::Images,
+            true => DataForm::Table,
         };
         let misplaced = |what: &str| Err(Error::Usage(format!("{what}, which {} is not", path.display())));
         match form {
-            Form::Arrays | Form::Images if !self.features.is_empty() => {
+            DataForm::Arrays | DataForm::Images if !self.features.is_empty() => {
                 misplaced("--features is for a table")
             }
-            Form::Arrays | Form::Images if self.tokenizer.is_some() || self.max_length.is_some() => {
+            DataForm::Arrays | DataForm::Images if self.tokenizer.is_some() || self.max_length.is_some() => {
                 misplaced("--tokenizer and --max-length are for a table of text")
             }
-            Form::Arrays | Form::Table if self.images != ImageOptions::default() => {
+            DataForm::Arrays | DataForm::Table if self.images != ImageOptions::default() => {
                 misplaced("the --image options are for a folder of images")
             }
             form => Ok(form),

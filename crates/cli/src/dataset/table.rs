@@ -3,23 +3,28 @@
 use std::path::Path;
 
 use anfora::{DType, Error, Port};
-use anfora_formats::table::{Heading, Table};
+use anfora_formats::table::{DataTable, Heading};
 
 use super::choice::certain_target;
 use super::text::{Encoder, text_columns};
-use super::{Column, Dataset, Layout, Reading, Wanted, abridged, row_shape};
+use super::{Column, DataLayout, Dataset, Reading, Wanted, abridged, row_shape};
 use crate::fault;
 
-fn names(table: &Table, columns: &[usize]) -> Vec<String> {
+fn names(table: &DataTable, columns: &[usize]) -> Vec<String> {
     columns.iter().map(|&column| table.name(column)).collect()
 }
 
-fn find_all(table: &Table, names: &[String]) -> Result<Vec<usize>, Error> {
+fn find_all(table: &DataTable, names: &[String]) -> Result<Vec<usize>, Error> {
     Ok(names.iter().map(|name| table.find(name)).collect::<Result<_, _>>()?)
 }
 
 /// The columns that had these names in another table: by name where both have a header, and else by position.
-fn find_again(path: &Path, table: &Table, other: &Layout, names: &[String]) -> Result<Vec<usize>, Error> {
+fn find_again(
+    path: &Path,
+    table: &DataTable,
+    other: &DataLayout,
+    names: &[String],
+) -> Result<Vec<usize>, Error> {
     let (columns, count) = (table.columns(), other.columns.len());
     let has_same_header = columns.clone().map(|column| table.name(column)).eq(other.columns.iter().cloned());
     if count == 0 || table.has_header() && other.has_header && !has_same_header {
@@ -36,13 +41,13 @@ fn find_again(path: &Path, table: &Table, other: &Layout, names: &[String]) -> R
 }
 
 /// A table of text, whose header is known by any name that is asked for, or is usual.
-fn read_prose(path: &Path, asked: &[String], known: &Layout) -> Result<Table, Error> {
+fn read_prose(path: &Path, asked: &[String], known: &DataLayout) -> Result<DataTable, Error> {
     let is_number = |name: &&String| name.parse::<usize>().is_ok();
     let recorded = known.features.iter().chain(&known.target).filter(|_| known.has_header);
     let usual = ["text", "sentence", "label", "target"].map(String::from);
     let names: Vec<_> =
         asked.iter().chain(recorded).filter(|name| !is_number(name)).cloned().chain(usual).collect();
-    Ok(Table::read_prose(
+    Ok(DataTable::read_prose(
         path,
         Heading { names: &names, is_numbered: asked.iter().any(|name| is_number(&name)) },
     )?)
@@ -64,7 +69,7 @@ impl Dataset {
             }
             None => {
                 let port = only_input(path, wanted.inputs, "a table")?;
-                (Table::read(path)?, Some(port))
+                (DataTable::read(path)?, Some(port))
             }
         };
         let lines = table.lines();
@@ -119,11 +124,11 @@ impl Dataset {
             false => chosen,
         };
         data.target = names(&table, &targets);
-        data.layout = Layout {
+        data.layout = DataLayout {
             columns: names(&table, &table.columns().collect::<Vec<_>>()),
             has_header: table.has_header(),
             features: names(&table, &features),
-            ..Layout::default()
+            ..DataLayout::default()
         };
         let listed = abridged(&data.layout.features);
         if let Some(port) = port {
@@ -155,7 +160,7 @@ impl Dataset {
     /// The columns that the model's weights were trained on, or none if they are to be chosen afresh.
     fn earlier_features(
         &self,
-        table: &Table,
+        table: &DataTable,
         reading: &Reading,
         target: Option<&[String]>,
     ) -> Result<Vec<usize>, Error> {
@@ -183,7 +188,7 @@ impl Dataset {
     /// The columns that are not `taken`, or only those with numbers if no more fit. With no port, the text.
     fn other_columns(
         &mut self,
-        table: &Table,
+        table: &DataTable,
         taken: &[usize],
         port: Option<&Port>,
     ) -> Result<Vec<usize>, Error> {

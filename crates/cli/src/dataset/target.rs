@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anfora::{Activation, Ending, Error, IGNORED_LABEL, Loss, Trainer};
 use anfora_ir::TensorType;
 
-use super::{Column, Dataset, Layout, abridged, without_units};
+use super::{Column, DataLayout, Dataset, abridged, without_units};
 use crate::fault;
 
 /// How far from 1 probabilities that were written with two digits may add up.
@@ -38,7 +38,7 @@ impl Dataset {
                 labels.insert(value.as_i64() as usize);
             }
         }
-        // Whole numbers with wide gaps between them are amounts.
+        // Whole numbers with wide gaps between them are a regression target, not class numbers.
         let count = labels.iter().max().map(|last| last + 1);
         Ok(count.filter(|&count| count > 1 && count <= 2 * labels.len() && target.width() == 1))
     }
@@ -109,7 +109,7 @@ impl Dataset {
                 let why = format!("`{name}` {complaint}: {}{rarest}", abridged(names));
                 return Err(fault(self.path.display(), why));
             }
-            // A slip of the pen makes a class of its own.
+            // A misspelt label shows as a class with very few examples.
             if let Some((1, whereabouts)) = rarest.filter(|_| self.len() >= 3 * names.len()) {
                 self.notes.push(format!("note: {whereabouts}"));
             }
@@ -157,7 +157,7 @@ impl Dataset {
 
     /// Records in the trainer's model how this data was read. What the data does not say stays as it was.
     pub fn record_layout(&self, trainer: &Trainer) -> Result<(), Error> {
-        let earlier = Layout::of(trainer.model())?;
+        let earlier = DataLayout::of(trainer.model())?;
         let classes = self.classes.clone().or_else(|| earlier.classes.clone());
         let is_bare = !self.layout.has_header
             && self.layout.columns.len() == earlier.columns.len()
@@ -165,8 +165,8 @@ impl Dataset {
         let keeps =
             earlier.has_inputs() && (!self.layout.has_inputs() || is_bare && self.layout.text.is_none());
         let inputs =
-            if keeps { earlier } else { Layout { target: self.target.clone(), ..self.layout.clone() } };
-        let layout = Layout { classes, loss: Some(trainer.minimises().to_string()), ..inputs };
+            if keeps { earlier } else { DataLayout { target: self.target.clone(), ..self.layout.clone() } };
+        let layout = DataLayout { classes, loss: Some(trainer.minimises().to_string()), ..inputs };
         trainer.model().set_layout(layout.to_json());
         Ok(())
     }

@@ -5,11 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anfora::{DType, Error, IGNORED_LABEL, Model, Port, Tensor};
-use anfora_formats::table::Table;
+use anfora_formats::table::DataTable;
 use serde::{Deserialize, Serialize};
 use tokenizers::{EncodeOptions, Encoding, Input, Inputs, Tokenizer, TruncationParams};
 
-use super::{Column, Dataset, Reading, Source, abridged};
+use super::{Column, ColumnSource, Dataset, Reading, abridged};
 use crate::fault;
 
 const USUAL_LENGTH: usize = 512;
@@ -63,7 +63,7 @@ impl Encoder {
 
 /// What an input of the model, or the target, holds for each token.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum TokenField {
     Id,
     Mask,
     Segment,
@@ -71,7 +71,7 @@ pub enum Part {
     NextId,
 }
 
-impl Part {
+impl TokenField {
     fn of(port: &Port, is_alone: bool) -> Option<Self> {
         let has = |word: &str| port.name.contains(word);
         (port.ty.rank() == 2).then_some(())?;
@@ -100,19 +100,19 @@ impl Tokens {
     }
 
     /// Padded at the end to the longest of these rows.
-    pub fn batch(&self, part: Part, rows: &[usize]) -> Result<Tensor, Error> {
+    pub fn batch(&self, part: TokenField, rows: &[usize]) -> Result<Tensor, Error> {
         let length = self.length.or(rows.iter().map(|&row| self.length(row)).max()).unwrap_or(1).max(1);
         let element = |at: usize| {
             let (encoding, position) = (&self.encodings[rows[at / length]], at % length);
             let id = |position: usize| encoding.ids().get(position).copied().map(i64::from);
             match part {
-                Part::Id => id(position).unwrap_or(self.padding.into()),
-                Part::Mask => id(position).is_some().into(),
-                Part::Segment => {
+                TokenField::Id => id(position).unwrap_or(self.padding.into()),
+                TokenField::Mask => id(position).is_some().into(),
+                TokenField::Segment => {
                     encoding.type_ids().and_then(|all| all.get(position)).map_or(0, |&own| own.into())
                 }
-                Part::Position => position as i64,
-                Part::NextId => id(position + 1).unwrap_or(IGNORED_LABEL),
+                TokenField::Position => position as i64,
+                TokenField::NextId => id(position + 1).unwrap_or(IGNORED_LABEL),
             }
         };
         Ok(Tensor::from_fn(DType::I64, &[rows.len(), length], |at| element(at).into())?)
@@ -120,7 +120,7 @@ impl Tokens {
 }
 
 /// Those of these columns that are the text, if that is one column or plainly a pair.
-pub fn text_columns(table: &Table, columns: &[usize]) -> Option<Vec<usize>> {
+pub fn text_columns(table: &DataTable, columns: &[usize]) -> Option<Vec<usize>> {
     let words: Vec<_> = columns.iter().copied().filter(|&column| table.holds_words(column)).collect();
     let has_sentences = |&column: &usize| {
         2 * table.cells(column).filter(|cell| cell.contains(' ')).count() > table.cells(column).count()
@@ -137,8 +137,10 @@ impl Dataset {
         ports: &[Port],
         predicts_next: bool,
     ) -> Result<(), Error> {
-        let parts = ports.iter().map(|port| Part::of(port, ports.len() == 1)).collect::<Option<Vec<_>>>();
-        let Some(parts) = parts.filter(|parts| parts.iter().filter(|&&part| part == Part::Id).count() == 1)
+        let parts =
+            ports.iter().map(|port| TokenField::of(port, ports.len() == 1)).collect::<Option<Vec<_>>>();
+        let Some(parts) =
+            parts.filter(|parts| parts.iter().filter(|&&part| part == TokenField::Id).count() == 1)
         else {
             let names: Vec<_> = ports.iter().map(|port| format!("{}: {}", port.name, port.ty)).collect();
             let made = "input_ids, attention_mask, token_type_ids and position_ids, each [batch, length]";
@@ -192,9 +194,9 @@ impl Dataset {
         }
         let tokens = Arc::new(Tokens { texts, encodings, padding: encoder.padding(), length });
         let typed = parts.into_iter().zip(ports.iter().map(|port| port.ty.dtype));
-        for (part, dtype) in typed.chain(predicts_next.then_some((Part::NextId, DType::I64))) {
+        for (part, dtype) in typed.chain(predicts_next.then_some((TokenField::NextId, DType::I64))) {
             self.columns.push(Column {
-                source: Source::Tokens(tokens.clone(), part),
+                source: ColumnSource::Tokens(tokens.clone(), part),
                 shape: vec![self.len(), limit],
                 dtype,
             });
@@ -204,11 +206,13 @@ impl Dataset {
     }
 
     pub fn tokens(&self) -> Option<&Tokens> {
-        if let Source::Tokens(tokens, _) = &self.columns.first()?.source { Some(tokens) } else { None }
+        if let ColumnSource::Tokens(tokens, _) = &self.columns.first()?.source { Some(tokens) } else { None }
     }
 
     pub fn predicts_next_token(&self) -> bool {
-        self.columns.last().is_some_and(|column| matches!(column.source, Source::Tokens(_, Part::NextId)))
+        self.columns
+            .last()
+            .is_some_and(|column| matches!(column.source, ColumnSource::Tokens(_, TokenField::NextId)))
     }
 
     /// The example that makes a batch the longest.
@@ -222,9 +226,10 @@ impl Dataset {
         let (Some(tokens), Some(example)) = (self.tokens(), self.longest()) else { return Ok(()) };
         let (mut batch, ports) = (self.batch(&[example])?, model.inputs());
         let last = tokens.length(self.rows[example]).saturating_sub(1);
-        let (Some(at), 1..) =
-            (ports.iter().position(|port| Part::of(port, ports.len() == 1) == Some(Part::Id)), last)
-        else {
+        let (Some(at), 1..) = (
+            ports.iter().position(|port| TokenField::of(port, ports.len() == 1) == Some(TokenField::Id)),
+            last,
+        ) else {
             return Err(fault(self.path.display(), "no row has a second token to predict"));
         };
         batch.truncate(ports.len());

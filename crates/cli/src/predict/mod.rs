@@ -10,12 +10,12 @@ use anfora_formats::{Named, file, numpy, safetensors};
 use anfora_ir::TensorType;
 use clap::Args;
 
-use crate::dataset::{Dataset, Inputs, Reading};
+use crate::dataset::{Dataset, ModelInputs, Reading};
 use crate::say;
-use crate::settings::Machine;
+use crate::settings::MachineArgs;
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct PredictArgs {
     /// An .onnx, .mindir, .anf or .anfora file
     model: PathBuf,
     /// Arrays named after the model's inputs (.npz, .npy or .safetensors), a table (.csv, .tsv or .jsonl), or images
@@ -33,11 +33,11 @@ pub struct Arguments {
     #[command(flatten)]
     reading: Reading,
     #[command(flatten)]
-    machine: Machine,
+    machine: MachineArgs,
 }
 
-pub fn predict(arguments: &Arguments) -> Result<(), Error> {
-    let Arguments { inputs: source, outputs: destination, target, batch_size, reading, machine, .. } =
+pub fn predict(arguments: &PredictArgs) -> Result<(), Error> {
+    let PredictArgs { inputs: source, outputs: destination, target, batch_size, reading, machine, .. } =
         arguments;
     let form = file::extension(destination);
     if !matches!(form.as_str(), "npz" | "safetensors" | "csv") {
@@ -52,8 +52,8 @@ pub fn predict(arguments: &Arguments) -> Result<(), Error> {
     }
     let (outputs, captions) =
         match reading.for_model(&model, false)?.inputs(source, model.inputs(), target)? {
-            Inputs::Whole(inputs) => (model.predict(&inputs, Some(*batch_size))?, Vec::new()),
-            Inputs::Examples(data) => (in_batches(&model, &data, *batch_size)?, data.captions()),
+            ModelInputs::Whole(inputs) => (model.predict(&inputs, Some(*batch_size))?, Vec::new()),
+            ModelInputs::Examples(data) => (in_batches(&model, &data, *batch_size)?, data.captions()),
         };
     let named: Named = model.outputs().iter().map(|port| port.name.clone()).zip(outputs).collect();
     match form.as_str() {

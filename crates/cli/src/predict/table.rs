@@ -6,7 +6,7 @@ use std::path::Path;
 use anfora::{Activation, Error, Loss, Model, Tensor};
 use anfora_formats::file;
 
-use crate::dataset::Layout;
+use crate::dataset::DataLayout;
 use crate::{fault, say};
 
 const PREDICTION: &str = "prediction";
@@ -44,7 +44,7 @@ pub fn write(
     output: &Tensor,
     captions: &[(String, Vec<String>)],
 ) -> Result<(), Error> {
-    let (layout, activation) = (Layout::of(model)?, model.ending()?.activation);
+    let (layout, activation) = (DataLayout::of(model)?, model.ending()?.activation);
     let has_rows = model.batch_output().is_some_and(|ty| ty.rank() == output.shape().len());
     let rows = output.shape().first().copied().filter(|_| has_rows).unwrap_or(1);
     let width = output.len() / rows.max(1);

@@ -12,7 +12,7 @@ use super::folder::{
 };
 use crate::dataset::LAYOUT;
 
-/// The start of a file, which says enough.
+/// The first bytes of a file, which are enough to tell whether a run wrote it.
 fn start(path: &Path) -> Option<String> {
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(512).read_to_end(&mut bytes)).ok()?;
@@ -38,7 +38,7 @@ pub fn written_by_a_run(folder: &Path) -> Vec<&'static str> {
     let has_metrics = !own.is_empty();
     own.extend([CHECKPOINT, NEW_CHECKPOINT].into_iter().filter(|&name| match Trainer::peek(&path(name)) {
         Some((_, notes)) => notes.contains_key(METRICS_BYTES),
-        // A damaged one is the run's, and one of mere tensors is not.
+        // A damaged checkpoint counts as the run's. A valid file of plain tensors is the user's.
         None => has_metrics && path(name).is_file() && safetensors::read_notes(&path(name)).is_err(),
     }));
     if own.is_empty() {

@@ -19,7 +19,7 @@ impl Batching {
 
 /// The rows of one epoch after another. A place in it is a count of rows, so it does not depend on
 /// how many threads or processes share a batch.
-pub struct Stream {
+pub struct BatchStream {
     count: usize,
     batching: Batching,
     /// `None` for the file's order.
@@ -29,7 +29,7 @@ pub struct Stream {
     order: Vec<usize>,
 }
 
-impl Stream {
+impl BatchStream {
     pub fn new(count: usize, batching: Batching, seed: Option<u64>) -> Self {
         Self { count, batching, seed, epoch: 0, order: (0..count).collect() }
     }

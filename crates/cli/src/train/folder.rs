@@ -13,7 +13,7 @@ use anfora::{Error, Scores, Trainer};
 use anfora_formats::file;
 
 use super::authorship::written_by_a_run;
-use crate::dataset::{LAYOUT, Layout};
+use crate::dataset::{DataLayout, LAYOUT};
 use crate::settings::Sources;
 use crate::{fault, say};
 
@@ -31,7 +31,7 @@ const RESULTS: [&str; 5] = [WEIGHTS, ONNX, CLASSES, CURVE, LAYOUT];
 /// The checkpoint's note of how many bytes of metrics belong to it.
 pub const METRICS_BYTES: &str = "metrics_bytes";
 
-pub struct Folder {
+pub struct RunFolder {
     path: PathBuf,
     /// The files that earlier runs have left, and the results that this one will.
     old: Vec<&'static str>,
@@ -49,7 +49,7 @@ pub struct Folder {
     lock: Option<File>,
 }
 
-impl Folder {
+impl RunFolder {
     pub fn claim(path: &Path, overwrite: bool, resume: bool, sources: &Sources) -> Result<Self, Error> {
         if path.exists() && !path.is_dir() {
             return Err(fault(path.display(), "--out must be a folder, but this is a file"));
@@ -99,7 +99,7 @@ impl Folder {
     /// Settles which results the run leaves, and refuses if some other file has one of its names.
     pub fn reserve(
         &mut self,
-        layout: &Layout,
+        layout: &DataLayout,
         original: Option<PathBuf>,
         sources: &Sources,
     ) -> Result<(), Error> {
@@ -216,7 +216,7 @@ impl Folder {
     /// Writes the results after the last checkpoint, and gives the names of the run's files.
     pub fn finish(&mut self, trainer: &Trainer) -> Result<Vec<&'static str>, Error> {
         self.metrics()?.sync_all().map_err(|why| self.unwritable(self.metrics_name, why))?;
-        let (model, layout) = (trainer.model(), Layout::of(trainer.model())?);
+        let (model, layout) = (trainer.model(), DataLayout::of(trainer.model())?);
         trainer.conclude(&self.path.join(self.checkpoint_name))?;
         for &name in &self.results {
             let path = self.path.join(name);

@@ -12,21 +12,21 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anfora::{Error, Model, Trainer};
-use batches::{Batching, Stream};
+use batches::{BatchStream, Batching};
 use clap::{ArgGroup, Args};
-use folder::Folder;
-pub use run::Ending;
+use folder::RunFolder;
+pub use run::RunOutcome;
 use run::{Fact, Run};
 
-use crate::dataset::{Dataset, Layout, Reading, Wanted, abridged, shuffled};
+use crate::dataset::{DataLayout, Dataset, Reading, Wanted, abridged, shuffled};
 use crate::learner::{Learner, description};
-use crate::settings::{Machine, fixed_batch};
+use crate::settings::{MachineArgs, fixed_batch};
 use crate::training::Training;
 use crate::{fault, say};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("validates").args(["holdout", "validation"])))]
-pub struct Arguments {
+pub struct TrainArgs {
     /// An .onnx, .mindir, .anf or .anfora file
     model: PathBuf,
     /// A table (.csv, .tsv or .jsonl), arrays named after the model's inputs (.npz or .safetensors), or a folder of images by class
@@ -76,14 +76,14 @@ pub struct Arguments {
     #[command(flatten)]
     training: Training,
     #[command(flatten)]
-    machine: Machine,
+    machine: MachineArgs,
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| 0.0 < *share && *share < 1.0).ok_or("expected a number between 0 and 1")
 }
 
-pub fn train(arguments: &Arguments) -> Result<Ending, Error> {
+pub fn train(arguments: &TrainArgs) -> Result<RunOutcome, Error> {
     let started = Instant::now();
     let mut run = arguments.prepare()?;
     let first = run.step();
@@ -95,7 +95,7 @@ pub fn train(arguments: &Arguments) -> Result<Ending, Error> {
         let error = run.traced(error, afresh);
         run.explained(error)
     })?;
-    if let Ending::Interrupted { .. } = ending {
+    if let RunOutcome::Interrupted { .. } = ending {
         say(format!("stopped and saved after step {}; the same command with --resume continues", run.step()));
         return Ok(ending);
     }
@@ -120,12 +120,12 @@ fn fingerprint(model: &Model) -> Result<String, Error> {
     Ok(format!("{:08x}", sum.finalize()))
 }
 
-impl Arguments {
+impl TrainArgs {
     /// Checks all that can be checked, and changes no file.
     fn prepare(&self) -> Result<Run, Error> {
         let others = [&self.validation, &self.reading.tokenizer, &self.training.choice.head];
         let sources = self.machine.sources(&self.model, others.into_iter().flatten().chain([&self.data]));
-        let mut folder = Folder::claim(&self.out, self.overwrite, self.resume, &sources)?;
+        let mut folder = RunFolder::claim(&self.out, self.overwrite, self.resume, &sources)?;
         let learner = Learner::open(&self.model, &self.machine, &self.training)?;
         if !learner.has_target() && !self.target.is_empty() {
             return Err(Error::Usage("the model's output is the loss, so there is no --target".into()));
@@ -146,7 +146,7 @@ impl Arguments {
             data.fit_target(&trainer)?;
             data.record_layout(&trainer)?;
         }
-        folder.reserve(&Layout::of(trainer.model())?, original, &sources)?;
+        folder.reserve(&DataLayout::of(trainer.model())?, original, &sources)?;
         trainer.forget_history();
         say(description(&trainer, Some(&data)));
         data.notes.iter().for_each(say);
@@ -173,7 +173,7 @@ impl Arguments {
             if peak < 1_000_000 { 3 } else { 1 }
         ));
 
-        let stream = Stream::new(data.len(), batching, (!self.no_shuffle).then_some(self.machine.seed));
+        let stream = BatchStream::new(data.len(), batching, (!self.no_shuffle).then_some(self.machine.seed));
         let whole_epochs = stream.epoch_steps().saturating_mul(self.epochs.map_or(1, NonZero::get));
         let mut run = Run {
             start,
@@ -191,7 +191,7 @@ impl Arguments {
         run.begin(self.facts(&run, first_weights)?)?;
         run.trainer.notes().extend(earlier.map(|_| (upgrade::BEGUN.into(), "1".into())));
         run.trainer.keep_best(self.keep_best);
-        self.set_numbers(&mut run)?;
+        self.set_hyperparameters(&mut run)?;
         Ok(run)
     }
 
@@ -216,16 +216,16 @@ impl Arguments {
             ("batch_size", "another --batch-size", run.batching.size.to_string()),
             ("shuffles", "another order of the rows (--no-shuffle)", (!self.no_shuffle).to_string()),
         ];
-        // Another seed also gives other first weights, and is the better message.
+        // Another seed changes the initial weights too, so the seed is reported first.
         let seed = ("seed", "another --seed", self.machine.seed.to_string());
         Ok([seed].into_iter().chain(first_weights).chain(facts).collect())
     }
 
-    /// A resumed run keeps its numbers and its schedule, unless the options state others.
-    fn set_numbers(&self, run: &mut Run) -> Result<(), Error> {
+    /// A resumed run keeps its hyperparameters and its schedule, unless the options state others.
+    fn set_hyperparameters(&self, run: &mut Run) -> Result<(), Error> {
         let trainer = &mut run.trainer;
         let (optimizers, schedule) = (trainer.optimizers().to_vec(), trainer.schedule());
-        self.training.set_numbers(trainer)?;
+        self.training.set_hyperparameters(trainer)?;
         self.training.set_schedule(trainer, run.start, Some(run.total))?;
         if let Some((old, new)) = optimizers.iter().zip(trainer.optimizers()).find(|(old, new)| old != new) {
             say(format!("note: continuing with {new}, in place of {old}"));

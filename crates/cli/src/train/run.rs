@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anfora::{Error, Scores, Tensor, Trainer};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::batches::{Batching, Stream};
-use super::folder::Folder;
+use super::batches::{BatchStream, Batching};
+use super::folder::RunFolder;
 use super::signals::Signals;
 use crate::dataset::Dataset;
 use crate::{fault, say};
@@ -18,7 +18,7 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(300);
 /// The steps since the last checkpoint are taken again to find a fault, if they took no longer.
 const MAX_REPLAY: Duration = Duration::from_secs(60);
 
-/// First weights are drawn for features of about 1, and those above this are far from that.
+/// Weight initialisation assumes features of about 1. Above this size, the advice is to scale them.
 const LARGE_FEATURE: f64 = 50.0;
 
 /// A checkpoint is taken before its step is measured and recorded, and this note holds the step's loss.
@@ -31,18 +31,18 @@ const EPOCH_ROWS: &str = "epoch_rows";
 /// called, and the value.
 pub type Fact = (&'static str, &'static str, String);
 
-pub enum Ending {
+pub enum RunOutcome {
     Finished,
     Interrupted { signal: u8 },
 }
 
 pub struct Run {
     pub trainer: Trainer,
-    pub folder: Folder,
+    pub folder: RunFolder,
     pub data: Dataset,
     pub validation: Option<Dataset>,
     pub batching: Batching,
-    pub stream: Stream,
+    pub stream: BatchStream,
     /// The trainer's steps before the run's first.
     pub start: u64,
     pub total: u64,
@@ -51,7 +51,7 @@ pub struct Run {
     pub tally: Tally,
 }
 
-/// What is in hand between two steps.
+/// The loop's state between two steps.
 #[derive(Default)]
 pub struct Tally {
     unrecorded: Option<f64>,
@@ -102,7 +102,7 @@ impl Run {
         Ok(())
     }
 
-    pub fn go(&mut self) -> Result<Ending, Error> {
+    pub fn go(&mut self) -> Result<RunOutcome, Error> {
         let style = ProgressStyle::with_template("{wide_bar} step {pos}/{len}  {msg}  {eta} left");
         let bar =
             ProgressBar::new(self.total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
@@ -113,7 +113,7 @@ impl Run {
             let started = Instant::now();
             self.record(&bar)?;
             if self.step() == self.total {
-                return Ok(Ending::Finished);
+                return Ok(RunOutcome::Finished);
             }
             if self.patience.is_some_and(|patience| self.trainer.stalled() >= patience.get()) {
                 bar.suspend(|| {
@@ -122,10 +122,10 @@ impl Run {
                         self.trainer.stalled()
                     ))
                 });
-                return self.save().map(|()| Ending::Finished);
+                return self.save().map(|()| RunOutcome::Finished);
             }
             if let Some(signal) = signals.caught() {
-                return self.save().map(|()| Ending::Interrupted { signal });
+                return self.save().map(|()| RunOutcome::Interrupted { signal });
             }
             self.take_step()?;
             self.tally.unsaved += started.elapsed();

@@ -6,10 +6,10 @@ use std::path::Path;
 
 use anfora::{Error, Model, Trainer};
 
-use super::Arguments;
+use super::TrainArgs;
 use crate::say;
 
-/// The note that says so in their later checkpoints.
+/// The note that marks the later checkpoints of such a run.
 pub const BEGUN: &str = "begun_in_version";
 
 /// A checkpoint's notes, if it is of such a run.
@@ -20,7 +20,7 @@ pub fn notes(checkpoint: &Path) -> Option<BTreeMap<String, String>> {
 
 /// The checkpoint's own trainer, if `trainer` differs from it in the ways that the releases do.
 pub fn older_trainer(
-    arguments: &Arguments,
+    arguments: &TrainArgs,
     trainer: &mut Trainer,
     checkpoint: &Path,
 ) -> Result<Option<Trainer>, Error> {

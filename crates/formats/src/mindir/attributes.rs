@@ -1,7 +1,7 @@
 //! The attributes that a node may have although its lowering does not read them.
 
-use super::call::Call;
-use crate::error::{Outcome, ensure};
+use super::call::MindirCall;
+use crate::error::{Fallible, ensure};
 
 /// They tell MindSpore's own compiler how to name, order, place or shard any operator.
 const DIRECTIONS: &str = "input_names output_names side_effect_mem side_effect_hidden side_effect_propagate \
@@ -22,7 +22,7 @@ const NEUTRAL: &[(&str, &str, f64)] = &[
     ("SparseSoftmaxCrossEntropyWithLogits", "sens", 1.0),
 ];
 
-pub fn check_unread(n: &Call<'_, '_>, operator: &str, name: &str) -> Outcome<()> {
+pub fn check_unread(n: &MindirCall<'_, '_>, operator: &str, name: &str) -> Fallible<()> {
     let has = |list: &str, word: &str| list.split(' ').any(|own| own == word);
     if let Some(&(_, name, neutral)) = NEUTRAL.iter().find(|row| has(row.0, operator) && row.1 == name) {
         ensure!(n.real(name)? == neutral, "its attribute `{name}` is supported only as {neutral}");

@@ -5,11 +5,11 @@ use std::cell::RefCell;
 
 use anfora_ir::{Builder, DType, Dim, Op, Val};
 
-use super::import::Importer;
-use super::value::Value;
+use super::import::MindirImporter;
+use super::value::MindirValue;
 use super::{attributes, ops, proto};
 use crate::Statistics;
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 
 /// Where a setting is: newer operators take theirs as trailing operands, older ones as attributes.
 #[derive(Clone, Copy)]
@@ -39,22 +39,22 @@ impl std::fmt::Display for At {
     }
 }
 
-pub struct Call<'a, 'g> {
+pub struct MindirCall<'a, 'g> {
     pub b: &'g Builder,
-    importer: &'a Importer<'g>,
-    operands: Vec<Value<'g>>,
+    importer: &'a MindirImporter<'g>,
+    operands: Vec<MindirValue<'g>>,
     attributes: &'g [proto::Attribute],
     asked: RefCell<Vec<usize>>,
     asked_attributes: RefCell<Vec<&'static str>>,
 }
 
-impl<'a, 'g> Call<'a, 'g> {
+impl<'a, 'g> MindirCall<'a, 'g> {
     pub fn new(
-        importer: &'a Importer<'g>,
-        mut operands: Vec<Value<'g>>,
+        importer: &'a MindirImporter<'g>,
+        mut operands: Vec<MindirValue<'g>>,
         attributes: &'g [proto::Attribute],
     ) -> Self {
-        operands.retain(|operand| *operand != Value::Token);
+        operands.retain(|operand| *operand != MindirValue::Token);
         Self {
             b: importer.b,
             importer,
@@ -65,7 +65,7 @@ impl<'a, 'g> Call<'a, 'g> {
         }
     }
 
-    pub fn lower(self, operator: &str) -> Outcome<Val<'g>> {
+    pub fn lower(self, operator: &str) -> Fallible<Val<'g>> {
         let result = ops::lookup(operator).ok_or("it cannot take these operands")?(&self)?;
         for at in 0..self.operands.len() {
             ensure!(self.asked.borrow().contains(&at), "{} is not supported", At::Operand(at));
@@ -93,47 +93,47 @@ impl<'a, 'g> Call<'a, 'g> {
         self.asked.borrow_mut().extend(operands);
     }
 
-    fn value(&self, at: At) -> Outcome<Value<'g>> {
+    fn value(&self, at: At) -> Fallible<MindirValue<'g>> {
         if let At::Attribute(name) = at {
             self.asked_attributes.borrow_mut().push(name);
         }
         match at {
             At::Operand(at) => {
                 self.ignore([at]);
-                Ok(self.operands.get(at).cloned().unwrap_or(Value::None))
+                Ok(self.operands.get(at).cloned().unwrap_or(MindirValue::None))
             }
             At::Attribute(name) => match self.attributes.iter().find(|attribute| attribute.name == name) {
-                Some(attribute) => Value::of(self.b, self.importer.path, attribute),
-                None => Ok(Value::None),
+                Some(attribute) => MindirValue::of(self.b, self.importer.path, attribute),
+                None => Ok(MindirValue::None),
             },
         }
     }
 
     /// `read(at)`, unless there is nothing there.
-    pub fn given<T>(&self, at: impl Into<At>, read: fn(&Self, At) -> Outcome<T>) -> Outcome<Option<T>> {
+    pub fn given<T>(&self, at: impl Into<At>, read: fn(&Self, At) -> Fallible<T>) -> Fallible<Option<T>> {
         let at = at.into();
-        (self.value(at)? != Value::None).then(|| read(self, at)).transpose()
+        (self.value(at)? != MindirValue::None).then(|| read(self, at)).transpose()
     }
 
-    pub fn input(&self, at: impl Into<At>) -> Outcome<Val<'g>> {
+    pub fn input(&self, at: impl Into<At>) -> Fallible<Val<'g>> {
         let (at, b) = (at.into(), self.b);
         let value = self.value(at)?;
-        ensure!(value != Value::None, "{at} is missing");
+        ensure!(value != MindirValue::None, "{at} is missing");
         Ok(value.val(b)?.loaded())
     }
 
     /// The first operand.
-    pub fn x(&self) -> Outcome<Val<'g>> {
+    pub fn x(&self) -> Fallible<Val<'g>> {
         self.input(0)
     }
 
-    pub fn inputs<const N: usize>(&self) -> Outcome<[Val<'g>; N]> {
-        let inputs = (0..N).map(|at| self.input(at)).collect::<Outcome<Vec<_>>>()?;
+    pub fn inputs<const N: usize>(&self) -> Fallible<[Val<'g>; N]> {
+        let inputs = (0..N).map(|at| self.input(at)).collect::<Fallible<Vec<_>>>()?;
         Ok(std::array::from_fn(|at| inputs[at]))
     }
 
     /// Marks the weight that an operand is, or was read from, as one that no optimizer is to change.
-    pub fn freeze(&self, at: usize) -> Outcome<()> {
+    pub fn freeze(&self, at: usize) -> Fallible<()> {
         let value = self.input(at)?;
         let weight =
             matches!(value.data().op, Op::Load(_)).then(|| self.b.module().referent(value.data().inputs[0]));
@@ -144,15 +144,15 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     /// A weight that the operator overwrites.
-    pub fn place(&self, at: usize) -> Outcome<Val<'g>> {
-        let Value::Weight(weight) = self.value(at.into())? else {
+    pub fn place(&self, at: usize) -> Fallible<Val<'g>> {
+        let MindirValue::Weight(weight) = self.value(at.into())? else {
             return Err(format!("{} must be a weight", At::Operand(at)));
         };
         Ok(self.b.weight(weight))
     }
 
     /// The elements of a tuple or a tensor that does not depend on data.
-    pub fn sizes(&self, at: impl Into<At>) -> Outcome<Vec<Dim>> {
+    pub fn sizes(&self, at: impl Into<At>) -> Fallible<Vec<Dim>> {
         let at = at.into();
         let items = self.input(at)?.items().into_iter().map(|item| self.importer.folder.known(item)?.sizes());
         let items = items.collect::<Option<Vec<_>>>();
@@ -161,7 +161,7 @@ impl<'a, 'g> Call<'a, 'g> {
             .concat())
     }
 
-    pub fn ints(&self, at: impl Into<At>) -> Outcome<Vec<i64>> {
+    pub fn ints(&self, at: impl Into<At>) -> Fallible<Vec<i64>> {
         let at = at.into();
         self.sizes(at)?
             .iter()
@@ -169,35 +169,35 @@ impl<'a, 'g> Call<'a, 'g> {
             .collect()
     }
 
-    pub fn int(&self, at: impl Into<At>) -> Outcome<i64> {
+    pub fn int(&self, at: impl Into<At>) -> Fallible<i64> {
         let at = at.into();
         if let [only] = self.ints(at)?[..] { Ok(only) } else { Err(format!("{at} must be one number")) }
     }
 
     /// False if there is nothing there.
-    pub fn flag(&self, at: impl Into<At>) -> Outcome<bool> {
+    pub fn flag(&self, at: impl Into<At>) -> Fallible<bool> {
         Ok(self.given(at, Self::int)?.is_some_and(|value| value != 0))
     }
 
-    pub fn real(&self, at: impl Into<At>) -> Outcome<f64> {
+    pub fn real(&self, at: impl Into<At>) -> Fallible<f64> {
         let at = at.into();
         Ok(self.input(at)?.as_uniform().ok_or_else(|| format!("{at} must be a constant number"))?.as_f64())
     }
 
     /// An enumerated setting in lower case. As an operand it is a position in `names`.
-    pub fn choice(&self, at: impl Into<At>, names: &[&'static str]) -> Outcome<&'static str> {
+    pub fn choice(&self, at: impl Into<At>, names: &[&'static str]) -> Fallible<&'static str> {
         let at = at.into();
         let found = match self.value(at)? {
-            Value::Text(text) => names.iter().find(|name| name.eq_ignore_ascii_case(&text)),
-            Value::None => names.first(),
+            MindirValue::Text(text) => names.iter().find(|name| name.eq_ignore_ascii_case(&text)),
+            MindirValue::None => names.first(),
             _ => names.get(self.int(at)? as usize),
         };
         found.copied().ok_or_else(|| format!("{at} must be {}", names.join(" or ")))
     }
 
-    pub fn dtype(&self, at: impl Into<At>) -> Outcome<DType> {
+    pub fn dtype(&self, at: impl Into<At>) -> Fallible<DType> {
         let at = at.into();
-        if let Value::DType(dtype) = self.value(at)? {
+        if let MindirValue::DType(dtype) = self.value(at)? {
             return Ok(dtype);
         }
         Ok(match self.int(at)? {

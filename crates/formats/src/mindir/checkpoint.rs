@@ -6,18 +6,18 @@ use anfora_core::{DType, Tensor, try_with_capacity};
 use prost::Message;
 use prost::bytes::Bytes;
 
-use crate::element::{Stored, shape_of};
-use crate::error::Outcome;
-use crate::{Error, Named, file};
+use crate::element::{StoredType, shape_of};
+use crate::error::Fallible;
+use crate::{FormatError, Named, file};
 
 #[derive(Message)]
 struct Checkpoint {
     #[prost(message, repeated, tag = "1")]
-    entries: Vec<Entry>,
+    entries: Vec<CheckpointEntry>,
 }
 
 #[derive(Message)]
-struct Entry {
+struct CheckpointEntry {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(message, optional, tag = "2")]
@@ -40,17 +40,17 @@ const CHECKSUM_MARK: &[u8] = b"crc_num";
 const TRAILER_BYTES: usize = CHECKSUM_MARK.len() + 10;
 
 /// The tensors of a checkpoint. Its text entries are left out.
-pub fn read_checkpoint(path: &Path) -> Result<Named, Error> {
+pub fn read_checkpoint(path: &Path) -> Result<Named, FormatError> {
     let mut bytes = Bytes::from(file::read(path)?);
     let body = bytes.len().saturating_sub(TRAILER_BYTES);
     if let Some(checksum) = bytes[body..].strip_prefix(CHECKSUM_MARK) {
         if !checksum.ends_with(&u64::from(crc32fast::hash(&bytes[..body])).to_be_bytes()) {
-            return Err(Error::new(path, "it is damaged: its checksum does not match"));
+            return Err(FormatError::new(path, "it is damaged: its checksum does not match"));
         }
         bytes.truncate(body);
     }
     let damaged = |why: &dyn std::fmt::Display| {
-        Error::new(path, format!("it is truncated, or not a MindSpore checkpoint ({why})"))
+        FormatError::new(path, format!("it is truncated, or not a MindSpore checkpoint ({why})"))
     };
     let entries = Checkpoint::decode(bytes).map_err(|why| damaged(&why))?.entries;
     if entries.is_empty() {
@@ -59,28 +59,28 @@ pub fn read_checkpoint(path: &Path) -> Result<Named, Error> {
     let mut tensors = Vec::new();
     for parts in entries.chunk_by(|a, b| a.name == b.name) {
         let name = &parts[0].name;
-        let tensor = join(parts).map_err(|why| Error::new(path, format!("tensor `{name}`: {why}")))?;
+        let tensor = join(parts).map_err(|why| FormatError::new(path, format!("tensor `{name}`: {why}")))?;
         tensors.extend(tensor.map(|tensor| (name.clone(), tensor)));
     }
     Ok(tensors)
 }
 
-fn join(parts: &[Entry]) -> Outcome<Option<Tensor>> {
+fn join(parts: &[CheckpointEntry]) -> Fallible<Option<Tensor>> {
     let pieces = parts.iter().map(|part| part.piece.as_ref().ok_or("hash tables are not supported"));
     let pieces = pieces.collect::<Result<Vec<_>, _>>()?;
     let stored = match pieces[0].element.as_str() {
         "str" => return Ok(None),
-        "Bool" => Stored::Native(DType::Bool),
-        "Float16" => Stored::Native(DType::F16),
-        "BFloat16" => Stored::Native(DType::BF16),
-        "Float32" => Stored::Native(DType::F32),
-        "Float64" => Stored::Native(DType::F64),
+        "Bool" => StoredType::Native(DType::Bool),
+        "Float16" => StoredType::Native(DType::F16),
+        "BFloat16" => StoredType::Native(DType::BF16),
+        "Float32" => StoredType::Native(DType::F32),
+        "Float64" => StoredType::Native(DType::F64),
         other => match other
             .trim_start_matches('U')
             .strip_prefix("Int")
             .and_then(|bits| bits.parse::<usize>().ok())
         {
-            Some(bits @ (8 | 16 | 32 | 64)) => Stored::integer(bits / 8, !other.starts_with('U')),
+            Some(bits @ (8 | 16 | 32 | 64)) => StoredType::integer(bits / 8, !other.starts_with('U')),
             _ => return Err(format!("the element type {other} is not supported")),
         },
     };

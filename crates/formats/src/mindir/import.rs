@@ -8,13 +8,13 @@ use std::path::Path;
 use anfora_ir::{Builder, Dim, Graph, Module, Origin, TensorType, Type, Val, WeightData, ops};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::call::Call;
+use super::call::MindirCall;
 use super::proto::{self, kind};
-use super::value::Value;
+use super::value::MindirValue;
 use super::{damaged, ops as lowerings};
-use crate::error::{Outcome, ensure};
-use crate::known::Folder;
-use crate::{Error, Options, Statistics, lower};
+use crate::error::{Fallible, ensure};
+use crate::known::ConstantFolder;
+use crate::{FormatError, ImportOptions, Statistics, lower};
 
 const MAX_CALL_DEPTH: usize = 150;
 /// The nodes and operands of a model once its calls are built in place.
@@ -35,26 +35,28 @@ const STRUCTURAL: &[&str] = &[
     "make_list",
 ];
 
-pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<Module, Error> {
+pub fn import(path: &Path, model: &proto::Model, options: &ImportOptions) -> Result<Module, FormatError> {
     let graph = model.graph.as_ref().filter(|graph| !graph.outputs.is_empty());
     let graph = graph.ok_or_else(|| damaged(path, "it has no graph"))?;
     let b = Builder::default();
     let build = || {
         ensure!(model.little_endian != Some(false), "big-endian files are not supported");
-        let importer = Importer { statistics: options.statistics, ..Importer::new(&b, path, model, graph)? };
+        let importer =
+            MindirImporter { statistics: options.statistics, ..MindirImporter::new(&b, path, model, graph)? };
         let inputs = graph.inputs.iter().map(|input| {
             let name = bare(&input.name);
             let tensor = input.tensors.first().ok_or_else(|| format!("input `{name}` is not a tensor"))?;
             let ty = stated_type(tensor, name).map_err(|why| format!("input `{name}`: {why}"))?;
             Ok((name, options.input_type(ty)))
         });
-        b.main(&inputs.collect::<Outcome<Vec<_>>>()?, |arguments| {
-            let arguments: Vec<_> = arguments.iter().copied().map(Value::Data).collect();
+        b.main(&inputs.collect::<Fallible<Vec<_>>>()?, |arguments| {
+            let arguments: Vec<_> = arguments.iter().copied().map(MindirValue::Data).collect();
             importer.as_result(importer.inline(graph, &arguments))
         });
         Ok(())
     };
-    b.with_origin(Origin::new(path.display().to_string()), build).map_err(|why| Error::new(path, why))?;
+    b.with_origin(Origin::new(path.display().to_string()), build)
+        .map_err(|why| FormatError::new(path, why))?;
     let module = b.finish()?.compact();
     module.verify()?;
     Ok(module)
@@ -65,7 +67,7 @@ fn bare(name: &str) -> &str {
     name.split_once(':').map_or(name, |(_, own)| own)
 }
 
-fn stated_type(tensor: &proto::Tensor, name: &str) -> Outcome<TensorType> {
+fn stated_type(tensor: &proto::Tensor, name: &str) -> Fallible<TensorType> {
     ensure!(tensor.dims.iter().all(|&size| size >= -1), "the file does not say how many axes it has");
     let dim = |(axis, &size): (usize, &i64)| {
         if size < 0 { Dim::symbol(format!("{name}.{axis}")) } else { size.into() }
@@ -76,19 +78,19 @@ fn stated_type(tensor: &proto::Tensor, name: &str) -> Outcome<TensorType> {
 /// A loop's function, for arguments of these types whose compile-time parts are these.
 struct Instance<'g> {
     name: &'g str,
-    arguments: Vec<Value<'g>>,
+    arguments: Vec<MindirValue<'g>>,
     types: Vec<Type>,
     graph: Graph,
 }
 
-pub struct Importer<'g> {
+pub struct MindirImporter<'g> {
     pub b: &'g Builder,
     pub path: &'g Path,
-    pub folder: Folder,
+    pub folder: ConstantFolder,
     pub statistics: Statistics,
     graphs: FxHashMap<&'g str, &'g proto::Graph>,
     primitives: FxHashMap<&'g str, &'g proto::Primitive>,
-    weights: FxHashMap<&'g str, Value<'g>>,
+    weights: FxHashMap<&'g str, MindirValue<'g>>,
     /// A constant is listed by one graph, but any may use it.
     constants: FxHashMap<&'g str, &'g proto::Attribute>,
     loop_heads: FxHashSet<&'g str>,
@@ -97,25 +99,28 @@ pub struct Importer<'g> {
     parts: Cell<usize>,
 }
 
-impl<'g> Importer<'g> {
+impl<'g> MindirImporter<'g> {
     fn new(
         b: &'g Builder,
         path: &'g Path,
         model: &'g proto::Model,
         entry: &'g proto::Graph,
-    ) -> Outcome<Self> {
+    ) -> Fallible<Self> {
         let weights = entry.weights.iter().map(|stored| {
             let name = if stored.key.is_empty() { bare(&stored.name) } else { &stored.key };
             let value = stored.value(path).map_err(|why| format!("weight `{name}`: {why}"))?;
             let trainable = value.dtype().is_float();
-            Ok((stored.name.as_str(), Value::Weight(b.add_weight(WeightData::new(name, value, trainable)))))
+            Ok((
+                stored.name.as_str(),
+                MindirValue::Weight(b.add_weight(WeightData::new(name, value, trainable))),
+            ))
         });
         let nodes = model.functions.iter().chain([entry]).flat_map(|graph| &graph.nodes);
         let constants = nodes.filter(|node| node.op_type == "Constant");
         let mut importer = Self {
             b,
             path,
-            folder: Folder::default(),
+            folder: ConstantFolder::default(),
             statistics: Statistics::AsStated,
             graphs: model.functions.iter().chain([entry]).map(|graph| (graph.name.as_str(), graph)).collect(),
             primitives: model
@@ -123,7 +128,7 @@ impl<'g> Importer<'g> {
                 .iter()
                 .map(|primitive| (primitive.name.as_str(), primitive))
                 .collect(),
-            weights: weights.collect::<Outcome<_>>()?,
+            weights: weights.collect::<Fallible<_>>()?,
             constants: constants.filter_map(|node| Some((&*node.output, node.attributes.first()?))).collect(),
             loop_heads: FxHashSet::default(),
             instances: RefCell::default(),
@@ -144,7 +149,7 @@ impl<'g> Importer<'g> {
         }
     }
 
-    fn check_support(&self, graphs: impl Iterator<Item = &'g proto::Graph>) -> Outcome<()> {
+    fn check_support(&self, graphs: impl Iterator<Item = &'g proto::Graph>) -> Fallible<()> {
         lower::refuse_unsupported(graphs.flat_map(|graph| &graph.nodes).filter_map(|node| {
             let (name, _) = self.primitive(node)?;
             (!STRUCTURAL.contains(&name) && lowerings::lookup(name).is_none())
@@ -157,7 +162,7 @@ impl<'g> Importer<'g> {
         graph: &'g proto::Graph,
         open: &mut Vec<&'g str>,
         seen: &mut FxHashSet<&'g str>,
-    ) -> Outcome<()> {
+    ) -> Fallible<()> {
         ensure!(open.len() < MAX_CALL_DEPTH, "calls nest more than {MAX_CALL_DEPTH} deep");
         open.push(&graph.name);
         for name in
@@ -173,11 +178,11 @@ impl<'g> Importer<'g> {
         Ok(())
     }
 
-    fn as_result(&self, value: Outcome<Value<'g>>) -> Val<'g> {
+    fn as_result(&self, value: Fallible<MindirValue<'g>>) -> Val<'g> {
         value.and_then(|value| value.val(self.b)).unwrap_or_else(|why| self.b.fail(why))
     }
 
-    fn inline(&self, graph: &'g proto::Graph, arguments: &[Value<'g>]) -> Outcome<Value<'g>> {
+    fn inline(&self, graph: &'g proto::Graph, arguments: &[MindirValue<'g>]) -> Fallible<MindirValue<'g>> {
         let expected = graph.inputs.len();
         ensure!(
             arguments.len() == expected,
@@ -199,17 +204,17 @@ impl<'g> Importer<'g> {
         self.lookup(&graph.outputs.first().ok_or("a function has no result")?.name, &values)
     }
 
-    fn lookup(&self, name: &str, values: &FxHashMap<&str, Value<'g>>) -> Outcome<Value<'g>> {
-        let function = || self.graphs.get(name).map(|graph| Value::Closure(&graph.name, Vec::new()));
+    fn lookup(&self, name: &str, values: &FxHashMap<&str, MindirValue<'g>>) -> Fallible<MindirValue<'g>> {
+        let function = || self.graphs.get(name).map(|graph| MindirValue::Closure(&graph.name, Vec::new()));
         let value = values.get(name).or_else(|| self.weights.get(name)).cloned().or_else(function);
         match (value, self.constants.get(name)) {
             (Some(value), _) => Ok(value),
-            (None, Some(constant)) => Value::of(self.b, self.path, constant),
+            (None, Some(constant)) => MindirValue::of(self.b, self.path, constant),
             (None, None) => Err(format!("nothing before it computes `{name}`")),
         }
     }
 
-    fn count_parts(&self, more: usize) -> Outcome<()> {
+    fn count_parts(&self, more: usize) -> Fallible<()> {
         self.parts.update(|parts| parts + more);
         ensure!(
             self.parts.get() <= MAX_PARTS,
@@ -218,57 +223,61 @@ impl<'g> Importer<'g> {
         Ok(())
     }
 
-    fn node(&self, node: &'g proto::Node, values: &FxHashMap<&str, Value<'g>>) -> Outcome<Value<'g>> {
+    fn node(
+        &self,
+        node: &'g proto::Node,
+        values: &FxHashMap<&str, MindirValue<'g>>,
+    ) -> Fallible<MindirValue<'g>> {
         let b = self.b;
         self.count_parts(1)?;
         let input = |name: &String| {
             let value = self.lookup(name, values)?;
             self.count_parts(value.parts()).map(|()| value)
         };
-        let inputs = node.inputs.iter().map(input).collect::<Outcome<Vec<_>>>()?;
+        let inputs = node.inputs.iter().map(input).collect::<Fallible<Vec<_>>>()?;
         let Some((operator, attributes)) = self.primitive(node) else {
             return self.call(&self.lookup(node.callee(), values)?, &inputs);
         };
         Ok(match (operator, &inputs[..]) {
-            ("Constant", []) => Value::of(b, self.path, attributes.first().ok_or("it has no value")?)?,
-            ("UpdateState", _) => Value::Token,
+            ("Constant", []) => MindirValue::of(b, self.path, attributes.first().ok_or("it has no value")?)?,
+            ("UpdateState", _) => MindirValue::Token,
             ("Depend", [value, _]) => value.clone(),
-            ("Load", [weight, _]) => Value::Data(weight.val(b)?.loaded()),
-            ("MakeTuple" | "MakeList" | "make_list", _) => Value::Tuple(inputs),
-            ("TupleGetItem" | "ListGetItem", [tuple, Value::Data(index)]) => {
+            ("Load", [weight, _]) => MindirValue::Data(weight.val(b)?.loaded()),
+            ("MakeTuple" | "MakeList" | "make_list", _) => MindirValue::Tuple(inputs),
+            ("TupleGetItem" | "ListGetItem", [tuple, MindirValue::Data(index)]) => {
                 let (items, index) =
                     (tuple.items(), index.as_uniform().ok_or("the index is not a constant")?.as_i64());
                 let item = items.get((if index < 0 { index + items.len() as i64 } else { index }) as usize);
                 item.cloned().ok_or_else(|| format!("there is no item {index}"))?
             }
-            ("Partial", [Value::Closure(graph, bound), more @ ..]) => {
-                Value::Closure(graph, [bound, more].concat())
+            ("Partial", [MindirValue::Closure(graph, bound), more @ ..]) => {
+                MindirValue::Closure(graph, [bound, more].concat())
             }
-            ("Switch", [Value::Data(condition), then, otherwise]) => {
+            ("Switch", [MindirValue::Data(condition), then, otherwise]) => {
                 let condition = condition.cast(anfora_ir::DType::Bool).reshape(&[]);
-                Value::Choice(condition, Box::new([then.clone(), otherwise.clone()]))
+                MindirValue::Choice(condition, Box::new([then.clone(), otherwise.clone()]))
             }
             _ => {
-                let result = Call::new(self, inputs, attributes).lower(operator)?;
+                let result = MindirCall::new(self, inputs, attributes).lower(operator)?;
                 check_stated_type(node, result)?;
-                Value::Data(self.folder.fold(result))
+                MindirValue::Data(self.folder.fold(result))
             }
         })
     }
 
-    fn call(&self, function: &Value<'g>, arguments: &[Value<'g>]) -> Outcome<Value<'g>> {
+    fn call(&self, function: &MindirValue<'g>, arguments: &[MindirValue<'g>]) -> Fallible<MindirValue<'g>> {
         ensure!(self.depth.get() < MAX_CALL_DEPTH, "calls nest more than {MAX_CALL_DEPTH} deep");
         self.depth.update(|depth| depth + 1);
         let result = match function {
-            Value::Closure(name, bound) if self.loop_heads.contains(name) => {
+            MindirValue::Closure(name, bound) if self.loop_heads.contains(name) => {
                 Ok(self.call_loop(name, &[bound, arguments].concat()))
             }
-            Value::Closure(name, bound) => self.inline(self.graphs[name], &[bound, arguments].concat()),
-            Value::Choice(condition, branches) => {
+            MindirValue::Closure(name, bound) => self.inline(self.graphs[name], &[bound, arguments].concat()),
+            MindirValue::Choice(condition, branches) => {
                 let [then, otherwise] = branches.each_ref().map(|branch| {
                     self.b.lambda("branch", &[], |_| self.as_result(self.call(branch, arguments)))
                 });
-                Ok(Value::Data(self.b.apply(ops::If {}, &[*condition, then, otherwise])))
+                Ok(MindirValue::Data(self.b.apply(ops::If {}, &[*condition, then, otherwise])))
             }
             _ => Err("it calls something that is not a function".into()),
         };
@@ -276,11 +285,11 @@ impl<'g> Importer<'g> {
         result
     }
 
-    fn call_loop(&self, name: &'g str, given: &[Value<'g>]) -> Value<'g> {
+    fn call_loop(&self, name: &'g str, given: &[MindirValue<'g>]) -> MindirValue<'g> {
         let (b, mut operands) = (self.b, Vec::new());
         let mut collect = |value: Val<'g>| {
             operands.push(self.folder.fold(value));
-            Value::None
+            MindirValue::None
         };
         let arguments: Vec<_> = given.iter().map(|value| value.map(&mut collect)).collect();
         let types: Vec<_> = operands.iter().map(|operand| operand.ty()).collect();
@@ -293,18 +302,18 @@ impl<'g> Importer<'g> {
             self.instances.borrow_mut().push(Instance { name, arguments, types, graph });
             b.define(graph, |parameters| {
                 let mut parameters = parameters.iter().copied();
-                let mut next = |value| Value::Data(parameters.next().unwrap_or(value));
+                let mut next = |value| MindirValue::Data(parameters.next().unwrap_or(value));
                 let arguments: Vec<_> = given.iter().map(|value| value.map(&mut next)).collect();
                 self.as_result(self.inline(self.graphs[name], &arguments))
             });
             graph
         });
-        Value::Data(b.function(graph).call(&operands))
+        MindirValue::Data(b.function(graph).call(&operands))
     }
 }
 
 /// The file records each node's type, which shows whether the node was understood.
-fn check_stated_type(node: &proto::Node, result: Val<'_>) -> Outcome<()> {
+fn check_stated_type(node: &proto::Node, result: Val<'_>) -> Fallible<()> {
     let stated =
         node.attributes.iter().find(|attribute| attribute.name == "shape" && attribute.kind == kind::TENSOR);
     let stated = stated.and_then(|attribute| stated_type(attribute.tensors.first()?, "_").ok());
@@ -332,6 +341,8 @@ mod tests {
         let outputs = vec![proto::ValueInfo { name: "0".into(), ..Default::default() }];
         let graph = proto::Graph { nodes: (0..60).map(pair).collect(), outputs, ..Default::default() };
         let model = proto::Model { graph: Some(graph), ..Default::default() };
-        assert!(import(Path::new("m"), &model, &Options::default()).unwrap_err().message.contains("parts"));
+        assert!(
+            import(Path::new("m"), &model, &ImportOptions::default()).unwrap_err().message.contains("parts")
+        );
     }
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use prost::Message;
 use prost::bytes::Bytes;
 
-use crate::element::{Stored, dtype_of_code, shape_of};
-use crate::error::{Outcome, ensure};
+use crate::element::{StoredType, dtype_of_code, shape_of};
+use crate::error::{Fallible, ensure};
 use crate::file;
 
 #[derive(Clone, Message)]
@@ -152,15 +152,15 @@ pub struct External {
 }
 
 impl Tensor {
-    pub fn dtype(&self) -> Outcome<anfora_core::DType> {
+    pub fn dtype(&self) -> Fallible<anfora_core::DType> {
         const OTHER_F64: i64 = 17;
         if self.data_type == OTHER_F64 { Ok(anfora_core::DType::F64) } else { dtype_of_code(self.data_type) }
     }
 
     /// `model` is the file that holds this tensor.
-    pub fn value(&self, model: &Path) -> Outcome<anfora_core::Tensor> {
+    pub fn value(&self, model: &Path) -> Fallible<anfora_core::Tensor> {
         ensure!(self.compression == 0, "compressed tensors are not supported");
-        let (stored, shape) = (Stored::Native(self.dtype()?), shape_of(&self.dims)?);
+        let (stored, shape) = (StoredType::Native(self.dtype()?), shape_of(&self.dims)?);
         match &self.external {
             Some(at) => {
                 stored.decode(&shape, &file::read_beside(model, &at.location, at.offset, Some(at.length))?)

@@ -5,18 +5,18 @@ use std::path::Path;
 use anfora_ir::{Builder, DType, Val, Weight};
 
 use super::proto::{self, kind};
-use crate::error::Outcome;
+use crate::error::Fallible;
 
 #[derive(Clone, PartialEq)]
-pub enum Value<'g> {
+pub enum MindirValue<'g> {
     /// A tensor or a number; or a tuple that an operator or a loop gives.
     Data(Val<'g>),
     Weight(Weight),
-    Tuple(Vec<Value<'g>>),
+    Tuple(Vec<MindirValue<'g>>),
     /// A graph's name and its leading arguments.
-    Closure(&'g str, Vec<Value<'g>>),
+    Closure(&'g str, Vec<MindirValue<'g>>),
     /// One of two closures, which a condition picks.
-    Choice(Val<'g>, Box<[Value<'g>; 2]>),
+    Choice(Val<'g>, Box<[MindirValue<'g>; 2]>),
     Text(String),
     DType(DType),
     None,
@@ -25,9 +25,9 @@ pub enum Value<'g> {
     Token,
 }
 
-impl<'g> Value<'g> {
+impl<'g> MindirValue<'g> {
     /// `model` is the file that holds the attribute.
-    pub fn of(b: &'g Builder, model: &Path, attribute: &proto::Attribute) -> Outcome<Self> {
+    pub fn of(b: &'g Builder, model: &Path, attribute: &proto::Attribute) -> Fallible<Self> {
         // An item of a tuple keeps its number in the list of that type.
         let int = attribute.ints.first().copied().unwrap_or(attribute.int);
         Ok(match attribute.kind {
@@ -45,7 +45,7 @@ impl<'g> Value<'g> {
                 tensor => Self::Data(b.constant(tensor.value(model)?)),
             },
             kind::TUPLE | kind::LIST => Self::Tuple(
-                attribute.items.iter().map(|item| Self::of(b, model, item)).collect::<Outcome<_>>()?,
+                attribute.items.iter().map(|item| Self::of(b, model, item)).collect::<Fallible<_>>()?,
             ),
             kind::MEMORY_TOKEN | kind::PRINT_TOKEN => Self::Token,
             kind::NONE => Self::None,
@@ -54,12 +54,12 @@ impl<'g> Value<'g> {
     }
 
     /// This as one node. A weight stays a reference, and what holds no data becomes `()`.
-    pub fn val(&self, b: &'g Builder) -> Outcome<Val<'g>> {
+    pub fn val(&self, b: &'g Builder) -> Fallible<Val<'g>> {
         match self {
             Self::Data(value) => Ok(*value),
             Self::Weight(weight) => Ok(b.weight(*weight)),
             Self::Tuple(items) => {
-                Ok(b.tuple(&items.iter().map(|item| item.val(b)).collect::<Outcome<Vec<_>>>()?))
+                Ok(b.tuple(&items.iter().map(|item| item.val(b)).collect::<Fallible<Vec<_>>>()?))
             }
             Self::None | Self::Token => Ok(b.tuple(&[])),
             Self::Closure(..) | Self::Choice(..) => Err("a function is used as data".into()),

@@ -8,21 +8,21 @@ use std::cell::RefCell;
 use anfora_ir::{Builder, DType, Dim, Val};
 use rustc_hash::FxHashSet;
 
-use super::import::{Importer, Scope};
-use super::narrow::{self, Narrow, Rule, element_of_code};
+use super::import::{NameScope, OnnxImporter};
+use super::narrow::{self, Narrow, NarrowRule, element_of_code};
 use super::{is_standard, ops, proto};
 use crate::Statistics;
 use crate::element::dtype_of_code;
-use crate::error::{Outcome, ensure};
-use crate::known::Known;
+use crate::error::{Fallible, ensure};
+use crate::known::KnownTensor;
 
 pub const UNKNOWN_OPERATOR: &str = "the operator is not supported";
 
-pub struct Call<'a, 'g> {
+pub struct OnnxCall<'a, 'g> {
     pub b: &'g Builder,
     pub opset: i64,
-    importer: &'a Importer<'g>,
-    scope: &'a Scope<'a, 'g>,
+    importer: &'a OnnxImporter<'g>,
+    scope: &'a NameScope<'a, 'g>,
     node: &'a proto::Node,
     inputs: Vec<Option<Val<'g>>>,
     /// The inputs as they were, if 16-bit floats among them have been cast to `f32`.
@@ -35,7 +35,7 @@ pub struct Call<'a, 'g> {
 
 /// The codes of attribute types.
 #[derive(Clone, Copy, Debug)]
-enum Kind {
+enum AttributeKind {
     Float = 1,
     Int = 2,
     String = 3,
@@ -46,10 +46,10 @@ enum Kind {
     Strings = 8,
 }
 
-impl<'a, 'g> Call<'a, 'g> {
+impl<'a, 'g> OnnxCall<'a, 'g> {
     pub fn new(
-        importer: &'a Importer<'g>,
-        scope: &'a Scope<'a, 'g>,
+        importer: &'a OnnxImporter<'g>,
+        scope: &'a NameScope<'a, 'g>,
         node: &'a proto::Node,
         inputs: Vec<Option<Val<'g>>>,
         attributes: Vec<(&'a str, &'a proto::Attribute)>,
@@ -71,14 +71,16 @@ impl<'a, 'g> Call<'a, 'g> {
         }
     }
 
-    pub fn lower(mut self) -> Outcome<Vec<Val<'g>>> {
+    pub fn lower(mut self) -> Fallible<Vec<Val<'g>>> {
         let operator = ops::lookup(&self.node.op_type).filter(|_| is_standard(&self.node.domain));
         let operator = operator.ok_or(UNKNOWN_OPERATOR)?;
         let carried: Vec<_> = self.inputs.iter().map(|input| self.importer.narrow((*input)?)).collect();
         let ruled =
             carried.iter().flatten().next().and_then(|&ty| Some((ty, narrow::rule(&self.node.op_type, ty)?)));
         for (input, carried) in self.inputs.iter_mut().zip(&carried) {
-            if let (Some(x), Some(ty), Some((_, Rule::Picks | Rule::Compares))) = (input, carried, ruled) {
+            if let (Some(x), Some(ty), Some((_, NarrowRule::Picks | NarrowRule::Compares))) =
+                (input, carried, ruled)
+            {
                 *x = ty.ordered(*x);
             }
         }
@@ -102,9 +104,9 @@ impl<'a, 'g> Call<'a, 'g> {
             }
         }
         let finished = |(at, x): (usize, Val<'g>)| match ruled {
-            Some((ty, Rule::Wraps)) => self.tagged(ty.wrap(x), Some(ty)),
-            // Picking from nothing gives the carrying type's own extreme.
-            Some((ty, Rule::Picks)) if at == 0 => self.tagged(ty.saturate(ty.ordered(x)), Some(ty)),
+            Some((ty, NarrowRule::Wraps)) => self.tagged(ty.wrap(x), Some(ty)),
+            // The maximum of no elements is the wider type's extreme, which must come into range.
+            Some((ty, NarrowRule::Picks)) if at == 0 => self.tagged(ty.saturate(ty.ordered(x)), Some(ty)),
             _ => half.filter(|_| x.dtype() == DType::F32).map_or(x, |to| x.narrowed(to, &self.unwidened)),
         };
         Ok(result.items().into_iter().enumerate().map(finished).collect())
@@ -157,24 +159,24 @@ impl<'a, 'g> Call<'a, 'g> {
         self.place(at).map(Val::loaded)
     }
 
-    pub fn input(&self, at: usize) -> Outcome<Val<'g>> {
+    pub fn input(&self, at: usize) -> Fallible<Val<'g>> {
         self.optional(at).ok_or_else(|| format!("its input {} is missing", at + 1))
     }
 
     /// The first input.
-    pub fn x(&self) -> Outcome<Val<'g>> {
+    pub fn x(&self) -> Fallible<Val<'g>> {
         self.input(0)
     }
 
-    pub fn inputs_from(&self, first: usize) -> Outcome<Vec<Val<'g>>> {
+    pub fn inputs_from(&self, first: usize) -> Fallible<Vec<Val<'g>>> {
         (first..self.inputs.len()).map(|at| self.input(at)).collect()
     }
 
-    pub fn known(&self, at: usize) -> Option<Known> {
+    pub fn known(&self, at: usize) -> Option<KnownTensor> {
         self.importer.folder.known(self.optional(at)?)
     }
 
-    fn require_known<T>(&self, at: usize, convert: impl FnOnce(Known) -> Option<T>) -> Outcome<T> {
+    fn require_known<T>(&self, at: usize, convert: impl FnOnce(KnownTensor) -> Option<T>) -> Fallible<T> {
         self.input(at)?;
         let name = &self.node.inputs[at];
         let complaint =
@@ -183,48 +185,48 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     /// The elements of an input that may depend on the sizes of the model's inputs, but not on data.
-    pub fn sizes(&self, at: usize) -> Outcome<Vec<Dim>> {
+    pub fn sizes(&self, at: usize) -> Fallible<Vec<Dim>> {
         self.require_known(at, |known| known.sizes())
     }
 
-    pub fn size(&self, at: usize) -> Outcome<Dim> {
+    pub fn size(&self, at: usize) -> Fallible<Dim> {
         only(self.sizes(at)?, at)
     }
 
     /// The elements of a constant input.
-    pub fn integers(&self, at: usize) -> Outcome<Vec<i64>> {
+    pub fn integers(&self, at: usize) -> Fallible<Vec<i64>> {
         self.require_known(at, |known| known.sizes()?.iter().map(Dim::known).collect())
     }
 
-    pub fn integer(&self, at: usize) -> Outcome<i64> {
+    pub fn integer(&self, at: usize) -> Fallible<i64> {
         only(self.integers(at)?, at)
     }
 
-    pub fn numbers(&self, at: usize) -> Outcome<Vec<f64>> {
+    pub fn numbers(&self, at: usize) -> Fallible<Vec<f64>> {
         self.require_known(at, |known| Some(known.numbers()?.to_f64()))
     }
 
-    pub fn number(&self, at: usize) -> Outcome<f64> {
+    pub fn number(&self, at: usize) -> Fallible<f64> {
         only(self.numbers(at)?, at)
     }
 
     /// `read(at)`, if the node has that input.
-    pub fn given<T>(&self, at: usize, read: fn(&Self, usize) -> Outcome<T>) -> Outcome<Option<T>> {
+    pub fn given<T>(&self, at: usize, read: fn(&Self, usize) -> Fallible<T>) -> Fallible<Option<T>> {
         self.place(at).map(|_| read(self, at)).transpose()
     }
 
     /// Sizes that are an attribute in old opsets and an input in new ones.
-    pub fn sizes_from(&self, name: &'static str, at: usize) -> Outcome<Option<Vec<Dim>>> {
+    pub fn sizes_from(&self, name: &'static str, at: usize) -> Fallible<Option<Vec<Dim>>> {
         let attribute = self.ints(name).map(|values| values.iter().map(Dim::from).collect());
         Ok(self.given(at, Self::sizes)?.or(attribute))
     }
 
     /// The `axes` attribute of old opsets, or the input that took its place.
-    pub fn axes(&self, at: usize) -> Outcome<Option<Vec<i64>>> {
+    pub fn axes(&self, at: usize) -> Fallible<Option<Vec<i64>>> {
         Ok(self.given(at, Self::integers)?.or(self.ints("axes").map(Vec::from)))
     }
 
-    fn attribute(&self, name: &'static str, kind: Kind) -> Option<&'a proto::Attribute> {
+    fn attribute(&self, name: &'static str, kind: AttributeKind) -> Option<&'a proto::Attribute> {
         self.asked_attributes.borrow_mut().push(name);
         let (_, attribute) = self.attributes.iter().find(|(given, _)| *given == name)?;
         if attribute.kind != kind as i32 {
@@ -239,10 +241,10 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn int(&self, name: &'static str) -> Option<i64> {
-        self.attribute(name, Kind::Int).map(|attribute| attribute.int)
+        self.attribute(name, AttributeKind::Int).map(|attribute| attribute.int)
     }
 
-    pub fn required_int(&self, name: &'static str) -> Outcome<i64> {
+    pub fn required_int(&self, name: &'static str) -> Fallible<i64> {
         self.int(name).ok_or_else(|| missing(name))
     }
 
@@ -254,21 +256,21 @@ impl<'a, 'g> Call<'a, 'g> {
         self.int("axis").unwrap_or(default)
     }
 
-    pub fn dtype(&self, name: &'static str) -> Outcome<Option<DType>> {
+    pub fn dtype(&self, name: &'static str) -> Fallible<Option<DType>> {
         self.int(name).map(dtype_of_code).transpose()
     }
 
     /// An attribute that names any element type, or is 0 for none.
-    pub fn element(&self, name: &'static str) -> Outcome<Option<(DType, Option<Narrow>)>> {
+    pub fn element(&self, name: &'static str) -> Fallible<Option<(DType, Option<Narrow>)>> {
         self.int(name).filter(|&code| code != 0).map(element_of_code).transpose()
     }
 
     pub fn ints(&self, name: &'static str) -> Option<&'a [i64]> {
-        self.attribute(name, Kind::Ints).map(|attribute| &attribute.ints[..])
+        self.attribute(name, AttributeKind::Ints).map(|attribute| &attribute.ints[..])
     }
 
     pub fn float(&self, name: &'static str) -> Option<f64> {
-        self.attribute(name, Kind::Float).map(|attribute| attribute.float.into())
+        self.attribute(name, AttributeKind::Float).map(|attribute| attribute.float.into())
     }
 
     pub fn real(&self, name: &'static str, default: f64) -> f64 {
@@ -276,27 +278,28 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn floats(&self, name: &'static str) -> Option<&'a [f32]> {
-        self.attribute(name, Kind::Floats).map(|attribute| &attribute.floats[..])
+        self.attribute(name, AttributeKind::Floats).map(|attribute| &attribute.floats[..])
     }
 
     pub fn text(&self, name: &'static str, default: &'a str) -> &'a str {
-        self.attribute(name, Kind::String).map_or(default, |attribute| utf8(&attribute.text))
+        self.attribute(name, AttributeKind::String).map_or(default, |attribute| utf8(&attribute.text))
     }
 
     pub fn texts(&self, name: &'static str) -> Option<Vec<&'a str>> {
-        self.attribute(name, Kind::Strings)
+        self.attribute(name, AttributeKind::Strings)
             .map(|attribute| attribute.texts.iter().map(|text| utf8(text)).collect())
     }
 
-    pub fn tensor(&self, name: &'static str) -> Outcome<Option<(Val<'g>, Option<Narrow>)>> {
-        let stored = self.attribute(name, Kind::Tensor).and_then(|attribute| attribute.tensor.as_ref());
+    pub fn tensor(&self, name: &'static str) -> Fallible<Option<(Val<'g>, Option<Narrow>)>> {
+        let stored =
+            self.attribute(name, AttributeKind::Tensor).and_then(|attribute| attribute.tensor.as_ref());
         stored
             .map(|stored| Ok((self.b.constant(stored.value(self.importer.path)?), stored.narrow())))
             .transpose()
     }
 
-    pub fn subgraph(&self, name: &'static str) -> Outcome<&'a proto::Graph> {
-        self.attribute(name, Kind::Graph)
+    pub fn subgraph(&self, name: &'static str) -> Fallible<&'a proto::Graph> {
+        self.attribute(name, AttributeKind::Graph)
             .and_then(|attribute| attribute.graph.as_ref())
             .ok_or_else(|| missing(name))
     }
@@ -315,7 +318,7 @@ impl<'a, 'g> Call<'a, 'g> {
         if graph.inputs.len() != arguments.len() {
             self.b.fail(format!("its subgraph must take {} inputs", arguments.len()));
         }
-        let scope = Scope {
+        let scope = NameScope {
             values: graph
                 .inputs
                 .iter()
@@ -347,7 +350,7 @@ pub fn unsupported(name: &str, value: &str) -> String {
     format!("`{name}` cannot be `{value}`")
 }
 
-fn only<T>(mut values: Vec<T>, at: usize) -> Outcome<T> {
+fn only<T>(mut values: Vec<T>, at: usize) -> Fallible<T> {
     values
         .pop()
         .filter(|_| values.is_empty())

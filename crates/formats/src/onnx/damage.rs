@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashSet;
 
 use super::proto;
-use super::record::{Detached, REPEATING, Record, Signature, operator_of};
-use crate::{Options, Statistics};
+use super::record::{Detached, ExportSignature, ExporterRecord, REPEATING, operator_of};
+use crate::{ImportOptions, Statistics};
 
 const APPLIED_RULES: &str = "pkg.onnxscript.rewriter.rule_name";
 const ADVICE: &str = "to prevent it, export with `torch.onnx.export(..., dynamo=True, optimize=False)`";
 
 /// What someone should know before training the model with these options, a sentence each.
-pub fn warnings(model: &proto::Model, options: &Options) -> Vec<String> {
+pub fn warnings(model: &proto::Model, options: &ImportOptions) -> Vec<String> {
     let Some(graph) = &model.graph else { return Vec::new() };
     let mut nodes = proto::nested(&graph.nodes);
     nodes.extend(model.functions.iter().flat_map(|function| proto::nested(&function.nodes)));
@@ -27,7 +27,7 @@ pub fn warnings(model: &proto::Model, options: &Options) -> Vec<String> {
         [first, rest @ ..] => warnings.push(format!("{what} ({first} and {} more); {advice}", rest.len())),
     };
     if model.producer == "pytorch" {
-        let signature = Signature::of(graph);
+        let signature = ExportSignature::of(graph);
         let lost = Detached::of(graph).lost.iter().map(|name| format!("`{name}`")).collect();
         warn(lost, "the exporter removed a `detach`, so gradients will pass where they should stop", ADVICE);
         warn(removed(graph, &signature), "the exporter removed parameters that had no effect yet", ADVICE);
@@ -63,7 +63,7 @@ fn floats(graph: &proto::Graph) -> impl Iterator<Item = &proto::Tensor> {
 }
 
 /// What the exporter has computed from a parameter that it has stored as well.
-fn untied(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
+fn untied(graph: &proto::Graph, signature: &ExportSignature<'_>) -> Vec<String> {
     let stored: FxHashSet<_> = floats(graph).map(|tensor| tensor.name.as_str()).collect();
     let pair = |copy: &proto::Tensor| {
         let source = signature.parameters_in(&copy.name).find(|source| stored.contains(source))?;
@@ -73,11 +73,11 @@ fn untied(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
 }
 
 /// The results of the module's calls on parameters, where those do more than rearrange them.
-fn computed(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
+fn computed(graph: &proto::Graph, signature: &ExportSignature<'_>) -> Vec<String> {
     const VIEWS: &str = "t numpy_t transpose permute view reshape flatten squeeze unsqueeze slice select getitem \
                          clone contiguous to _to_copy type_as";
-    let records: Vec<_> = proto::nested(&graph.nodes).into_iter().filter_map(Record::of).collect();
-    let calls: FxHashSet<_> = records.iter().flat_map(Record::tensors).collect();
+    let records: Vec<_> = proto::nested(&graph.nodes).into_iter().filter_map(ExporterRecord::of).collect();
+    let calls: FxHashSet<_> = records.iter().flat_map(ExporterRecord::tensors).collect();
     let pair = |name: &str| {
         let (source, operator) = (signature.parameters_in(name).next()?, operator_of(name));
         let has_buffer =
@@ -95,12 +95,12 @@ fn computed(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
 }
 
 /// Parameters of which the graph has no trace, if a product or a sum has gone too, as one by 1 or 0 does.
-fn removed(graph: &proto::Graph, signature: &Signature<'_>) -> Vec<String> {
-    let records: Vec<_> = proto::nested(&graph.nodes).into_iter().filter_map(Record::of).collect();
+fn removed(graph: &proto::Graph, signature: &ExportSignature<'_>) -> Vec<String> {
+    let records: Vec<_> = proto::nested(&graph.nodes).into_iter().filter_map(ExporterRecord::of).collect();
     let mut present: FxHashSet<_> = records.iter().map(|record| record.name).collect();
     present.extend(graph.initializers.iter().map(|tensor| tensor.name.as_str()));
     present.extend(signature.sources.values().flatten());
-    let named: FxHashSet<_> = records.iter().flat_map(Record::tensors).collect();
+    let named: FxHashSet<_> = records.iter().flat_map(ExporterRecord::tensors).collect();
     let is_arithmetic = |name: &str| matches!(name.split('_').next(), Some("add" | "sub" | "mul" | "div"));
     if !named.iter().any(|name| is_arithmetic(name) && !present.contains(name)) {
         return Vec::new();
@@ -127,7 +127,8 @@ fn merged(graph: &proto::Graph) -> Vec<String> {
             .for_each(|name| users.get_mut(name).into_iter().for_each(|users| users.push(node)));
     }
     let parameters_of = |node: &proto::Node| -> Vec<String> {
-        let tensors = Record::of(node).map(|record| record.tensors().collect::<Vec<_>>()).unwrap_or_default();
+        let tensors =
+            ExporterRecord::of(node).map(|record| record.tensors().collect::<Vec<_>>()).unwrap_or_default();
         tensors.into_iter().filter(|name| name.starts_with("p_")).map(String::from).collect()
     };
     let is_merged = |name: &str, users: &[&proto::Node]| {

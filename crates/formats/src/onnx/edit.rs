@@ -29,11 +29,11 @@ pub struct Edits {
     pub first: Vec<proto::Node>,
     pub last: Vec<proto::Node>,
     pub added: Vec<proto::Tensor>,
-    /// Initializers that go.
+    /// The initializers to remove.
     pub dropped: FxHashSet<String>,
     /// New names for what the file's own nodes compute.
     pub renamed: FxHashMap<String, String>,
-    /// If there are any, they replace the graph's.
+    /// New outputs for the graph. With none, it keeps its own.
     pub outputs: Vec<proto::ValueInfo>,
     /// Each replaces the model's entry of its key.
     pub metadata: Vec<proto::Entry>,

@@ -14,7 +14,7 @@ use super::edit::Edits;
 use super::import::standard_opset;
 use super::proto;
 use crate::element::code_of;
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 
 /// A function of a model's outputs and inputs, whose parameters have their names.
 #[derive(Clone)]
@@ -26,7 +26,7 @@ pub struct Head {
 }
 
 /// The changes that put `heads` after a model, as they are outside training.
-pub fn append(model: &proto::Model, heads: &[Head], weights: &[(String, Tensor)]) -> Outcome<Edits> {
+pub fn append(model: &proto::Model, heads: &[Head], weights: &[(String, Tensor)]) -> Fallible<Edits> {
     let Some(graph) = model.graph.as_ref().filter(|_| !heads.is_empty()) else { return Ok(Edits::default()) };
     let stored: FxHashSet<_> = graph.initializers.iter().map(|tensor| tensor.name.as_str()).collect();
     let computed: FxHashSet<_> =
@@ -159,8 +159,8 @@ struct Speller<'g> {
 }
 
 impl<'g> Speller<'g> {
-    fn outputs(&mut self, result: Val<'g>) -> Outcome<Vec<(Val<'g>, String)>> {
-        // In this order, recursion goes no deeper than one expansion. Writes to weights are left behind.
+    fn outputs(&mut self, result: Val<'g>) -> Fallible<Vec<(Val<'g>, String)>> {
+        // Operands come first, so only expansions recurse. A head's writes to weights are not exported.
         let (b, mut seen) = (self.b, HashSet::new());
         let operands = |node: Node| {
             let data = b.val(node).data();
@@ -176,7 +176,7 @@ impl<'g> Speller<'g> {
         result.leaves().into_iter().map(|leaf| Ok((leaf, self.name(leaf)?))).collect()
     }
 
-    fn name(&mut self, value: Val<'g>) -> Outcome<String> {
+    fn name(&mut self, value: Val<'g>) -> Fallible<String> {
         if let Some(name) = self.names.get(&value.node()) {
             return Ok(name.clone());
         }
@@ -189,7 +189,7 @@ impl<'g> Speller<'g> {
     }
 
     /// The same value from simpler operators.
-    fn expanded(&self, value: Val<'g>) -> Outcome<Val<'g>> {
+    fn expanded(&self, value: Val<'g>) -> Fallible<Val<'g>> {
         let (data, inputs) = (value.data(), value.inputs());
         let simpler = match &data.op {
             Op::Identity(_) | Op::Depend(_) | Op::Dropout(_) | Op::StopGradient(_) | Op::CheckRange(_) => {
@@ -215,7 +215,7 @@ impl<'g> Speller<'g> {
     }
 
     /// A vector of sizes, which are computed from those of the head's parameters.
-    fn sizes(&self, sizes: &[Dim]) -> Outcome<String> {
+    fn sizes(&self, sizes: &[Dim]) -> Fallible<String> {
         let n = self.nodes;
         if let Some(numbers) = sizes.iter().map(Dim::known).collect::<Option<Vec<_>>>() {
             return Ok(n.vector(&numbers));
@@ -232,12 +232,12 @@ impl<'g> Speller<'g> {
         let each = |size| {
             measured(size).or_else(|| computed(size)).ok_or_else(|| format!("no input has the size {size}"))
         };
-        let parts = sizes.iter().map(each).collect::<Outcome<Vec<_>>>()?;
+        let parts = sizes.iter().map(each).collect::<Fallible<Vec<_>>>()?;
         Ok(n.with("Concat", &parts.iter().map(String::as_str).collect::<Vec<_>>(), vec![int("axis", 0)]))
     }
 
     /// `0, 1, ..., size - 1`.
-    fn range(&self, size: &Dim) -> Outcome<String> {
+    fn range(&self, size: &Dim) -> Fallible<String> {
         let n = self.nodes;
         let [start, step] = [0, 1].map(|number| n.constant(&Tensor::scalar(DType::I64, number)));
         let limit = n.add("Squeeze", &[&self.sizes(std::slice::from_ref(size))?]);
@@ -245,7 +245,7 @@ impl<'g> Speller<'g> {
     }
 
     /// Nothing for an operator that this opset has no spelling of.
-    fn spelled(&mut self, value: Val<'g>) -> Outcome<Option<String>> {
+    fn spelled(&mut self, value: Val<'g>) -> Fallible<Option<String>> {
         let (n, data, inputs, opset) = (self.nodes, value.data(), value.inputs(), self.opset);
         let is = |test: fn(DType) -> bool| inputs.first().is_some_and(|x| test(x.dtype()));
         let is_last = |axis: usize| opset >= 13 || axis + 1 == value.rank();
@@ -359,7 +359,7 @@ impl<'g> Speller<'g> {
             }
             _ => return Ok(None),
         };
-        let names = inputs.into_iter().map(|input| self.name(input)).collect::<Outcome<Vec<_>>>()?;
+        let names = inputs.into_iter().map(|input| self.name(input)).collect::<Fallible<Vec<_>>>()?;
         Ok(Some(n.with(
             &op_type,
             &names.iter().chain(&more).map(String::as_str).collect::<Vec<_>>(),

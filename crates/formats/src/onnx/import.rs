@@ -6,21 +6,25 @@ use std::path::Path;
 use anfora_ir::{Builder, DType, Dim, Module, Node, Origin, TensorType, Type, Val, Weight, WeightData};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::call::Call;
+use super::call::OnnxCall;
 use super::narrow::{Narrow, UINT64, element_of_code};
-use super::record::{Detached, Record};
-use super::roles::{Role, Roles};
-use super::support::{self, Survey};
+use super::record::{Detached, ExporterRecord};
+use super::roles::{InitializerRole, Roles};
+use super::support::{self, SupportSurvey};
 use super::{NEWEST_OPSET, damaged, is_standard, proto};
-use crate::error::{Outcome, ensure};
-use crate::known::Folder;
-use crate::{Error, Options, Statistics};
+use crate::error::{Fallible, ensure};
+use crate::known::ConstantFolder;
+use crate::{FormatError, ImportOptions, Statistics};
 
 /// The module, and those of its weights that may be constants.
-pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<(Module, Vec<Weight>), Error> {
+pub fn import(
+    path: &Path,
+    model: &proto::Model,
+    options: &ImportOptions,
+) -> Result<(Module, Vec<Weight>), FormatError> {
     let graph = model.graph.as_ref().ok_or_else(|| damaged(path, "it has no graph"))?;
     let opset = standard_opset(&model.opsets).ok_or_else(|| damaged(path, "it names no opset"))?;
-    let at_file = |why: String| Error::new(path, why);
+    let at_file = |why: String| FormatError::new(path, why);
     let newest = model.functions.iter().filter_map(|f| standard_opset(&f.opsets)).fold(opset, i64::max);
     if newest > NEWEST_OPSET {
         return Err(at_file(format!(
@@ -28,16 +32,16 @@ pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<(M
         )));
     }
     let (b, functions) = (Builder::default(), model.functions());
-    let missing = Survey::missing(graph, &functions).map_err(at_file)?;
+    let missing = SupportSurvey::missing(graph, &functions).map_err(at_file)?;
     let stored: FxHashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
     let given = || graph.inputs.iter().filter(|input| !stored.contains(&input.name));
     let first = given().find_map(|input| declared_type(input).ok().filter(|(ty, _)| ty.rank() > 0));
-    let importer = Importer {
+    let importer = OnnxImporter {
         b: &b,
         path,
         statistics: options.statistics,
         stated_batch: first.filter(|_| options.free_batch).and_then(|(ty, _)| ty.shape.first()?.known()),
-        folder: Folder::default(),
+        folder: ConstantFolder::default(),
         narrow: RefCell::default(),
         roles: Roles::new(graph, &functions),
         detached: Detached::of(graph),
@@ -63,7 +67,7 @@ pub fn import(path: &Path, model: &proto::Model, options: &Options) -> Result<(M
                 });
                 (*name, importer.tagged(checked, narrow))
             });
-            let scope = Scope { values: values.collect(), opset, ..Scope::default() };
+            let scope = NameScope { values: values.collect(), opset, ..NameScope::default() };
             match importer.main(graph, scope, !missing.is_empty(), &mut faults)[..] {
                 [output] => output,
                 ref outputs => b.tuple(outputs),
@@ -85,7 +89,7 @@ pub fn standard_opset(opsets: &[proto::Opset]) -> Option<i64> {
 }
 
 /// Axes of one name are one symbol, and an axis with no name is a symbol of its own.
-fn declared_type(input: &proto::ValueInfo) -> Outcome<(TensorType, Option<Narrow>)> {
+fn declared_type(input: &proto::ValueInfo) -> Fallible<(TensorType, Option<Narrow>)> {
     let tensor = input.ty.as_ref().and_then(|ty| ty.tensor.as_ref()).ok_or("it is not a tensor")?;
     let shape = tensor.shape.as_ref().ok_or("the file does not say how many axes it has")?;
     let dims = shape.dims.iter().enumerate().map(|(axis, dim)| match (dim.value, dim.name.as_str()) {
@@ -101,9 +105,9 @@ fn declared_type(input: &proto::ValueInfo) -> Outcome<(TensorType, Option<Narrow
 
 /// The names that a graph or a function's body can see.
 #[derive(Default)]
-pub struct Scope<'a, 'g> {
+pub struct NameScope<'a, 'g> {
     pub values: FxHashMap<&'a str, Val<'g>>,
-    pub outer: Option<&'a Scope<'a, 'g>>,
+    pub outer: Option<&'a NameScope<'a, 'g>>,
     pub opset: i64,
     /// The attributes of the function's call, and then their defaults.
     pub attributes: Vec<(&'a str, &'a proto::Attribute)>,
@@ -113,19 +117,19 @@ pub struct Scope<'a, 'g> {
     pub parameters: &'a [String],
 }
 
-impl<'g> Scope<'_, 'g> {
+impl<'g> NameScope<'_, 'g> {
     fn get(&self, name: &str) -> Option<Val<'g>> {
         self.values.get(name).copied().or_else(|| self.outer?.get(name))
     }
 }
 
-pub struct Importer<'g> {
+pub struct OnnxImporter<'g> {
     pub b: &'g Builder,
     pub path: &'g Path,
     pub statistics: Statistics,
     /// The size that the file gives the inputs' first axis, if that has been freed.
     pub stated_batch: Option<i64>,
-    pub folder: Folder,
+    pub folder: ConstantFolder,
     /// The values that carry integers of another type.
     narrow: RefCell<FxHashMap<Node, Narrow>>,
     functions: proto::Functions<'g>,
@@ -134,7 +138,7 @@ pub struct Importer<'g> {
     doubtful: RefCell<Vec<Weight>>,
 }
 
-impl<'g> Importer<'g> {
+impl<'g> OnnxImporter<'g> {
     pub fn narrow(&self, value: Val<'g>) -> Option<Narrow> {
         self.narrow.borrow().get(&value.node()).copied()
     }
@@ -158,11 +162,11 @@ impl<'g> Importer<'g> {
     fn main<'a>(
         &self,
         graph: &'a proto::Graph,
-        mut scope: Scope<'a, 'g>,
+        mut scope: NameScope<'a, 'g>,
         lacks_operators: bool,
-        faults: &mut Vec<Error>,
+        faults: &mut Vec<FormatError>,
     ) -> Vec<Val<'g>> {
-        let at_file = |why: String| Error::new(self.path, why);
+        let at_file = |why: String| FormatError::new(self.path, why);
         faults.extend(self.store(graph, &mut scope).into_iter().map(at_file));
         let declared: FxHashMap<_, _> = graph.values.iter().map(|value| (&value.name, value)).collect();
         let given =
@@ -205,13 +209,13 @@ impl<'g> Importer<'g> {
     }
 
     /// The outputs of a subgraph whose inputs are in `scope`.
-    pub fn graph<'a>(&self, graph: &'a proto::Graph, mut scope: Scope<'a, 'g>) -> Outcome<Vec<Val<'g>>> {
+    pub fn graph<'a>(&self, graph: &'a proto::Graph, mut scope: NameScope<'a, 'g>) -> Fallible<Vec<Val<'g>>> {
         self.store(graph, &mut scope).into_iter().next().map_or(Ok(()), Err)?;
         self.body(&graph.nodes, graph.outputs.iter().map(|output| &output.name), scope)
     }
 
     /// Puts a graph's initializers in `scope`, and gives a complaint for each that cannot be read.
-    fn store<'a>(&self, graph: &'a proto::Graph, scope: &mut Scope<'a, 'g>) -> Vec<String> {
+    fn store<'a>(&self, graph: &'a proto::Graph, scope: &mut NameScope<'a, 'g>) -> Vec<String> {
         let sparse =
             (!graph.sparse_initializers.is_empty()).then_some("sparse initializers are not supported");
         let (mut complaints, mut names) = (Vec::from_iter(sparse.map(String::from)), FxHashSet::default());
@@ -220,10 +224,12 @@ impl<'g> Importer<'g> {
             let value =
                 if names.insert(name) { stored.value(self.path) } else { Err("it is stored twice".into()) };
             let value = match value.map(|value| (self.roles.of(name, &value), value)) {
-                Ok((Role::Constant, value)) => self.tagged(self.b.constant(value), stored.narrow()),
+                Ok((InitializerRole::Constant, value)) => {
+                    self.tagged(self.b.constant(value), stored.narrow())
+                }
                 Ok((role, value)) => {
-                    let weight = self.weight(WeightData::new(name, value, role != Role::Frozen));
-                    self.doubtful.borrow_mut().extend((role == Role::Doubtful).then_some(weight));
+                    let weight = self.weight(WeightData::new(name, value, role != InitializerRole::Frozen));
+                    self.doubtful.borrow_mut().extend((role == InitializerRole::Doubtful).then_some(weight));
                     self.b.weight(weight)
                 }
                 Err(why) => {
@@ -246,8 +252,8 @@ impl<'g> Importer<'g> {
         &self,
         nodes: &'a [proto::Node],
         outputs: impl Iterator<Item = &'a String>,
-        mut scope: Scope<'a, 'g>,
-    ) -> Outcome<Vec<Val<'g>>> {
+        mut scope: NameScope<'a, 'g>,
+    ) -> Fallible<Vec<Val<'g>>> {
         for node in nodes {
             let results = self.placed(node, &scope)?;
             scope.values.extend(node.outputs.iter().map(String::as_str).zip(results));
@@ -258,7 +264,7 @@ impl<'g> Importer<'g> {
     }
 
     /// A node's outputs. A fault is also left with the builder, under the node's name.
-    fn placed<'a>(&self, node: &'a proto::Node, scope: &'a Scope<'a, 'g>) -> Outcome<Vec<Val<'g>>> {
+    fn placed<'a>(&self, node: &'a proto::Node, scope: &'a NameScope<'a, 'g>) -> Fallible<Vec<Val<'g>>> {
         let names: Vec<_> = scope.callers.iter().copied().chain([node.label()]).collect();
         let place = format!("{}, node `{}` ({})", self.path.display(), names.join(" > "), node.op_type);
         self.b.with_origin(Origin::new(place), || {
@@ -266,7 +272,7 @@ impl<'g> Importer<'g> {
         })
     }
 
-    fn node<'a>(&self, node: &'a proto::Node, scope: &'a Scope<'a, 'g>) -> Outcome<Vec<Val<'g>>> {
+    fn node<'a>(&self, node: &'a proto::Node, scope: &'a NameScope<'a, 'g>) -> Fallible<Vec<Val<'g>>> {
         let input = |name: &String| match scope.get(name).filter(|_| !name.is_empty()) {
             // Sizes from an enclosing graph are built again here, so that they stay known.
             Some(value) if value.data().graph != self.b.graph() => Ok(Some(self.fold(value))),
@@ -274,8 +280,8 @@ impl<'g> Importer<'g> {
             None if name.is_empty() || scope.parameters.contains(name) => Ok(None),
             None => Err(format!("nothing before it computes its input `{name}`")),
         };
-        let mut inputs = node.inputs.iter().map(input).collect::<Outcome<Vec<_>>>()?;
-        let (record, label) = (Record::of(node), node.outputs.first().map_or("", String::as_str));
+        let mut inputs = node.inputs.iter().map(input).collect::<Fallible<Vec<_>>>()?;
+        let (record, label) = (ExporterRecord::of(node), node.outputs.first().map_or("", String::as_str));
         let detaches = record.as_ref().is_some_and(|record| record.operator.starts_with("detach"));
         for (at, input) in inputs.iter_mut().enumerate() {
             if detaches || scope.callers.is_empty() && self.detached.inputs.contains(&(label, at)) {
@@ -295,7 +301,7 @@ impl<'g> Importer<'g> {
             Some(function) => {
                 let arguments = function.inputs.iter().zip(inputs);
                 let defaults = function.defaults.iter().map(|default| (default.name.as_str(), default));
-                let inner = Scope {
+                let inner = NameScope {
                     values: arguments.filter_map(|(name, value)| Some((name.as_str(), value?))).collect(),
                     outer: None,
                     opset: standard_opset(&function.opsets).unwrap_or(scope.opset),
@@ -305,7 +311,7 @@ impl<'g> Importer<'g> {
                 };
                 self.body(&function.nodes, function.outputs.iter(), inner)?
             }
-            None => Call::new(self, scope, node, inputs, attributes).lower()?,
+            None => OnnxCall::new(self, scope, node, inputs, attributes).lower()?,
         };
         if let (Some((index, indices)), [rows]) = (padding, &mut results[..])
             && rows.dtype().is_float()

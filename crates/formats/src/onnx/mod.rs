@@ -25,18 +25,18 @@ use prost::Message;
 use prost::bytes::Bytes;
 pub use write::{Changes, check_heads, write};
 
-use crate::{Error, LAYOUT_KEY, Options, Statistics, file};
+use crate::{FormatError, ImportOptions, LAYOUT_KEY, Statistics, file};
 
 /// The newest version of the standard operators whose meaning is known here.
 pub const NEWEST_OPSET: i64 = 29;
 
 /// A model as it is trained, with what its file says besides.
-pub struct Imported {
+pub struct ImportedOnnx {
     /// Its result is one tensor, or a tuple if the graph has several outputs.
     pub module: Module,
     /// The graph with the running statistics, if some batch norm uses those of its batch.
     pub evaluation: Option<Module>,
-    /// Weights that may be constants.
+    /// Initializers that could be parameters or constants, and so are trained only on request.
     pub doubtful: Vec<Weight>,
     /// Each weight that the exporter had merged with another, and that other.
     pub parted: Vec<(String, String)>,
@@ -45,12 +45,12 @@ pub struct Imported {
     pub layout: Option<String>,
 }
 
-pub fn read(path: &Path) -> Result<Module, Error> {
-    Ok(read_with(path, &Options::default())?.module)
+pub fn read(path: &Path) -> Result<Module, FormatError> {
+    Ok(read_with(path, &ImportOptions::default())?.module)
 }
 
-pub fn read_with(path: &Path, options: &Options) -> Result<Imported, Error> {
-    let mut source = Source::read(path)?;
+pub fn read_with(path: &Path, options: &ImportOptions) -> Result<ImportedOnnx, FormatError> {
+    let mut source = SourceFile::read(path)?;
     let repair = repair::repair(path, &source.model);
     source.edit(&repair.edits)?;
     let model = &source.model;
@@ -58,9 +58,9 @@ pub fn read_with(path: &Path, options: &Options) -> Result<Imported, Error> {
     let bodies = model.graph.iter().map(|graph| &graph.nodes).chain(model.functions.iter().map(|f| &f.nodes));
     let mut norms =
         bodies.flat_map(|nodes| proto::nested(nodes)).filter(|node| node.op_type == "BatchNormalization");
-    let running = Options { statistics: Statistics::Running, ..options.clone() };
+    let running = ImportOptions { statistics: Statistics::Running, ..options.clone() };
     let has_modes = options.statistics == Statistics::OfBatch || norms.any(damage::is_training);
-    Ok(Imported {
+    Ok(ImportedOnnx {
         module,
         evaluation: has_modes
             .then(|| import::import(path, model, &running))
@@ -74,17 +74,21 @@ pub fn read_with(path: &Path, options: &Options) -> Result<Imported, Error> {
 }
 
 /// The values that a file holds for these initializers of its main graph, and its layout.
-pub fn peek(path: &Path, names: &[&str]) -> Result<(crate::Named, Option<String>), Error> {
-    let model = Source::read(path)?.model;
+pub fn peek(path: &Path, names: &[&str]) -> Result<(crate::Named, Option<String>), FormatError> {
+    let model = SourceFile::read(path)?.model;
     let stored =
         model.graph.iter().flat_map(|graph| &graph.initializers).filter(|x| names.contains(&&*x.name));
-    let values = stored.map(|x| Ok((x.name.clone(), x.value(path).map_err(|why| Error::new(path, why))?)));
-    Ok((values.collect::<Result<_, Error>>()?, proto::lookup(&model.metadata, LAYOUT_KEY).map(String::from)))
+    let values =
+        stored.map(|x| Ok((x.name.clone(), x.value(path).map_err(|why| FormatError::new(path, why))?)));
+    Ok((
+        values.collect::<Result<_, FormatError>>()?,
+        proto::lookup(&model.metadata, LAYOUT_KEY).map(String::from),
+    ))
 }
 
 /// The files that hold a model's external data.
-pub fn data_files(path: &Path) -> Result<Vec<PathBuf>, Error> {
-    let model = Source::read(path)?.model;
+pub fn data_files(path: &Path) -> Result<Vec<PathBuf>, FormatError> {
+    let model = SourceFile::read(path)?.model;
     let stored = model.graph.iter().flat_map(|graph| &graph.initializers);
     let mut names: Vec<_> = stored.filter_map(|tensor| proto::lookup(&tensor.external, "location")).collect();
     names.dedup();
@@ -92,14 +96,14 @@ pub fn data_files(path: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 /// A file's bytes, and what they decode to.
-struct Source<'p> {
+struct SourceFile<'p> {
     path: &'p Path,
     bytes: Bytes,
     model: proto::Model,
 }
 
-impl<'p> Source<'p> {
-    fn read(path: &'p Path) -> Result<Self, Error> {
+impl<'p> SourceFile<'p> {
+    fn read(path: &'p Path) -> Result<Self, FormatError> {
         let bytes = file::read_message(path)?;
         Ok(Self {
             path,
@@ -108,7 +112,7 @@ impl<'p> Source<'p> {
         })
     }
 
-    fn edit(&mut self, edits: &edit::Edits) -> Result<(), Error> {
+    fn edit(&mut self, edits: &edit::Edits) -> Result<(), FormatError> {
         if !edits.is_empty() {
             self.bytes =
                 edits.apply(self.bytes.clone(), &self.model).map_err(|why| damaged(self.path, why))?;
@@ -118,8 +122,8 @@ impl<'p> Source<'p> {
     }
 }
 
-fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
-    Error::new(path, format!("it is truncated, or not an ONNX model ({why})"))
+fn damaged(path: &Path, why: impl std::fmt::Display) -> FormatError {
+    FormatError::new(path, format!("it is truncated, or not an ONNX model ({why})"))
 }
 
 fn is_standard(domain: &str) -> bool {

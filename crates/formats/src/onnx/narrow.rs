@@ -6,7 +6,7 @@ use std::fmt;
 use anfora_ir::{DType, Val};
 
 use crate::element::dtype_of_code;
-use crate::error::Outcome;
+use crate::error::Fallible;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Narrow {
@@ -19,7 +19,7 @@ pub const UINT8: Narrow = Narrow { bits: 8, is_signed: false };
 pub const UINT64: Narrow = Narrow { bits: 64, is_signed: false };
 
 /// The type that carries the elements of an ONNX type, and what they are if it is another.
-pub fn element_of_code(code: i64) -> Outcome<(DType, Option<Narrow>)> {
+pub fn element_of_code(code: i64) -> Fallible<(DType, Option<Narrow>)> {
     let (bits, is_signed) = match code {
         2 | 3 => (8, code == 3),
         4 | 5 => (16, code == 5),
@@ -101,7 +101,7 @@ pub fn unsigned_quotient<'g>(x: Val<'g>, divisor: Val<'g>) -> Val<'g> {
 
 /// How an operator that is written for the carrying types serves the carried ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Rule {
+pub enum NarrowRule {
     /// It moves elements, or the low bits of its result depend on those of its operands alone.
     Wraps,
     /// It picks elements by their order.
@@ -113,20 +113,22 @@ pub enum Rule {
 }
 
 /// An operator with no rule refuses these types, unless it asks for them.
-pub fn rule(operator: &str, narrow: Narrow) -> Option<Rule> {
+pub fn rule(operator: &str, narrow: Narrow) -> Option<NarrowRule> {
     Some(match operator {
-        "Abs" | "Relu" | "Sign" if narrow != UINT64 => Rule::Wraps,
+        "Abs" | "Relu" | "Sign" if narrow != UINT64 => NarrowRule::Wraps,
         "Add" | "BitwiseAnd" | "BitwiseNot" | "BitwiseOr" | "BitwiseXor" | "CenterCropPad" | "Concat"
         | "CumProd" | "CumSum" | "DepthToSpace" | "Expand" | "Flatten" | "Gather" | "GatherElements"
         | "GatherND" | "Identity" | "MatMul" | "Mul" | "Neg" | "Pad" | "ReduceProd" | "ReduceSum"
         | "ReduceSumSquare" | "Reshape" | "Resize" | "ReverseSequence" | "Slice" | "SpaceToDepth"
-        | "Split" | "Squeeze" | "Sub" | "Tile" | "Transpose" | "Trilu" | "Unsqueeze" | "Where" => Rule::Wraps,
-        "ScatterElements" | "ScatterND" if narrow != UINT64 => Rule::Wraps,
-        "Clip" | "Max" | "MaxPool" | "Min" | "ReduceMax" | "ReduceMin" | "TopK" => Rule::Picks,
-        "ArgMax" | "ArgMin" | "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => {
-            Rule::Compares
+        | "Split" | "Squeeze" | "Sub" | "Tile" | "Transpose" | "Trilu" | "Unsqueeze" | "Where" => {
+            NarrowRule::Wraps
         }
-        "Shape" | "Size" => Rule::Measures,
+        "ScatterElements" | "ScatterND" if narrow != UINT64 => NarrowRule::Wraps,
+        "Clip" | "Max" | "MaxPool" | "Min" | "ReduceMax" | "ReduceMin" | "TopK" => NarrowRule::Picks,
+        "ArgMax" | "ArgMin" | "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => {
+            NarrowRule::Compares
+        }
+        "Shape" | "Size" => NarrowRule::Measures,
         _ => return None,
     })
 }

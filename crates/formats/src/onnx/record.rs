@@ -11,7 +11,7 @@ const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
 const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
 
 /// Such as `%y : [num_users=1] = call_function[target=torch.ops.aten.mul.Tensor](args = (%x, 2), kwargs = {})`.
-pub struct Record<'m> {
+pub struct ExporterRecord<'m> {
     pub name: &'m str,
     /// Without its namespace and overload.
     pub operator: &'m str,
@@ -22,7 +22,7 @@ pub struct Record<'m> {
 
 /// How a node holds an argument of its call.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Form {
+pub enum OperandForm {
     Plain,
     Transposed,
     Reshaped,
@@ -30,14 +30,14 @@ pub enum Form {
 
 /// What a node's input stands for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Operand<'m> {
-    Tensor(&'m str, Form),
+pub enum RecordedOperand<'m> {
+    Tensor(&'m str, OperandForm),
     /// A number in the call, or what the exporter fills in for a missing argument.
     Constant,
     Unknown,
 }
 
-impl<'m> Record<'m> {
+impl<'m> ExporterRecord<'m> {
     pub fn of(node: &'m proto::Node) -> Option<Self> {
         let (name, rest) =
             proto::lookup(&node.metadata, TRACED_CALL)?.strip_prefix('%')?.split_once(" : ")?;
@@ -66,12 +66,12 @@ impl<'m> Record<'m> {
     }
 
     /// What input `at` of one of this call's nodes stands for, or would if the node had it.
-    pub fn operand(&self, node: &proto::Node, at: usize) -> Operand<'m> {
+    pub fn operand(&self, node: &proto::Node, at: usize) -> RecordedOperand<'m> {
         let (operator, op_type) = (self.operator.trim_matches('_'), node.op_type.as_str());
-        let plain = |position| (self.arguments.get(position).copied(), Form::Plain);
+        let plain = |position| (self.arguments.get(position).copied(), OperandForm::Plain);
         let (argument, form) = match (operator, op_type, at) {
-            ("linear", "MatMul", 1) => (plain(1).0, Form::Transposed),
-            ("linear", "Gemm", 1) if node.int("transB") != Some(1) => (plain(1).0, Form::Transposed),
+            ("linear", "MatMul", 1) => (plain(1).0, OperandForm::Transposed),
+            ("linear", "Gemm", 1) if node.int("transB") != Some(1) => (plain(1).0, OperandForm::Transposed),
             ("linear", "Transpose", _) => plain(1),
             ("linear", "Add", 1) => plain(2),
             ("linear", "Gemm" | "MatMul", _) | ("embedding", "Gather", _) => plain(at),
@@ -79,7 +79,7 @@ impl<'m> Record<'m> {
             (_, "Conv" | "ConvTranspose", _) if operator.starts_with("conv") => plain(at),
             (_, "BatchNormalization", _) if operator.contains("batch_norm") => plain(at),
             ("instance_norm", "InstanceNormalization", _) | ("prelu", "PRelu", 0) => plain(at),
-            ("prelu", "PRelu", 1) => (plain(1).0, Form::Reshaped),
+            ("prelu", "PRelu", 1) => (plain(1).0, OperandForm::Reshaped),
             (
                 "layer_norm" | "native_layer_norm" | "rms_norm",
                 "LayerNormalization" | "RMSNormalization",
@@ -87,14 +87,14 @@ impl<'m> Record<'m> {
             )
             | ("group_norm" | "native_group_norm", "GroupNormalization", 1..) => plain(at + 1),
             ("rms_norm", "Mul", 1) if node.outputs.iter().any(|name| name == self.name) => plain(2),
-            ("group_norm", "InstanceNormalization", 1..) => return Operand::Constant,
-            ("group_norm", "Mul", 1) => (plain(2).0, Form::Reshaped),
-            ("group_norm", "Add", 1) => (plain(3).0, Form::Reshaped),
+            ("group_norm", "InstanceNormalization", 1..) => return RecordedOperand::Constant,
+            ("group_norm", "Mul", 1) => (plain(2).0, OperandForm::Reshaped),
+            ("group_norm", "Add", 1) => (plain(3).0, OperandForm::Reshaped),
             ("cat", "Concat", _) => match self.tensors().collect::<Vec<_>>() {
                 all if all.len() == node.inputs.len() && at < all.len() => {
-                    return Operand::Tensor(all[at], Form::Plain);
+                    return RecordedOperand::Tensor(all[at], OperandForm::Plain);
                 }
-                _ => return Operand::Unknown,
+                _ => return RecordedOperand::Unknown,
             },
             ("mm" | "bmm", "MatMul", _) => plain(at),
             // The arguments that follow a unary operator's first are not in the order of the node's inputs.
@@ -103,11 +103,11 @@ impl<'m> Record<'m> {
             {
                 plain(at)
             }
-            _ => return Operand::Unknown,
+            _ => return RecordedOperand::Unknown,
         };
         argument
             .and_then(|text| text.strip_prefix('%'))
-            .map_or(Operand::Constant, |name| Operand::Tensor(name, form))
+            .map_or(RecordedOperand::Constant, |name| RecordedOperand::Tensor(name, form))
     }
 }
 
@@ -117,7 +117,7 @@ fn tensors_in(text: &str) -> impl Iterator<Item = &str> {
 
 /// The module's parameters and buffers.
 #[derive(Default)]
-pub struct Signature<'m> {
+pub struct ExportSignature<'m> {
     /// Each one's name in the module, under its name in the records.
     pub targets: FxHashMap<&'m str, &'m str>,
     /// Whether each is a parameter, by its name in the module.
@@ -126,7 +126,7 @@ pub struct Signature<'m> {
     pub sources: FxHashMap<&'m str, Vec<&'m str>>,
 }
 
-impl<'m> Signature<'m> {
+impl<'m> ExportSignature<'m> {
     pub fn of(graph: &'m proto::Graph) -> Self {
         let mut signature = Self::default();
         for line in proto::lookup(&graph.metadata, SIGNATURE).unwrap_or_default().lines() {
@@ -163,7 +163,8 @@ pub struct Detached<'m> {
 impl<'m> Detached<'m> {
     pub fn of(graph: &'m proto::Graph) -> Self {
         let nodes = proto::nested(&graph.nodes);
-        let recorded: Vec<_> = nodes.into_iter().filter_map(|node| Some((node, Record::of(node)?))).collect();
+        let recorded: Vec<_> =
+            nodes.into_iter().filter_map(|node| Some((node, ExporterRecord::of(node)?))).collect();
         let calls: FxHashSet<_> = recorded.iter().map(|(_, record)| record.name).collect();
         let makers: FxHashMap<_, _> = recorded
             .iter()
@@ -178,13 +179,15 @@ impl<'m> Detached<'m> {
                 |name| calls.contains(name) || given.contains(name) || is_stored(name) || is_removed(name);
             for (at, input) in node.inputs.iter().enumerate() {
                 let is_detached = match (record.operand(node, at), makers.get(&**input)) {
-                    (Operand::Tensor(name, _), _) => is_removed(name),
+                    (RecordedOperand::Tensor(name, _), _) => is_removed(name),
                     // It comes from another call, which this one does not name.
-                    (Operand::Unknown, Some(&maker)) => {
+                    (RecordedOperand::Unknown, Some(&maker)) => {
                         maker != record.name && record.tensors().all(|name| name != maker && is_plain(name))
                     }
-                    (Operand::Unknown, None) => given.contains(&**input) && record.tensors().all(is_removed),
-                    (Operand::Constant, _) => false,
+                    (RecordedOperand::Unknown, None) => {
+                        given.contains(&**input) && record.tensors().all(is_removed)
+                    }
+                    (RecordedOperand::Constant, _) => false,
                 };
                 if let Some(output) = node.outputs.first().filter(|_| is_detached) {
                     detached.inputs.insert((output, at));

@@ -9,13 +9,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::damage::has_folded_norm;
 use super::edit::Edits;
 use super::proto;
-use super::record::{Form, Operand, REPEATING, Record, Signature, operator_of};
+use super::record::{ExportSignature, ExporterRecord, OperandForm, REPEATING, RecordedOperand, operator_of};
 use crate::element::dtype_of_code;
 
 #[derive(Default)]
 pub struct Repair {
     pub edits: Edits,
-    /// Each new initializer that is a copy, and the one that it was parted from.
+    /// Each initializer that undoes one of the exporter's merges, and the one that it is a copy of.
     pub parted: Vec<(String, String)>,
 }
 
@@ -29,7 +29,7 @@ pub fn repair(path: &Path, model: &proto::Model) -> Repair {
     let floats = graph.initializers.iter().filter(|tensor| tensor.is_float());
     let mut mender = Mender {
         graph,
-        signature: Signature::of(graph),
+        signature: ExportSignature::of(graph),
         floats: floats.map(|tensor| (tensor.name.as_str(), tensor)).collect(),
         taken: values.chain(graph.initializers.iter().map(|tensor| &tensor.name)).cloned().collect(),
         homes: FxHashMap::default(),
@@ -46,11 +46,11 @@ pub fn repair(path: &Path, model: &proto::Model) -> Repair {
 
 struct Mender<'m> {
     graph: &'m proto::Graph,
-    signature: Signature<'m>,
+    signature: ExportSignature<'m>,
     floats: FxHashMap<&'m str, &'m proto::Tensor>,
     taken: FxHashSet<String>,
     /// The initializer for each of the module's tensors, in each form that nodes hold it in.
-    homes: FxHashMap<(&'m str, Form), String>,
+    homes: FxHashMap<(&'m str, OperandForm), String>,
     repair: Repair,
 }
 
@@ -109,25 +109,30 @@ impl<'m> Mender<'m> {
     fn part_by_records(&mut self) {
         let mut uses = Vec::new();
         for (position, node) in self.graph.nodes.iter().enumerate() {
-            let record = Record::of(node).filter(|_| !has_folded_norm(node));
+            let record = ExporterRecord::of(node).filter(|_| !has_folded_norm(node));
             for (at, input) in node.inputs.iter().enumerate() {
                 let Some(&tensor) = self.floats.get(&**input) else { continue };
-                let operand =
-                    match record.as_ref().map_or(Operand::Unknown, |record| record.operand(node, at)) {
-                        Operand::Tensor(name, form) => {
-                            let target = self.signature.targets.get(name);
-                            target.map_or(Operand::Unknown, |target| Operand::Tensor(target, form))
-                        }
-                        other => other,
-                    };
+                let operand = match record
+                    .as_ref()
+                    .map_or(RecordedOperand::Unknown, |record| record.operand(node, at))
+                {
+                    RecordedOperand::Tensor(name, form) => {
+                        let target = self.signature.targets.get(name);
+                        target
+                            .map_or(RecordedOperand::Unknown, |target| RecordedOperand::Tensor(target, form))
+                    }
+                    other => other,
+                };
                 uses.push((position, at, tensor, operand));
             }
         }
         // An initializer stays with the tensor that it is named after, or was computed from.
         let mut claimed = FxHashSet::default();
         for &(.., tensor, operand) in &uses {
-            let (name, Operand::Tensor(target, form)) = (tensor.name.as_str(), operand) else { continue };
-            let is_own = name == target && form != Form::Transposed
+            let (name, RecordedOperand::Tensor(target, form)) = (tensor.name.as_str(), operand) else {
+                continue;
+            };
+            let is_own = name == target && form != OperandForm::Transposed
                 || self.signature.sources.get(name).is_some_and(|sources| sources.contains(&target));
             if is_own && !self.homes.contains_key(&(target, form)) && claimed.insert(name) {
                 self.homes.insert((target, form), name.into());
@@ -139,7 +144,7 @@ impl<'m> Mender<'m> {
             let is_learned = self.signature.is_parameter.get(name) == Some(&true)
                 || self.signature.parameters_in(name).next().is_some();
             let home = match operand {
-                Operand::Tensor(target, form) if self.homes.contains_key(&(target, form)) => {
+                RecordedOperand::Tensor(target, form) if self.homes.contains_key(&(target, form)) => {
                     let home = &self.homes[&(target, form)];
                     // Folding with a neighbour, as with a batch norm, makes another tensor of it.
                     let is_alike = self.floats.get(&**home).is_none_or(|home| home.dims == tensor.dims);
@@ -148,17 +153,17 @@ impl<'m> Mender<'m> {
                     }
                     home.clone()
                 }
-                Operand::Tensor(target, form) => {
+                RecordedOperand::Tensor(target, form) => {
                     let suffix = match form {
-                        Form::Plain => "",
-                        Form::Transposed => ".T",
-                        Form::Reshaped => ".reshaped",
+                        OperandForm::Plain => "",
+                        OperandForm::Transposed => ".T",
+                        OperandForm::Reshaped => ".reshaped",
                     };
                     let own = self.fresh_name(&format!("{target}{suffix}"));
                     self.homes.insert((target, form), own.clone());
                     self.copy(tensor, own)
                 }
-                Operand::Constant if is_learned => match constants.get(name) {
+                RecordedOperand::Constant if is_learned => match constants.get(name) {
                     Some(constant) => constant.clone(),
                     None => {
                         let own = self.fresh_name("val_constant");
@@ -175,18 +180,20 @@ impl<'m> Mender<'m> {
     fn restore_biases(&mut self) {
         for (position, node) in self.graph.nodes.iter().enumerate() {
             let Some((target, zeros)) = self.dropped_bias(node) else { continue };
-            if !self.homes.contains_key(&(target, Form::Plain)) {
+            if !self.homes.contains_key(&(target, OperandForm::Plain)) {
                 let name = self.fresh_name(target);
                 self.repair.edits.added.push(proto::Tensor::new(&name, &zeros));
-                self.homes.insert((target, Form::Plain), name);
+                self.homes.insert((target, OperandForm::Plain), name);
             }
-            self.rewire(position, 2, self.homes[&(target, Form::Plain)].clone());
+            self.rewire(position, 2, self.homes[&(target, OperandForm::Plain)].clone());
         }
     }
 
     fn dropped_bias(&self, node: &'m proto::Node) -> Option<(&'m str, Tensor)> {
         let ([_, weight], false) = (&node.inputs[..], has_folded_norm(node)) else { return None };
-        let Operand::Tensor(name, _) = Record::of(node)?.operand(node, 2) else { return None };
+        let RecordedOperand::Tensor(name, _) = ExporterRecord::of(node)?.operand(node, 2) else {
+            return None;
+        };
         let weight = self.floats.get(&**weight)?;
         let size = match node.op_type.as_str() {
             "Conv" => *weight.dims.first()?,
@@ -221,7 +228,7 @@ impl<'m> Mender<'m> {
         let transposed: FxHashMap<_, _> = self
             .homes
             .iter()
-            .filter(|((_, form), _)| *form == Form::Transposed)
+            .filter(|((_, form), _)| *form == OperandForm::Transposed)
             .map(|(&(target, _), home)| (home.as_str(), target))
             .collect();
         let is_nameless =
@@ -233,8 +240,8 @@ impl<'m> Mender<'m> {
                 .get(&*copy.name)
                 .copied()
                 .or_else(|| self.signature.parameters_in(&copy.name).next());
-            let recorded =
-                source.map(|target| self.homes.get(&(target, Form::Plain)).map_or(target, String::as_str));
+            let recorded = source
+                .map(|target| self.homes.get(&(target, OperandForm::Plain)).map_or(target, String::as_str));
             let candidates = match recorded {
                 Some(name) => Vec::from_iter(by_name.get(name).copied()),
                 None if is_nameless(&copy) => named.clone(),

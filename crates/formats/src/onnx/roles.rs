@@ -7,10 +7,10 @@ use anfora_core::Tensor;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::proto::{self, Functions, Key};
-use super::record::Signature;
+use super::record::ExportSignature;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum InitializerRole {
     Constant,
     /// A weight that no optimizer changes.
     Frozen,
@@ -21,13 +21,13 @@ pub enum Role {
 
 /// How an operator uses an operand, from the weakest sign of a weight to the strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Use {
+enum OperandUse {
     /// A bound, an exponent, a mask or a size.
     Setting,
     /// What data is standardised by: it is subtracted, or it divides.
     Standard,
     Arithmetic,
-    /// It is added to a product, or scales or shifts the result of a norm.
+    /// It is added to a matmul, or scales or shifts the result of a norm.
     Bias,
     /// The operand of a layer that exists to be learned.
     Layer,
@@ -42,7 +42,7 @@ const EXPORTED_KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
 const MASKING: f64 = -1e4;
 
 pub struct Roles<'m> {
-    uses: FxHashMap<&'m str, Use>,
+    uses: FxHashMap<&'m str, OperandUse>,
     /// Whether each tensor that the exporter describes was a parameter.
     declared: FxHashMap<&'m str, bool>,
     /// What the exporter computed from parameters.
@@ -53,7 +53,7 @@ pub struct Roles<'m> {
 
 impl<'m> Roles<'m> {
     pub fn new(graph: &'m proto::Graph, functions: &Functions<'m>) -> Self {
-        let signature = Signature::of(graph);
+        let signature = ExportSignature::of(graph);
         let (derived, fixed): (FxHashSet<_>, FxHashSet<_>) =
             signature.sources.keys().partition(|name| signature.parameters_in(name).next().is_some());
         let marked = graph.values.iter().chain(&graph.inputs).filter_map(|value| {
@@ -88,29 +88,31 @@ impl<'m> Roles<'m> {
         self.nested.contains_key(name)
     }
 
-    pub fn of(&self, name: &str, value: &Tensor) -> Role {
+    pub fn of(&self, name: &str, value: &Tensor) -> InitializerRole {
         // Weights are written back by name, so each needs a name of its own.
         let is_ambiguous = self.nested.get(name).is_some_and(|&count| count > 1);
         if !value.dtype().is_float() || value.is_empty() || is_ambiguous {
-            return Role::Constant;
+            return InitializerRole::Constant;
         }
         let last_word = name.rsplit(['.', '/', '_']).next().unwrap_or(name).to_lowercase();
         let sounds_learned = matches!(&*last_word, "weight" | "bias" | "gamma" | "beta" | "kernel");
         let is_learned = match (self.uses.get(name), self.declared.get(name)) {
-            (Some(Use::Statistic), _) => return Role::Frozen,
-            (Some(Use::Scale), _) | (None | Some(Use::Setting), None) => false,
+            (Some(OperandUse::Statistic), _) => return InitializerRole::Frozen,
+            (Some(OperandUse::Scale), _) | (None | Some(OperandUse::Setting), None) => false,
             (_, Some(&is_parameter)) => is_parameter,
             // The exporter fills in the scale or the bias that a layer does not have.
-            (Some(Use::Layer), _) => sounds_learned || self.declared.is_empty() || !is_neutral(value),
+            (Some(OperandUse::Layer), _) => sounds_learned || self.declared.is_empty() || !is_neutral(value),
             _ if is_mask(value) => false,
             _ if sounds_learned || self.derived.contains(name) => true,
-            (Some(Use::Bias), _) if value.shape().iter().filter(|&&size| size > 1).count() <= 1 => {
+            (Some(OperandUse::Bias), _) if value.shape().iter().filter(|&&size| size > 1).count() <= 1 => {
                 !value.shape().is_empty()
             }
-            (Some(Use::Bias | Use::Arithmetic), _) if value.len() > 1 => return Role::Doubtful,
+            (Some(OperandUse::Bias | OperandUse::Arithmetic), _) if value.len() > 1 => {
+                return InitializerRole::Doubtful;
+            }
             _ => false,
         };
-        if is_learned { Role::Trained } else { Role::Constant }
+        if is_learned { InitializerRole::Trained } else { InitializerRole::Constant }
     }
 }
 
@@ -133,11 +135,11 @@ fn uses<'m>(
     nodes: &'m [proto::Node],
     inputs: impl Iterator<Item = &'m String>,
     levels: &FxHashSet<&'m str>,
-    bodies: &mut FxHashMap<Key<'m>, Vec<Option<Use>>>,
-) -> FxHashMap<&'m str, Use> {
+    bodies: &mut FxHashMap<Key<'m>, Vec<Option<OperandUse>>>,
+) -> FxHashMap<&'m str, OperandUse> {
     let nodes = proto::nested(nodes);
-    let flow = Flow::of(&nodes, inputs, levels);
-    let mut found = FxHashMap::<&str, Use>::default();
+    let flow = DataFlow::of(&nodes, inputs, levels);
+    let mut found = FxHashMap::<&str, OperandUse>::default();
     for node in nodes.iter().rev() {
         let (key, callee) = (node.key(), functions.get(&node.key()));
         if let Some(function) = callee.filter(|_| !bodies.contains_key(&key)) {
@@ -148,8 +150,8 @@ fn uses<'m>(
         for (at, input) in node.inputs.iter().enumerate() {
             let usage = match callee {
                 Some(_) => bodies[&key].get(at).copied().flatten(),
-                None if only_moves(&node.op_type, at) => of_result.or(Some(Use::Arithmetic)),
-                None if at == 0 && flow.picks_fixed_rows(node) => of_result.or(Some(Use::Arithmetic)),
+                None if only_moves(&node.op_type, at) => of_result.or(Some(OperandUse::Arithmetic)),
+                None if at == 0 && flow.picks_fixed_rows(node) => of_result.or(Some(OperandUse::Arithmetic)),
                 None => flow.use_beside(node, at).or(Some(direct_use(&node.op_type, at))),
             };
             if let Some(usage) = usage {
@@ -164,7 +166,7 @@ fn uses<'m>(
 }
 
 /// What is known of the values that nodes compute.
-struct Flow<'a, 'm> {
+struct DataFlow<'a, 'm> {
     makers: FxHashMap<&'m str, &'m proto::Node>,
     /// Those that depend on the contents of an input.
     data: FxHashSet<&'m str>,
@@ -172,7 +174,7 @@ struct Flow<'a, 'm> {
     levels: &'a FxHashSet<&'m str>,
 }
 
-impl<'a, 'm> Flow<'a, 'm> {
+impl<'a, 'm> DataFlow<'a, 'm> {
     fn of(
         nodes: &[&'m proto::Node],
         inputs: impl Iterator<Item = &'m String>,
@@ -220,7 +222,7 @@ impl<'a, 'm> Flow<'a, 'm> {
     }
 
     /// The use that the other operand of a sum or a product shows.
-    fn use_beside(&self, node: &proto::Node, at: usize) -> Option<Use> {
+    fn use_beside(&self, node: &proto::Node, at: usize) -> Option<OperandUse> {
         let other = node.inputs.get(at ^ 1).filter(|_| node.inputs.len() == 2)?;
         let is_quantised = || {
             self.maker(other).is_some_and(|maker| {
@@ -230,11 +232,11 @@ impl<'a, 'm> Flow<'a, 'm> {
             })
         };
         match (&*node.op_type, self.maker(other)?) {
-            ("Mul", _) if is_quantised() => Some(Use::Scale),
-            ("Mul", _) => self.is_normalised(other).then_some(Use::Bias),
+            ("Mul", _) if is_quantised() => Some(OperandUse::Scale),
+            ("Mul", _) => self.is_normalised(other).then_some(OperandUse::Bias),
             ("Add", maker) => match &*maker.op_type {
-                "MatMul" | "Einsum" | "Gemm" | "Conv" | "ConvTranspose" => Some(Use::Bias),
-                "Mul" => maker.inputs.iter().any(|name| self.is_normalised(name)).then_some(Use::Bias),
+                "MatMul" | "Einsum" | "Gemm" | "Conv" | "ConvTranspose" => Some(OperandUse::Bias),
+                "Mul" => maker.inputs.iter().any(|name| self.is_normalised(name)).then_some(OperandUse::Bias),
                 _ => None,
             },
             _ => None,
@@ -259,23 +261,23 @@ fn only_moves(op_type: &str, operand: usize) -> bool {
     is_view && operand == 0
 }
 
-fn direct_use(op_type: &str, operand: usize) -> Use {
+fn direct_use(op_type: &str, operand: usize) -> OperandUse {
     match (op_type, operand) {
-        ("BatchNormalization", 3 | 4) => Use::Statistic,
-        ("QuantizeLinear" | "DequantizeLinear" | "QLinearConv" | "QLinearMatMul", 1..) => Use::Scale,
+        ("BatchNormalization", 3 | 4) => OperandUse::Statistic,
+        ("QuantizeLinear" | "DequantizeLinear" | "QLinearConv" | "QLinearMatMul", 1..) => OperandUse::Scale,
         ("MatMul" | "Gemm" | "Einsum", _)
         | ("Gather", 0)
         | ("Conv" | "ConvTranspose" | "PRelu", 1..)
-        | ("RNN" | "GRU" | "LSTM", 1..=3 | 7) => Use::Layer,
-        (norm, 1 | 2) if norm.ends_with("Normalization") => Use::Layer,
+        | ("RNN" | "GRU" | "LSTM", 1..=3 | 7) => OperandUse::Layer,
+        (norm, 1 | 2) if norm.ends_with("Normalization") => OperandUse::Layer,
         ("Attention" | "LinearAttention", 0..=2)
         | ("CausalConvWithState", 1 | 2)
-        | ("GroupedMatMul", 1 | 3) => Use::Layer,
-        ("Sub" | "Div", 1) => Use::Standard,
-        ("Add" | "Sum" | "Mul" | "Sub" | "Concat", _) => Use::Arithmetic,
+        | ("GroupedMatMul", 1 | 3) => OperandUse::Layer,
+        ("Sub" | "Div", 1) => OperandUse::Standard,
+        ("Add" | "Sum" | "Mul" | "Sub" | "Concat", _) => OperandUse::Arithmetic,
         ("Shape" | "Size" | "Range" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual", _)
         | ("Max" | "Min" | "Pow" | "Trilu", _)
-        | (_, 1..) => Use::Setting,
-        _ => Use::Arithmetic,
+        | (_, 1..) => OperandUse::Setting,
+        _ => OperandUse::Arithmetic,
     }
 }

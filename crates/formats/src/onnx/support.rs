@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::proto::{self, Functions, Key};
 use super::{is_standard, ops};
-use crate::error::{Outcome, ensure};
-use crate::{Error, lower};
+use crate::error::{Fallible, ensure};
+use crate::{FormatError, lower};
 
 /// How deeply subgraphs and calls of functions may nest.
 const MAX_DEPTH: usize = 64;
@@ -17,28 +17,31 @@ const MAX_NODES: u64 = 5_000_000;
 const NAMED: usize = 20;
 
 /// A walk over the nodes that a model can reach.
-pub struct Survey<'a, 'm> {
+pub struct SupportSurvey<'a, 'm> {
     functions: &'a Functions<'m>,
     /// The nodes and the depth of each function that has been walked.
     extents: FxHashMap<Key<'m>, (u64, usize)>,
     missing: Vec<(String, &'m str)>,
 }
 
-impl<'a, 'm> Survey<'a, 'm> {
+impl<'a, 'm> SupportSurvey<'a, 'm> {
     /// The operators that cannot be imported, each with a node that uses it.
-    pub fn missing(graph: &'m proto::Graph, functions: &'a Functions<'m>) -> Outcome<Vec<(String, &'m str)>> {
+    pub fn missing(
+        graph: &'m proto::Graph,
+        functions: &'a Functions<'m>,
+    ) -> Fallible<Vec<(String, &'m str)>> {
         let mut survey = Self { functions, extents: FxHashMap::default(), missing: Vec::new() };
         survey.walk(&graph.nodes, 0)?;
         Ok(survey.missing)
     }
 
-    fn walk(&mut self, nodes: &'m [proto::Node], above: usize) -> Outcome<(u64, usize)> {
+    fn walk(&mut self, nodes: &'m [proto::Node], above: usize) -> Fallible<(u64, usize)> {
         let too_deep = "its subgraphs and functions nest more than 64 deep, or a function calls itself";
         ensure!(above <= MAX_DEPTH, "{too_deep}");
         let (mut count, mut depth) = (nodes.len() as u64, 0);
         for node in nodes {
             let inner = node.subgraphs().map(|graph| self.walk(&graph.nodes, above + 1));
-            let mut inner = inner.collect::<Outcome<Vec<_>>>()?;
+            let mut inner = inner.collect::<Fallible<Vec<_>>>()?;
             if let Some(function) = self.functions.get(&node.key()) {
                 let known = self.extents.get(&node.key()).copied();
                 let extent = known.map_or_else(|| self.walk(&function.nodes, above + 1), Ok)?;
@@ -65,7 +68,11 @@ pub fn is_about_a_setting(complaint: &str) -> bool {
 }
 
 /// One error for all of the `missing` operators and other `faults`, if there are any.
-pub fn refuse(path: &Path, missing: Vec<(String, &str)>, mut faults: Vec<Error>) -> Result<(), Error> {
+pub fn refuse(
+    path: &Path,
+    missing: Vec<(String, &str)>,
+    mut faults: Vec<FormatError>,
+) -> Result<(), FormatError> {
     let mut parts: Vec<_> = lower::refuse_unsupported(missing).err().into_iter().collect();
     if parts.is_empty() && faults.len() <= 1 {
         return faults.pop().map_or(Ok(()), Err);
@@ -73,7 +80,7 @@ pub fn refuse(path: &Path, missing: Vec<(String, &str)>, mut faults: Vec<Error>)
     let (mut counts, mut lines) = (FxHashMap::<_, usize>::default(), String::new());
     faults.iter().for_each(|fault| *counts.entry(&fault.message).or_default() += 1);
     let firsts = faults.iter().filter_map(|fault| Some((fault, counts.remove(&fault.message)?)));
-    for (at, (Error { place, message }, count)) in firsts.take(NAMED + 1).enumerate() {
+    for (at, (FormatError { place, message }, count)) in firsts.take(NAMED + 1).enumerate() {
         let place = place.trim_start_matches(&path.display().to_string()).trim_start_matches(", ");
         lines += &match (place, count) {
             _ if at == NAMED => "\n  ...".into(),
@@ -83,5 +90,5 @@ pub fn refuse(path: &Path, missing: Vec<(String, &str)>, mut faults: Vec<Error>)
         };
     }
     parts.extend((!lines.is_empty()).then(|| format!("these parts cannot be imported:{lines}")));
-    Err(Error::new(path, parts.join("\n")))
+    Err(FormatError::new(path, parts.join("\n")))
 }

@@ -7,8 +7,8 @@ use prost::bytes::Bytes;
 
 use super::narrow::{Narrow, UINT64, element_of_code};
 use super::proto;
-use crate::element::{Stored, code_of, shape_of};
-use crate::error::{Outcome, ensure};
+use crate::element::{StoredType, code_of, shape_of};
+use crate::error::{Fallible, ensure};
 use crate::file;
 
 struct Shared(Tensor);
@@ -41,11 +41,11 @@ impl proto::Tensor {
     }
 
     /// `model` is the file that holds this tensor. Narrow integers come in the type that carries them.
-    pub fn value(&self, model: &Path) -> Outcome<Tensor> {
+    pub fn value(&self, model: &Path) -> Fallible<Tensor> {
         let ((dtype, narrow), shape) = (element_of_code(self.data_type)?, shape_of(&self.dims)?);
         let stored = match narrow {
-            None | Some(UINT64) => Stored::Native(dtype),
-            Some(Narrow { bits, is_signed }) => Stored::integer(bits.div_ceil(8) as usize, is_signed),
+            None | Some(UINT64) => StoredType::Native(dtype),
+            Some(Narrow { bits, is_signed }) => StoredType::integer(bits.div_ceil(8) as usize, is_signed),
         };
         let decode = |bytes: &[u8]| match narrow {
             Some(Narrow { bits: 4, is_signed }) => {
@@ -54,7 +54,7 @@ impl proto::Tensor {
             _ => stored.decode(&shape, bytes),
         };
         // Each element of a narrower type is the low bits of a wider one.
-        let low_bytes = |values: &mut dyn ExactSizeIterator<Item = u64>| -> Outcome<_> {
+        let low_bytes = |values: &mut dyn ExactSizeIterator<Item = u64>| -> Fallible<_> {
             let mut bytes = try_with_capacity(values.len() * stored.size(), "its data")?;
             bytes.extend(values.flat_map(|value| value.to_le_bytes().into_iter().take(stored.size())));
             Ok(bytes)
@@ -74,7 +74,7 @@ impl proto::Tensor {
         element_of_code(self.data_type).ok()?.1
     }
 
-    pub fn external_bytes(&self, model: &Path) -> Outcome<Vec<u8>> {
+    pub fn external_bytes(&self, model: &Path) -> Fallible<Vec<u8>> {
         let number = |key: &str| {
             let parse = |text: &str| text.parse::<u64>().map_err(|_| format!("its {key} is `{text}`"));
             proto::lookup(&self.external, key).map(parse).transpose()
@@ -89,7 +89,7 @@ impl proto::Tensor {
 }
 
 /// A byte for each 4-bit element. The low half of a stored byte comes first.
-fn unpacked(bytes: &[u8], shape: &[usize], is_signed: bool) -> Outcome<Vec<u8>> {
+fn unpacked(bytes: &[u8], shape: &[usize], is_signed: bool) -> Fallible<Vec<u8>> {
     let count = element_count(shape).unwrap_or(usize::MAX);
     ensure!(bytes.len() == count.div_ceil(2), "shape {shape:?} does not fit {} bytes", bytes.len());
     let halves = bytes.iter().flat_map(|byte| [byte << 4, *byte]).take(count);

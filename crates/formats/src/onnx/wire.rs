@@ -6,7 +6,7 @@ use std::path::Path;
 use prost::bytes::Bytes;
 use prost::encoding::{self, DecodeContext, WireType};
 
-use crate::{Error, file};
+use crate::{FormatError, file};
 
 /// How deeply messages may nest.
 pub const MAX_NESTING: usize = 100;
@@ -69,7 +69,7 @@ impl Pieces {
         message.parts.into_iter().for_each(|part| self.push(part));
     }
 
-    pub fn save(&self, path: &Path) -> Result<(), Error> {
+    pub fn save(&self, path: &Path) -> Result<(), FormatError> {
         file::write(path, |out| self.parts.iter().try_for_each(|part| out.write_all(part)))
     }
 }

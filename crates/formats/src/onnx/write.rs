@@ -15,11 +15,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::head::{self, Head};
 use super::tensor::raw;
 use super::wire::{MAX_NESTING, Pieces, fields};
-use super::{Source, damaged, proto, repair};
+use super::{SourceFile, damaged, proto, repair};
 use crate::element::{dtype_of_code, shape_of};
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 use crate::lower::RANDOM_STATE;
-use crate::{Error, LAYOUT_KEY, Options, file};
+use crate::{FormatError, ImportOptions, LAYOUT_KEY, file};
 
 /// Protocol buffers stop at 2 GiB.
 const MAX_FILE_BYTES: usize = i32::MAX as usize;
@@ -48,23 +48,28 @@ pub struct Changes<'a> {
 ///
 /// The result is one file, even if the source has external data. Only a model that is too large for
 /// that gets a data file, which is named after its contents so that no older model loses its own.
-pub fn write(source: &Path, changes: Changes<'_>, destination: &Path) -> Result<(), Error> {
+pub fn write(source: &Path, changes: Changes<'_>, destination: &Path) -> Result<(), FormatError> {
     write_within(source, changes, destination, MAX_FILE_BYTES)
 }
 
 /// Whether [`write`] could spell these heads in the operators of the model at `source`.
-pub fn check_heads(source: &Path, changes: Changes<'_>) -> Result<(), Error> {
-    let edits = head::append(&Source::read(source)?.model, changes.heads, changes.weights);
-    edits.map(drop).map_err(|why| Error::new(source, why))
+pub fn check_heads(source: &Path, changes: Changes<'_>) -> Result<(), FormatError> {
+    let edits = head::append(&SourceFile::read(source)?.model, changes.heads, changes.weights);
+    edits.map(drop).map_err(|why| FormatError::new(source, why))
 }
 
-fn write_within(source: &Path, changes: Changes<'_>, destination: &Path, limit: usize) -> Result<(), Error> {
-    let mut edited = Source::read(source)?;
+fn write_within(
+    source: &Path,
+    changes: Changes<'_>,
+    destination: &Path,
+    limit: usize,
+) -> Result<(), FormatError> {
+    let mut edited = SourceFile::read(source)?;
     if !changes.is_unrepaired {
         edited.edit(&repair::repair(source, &edited.model).edits)?;
     }
-    let mut edits =
-        head::append(&edited.model, changes.heads, changes.weights).map_err(|why| Error::new(source, why))?;
+    let mut edits = head::append(&edited.model, changes.heads, changes.weights)
+        .map_err(|why| FormatError::new(source, why))?;
     edits
         .metadata
         .extend(changes.layout.map(|text| proto::Entry { key: LAYOUT_KEY.into(), value: text.into() }));
@@ -74,11 +79,11 @@ fn write_within(source: &Path, changes: Changes<'_>, destination: &Path, limit: 
     let (shapes, model) = (new_shapes(source, edited.model, &weights)?, edited.bytes);
     let copy = |data: Option<DataFile>| {
         let mut copier =
-            Copier { source, weights: &weights, shapes: &shapes, written: FxHashSet::default(), data };
-        let pieces = copier.message(Kind::Model, model.clone(), 0)?;
+            WireCopier { source, weights: &weights, shapes: &shapes, written: FxHashSet::default(), data };
+        let pieces = copier.message(MessageKind::Model, model.clone(), 0)?;
         match weights.keys().filter(|name| !copier.written.contains(**name)).min() {
             Some(name) => {
-                Err(Error::new(source, format!("it has no initializer `{name}` to write a weight to")))
+                Err(FormatError::new(source, format!("it has no initializer `{name}` to write a weight to")))
             }
             None => Ok((pieces, copier.data)),
         }
@@ -100,7 +105,7 @@ fn new_shapes(
     source: &Path,
     mut model: proto::Model,
     weights: &FxHashMap<&str, &Tensor>,
-) -> Result<Shapes, Error> {
+) -> Result<Shapes, FormatError> {
     let mut shapes = Shapes::default();
     for stored in model.graph.iter_mut().flat_map(|graph| &mut graph.initializers) {
         let Some(&value) = weights.get(&*stored.name) else { continue };
@@ -111,7 +116,7 @@ fn new_shapes(
         }
     }
     if !shapes.is_empty() {
-        let (module, _) = super::import::import(source, &model, &Options::default())?;
+        let (module, _) = super::import::import(source, &model, &ImportOptions::default())?;
         let result = module.signature(module.entry).result;
         for (name, ty) in module[module.entry].result_names.iter().zip(result.items()) {
             shapes.extend(
@@ -133,7 +138,7 @@ struct DataFile {
 
 /// The messages that lead to tensors.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum MessageKind {
     Model,
     Training,
     Function,
@@ -149,9 +154,9 @@ enum Kind {
     Value,
 }
 
-impl Kind {
+impl MessageKind {
     fn field(self, number: u32) -> Option<Self> {
-        use Kind::*;
+        use MessageKind::*;
         Some(match (self, number) {
             (Model, 7) | (Training, 1 | 2) | (Attribute, 6 | 11) => Graph,
             (Model, 20) => Training,
@@ -174,7 +179,7 @@ const RAW_DATA: u32 = 9;
 /// The fields of a tensor that hold its elements or say where they are.
 const DATA_FIELDS: [u32; 8] = [4, 5, 7, RAW_DATA, 10, 11, 13, 14];
 
-struct Copier<'a> {
+struct WireCopier<'a> {
     source: &'a Path,
     weights: &'a FxHashMap<&'a str, &'a Tensor>,
     shapes: &'a Shapes,
@@ -182,8 +187,8 @@ struct Copier<'a> {
     data: Option<DataFile>,
 }
 
-impl Copier<'_> {
-    fn message(&mut self, kind: Kind, message: Bytes, depth: usize) -> Result<Pieces, Error> {
+impl WireCopier<'_> {
+    fn message(&mut self, kind: MessageKind, message: Bytes, depth: usize) -> Result<Pieces, FormatError> {
         let source = self.source;
         if depth > MAX_NESTING {
             return Err(damaged(source, "its graphs nest too deeply"));
@@ -191,20 +196,20 @@ impl Copier<'_> {
         let mut new_data = None;
         // A field that is left out, and the bytes that take its place.
         let mut replaced = None;
-        if matches!(kind, Kind::Port | Kind::Value) && !self.shapes.is_empty() {
+        if matches!(kind, MessageKind::Port | MessageKind::Value) && !self.shapes.is_empty() {
             let value = proto::ValueInfo::decode(message.clone()).map_err(|why| damaged(source, why))?;
-            replaced = if kind == Kind::Value { Some(Vec::new()) } else { self.new_type(value) }
+            replaced = if kind == MessageKind::Value { Some(Vec::new()) } else { self.new_type(value) }
                 .map(|new| (TYPE, new));
         }
-        if matches!(kind, Kind::Initializer | Kind::Tensor) {
+        if matches!(kind, MessageKind::Initializer | MessageKind::Tensor) {
             let stored = proto::Tensor::decode(message.clone()).map_err(|why| damaged(source, why))?;
-            if let Some(sizes) = self.shapes.get(&stored.name).filter(|_| kind == Kind::Initializer) {
+            if let Some(sizes) = self.shapes.get(&stored.name).filter(|_| kind == MessageKind::Initializer) {
                 let dims = sizes.iter().flatten().copied().collect();
                 replaced = Some((DIMS, proto::Tensor { dims, ..Default::default() }.encode_to_vec()));
             }
             new_data = self
                 .new_data(&stored, kind)
-                .map_err(|why| Error::new(source, format!("tensor `{}`: {why}", stored.name)))?;
+                .map_err(|why| FormatError::new(source, format!("tensor `{}`: {why}", stored.name)))?;
         }
         let mut copy = Pieces::default();
         for field in fields(message).map_err(|why| damaged(source, why))? {
@@ -237,8 +242,9 @@ impl Copier<'_> {
     }
 
     /// The elements of a tensor that cannot be copied as it is.
-    fn new_data(&mut self, stored: &proto::Tensor, kind: Kind) -> Outcome<Option<Bytes>> {
-        let Some(&value) = self.weights.get(&*stored.name).filter(|_| kind == Kind::Initializer) else {
+    fn new_data(&mut self, stored: &proto::Tensor, kind: MessageKind) -> Fallible<Option<Bytes>> {
+        let Some(&value) = self.weights.get(&*stored.name).filter(|_| kind == MessageKind::Initializer)
+        else {
             return stored
                 .is_external
                 .then(|| stored.external_bytes(self.source).map(Into::into))
@@ -314,7 +320,7 @@ mod tests {
         };
         assert!(resized(&[4, 5]).unwrap_err().place.contains("MatMul"));
         resized(&[2, 5]).unwrap();
-        assert_eq!(Source::read(&path).unwrap().model.encode_to_vec(), model(5));
+        assert_eq!(SourceFile::read(&path).unwrap().model.encode_to_vec(), model(5));
     }
 
     #[test]

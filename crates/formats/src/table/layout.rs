@@ -5,17 +5,17 @@ use std::ops::Range;
 use csv::{ReaderBuilder, StringRecord, Trim};
 
 use super::number::{is_missing, is_number};
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 
 /// How many rows decide the delimiter and the width.
 const SAMPLE: usize = 200;
 
-pub struct Row {
+pub struct TableRow {
     pub line: usize,
     pub cells: StringRecord,
 }
 
-impl Row {
+impl TableRow {
     pub fn cell(&self, column: usize) -> &str {
         self.cells.get(column).unwrap_or("")
     }
@@ -28,7 +28,7 @@ impl Row {
 }
 
 /// The rows that are not blank. `text` starts on line `first_line`.
-fn rows(text: &str, first_line: usize, delimiter: u8) -> impl Iterator<Item = Row> {
+fn rows(text: &str, first_line: usize, delimiter: u8) -> impl Iterator<Item = TableRow> {
     let mut builder = ReaderBuilder::new();
     let reader = builder.has_headers(false).flexible(true).trim(Trim::All).delimiter(delimiter);
     // Valid text in memory gives no errors.
@@ -42,7 +42,7 @@ fn rows(text: &str, first_line: usize, delimiter: u8) -> impl Iterator<Item = Ro
         if delimiter == b' ' {
             cells = cells.iter().filter(|cell| !cell.is_empty()).collect();
         }
-        Row { line: first_line + line - 1 + blank_lines, cells }
+        TableRow { line: first_line + line - 1 + blank_lines, cells }
     });
     rows.filter(|row| !row.extent().is_empty())
 }
@@ -62,7 +62,7 @@ pub fn bytes_needed(file: &[u8]) -> usize {
 }
 
 /// The delimiter, and the rows that it gives.
-pub fn split(text: &str) -> Outcome<(u8, Vec<Row>)> {
+pub fn split(text: &str) -> Fallible<(u8, Vec<TableRow>)> {
     // Excel lets a first line name the delimiter.
     if let Some(&[delimiter, b'\n', ..]) = text.strip_prefix("sep=").map(str::as_bytes) {
         return Ok((delimiter, rows(&text["sep=,\n".len()..], 2, delimiter).collect()));
@@ -88,22 +88,22 @@ fn is_word(cell: &str) -> bool {
 }
 
 /// Whether a row's numbers are 0, 1, 2 and so on, as in the header that pandas gives unnamed columns.
-fn counts_columns(row: &Row) -> bool {
+fn counts_columns(row: &TableRow) -> bool {
     let numbers: Vec<_> = row.cells.iter().filter(|cell| is_number(cell)).collect();
     numbers.len() > 1 && numbers.iter().enumerate().all(|(at, cell)| *cell == at.to_string())
 }
 
 /// What an ordinary row looks like, judged from rows that lie below any heading.
-struct Survey {
+struct RowSurvey {
     columns: Range<usize>,
     /// The columns that mostly hold numbers.
     numeric: Vec<usize>,
 }
 
-impl Survey {
-    fn of(rows: &[Row]) -> Self {
+impl RowSurvey {
+    fn of(rows: &[TableRow]) -> Self {
         let sample = &rows[rows.len().min(SAMPLE) / 2..rows.len().min(SAMPLE)];
-        let extents = || sample.iter().map(Row::extent);
+        let extents = || sample.iter().map(TableRow::extent);
         let columns =
             median(extents().map(|extent| extent.start))..median(extents().map(|extent| extent.end));
         let numbers = |column: usize| sample.iter().filter(|row| is_number(row.cell(column))).count();
@@ -114,12 +114,12 @@ impl Survey {
     }
 
     /// How many of a row's cells in the numeric columns pass `test`.
-    fn count(&self, row: &Row, test: fn(&str) -> bool) -> usize {
+    fn count(&self, row: &TableRow, test: fn(&str) -> bool) -> usize {
         self.numeric.iter().filter(|&&column| test(row.cell(column))).count()
     }
 
     /// A title or a note is much narrower than the table, and starts with a word where data could not.
-    fn is_title(&self, row: &Row) -> bool {
+    fn is_title(&self, row: &TableRow) -> bool {
         let (extent, width) = (row.extent(), self.columns.len());
         extent.end < self.columns.end
             && extent.len() < width
@@ -129,7 +129,7 @@ impl Survey {
     }
 
     /// A header has words above the numbers, or counts the columns and has a word that no row `below` has.
-    fn is_header(&self, row: &Row, below: &[Row]) -> bool {
+    fn is_header(&self, row: &TableRow, below: &[TableRow]) -> bool {
         let is_name = |column: usize| {
             is_word(row.cell(column)) && below.iter().all(|other| other.cell(column) != row.cell(column))
         };
@@ -139,7 +139,7 @@ impl Survey {
     }
 
     /// Where the table starts: at a header that names every column, or else below the titles.
-    fn start(&self, rows: &[Row]) -> usize {
+    fn start(&self, rows: &[TableRow]) -> usize {
         let is_heading = |&at: &usize| self.is_title(&rows[at]) || self.is_header(&rows[at], &rows[at + 1..]);
         let is_full =
             |&at: &usize| self.columns.clone().skip(1).all(|column| !rows[at].cell(column).is_empty());
@@ -149,9 +149,9 @@ impl Survey {
 }
 
 /// The header, if there is one; the columns of data; and the rows of data.
-pub fn arrange(mut rows: Vec<Row>) -> Outcome<(Vec<String>, Range<usize>, Vec<Row>)> {
+pub fn arrange(mut rows: Vec<TableRow>) -> Fallible<(Vec<String>, Range<usize>, Vec<TableRow>)> {
     ensure!(!rows.is_empty(), "the table is empty");
-    let survey = Survey::of(&rows);
+    let survey = RowSurvey::of(&rows);
     rows.drain(..survey.start(&rows));
     let (mut header, mut columns) = (Vec::new(), survey.columns.clone());
     if survey.is_header(&rows[0], &rows[1..]) {

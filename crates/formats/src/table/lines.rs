@@ -7,8 +7,8 @@ use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 use serde_json::Value;
 
-use super::layout::Row;
-use crate::error::{Outcome, ensure};
+use super::layout::TableRow;
+use crate::error::{Fallible, ensure};
 
 /// Objects with keys of their own would make a table that grows with the square of the file.
 const MAX_NEW_KEYS: usize = 256;
@@ -29,8 +29,8 @@ impl<'de> Visitor<'de> for Members {
 }
 
 /// The header and the rows. What is null or absent is an empty cell.
-pub fn split(text: &str) -> Outcome<(Vec<String>, Vec<Row>)> {
-    let (mut header, mut columns, mut rows) = (Vec::new(), FxHashMap::default(), Vec::<Row>::new());
+pub fn split(text: &str) -> Fallible<(Vec<String>, Vec<TableRow>)> {
+    let (mut header, mut columns, mut rows) = (Vec::new(), FxHashMap::default(), Vec::<TableRow>::new());
     for (line, text) in (1..).zip(text.split('\n')).filter(|(_, text)| !text.trim().is_empty()) {
         let mut reader = serde_json::Deserializer::from_str(text);
         let members = reader.deserialize_map(Members).and_then(|members| reader.end().map(|()| members));
@@ -55,7 +55,7 @@ pub fn split(text: &str) -> Outcome<(Vec<String>, Vec<Row>)> {
             header.len() <= first + MAX_NEW_KEYS,
             "by row {line} it has {MAX_NEW_KEYS} keys that the first row lacks"
         );
-        rows.push(Row { line, cells: cells.into() });
+        rows.push(TableRow { line, cells: cells.into() });
     }
     ensure!(!header.is_empty(), "the table is empty");
     Ok((header, rows))

@@ -13,44 +13,44 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anfora_core::{DType, Tensor, require_room};
-use layout::Row;
+use layout::TableRow;
 use number::{Notation, is_missing, is_number};
 pub use prose::Heading;
 use unicode_normalization::UnicodeNormalization;
 
-use crate::{Error, file};
+use crate::{FormatError, file};
 
 /// What is left of a name when its letter case, and the way that its accents are encoded, do not count.
 pub fn folded(name: &str) -> String {
     if name.is_ascii() { name.to_ascii_lowercase() } else { name.to_lowercase().nfc().collect() }
 }
 
-pub struct Table {
+pub struct DataTable {
     path: PathBuf,
     /// Empty if the file has no header.
     header: Vec<String>,
     /// The positions in a row that are columns of data.
     columns: Range<usize>,
-    rows: Vec<Row>,
+    rows: Vec<TableRow>,
     notation: Notation,
     is_well_encoded: bool,
     /// The columns under their folded names.
     named: BTreeMap<String, Vec<usize>>,
 }
 
-impl Table {
-    pub fn read(path: &Path) -> Result<Self, Error> {
+impl DataTable {
+    pub fn read(path: &Path) -> Result<Self, FormatError> {
         Self::read_as(path, None)
     }
 
     /// Reads a table that has sentences in it, or a `.txt` file with one on each line.
-    pub fn read_prose(path: &Path, heading: Heading<'_>) -> Result<Self, Error> {
+    pub fn read_prose(path: &Path, heading: Heading<'_>) -> Result<Self, FormatError> {
         Self::read_as(path, Some(heading))
     }
 
-    fn read_as(path: &Path, prose: Option<Heading<'_>>) -> Result<Self, Error> {
+    fn read_as(path: &Path, prose: Option<Heading<'_>>) -> Result<Self, FormatError> {
         let bytes = file::read(path)?;
-        let at_file = |why: String| Error::new(path, why);
+        let at_file = |why: String| FormatError::new(path, why);
         require_room(layout::bytes_needed(&bytes), "the table").map_err(at_file)?;
         let (text, _, has_faults) = encoding_rs::UTF_8.decode(&bytes);
         if text.contains('\0') {
@@ -118,7 +118,7 @@ impl Table {
     }
 
     /// The column of this name. Letter case counts only where it tells two columns apart.
-    pub fn find(&self, name: &str) -> Result<usize, Error> {
+    pub fn find(&self, name: &str) -> Result<usize, FormatError> {
         let alike = self.named.get(&folded(name.trim())).cloned().unwrap_or_default();
         let exact: Vec<_> =
             alike.iter().copied().filter(|&column| self.name(column) == name.trim()).collect();
@@ -141,11 +141,11 @@ impl Table {
                 self.columns.end
             ),
         };
-        Err(Error::new(&self.path, complaint))
+        Err(FormatError::new(&self.path, complaint))
     }
 
     /// These columns as a matrix. An integer type takes only whole numbers.
-    pub fn numbers(&self, columns: &[usize], dtype: DType) -> Result<Tensor, Error> {
+    pub fn numbers(&self, columns: &[usize], dtype: DType) -> Result<Tensor, FormatError> {
         self.matrix(columns, dtype, |cell| self.notation.read(cell, dtype))
     }
 
@@ -171,8 +171,8 @@ impl Table {
     }
 
     /// A column's cells, if each holds some text.
-    pub fn texts(&self, column: usize) -> Result<Vec<String>, Error> {
-        let text = |row: &Row| match row.cell(column) {
+    pub fn texts(&self, column: usize) -> Result<Vec<String>, FormatError> {
+        let text = |row: &TableRow| match row.cell(column) {
             cell if cell.trim().is_empty() => Err(self.fault(row, column, "the cell is empty")),
             cell if !self.is_well_encoded && cell.contains(char::REPLACEMENT_CHARACTER) => {
                 Err(self.fault(row, column, "the text is not UTF-8: save the file in that encoding"))
@@ -188,7 +188,7 @@ impl Table {
     }
 
     /// The position in `classes` of each name in a column, as a matrix of one column.
-    pub fn labels(&self, column: usize, classes: &[String]) -> Result<Tensor, Error> {
+    pub fn labels(&self, column: usize, classes: &[String]) -> Result<Tensor, FormatError> {
         let positions: BTreeMap<_, _> = classes.iter().map(|name| folded(name)).zip(0_i64..).collect();
         self.matrix(&[column], DType::I64, |cell| match positions.get(&folded(cell)) {
             _ if cell.contains(char::REPLACEMENT_CHARACTER) => {
@@ -207,9 +207,9 @@ impl Table {
         columns: &[usize],
         dtype: DType,
         read: impl Fn(&str) -> Result<anfora_core::Scalar, &'static str>,
-    ) -> Result<Tensor, Error> {
+    ) -> Result<Tensor, FormatError> {
         let mut matrix = Tensor::zeros(dtype, &[self.rows.len(), columns.len()])
-            .map_err(|why| Error::new(&self.path, why))?;
+            .map_err(|why| FormatError::new(&self.path, why))?;
         let cells = self.rows.iter().flat_map(|row| columns.iter().map(move |&column| (row, column)));
         for ((row, column), element) in cells.zip(matrix.bytes_mut().chunks_exact_mut(dtype.size())) {
             let value = match row.cell(column) {
@@ -222,9 +222,9 @@ impl Table {
         Ok(matrix)
     }
 
-    fn fault(&self, row: &Row, column: usize, why: impl Display) -> Error {
+    fn fault(&self, row: &TableRow, column: usize, why: impl Display) -> FormatError {
         let name = self.header.get(column).map(|name| format!(" (`{name}`)")).unwrap_or_default();
         let place = format!("{}, row {}, column {}{name}", self.path.display(), row.line, column + 1);
-        Error { place, message: why.to_string() }
+        FormatError { place, message: why.to_string() }
     }
 }

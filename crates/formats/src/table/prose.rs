@@ -3,9 +3,9 @@
 
 use csv::ReaderBuilder;
 
-use super::layout::Row;
+use super::layout::TableRow;
 use super::number::is_number;
-use crate::error::{Outcome, ensure};
+use crate::error::{Fallible, ensure};
 
 /// The delimiter of a table with one column.
 const NONE: u8 = 0;
@@ -23,12 +23,12 @@ pub struct Heading<'a> {
 }
 
 impl Heading<'_> {
-    fn is_in(self, row: &Row) -> bool {
+    fn is_in(self, row: &TableRow) -> bool {
         row.cells.iter().any(|cell| self.names.iter().any(|name| super::folded(name) == super::folded(cell)))
     }
 
     /// The rows from the header on, if those above it are all narrower.
-    fn without_titles(self, mut rows: Vec<Row>) -> Vec<Row> {
+    fn without_titles(self, mut rows: Vec<TableRow>) -> Vec<TableRow> {
         let header = rows.iter().take(MAX_TITLES + 1).position(|row| self.is_in(row)).unwrap_or(0);
         if rows[..header].iter().all(|title| title.extent().len() < rows[header].extent().len()) {
             rows.drain(..header);
@@ -37,13 +37,13 @@ impl Heading<'_> {
     }
 }
 
-fn rows(text: &str, delimiter: u8, has_quotes: bool) -> impl Iterator<Item = Row> {
+fn rows(text: &str, delimiter: u8, has_quotes: bool) -> impl Iterator<Item = TableRow> {
     let mut builder = ReaderBuilder::new();
     let builder = builder.has_headers(false).flexible(true).trim(csv::Trim::All).quoting(has_quotes);
     let records = builder.delimiter(delimiter).from_reader(text.as_bytes()).into_records().flatten();
     records.filter(|cells| cells.iter().any(|cell| !cell.is_empty())).map(move |cells| {
         let (offset, line) = cells.position().map_or((0, 1), |at| (at.byte() as usize, at.line() as usize));
-        Row { line: line + text.bytes().skip(offset).take_while(|&byte| byte == b'\n').count(), cells }
+        TableRow { line: line + text.bytes().skip(offset).take_while(|&byte| byte == b'\n').count(), cells }
     })
 }
 
@@ -69,7 +69,11 @@ fn open_quotation(text: &str, delimiter: u8) -> Option<usize> {
 }
 
 /// The delimiter, the header if there is one, and the other rows.
-pub fn split(text: &str, extension: &str, heading: Heading<'_>) -> Outcome<(u8, Vec<String>, Vec<Row>)> {
+pub fn split(
+    text: &str,
+    extension: &str,
+    heading: Heading<'_>,
+) -> Fallible<(u8, Vec<String>, Vec<TableRow>)> {
     let divides = |&delimiter: &u8| {
         let sample = heading.without_titles(rows(text, delimiter, true).take(SAMPLE).collect());
         let widths: Vec<_> = sample.iter().map(|row| row.cells.len()).collect();

@@ -1,15 +1,15 @@
-use anfora_formats::Error;
-use anfora_formats::table::Table;
+use anfora_formats::FormatError;
+use anfora_formats::table::DataTable;
 use anfora_ir::{DType, Scalar};
 
-fn table(contents: impl AsRef<[u8]>) -> Result<Table, Error> {
+fn table(contents: impl AsRef<[u8]>) -> Result<DataTable, FormatError> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("data.csv");
     std::fs::write(&path, contents).unwrap();
-    Table::read(&path)
+    DataTable::read(&path)
 }
 
-fn numbers(contents: impl AsRef<[u8]>) -> Result<Vec<f64>, Error> {
+fn numbers(contents: impl AsRef<[u8]>) -> Result<Vec<f64>, FormatError> {
     let table = table(contents)?;
     Ok(table
         .numbers(&table.columns().collect::<Vec<_>>(), DType::F64)?

@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anfora::Options;
-use anfora::engine::{Argument, DeviceSlice, Role, Target, Team};
+use anfora::engine::{Argument, DeviceSlice, ProcessGroup, Role, Target};
 use anfora_cuda::{Cuda, Stream};
 use pyo3::prelude::*;
 
@@ -13,7 +13,7 @@ use crate::error;
 pub struct TorchDevice {
     pub target: Target,
     options: Options,
-    /// Threads that have streams of their own take turns.
+    /// The lock keeps threads with different CUDA streams from using the device at once.
     cuda: Option<Arc<Mutex<Arc<Cuda>>>>,
 }
 
@@ -60,7 +60,7 @@ impl TorchDevice {
 
     /// The same device, for programs whose sums travel among ranks.
     fn with_peers(&self) -> Self {
-        Self { target: Team::target(&self.target), ..self.clone() }
+        Self { target: ProcessGroup::target(&self.target), ..self.clone() }
     }
 }
 
@@ -69,7 +69,7 @@ impl TorchDevice {
     ///
     /// # Safety
     /// It must be PyTorch's current stream, which PyTorch never destroys and in whose order it uses
-    /// and frees the tensors that it lends.
+    /// and frees the tensors that programs borrow.
     pub unsafe fn use_stream(
         &self,
         handle: usize,

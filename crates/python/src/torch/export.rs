@@ -1,8 +1,8 @@
-//! Writes a step from PyTorch to a file. `anfora/torch/_export.py` describes the arguments.
+//! Writes a step from PyTorch to a file. `anfora/torch/_export` describes the arguments.
 
 use std::path::PathBuf;
 
-use anfora::engine::{Lent, LentGraph, LentPart};
+use anfora::engine::{ExternalGraph, ExternalPart, ExternalStep};
 use anfora::ir::{Weight, WeightData};
 use pyo3::prelude::*;
 
@@ -12,31 +12,31 @@ use crate::model::{Incoming, tensor};
 use crate::optimizer::{OptimizerSettings, optimizer};
 
 #[derive(FromPyObject)]
-pub struct Graph<'py> {
+pub struct CapturedGraph<'py> {
     model: PyRef<'py, TorchModel>,
     weights: Vec<(u32, Vec<usize>)>,
     copied: Vec<u32>,
-    assumptions: Vec<(String, String)>,
+    guards: Vec<(String, String)>,
 }
 
-impl Graph<'_> {
-    fn lent(self) -> LentGraph {
+impl CapturedGraph<'_> {
+    fn external(self) -> ExternalGraph {
         let imported = &self.model.0;
-        LentGraph {
+        ExternalGraph {
             module: imported.module.clone(),
             weights: self.weights.into_iter().map(|(at, order)| (Weight::from_u32(at), order)).collect(),
             borrowed: handles(self.copied),
             takes_key: imported.takes_key,
             written_inputs: imported.written_inputs.clone(),
-            assumptions: self.assumptions,
+            guards: self.guards,
         }
     }
 }
 
 #[derive(FromPyObject)]
 pub struct Export<'py> {
-    training: Graph<'py>,
-    inference: Option<Graph<'py>>,
+    training: CapturedGraph<'py>,
+    inference: Option<CapturedGraph<'py>>,
     input_names: Vec<String>,
     weights: Vec<(String, Incoming, bool)>,
     random_key: i64,
@@ -56,10 +56,10 @@ pub fn export_step(py: Python<'_>, path: PathBuf, step: Export<'_>) -> PyResult<
     let weight =
         |(name, value, trainable): &(String, _, _)| Ok(WeightData::new(name, tensor(py, value)?, *trainable));
     let slot = |(name, value): &(String, _)| Ok((name.clone(), tensor(py, value)?));
-    let part = |(weights, optimizer, updates)| LentPart { weights: handles(weights), optimizer, updates };
-    let lent = Lent {
-        training: step.training.lent(),
-        inference: step.inference.map(Graph::lent),
+    let part = |(weights, optimizer, updates)| ExternalPart { weights: handles(weights), optimizer, updates };
+    let external = ExternalStep {
+        training: step.training.external(),
+        inference: step.inference.map(CapturedGraph::external),
         input_names: step.input_names,
         weights: step.weights.iter().map(weight).collect::<PyResult<_>>()?,
         random_key: step.random_key,
@@ -69,5 +69,5 @@ pub fn export_step(py: Python<'_>, path: PathBuf, step: Export<'_>) -> PyResult<
         accumulate: step.accumulate,
         pending: step.pending,
     };
-    py.detach(|| lent.into_trainer()?.save(path)).map_err(error)
+    py.detach(|| external.into_trainer()?.save(path)).map_err(error)
 }

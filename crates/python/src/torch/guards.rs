@@ -15,7 +15,7 @@ type Object = Py<PyAny>;
 /// last key, it has gained no other.
 type KeySet = (Py<PyDict>, usize, Option<(isize, Object)>);
 
-/// Each method takes what must stay as it is now.
+/// Guards on Python objects. Each method adds one, which holds while its argument stays as it is now.
 #[pyclass(module = "anfora._native")]
 #[derive(Default)]
 pub struct Guards {
@@ -82,7 +82,7 @@ impl Guards {
         self.prefetched.extend((0..lines).map(|line| table.wrapping_add(64 * line)));
     }
 
-    /// The misses of the cache then overlap, where the checks would take them one by one.
+    /// Prefetches the guarded objects, so that their cache misses overlap.
     fn prefetch(&self) {
         #[cfg(target_arch = "x86_64")]
         for &address in &self.prefetched {

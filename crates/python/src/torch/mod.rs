@@ -1,13 +1,13 @@
-//! What `anfora.torch` calls. Tensors cross as addresses, for which that package answers.
+//! What `anfora.torch` calls. Tensors cross as addresses, and that package keeps them valid.
 
 mod device;
 mod export;
 mod guards;
 mod model;
+mod process_group;
 mod program;
 mod report;
 mod spans;
-mod team;
 
 use pyo3::prelude::*;
 
@@ -24,7 +24,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(report::explain_recording, module)?)?;
     module.add_class::<guards::Guards>()?;
     module.add_class::<spans::Spans>()?;
-    module.add_class::<team::TorchTeam>()?;
+    module.add_class::<process_group::TorchProcessGroup>()?;
     module.add_class::<model::TorchModel>()?;
     module.add_class::<program::TorchProgram>()
 }

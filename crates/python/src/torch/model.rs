@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use anfora::engine::{gradient_module, intrinsic, split_gradient};
 use anfora::ir::Module;
-use anfora_aten::Imported;
+use anfora_aten::ImportedTape;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -12,7 +12,7 @@ use crate::error;
 
 /// A recorded tape, as an IR module.
 #[pyclass(frozen, module = "anfora._native")]
-pub struct TorchModel(pub(super) Imported);
+pub struct TorchModel(pub(super) ImportedTape);
 
 #[pymethods]
 impl TorchModel {
@@ -81,6 +81,6 @@ impl TorchModel {
         let build = || gradient_module(self.0.module.clone(), &results, &variables, &device.target);
         let module: Module = py.detach(build).map_err(error)?;
         let [pinned, written_inputs, written_weights] = Default::default();
-        Ok(Self(Imported { module, takes_key: false, pinned, written_inputs, written_weights }))
+        Ok(Self(ImportedTape { module, takes_key: false, pinned, written_inputs, written_weights }))
     }
 }

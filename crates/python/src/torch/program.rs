@@ -6,15 +6,15 @@ use anfora::{DType, Error};
 use pyo3::prelude::*;
 
 use super::device::TorchDevice;
-use super::team::TorchTeam;
+use super::process_group::TorchProcessGroup;
 use crate::error;
 
 /// A compiled module that runs on PyTorch's memory. Its inputs are Python's numbers, an empty tensor whose
 /// last axes are the symbols, and then tensors.
 #[pyclass(frozen, module = "anfora._native")]
-pub struct TorchProgram(Mutex<State>);
+pub struct TorchProgram(Mutex<ProgramState>);
 
-struct State {
+struct ProgramState {
     compiled: Compiled,
     device: TorchDevice,
     inputs: Vec<TensorType>,
@@ -26,7 +26,7 @@ struct State {
 /// A run among other ranks.
 #[derive(FromPyObject)]
 pub struct Among<'py> {
-    team: PyRef<'py, TorchTeam>,
+    process_group: PyRef<'py, TorchProcessGroup>,
     /// Where this rank's share goes among the numbers.
     share: usize,
     steps: u64,
@@ -47,11 +47,11 @@ impl TorchProgram {
         let weights = module.weights.values().map(|weight| &weight.ty);
         let weight_bytes = weights.map(|ty| bytes(ty.dtype, &ty.sizes().unwrap_or_default())).collect();
         let compiled = Compiled::new(module, &device.target)?;
-        Ok(Self(State { compiled, device: device.clone(), inputs, weight_bytes, bound: None }.into()))
+        Ok(Self(ProgramState { compiled, device: device.clone(), inputs, weight_bytes, bound: None }.into()))
     }
 
     /// Must be called without the interpreter's lock, which a run among ranks takes.
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, ProgramState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -62,7 +62,7 @@ impl TorchProgram {
         look: impl FnOnce(&Program) -> T + Send,
     ) -> PyResult<T> {
         let inspect = || {
-            let State { compiled, inputs, bound, .. } = &mut *self.state();
+            let ProgramState { compiled, inputs, bound, .. } = &mut *self.state();
             bind(compiled, inputs, bound, sizes).map(|(program, _)| look(program))
         };
         py.detach(inspect).map_err(error)
@@ -128,12 +128,16 @@ impl TorchProgram {
         stream: usize,
         among: Option<Among<'_>>,
     ) -> PyResult<()> {
-        let among = among.as_ref().map(|Among { team, share, steps, rows, digests, hyper }| {
+        let among = among.as_ref().map(|Among { process_group, share, steps, rows, digests, hyper }| {
             let digest = Digest { update: digests.0, inputs: digests.1, graph: digests.2 };
-            (&**team, *share, Proposal { digest, steps: *steps, hyper, rows: *rows, is_edited: false })
+            (
+                &**process_group,
+                *share,
+                Proposal { digest, steps: *steps, hyper, rows: *rows, is_edited: false },
+            )
         });
         let run = || {
-            let State { compiled, device, inputs, weight_bytes, bound } = &mut *self.state();
+            let ProgramState { compiled, device, inputs, weight_bytes, bound } = &mut *self.state();
             let (first_weight, first_output) = (inputs.len() - 2, inputs.len() - 2 + weight_bytes.len());
             let ready = bind(compiled, inputs, bound, sizes).and_then(|(program, shapes)| {
                 let fits = addresses.len() == first_output + program.outputs().len()
@@ -142,11 +146,13 @@ impl TorchProgram {
                     .ok_or_else(|| Error::Usage("the program has other arguments".into()))
             });
             let refuse = |why: &Error| {
-                among.iter().for_each(|(team, ..)| team.with(|team| team.refuse(&why.to_string())))
+                among.iter().for_each(|(process_group, ..)| {
+                    process_group.with(|process_group| process_group.refuse(&why.to_string()))
+                })
             };
             let (program, shapes) = ready.inspect_err(refuse)?;
-            if let Some((team, share, proposal)) = &among {
-                let agreement = team.with(|team| team.agree(proposal, program))?;
+            if let Some((process_group, share, proposal)) = &among {
+                let agreement = process_group.with(|process_group| process_group.agree(proposal, program))?;
                 numbers[*share..][..2].copy_from_slice(&agreement.share.into_values());
             }
             // A backward program that reads no number takes an empty tensor for them.
@@ -161,14 +167,16 @@ impl TorchProgram {
             // SAFETY: `anfora.torch` keeps these tensors alive through the call, and has checked that they
             // have the planned types and device, and that weights which are written overlap no other
             // tensor. The outputs are new.
-            let lend = |((bytes, role), &address)| unsafe { device.argument(address, bytes, role) };
-            let tensors: Vec<_> = tensors.map(lend).collect();
+            let borrow = |((bytes, role), &address)| unsafe { device.argument(address, bytes, role) };
+            let tensors: Vec<_> = tensors.map(borrow).collect();
             // SAFETY: `anfora.torch` passes PyTorch's current stream.
             let _turn = unsafe { device.use_stream(stream)? };
             let first = [Argument::Read(bytemuck::cast_slice(&numbers)), Argument::Read(&[])];
             let arguments = &mut first.into_iter().chain(tensors);
             match &among {
-                Some((team, ..)) => team.with(|team| team.run(program, arguments)),
+                Some((process_group, ..)) => {
+                    process_group.with(|process_group| process_group.run(program, arguments))
+                }
                 None => program.run(arguments),
             }
         };

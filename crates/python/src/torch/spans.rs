@@ -16,7 +16,7 @@ impl Spans {
         let mut order: Vec<_> =
             (0..self.0.len().min(addresses.len())).filter(|&at| self.0[at].0 > 0).collect();
         order.sort_unstable_by_key(|&at| addresses[at]);
-        // Address 0 counts as written.
+        // A null address is treated as a written span, so that a tensor with no memory is a conflict.
         let (mut end_of_any, mut end_of_written) = (1, 1);
         order.into_iter().find(|&at| {
             let (start, (bytes, is_written)) = (addresses[at], self.0[at]);

@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from anfora import _native
 from anfora._arrays import Incoming
 from anfora._native import Error
-from anfora.torch._export.assumptions import assumptions
+from anfora.torch._export.guards import size_guards
 from anfora.torch._export.capture import Axes, Capture, Refused
 from anfora.torch._record.algorithms import Algorithm, algorithm_of
 from anfora.torch._skip.invocation import Invocation
@@ -38,7 +38,7 @@ class Graph(NamedTuple):
     weights: list[tuple[int, list[int]]]
     copied: list[int]
     # Each in words, and as a size that must not be negative.
-    assumptions: list[tuple[str, str]]
+    guards: list[tuple[str, str]]
 
 
 class Export(NamedTuple):
@@ -204,7 +204,7 @@ class _Weights:
             capture.model,
             [(self.place(name, tensor), Meta.of(tensor).order) for name, tensor in capture.weights],
             [self.place(name, tensor) for name, tensor in capture.copied],
-            assumptions(capture.sizes) if capture.sizes else [],
+            size_guards(capture.sizes) if capture.sizes else [],
         )
 
     def add_unused(self) -> None:

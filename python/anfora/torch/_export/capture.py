@@ -40,7 +40,7 @@ _OF_CONDITIONS = {
 
 
 class Refused(Error):
-    """No choice of sizes would help."""
+    """The step cannot be exported, whichever of its sizes are fixed."""
 
     def __init__(self, place: str, what: str) -> None:
         super().__init__(f"{place}: the step cannot be exported, as {what}")
@@ -127,7 +127,7 @@ class Capture:
             try:
                 self._capture(recorder, function, call.with_stand_ins(recorder), cache)
             except Unrecordable as why:
-                # Symbolic sizes may be the cause.
+                # Symbolic sizes may be the cause, so the export tries again with fewer.
                 raise (Error(": ".join(why.args)) if axes else Refused(*why.args)) from None
             finally:
                 observer.take_back()

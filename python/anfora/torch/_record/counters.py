@@ -11,7 +11,7 @@ _value_of, _version_of = attrgetter("value"), attrgetter("_version")
 
 
 class Counters:
-    """Those on the CPU are reached through their memory: an operator costs a tenth of a small step.
+    """Counts on the CPU are changed through their memory: an operator costs a tenth of a small step.
 
     They hold for as long as the tensors keep their addresses.
     """
@@ -20,7 +20,7 @@ class Counters:
         def is_cell(tensor: Tensor) -> bool:
             return tensor.is_cpu and tensor.dtype in _CELLS and tensor.numel() == 1
 
-        # These keep the memory alive.
+        # Detached views keep the counts' memory alive.
         self._held = [tensor.detach() for tensor in tensors if is_cell(tensor)]
         self._cells = [_CELLS[tensor.dtype].from_address(tensor.data_ptr()) for tensor in self._held]
         self._others = [tensor for tensor in tensors if not is_cell(tensor)]

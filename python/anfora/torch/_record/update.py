@@ -37,7 +37,7 @@ def _operator(words: tuple[str, ...]) -> Intrinsic:
 
 
 class Update:
-    """Holds for one choice of parameters, and makes the state that they lack.
+    """The step of an optimizer for one choice of parameters. It makes any state that they lack.
 
     A part is those parameters of a group that have had equally many updates, and so share their hyperparameters.
     """
@@ -55,9 +55,7 @@ class Update:
                 parts.setdefault((at, count), []).append([parameter, *self._state(parameter, group, slots)])
         self._groups, self._counts = [at for at, _ in parts], [count for _, count in parts]
         # Each part's operator, and for each of its parameters that parameter and its slots.
-        self.parts = [
-            (_operator(self._forms[at]), states) for (at, _), states in parts.items()
-        ]
+        self.parts = [(_operator(self._forms[at]), states) for (at, _), states in parts.items()]
         self.tensors = [x for _, states in self.parts for state in states for x in state]
         # For some places in the tree of calls, the slots of the parameters and gradients, and what followed.
         self.leaps: dict[Call, tuple[list[int], Leap]] = {}
@@ -65,17 +63,13 @@ class Update:
         self._guards.entries(
             optimizer.state, {parameter for parameters in members for parameter in parameters}
         )
-        # While these hold, so do the forms.
+        # While these guards hold, no group's form has changed.
         self._settings = Guards()
         self._settings.items(optimizer.param_groups)
         keys = algorithm.shaping_keys
         for group in optimizer.param_groups:
             self._settings.entries(group, keys)
-        if any(
-            isinstance(group.get(name), Tensor)
-            for group in optimizer.param_groups
-            for name in keys
-        ):
+        if any(isinstance(group.get(name), Tensor) for group in optimizer.param_groups for name in keys):
             # A tensor changes in place, so this guard never holds.
             self._settings.result(object)
         self._counters = Counters(self.counters)
@@ -127,7 +121,7 @@ class Update:
         return holds
 
     def numbers(self, earlier: int = 0) -> list[list[float]]:
-        """Those of each part's next update, or of an earlier one."""
+        """The hyperparameters of each part's next update, or of an earlier one."""
         groups, of = self.optimizer.param_groups, self._algorithm.hyperparameters
         return [of(groups[at], count - earlier) for at, count in zip(self._groups, self._counts, strict=True)]
 
@@ -192,10 +186,10 @@ def step(
     if closure is not None:
         with torch.enable_grad():
             loss = recorder.relay(closure)
-    # Dynamo wraps it in each class.
+    # Dynamo wraps `_init_group` in each class.
     own, stock = getattr(type(optimizer), "_init_group", None), getattr(kind, "_init_group", None)
     is_other = own is not stock and (not own or not stock or inspect.unwrap(own) is not inspect.unwrap(stock))
-    # FTRL has none, and a subclass may have changed anything of it.
+    # FTRL has no `_init_group`, and a subclass may have changed anything of it.
     is_altered = is_other or (not stock and type(optimizer) is not kind) or "_init_group" in vars(optimizer)
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
     is_stock = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled())

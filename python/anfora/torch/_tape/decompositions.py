@@ -49,7 +49,7 @@ def _cov(
 
 
 def _hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
-    """Later versions than 2.11 have their own."""
+    """PyTorch has a decomposition of its own only after version 2.11."""
     if length == 1:
         return torch.ones(1, **options)
     angles = torch.arange(length, device=options.get("device"), dtype=torch.float64) * math.tau
@@ -112,7 +112,7 @@ def _renormalise_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: fl
 def _embedding(
     table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Any:
-    """With `scale_grad_by_freq`. A sparse gradient is left to PyTorch."""
+    """An embedding with `scale_grad_by_freq`. A sparse gradient is left to PyTorch."""
     if sparse:
         raise Error("an embedding with a sparse gradient")
     rows, flat = aten.embedding(table, ids, padding), ids.flatten()
@@ -121,7 +121,7 @@ def _embedding(
 
 
 def _attention(query: Tensor, *others: Any, scale: float | None = None, **options: Any) -> Any:
-    """With a scale that changes."""
+    """Moves the scale into the query, so that it may change from call to call."""
     if scale is None:
         return NotImplemented
     return aten.scaled_dot_product_attention(query * scale, *others, scale=1.0, **options)

@@ -112,7 +112,9 @@ class Lowering(TorchDispatchMode):
                 result = operator.decompose(*args, **kwargs)
             self._decomposing.pop()
         if result is NotImplemented:
-            raise Unsupported(f"{operator} on complex numbers" if has_complex(args, kwargs) else str(operator))
+            raise Unsupported(
+                f"{operator} on complex numbers" if has_complex(args, kwargs) else str(operator)
+            )
         return result
 
     def encode(self, arguments: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

@@ -83,7 +83,7 @@ class Meta(NamedTuple):
         return not self.count or all(hint(size) == 1 or hint(a) == b for size, a, b in axes)
 
     def densely(self) -> "Meta":
-        """That of a copy."""
+        """The layout that a copy of the tensor has."""
         return self if self.is_dense else self._replace(strides=dense_strides(self.shape, self.order))
 
     def hinted(self) -> "Meta":

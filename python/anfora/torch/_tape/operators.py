@@ -49,7 +49,7 @@ _SHORTCUTS: dict[OpOverload, Callable[..., Any]] = {
     aten._is_all_true.default: aten.all.default,
 }
 
-# Its decomposition gives other results than the operator does.
+# PyTorch's decomposition of these gives other results than the operator does.
 _NOT_DECOMPOSED = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
 
 # The numbers that these take decide the shapes of their results.
@@ -62,7 +62,7 @@ _LINEAR = {
 }  # fmt: skip
 
 
-# Their gradients need their operands, and not their results.
+# PyTorch's gradients of these need their operands, and not their results.
 _BILINEAR = {"mul", "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "clamp", "abs"}
 
 
@@ -162,7 +162,7 @@ class Aten(Operator):
         self.changes_view = torch.Tag.inplace_view in overload.tags
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.detaches = self.base_name == "detach" or base.startswith("new_") or base.endswith("_like")
-        # Of the other arguments, these read only the type.
+        # `to` and `*_as` read only the type or shape of their other tensors.
         self.data_operands = 1 if base == "to" or base.endswith("_as") else None
         can_lift = self.is_supported and not any(word in base for word in _SIZED_BY_NUMBERS)
         for argument in overload._schema.arguments:

@@ -87,7 +87,7 @@ class Rule:
 
 
 class Rules:
-    """Those for static sizes serve the whole process."""
+    """A cache of rules. One instance, for static sizes, serves the whole process."""
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self._sizes = sizes
@@ -183,7 +183,7 @@ class Rules:
             rule.pins = [encoder.taken[at] for at in encoder.alone(rule, numbers, varies=True).pinned]
 
 
-# The rule depends on the numbers' values, so they must be part of the call.
+# A refusal that asks for the call again, with its Python numbers as constants and not as inputs.
 FIXES_NUMBERS = "numbers"
 
 
@@ -229,7 +229,9 @@ def _decomposed(rule: Rule, operands: list[Tensor]) -> Fragment:
                 raise Unsupported(str(operator))
             if made is Made.VIEW and storage_of(y) != storage_of(operands[operand]):
                 raise Unsupported(f"{operator} as a view")
-            own = operands[operand] if made is Made.SAME else aten.alias(y) if made is Made.VIEW else y.clone()
+            own = (
+                operands[operand] if made is Made.SAME else aten.alias(y) if made is Made.VIEW else y.clone()
+            )
             lowering.fragment.results.append(lowering.number(own))
     return lowering.fragment
 

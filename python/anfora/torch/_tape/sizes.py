@@ -40,7 +40,7 @@ class Size:
 
 
 class Sizes:
-    """Makes symbols of the inputs' sizes. PyTorch notes what the model assumes about them."""
+    """Makes symbols of the inputs' sizes. PyTorch adds a guard for each test of them."""
 
     def __init__(self, varying_axes: Sequence[Sequence[bool]]) -> None:
         self._varying_axes = varying_axes

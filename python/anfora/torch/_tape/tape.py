@@ -73,7 +73,7 @@ class Tape:
         self.writes: dict[int, Call] = {}
         self.quiet_writes: dict[int, Call] = {}
         self.counted_writes: set[int] = set()
-        # Why only PyTorch can run the tape.
+        # If only PyTorch can run the tape, the line at fault and what it does.
         self.fault: tuple[str, str] | None = None
         self.named: dict[Name, Node] = {}
         # For each part of a backward pass, the nodes that it goes through.

@@ -2,10 +2,10 @@
 
 use anfora_ir::{Binary, DType, Op, Unary, Val, ops};
 
-use super::{Call, Table, pullback, pullbacks};
-use crate::error::{Outcome, ensure};
+use super::{MindirCall, MindirTable, pullback, pullbacks};
+use crate::error::{Fallible, ensure};
 
-pub const TABLE: Table = &[
+pub const TABLE: MindirTable = &[
     ("Abs", |n| n.x().map(Val::abs)),
     ("AbsGrad", |n| n.inputs().map(|[x, dy]| dy * x.sign())),
     ("Add AddV2 ScalarAdd", |n| binary(n, Binary::Add)),
@@ -17,8 +17,9 @@ pub const TABLE: Table = &[
     ("Ceil", |n| Ok(n.x()?.apply(Unary::Ceil))),
     ("ClampScalar ClampTensor", |n| {
         let x = n.x()?;
-        let bound = |at: usize, widest: f64| -> Outcome<_> {
-            Ok(n.given(at, Call::input)?.map_or(n.b.scalar(x.dtype(), widest), |bound| bound.cast(x.dtype())))
+        let bound = |at: usize, widest: f64| -> Fallible<_> {
+            Ok(n.given(at, MindirCall::input)?
+                .map_or(n.b.scalar(x.dtype(), widest), |bound| bound.cast(x.dtype())))
         };
         Ok(x.clamp(bound(1, f64::NEG_INFINITY)?, bound(2, f64::INFINITY)?))
     }),
@@ -109,18 +110,18 @@ fn promoted(pair: [Val<'_>; 2]) -> [Val<'_>; 2] {
     pair.map(|x| x.cast(dtype))
 }
 
-fn binary<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
+fn binary<'g>(n: &MindirCall<'_, 'g>, function: Binary) -> Fallible<Val<'g>> {
     n.inputs().map(promoted).map(|[x, y]| x.binary(function, y))
 }
 
 /// A function of `x` and `alpha · y`.
-fn scaled<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
+fn scaled<'g>(n: &MindirCall<'_, 'g>, function: Binary) -> Fallible<Val<'g>> {
     let ([x, y], alpha) = (n.inputs().map(promoted)?, n.input(2)?);
     Ok(x.binary(function, if n.real(2) == Ok(1.0) { y } else { y.cast(x.dtype()) * alpha }))
 }
 
 /// The operator that takes `(dy, x)` and gives the gradient of `forward(x)`.
-fn gradient<'g>(n: &Call<'_, 'g>, forward: fn(Val<'g>) -> Val<'g>) -> Outcome<Val<'g>> {
+fn gradient<'g>(n: &MindirCall<'_, 'g>, forward: fn(Val<'g>) -> Val<'g>) -> Fallible<Val<'g>> {
     n.inputs().map(|[dy, x]| pullback(x, dy, forward))
 }
 

@@ -1,13 +1,13 @@
-//! Products, normalisation, softmax and losses, and their gradients.
+//! Matmuls, normalisation, softmax and losses, and their gradients.
 
 use anfora_ir::{Axis, Real, Val, ops};
 
-use super::{Call, Table, pullback, pullbacks};
-use crate::error::{Outcome, ensure};
+use super::{MindirCall, MindirTable, pullback, pullbacks};
+use crate::error::{Fallible, ensure};
 use crate::lower;
 use crate::mindir::call::At;
 
-pub const TABLE: Table = &[
+pub const TABLE: MindirTable = &[
     ("BatchNorm", batch_norm),
     ("BatchNormGrad", batch_norm_gradient),
     ("BCEWithLogitsLoss", |n| binary_cross_entropy(n, n.x()?, 1)),
@@ -45,7 +45,7 @@ pub const TABLE: Table = &[
     }),
     ("LayerNormGrad", |n| {
         let (axis, parameter_axis) = norm_axes(n, 5)?;
-        let epsilon = Real(n.given("epsilon", Call::real)?.unwrap_or(1e-7));
+        let epsilon = Real(n.given("epsilon", MindirCall::real)?.unwrap_or(1e-7));
         Ok(n.b.apply(ops::LayerNormGrad { axis, parameter_axis, epsilon }, &n.inputs::<5>()?))
     }),
     ("LogSoftmax", |n| Ok(n.x()?.log_softmax(n.int(n.either(1, "axis"))?))),
@@ -77,11 +77,11 @@ pub const TABLE: Table = &[
     }),
 ];
 
-pub fn channels_first(n: &Call<'_, '_>, format: At) -> Outcome<()> {
+pub fn channels_first(n: &MindirCall<'_, '_>, format: At) -> Fallible<()> {
     n.choice(format, &["NCHW"]).map(drop)
 }
 
-fn norm_axes(n: &Call<'_, '_>, first: usize) -> Outcome<(Axis, Axis)> {
+fn norm_axes(n: &MindirCall<'_, '_>, first: usize) -> Fallible<(Axis, Axis)> {
     Ok((
         Axis(n.int(n.either(first, "begin_norm_axis"))?),
         Axis(n.int(n.either(first + 1, "begin_params_axis"))?),
@@ -89,7 +89,7 @@ fn norm_axes(n: &Call<'_, '_>, first: usize) -> Outcome<(Axis, Axis)> {
 }
 
 /// Gives `(y, gamma, beta, mean, variance)`. In training, it also moves the running statistics.
-fn batch_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn batch_norm<'g>(n: &MindirCall<'_, 'g>) -> Fallible<Val<'g>> {
     let [x, gamma, beta, mean, variance] = n.inputs()?;
     let (epsilon, momentum) = (n.real(n.either(6, "epsilon"))?, n.real(n.either(7, "momentum"))?);
     channels_first(n, n.either(8, "format"))?;
@@ -107,7 +107,7 @@ fn batch_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(n.b.tuple(&[norm.get(0), gamma, beta, norm.get(1), norm.get(2)]))
 }
 
-fn batch_norm_gradient<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn batch_norm_gradient<'g>(n: &MindirCall<'_, 'g>) -> Fallible<Val<'g>> {
     let [dy, x, gamma, mean, variance, _] = n.inputs()?;
     let (is_training, epsilon) = (n.flag(n.either(6, "is_training"))?, n.real(n.either(7, "epsilon"))?);
     channels_first(n, n.either(8, "format"))?;
@@ -118,7 +118,7 @@ fn batch_norm_gradient<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// The node has no epsilon, so this works from the saved statistics.
-fn group_norm_gradient<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn group_norm_gradient<'g>(n: &MindirCall<'_, 'g>) -> Fallible<Val<'g>> {
     let [dy, x, mean, scale, gamma] = n.inputs()?;
     n.ignore(5..9);
     let grouped = |x: Val<'g>| x.reshape(&[x.dim(0), mean.dim(1), (-1).into()]);
@@ -134,10 +134,10 @@ fn group_norm_gradient<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// The operands from `first` on are the targets, two optional weights and the reduction.
-fn binary_cross_entropy<'g>(n: &Call<'_, 'g>, logits: Val<'g>, first: usize) -> Outcome<Val<'g>> {
+fn binary_cross_entropy<'g>(n: &MindirCall<'_, 'g>, logits: Val<'g>, first: usize) -> Fallible<Val<'g>> {
     let mut losses = n.b.apply(ops::BinaryCrossEntropy {}, &[logits, n.input(first)?]);
-    ensure!(n.given(first + 2, Call::input)?.is_none(), "`pos_weight` is not supported");
-    if let Some(weight) = n.given(first + 1, Call::input)? {
+    ensure!(n.given(first + 2, MindirCall::input)?.is_none(), "`pos_weight` is not supported");
+    if let Some(weight) = n.given(first + 1, MindirCall::input)? {
         losses = losses * weight;
     }
     Ok(match n.choice(n.either(first + 3, "reduction"), &["sum", "mean", "none"])? {

@@ -11,22 +11,23 @@ use std::sync::LazyLock;
 use anfora_ir::Val;
 use rustc_hash::FxHashMap;
 
-use super::call::Call;
-use crate::error::Outcome;
+use super::call::MindirCall;
+use crate::error::Fallible;
 
-type Lowering = for<'g> fn(&Call<'_, 'g>) -> Outcome<Val<'g>>;
+type MindirLowering = for<'g> fn(&MindirCall<'_, 'g>) -> Fallible<Val<'g>>;
 
 /// Operators that mean the same share a row, with spaces between their names.
-type Table = &'static [(&'static str, Lowering)];
+type MindirTable = &'static [(&'static str, MindirLowering)];
 
-const TABLES: &[Table] = &[elementwise::TABLE, layer::TABLE, optimizer::TABLE, tensor::TABLE, window::TABLE];
+const TABLES: &[MindirTable] =
+    &[elementwise::TABLE, layer::TABLE, optimizer::TABLE, tensor::TABLE, window::TABLE];
 
-static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
+static LOWERINGS: LazyLock<FxHashMap<&str, MindirLowering>> = LazyLock::new(|| {
     let rows = TABLES.iter().copied().flatten();
     rows.flat_map(|&(names, lowering)| names.split(' ').map(move |name| (name, lowering))).collect()
 });
 
-pub(super) fn lookup(name: &str) -> Option<Lowering> {
+pub(super) fn lookup(name: &str) -> Option<MindirLowering> {
     LOWERINGS.get(name).copied()
 }
 

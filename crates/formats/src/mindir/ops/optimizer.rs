@@ -2,10 +2,10 @@
 
 use anfora_ir::{Op, Val, ops};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{MindirCall, MindirTable};
+use crate::error::{Fallible, ensure};
 
-pub const TABLE: Table = &[
+pub const TABLE: MindirTable = &[
     ("Adam", |n| {
         ensure!(!n.flag("use_nesterov")?, "Nesterov's form is not supported");
         let [_, _, _, power1, power2, lr, beta1, beta2, epsilon, grad] = n.inputs()?;
@@ -27,7 +27,7 @@ pub const TABLE: Table = &[
     ("ApplyFtrl", |n| update(n, ops::ApplyFtrl { unified: false }, 3, &n.inputs::<8>()?[3..])),
     ("ApplyMomentum", |n| {
         let [_, _, lr, grad, momentum] = n.inputs()?;
-        let scale = n.given("gradient_scale", Call::real)?.filter(|&scale| scale != 1.0);
+        let scale = n.given("gradient_scale", MindirCall::real)?.filter(|&scale| scale != 1.0);
         let op = ops::ApplyMomentum { nesterov: n.flag("use_nesterov")?, unified: false };
         update(n, op, 2, &[lr, scale.map_or(grad, |scale| grad * scale), momentum])
     }),
@@ -40,28 +40,33 @@ pub const TABLE: Table = &[
     ("SGD", sgd),
 ];
 
-fn assign<'g>(n: &Call<'_, 'g>, combine: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Outcome<Val<'g>> {
+fn assign<'g>(n: &MindirCall<'_, 'g>, combine: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Fallible<Val<'g>> {
     let [old, value] = n.inputs()?;
     n.freeze(0)?;
     Ok(n.place(0)?.assign(combine(old, value.cast(old.dtype()).reshape(&old.shape()))))
 }
 
 /// Applies an optimizer to the first `count` operands: a weight and its state.
-fn update<'g>(n: &Call<'_, 'g>, op: impl Into<Op>, count: usize, operands: &[Val<'g>]) -> Outcome<Val<'g>> {
+fn update<'g>(
+    n: &MindirCall<'_, 'g>,
+    op: impl Into<Op>,
+    count: usize,
+    operands: &[Val<'g>],
+) -> Fallible<Val<'g>> {
     (1..count).try_for_each(|at| n.freeze(at))?;
-    let weights = (0..count).map(|at| n.place(at)).collect::<Outcome<Vec<_>>>()?;
-    // A hyper-parameter may come as a vector of one element.
+    let weights = (0..count).map(|at| n.place(at)).collect::<Fallible<Vec<_>>>()?;
+    // A hyperparameter may come as a vector of one element.
     let operands = operands.iter().map(|&x| if x.tensor_type().count() == 1 { x.reshape(&[]) } else { x });
     Ok(n.b.apply(op, &weights.into_iter().chain(operands).collect::<Vec<_>>()))
 }
 
 /// Adam with no bias correction of its own, which is Adam at a very late step.
-fn adam<'g>(n: &Call<'_, 'g>, grad: Val<'g>, scalars: [Val<'g>; 5]) -> Outcome<Val<'g>> {
+fn adam<'g>(n: &MindirCall<'_, 'g>, grad: Val<'g>, scalars: [Val<'g>; 5]) -> Fallible<Val<'g>> {
     update(n, ops::ApplyAdam {}, 3, &[&[grad], &scalars[..], &[n.b.literal(1e30)]].concat())
 }
 
 /// `is_first` holds ones until the momentum has been started from a gradient.
-fn sgd<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn sgd<'g>(n: &MindirCall<'_, 'g>) -> Fallible<Val<'g>> {
     let [var, grad, lr, accum, momentum, is_first] = n.inputs()?;
     let grad = grad + var * n.real("weight_decay")?;
     let has_momentum = momentum.greater(0);

@@ -3,12 +3,12 @@
 use anfora_ir::ops::Combine;
 use anfora_ir::{DType, Dim, Reduction, Val};
 
-use super::{Call, Table, pullback};
-use crate::error::{Outcome, ensure};
+use super::{MindirCall, MindirTable, pullback};
+use crate::error::{Fallible, ensure};
 use crate::lower;
 use crate::mindir::call::At;
 
-pub const TABLE: Table = &[
+pub const TABLE: MindirTable = &[
     ("Argmax", |n| Ok(n.x()?.argmax(n.int(1)?, false).cast(n.dtype(2)?))),
     ("BroadcastTo", |n| {
         let (x, shape) = (n.x()?, n.sizes(n.either(1, "shape"))?);
@@ -78,7 +78,7 @@ pub const TABLE: Table = &[
     }),
     ("SumExt", |n| {
         let x = n.x()?;
-        let dtype = n.given(3, Call::dtype)?.unwrap_or(x.dtype().max(DType::I64));
+        let dtype = n.given(3, MindirCall::dtype)?.unwrap_or(x.dtype().max(DType::I64));
         reduce(n, |x, axes, keep| x.cast(dtype).sum(axes, keep))
     }),
     ("Tile", |n| {
@@ -106,29 +106,29 @@ pub const TABLE: Table = &[
     ("ZerosLike ZerosLikeExt", |n| filled_like(n, 0)),
 ];
 
-fn filled_like<'g>(n: &Call<'_, 'g>, value: i64) -> Outcome<Val<'g>> {
+fn filled_like<'g>(n: &MindirCall<'_, 'g>, value: i64) -> Fallible<Val<'g>> {
     let x = n.x()?;
-    Ok(n.b.full(n.given(1, Call::dtype)?.unwrap_or(x.dtype()), &x.shape(), value))
+    Ok(n.b.full(n.given(1, MindirCall::dtype)?.unwrap_or(x.dtype()), &x.shape(), value))
 }
 
 /// No axes mean all of them.
 fn reduce<'g>(
-    n: &Call<'_, 'g>,
+    n: &MindirCall<'_, 'g>,
     combine: impl FnOnce(Val<'g>, Vec<i64>, bool) -> Val<'g>,
-) -> Outcome<Val<'g>> {
-    let (x, named) = (n.x()?, n.given(1, Call::ints)?.filter(|axes| !axes.is_empty()));
+) -> Fallible<Val<'g>> {
+    let (x, named) = (n.x()?, n.given(1, MindirCall::ints)?.filter(|axes| !axes.is_empty()));
     Ok(combine(x, named.unwrap_or_else(|| (0..x.rank() as i64).collect()), n.flag(n.either(2, "keep_dims"))?))
 }
 
 /// A Python subscript. Its starts are operand `first`, and bit `i` of each mask describes its item `i`.
-fn strided_slice<'g>(n: &Call<'_, 'g>, mut x: Val<'g>, first: usize) -> Outcome<Val<'g>> {
+fn strided_slice<'g>(n: &MindirCall<'_, 'g>, mut x: Val<'g>, first: usize) -> Fallible<Val<'g>> {
     let (starts, ends, steps) = (n.sizes(first)?, n.sizes(first + 1)?, n.ints(first + 2)?);
     let count = steps.len();
     ensure!([starts.len(), ends.len()] == [count; 2] && count < 64, "its lists differ in length");
     ensure!(!steps.contains(&0), "a step is zero");
     let names = ["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"];
     let places = names.iter().enumerate().map(|(at, name)| n.either(first + 3 + at, name));
-    let masks = places.map(|place: At| n.int(place)).collect::<Outcome<Vec<_>>>()?;
+    let masks = places.map(|place: At| n.int(place)).collect::<Fallible<Vec<_>>>()?;
     let flags = |item: usize| -> [bool; 5] { std::array::from_fn(|mask| masks[mask] >> item & 1 == 1) };
     let mut axis = 0;
     for (item, &step) in steps.iter().enumerate() {

@@ -3,12 +3,12 @@
 use anfora_ir::{Dim, Val, ops};
 
 use super::layer::channels_first;
-use super::{Call, Table, pullback};
-use crate::error::{Outcome, ensure};
+use super::{MindirCall, MindirTable, pullback};
+use crate::error::{Fallible, ensure};
 use crate::lower;
 use crate::mindir::call::At;
 
-pub const TABLE: Table = &[
+pub const TABLE: MindirTable = &[
     ("AvgPool", |n| n.x().and_then(|x| Ok(x.average_pool(pool(n, x, 1)?, &[])))),
     ("AvgPoolGrad", |n| {
         let [x, _, dy] = n.inputs()?;
@@ -40,14 +40,14 @@ pub const TABLE: Table = &[
 const PAD_MODES: &[&str] = &["pad", "same", "valid"];
 
 /// A setting for height and width, which may come after two for the batch and the channels.
-fn spatial(n: &Call<'_, '_>, at: At) -> Outcome<Vec<usize>> {
+fn spatial(n: &MindirCall<'_, '_>, at: At) -> Fallible<Vec<usize>> {
     match n.ints(at)?[..] {
         [.., height @ 1..=0xffff, width @ 1..=0xffff] => Ok(vec![height as usize, width as usize]),
         _ => Err(format!("{at} must give a height and a width")),
     }
 }
 
-fn convolution<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Val<'g>) -> Outcome<ops::Conv> {
+fn convolution<'g>(n: &MindirCall<'_, 'g>, x: Val<'g>, weight: Val<'g>) -> Fallible<ops::Conv> {
     channels_first(n, "format".into())?;
     let (strides, dilations) = (spatial(n, "stride".into())?, spatial(n, "dilation".into())?);
     let pads = match n.choice("pad_mode", PAD_MODES)? {
@@ -67,7 +67,7 @@ fn convolution<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Val<'g>) -> Outcome<ops
 }
 
 /// The settings are attributes, or the operands from `first` on.
-fn pool<'g>(n: &Call<'_, 'g>, x: Val<'g>, first: usize) -> Outcome<ops::SumPool> {
+fn pool<'g>(n: &MindirCall<'_, 'g>, x: Val<'g>, first: usize) -> Fallible<ops::SumPool> {
     let (sizes, strides) =
         (spatial(n, n.either(first, "kernel_size"))?, spatial(n, n.either(first + 1, "strides"))?);
     let mode = n.choice(n.either(first + 2, "pad_mode"), PAD_MODES)?;
@@ -77,7 +77,7 @@ fn pool<'g>(n: &Call<'_, 'g>, x: Val<'g>, first: usize) -> Outcome<ops::SumPool>
     Ok(ops::SumPool { sizes, strides, dilations: Vec::new(), pads })
 }
 
-fn max_pool<'g>(n: &Call<'_, 'g>, x: Val<'g>, first: usize) -> Outcome<ops::MaxPool> {
+fn max_pool<'g>(n: &MindirCall<'_, 'g>, x: Val<'g>, first: usize) -> Fallible<ops::MaxPool> {
     let ops::SumPool { sizes, strides, dilations, pads } = pool(n, x, first)?;
     Ok(ops::MaxPool { sizes, strides, dilations, pads })
 }

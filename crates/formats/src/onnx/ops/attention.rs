@@ -2,13 +2,13 @@
 
 use anfora_ir::{Axis, DType, Dim, Real, Val, ops};
 
-use super::{Call, Table};
-use crate::error::Outcome;
+use super::{OnnxCall, OnnxTable};
+use crate::error::Fallible;
 
-pub const TABLE: Table = &[("Attention", attention), ("RotaryEmbedding", rotate)];
+pub const TABLE: OnnxTable = &[("Attention", attention), ("RotaryEmbedding", rotate)];
 
 /// `[batch, heads, length, width]`, from that or from `[batch, length, heads · width]`.
-fn split_heads<'g>(n: &Call<'_, 'g>, x: Val<'g>, count: &'static str) -> Outcome<Val<'g>> {
+fn split_heads<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, count: &'static str) -> Fallible<Val<'g>> {
     n.ignore(&[count]);
     if x.rank() != 3 {
         return Ok(x);
@@ -21,9 +21,9 @@ fn join_heads<'g>(y: Val<'g>, like: Val<'g>) -> Val<'g> {
     if like.rank() == 3 { y.swap_axes(1, 2).flatten(2..4) } else { y }
 }
 
-fn attention<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn attention<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let query = split_heads(n, n.x()?, "q_num_heads")?;
-    let with_past = |at: usize| -> Outcome<_> {
+    let with_past = |at: usize| -> Fallible<_> {
         let new = split_heads(n, n.input(at)?, "kv_num_heads")?;
         Ok(n.optional(at + 3).map_or(new, |past| n.b.concat(&[past, new], 2)))
     };
@@ -64,7 +64,7 @@ fn attention<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// What the mask, the lengths and the windows add to the scores.
-fn bias<'g>(n: &Call<'_, 'g>, query: Val<'g>, key: Val<'g>, is_causal: bool) -> Option<Val<'g>> {
+fn bias<'g>(n: &OnnxCall<'_, 'g>, query: Val<'g>, key: Val<'g>, is_causal: bool) -> Option<Val<'g>> {
     let (b, size) = (n.b, |dim: &Dim| n.b.size(DType::I64, dim));
     let hidden = b.scalar(query.dtype(), f64::NEG_INFINITY);
     let mask = n.optional(3).map(|mask| {
@@ -90,7 +90,7 @@ fn bias<'g>(n: &Call<'_, 'g>, query: Val<'g>, key: Val<'g>, is_causal: bool) -> 
         .reduce(|total, part| total + part)
 }
 
-fn rotate<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn rotate<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let x = split_heads(n, n.x()?, "num_heads")?;
     let width = n.int("rotary_embedding_dim").filter(|&width| width != 0).map_or(x.dim(3), Dim::from);
     let table =

@@ -2,13 +2,13 @@
 
 use anfora_ir::{DType, Dim, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::onnx::proto;
 
-pub const TABLE: Table = &[("If", branch), ("Loop", repeat), ("Scan", scan)];
+pub const TABLE: OnnxTable = &[("If", branch), ("Loop", repeat), ("Scan", scan)];
 
-fn branch<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn branch<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (then, otherwise) = (n.subgraph("then_branch")?, n.subgraph("else_branch")?);
     // The branch that known sizes rule out need not even fit them.
     Ok(n.b.tuple(&match n.integer(0) {
@@ -35,7 +35,7 @@ fn never_stops(body: &proto::Graph) -> bool {
     *name == body.inputs[1].name
 }
 
-fn repeat<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn repeat<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (b, body, first) = (n.b, n.subgraph("body")?, n.inputs_from(2)?);
     let carried = first.len();
     ensure!(
@@ -53,7 +53,7 @@ fn repeat<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     }
     ensure!(
         body.outputs.len() == carried + 1,
-        "it stacks an output of each round, so the number of rounds must be known before the model runs"
+        "it stacks an output of each iteration, so the number of iterations must be known before the model runs"
     );
     let limit = n.optional(0).map(|limit| limit.reshape(&[]));
     let last = b.repeat_while(
@@ -68,7 +68,7 @@ fn repeat<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(b.tuple(&last[2..]))
 }
 
-fn scan<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn scan<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     ensure!(n.opset >= 9, "Scan is supported from opset 9 on");
     let (body, inputs, scanned) =
         (n.subgraph("body")?, n.inputs_from(0)?, n.required_int("num_scan_inputs")?);

@@ -4,12 +4,12 @@ use std::f64::consts::TAU;
 
 use anfora_ir::{DType, Dim, Tensor, TensorType, Val, ops};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::lower;
 use crate::onnx::call::missing;
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("Bernoulli", |n| {
         let chance = n.x()?;
         n.ignore(&["seed"]);
@@ -62,7 +62,7 @@ fn diagonal(x: Val<'_>) -> Val<'_> {
     x.coordinates(-1, DType::I64) - x.coordinates(-2, DType::I64)
 }
 
-fn constant<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn constant<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     if let Some((value, narrow)) = n.tensor("value")? {
         return Ok(n.tagged(value, narrow));
     }
@@ -75,7 +75,7 @@ fn constant<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(n.b.constant(values.into_iter().flatten().next().ok_or_else(|| missing("value"))?))
 }
 
-fn cosine_window<'g>(n: &Call<'_, 'g>, [constant, first, second]: [f64; 3]) -> Outcome<Val<'g>> {
+fn cosine_window<'g>(n: &OnnxCall<'_, 'g>, [constant, first, second]: [f64; 3]) -> Fallible<Val<'g>> {
     let size = n.size(0)?;
     let period = n.b.size(DType::F64, &(&size - i64::from(!n.flag("periodic", true))));
     let angle = n.b.iota(DType::F64, size) * TAU / period;
@@ -84,7 +84,7 @@ fn cosine_window<'g>(n: &Call<'_, 'g>, [constant, first, second]: [f64; 3]) -> O
 }
 
 /// `shape` applied to two draws from `[0, 1)`, of the node's shape and type. The model's seed decides them.
-fn random<'g>(n: &Call<'_, 'g>, shape: impl FnOnce([Val<'g>; 2]) -> Val<'g>) -> Outcome<Val<'g>> {
+fn random<'g>(n: &OnnxCall<'_, 'g>, shape: impl FnOnce([Val<'g>; 2]) -> Val<'g>) -> Fallible<Val<'g>> {
     n.ignore(&["seed"]);
     let ty = match n.optional(0) {
         Some(like) => like.tensor_type(),
@@ -96,17 +96,17 @@ fn random<'g>(n: &Call<'_, 'g>, shape: impl FnOnce([Val<'g>; 2]) -> Val<'g>) -> 
     Ok(shape([0, 1].map(draw)).cast(dtype))
 }
 
-fn uniform<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn uniform<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (low, high) = (n.real("low", 0.0), n.real("high", 1.0));
     random(n, |[draw, _]| draw * (high - low) + low)
 }
 
-fn normal<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn normal<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (mean, scale) = (n.real("mean", 0.0), n.real("scale", 1.0));
     random(n, |[radius, angle]| ((-radius).log1p() * -2).sqrt() * (angle * TAU).cos() * scale + mean)
 }
 
-fn range<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn range<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (start, step) = (n.x()?.reshape(&[]), n.number(2)?);
     n.ignore(&["stash_type"]);
     ensure!(step != 0.0, "the step is zero");
@@ -119,7 +119,7 @@ fn range<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok((steps + start.cast(dtype)).cast(start.dtype()))
 }
 
-fn one_hot<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn one_hot<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (indices, depth, values, axis) = (n.x()?.cast(DType::I64), n.size(1)?, n.input(2)?, n.axis(-1));
     let wrapped = indices.less(0).select(indices + n.b.size(DType::I64, &depth), indices);
     let is_hot = wrapped.unsqueeze(-1).equal(n.b.iota(DType::I64, depth));

@@ -4,13 +4,13 @@ use std::f64::consts::LN_2;
 
 use anfora_ir::{Binary, DType, Unary, Val, ops};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
-use crate::known::Known;
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
+use crate::known::KnownTensor;
 use crate::onnx::call::unsupported;
 use crate::onnx::narrow::{self, Narrow, UINT64, unsigned_quotient};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("Abs", |n| Ok(n.x()?.abs())),
     ("Acos", |n| n.x().map(|x| cosine_of_arcsine(x).binary(Binary::Atan2, x))),
     ("Acosh", |n| n.x().map(|x| ((x * 0.5 + 0.5).sqrt() + (x * 0.5 - 0.5).sqrt()).log() * 2)),
@@ -102,36 +102,36 @@ pub const TABLE: Table = &[
     ("Xor", |n| binary(n, Binary::Xor)),
 ];
 
-fn binary<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
+fn binary<'g>(n: &OnnxCall<'_, 'g>, function: Binary) -> Fallible<Val<'g>> {
     Ok(n.x()?.binary(function, n.input(1)?))
 }
 
-fn common_narrow(n: &Call<'_, '_>) -> Outcome<Option<Narrow>> {
+fn common_narrow(n: &OnnxCall<'_, '_>) -> Fallible<Option<Narrow>> {
     ensure!(n.narrow(0) == n.narrow(1), "its inputs must have the same element type");
     Ok(n.narrow(0))
 }
 
-fn wrapped<'g>(n: &Call<'_, 'g>, x: Val<'g>, narrow: Option<Narrow>) -> Val<'g> {
+fn wrapped<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, narrow: Option<Narrow>) -> Val<'g> {
     narrow.map_or(x, |ty| n.tagged(ty.wrap(x), narrow))
 }
 
-fn variadic<'g>(n: &Call<'_, 'g>, function: Binary) -> Outcome<Val<'g>> {
+fn variadic<'g>(n: &OnnxCall<'_, 'g>, function: Binary) -> Fallible<Val<'g>> {
     Ok(n.inputs_from(1)?.into_iter().fold(n.x()?, |total, x| total.binary(function, x)))
 }
 
-fn gelu<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn gelu<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     match n.text("approximate", "none") {
         form @ ("none" | "tanh") => Ok(n.x()?.apply(ops::Gelu { tanh: form == "tanh" })),
         other => Err(unsupported("approximate", other)),
     }
 }
 
-fn swish<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn swish<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     n.x().map(|x| x * (x * n.real("alpha", 1.0)).sigmoid())
 }
 
 /// A shift to the right keeps the sign, and one by a count outside the type's width leaves only that.
-fn shift<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn shift<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, count, narrow) = (n.x()?, n.input(1)?, common_narrow(n)?);
     let width = narrow.map_or(8 * x.dtype().size() as i64, |ty| ty.bits.into());
     let within = |shifted: Val<'g>| (count.at_least(0) & count.less(width)).select(shifted, 0);
@@ -165,7 +165,7 @@ fn half_expm1(x: Val<'_>) -> Val<'_> {
     root * (root * 0.5 + 1)
 }
 
-fn clip<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn clip<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let x = n.x()?;
     let bound = |name, at, widest: f64| {
         let attribute = n.b.scalar(x.dtype(), n.real(name, widest));
@@ -175,7 +175,7 @@ fn clip<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// With `fmod` the result has the sign of the dividend, and without it that of the divisor.
-fn modulo<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn modulo<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, divisor, narrow) = (n.x()?, n.input(1)?, common_narrow(n)?);
     let rest = x % divisor;
     let rest = match n.flag("fmod", false) {
@@ -184,13 +184,13 @@ fn modulo<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
         }
         true => rest,
         // Sizes are too small to overflow, and in this form they fold.
-        false if matches!(n.known(0), Some(Known::Sizes(..))) => (rest + divisor) % divisor,
+        false if matches!(n.known(0), Some(KnownTensor::Sizes(..))) => (rest + divisor) % divisor,
         false => (rest.not_equal(0) & (rest.less(0) ^ divisor.less(0))).select(rest + divisor, rest),
     };
     Ok(n.tagged(rest, narrow))
 }
 
-fn power<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn power<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, exponent) = (n.x()?, n.input(1)?);
     let exponent_as = |dtype| narrow::convert(exponent, n.narrow(1), (dtype, None));
     if x.dtype().is_float() {

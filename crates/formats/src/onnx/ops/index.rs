@@ -3,12 +3,12 @@
 use anfora_ir::ops::Combine;
 use anfora_ir::{DType, Reduction, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::lower;
 use crate::onnx::call::unsupported;
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("Gather", gather),
     ("GatherElements", |n| {
         let (x, axis) = (n.x()?, n.axis(0));
@@ -48,7 +48,7 @@ pub const TABLE: Table = &[
 ];
 
 /// Overwrites a run of positions, which starts at another one in each example.
-fn update_cache<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn update_cache<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (cache, update, axis) = (n.x()?, n.input(1)?, n.axis(-2));
     let [room, length] = [cache, update].map(|x| n.b.size(DType::I64, &x.dim(axis)));
     let starts = n.optional(2).unwrap_or(n.b.full(DType::I64, &[cache.dim(0)], 0));
@@ -64,7 +64,7 @@ fn update_cache<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok((offsets.at_least(0) & offsets.less(length)).select(moved, cache))
 }
 
-fn gather<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn gather<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, indices) = (n.x()?, n.input(1)?);
     let axis = x.axis(n.axis(0));
     // One fixed position is a slice, which later passes can move and which needs no copy.
@@ -77,7 +77,7 @@ fn gather<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// The second input, checked against the first, and counting from the front of `axis`.
-fn element_indices<'g>(n: &Call<'_, 'g>, axis: i64) -> Outcome<Val<'g>> {
+fn element_indices<'g>(n: &OnnxCall<'_, 'g>, axis: i64) -> Fallible<Val<'g>> {
     let (x, indices) = (n.x()?, n.input(1)?);
     let fits = |other: usize| other == x.axis(axis) || indices.dim(other).may_fit(&x.dim(other));
     ensure!(
@@ -90,7 +90,7 @@ fn element_indices<'g>(n: &Call<'_, 'g>, axis: i64) -> Outcome<Val<'g>> {
 }
 
 /// `x` with the axes that each tuple of `indices` addresses merged into one, and the positions on that axis.
-fn as_rows<'g>(x: Val<'g>, indices: Val<'g>, batch: i64) -> Outcome<(Val<'g>, Val<'g>)> {
+fn as_rows<'g>(x: Val<'g>, indices: Val<'g>, batch: i64) -> Fallible<(Val<'g>, Val<'g>)> {
     let (b, depth) =
         (x.builder(), indices.dim(-1).size().ok_or("the index tuples must have a fixed length")?);
     let fits = (0..indices.rank() as i64).contains(&batch) && batch as usize + depth <= x.rank();
@@ -108,11 +108,11 @@ fn as_rows<'g>(x: Val<'g>, indices: Val<'g>, batch: i64) -> Outcome<(Val<'g>, Va
 
 /// Runs `scatter` on `x` and the updates, as the attribute `reduction` says.
 fn combine<'g>(
-    n: &Call<'_, 'g>,
+    n: &OnnxCall<'_, 'g>,
     x: Val<'g>,
     updates: Val<'g>,
     scatter: impl Fn(Val<'g>, Val<'g>, Combine) -> Val<'g>,
-) -> Outcome<Val<'g>> {
+) -> Fallible<Val<'g>> {
     let by = |reduction| scatter(x, updates, Combine::By(reduction));
     Ok(match n.text("reduction", "none") {
         "none" => scatter(x, updates, Combine::Overwrite),
@@ -127,7 +127,7 @@ fn combine<'g>(
     })
 }
 
-fn scatter_elements<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn scatter_elements<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let axis = n.axis(0);
     let indices = element_indices(n, axis)?;
     combine(n, n.x()?, n.input(2)?, |x, updates, how| x.scatter_elements(indices, updates, axis, how))

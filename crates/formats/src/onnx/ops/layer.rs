@@ -2,11 +2,11 @@
 
 use anfora_ir::{Axis, DType, Dim, Real, Val, ops};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::{Statistics, lower};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("BatchNormalization", batch_norm),
     ("Dropout", dropout),
     ("GroupNormalization", |n| group_norm(n, &n.required_int("num_groups")?.into())),
@@ -35,17 +35,17 @@ pub const TABLE: Table = &[
     }),
 ];
 
-fn epsilon(n: &Call<'_, '_>) -> Real {
+fn epsilon(n: &OnnxCall<'_, '_>) -> Real {
     Real(n.real("epsilon", 1e-5_f32.into()))
 }
 
 /// The type in which a norm's statistics are computed: at least what the node asks for.
-fn stash_type(n: &Call<'_, '_>, x: Val<'_>) -> Outcome<DType> {
+fn stash_type(n: &OnnxCall<'_, '_>, x: Val<'_>) -> Fallible<DType> {
     Ok(n.dtype("stash_type")?.unwrap_or(DType::F32).computed_as().max(x.dtype()))
 }
 
 /// In training mode, running statistics that are weights take their new values.
-fn batch_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn batch_norm<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, epsilon, momentum) = (n.x()?, epsilon(n), n.real("momentum", 0.9));
     ensure!(n.flag("spatial", true), "it supports only statistics for each channel");
     let dtype = x.dtype().computed_as();
@@ -72,7 +72,7 @@ fn batch_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(n.b.tuple(&results))
 }
 
-fn group_norm<'g>(n: &Call<'_, 'g>, groups: &Dim) -> Outcome<Val<'g>> {
+fn group_norm<'g>(n: &OnnxCall<'_, 'g>, groups: &Dim) -> Fallible<Val<'g>> {
     let x = n.x()?;
     let normalized = x.cast(stash_type(n, x)?).group_norm(groups, epsilon(n).0)[0].cast(x.dtype());
     // Before opset 21, the scale and the shift have an element for each group.
@@ -81,7 +81,7 @@ fn group_norm<'g>(n: &Call<'_, 'g>, groups: &Dim) -> Outcome<Val<'g>> {
     Ok(normalized * spread(n.input(1)?) + spread(n.input(2)?))
 }
 
-fn layer_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn layer_norm<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, scale, epsilon) = (n.x()?, n.input(1)?, epsilon(n));
     let (axis, dtype) = (x.axis(n.axis(-1)), stash_type(n, x)?);
     let shift = n.optional(2).unwrap_or_else(|| n.b.scalar(dtype, 0));
@@ -94,11 +94,11 @@ fn layer_norm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(n.b.tuple(&[norm.get(0).cast(x.dtype()), mean.cast(stashed), inverse_deviation.cast(stashed)]))
 }
 
-fn dropout<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn dropout<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     n.ignore(&["ratio", "seed"]);
     let (x, _) = (n.x()?, n.place(1));
-    let is_training = n.given(2, Call::integer)?.is_some_and(|mode| mode != 0);
-    let ratio = if is_training { n.given(1, Call::number)?.unwrap_or(0.5) } else { 0.0 };
+    let is_training = n.given(2, OnnxCall::integer)?.is_some_and(|mode| mode != 0);
+    let ratio = if is_training { n.given(1, OnnxCall::number)?.unwrap_or(0.5) } else { 0.0 };
     let mask_type = if n.opset < 10 { x.dtype() } else { DType::Bool };
     if ratio == 0.0 {
         return Ok(n.b.tuple(&[x, n.b.full(mask_type, &x.shape(), true)]));

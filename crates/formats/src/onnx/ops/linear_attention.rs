@@ -3,13 +3,13 @@
 use anfora_ir::{Dim, Val};
 
 use super::window::positive;
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::onnx::call::unsupported;
 
-pub const TABLE: Table = &[("LinearAttention", attend)];
+pub const TABLE: OnnxTable = &[("LinearAttention", attend)];
 
-fn attend<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn attend<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     n.ignore(&["chunk_size"]);
     let (is_gated, is_delta) = match n.text("update_rule", "gated_delta") {
         "linear" => (false, false),
@@ -24,7 +24,7 @@ fn attend<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let (b, dtype, readers) = (n.b, n.x()?.dtype(), heads.max(query_heads));
     ensure!(heads % key_heads == 0 && readers % heads == 0, "its numbers of heads do not divide each other");
     // `[time, batch, head, width, 1]`, with each of `own` heads repeated to make `count`.
-    let columns = |at: usize, own: usize, count: usize| -> Outcome<_> {
+    let columns = |at: usize, own: usize, count: usize| -> Fallible<_> {
         let x = n.input(at)?.cast(dtype.computed_as()).swap_axes(0, 1);
         let x = x.reshape_axes(2..3, &[own.into(), Dim::ONE, x.dim(2) / own, Dim::ONE]);
         Ok(x.broadcast(&x.tensor_type().replace_axis(3, &[(count / own).into()]).shape).flatten(2..4))

@@ -2,11 +2,11 @@
 
 use anfora_ir::{Val, ops};
 
-use super::{Call, Table};
-use crate::error::Outcome;
+use super::{OnnxCall, OnnxTable};
+use crate::error::Fallible;
 use crate::onnx::call::unsupported;
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("NegativeLogLikelihoodLoss", |n| {
         let x = n.x()?;
         reduced(n, |labels| -x.gather_elements(labels.unsqueeze(1), 1).squeeze(1))
@@ -21,7 +21,7 @@ pub const TABLE: Table = &[
 ];
 
 /// Weighs and combines the loss of each label, leaving out those that are to be ignored.
-fn reduced<'g>(n: &Call<'_, 'g>, losses: impl FnOnce(Val<'g>) -> Val<'g>) -> Outcome<Val<'g>> {
+fn reduced<'g>(n: &OnnxCall<'_, 'g>, losses: impl FnOnce(Val<'g>) -> Val<'g>) -> Fallible<Val<'g>> {
     let (given, dtype) = (n.input(1)?, n.x()?.dtype());
     let counted = |x: Val<'g>| n.int("ignore_index").map_or(x, |ignored| given.equal(ignored).select(0, x));
     let labels = counted(given);

@@ -8,7 +8,7 @@ mod index;
 mod layer;
 mod linear_attention;
 mod loss;
-mod product;
+mod matmul;
 mod quantize;
 mod recurrent;
 mod reduce;
@@ -23,17 +23,17 @@ use std::sync::LazyLock;
 use anfora_ir::Val;
 use rustc_hash::FxHashMap;
 
-use super::call::Call;
-use crate::error::Outcome;
+use super::call::OnnxCall;
+use crate::error::Fallible;
 
 /// Builds a node's output, or a tuple of its outputs.
-type Lowering = for<'g> fn(&Call<'_, 'g>) -> Outcome<Val<'g>>;
+type OnnxLowering = for<'g> fn(&OnnxCall<'_, 'g>) -> Fallible<Val<'g>>;
 
-type Table = &'static [(&'static str, Lowering)];
+type OnnxTable = &'static [(&'static str, OnnxLowering)];
 
 /// Operators that compute. One that takes several of the IR's is written in `f32` for 16-bit floats, so that
 /// it rounds once.
-const ARITHMETIC: &[Table] = &[
+const ARITHMETIC: &[OnnxTable] = &[
     attention::TABLE,
     elementwise::TABLE,
     loss::TABLE,
@@ -45,32 +45,36 @@ const ARITHMETIC: &[Table] = &[
 ];
 
 /// Operators that see to their element types themselves.
-const OTHERS: &[Table] = &[
+const OTHERS: &[OnnxTable] = &[
     control::TABLE,
     create::TABLE,
     index::TABLE,
     layer::TABLE,
     linear_attention::TABLE,
-    product::TABLE,
+    matmul::TABLE,
     quantize::TABLE,
     sequence::TABLE,
     view::TABLE,
 ];
 
 #[derive(Clone, Copy)]
-pub(super) struct Operator {
-    pub lowering: Lowering,
+pub(super) struct OnnxOperator {
+    pub lowering: OnnxLowering,
     pub widens: bool,
 }
 
-static OPERATORS: LazyLock<FxHashMap<&str, Operator>> = LazyLock::new(|| {
-    let rows = |tables: &'static [Table], widens| {
-        tables.iter().copied().flatten().map(move |&(name, lowering)| (name, Operator { lowering, widens }))
+static OPERATORS: LazyLock<FxHashMap<&str, OnnxOperator>> = LazyLock::new(|| {
+    let rows = |tables: &'static [OnnxTable], widens| {
+        tables
+            .iter()
+            .copied()
+            .flatten()
+            .map(move |&(name, lowering)| (name, OnnxOperator { lowering, widens }))
     };
     rows(ARITHMETIC, true).chain(rows(OTHERS, false)).collect()
 });
 
-pub(super) fn lookup(name: &str) -> Option<Operator> {
+pub(super) fn lookup(name: &str) -> Option<OnnxOperator> {
     OPERATORS.get(name).copied()
 }
 

@@ -1,12 +1,12 @@
-//! Conversions to and from scaled integers, and products of those.
+//! Conversions to and from scaled integers, and matmuls of those.
 
 use anfora_ir::{DType, Dim, Unary, Val};
 
-use super::{Call, Table, window};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable, window};
+use crate::error::{Fallible, ensure};
 use crate::onnx::narrow::{Narrow, UINT8};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("ConvInteger", |n| Ok(integer_convolution(n, [0, 2, 1, 3])?.cast(DType::I32))),
     ("DequantizeLinear", |n| {
         let (x, scale) = (n.x()?, n.input(1)?);
@@ -26,14 +26,14 @@ pub const TABLE: Table = &[
             n.tagged(zero.cast(DType::I32), Some(UINT8)),
         ]))
     }),
-    ("MatMulInteger", |n| Ok(integer_product(n, [0, 2, 1, 3])?.cast(DType::I32))),
+    ("MatMulInteger", |n| Ok(integer_matmul(n, [0, 2, 1, 3])?.cast(DType::I32))),
     ("QLinearConv", |n| {
         let sums = integer_convolution(n, [0, 2, 3, 5])?;
         let biased = n.optional(8).map_or(sums, |bias| sums + bias.cast(DType::F64).per_channel(sums));
         requantized(n, biased, n.input(1)?.reshape(&[]), per_axis(n.input(4)?, 1, sums))
     }),
     ("QLinearMatMul", |n| {
-        requantized(n, integer_product(n, [0, 2, 3, 5])?, per_row(n.input(1)?), n.input(4)?)
+        requantized(n, integer_matmul(n, [0, 2, 3, 5])?, per_row(n.input(1)?), n.input(4)?)
     }),
     ("QuantizeLinear", |n| {
         n.ignore(&["saturate"]);
@@ -49,11 +49,11 @@ pub const TABLE: Table = &[
     }),
 ];
 
-fn small(ty: Option<Narrow>) -> Outcome<Narrow> {
+fn small(ty: Option<Narrow>) -> Fallible<Narrow> {
     Ok(ty.filter(|ty| ty.bits <= 16).ok_or("its result must be an integer of at most 16 bits")?)
 }
 
-fn quantized<'g>(n: &Call<'_, 'g>, steps: Val<'g>, zero: Val<'g>, ty: Narrow) -> Val<'g> {
+fn quantized<'g>(n: &OnnxCall<'_, 'g>, steps: Val<'g>, zero: Val<'g>, ty: Narrow) -> Val<'g> {
     let dtype = steps.dtype().computed_as();
     let levels = steps.cast(dtype).apply(Unary::Round) + zero.cast(dtype);
     n.tagged(ty.saturate(levels).cast(ty.carrier()), Some(ty))
@@ -72,7 +72,7 @@ fn per_row(values: Val<'_>) -> Val<'_> {
 }
 
 /// The scales or zero points of `x`: one, one for each position on an axis, or one for each block of those.
-fn spread<'g>(n: &Call<'_, 'g>, values: Val<'g>, x: Val<'g>) -> Outcome<Val<'g>> {
+fn spread<'g>(n: &OnnxCall<'_, 'g>, values: Val<'g>, x: Val<'g>) -> Fallible<Val<'g>> {
     let (axis, block) = (n.axis(1), n.int("block_size").unwrap_or(0));
     if block <= 0 || values.tensor_type().count() == 1 {
         ensure!(values.rank() <= 1 || block > 0, "{} needs a `block_size`", values.ty());
@@ -85,11 +85,11 @@ fn spread<'g>(n: &Call<'_, 'g>, values: Val<'g>, x: Val<'g>) -> Outcome<Val<'g>>
 
 /// An input less its zero point, which `shaped` lines up with it.
 fn centered<'g>(
-    n: &Call<'_, 'g>,
+    n: &OnnxCall<'_, 'g>,
     at: usize,
     zero: usize,
-    shaped: impl FnOnce(Val<'g>) -> Outcome<Val<'g>>,
-) -> Outcome<Val<'g>> {
+    shaped: impl FnOnce(Val<'g>) -> Fallible<Val<'g>>,
+) -> Fallible<Val<'g>> {
     let (x, ty) = (n.input(at)?, n.narrow(at));
     ensure!(x.dtype() == DType::I32, "{} does not hold quantized values", x.ty());
     let Some(point) = n.optional(zero) else { return Ok(x) };
@@ -98,19 +98,19 @@ fn centered<'g>(
 }
 
 /// `inputs` are the left operand, its zero point, the right one and its zero point. The sums are exact.
-fn integer_product<'g>(n: &Call<'_, 'g>, inputs: [usize; 4]) -> Outcome<Val<'g>> {
+fn integer_matmul<'g>(n: &OnnxCall<'_, 'g>, inputs: [usize; 4]) -> Fallible<Val<'g>> {
     let left = centered(n, inputs[0], inputs[1], |zero| Ok(per_row(zero)))?;
     Ok(left.cast(DType::F64).matmul(centered(n, inputs[2], inputs[3], Ok)?.cast(DType::F64)))
 }
 
-fn integer_convolution<'g>(n: &Call<'_, 'g>, inputs: [usize; 4]) -> Outcome<Val<'g>> {
+fn integer_convolution<'g>(n: &OnnxCall<'_, 'g>, inputs: [usize; 4]) -> Fallible<Val<'g>> {
     let x = centered(n, inputs[0], inputs[1], |zero| Ok(zero.reshape(&[])))?;
     let weight = centered(n, inputs[2], inputs[3], |zero| Ok(per_axis(zero, 0, n.input(inputs[2])?)))?;
     window::convolve(n, x.cast(DType::F64), weight.cast(DType::F64))
 }
 
-/// Sums of products of operands with these scales, in the steps of inputs 7 and 8.
-fn requantized<'g>(n: &Call<'_, 'g>, sums: Val<'g>, left: Val<'g>, right: Val<'g>) -> Outcome<Val<'g>> {
+/// Requantises integer sums, whose operands had these scales, to the node's output scale and zero point.
+fn requantized<'g>(n: &OnnxCall<'_, 'g>, sums: Val<'g>, left: Val<'g>, right: Val<'g>) -> Fallible<Val<'g>> {
     let [left, right, result] = [left, right, n.input(6)?].map(|scale| scale.cast(DType::F32));
     Ok(quantized(n, sums * (left * right / result).cast(DType::F64), n.input(7)?, small(n.narrow(7))?))
 }

@@ -3,11 +3,11 @@
 use anfora_ir::ops::{Cell, Recurrent};
 use anfora_ir::{DType, Dim, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::onnx::call::unsupported;
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("GRU", |n| layer(n, Cell::Gru, &["Sigmoid", "Tanh"], &[1, 0, 2])),
     ("LSTM", |n| layer(n, Cell::Lstm, &["Sigmoid", "Tanh", "Tanh"], &[0, 2, 3, 1])),
     ("RNN", |n| match n.texts("activations").unwrap_or_default().first() {
@@ -17,7 +17,7 @@ pub const TABLE: Table = &[
 ];
 
 /// `gates` says where ONNX keeps each of the cell's gates.
-fn layer<'g>(n: &Call<'_, 'g>, cell: Cell, activations: &[&str], gates: &[usize]) -> Outcome<Val<'g>> {
+fn layer<'g>(n: &OnnxCall<'_, 'g>, cell: Cell, activations: &[&str], gates: &[usize]) -> Fallible<Val<'g>> {
     let reversals = match n.text("direction", "forward") {
         "forward" => &[false][..],
         "reverse" => &[true],
@@ -26,7 +26,7 @@ fn layer<'g>(n: &Call<'_, 'g>, cell: Cell, activations: &[&str], gates: &[usize]
     };
     let named = n.texts("activations").unwrap_or(activations.repeat(reversals.len()));
     ensure!(named.len() >= activations.len() * reversals.len(), "it names too few activations");
-    let functions = Activation::all(n, &named)?;
+    let functions = GateActivation::all(n, &named)?;
     n.ignore(&["hidden_size"]);
     let (b, batch_first) = (n.b, n.flag("layout", false));
     let swapped = |x: Val<'g>| if batch_first { x.swap_axes(0, 1) } else { x };
@@ -59,7 +59,7 @@ fn layer<'g>(n: &Call<'_, 'g>, cell: Cell, activations: &[&str], gates: &[usize]
                 let functions = &functions[direction * activations.len()..];
                 let peepholes = peepholes.map(|all| all.index(0, direction));
                 let hidden_bias = bias(gates.len());
-                let variant = Variant {
+                let variant = CustomCell {
                     cell,
                     functions,
                     weight,
@@ -92,22 +92,22 @@ fn layer<'g>(n: &Call<'_, 'g>, cell: Cell, activations: &[&str], gates: &[usize]
 }
 
 /// It takes a value, an alpha and a beta.
-type Function = for<'g> fn(Val<'g>, f64, f64) -> Val<'g>;
+type ActivationFunction = for<'g> fn(Val<'g>, f64, f64) -> Val<'g>;
 
 #[derive(Clone, Copy)]
-struct Activation {
-    function: Function,
+struct GateActivation {
+    function: ActivationFunction,
     alpha: f64,
     beta: f64,
 }
 
-impl Activation {
+impl GateActivation {
     /// Each function that has settings takes the next ones from the node's lists.
-    fn all(n: &Call<'_, '_>, names: &[&str]) -> Outcome<Vec<Self>> {
+    fn all(n: &OnnxCall<'_, '_>, names: &[&str]) -> Fallible<Vec<Self>> {
         let mut lists =
             ["activation_alpha", "activation_beta"].map(|name| n.floats(name).unwrap_or_default().iter());
         let one = |name: &&str| {
-            let (function, defaults): (Function, &[f64]) = match *name {
+            let (function, defaults): (ActivationFunction, &[f64]) = match *name {
                 "Affine" => (|x, alpha, beta| x * alpha + beta, &[1.0, 0.0]),
                 "Elu" => (|x, alpha, _| x.elu(alpha), &[1.0]),
                 "HardSigmoid" => (|x, alpha, beta| (x * alpha + beta).clamp(0, 1), &[0.2, 0.5]),
@@ -137,21 +137,21 @@ impl Activation {
 }
 
 /// One direction of a layer that the IR's own cells do not cover. Its gates are in their order.
-struct Variant<'a, 'g> {
+struct CustomCell<'a, 'g> {
     cell: Cell,
-    functions: &'a [Activation],
+    functions: &'a [GateActivation],
     weight: Val<'g>,
     hidden_bias: Val<'g>,
-    /// For the input, output and forget gates.
+    /// Peephole weights, for the input, output and forget gates.
     peepholes: Option<Val<'g>>,
     clip: Option<f64>,
     /// Whether an LSTM forgets as much as it takes in.
     is_coupled: bool,
-    /// Whether a GRU applies its reset gate before the recurrent product.
+    /// Whether a GRU applies its reset gate before the recurrent matmul.
     resets_first: bool,
 }
 
-impl<'g> Variant<'_, 'g> {
+impl<'g> CustomCell<'_, 'g> {
     /// Past the end of its sequence, an example keeps its state and gives zeros.
     fn run(&self, x: Val<'g>, first: &[Val<'g>], lengths: Option<Val<'g>>, reverse: bool) -> Vec<Val<'g>> {
         let b = x.builder();

@@ -3,10 +3,10 @@
 use anfora_ir::{DType, Reduction, Val, ops};
 
 use super::view::as_matrix;
-use super::{Call, Table};
-use crate::error::Outcome;
+use super::{OnnxCall, OnnxTable};
+use crate::error::Fallible;
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("ArgMax", |n| Ok(position_of_largest(n, n.x()?))),
     ("ArgMin", |n| n.x().map(|x| position_of_largest(n, if x.dtype().is_float() { -x } else { !x }))),
     ("CumProd", |n| cumulative(n, 1, |x, axis| running(x, axis, 1.0, |total, row| total * row))),
@@ -34,7 +34,7 @@ pub const TABLE: Table = &[
     ("Softmax", |n| along_classes(n, Val::softmax)),
 ];
 
-fn reduce<'g>(n: &Call<'_, 'g>, combine: fn(Val<'g>, Vec<i64>, bool) -> Val<'g>) -> Outcome<Val<'g>> {
+fn reduce<'g>(n: &OnnxCall<'_, 'g>, combine: fn(Val<'g>, Vec<i64>, bool) -> Val<'g>) -> Fallible<Val<'g>> {
     let (x, mut axes) = (n.x()?, n.axes(1)?.unwrap_or_default());
     if !n.flag("noop_with_empty_axes", false) && axes.is_empty() {
         axes.extend(0..x.rank() as i64);
@@ -61,7 +61,7 @@ fn log_sum_exp(x: Val<'_>, axes: Vec<i64>, keep: bool) -> Val<'_> {
 }
 
 /// Before opset 13, the classes are all the axes from `axis` on.
-fn along_classes<'g>(n: &Call<'_, 'g>, function: fn(Val<'g>, i64) -> Val<'g>) -> Outcome<Val<'g>> {
+fn along_classes<'g>(n: &OnnxCall<'_, 'g>, function: fn(Val<'g>, i64) -> Val<'g>) -> Fallible<Val<'g>> {
     let (x, axis) = (n.x()?, n.axis(if n.opset < 13 { 1 } else { -1 }));
     Ok(if n.opset >= 13 || x.axis(axis) + 1 == x.rank() {
         function(x, axis)
@@ -70,7 +70,7 @@ fn along_classes<'g>(n: &Call<'_, 'g>, function: fn(Val<'g>, i64) -> Val<'g>) ->
     })
 }
 
-fn position_of_largest<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Val<'g> {
+fn position_of_largest<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>) -> Val<'g> {
     let (axis, keep) = (n.axis(0), n.flag("keepdims", true));
     if n.flag("select_last_index", false) {
         n.b.size(DType::I64, &(x.dim(axis) - 1)) - x.flip(axis).argmax(axis, keep)
@@ -81,10 +81,10 @@ fn position_of_largest<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Val<'g> {
 
 /// `identity` is what an exclusive result starts with.
 fn cumulative<'g>(
-    n: &Call<'_, 'g>,
+    n: &OnnxCall<'_, 'g>,
     identity: i32,
     inclusive: fn(Val<'g>, i64) -> Val<'g>,
-) -> Outcome<Val<'g>> {
+) -> Fallible<Val<'g>> {
     let axis = n.integer(1)?;
     let in_order = |x: Val<'g>| if n.flag("reverse", false) { x.flip(axis) } else { x };
     let x = in_order(n.x()?);

@@ -3,11 +3,11 @@
 use anfora_ir::ops::{Interpolation, ResizeFilter};
 use anfora_ir::{DType, Dim, Unary, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::onnx::call::{missing, unsupported};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("AffineGrid", affine_grid),
     ("CenterCropPad", center),
     ("GridSample", sample),
@@ -31,7 +31,7 @@ fn cycle<'g>(position: Val<'g>, period: Val<'g>) -> Val<'g> {
     (position % period + period) % period
 }
 
-fn center<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn center<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let x = n.x()?;
     Ok(all_axes(x, n.ints("axes").map(Vec::from)).into_iter().zip(n.sizes(1)?).fold(x, |x, (axis, size)| {
         let growth = size - x.dim(axis);
@@ -40,7 +40,7 @@ fn center<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     }))
 }
 
-fn pad<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn pad<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (mut x, b, mode) = (n.x()?, n.b, n.text("mode", "constant"));
     let (pads, axes) = (n.sizes_from("pads", 1)?.ok_or_else(|| missing("pads"))?, all_axes(x, n.axes(3)?));
     ensure!(pads.len() == 2 * axes.len(), "it needs two amounts for each of {} axes", axes.len());
@@ -92,15 +92,15 @@ fn scaled(size: i64, scale: f64) -> f64 {
     (size as f32 * scale as f32).into()
 }
 
-fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
+fn stretches<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>) -> Fallible<Vec<Stretch>> {
     let axes = all_axes(x, n.ints("axes").map(Vec::from));
     let policy = n.text("keep_aspect_ratio_policy", "stretch");
     let scales = match n.input_count() {
         1 => n.floats("scales").ok_or_else(|| missing("scales"))?.iter().map(|&scale| scale.into()).collect(),
         2 => n.numbers(1)?,
-        _ => n.given(2, Call::numbers)?.unwrap_or_default(),
+        _ => n.given(2, OnnxCall::numbers)?.unwrap_or_default(),
     };
-    let sizes = n.given(3, Call::sizes)?.unwrap_or_default();
+    let sizes = n.given(3, OnnxCall::sizes)?.unwrap_or_default();
     ensure!(
         scales.len() + sizes.len() == axes.len(),
         "it needs a scale or a size for each of {} axes",
@@ -136,7 +136,7 @@ fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
 
 /// Where on the input's axis each element of the result lies. Each step rounds to `f32` as ONNX Runtime's
 /// does, since the last bit decides which element is the nearest.
-fn positions<'g>(n: &Call<'_, 'g>, stretch: &Stretch, mode: &str) -> Outcome<Val<'g>> {
+fn positions<'g>(n: &OnnxCall<'_, 'g>, stretch: &Stretch, mode: &str) -> Fallible<Val<'g>> {
     let single = |x: Val<'g>| x.cast(DType::F32).cast(DType::F64);
     let [from, to] = [&stretch.from, &stretch.to].map(|dim| n.b.size(DType::F64, dim));
     let scale = stretch.scale.map_or_else(|| single(to / from), |scale| n.b.scalar(DType::F64, scale));
@@ -162,7 +162,7 @@ fn positions<'g>(n: &Call<'_, 'g>, stretch: &Stretch, mode: &str) -> Outcome<Val
     })
 }
 
-fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn resize<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (region, outside) = (n.optional(1), n.real("extrapolation_value", 0.0));
     let is_old = n.opset < 11;
     let (mut x, mode) = (n.x()?, n.text("mode", "nearest"));
@@ -222,7 +222,7 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// A grid gives each point's coordinates from -1 to 1, for the last spatial axis first.
-fn affine_grid<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn affine_grid<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (matrices, sizes) = (n.x()?, n.sizes(1)?);
     let (extents, dtype) = (sizes.get(2..).unwrap_or_default(), matrices.dtype());
     let (ones, gap) = (n.b.full(dtype, extents, 1), i64::from(n.flag("align_corners", false)));
@@ -234,7 +234,7 @@ fn affine_grid<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(points.flatten(0..extents.len()).matmul(matrices.t()).reshape_axes(1..2, extents))
 }
 
-fn sample<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn sample<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (b, x, grid, is_aligned) = (n.b, n.x()?, n.input(1)?, n.flag("align_corners", false));
     let (mode, padding, rank) = (n.text("mode", "linear"), n.text("padding_mode", "zeros"), x.rank());
     ensure!(

@@ -2,13 +2,13 @@
 
 use anfora_ir::{DType, Dim, Type, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 
 /// The most parts into which a tensor is split.
 const MAX_LENGTH: usize = 1 << 16;
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("ConcatFromSequence", |n| {
         let (parts, axis) = (items(n)?, n.required_int("axis")?);
         ensure!(!parts.is_empty(), "the sequence is empty");
@@ -21,12 +21,12 @@ pub const TABLE: Table = &[
     ("SequenceEmpty", |n| n.dtype("dtype").and_then(|_| sequence(n, &[]))),
     ("SequenceErase", |n| {
         let mut items = items(n)?;
-        items.remove(position(n.given(1, Call::integer)?.unwrap_or(-1), items.len(), 0)?);
+        items.remove(position(n.given(1, OnnxCall::integer)?.unwrap_or(-1), items.len(), 0)?);
         sequence(n, &items)
     }),
     ("SequenceInsert", |n| {
         let mut items = items(n)?;
-        let at = n.given(2, Call::integer)?.unwrap_or(items.len() as i64);
+        let at = n.given(2, OnnxCall::integer)?.unwrap_or(items.len() as i64);
         items.insert(position(at, items.len(), 1)?, n.input(1)?);
         sequence(n, &items)
     }),
@@ -34,30 +34,30 @@ pub const TABLE: Table = &[
     ("SplitToSequence", split),
 ];
 
-fn sequence<'g>(n: &Call<'_, 'g>, items: &[Val<'g>]) -> Outcome<Val<'g>> {
+fn sequence<'g>(n: &OnnxCall<'_, 'g>, items: &[Val<'g>]) -> Fallible<Val<'g>> {
     items.iter().try_for_each(|item| item.ty().as_tensor().map(drop))?;
     Ok(n.b.tuple(&[n.b.tuple(items)]))
 }
 
-fn items<'g>(n: &Call<'_, 'g>) -> Outcome<Vec<Val<'g>>> {
+fn items<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Vec<Val<'g>>> {
     let x = n.x()?;
     ensure!(matches!(x.ty(), Type::Tuple(_)), "{} is not a sequence", x.ty());
     Ok(x.items())
 }
 
 /// A position among `length` items, or up to `beyond` past the last.
-fn position(given: i64, length: usize, beyond: usize) -> Outcome<usize> {
+fn position(given: i64, length: usize, beyond: usize) -> Fallible<usize> {
     let at = usize::try_from(if given < 0 { given + length as i64 } else { given }).ok();
     at.filter(|&at| at < length + beyond).ok_or_else(|| format!("{length} items have no position {given}"))
 }
 
-fn split<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn split<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, axis, keeps_axis) = (n.x()?, n.axis(0), n.flag("keepdims", true));
     let (extent, given) = (x.dim(axis), n.optional(1));
     let sizes = if given.is_some_and(|sizes| sizes.rank() > 0) {
         n.sizes(1)?
     } else {
-        let chunk = n.given(1, Call::integer)?.unwrap_or(1);
+        let chunk = n.given(1, OnnxCall::integer)?.unwrap_or(1);
         ensure!(chunk > 0, "it cannot make parts of size {chunk}");
         let count = ((&extent - 1) / chunk + 1).size().filter(|&count| count <= MAX_LENGTH);
         let count = count.ok_or(format!("the number of parts must be fixed, and at most {MAX_LENGTH}"))?;

@@ -4,22 +4,23 @@ use anfora_ir::ops::{self, ComplexParts};
 use anfora_ir::{Dim, Val};
 
 use super::window::positive;
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("DFT", |n| {
         let (x, inverse, onesided) = (n.x()?, n.flag("inverse", false), n.flag("onesided", false));
-        let axis = x.axis(if n.opset < 20 { n.axis(1) } else { n.given(2, Call::integer)?.unwrap_or(-2) });
+        let axis =
+            x.axis(if n.opset < 20 { n.axis(1) } else { n.given(2, OnnxCall::integer)?.unwrap_or(-2) });
         ensure!(axis + 1 < x.rank(), "the last axis cannot be transformed");
         let usual = if inverse && onesided { x.dim(axis) * 2 - 2 } else { x.dim(axis) };
-        let length = n.given(1, Call::size)?.unwrap_or(usual);
+        let length = n.given(1, OnnxCall::size)?.unwrap_or(usual);
         Ok(transform(x.move_axis(axis, -2), &length, inverse, onesided)?.move_axis(-2, axis))
     }),
     ("STFT", |n| {
         let (x, window) = (n.x()?, n.optional(2));
         ensure!(x.rank() == 3, "the signal must have three axes, but is {}", x.ty());
-        let length = n.given(3, Call::size)?.unwrap_or(window.map_or(x.dim(1), |window| window.dim(0)));
+        let length = n.given(3, OnnxCall::size)?.unwrap_or(window.map_or(x.dim(1), |window| window.dim(0)));
         let size = positive(length.known().ok_or("the frames must have a fixed length")?)?;
         let frames =
             x.apply(ops::Windows { axis: 1.into(), size, stride: positive(n.integer(1)?)?, dilation: 1 });
@@ -29,7 +30,7 @@ pub const TABLE: Table = &[
 ];
 
 /// Transforms the second last axis, cut or padded with zeros to `length`.
-fn transform<'g>(x: Val<'g>, length: &Dim, inverse: bool, onesided: bool) -> Outcome<Val<'g>> {
+fn transform<'g>(x: Val<'g>, length: &Dim, inverse: bool, onesided: bool) -> Fallible<Val<'g>> {
     let parts = x.dim(-1);
     ensure!(x.rank() >= 2 && (parts == 1 || parts == 2), "the last axis of {} must have size 1 or 2", x.ty());
     ensure!(!onesided || parts == 1 + i64::from(inverse), "a one-sided transform is of a real signal");

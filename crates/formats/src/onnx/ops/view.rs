@@ -2,12 +2,12 @@
 
 use anfora_ir::{DType, Dim, Type, Val, broadcast_shapes, ops};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::onnx::call::{missing, unsupported};
 use crate::onnx::narrow::{self, Narrow};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("Cast", |n| cast(n, n.element("to")?.ok_or_else(|| missing("to"))?)),
     ("CastLike", |n| cast(n, (n.input(1)?.dtype(), n.narrow(1)))),
     ("Concat", |n| Ok(n.b.concat(&n.inputs_from(0)?, n.required_int("axis")?))),
@@ -74,7 +74,7 @@ pub const TABLE: Table = &[
     }),
 ];
 
-fn cast<'g>(n: &Call<'_, 'g>, to: (DType, Option<Narrow>)) -> Outcome<Val<'g>> {
+fn cast<'g>(n: &OnnxCall<'_, 'g>, to: (DType, Option<Narrow>)) -> Fallible<Val<'g>> {
     // These two concern 8-bit floats.
     n.ignore(&["saturate", "round_mode"]);
     Ok(n.tagged(narrow::convert(n.x()?, n.narrow(0), to), to.1))
@@ -87,11 +87,11 @@ pub fn as_matrix(x: Val<'_>, axis: i64) -> Val<'_> {
     x.reshape(&[shape[..axis].iter().product(), shape[axis..].iter().product()])
 }
 
-fn slice<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn slice<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let starts = n.sizes_from("starts", 1)?.ok_or_else(|| missing("starts"))?;
     let ends = n.sizes_from("ends", 2)?.ok_or_else(|| missing("ends"))?;
     let axes = n.axes(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
-    let steps = n.given(4, Call::integers)?.unwrap_or_else(|| vec![1; starts.len()]);
+    let steps = n.given(4, OnnxCall::integers)?.unwrap_or_else(|| vec![1; starts.len()]);
     ensure!([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], "its lists differ in length");
     ensure!(!steps.contains(&0), "a step is zero");
     Ok((0..starts.len()).fold(n.x()?, |x, at| {
@@ -113,7 +113,7 @@ fn slice<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     }))
 }
 
-fn split<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn split<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, axis) = (n.x()?, n.axis(0));
     let (extent, count) = (x.dim(axis), n.output_count());
     ensure!(n.int("num_outputs").is_none_or(|said| said == count as i64), "`num_outputs` must be {count}");

@@ -2,12 +2,12 @@
 
 use anfora_ir::{DType, Dim, Val, ops};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::lower;
 use crate::onnx::call::{missing, unsupported};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("AveragePool", |n| {
         let (x, stated) = (n.x()?, windows(n, n.x()?, None)?);
         let counted = if n.flag("count_include_pad", false) { stated.pads.clone() } else { Vec::new() };
@@ -35,25 +35,25 @@ pub const TABLE: Table = &[
     ("MaxUnpool", unpool),
 ];
 
-pub fn positive(value: i64) -> Outcome<usize> {
+pub fn positive(value: i64) -> Fallible<usize> {
     ensure!((1..=i64::from(i32::MAX)).contains(&value), "{value} cannot be a size, a stride or a count");
     Ok(value as usize)
 }
 
-fn groups(n: &Call<'_, '_>) -> Outcome<usize> {
+fn groups(n: &OnnxCall<'_, '_>) -> Fallible<usize> {
     positive(n.int("group").unwrap_or(1))
 }
 
-pub fn convolve<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Val<'g>) -> Outcome<Val<'g>> {
+pub fn convolve<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, weight: Val<'g>) -> Fallible<Val<'g>> {
     let ops::SumPool { strides, dilations, pads, .. } = windows(n, x, Some(weight))?;
     Ok(n.b.apply(ops::Conv { strides, dilations, pads, groups: groups(n)? }, &[x, weight]))
 }
 
-fn biased<'g>(n: &Call<'_, 'g>, y: Val<'g>) -> Val<'g> {
+fn biased<'g>(n: &OnnxCall<'_, 'g>, y: Val<'g>) -> Val<'g> {
     n.optional(2).map_or(y, |bias| n.rounded(y) + bias.per_channel(y))
 }
 
-fn norm<'g>(n: &Call<'_, 'g>, x: Val<'g>, sum: impl FnOnce(Val<'g>) -> Val<'g>) -> Val<'g> {
+fn norm<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, sum: impl FnOnce(Val<'g>) -> Val<'g>) -> Val<'g> {
     let p = n.int("p").unwrap_or(2) as f64;
     sum(x.abs().pow(p)).pow(1.0 / p)
 }
@@ -63,7 +63,7 @@ fn spans(windows: &ops::SumPool) -> Vec<usize> {
 }
 
 /// The windows of a convolution or a pool. Where `SAME` leaves two elements over, ONNX Runtime may shift them.
-fn windows<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Outcome<ops::SumPool> {
+fn windows<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Fallible<ops::SumPool> {
     let windows = stated_windows(n, x, weight)?;
     let leaves_two = |(at, (span, &stride)): (usize, (usize, &usize))| {
         x.dim(at + 2).size().map_or(stride, |extent| extent.saturating_sub(1) % stride + 1) >= span + 2
@@ -77,7 +77,7 @@ fn windows<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Outcome
 }
 
 /// The windows that a node's attributes describe, with every list at its full length.
-fn stated_windows<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Outcome<ops::SumPool> {
+fn stated_windows<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> Fallible<ops::SumPool> {
     let of_weight = || weight?.shape().iter().skip(2).map(Dim::known).collect::<Option<Vec<_>>>();
     let sizes =
         n.ints("kernel_shape").map(Vec::from).or_else(of_weight).ok_or_else(|| missing("kernel_shape"))?;
@@ -90,14 +90,14 @@ fn stated_windows<'g>(n: &Call<'_, 'g>, x: Val<'g>, weight: Option<Val<'g>>) -> 
     windows_of_sizes(n, x, sizes)
 }
 
-fn windows_of_sizes<'g>(n: &Call<'_, 'g>, x: Val<'g>, sizes: Vec<i64>) -> Outcome<ops::SumPool> {
+fn windows_of_sizes<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, sizes: Vec<i64>) -> Fallible<ops::SumPool> {
     let rank = sizes.len();
     let list = |name, length: usize, default: i64| {
         let values = n.ints(name).map_or(vec![default; length], Vec::from);
         ensure!(values.len() == length, "`{name}` must have {length} entries");
         Ok(values)
     };
-    let all_positive = |values: Vec<i64>| values.into_iter().map(positive).collect::<Outcome<Vec<_>>>();
+    let all_positive = |values: Vec<i64>| values.into_iter().map(positive).collect::<Fallible<Vec<_>>>();
     let mut windows = ops::SumPool {
         sizes: all_positive(sizes)?,
         strides: all_positive(list("strides", rank, 1)?)?,
@@ -115,7 +115,7 @@ fn windows_of_sizes<'g>(n: &Call<'_, 'g>, x: Val<'g>, sizes: Vec<i64>) -> Outcom
 }
 
 /// With `ceil_mode`, a last window may hang over the end, as long as it does not start in the padding.
-fn rounded<'g>(n: &Call<'_, 'g>, x: Val<'g>, mut windows: ops::SumPool) -> ops::SumPool {
+fn rounded<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>, mut windows: ops::SumPool) -> ops::SumPool {
     if n.flag("ceil_mode", false) && n.text("auto_pad", "NOTSET") == "NOTSET" {
         let rank = windows.sizes.len();
         for (at, span) in spans(&windows).into_iter().enumerate() {
@@ -129,7 +129,7 @@ fn rounded<'g>(n: &Call<'_, 'g>, x: Val<'g>, mut windows: ops::SumPool) -> ops::
 }
 
 /// The second output is where each largest element lies in the flattened input.
-fn max_pool<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn max_pool<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, is_column_major) = (n.x()?, n.flag("storage_order", false));
     let ops::SumPool { sizes, strides, dilations, pads } = rounded(n, x, windows(n, x, None)?);
     let mut results = Vec::new();
@@ -149,14 +149,14 @@ fn max_pool<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(n.b.tuple(&results))
 }
 
-fn unpool<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn unpool<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, stated) = (n.x()?, windows(n, n.x()?, None)?);
     let (spans, pads, rank) = (spans(&stated), &stated.pads, stated.sizes.len());
     let extent =
         |at: usize| (x.dim(at + 2) - 1) * stated.strides[at] + spans[at] - &pads[at] - &pads[rank + at];
     let shape: Vec<_> = [x.dim(0), x.dim(1)].into_iter().chain((0..rank).map(extent)).collect();
     ensure!(
-        n.given(2, Call::sizes)?.is_none_or(|given| given == shape),
+        n.given(2, OnnxCall::sizes)?.is_none_or(|given| given == shape),
         "runtimes disagree on an `output_shape` that the windows do not give"
     );
     let [indices, values] = [n.input(1)?, x].map(|x| x.flatten(0..x.rank()));
@@ -165,7 +165,7 @@ fn unpool<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// Adds each column of `[batch, channel · block, position]` to the image at its position.
-fn add_blocks<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn add_blocks<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, extents) = (n.x()?, n.sizes(1)?);
     let stated = windows_of_sizes(n, x, n.integers(2)?)?;
     let (rank, spans) = (stated.sizes.len(), spans(&stated));
@@ -189,7 +189,7 @@ fn add_blocks<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 }
 
 /// A depthwise convolution over the past alone. It also gives the inputs that the next call needs.
-fn causal_convolution<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn causal_convolution<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, weight, dilation) = (n.x()?, n.input(1)?, positive(n.int("dilation").unwrap_or(1))?);
     let memory = (weight.dim(2) - 1) * dilation;
     let all = n.optional(3).map_or(x.pad(2, &memory, 0, 0), |past| n.b.concat(&[past, x], 2));
@@ -204,7 +204,7 @@ fn causal_convolution<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(n.b.tuple(&[y, all.slice(2, x.dim(2), memory)]))
 }
 
-fn transposed_convolution<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn transposed_convolution<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (x, weight) = (n.x()?, n.input(1)?);
     let stated = stated_windows(n, x, Some(weight))?;
     let (spans, extra, mode) =

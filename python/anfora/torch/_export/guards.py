@@ -1,4 +1,4 @@
-"""What PyTorch has assumed about symbolic sizes, in the text form, for the file to check."""
+"""The guards that PyTorch has put on symbolic sizes, in the text form, for the file to check."""
 
 import functools
 from typing import Any
@@ -8,8 +8,8 @@ import sympy  # type: ignore[import-untyped]
 from anfora.torch._tape.sizes import Sizes, _spell
 
 
-def assumptions(sizes: Sizes) -> list[tuple[str, str]]:
-    """Those beyond what the inputs' types now say, each in words and as a size that must not be negative."""
+def size_guards(sizes: Sizes) -> list[tuple[str, str]]:
+    """The guards that the inputs' types do not imply, in words and as a size that must not be negative."""
     conditions = {sizes.environment.replace(condition) for condition in sizes._conditions}
     return sorted((f"`{condition}`", _margin(condition)) for condition in conditions - {sympy.true})
 

@@ -5,10 +5,10 @@ use anfora_ir::{
     Binary, Builder, Dim, Initializer, Module, Node, Op, Origin, TensorType, Weight, WeightData,
 };
 
-use super::{builder_with, rebuild};
 use crate::error::unknown;
 use crate::model::outputs;
 use crate::pattern::{live_nodes, viewed_weight};
+use crate::rebuild::{builder_with, rebuild};
 use crate::{Error, Model, Port};
 
 impl Model {
@@ -53,7 +53,7 @@ impl Model {
         let weights: Vec<_> = module.weights.keys().skip(self.weight_names().count()).collect();
         additions.fresh.extend(&weights);
 
-        // The head by itself, for the way back to ONNX.
+        // Writing an ONNX file needs the head apart from the body.
         let mut alone = self.definition.module.clone();
         let top = alone.absorb(head);
         let b = Builder::new(alone);
@@ -188,7 +188,7 @@ struct Layer {
 }
 
 impl Layer {
-    /// The product, perhaps with a bias, that gives a module's first output.
+    /// The matmul, perhaps with a bias, that gives a module's first output.
     fn last_of(module: &Module) -> Result<Self, Error> {
         let result =
             module[module.entry].result.ok_or_else(|| Error::Usage("the model has no output".into()))?;

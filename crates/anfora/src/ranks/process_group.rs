@@ -1,9 +1,9 @@
-//! How ranks agree on a step, and tell each other why they cannot take one.
+//! The process group: how ranks agree on a step, and tell each other why they cannot take one.
 
 use anfora_program::Arguments;
 
 use super::replica::digest;
-use super::statement::{Statement, disagreement};
+use super::statement::{RankStatement, disagreement};
 use super::traffic::Traffic;
 use super::{Collective, Digest, Share};
 use crate::engine::{Bound, Target};
@@ -12,7 +12,7 @@ use crate::{DType, Error, Tensor};
 /// The most bytes of an error that reach the other ranks.
 const MESSAGE_BYTES: usize = 1024;
 
-pub struct Team {
+pub struct ProcessGroup {
     collective: Box<dyn Collective>,
     /// Why the collective can no longer be used.
     loss: Option<String>,
@@ -24,7 +24,7 @@ pub struct Team {
 /// The step that a rank is about to take.
 pub struct Proposal<'a> {
     pub digest: Digest,
-    /// How many it has taken.
+    /// How many steps the rank has taken.
     pub steps: u64,
     pub hyper: &'a [f64],
     pub rows: u64,
@@ -34,12 +34,12 @@ pub struct Proposal<'a> {
 
 pub struct Agreement {
     pub share: Share,
-    /// Those of all ranks together.
+    /// The rows of all ranks together.
     pub rows: u64,
     pub is_edited: bool,
 }
 
-impl Team {
+impl ProcessGroup {
     pub fn new(collective: Box<dyn Collective>) -> Result<Self, Error> {
         let (rank, ranks) = (collective.rank(), collective.ranks());
         if rank >= ranks {
@@ -52,7 +52,7 @@ impl Team {
         self.collective.rank()
     }
 
-    /// The target for a step whose sums really travel.
+    /// The target for a step whose all-reduces have other ranks to reach.
     pub fn target(alone: &Target) -> Target {
         let mut target = alone.clone();
         target.plan.has_peers = true;
@@ -71,7 +71,7 @@ impl Team {
         Err(Error::Ranks(format!("rank {} has lost touch with the others: {why}; {advice}", self.rank())))
     }
 
-    /// The bytes that some rank has put at each place, where the others have zeros.
+    /// An all-reduce of `length` bytes, zeros but for each rank's `own` at its `start`, which must not overlap.
     fn merge(&mut self, length: usize, start: usize, own: &[u8]) -> Result<Tensor, Error> {
         let count = length.div_ceil(DType::I64.size());
         let mut words = Tensor::zeros(DType::I64, &[count])?;
@@ -84,7 +84,7 @@ impl Team {
         })
     }
 
-    /// `size` bytes from each rank.
+    /// An all-gather of `size` bytes from each rank.
     fn gather(&mut self, size: usize, own: &[u8]) -> Result<Tensor, Error> {
         self.merge(size * self.collective.ranks(), size * self.rank(), own)
     }
@@ -107,16 +107,16 @@ impl Team {
     /// What a rank calls in place of [`meet`](Self::meet) or [`agree`](Self::agree), to fail those of the
     /// others. It keeps its own error, even if they cannot be reached.
     pub fn refuse(&mut self, why: &str) {
-        let statement = Statement { refuses: 1, ..Statement::default() };
+        let statement = RankStatement { refuses: 1, ..RankStatement::default() };
         _ = self
-            .gather(size_of::<Statement>(), bytemuck::bytes_of(&statement))
+            .gather(size_of::<RankStatement>(), bytemuck::bytes_of(&statement))
             .and_then(|_| self.share_faults(why));
     }
 
     /// Each rank's statement, if none refuses and all say the same of what must be the same.
-    fn compare(&mut self, own: Statement) -> Result<Vec<Statement>, Error> {
-        let all = self.gather(size_of::<Statement>(), bytemuck::bytes_of(&own))?;
-        let all: &[Statement] = bytemuck::cast_slice(all.bytes());
+    fn compare(&mut self, own: RankStatement) -> Result<Vec<RankStatement>, Error> {
+        let all = self.gather(size_of::<RankStatement>(), bytemuck::bytes_of(&own))?;
+        let all: &[RankStatement] = bytemuck::cast_slice(all.bytes());
         if all.iter().any(|statement| statement.refuses != 0) {
             return Err(self.share_faults("")?);
         }
@@ -126,7 +126,7 @@ impl Team {
     /// Checks that all ranks describe their weights alike, so that rank 0's fit everywhere.
     pub fn meet(&mut self, description: &str) -> Result<(), Error> {
         let model = digest((env!("CARGO_PKG_VERSION"), description)).max(1);
-        self.compare(Statement { model, ..Statement::default() }).map(drop)
+        self.compare(RankStatement { model, ..RankStatement::default() }).map(drop)
     }
 
     /// If it succeeds on one rank it does on all, and each must then call [`run`](Self::run).
@@ -142,7 +142,7 @@ impl Team {
         program: &Bound,
     ) -> Result<(Agreement, u64), Error> {
         let Proposal { digest: Digest { update, inputs, graph }, steps, hyper, rows, is_edited } = *proposal;
-        let all = self.compare(Statement {
+        let all = self.compare(RankStatement {
             update,
             inputs,
             // Later captures of one function may differ with the sizes that each rank has seen.
@@ -153,7 +153,7 @@ impl Team {
             rows,
             labels,
             is_edited: is_edited.into(),
-            ..Statement::default()
+            ..RankStatement::default()
         })?;
         let leader = all.iter().position(|statement| statement.rows > 0);
         let leader = leader.ok_or_else(|| Error::Ranks("no rank has any row in its batch".into()))?;

@@ -1,11 +1,11 @@
-//! Matrix products and Einstein sums.
+//! Matmuls and Einstein sums.
 
 use anfora_ir::{DType, Dim, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("Einsum", einsum),
     ("Gemm", gemm),
     ("GroupedMatMul", |n| {
@@ -17,7 +17,7 @@ pub const TABLE: Table = &[
     ("MatMul", |n| Ok(n.x()?.matmul(n.input(1)?))),
 ];
 
-fn gemm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn gemm<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (a, b) = (n.x()?, n.input(1)?);
     ensure!(
         b.rank() == 2 && (a.rank() == 2 || n.opset >= 29),
@@ -36,13 +36,13 @@ fn gemm<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
 type Label = i64;
 
 /// A tensor with a label for each axis.
-struct Term<'g> {
+struct EinsumTerm<'g> {
     value: Val<'g>,
     labels: Vec<Label>,
 }
 
 /// The labels of a subscript whose `...` stands for `hidden` axes.
-fn labels(subscript: &str, hidden: usize) -> Outcome<Vec<Label>> {
+fn labels(subscript: &str, hidden: usize) -> Fallible<Vec<Label>> {
     let (before, after, hidden) = match subscript.split_once("...") {
         Some((before, after)) => (before, after, hidden as i64),
         None => (subscript, "", 0),
@@ -54,7 +54,7 @@ fn labels(subscript: &str, hidden: usize) -> Outcome<Vec<Label>> {
     Ok(before.bytes().map(Label::from).chain(-hidden..0).chain(after.bytes().map(Label::from)).collect())
 }
 
-impl<'g> Term<'g> {
+impl<'g> EinsumTerm<'g> {
     fn axis(&self, label: &Label) -> Option<usize> {
         self.labels.iter().position(|own| own == label)
     }
@@ -80,7 +80,7 @@ impl<'g> Term<'g> {
         self.value.transpose(order.iter().filter_map(|label| self.axis(label)))
     }
 
-    /// One batched matrix product, which sums over the shared labels that are not `needed`.
+    /// One batched matmul, which sums over the shared labels that are not `needed`.
     fn times(self, other: Self, needed: &[Label]) -> Self {
         let (a, b) = (self.reduced(&[needed, &other.labels].concat()), other);
         let b = b.reduced(&[needed, &a.labels].concat());
@@ -101,7 +101,7 @@ impl<'g> Term<'g> {
     }
 }
 
-fn einsum<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn einsum<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (equation, operands) = (n.text("equation", "").replace(' ', ""), n.inputs_from(0)?);
     let (left, right) =
         equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
@@ -113,9 +113,9 @@ fn einsum<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     let terms = left.split(',').zip(operands).map(|(subscript, value)| {
         let labels = labels(subscript, value.rank().saturating_sub(labels(subscript, 0)?.len()))?;
         ensure!(labels.len() == value.rank(), "`{subscript}` does not fit {}", value.ty());
-        Ok(Term { value, labels })
+        Ok(EinsumTerm { value, labels })
     });
-    let mut terms = terms.collect::<Outcome<Vec<_>>>()?;
+    let mut terms = terms.collect::<Fallible<Vec<_>>>()?;
     let mut all: Vec<_> = terms.iter().flat_map(|term| term.labels.clone()).collect();
     all.sort_unstable();
     let result = match right {

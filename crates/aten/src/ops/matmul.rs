@@ -3,10 +3,10 @@
 use anfora_ir::ops::Linear;
 use anfora_ir::{DType, Val};
 
-use super::Table;
-use crate::call::Call;
+use super::AtenTable;
+use crate::call::AtenCall;
 
-pub const TABLE: Table = &[
+pub const TABLE: AtenTable = &[
     ("matmul linalg_matmul mm bmm mv dot vdot", |c| c.number(0).matmul(c.number(1))),
     ("linear", |c| {
         let operands = (0..3).filter(|&at| c.has(at)).map(|at| c.number(at));
@@ -29,8 +29,8 @@ pub const TABLE: Table = &[
         let ends = c.stored("offs");
         let run =
             c.b.iota(ends.dtype(), rows.dim(0)).unsqueeze(1).at_least(ends).cast(DType::I32).sum([1], true);
-        let products = rows.matmul(matrices);
-        products.coordinates(0, DType::I32).equal(run).select(products, 0).sum([0], false)
+        let all_pairs = rows.matmul(matrices);
+        all_pairs.coordinates(0, DType::I32).equal(run).select(all_pairs, 0).sum([0], false)
     }),
     ("bilinear", |c| {
         let (first, second, weight) = (c.number(0), c.number(1), c.number(2));
@@ -55,7 +55,7 @@ pub const TABLE: Table = &[
 ];
 
 /// With a `beta` of zero, not even a NaN in the first argument counts.
-fn plus_first<'g>(c: &Call<'_, 'g>, product: Val<'g>) -> Val<'g> {
+fn plus_first<'g>(c: &AtenCall<'_, 'g>, product: Val<'g>) -> Val<'g> {
     let product = c.scaled(product, "alpha");
     if c.constant("beta") == Some(0.0) {
         return product + c.b.scalar(DType::Bool, false).select(c.number(0), 0);

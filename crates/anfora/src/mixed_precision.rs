@@ -2,8 +2,8 @@
 
 use anfora_ir::{DType, Module, Op, Type, Val};
 
-use super::{builder_with, rebuild_as};
 use crate::Error;
+use crate::rebuild::{builder_with, rebuild_as};
 
 fn is_half(dtype: DType) -> bool {
     dtype.computed_as() != dtype

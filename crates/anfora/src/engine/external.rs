@@ -1,9 +1,10 @@
-//! A step that runs on another library's memory, made into a trainer that owns all it needs.
+//! A step that runs on external buffers, which PyTorch owns, made into a trainer that owns all it needs.
 
 use anfora_ir::{Module, Op, Origin, Val, Weight, WeightData};
 
-use super::{Additions, builder_with, rebuild};
-use crate::recipe::{Method, Part};
+use crate::additions::Additions;
+use crate::rebuild::{builder_with, rebuild};
+use crate::recipe::{Method, ParameterSet};
 use crate::saved::parse_attribute;
 use crate::{DType, Error, Loss, Model, Optimizer, Options, Schedule, Tensor, Trainer};
 
@@ -12,7 +13,7 @@ const RANDOM_STATE: &str = "anfora.random_state";
 
 /// A module whose inputs are a batch, then `borrowed`, then a random key if it takes one. Its results
 /// end with the new value of each input that it writes.
-pub struct LentGraph {
+pub struct ExternalGraph {
     pub module: Module,
     /// For each of its weights, the step's weight that it is, and that one's axes in the module's order.
     pub weights: Vec<(Weight, Vec<usize>)>,
@@ -20,27 +21,27 @@ pub struct LentGraph {
     pub borrowed: Vec<Weight>,
     pub takes_key: bool,
     pub written_inputs: Vec<usize>,
-    /// What the module assumes about its sizes: in words, and as a size in the text form that must not
+    /// The guards on its sizes: each in words, and as a size in the text form that must not
     /// be negative.
-    pub assumptions: Vec<(String, String)>,
+    pub guards: Vec<(String, String)>,
 }
 
-/// Weights that share an optimizer, by its position, and have had equally many updates.
-pub struct LentPart {
+/// Parameters that share an optimizer, by its position, and have had equally many updates.
+pub struct ExternalPart {
     pub weights: Vec<Weight>,
     pub optimizer: usize,
     pub updates: u64,
 }
 
-pub struct Lent {
+pub struct ExternalStep {
     /// Its first result is the loss.
-    pub training: LentGraph,
-    pub inference: Option<LentGraph>,
+    pub training: ExternalGraph,
+    pub inference: Option<ExternalGraph>,
     pub input_names: Vec<String>,
     pub weights: Vec<WeightData>,
     pub random_key: i64,
     pub optimizers: Vec<Optimizer>,
-    pub parts: Vec<LentPart>,
+    pub parts: Vec<ExternalPart>,
     /// The optimizer's state, as far as it has any, under names like `weight.exp_avg`.
     pub state: Vec<(String, Tensor)>,
     pub accumulate: usize,
@@ -48,7 +49,7 @@ pub struct Lent {
     pub pending: u64,
 }
 
-impl Lent {
+impl ExternalStep {
     pub fn into_trainer(mut self) -> Result<Trainer, Error> {
         if self.inference.iter().chain([&self.training]).any(|graph| graph.takes_key) {
             self.weights.push(WeightData::new(
@@ -65,7 +66,7 @@ impl Lent {
         }
         let model = Model::from_parts(module, None, additions, &Options::default())?;
         let updates = self.parts.iter().map(|part| part.updates).max().unwrap_or(0);
-        let part = |part: LentPart| Part {
+        let part = |part: ExternalPart| ParameterSet {
             weights: part.weights,
             optimizer: part.optimizer,
             decays: true,
@@ -85,7 +86,7 @@ impl Lent {
     }
 
     /// The module that takes a batch alone, and has the step's weights in their own shapes.
-    fn owned(&self, graph: &LentGraph) -> Result<Module, Error> {
+    fn owned(&self, graph: &ExternalGraph) -> Result<Module, Error> {
         let (old, b) = (&graph.module, builder_with(&self.weights));
         let own = |weight: Weight| &graph.weights[weight.as_u32() as usize];
         let body = rebuild(old, &b, |data, inputs| {
@@ -105,7 +106,7 @@ impl Lent {
                 _ => None,
             }
         });
-        let margins = graph.assumptions.iter().map(|(words, margin)| {
+        let margins = graph.guards.iter().map(|(words, margin)| {
             let values = [("values", parse_attribute(margin).map_err(Error::Usage)?)];
             Ok((words, Op::from_name("dims", &values).map_err(Error::Usage)?))
         });

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anfora_ir::{Builder, Initializer, Module, Node, NodeData, Op, TensorType, Val, Weight, WeightData};
 
-use super::{builder_with, rebuild, written_weights};
-use crate::pattern::{Names, live_nodes, viewed_weight};
+use crate::pattern::{WeightNames, live_nodes, viewed_weight};
+use crate::rebuild::{builder_with, rebuild, written_weights};
 use crate::{DType, Error, Model, Tensor};
 
 /// The adapted weight is `base + scale * b @ a`, or with `is_transposed` the transpose of that term.
@@ -21,7 +21,7 @@ pub(crate) struct Adapter {
 }
 
 impl Model {
-    /// A new model with LoRA on each weight of a matrix product that a [pattern](crate::Recipe) matches.
+    /// A new model with LoRA on each weight of a matmul that a [pattern](crate::Recipe) matches.
     ///
     /// A weight `w` gets the factors `w.lora_a` and `w.lora_b`, whose product counts `alpha / rank`
     /// times and starts at zero. Trainers then train only those, unless told otherwise, and
@@ -33,9 +33,9 @@ impl Model {
         let (old, known) = (self.specialised()?, &self.definition.additions);
         let (mut matrices, written) = (matrices(&old), written_weights(&old));
         matrices.retain(|weight, _| !written.contains(weight) && !known.fresh.contains(weight));
-        let names = Names::new(&old, old.weights.keys().filter(|weight| matrices.contains_key(weight)));
+        let names = WeightNames::new(&old, old.weights.keys().filter(|weight| matrices.contains_key(weight)));
         let (mut weights, mut adapters) = (old.weights.clone(), Vec::new());
-        for base in names.pick(patterns, "weight of a matrix product")? {
+        for base in names.pick(patterns, "weight of a matmul")? {
             let (WeightData { name, ty, .. }, is_transposed) = (&old[base], matrices[&base]);
             if ["a", "b"].iter().any(|factor| old.weight_named(&format!("{name}.lora_{factor}")).is_some()) {
                 return Err(Error::Usage(format!("`{name}` has LoRA already")));
@@ -58,7 +58,8 @@ impl Model {
         }
         let adapted = |module: Module| {
             let b = builder_with(weights.values());
-            let mut rewriter = Rewriter { b: &b, old: &module, adapters: &adapters, sums: HashMap::new() };
+            let mut rewriter =
+                LoraRewriter { b: &b, old: &module, adapters: &adapters, sums: HashMap::new() };
             rebuild(&module, &b, |data, inputs| rewriter.replace(data, inputs));
             Ok(b.finish()?.compact())
         };
@@ -69,7 +70,7 @@ impl Model {
     }
 }
 
-/// Each trainable matrix that a product takes, and whether its first axis is the one summed over.
+/// Each trainable matrix that a matmul takes, and whether its first axis is the one summed over.
 fn matrices(module: &Module) -> HashMap<Weight, bool> {
     let mut found = HashMap::new();
     for data in live_nodes(module).map(|node| &module[node]) {
@@ -100,15 +101,15 @@ struct Sum<'g> {
 }
 
 /// Every use of an adapted weight sees the sum, so that merging changes nothing, even where the
-/// weight is tied to an embedding. A product takes the factors one by one, and the sum is never made.
-struct Rewriter<'a, 'g> {
+/// weight is tied to an embedding. A matmul takes the factors one by one, and the sum is never made.
+struct LoraRewriter<'a, 'g> {
     b: &'g Builder,
     old: &'a Module,
     adapters: &'a [Adapter],
     sums: HashMap<Node, Sum<'g>>,
 }
 
-impl<'g> Rewriter<'_, 'g> {
+impl<'g> LoraRewriter<'_, 'g> {
     fn replace(&mut self, data: &NodeData, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let b = self.b;
         let sum_at = |at: usize| self.sums.get(&inputs.get(at)?.node()).copied();
