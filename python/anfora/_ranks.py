@@ -22,7 +22,7 @@ _UNFINISHED: list[object] = []
 
 
 class Collective(Protocol):
-    """Python's side of the Rust trait. A vector is summed in place, and is borrowed until its sum is finished."""
+    """Python's side of the Rust trait. A vector is summed in place, and borrowed until its sum ends."""
 
     rank: int
     ranks: int

@@ -1,14 +1,12 @@
 """`torch.func.grad` inside a compiled call, against eager PyTorch."""
 
-import json
-import re
 from functools import partial
 
 import pytest
 import torch
 from torch import nn, randn
 from torch.func import functional_call, grad, grad_and_value
-from torch_support import Twins, holding, weighted
+from torch_support import Twins, holding, report_of, weighted
 
 from anfora.torch import compile, eval_step
 
@@ -128,7 +126,6 @@ def test_a_result_that_is_no_scalar_is_refused():
 @pytest.mark.parametrize("disable", [[], ["grad_partial_transform"]])
 def test_the_pass_resolves_the_closure(disable):
     twins = Twins(model(), lambda m, x: weighted(FUNCTIONS["partial"](m, x)), strict=True, disable=disable)
-    page = twins.train(randn(4, 3)).step.explain(randn(4, 3)).html()
-    passes = json.loads(re.search(r'\{"arena".*\}', page)[0])["passes"]
+    passes = report_of(twins.train(randn(4, 3)).step.explain(randn(4, 3)))["passes"]
     firings = [dict(each["firings"]) for each in passes if each["name"] == "grad_partial_transform"]
     assert sum(map(bool, firings)) == (not disable)

@@ -1,6 +1,8 @@
 """Trains a model twice, compiled and in eager PyTorch, and compares the two."""
 
 import copy
+import json
+import re
 
 import torch
 from torch import nn
@@ -36,6 +38,11 @@ def eager_step(model, optimizer, loss, *args, max_grad_norm=None, **kwargs):
     optimizer.step()
     optimizer.zero_grad()
     return value.detach()
+
+
+def report_of(explanation):
+    """The data that an explanation's page shows."""
+    return json.loads(re.search(r'type="application/json">(.*)</script>', explanation.html())[1])
 
 
 def in_double(x):

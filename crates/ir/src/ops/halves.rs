@@ -3,7 +3,16 @@
 //! One operator of a source format rounds its result once. So an importer writes it in `f32`, where it may
 //! take several of ours. If it takes only one, the casts are dropped, and the compiler chooses the precision.
 
-use crate::{Class, DType, Op, Val};
+use crate::{DType, Op, Val};
+
+/// Whether an operator and its gradient lose no more than a rounding on half floats. That is not so for one
+/// that is differentiated through its expansion, like `rms_norm`, whose squares would overflow.
+fn takes_halves(op: &Op) -> bool {
+    let is_primitive =
+        matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Select(_) | Op::Reduce(_) | Op::Concat(_));
+    let multiplies = matches!(op, Op::MatMul(_) | Op::Linear(_) | Op::Conv(_) | Op::ConvTranspose(_));
+    is_primitive || multiplies || matches!(op, Op::Relu(_) | Op::MaxPool(_))
+}
 
 impl Val<'_> {
     /// This value, which an importer has computed from `operands`, as the type `to`. If it is one operator
@@ -25,7 +34,7 @@ impl Val<'_> {
                 return source.filter(|source| source.dtype() == half);
             }
             Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) => may_compute,
-            _ if may_compute && matches!(op.class(), Class::Tensors | Class::Arithmetic) => false,
+            _ if may_compute && takes_halves(&op) => false,
             _ => return None,
         };
         let inputs = self.inputs().into_iter().map(|x| x.on_halves(half, operands, operands_may_compute));

@@ -16,8 +16,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from anfora import _native
 from anfora._arrays import Incoming
 from anfora._native import Error
-from anfora.torch._export.guards import size_guards
 from anfora.torch._export.capture import Axes, Capture, Refused
+from anfora.torch._export.guards import size_guards
 from anfora.torch._record.algorithms import Algorithm, algorithm_of
 from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import Flattened, unflatten

@@ -39,7 +39,7 @@ def _operator(words: tuple[str, ...]) -> Intrinsic:
 class Update:
     """The step of an optimizer for one choice of parameters. It makes any state that they lack.
 
-    A part is those parameters of a group that have had equally many updates, and so share their hyperparameters.
+    A part is those parameters of a group that have had equally many updates, and so share their scalars.
     """
 
     def __init__(self, optimizer: Optimizer, algorithm: Algorithm, members: list[list[Tensor]]) -> None:
