@@ -11,6 +11,8 @@ mod differentiate;
 mod effect;
 mod elements;
 mod elementwise;
+mod fourier;
+mod halves;
 mod index;
 mod layer_norm;
 mod layers;
@@ -20,6 +22,7 @@ mod optimizer;
 mod pooling;
 mod recurrent;
 mod reduce;
+mod resize;
 mod scan;
 mod slice;
 mod sliding;
@@ -36,9 +39,9 @@ use rustc_hash::FxHashMap;
 
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
-    differentiate::*, effect::*, elements::*, elementwise::*, index::*, layer_norm::*, loss::*, matmul::*,
-    optimizer::*, pooling::*, recurrent::*, reduce::*, scan::*, slice::*, sliding::*, softmax::*, sort::*,
-    structure::*, view::*,
+    differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*,
+    matmul::*, optimizer::*, pooling::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*, sliding::*,
+    softmax::*, sort::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};

@@ -1,27 +1,20 @@
-//! What `anfora.torch` calls. Tensors cross as addresses, for which that package answers.
+//! What `anfora.torch` calls. Tensors cross as addresses, and that package keeps them valid.
 
 mod device;
 mod export;
 mod guards;
 mod model;
+mod process_group;
 mod program;
 mod report;
 mod spans;
-mod team;
 
 use pyo3::prelude::*;
 
 /// Whether a tape may hold an operator, named as in `add_.Tensor`.
 #[pyfunction]
-fn supports_aten(operator: &str) -> bool {
-    anfora_aten::is_supported(operator)
-}
-
-/// The names of the state that an optimizer keeps for each weight, given the settings that are on.
-#[pyfunction]
-fn optimizer_slots(name: &str, switches: Vec<String>) -> Option<Vec<&'static str>> {
-    let switches: Vec<_> = switches.iter().map(String::as_str).collect();
-    anfora::engine::group(name, &switches).map(|group| group.algorithm.slots())
+fn supports_aten(operator: &str, takes_complex: bool) -> bool {
+    anfora_aten::is_supported(operator, takes_complex)
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -31,9 +24,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(report::explain_recording, module)?)?;
     module.add_class::<guards::Guards>()?;
     module.add_class::<spans::Spans>()?;
-    module.add_class::<team::TorchTeam>()?;
-    module.add("HYPER_NAMES", <anfora::engine::Hyper>::NAMES)?;
-    module.add_function(wrap_pyfunction!(optimizer_slots, module)?)?;
+    module.add_class::<process_group::TorchProcessGroup>()?;
     module.add_class::<model::TorchModel>()?;
     module.add_class::<program::TorchProgram>()
 }

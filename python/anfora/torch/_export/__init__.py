@@ -16,8 +16,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from anfora import _native
 from anfora._arrays import Incoming
 from anfora._native import Error
-from anfora.torch._export.assumptions import assumptions
 from anfora.torch._export.capture import Axes, Capture, Refused
+from anfora.torch._export.guards import size_guards
 from anfora.torch._record.algorithms import Algorithm, algorithm_of
 from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import Flattened, unflatten
@@ -27,11 +27,6 @@ if TYPE_CHECKING:
     from anfora.torch._training import TrainStep
 
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_SAME_SETTINGS = (
-    "lr", "weight_decay", "maximize", "momentum", "dampening", "nesterov", "centered", "eps", "amsgrad",
-    "lr_decay", "l1", "l2", "lr_power", "initial_accum",
-)  # fmt: skip
-_RENAMED_SETTINGS = {"alpha": "rho", "initial_accumulator_value": "initial_accum"}
 _MAX_SHAPES = 4096
 
 
@@ -43,7 +38,7 @@ class Graph(NamedTuple):
     weights: list[tuple[int, list[int]]]
     copied: list[int]
     # Each in words, and as a size that must not be negative.
-    assumptions: list[tuple[str, str]]
+    guards: list[tuple[str, str]]
 
 
 class Export(NamedTuple):
@@ -209,7 +204,7 @@ class _Weights:
             capture.model,
             [(self.place(name, tensor), Meta.of(tensor).order) for name, tensor in capture.weights],
             [self.place(name, tensor) for name, tensor in capture.copied],
-            assumptions(capture.sizes) if capture.sizes else [],
+            size_guards(capture.sizes) if capture.sizes else [],
         )
 
     def add_unused(self) -> None:
@@ -266,15 +261,10 @@ def _describe(
 def _optimizer(
     step: "TrainStep", algorithm: Algorithm, group: dict[str, Any]
 ) -> tuple[str, list[tuple[str, float]]]:
-    name = "adamw" if group.get("decoupled_weight_decay") else algorithm.name
-    settings = {key: group[key] for key in _SAME_SETTINGS if key in group}
-    settings |= {ours: group[theirs] for theirs, ours in _RENAMED_SETTINGS.items() if theirs in group}
-    settings |= zip(("beta1", "beta2"), group.get("betas", ()), strict=False)
-    if name == "rmsprop":
-        settings["pytorch"] = True
+    name, settings = algorithm.settings(group)
     if step._max_grad_norm is not None:
-        settings["max_grad_norm"] = step._max_grad_norm
-    return name, [(key, float(value)) for key, value in settings.items()]
+        settings.append(("max_grad_norm", float(step._max_grad_norm)))
+    return name, settings
 
 
 def _pack(tensor: Tensor) -> Incoming:

@@ -1,12 +1,13 @@
 //! Operators that read an axis at computed positions: padding, resizing and sampling.
 
+use anfora_ir::ops::{Interpolation, ResizeFilter};
 use anfora_ir::{DType, Dim, Unary, Val};
 
-use super::{Call, Table};
-use crate::error::{Outcome, ensure};
+use super::{OnnxCall, OnnxTable};
+use crate::error::{Fallible, ensure};
 use crate::onnx::call::{missing, unsupported};
 
-pub const TABLE: Table = &[
+pub const TABLE: OnnxTable = &[
     ("AffineGrid", affine_grid),
     ("CenterCropPad", center),
     ("GridSample", sample),
@@ -30,7 +31,7 @@ fn cycle<'g>(position: Val<'g>, period: Val<'g>) -> Val<'g> {
     (position % period + period) % period
 }
 
-fn center<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn center<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let x = n.x()?;
     Ok(all_axes(x, n.ints("axes").map(Vec::from)).into_iter().zip(n.sizes(1)?).fold(x, |x, (axis, size)| {
         let growth = size - x.dim(axis);
@@ -39,7 +40,7 @@ fn center<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     }))
 }
 
-fn pad<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn pad<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (mut x, b, mode) = (n.x()?, n.b, n.text("mode", "constant"));
     let (pads, axes) = (n.sizes_from("pads", 1)?.ok_or_else(|| missing("pads"))?, all_axes(x, n.axes(3)?));
     ensure!(pads.len() == 2 * axes.len(), "it needs two amounts for each of {} axes", axes.len());
@@ -80,20 +81,26 @@ struct Stretch {
     scale: Option<f64>,
 }
 
+impl Stretch {
+    fn factor(&self) -> Option<f64> {
+        self.scale.or_else(|| Some(self.to.known()? as f64 / self.from.known()? as f64))
+    }
+}
+
 /// In `f32`, as in ONNX Runtime: exactly, the `f32` nearest to 0.7 would make 10 elements into 6.
 fn scaled(size: i64, scale: f64) -> f64 {
     (size as f32 * scale as f32).into()
 }
 
-fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
+fn stretches<'g>(n: &OnnxCall<'_, 'g>, x: Val<'g>) -> Fallible<Vec<Stretch>> {
     let axes = all_axes(x, n.ints("axes").map(Vec::from));
     let policy = n.text("keep_aspect_ratio_policy", "stretch");
     let scales = match n.input_count() {
         1 => n.floats("scales").ok_or_else(|| missing("scales"))?.iter().map(|&scale| scale.into()).collect(),
         2 => n.numbers(1)?,
-        _ => n.given(2, Call::numbers)?.unwrap_or_default(),
+        _ => n.given(2, OnnxCall::numbers)?.unwrap_or_default(),
     };
-    let sizes = n.given(3, Call::sizes)?.unwrap_or_default();
+    let sizes = n.given(3, OnnxCall::sizes)?.unwrap_or_default();
     ensure!(
         scales.len() + sizes.len() == axes.len(),
         "it needs a scale or a size for each of {} axes",
@@ -129,7 +136,7 @@ fn stretches<'g>(n: &Call<'_, 'g>, x: Val<'g>) -> Outcome<Vec<Stretch>> {
 
 /// Where on the input's axis each element of the result lies. Each step rounds to `f32` as ONNX Runtime's
 /// does, since the last bit decides which element is the nearest.
-fn positions<'g>(n: &Call<'_, 'g>, stretch: &Stretch, mode: &str) -> Outcome<Val<'g>> {
+fn positions<'g>(n: &OnnxCall<'_, 'g>, stretch: &Stretch, mode: &str) -> Fallible<Val<'g>> {
     let single = |x: Val<'g>| x.cast(DType::F32).cast(DType::F64);
     let [from, to] = [&stretch.from, &stretch.to].map(|dim| n.b.size(DType::F64, dim));
     let scale = stretch.scale.map_or_else(|| single(to / from), |scale| n.b.scalar(DType::F64, scale));
@@ -155,18 +162,16 @@ fn positions<'g>(n: &Call<'_, 'g>, stretch: &Stretch, mode: &str) -> Outcome<Val
     })
 }
 
-fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn resize<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (region, outside) = (n.optional(1), n.real("extrapolation_value", 0.0));
     let is_old = n.opset < 11;
     let (mut x, mode) = (n.x()?, n.text("mode", "nearest"));
     let transformation =
         n.text("coordinate_transformation_mode", if is_old { "asymmetric" } else { "half_pixel" });
     let stated_rounding = n.text("nearest_mode", "round_prefer_floor");
-    let filter = Filter {
-        cubic: Some(n.real("cubic_coeff_a", -0.75)).filter(|_| mode == "cubic"),
-        antialias: n.flag("antialias", false),
-        exclude_outside: n.flag("exclude_outside", false),
-    };
+    let cubic = ResizeFilter::Cubic(n.real("cubic_coeff_a", -0.75));
+    let filter = if mode == "cubic" { cubic } else { ResizeFilter::Linear };
+    let (antialias, excludes_outside) = (n.flag("antialias", false), n.flag("exclude_outside", false));
     let (stretches, crops) = (stretches(n, x)?, transformation == "tf_crop_and_resize");
     let mut is_inside = n.b.scalar(DType::Bool, true);
     // ONNX Runtime copies an input whose shape stays, whatever the scales are.
@@ -196,59 +201,28 @@ fn resize<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
             false => stated_rounding,
         };
         let is_same = !crops && stretch.from == stretch.to && stretch.scale.is_none_or(|scale| scale == 1.0);
-        let pick = |whole: Val<'g>| x.gather_clamped(whole.cast(DType::I32), stretch.axis);
-        x = match (mode, rounding) {
-            _ if is_same => x,
-            ("linear" | "cubic", _) => filter.apply(x, stretch, position)?,
-            ("nearest", "round_prefer_floor") => pick((position - (0.5 + TIE)).apply(Unary::Ceil)),
-            ("nearest", "round_prefer_ceil") => pick((position + (0.5 + TIE)).floor()),
-            ("nearest", "floor") => pick(position.floor()),
-            ("nearest", "ceil") => pick(position.apply(Unary::Ceil)),
+        let nearest = |offset, rounds_up| Interpolation::Nearest { offset, rounds_up };
+        let interpolation = match (mode, rounding) {
+            _ if is_same => continue,
+            ("linear" | "cubic", _) => {
+                let factor = if antialias { stretch.factor() } else { Some(1.0) };
+                let factor = factor.ok_or("antialiasing needs fixed sizes")?;
+                Interpolation::Filtered { filter, stretch: 1.0 / factor.min(1.0), excludes_outside }
+            }
+            ("nearest", "round_prefer_floor") => nearest(-(0.5 + TIE), true),
+            ("nearest", "round_prefer_ceil") => nearest(0.5 + TIE, false),
+            ("nearest", "floor") => nearest(0.0, false),
+            ("nearest", "ceil") => nearest(0.0, true),
             ("nearest", other) => return Err(unsupported("nearest_mode", other)),
             (other, _) => return Err(unsupported("mode", other)),
         };
+        x = x.resized(x.axis(stretch.axis), position, interpolation);
     }
     Ok(if crops { is_inside.select(x, n.b.scalar(x.dtype(), outside)) } else { x })
 }
 
-/// A weighted sum of the elements around each position.
-struct Filter {
-    /// The coefficient of a cubic filter. Without it the filter is linear.
-    cubic: Option<f64>,
-    antialias: bool,
-    exclude_outside: bool,
-}
-
-impl Filter {
-    fn apply<'g>(&self, x: Val<'g>, stretch: &Stretch, position: Val<'g>) -> Outcome<Val<'g>> {
-        ensure!(x.dtype().is_float(), "only floats can be interpolated");
-        let (b, axis) = (x.builder(), x.axis(stretch.axis));
-        let scale = stretch.scale.or_else(|| Some(stretch.to.known()? as f64 / stretch.from.known()? as f64));
-        let narrowing =
-            if self.antialias { scale.ok_or("antialiasing needs fixed sizes")?.min(1.0) } else { 1.0 };
-        let reach = (if self.cubic.is_some() { 2.0 } else { 1.0 } / narrowing).ceil();
-        let position = position.unsqueeze(1);
-        let taps = position.floor() + (b.iota(DType::F64, (2.0 * reach) as i64) + (1.0 - reach));
-        let mut weights = tap_weights((taps - position).abs() * narrowing, self.cubic);
-        if self.exclude_outside {
-            weights = (taps.at_least(0) & taps.less(b.size(DType::F64, &stretch.from))).select(weights, 0);
-        }
-        let weights = (weights / weights.sum([1], true)).cast(x.dtype());
-        let weights = weights.reshape_axes(2..2, &vec![Dim::ONE; x.rank().saturating_sub(axis + 1)]);
-        Ok((x.gather_clamped(taps.cast(DType::I32), axis) * weights).sum([axis + 1], false))
-    }
-}
-
-fn tap_weights(distance: Val<'_>, cubic: Option<f64>) -> Val<'_> {
-    cubic.map_or((1.0 - distance).max(0), |a| {
-        let near = (distance * (a + 2.0) - (a + 3.0)) * distance.square() + 1;
-        let far = (((distance - 5) * distance + 8) * distance - 4) * a;
-        distance.at_most(1).select(near, distance.less(2).select(far, 0))
-    })
-}
-
 /// A grid gives each point's coordinates from -1 to 1, for the last spatial axis first.
-fn affine_grid<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn affine_grid<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (matrices, sizes) = (n.x()?, n.sizes(1)?);
     let (extents, dtype) = (sizes.get(2..).unwrap_or_default(), matrices.dtype());
     let (ones, gap) = (n.b.full(dtype, extents, 1), i64::from(n.flag("align_corners", false)));
@@ -260,7 +234,7 @@ fn affine_grid<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
     Ok(points.flatten(0..extents.len()).matmul(matrices.t()).reshape_axes(1..2, extents))
 }
 
-fn sample<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
+fn sample<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (b, x, grid, is_aligned) = (n.b, n.x()?, n.input(1)?, n.flag("align_corners", false));
     let (mode, padding, rank) = (n.text("mode", "linear"), n.text("padding_mode", "zeros"), x.rank());
     ensure!(
@@ -286,7 +260,7 @@ fn sample<'g>(n: &Call<'_, 'g>) -> Outcome<Val<'g>> {
             }
             "cubic" | "bicubic" if padding != "border" => {
                 let taps = position.floor() + offsets(4);
-                (taps, tap_weights((taps - position).abs(), Some(-0.75)))
+                (taps, ResizeFilter::Cubic(-0.75).weights((taps - position).abs()))
             }
             other => return Err(unsupported("mode", other)),
         };
