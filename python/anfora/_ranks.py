@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,16 +20,18 @@ _EAGER_SECONDS = 0.02
 # Requests that were given up. MPI may still write to their arrays.
 _UNFINISHED: list[object] = []
 
+CollectiveKind = Literal["all-reduce", "all-gather", "broadcast"]
+
 
 class Collective(Protocol):
-    """Python's side of the Rust trait. A vector is summed in place, and borrowed until its sum ends."""
+    """Python's side of the Rust trait. A vector is changed in place, and borrowed until the wait ends."""
 
     rank: int
     ranks: int
 
-    def start_sum(self, vector: ArrayLike) -> None: ...
+    def start(self, kind: CollectiveKind, vector: ArrayLike) -> None: ...
 
-    def finish_sum(self) -> None: ...
+    def wait(self) -> None: ...
 
 
 class Mpi:
@@ -52,10 +54,15 @@ class Mpi:
         self._poller: threading.Thread | None = None
         self._is_awaited = threading.Event()
 
-    def start_sum(self, vector: ArrayLike) -> None:
+    def start(self, kind: CollectiveKind, vector: ArrayLike) -> None:
         array = np.asarray(vector)
         with self._lock:
-            self._away.append((self._comm.Iallreduce(self._in_place, array), array))
+            if kind == "broadcast":
+                request = self._comm.Ibcast(array)
+            else:
+                start = self._comm.Iallreduce if kind == "all-reduce" else self._comm.Iallgather
+                request = start(self._in_place, array)
+            self._away.append((request, array))
         if self._may_poll and self._poller is None and array.nbytes >= _LARGE_BYTES:
             self._is_awaited.clear()
             self._poller = threading.Thread(target=self._poll, name="anfora-mpi", daemon=True)
@@ -66,13 +73,13 @@ class Mpi:
             with self._lock:
                 all(request.Test() for request, _ in self._away)
 
-    def finish_sum(self) -> None:
+    def wait(self) -> None:
         try:
             self._await(self._away[0][0])
         except BaseException:
             from mpi4py.run import set_abort_status
 
-            # MPI cannot cancel a sum, and would wait for it forever when the process ends.
+            # MPI cannot cancel a collective, and would wait for it forever when the process ends.
             _UNFINISHED.append(self._away)
             set_abort_status(1)
             raise

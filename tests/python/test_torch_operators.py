@@ -145,7 +145,7 @@ def test_the_core_aten_set_is_covered():
     missing = {
         overload.overloadpacket.__name__
         for overload in core
-        if not _native.supports_aten(overload.__name__)
+        if not _native.supports_aten(overload.__name__, False)
         and not (overload in decomposition_table or overload in DECOMPOSITIONS or overload._can_decompose())
     }
     # The recorder has code of its own for these, and tests of their own call them.

@@ -49,6 +49,7 @@ mod trainer;
 
 pub use anfora_core::{DType, Scalar, Tensor};
 #[doc(hidden)]
+pub use anfora_program::CollectiveKind;
 pub use ending::{Activation, Ending};
 pub use error::Error;
 pub use inspect::{Fault, Verification};

@@ -1,4 +1,4 @@
-//! matmuls.
+//! Matmuls.
 
 use anfora_conformance::formulas;
 use anfora_conformance::matmuls::Shape;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anfora_core::{DType, Interrupts, Tensor};
 use anfora_program::{
-    Argument, Arguments, Buffer, BufferId, Check, Device, Executable, Peers, Place, Program, Role, RunError,
-    Step, View,
+    Argument, Arguments, Buffer, BufferId, Check, Collective, CollectiveHalf, CollectiveKind, Device,
+    Executable, Peers, Place, Program, Role, RunError, Step, View,
 };
 
 use crate::Cpu;
@@ -36,8 +36,8 @@ pub enum Action {
 /// An outermost step. A bucket is known by its position among them.
 enum Stage {
     Work(Vec<Action>),
-    Send(usize),
-    Receive(usize),
+    Start(CollectiveKind, usize),
+    Wait(usize),
 }
 
 pub struct Loaded {
@@ -74,11 +74,13 @@ impl Loaded {
         let is_state = |id: BufferId| matches!(program.buffer(id).place, Place::Argument(Role::State));
         let stage = |step: &Step| {
             loader.has_committed = loader.has_committed
-                || matches!(step, Step::Send(_))
+                || matches!(step, Step::Collective(_))
                 || step.footprint().writes.into_iter().any(is_state);
             match step {
-                Step::Send(bucket) => Stage::Send(position(bucket)),
-                Step::Receive(bucket) => Stage::Receive(position(bucket)),
+                Step::Collective(Collective { kind, half, bucket }) => match half {
+                    CollectiveHalf::Start => Stage::Start(*kind, position(bucket)),
+                    CollectiveHalf::Wait => Stage::Wait(position(bucket)),
+                },
                 _ => Stage::Work(loader.step(step)),
             }
         };
@@ -172,12 +174,12 @@ impl Loaded {
                 // No verified step touches a bucket that is away. The rest of the context was made for
                 // these actions.
                 Stage::Work(ref actions) => unsafe { perform(actions, &mut context) }?,
-                Stage::Send(at) => {
-                    mode.suspended(|| buckets[at].take().map_or(Ok(()), |bucket| peers.send(bucket)))?;
+                Stage::Start(kind, at) => {
+                    mode.suspended(|| buckets[at].take().map_or(Ok(()), |bucket| peers.start(kind, bucket)))?;
                 }
-                Stage::Receive(at) => {
+                Stage::Wait(at) => {
                     let id = self.buckets[at];
-                    buckets[at] = Some(mode.suspended(|| peers.receive())?);
+                    buckets[at] = Some(mode.suspended(|| peers.wait())?);
                     context.addresses[id.index()] = address_of(buckets.get_mut(at), self.program.buffer(id))?;
                 }
             }
@@ -200,11 +202,11 @@ fn address_of(bucket: Option<&mut Option<Tensor>>, buffer: &Buffer) -> Result<*m
 struct Nobody;
 
 impl Peers for Nobody {
-    fn send(&mut self, _: Tensor) -> Result<(), RunError> {
-        self.receive().map(drop)
+    fn start(&mut self, _: CollectiveKind, _: Tensor) -> Result<(), RunError> {
+        self.wait().map(drop)
     }
 
-    fn receive(&mut self) -> Result<Tensor, RunError> {
+    fn wait(&mut self) -> Result<Tensor, RunError> {
         Err(RunError::Invalid("there are no other ranks".into()))
     }
 }
@@ -263,7 +265,7 @@ impl Loader<'_> {
             Step::Scatter(scatter) => vec![Action::Scatter(ScatterLoop::new(scatter, program))],
             Step::Check(check) => vec![Action::Check(check.clone(), dtype(check.values.buffer))],
             // The verifier keeps these outermost, where each is a stage of its own.
-            Step::Send(_) | Step::Receive(_) => Vec::new(),
+            Step::Collective(_) => Vec::new(),
             Step::If { condition, then, otherwise } => {
                 let (then, otherwise) = (self.block(then), self.block(otherwise));
                 vec![Action::If { condition: condition.clone(), then, otherwise }]

@@ -1,7 +1,7 @@
 //! The CPU back end.
 //!
 //! Loading turns each kernel into loop nests (`nest`), and each nest into two-dimensional loops
-//! (`sweep`) that are compiled to machine code or interpreted. matmuls (`gemm`) hand their
+//! (`sweep`) that are compiled to machine code or interpreted. Matmuls (`gemm`) hand their
 //! finished blocks to the same loops, and `attention` has a kernel of its own. One `pool` of threads runs it all.
 //!
 //! Invariants: a run allocates nothing, and the order of every sum is fixed by shapes alone, so the

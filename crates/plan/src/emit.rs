@@ -2,7 +2,8 @@
 
 use anfora_ir::Origin;
 use anfora_program::{
-    BufferId, Check, InductionPointer, Inst, Kernel, Output, Place, Program, Role, Scatter, Step, Value, View,
+    BufferId, Check, Collective, CollectiveHalf, InductionPointer, Inst, Kernel, Output, Place, Program,
+    Role, Scatter, Step, Value, View,
 };
 use rustc_hash::FxHashMap;
 
@@ -22,8 +23,9 @@ pub fn emit(
 ) -> (Program, Vec<Vec<Origin>>) {
     let mut emitter = Emitter { graph, options, program: Program::default(), buffers: FxHashMap::default() };
     arguments.iter().for_each(|&(node, role)| _ = emitter.place(node, Place::Argument(role)));
-    let sends = graph.nodes.iter().filter(|node| node.kind == Kind::Send);
-    sends.for_each(|send| _ = emitter.place(send.home, Place::Bucket));
+    let starts =
+        graph.nodes.iter().filter(|node| matches!(node.kind, Kind::Collective(_, CollectiveHalf::Start)));
+    starts.for_each(|send| _ = emitter.place(send.home, Place::Bucket));
     let (steps, origins) = emitter.block(entry).into_iter().unzip();
     (Program { steps, ..emitter.program }, origins)
 }
@@ -120,8 +122,11 @@ impl Emitter<'_> {
                 indices: self.view(indices),
                 updates: self.view(updates),
             }),
-            (Kind::Send, _) => Step::Send(view(self.buffer(id), &Layout::row_major(&[]))),
-            (Kind::Receive, _) => Step::Receive(view(self.buffer(id), &Layout::row_major(&[]))),
+            (&Kind::Collective(kind, half), _) => Step::Collective(Collective {
+                kind,
+                half,
+                bucket: view(self.buffer(id), &Layout::row_major(&[])),
+            }),
             (&Kind::Claimed(index), _) => {
                 let mut step = graph.claimed[index].clone();
                 step.views_mut().into_iter().for_each(|view| view.buffer = self.buffer(view.buffer.index()));

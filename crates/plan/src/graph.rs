@@ -2,7 +2,7 @@
 
 use anfora_core::{Binary, DType, Reduction, Scalar, Tensor, Unary};
 use anfora_ir::Origin;
-use anfora_program::Step;
+use anfora_program::{CollectiveHalf, CollectiveKind, Step};
 
 use crate::layout::Layout;
 
@@ -82,10 +82,9 @@ pub enum Kind {
         low: i64,
         high: i64,
     },
-    /// The two halves of a sum over the ranks, in the home of the first operand. The others only give
+    /// One half of a collective, in the home of the first operand. The others only give
     /// the order.
-    Send,
-    Receive,
+    Collective(CollectiveKind, CollectiveHalf),
     /// By its position in [`Graph::controls`]. Its operands are all that it uses from outside.
     Control(usize),
     /// By its position in [`Graph::claimed`]. It leaves its results in nodes that are joined after it.

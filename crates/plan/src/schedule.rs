@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use anfora_program::CollectiveHalf;
 use rustc_hash::FxHashSet;
 
 use crate::cluster::Clusters;
@@ -27,7 +28,7 @@ struct Waiting {
 /// The most urgent first. A bucket so travels for as long as there is other work.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
-    Sends,
+    Starts,
     FreesMemory,
     Ordinary,
     Waits,
@@ -37,7 +38,10 @@ pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
     let (graph, groups) = (clusters.graph, &clusters.groups);
     let live: Vec<_> = (0..groups.len()).filter(|&group| !groups[group].members.is_empty()).collect();
     let may_fail = |&group: &usize| {
-        matches!(graph[groups[group].members[0]].kind, Kind::Check { .. } | Kind::Control(_) | Kind::Receive)
+        matches!(
+            graph[groups[group].members[0]].kind,
+            Kind::Check { .. } | Kind::Control(_) | Kind::Collective(_, CollectiveHalf::Wait)
+        )
     };
     let checks: Vec<_> = live.iter().copied().filter(may_fail).collect();
 
@@ -129,8 +133,8 @@ fn reads_out_of_step(clusters: &Clusters<'_>, store: Id, old: Id) -> bool {
 
 fn urgency(clusters: &Clusters<'_>, group: usize) -> Urgency {
     match clusters.groups[group].members.first().map(|&first| &clusters.graph[first].kind) {
-        Some(Kind::Send) => Urgency::Sends,
-        Some(Kind::Receive) => Urgency::Waits,
+        Some(Kind::Collective(_, CollectiveHalf::Start)) => Urgency::Starts,
+        Some(Kind::Collective(_, CollectiveHalf::Wait)) => Urgency::Waits,
         _ if frees_memory(clusters, group) => Urgency::FreesMemory,
         _ => Urgency::Ordinary,
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anfora_core::Tensor;
 
-use crate::{Buffer, Program, Role, Target};
+use crate::{Buffer, CollectiveKind, Program, Role, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RunError {
@@ -23,7 +23,7 @@ pub enum RunError {
     /// The device is missing or has failed.
     #[error("{0}")]
     Device(String),
-    /// A bucket did not come back with its sum.
+    /// A collective has failed.
     #[error("{0}")]
     Peers(String),
 }
@@ -114,10 +114,10 @@ impl Storage for Tensor {
 
 /// The other ranks, as a running program meets them. A bucket changes hands, and is never copied.
 pub trait Peers {
-    fn send(&mut self, bucket: Tensor) -> Result<(), RunError>;
+    fn start(&mut self, kind: CollectiveKind, bucket: Tensor) -> Result<(), RunError>;
 
-    /// The earliest of the buckets that are away, with the sum over the ranks in it.
-    fn receive(&mut self) -> Result<Tensor, RunError>;
+    /// Waits for the earliest collective that is unfinished, and gives its bucket back.
+    fn wait(&mut self) -> Result<Tensor, RunError>;
 }
 
 pub trait Device: Send + Sync {

@@ -2,7 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Attention, Destination, Inst, Kernel, Matmul, Place, Program, Scatter, Step, Value, View};
+use crate::{
+    Attention, Collective, CollectiveHalf, Destination, Inst, Kernel, Matmul, Place, Program, Scatter, Step,
+    Value, View,
+};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -83,8 +86,10 @@ impl Step {
             Self::Check(check) => {
                 format!("check {} values of {} in {:?}", check.len, check.values, check.allowed)
             }
-            Self::Send(bucket) => format!("send b{}", bucket.buffer.0),
-            Self::Receive(bucket) => format!("receive b{}", bucket.buffer.0),
+            Self::Collective(Collective { kind, half, bucket }) => {
+                let half = if *half == CollectiveHalf::Start { "start" } else { "wait" };
+                format!("{} {half} b{}", kind.name(), bucket.buffer.0)
+            }
             Self::If { condition, .. } => format!("if {condition}"),
             Self::While { condition, .. } => format!("while {condition}"),
             Self::Repeat { count, independent: true, .. } => format!("repeat {count} times, side by side"),

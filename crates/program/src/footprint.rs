@@ -29,7 +29,7 @@ impl Footprint {
         let (reads, writes) = (self.reads.len(), self.writes.len());
         self.reads.extend(step.reads().iter().map(|view| view.buffer));
         self.writes.extend(step.writes().iter().map(|view| view.buffer));
-        self.may_fail |= matches!(step, Step::Check(_) | Step::Send(_) | Step::Receive(_));
+        self.may_fail |= matches!(step, Step::Check(_) | Step::Collective(_));
         step.blocks().into_iter().flatten().for_each(|inner| self.add(inner));
         if let Step::Repeat { inductions, .. } = step {
             for id in self.reads[reads..].iter_mut().chain(&mut self.writes[writes..]) {

@@ -25,7 +25,7 @@ pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, Peers, Ru
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use program::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Check, Destination, InductionPointer, Matmul, Operand, Place, Program,
-    Role, Scatter, Step,
+    ARENA_ALIGNMENT, Buffer, BufferId, Check, Collective, CollectiveHalf, CollectiveKind, Destination,
+    InductionPointer, Matmul, Operand, Place, Program, Role, Scatter, Step,
 };
 pub use target::{Caches, Claim, MatrixUnit, Target, VectorUnit};

@@ -39,8 +39,8 @@ pub enum Place {
     Arena(usize),
     /// A window on another buffer, moved by the [`Step::Repeat`] that lists it.
     Induction,
-    /// Memory that the caller lends for a run, and that [`Step::Send`] hands on. It holds nothing useful
-    /// when the run starts. Buckets are sent, and received, once each and in the order of their buffers.
+    /// An external buffer for one [`Collective`]. It holds nothing useful when the run starts. Collectives
+    /// start, and are awaited, in the order of their buckets.
     Bucket,
 }
 
@@ -64,11 +64,7 @@ pub enum Step {
     Conv(Box<Conv>),
     Scatter(Scatter),
     Check(Check),
-    /// Starts to sum a whole bucket with those of the other ranks. The view has no axes. No step may touch
-    /// the bucket until it is received.
-    Send(View),
-    /// Waits for that sum. Both halves may fail as a check does, and neither is nested in another step.
-    Receive(View),
+    Collective(Collective),
     /// `condition` is one `Bool`, a view with no axes.
     If {
         condition: View,
@@ -161,6 +157,43 @@ pub struct Check {
     pub allowed: Range<i64>,
 }
 
+/// One half of a collective over a whole bucket, which no step may touch between the halves. Either may fail
+/// as a check does, and neither is nested in another step.
+#[derive(Clone, Debug)]
+pub struct Collective {
+    pub kind: CollectiveKind,
+    pub half: CollectiveHalf,
+    /// A view with no axes.
+    pub bucket: View,
+}
+
+/// What the ranks do together to a vector, in place. Each has one of the same type and length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CollectiveKind {
+    /// Each rank gets the sum of all.
+    AllReduce,
+    /// The vector has an equal share for each rank, in order, and each rank gets the shares of the others.
+    AllGather,
+    /// Each rank gets the vector of rank 0.
+    Broadcast,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CollectiveHalf {
+    Start,
+    Wait,
+}
+
+impl CollectiveKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all-reduce",
+            Self::AllGather => "all-gather",
+            Self::Broadcast => "broadcast",
+        }
+    }
+}
+
 /// An array that attention or a convolution reads or writes.
 pub struct Operand<'a> {
     pub view: &'a View,
@@ -247,7 +280,7 @@ impl Step {
             Self::Conv(conv) => conv.views_mut(),
             Self::Scatter(Scatter { target, indices, updates, .. }) => vec![indices, updates, target],
             Self::Check(check) => vec![&mut check.values],
-            Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
+            Self::Collective(Collective { bucket, .. }) => vec![bucket],
             Self::If { condition, .. } | Self::While { condition, .. } => vec![condition],
             Self::Repeat { .. } => Vec::new(),
         }
@@ -284,7 +317,7 @@ impl Step {
             }
             Self::Scatter(scatter) => vec![&scatter.target, &scatter.indices, &scatter.updates],
             Self::Check(check) => vec![&check.values],
-            Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
+            Self::Collective(Collective { bucket, .. }) => vec![bucket],
             Self::If { condition, .. } | Self::While { condition, .. } => vec![condition],
             Self::Repeat { .. } => Vec::new(),
         }
@@ -302,7 +335,7 @@ impl Step {
                 self.operands().into_iter().filter(|x| x.is_written).map(|x| x.view).collect()
             }
             Self::Scatter(scatter) => vec![&scatter.target],
-            Self::Send(bucket) | Self::Receive(bucket) => vec![bucket],
+            Self::Collective(Collective { bucket, .. }) => vec![bucket],
             _ => Vec::new(),
         }
     }

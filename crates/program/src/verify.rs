@@ -4,8 +4,8 @@
 use anfora_core::{DType, Reduction, element_count};
 
 use crate::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Destination, Footprint, InductionPointer, Inst, Kernel, Level, Matmul,
-    Operand, Place, Program, Role, RunError, Scatter, Step, View,
+    ARENA_ALIGNMENT, Buffer, BufferId, Collective, CollectiveHalf, Destination, Footprint, InductionPointer,
+    Inst, Kernel, Level, Matmul, Operand, Place, Program, Role, RunError, Scatter, Step, View,
 };
 
 type Checked<T = ()> = Result<T, String>;
@@ -53,15 +53,17 @@ impl<'p> Verifier<'p> {
     }
 
     fn order_of_buckets(&self) -> Checked {
-        let (mut sent, mut received) = (Vec::new(), Vec::new());
-        for step in &self.program.steps {
-            match step {
-                Step::Send(bucket) => sent.push(bucket.buffer),
-                Step::Receive(bucket) => received.push(bucket.buffer),
-                _ => {}
-            }
-        }
-        require(sent == received && self.program.buckets().eq(sent), "the buckets travel out of order")
+        let halves = |wanted: CollectiveHalf| {
+            self.program.steps.iter().filter_map(move |step| match step {
+                Step::Collective(Collective { kind, half, bucket }) if *half == wanted => {
+                    Some((*kind, bucket.buffer))
+                }
+                _ => None,
+            })
+        };
+        let are_paired = halves(CollectiveHalf::Start).eq(halves(CollectiveHalf::Wait));
+        let is_in_order = self.program.buckets().eq(halves(CollectiveHalf::Start).map(|(_, bucket)| bucket));
+        require(are_paired && is_in_order, "the collectives are out of order")
     }
 
     fn buffer(&self, id: BufferId) -> Checked<&'p Buffer> {
@@ -73,7 +75,7 @@ impl<'p> Verifier<'p> {
         match &self.buffer(id)?.place {
             Place::Induction => {
                 let induction = self.inductions.iter().find(|induction| induction.buffer == id);
-                self.home(induction.ok_or("a induction is used outside its loop")?.base)
+                self.home(induction.ok_or("an induction pointer is used outside its loop")?.base)
             }
             place => Ok(place),
         }
@@ -153,14 +155,17 @@ impl<'p> Verifier<'p> {
                 require(!self.committed, "a check follows a write to a state buffer")?;
                 require(self.read(&check.values, &[check.len])?.is_integer(), "a check needs integers")
             }
-            Step::Send(bucket) => {
+            Step::Collective(Collective { half: CollectiveHalf::Start, bucket, .. }) => {
                 self.away.push(bucket.buffer);
                 Ok(())
             }
-            Step::Receive(bucket) => {
-                require(self.away.first() == Some(&bucket.buffer), "a bucket is received before it is sent")?;
+            Step::Collective(Collective { half: CollectiveHalf::Wait, bucket, .. }) => {
+                require(
+                    self.away.first() == Some(&bucket.buffer),
+                    "a collective is awaited before it starts",
+                )?;
                 self.away.remove(0);
-                require(!self.committed, "a bucket is received after a write to a state buffer")
+                require(!self.committed, "a collective is awaited after a write to a state buffer")
             }
             Step::If { condition, .. } | Step::While { condition, .. } => {
                 require(self.read(condition, &[])? == DType::Bool, "a condition is not a bool")?;
@@ -179,7 +184,7 @@ impl<'p> Verifier<'p> {
                     };
                     require(
                         is_free && self.read(&sweep, &[*count, window.len])? == window.dtype,
-                        "a bad induction",
+                        "a bad induction pointer",
                     )?;
                     self.inductions.push(induction);
                 }
@@ -206,7 +211,7 @@ impl<'p> Verifier<'p> {
     }
 
     fn blocks(&mut self, step: &'p Step) -> Checked {
-        let travels = |inner: &Step| matches!(inner, Step::Send(_) | Step::Receive(_));
+        let travels = |inner: &Step| matches!(inner, Step::Collective(_));
         require(!step.blocks().into_iter().flatten().any(travels), "a bucket travels in a nested step")?;
         let was_committed = self.committed;
         step.blocks().into_iter().try_for_each(|block| self.steps(block))?;

@@ -1,9 +1,9 @@
-//! A collective that is written in Python, and the buffers that it sums in place.
+//! A collective that is written in Python, and the buffers that it works on in place.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 
-use anfora::{DType, Tensor};
+use anfora::{CollectiveKind, DType, Tensor};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -13,16 +13,16 @@ pub struct PyCollective {
     object: Py<PyAny>,
     rank: usize,
     ranks: usize,
-    away: VecDeque<Py<SumBuffer>>,
+    away: VecDeque<Py<SharedVector>>,
 }
 
-/// What NumPy sees as an array, with no copy. The array keeps this alive, so if a sum never finishes, the
+/// What NumPy sees as an array, with no copy. The array keeps this alive, so if a collective never finishes, the
 /// library that may still write to it keeps the memory.
 #[pyclass(frozen, module = "anfora._native")]
-struct SumBuffer(Mutex<Option<Tensor>>);
+struct SharedVector(Mutex<Option<Tensor>>);
 
 #[pymethods]
-impl SumBuffer {
+impl SharedVector {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (mut tensor, interface) =
@@ -41,6 +41,24 @@ impl PyCollective {
     pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
         let (rank, ranks) = (object.getattr("rank")?.extract()?, object.getattr("ranks")?.extract()?);
         Ok(Self { object: object.unbind(), rank, ranks, away: VecDeque::new() })
+    }
+
+    fn start(&mut self, kind: CollectiveKind, vector: Tensor) -> Result<(), String> {
+        in_python(|py| {
+            let vector = Py::new(py, SharedVector(Some(vector).into()))?;
+            self.away.push_back(vector.clone_ref(py));
+            self.object.call_method1(py, "start", (kind.name(), vector)).map(drop)
+        })
+    }
+
+    fn wait(&mut self) -> Result<Tensor, String> {
+        in_python(|py| {
+            self.object.call_method0(py, "wait")?;
+            let vector = self.away.pop_front();
+            let tensor = vector
+                .and_then(|vector| vector.get().0.lock().unwrap_or_else(PoisonError::into_inner).take());
+            tensor.ok_or_else(|| crate::error("no collective was started"))
+        })
     }
 }
 
@@ -67,20 +85,15 @@ impl anfora::Collective for PyCollective {
     }
 
     fn start_sum(&mut self, vector: Tensor) -> Result<(), String> {
-        in_python(|py| {
-            let vector = Py::new(py, SumBuffer(Some(vector).into()))?;
-            self.away.push_back(vector.clone_ref(py));
-            self.object.call_method1(py, "start_sum", (vector,)).map(drop)
-        })
+        self.start(CollectiveKind::AllReduce, vector)
     }
 
     fn finish_sum(&mut self) -> Result<Tensor, String> {
-        in_python(|py| {
-            self.object.call_method0(py, "finish_sum")?;
-            let vector = self.away.pop_front();
-            let tensor = vector
-                .and_then(|vector| vector.get().0.lock().unwrap_or_else(PoisonError::into_inner).take());
-            tensor.ok_or_else(|| crate::error("no sum was started"))
-        })
+        self.wait()
+    }
+
+    fn exchange(&mut self, kind: CollectiveKind, vector: Tensor) -> Result<Tensor, String> {
+        self.start(kind, vector)?;
+        self.wait()
     }
 }

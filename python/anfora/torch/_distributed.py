@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from anfora._native import Error, TorchProcessGroup
+from anfora._ranks import CollectiveKind
 from anfora.torch._record.recorder import active
 from anfora.torch._record.update import parameters_of, settings_of
 from anfora.torch._skip.nested import Flattened, mapped, unflatten
@@ -32,10 +33,15 @@ class _Group:
         self._group = group
         self._away: deque[Any] = deque()
 
-    def start_sum(self, vector: ArrayLike) -> None:
-        self._away.append(self._group.allreduce([torch.from_numpy(np.asarray(vector))]))
+    def start(self, kind: CollectiveKind, vector: ArrayLike) -> None:
+        tensor = torch.from_numpy(np.asarray(vector))
+        if kind == "all-gather":
+            shares = list(tensor.chunk(self.ranks))
+            self._away.append(self._group.allgather([shares], [shares[self.rank].clone()]))
+        else:
+            self._away.append((self._group.allreduce if kind == "all-reduce" else self._group.broadcast)([tensor]))
 
-    def finish_sum(self) -> None:
+    def wait(self) -> None:
         self._away.popleft().wait()
 
 

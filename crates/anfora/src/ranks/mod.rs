@@ -1,20 +1,20 @@
 //! Data-parallel training: each rank takes the same step on its own part of the batch.
 //!
 //! Before a step, the ranks agree on what they are about to do ([`process_group`]). The step then sums its
-//! gradients over them, in buckets ([`replica`]) whose all-reduces overlap the backward pass ([`traffic`]).
+//! gradients over them, in buckets ([`replica`]) whose all-reduces overlap the backward pass ([`in_flight`]).
 //!
 //! Invariant: all ranks start the same sums in the same order, even when one refuses its batch. So a
 //! refusal fails that step everywhere, changes no weight, and leaves the ranks fit to go on.
 
+mod in_flight;
 mod process_group;
 pub(crate) mod replica;
 mod statement;
-mod traffic;
 
 pub use process_group::{Agreement, ProcessGroup, Proposal};
 pub use replica::{Digest, Share};
 
-use crate::Tensor;
+use crate::{CollectiveKind, Tensor};
 
 /// The processes that train together, as one of them sees the rest. It adapts a library such as MPI.
 ///
@@ -32,4 +32,22 @@ pub trait Collective: Send {
     /// Waits for the earliest sum that is unfinished, and gives its vector back with the result in it.
     /// Every rank must get the same bits.
     fn finish_sum(&mut self) -> Result<Tensor, String>;
+
+    /// Does a collective of any kind on a vector of `i64`, and waits for it. No sum is unfinished then.
+    ///
+    /// By default it is a sum in which each rank gives zeros for what it is to get.
+    fn exchange(&mut self, kind: CollectiveKind, mut vector: Tensor) -> Result<Tensor, String> {
+        let (rank, bytes) = (self.rank(), vector.bytes_mut());
+        let given = match kind {
+            CollectiveKind::AllGather => {
+                bytes.len() / self.ranks() * rank..bytes.len() / self.ranks() * (rank + 1)
+            }
+            CollectiveKind::Broadcast if rank > 0 => 0..0,
+            _ => 0..bytes.len(),
+        };
+        bytes[..given.start].fill(0);
+        bytes[given.end..].fill(0);
+        self.start_sum(vector)?;
+        self.finish_sum()
+    }
 }

@@ -2,12 +2,12 @@
 
 use anfora_program::Arguments;
 
+use super::in_flight::InFlight;
 use super::replica::digest;
 use super::statement::{RankStatement, disagreement};
-use super::traffic::Traffic;
 use super::{Collective, Digest, Share};
 use crate::engine::{Bound, Target};
-use crate::{DType, Error, Tensor};
+use crate::{CollectiveKind, DType, Error, Tensor};
 
 /// The most bytes of an error that reach the other ranks.
 const MESSAGE_BYTES: usize = 1024;
@@ -71,28 +71,33 @@ impl ProcessGroup {
         Err(Error::Ranks(format!("rank {} has lost touch with the others: {why}; {advice}", self.rank())))
     }
 
-    /// An all-reduce of `length` bytes, zeros but for each rank's `own` at its `start`, which must not overlap.
-    fn merge(&mut self, length: usize, start: usize, own: &[u8]) -> Result<Tensor, Error> {
+    /// A collective over `length` bytes, of which this rank gives `own`, at `start`.
+    fn exchange(
+        &mut self,
+        kind: CollectiveKind,
+        length: usize,
+        start: usize,
+        own: &[u8],
+    ) -> Result<Tensor, Error> {
         let count = length.div_ceil(DType::I64.size());
         let mut words = Tensor::zeros(DType::I64, &[count])?;
         words.bytes_mut()[start..][..own.len()].copy_from_slice(own);
         self.ask(|collective| {
-            collective.start_sum(words)?;
-            let sum =
-                Some(collective.finish_sum()?).filter(|sum| (sum.dtype(), sum.len()) == (DType::I64, count));
-            sum.ok_or_else(|| "the collective gave back another vector".into())
+            let result = Some(collective.exchange(kind, words)?)
+                .filter(|x| (x.dtype(), x.len()) == (DType::I64, count));
+            result.ok_or_else(|| "the collective gave back another vector".into())
         })
     }
 
-    /// An all-gather of `size` bytes from each rank.
+    /// An all-gather of `size` bytes, which are whole words, from each rank.
     fn gather(&mut self, size: usize, own: &[u8]) -> Result<Tensor, Error> {
-        self.merge(size * self.collective.ranks(), size * self.rank(), own)
+        self.exchange(CollectiveKind::AllGather, size * self.collective.ranks(), size * self.rank(), own)
     }
 
     /// Rank 0's value. All ranks give one of the same type.
     pub fn broadcast(&mut self, value: &Tensor) -> Result<Tensor, Error> {
         let length = value.bytes().len();
-        let words = self.merge(length, 0, if self.rank() == 0 { value.bytes() } else { &[] })?;
+        let words = self.exchange(CollectiveKind::Broadcast, length, 0, value.bytes())?;
         Ok(Tensor::from_bytes(value.dtype(), value.shape(), &words.bytes()[..length])?)
     }
 
@@ -179,12 +184,12 @@ impl ProcessGroup {
         let buckets: Result<Vec<_>, _> =
             program.buckets().map(|(dtype, len)| self.bucket(dtype, len + 1)).collect();
         let mut buckets = buckets.inspect_err(|why| self.loss = Some(why.to_string()))?;
-        let mut traffic = Traffic::new(self);
-        let mut outcome = program.run_among(arguments, &mut buckets, &mut traffic);
+        let mut in_flight = InFlight::new(self);
+        let mut outcome = program.run_among(arguments, &mut buckets, &mut in_flight);
         if let Err(why) = &outcome {
-            let fault = if traffic.is_abandoned { String::new() } else { why.to_string() };
-            traffic.give_up(&mut buckets)?;
-            if traffic.is_abandoned {
+            let fault = if in_flight.is_abandoned { String::new() } else { why.to_string() };
+            in_flight.give_up(&mut buckets)?;
+            if in_flight.is_abandoned {
                 let first = self.share_faults(&fault)?;
                 outcome = if fault.is_empty() { Err(first) } else { outcome };
             }

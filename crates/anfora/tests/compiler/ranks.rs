@@ -206,8 +206,7 @@ fn a_bucket_travels_beside_the_backward_pass_and_is_never_copied() {
     let bound = compiled.bind(types.iter().map(|ty| ty.dtype).zip(shapes.iter().map(Vec::as_slice))).unwrap();
     let letter = |line: String| match line.split(' ').next() {
         Some("matmul") if line.contains("1024x1024x8") => Some('g'),
-        Some("send") => Some('>'),
-        Some("receive") => Some('<'),
+        Some("all-reduce") => Some(if line.contains("start") { '>' } else { '<' }),
         Some("kernel") if line.contains("1048576") => Some('u'),
         _ => None,
     };

@@ -1,4 +1,4 @@
-//! matmuls.
+//! Matmuls.
 //!
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.

@@ -26,7 +26,7 @@ pub const EXP: [f32; 5] = [0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.001
 const LOG: [f32; 8] =
     [-0.4999999, 0.3333395, -0.25001755, 0.19962072, -0.16570508, 0.14917974, -0.14307521, 0.08734843];
 
-/// `erf(x) / x`, as a ratio of polynomials in `x²`. The matmul with `x` reaches 1 at [`ERF_LIMIT`].
+/// `erf(x) / x`, as a ratio of polynomials in `x²`. The product with `x` reaches 1 at [`ERF_LIMIT`].
 #[allow(clippy::approx_constant)] // The first is fitted too.
 const ERF_ABOVE: [f32; 6] = [1.1283791, 0.18966499, 0.052667864, 0.0037382748, 0.00028506183, 2.066502e-6];
 const ERF_BELOW: [f32; 6] = [1.0, 0.501419, 0.11381822, 0.014914132, 0.0011573613, 3.8270304e-5];
@@ -123,7 +123,7 @@ impl Builder {
         self.mul_add(small, half_power, offset)
     }
 
-    /// `x` where it is so near zero that halving it could phase, and `y` elsewhere.
+    /// `x` where it is so near zero that halving it could round, and `y` elsewhere.
     fn keep_tiny(&mut self, x: Id, y: Id) -> Id {
         let size = self.unary(Unary::Abs, x);
         let is_tiny = self.with(Lt, size, 1e-30);

@@ -1,4 +1,4 @@
-//! matmuls: by cuBLASLt where it is faster, and otherwise by a generated kernel.
+//! Matmuls: by cuBLASLt where it is faster, and otherwise by a generated kernel.
 
 use anfora_core::DType;
 use anfora_program::simplify::LoopNest;

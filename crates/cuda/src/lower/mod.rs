@@ -244,7 +244,7 @@ impl Lowerer<'_> {
                 self.memory.may_have_failed = true;
             }
             // It is the only rank: this back end has no `run_among`.
-            Step::Send(_) | Step::Receive(_) => {}
+            Step::Collective(_) => {}
             Step::If { condition, then, otherwise } => {
                 let test = self.test(condition);
                 let [then, otherwise] = [then, otherwise].map(|steps| self.block(steps, Self::flush).0);

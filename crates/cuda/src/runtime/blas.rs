@@ -1,4 +1,4 @@
-//! matmuls by cuBLASLt.
+//! Matmuls by cuBLASLt.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;

@@ -3,8 +3,8 @@
 
 mod arrays;
 mod claimed;
+mod collective;
 mod control;
-mod exchange;
 mod indexing;
 mod primitive;
 

@@ -122,7 +122,7 @@ impl Machine<'_> {
                 }
             }
             // It is the only rank.
-            Step::Send(_) | Step::Receive(_) => {}
+            Step::Collective(_) => {}
             Step::If { condition, then, otherwise } => {
                 self.steps(if self.load(condition, &[])[0].is_true() { then } else { otherwise })?;
             }

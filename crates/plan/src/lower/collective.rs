@@ -1,4 +1,6 @@
-//! Sums over the ranks.
+//! Collectives, each as a start and a wait.
+
+use anfora_program::{CollectiveHalf, CollectiveKind};
 
 use super::arrays::Arrays;
 use crate::graph::{Array, Kind};
@@ -10,16 +12,17 @@ impl Arrays {
         if x.layout.count() == 0 {
             return x.clone();
         }
+        let [start, wait] = [CollectiveHalf::Start, CollectiveHalf::Wait]
+            .map(|half| Kind::Collective(CollectiveKind::AllReduce, half));
         let (bucket, graph, roots) = (self.fresh_copy(x), &self.graph, &self.block.roots);
-        let last = roots.iter().rposition(|&root| graph[root].kind == Kind::Receive);
-        let last_receive = last.map(|at| graph.whole(roots[at]));
-        let last_send = last.map(|at| graph[roots[at]].operands[0].clone());
+        let last = roots.iter().rposition(|&root| graph[root].kind == wait);
+        let last_wait = last.map(|at| graph.whole(roots[at]));
+        let last_start = last.map(|at| graph[roots[at]].operands[0].clone());
         // The checks come first, so that a rank whose batch is bad still has a bucket to say so in.
         let checks = roots[last.map_or(0, |at| at + 1)..].iter().map(|&check| graph.whole(check));
-        let needs = [bucket.clone()].into_iter().chain(last_send).chain(checks).collect();
-        let sent = self.push_into(bucket.node, Kind::Send, needs);
-        let sum =
-            self.push_into(bucket.node, Kind::Receive, [sent].into_iter().chain(last_receive).collect());
+        let needs = [bucket.clone()].into_iter().chain(last_start).chain(checks).collect();
+        let started = self.push_into(bucket.node, start, needs);
+        let sum = self.push_into(bucket.node, wait, [started].into_iter().chain(last_wait).collect());
         self.block.roots.push(sum.node);
         sum
     }
