@@ -43,7 +43,7 @@ impl Additions {
 impl Model {
     /// The graph with its calls inlined and the weights' current values.
     pub(crate) fn specialised(&self) -> Result<Module, Error> {
-        Ok(anfora_passes::run_until(self.module()?, "specialise", &self.definition.target.passes)?)
+        Ok(anfora_passes::run_until(self.module()?, "specialise", &self.definition.compiler.passes)?)
     }
 
     /// The additions of a model made from this one, whose graph outside training has had `change`.
@@ -52,8 +52,9 @@ impl Model {
         change: impl Fn(Module) -> Result<Module, Error>,
     ) -> Result<Additions, Error> {
         let mut additions = Additions { layout: self.layout(), ..self.definition.additions.clone() };
-        let changed =
-            |module| change(anfora_passes::run_until(module, "specialise", &self.definition.target.passes)?);
+        let changed = |module| {
+            change(anfora_passes::run_until(module, "specialise", &self.definition.compiler.passes)?)
+        };
         additions.inference = additions.inference.map(changed).transpose()?;
         Ok(additions)
     }

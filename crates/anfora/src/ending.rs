@@ -27,7 +27,7 @@ impl Model {
     pub fn ending(&self) -> Result<Ending, Error> {
         let definition = &self.definition;
         let module =
-            anfora_passes::run_until(definition.module.clone(), "specialise", &definition.target.passes)?;
+            anfora_passes::run_until(definition.module.clone(), "specialise", &definition.compiler.passes)?;
         let Some(result) = module[module.entry].result else { return Ok(Ending::default()) };
         let activation = match module[behind_views(&module, result).0].op {
             Op::Softmax(_) => Some(Activation::Softmax),

@@ -62,10 +62,10 @@ impl Model {
             b.tuple(&b.inline(b.function(top), &arguments).leaves())
         });
         let mut alone =
-            anfora_passes::run_until(b.finish()?.compact(), "specialise", &self.definition.target.passes)?;
+            anfora_passes::run_until(b.finish()?.compact(), "specialise", &self.definition.compiler.passes)?;
         let entry = alone.entry;
         alone[entry].result_names =
-            outputs(&module, &self.definition.target)?.into_iter().map(|port| port.name).collect();
+            outputs(&module, &self.definition.compiler)?.into_iter().map(|port| port.name).collect();
         additions.layout = additions.layout.as_deref().map(without_classes);
         additions.heads.push(Head { module: alone, weights });
         Self::from_parts(module, self.definition.onnx.clone(), additions, &self.definition.options)

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anfora_ir::{Class, Initializer, Module, Op, TensorType, Type};
 
 use crate::additions::Additions;
-use crate::engine::{Compiled, Storage, Target};
+use crate::engine::{Compiled, Compiler, Storage};
 use crate::error::unknown;
 use crate::pattern::live_nodes;
 use crate::{Error, Options, Tensor};
@@ -31,7 +31,7 @@ pub(crate) struct Definition {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     pub options: Options,
-    pub target: Target,
+    pub compiler: Compiler,
     /// The ONNX file that it was read from.
     pub onnx: Option<PathBuf>,
     pub additions: Additions,
@@ -63,11 +63,11 @@ impl Model {
         options: &Options,
     ) -> Result<Self, Error> {
         module.verify()?;
-        let (target, mut weights) = (options.target()?, Vec::new());
+        let (compiler, mut weights) = (options.compiler()?, Vec::new());
         for weight in module.weights.values_mut() {
             let value = weight.initial_value(options.seed).map_err(Error::Usage)?;
             weight.initial = Initializer::External;
-            weights.push(target.device.store(value)?);
+            weights.push(compiler.device.store(value)?);
         }
         additions.inference.iter_mut().for_each(|other| other.weights.clone_from(&module.weights));
         let input = |(name, ty): (&str, &Type)| match ty {
@@ -78,10 +78,10 @@ impl Model {
         let layout = additions.layout.take();
         let definition = Definition {
             inputs,
-            outputs: outputs(&module, &target)?,
+            outputs: outputs(&module, &compiler)?,
             module,
             options: options.clone(),
-            target,
+            compiler,
             onnx,
             additions,
         };
@@ -124,9 +124,9 @@ impl Model {
         let forward = match forward {
             Some(forward) => forward,
             None => {
-                let Definition { module, additions, target, .. } = &*self.definition;
+                let Definition { module, additions, compiler, .. } = &*self.definition;
                 let other = additions.inference.as_ref().filter(|_| !additions.calls_as_stated);
-                forward.insert(Compiled::new(other.unwrap_or(module).clone(), target)?)
+                forward.insert(Compiled::new(other.unwrap_or(module).clone(), compiler)?)
             }
         };
         let program = forward.bind(inputs.iter().map(|input| (input.dtype(), input.shape())))?;
@@ -175,7 +175,7 @@ impl Model {
                     TensorType::of(value)
                 )));
             }
-            Ok((position, self.definition.target.device.store(convert(value, name, ty)?)?))
+            Ok((position, self.definition.compiler.device.store(convert(value, name, ty)?)?))
         });
         let (stored, mut state) = (stored.collect::<Result<Vec<_>, _>>()?, self.lock());
         stored.into_iter().for_each(|(position, storage)| state.weights[position] = storage);
@@ -204,7 +204,7 @@ impl Model {
     }
 }
 
-pub(crate) fn outputs(module: &Module, target: &Target) -> Result<Vec<Port>, Error> {
+pub(crate) fn outputs(module: &Module, compiler: &Compiler) -> Result<Vec<Port>, Error> {
     fn flatten(ty: &Type, tensors: &mut Vec<TensorType>) -> Result<(), String> {
         match ty {
             Type::Tuple(items) => items.iter().try_for_each(|item| flatten(item, tensors)),
@@ -213,7 +213,7 @@ pub(crate) fn outputs(module: &Module, target: &Target) -> Result<Vec<Port>, Err
     }
     let mut result = module.signature(module.entry).result;
     if !result.is_decided() {
-        let prepared = anfora_passes::prepare(module.clone(), &target.passes)?;
+        let prepared = anfora_passes::prepare(module.clone(), &compiler.passes)?;
         result = prepared.signature(prepared.entry).result;
     }
     let mut types = Vec::new();

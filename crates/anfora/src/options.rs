@@ -4,7 +4,7 @@ use std::sync::Arc;
 use anfora_cpu::Vectors;
 
 use crate::Error;
-use crate::engine::Target;
+use crate::engine::Compiler;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,11 +51,11 @@ pub struct Options {
 impl Options {
     /// The compiler's settings, with a device that is ready to use.
     #[doc(hidden)]
-    pub fn target(&self) -> Result<Target, Error> {
+    pub fn compiler(&self) -> Result<Compiler, Error> {
         if self.threads == Some(0) {
             return Err(Error::Usage("the number of threads must be at least 1".into()));
         }
-        self.target_on(match self.device {
+        self.compiler_on(match self.device {
             Device::Cpu => {
                 let is_narrow = std::env::var_os("ANFORA_AVX512").is_some_and(|value| value == "0");
                 let vectors = if is_narrow { Vectors::Avx2 } else { Vectors::default() };
@@ -69,7 +69,7 @@ impl Options {
     }
 
     #[doc(hidden)]
-    pub fn target_on(&self, device: Arc<dyn anfora_program::Device>) -> Result<Target, Error> {
+    pub fn compiler_on(&self, device: Arc<dyn anfora_program::Device>) -> Result<Compiler, Error> {
         const LATER: [&str; 6] = ["fusion", "epilogues", "sparse_rows", "blocks", "in_place", "jit"];
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional).map(|pass| pass.name);
         let known = optional.chain(anfora_passes::SWITCHES).chain(LATER);
@@ -85,7 +85,7 @@ impl Options {
         let disabled = self.disable.iter().filter(|name| !LATER.contains(&name.as_str())).cloned().collect();
         let target = device.target();
         let usual = anfora_plan::Options::of(&target);
-        Ok(Target {
+        Ok(Compiler {
             device,
             passes: anfora_passes::Options {
                 disabled,

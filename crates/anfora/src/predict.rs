@@ -82,7 +82,7 @@ impl Model {
         let known = self.lock().evaluation.take();
         let mut compiled = match known {
             Some(compiled) => compiled,
-            None => Compiled::new(self.evaluation_module()?, &self.definition.target)?,
+            None => Compiled::new(self.evaluation_module()?, &self.definition.compiler)?,
         };
         let outputs = self.run_on_copies(&mut compiled, inputs);
         self.lock().evaluation = Some(compiled);
@@ -92,7 +92,7 @@ impl Model {
     pub(crate) fn evaluation_module(&self) -> Result<Module, Error> {
         let definition = &self.definition;
         let old = definition.additions.inference.as_ref().unwrap_or(&definition.module);
-        let old = anfora_passes::run_until(old.clone(), "specialise", &definition.target.passes)?;
+        let old = anfora_passes::run_until(old.clone(), "specialise", &definition.compiler.passes)?;
         let b = builder_with(old.weights.values());
         rebuild(&old, &b, |data, inputs| match &data.op {
             Op::Dropout(_) => Some(inputs[0]),
@@ -114,7 +114,7 @@ impl Model {
         let (mut outputs, mut state) = (program.new_outputs()?, self.lock());
         let mut copies = Vec::new();
         for (weight, &role) in state.weights.iter().zip(program.weight_roles()) {
-            let copy = || self.definition.target.device.store(weight.to_tensor()?);
+            let copy = || self.definition.compiler.device.store(weight.to_tensor()?);
             copies.push((role == Role::State).then(copy).transpose()?);
         }
         let weights = state.weights.iter_mut().zip(&mut copies);

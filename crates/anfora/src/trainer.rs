@@ -17,7 +17,7 @@ pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
 use crate::engine::{
-    Arguments, Bound, Compiled, GRADIENT_SUM, ProcessGroup, StepSpec, Storage, Target, TrainingStep,
+    Arguments, Bound, Compiled, Compiler, GRADIENT_SUM, ProcessGroup, StepSpec, Storage, TrainingStep,
     owned_step,
 };
 use crate::inspect::{Subject, Verification};
@@ -83,7 +83,7 @@ impl Trainer {
     }
 
     pub(crate) fn from_method(model: &Model, method: Method) -> Result<Self, Error> {
-        let target = &model.definition.target;
+        let compiler = &model.definition.compiler;
         let objective = Objective::usual(model, &method)?;
         let step = Self::build(model, &method, objective, None)?.0;
         let slots = step.slots.iter().zip(step.update.weights.values().skip(model.weight_names().count()));
@@ -97,7 +97,7 @@ impl Trainer {
             } else {
                 Tensor::from_fn(ty.dtype, &shape, |_| initial.into())
             };
-            Ok(target.device.store(filled?)?)
+            Ok(compiler.device.store(filled?)?)
         });
         let output = &model.outputs()[0].ty;
         let hyper_count = method.hyper_values(0, 0).count() + 2 * usize::from(method.ownership().weighs);
@@ -108,8 +108,8 @@ impl Trainer {
             slots: slots.collect::<Result<_, Error>>()?,
             trained: step.trained.into_iter().collect(),
             written: written_weights(&step.update),
-            step: Compiled::new(step.update, target)?,
-            micro_step: step.accumulate.map(|module| Compiled::new(module, target)).transpose()?,
+            step: Compiled::new(step.update, compiler)?,
+            micro_step: step.accumulate.map(|module| Compiled::new(module, compiler)).transpose()?,
             flush: None,
             evaluation: None,
             progress: Progress::default(),
@@ -122,8 +122,8 @@ impl Trainer {
     }
 
     fn with_loss(model: &Model, objective: Objective) -> Result<Module, Error> {
-        let (module, target) = (&model.definition.module, &model.definition.target);
-        objective.attach(model, anfora_passes::run_until(module.clone(), "specialise", &target.passes)?)
+        let (module, compiler) = (&model.definition.module, &model.definition.compiler);
+        objective.attach(model, anfora_passes::run_until(module.clone(), "specialise", &compiler.passes)?)
     }
 
     /// The unoptimised step, and with accumulation the module for [`flush`](Self::flush).
@@ -134,7 +134,7 @@ impl Trainer {
         rank: Option<usize>,
     ) -> Result<(TrainingStep, Option<Module>), Error> {
         let (module, spec) = (Self::with_loss(model, objective)?, StepSpec { rank, ..method.spec() });
-        let (step, flush) = owned_step(module, &spec, method.ownership(), &model.definition.target)?;
+        let (step, flush) = owned_step(module, &spec, method.ownership(), &model.definition.compiler)?;
         if step.trained.is_empty() && !method.parts.is_empty() {
             return Err(Error::Usage("the loss depends on no trainable parameter".into()));
         }
@@ -145,24 +145,24 @@ impl Trainer {
         self.membership.as_ref().map(|membership| membership.process_group.rank())
     }
 
-    fn target(&self) -> Target {
-        let alone = &self.model.definition.target;
-        if self.membership.is_some() { ProcessGroup::target(alone) } else { alone.clone() }
+    fn compiler(&self) -> Compiler {
+        let alone = &self.model.definition.compiler;
+        if self.membership.is_some() { ProcessGroup::compiler(alone) } else { alone.clone() }
     }
 
     /// Compiles the steps again if this batch asks for another form of the loss, and conforms it to that.
     fn adapt_to<'t>(&mut self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
         let objective = self.objective.for_batch(&self.model, batch)?;
         if objective != self.objective {
-            let (step, target) =
-                (Self::build(&self.model, &self.method, objective, self.rank())?.0, self.target());
+            let (step, compiler) =
+                (Self::build(&self.model, &self.method, objective, self.rank())?.0, self.compiler());
             if !step.update.weights.values().eq(self.step.module().weights.values()) {
                 return Err(Error::Usage(
                     "this form of batch gives other weights a gradient: make a new trainer".into(),
                 ));
             }
-            let micro_step = step.accumulate.map(|module| Compiled::new(module, &target)).transpose()?;
-            (self.step, self.micro_step) = (Compiled::new(step.update, &target)?, micro_step);
+            let micro_step = step.accumulate.map(|module| Compiled::new(module, &compiler)).transpose()?;
+            (self.step, self.micro_step) = (Compiled::new(step.update, &compiler)?, micro_step);
             (self.objective, self.batch) = (objective, objective.batch(&self.model));
             self.membership.iter_mut().for_each(|membership| membership.digest = step.digest);
         }

@@ -189,11 +189,11 @@ fn layer_norm_backward<const N: usize>(tensors: &mut [Tensor], [rows, columns]: 
     }
 }
 
-type Loop = unsafe fn(&mut [Tensor], [usize; 2]);
+type HandFused = unsafe fn(&mut [Tensor], [usize; 2]);
 
 pub fn table(race: &Race) {
     println!("\n| kernel | compiled, µs | hand-fused, µs | ratio |\n|---|---|---|---|");
-    let row = |name: &str, extents: [usize; 2], formula: fn(&KernelBuilder), loops: [Loop; 3]| {
+    let row = |name: &str, extents: [usize; 2], formula: fn(&KernelBuilder), loops: [HandFused; 3]| {
         let case = Case::of_kernel(name, 30.0, &extents, 1, formula);
         let [one, two, four] = loops.map(|by_hand| -> Runner {
             // SAFETY: the processor has AVX2 and FMA, and each row is a multiple of 32 long.
@@ -208,10 +208,11 @@ pub fn table(race: &Race) {
     for extents in [[1, 100_000], [1, 20_000_000]] {
         row("AdamW", extents, |k| formulas::adamw(k, k.floats()), [adamw::<1>, adamw::<2>, adamw::<4>]);
     }
-    let loops: [Loop; 3] = [gelu_backward::<1>, gelu_backward::<2>, gelu_backward::<4>];
+    let loops: [HandFused; 3] = [gelu_backward::<1>, gelu_backward::<2>, gelu_backward::<4>];
     row("GELU backward", [768, 512], formulas::gelu_backward, loops);
     for extents in [[768, 128], [512, 384]] {
-        let loops: [Loop; 3] = [layer_norm_backward::<1>, layer_norm_backward::<2>, layer_norm_backward::<4>];
+        let loops: [HandFused; 3] =
+            [layer_norm_backward::<1>, layer_norm_backward::<2>, layer_norm_backward::<4>];
         row("LayerNorm backward", extents, formulas::layer_norm_backward, loops);
     }
 }

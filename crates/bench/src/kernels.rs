@@ -1,6 +1,6 @@
 //! Kernels without a rival, and fixed costs.
 
-use anfora_conformance::{Builder, Case, KernelBuilder, formulas};
+use anfora_conformance::{Case, KernelBuilder, ProgramBuilder, formulas};
 use anfora_core::DType::F32;
 use anfora_core::Reduction::Sum;
 use anfora_cpu::{Cpu, Options};
@@ -8,9 +8,9 @@ use anfora_program::{Device, Step};
 
 use crate::race::{Race, runner};
 
-type Body = fn(&KernelBuilder);
+type KernelFormula = fn(&KernelBuilder);
 
-const KERNELS: [(&str, [usize; 2], Body); 15] = [
+const KERNELS: [(&str, [usize; 2], KernelFormula); 15] = [
     ("softmax", [6144, 64], formulas::softmax),
     ("softmax", [20_000, 10], formulas::softmax),
     ("softmax", [50_000, 3], formulas::softmax),
@@ -44,14 +44,14 @@ pub fn table(race: &Race) {
 
 pub fn overheads(race: &Race) {
     println!("\n| what | µs |\n|---|---|");
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let kernels = KERNELS.map(|(_, _, body)| Step::Kernel(builder.kernel(&[512, 384], 1, body)));
     let case = builder.finish("load", 0.0, kernels.into_iter().cycle().take(500).collect());
     let [load] =
         race.time(|_| drop(Cpu::new(race.options).load(case.program.clone()).expect("a valid program")));
     println!("| loading 500 kernels | {:.0} |", load * 1e6);
 
-    let small: [(&str, [usize; 2], Body); 3] = [
+    let small: [(&str, [usize; 2], KernelFormula); 3] = [
         ("add", [1, 8], |k| (k.floats() + k.floats()).output()),
         ("softmax", [16, 64], formulas::softmax),
         ("bias and GELU", [16, 512], |k| formulas::bias_gelu(k, k.floats())),

@@ -30,7 +30,7 @@ enum Table {
 }
 
 #[derive(Parser)]
-struct Arguments {
+struct CommandLine {
     /// The tables to print; all of them if none is named.
     tables: Vec<Table>,
     #[arg(long, default_value_t = 1)]
@@ -46,7 +46,7 @@ struct Arguments {
 }
 
 fn main() {
-    let Arguments { tables, threads, avx512, seconds, best } = Arguments::parse();
+    let CommandLine { tables, threads, avx512, seconds, best } = CommandLine::parse();
     let vectors = if avx512 { Vectors::Avx512 } else { Vectors::Avx2 };
     let race = race::Race { options: Options { threads: Some(threads), jit: true, vectors }, seconds, best };
     println!(

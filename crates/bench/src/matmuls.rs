@@ -1,7 +1,7 @@
 //! Matmuls.
 
 use anfora_conformance::formulas;
-use anfora_conformance::matmuls::Shape;
+use anfora_conformance::matmuls::MatmulCase;
 use anfora_core::DType::F32;
 use anfora_core::{Tensor, strided_offsets};
 use gemm::Parallelism;
@@ -11,7 +11,7 @@ use crate::race::{Race, Runner, runner};
 /// Whether `a` and `b` are stored by columns: NN, NT and TN.
 const LAYOUTS: [[bool; 3]; 3] = [[false; 3], [false, true, false], [true, false, false]];
 
-fn gemm_crate(shape: &Shape, threads: usize) -> Runner<'_> {
+fn gemm_crate(shape: &MatmulCase, threads: usize) -> Runner<'_> {
     let ([m, n, k], rank) = (shape.mnk, shape.batch.len());
     let starts =
         shape.strides.each_ref().map(|strides| strided_offsets(&shape.batch, strides, 0).collect::<Vec<_>>());
@@ -34,7 +34,7 @@ fn gemm_crate(shape: &Shape, threads: usize) -> Runner<'_> {
     })
 }
 
-fn gigaflops(shape: &Shape, seconds: f64) -> f64 {
+fn gigaflops(shape: &MatmulCase, seconds: f64) -> f64 {
     2e-9 * shape.batch.iter().chain(&shape.mnk).product::<usize>() as f64 / seconds
 }
 
@@ -43,7 +43,7 @@ fn against_gemm_crate(race: &Race, sizes: &[(usize, [usize; 3])]) {
     let mut ratios = Vec::new();
     for &(batch, mnk) in sizes {
         let cells = LAYOUTS.map(|layout| {
-            let shape = Shape::new(F32, &[batch], mnk, layout);
+            let shape = MatmulCase::new(F32, &[batch], mnk, layout);
             let (case, threads) = (shape.stored(), race.options.threads.unwrap_or(1));
             let times = race.rivals(&case, [runner(&case, race.options), gemm_crate(&shape, threads)]);
             ratios.push(times[1] / times[0]);
@@ -103,7 +103,7 @@ pub fn epilogues(race: &Race) {
         ([512, 784, 64], LAYOUTS[2], "AdamW"),
         ([4096, 2048, 128], LAYOUTS[2], "AdamW"),
     ] {
-        let shape = Shape::new(F32, &[], mnk, layout);
+        let shape = MatmulCase::new(F32, &[], mnk, layout);
         let fused =
             shape.with_epilogue(name, if name == "AdamW" { formulas::adamw } else { formulas::bias_gelu });
         let mut cases = [shape.stored(), fused].map(|case| (runner(&case, race.options), case.arguments));

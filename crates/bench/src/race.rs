@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anfora_conformance::{Case, Outcome};
+use anfora_conformance::{Case, RunResult};
 use anfora_core::Tensor;
 use anfora_cpu::{Cpu, Options};
 use anfora_program::{Device, Role, Storage};
@@ -34,7 +34,7 @@ impl Race {
         let outcomes = runners.each_mut().map(|runner| {
             let mut arguments = case.arguments.clone();
             runner(&mut arguments);
-            Outcome { result: Ok(()), arguments }
+            RunResult { result: Ok(()), arguments }
         });
         outcomes.iter().for_each(|outcome| case.compare(outcome, &outcomes[0]).expect("rivals agree"));
         let mut arguments = case.arguments.clone();

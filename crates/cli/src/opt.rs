@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anfora::rewrite::{Rewriter, Rule};
 use anfora::{Error, Model, Options};
-use anfora_passes::{Pipeline, STAGES, Step, passes};
+use anfora_passes::{PassRun, Pipeline, STAGES, passes};
 use clap::Args;
 
 use crate::learner::usual_loss;
@@ -50,7 +50,7 @@ pub fn opt(arguments: &OptArgs) -> Result<(), Error> {
         disabled,
         rules,
         verify: true,
-        target: anfora::Options::default().target()?.passes.target,
+        target: anfora::Options::default().compiler()?.passes.target,
     };
     options.check().map_err(usage)?;
     let mut names = arguments.passes.clone();
@@ -99,7 +99,7 @@ pub fn opt(arguments: &OptArgs) -> Result<(), Error> {
 }
 
 /// If this pass has the rule, how often it fired, and what stops it at each place that is left.
-fn why(name: &str, step: &Step<'_>, user_rules: &[Rule]) -> Option<Result<String, anfora_ir::Error>> {
+fn why(name: &str, step: &PassRun<'_>, user_rules: &[Rule]) -> Option<Result<String, anfora_ir::Error>> {
     let all = if step.pass.name == "rules" { user_rules } else { step.pass.rules() };
     let rules: Vec<_> =
         all.iter().filter(|rule| rule.name() == name || step.pass.name == name).cloned().collect();

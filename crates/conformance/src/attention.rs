@@ -4,7 +4,7 @@ use anfora_core::DType::{Bool, F32, I64};
 use anfora_core::{Scalar, Tensor, contiguous_strides};
 use anfora_program::{Attention, AttentionGradients, Dropout, Role, Step, View};
 
-use crate::{Builder, Case, Rng};
+use crate::{Case, ProgramBuilder, Rng};
 
 /// Strides for a dense array, usually with its last axis innermost and the others in any order.
 fn shuffled_strides(rng: &mut Rng, extents: &[usize]) -> Vec<isize> {
@@ -17,13 +17,13 @@ fn shuffled_strides(rng: &mut Rng, extents: &[usize]) -> Vec<isize> {
     strides
 }
 
-fn array(builder: &mut Builder, role: Role, extents: &[usize]) -> View {
+fn array(builder: &mut ProgramBuilder, role: Role, extents: &[usize]) -> View {
     let strides = shuffled_strides(&mut builder.rng, extents);
     builder.strided(role, F32, extents, &strides)
 }
 
 /// A mask that repeats along some axes, and hides scattered scores, whole rows, or whole blocks.
-fn mask(builder: &mut Builder, extents: &[usize]) -> View {
+fn mask(builder: &mut ProgramBuilder, extents: &[usize]) -> View {
     let rng = &mut builder.rng;
     let own: Vec<_> = extents.iter().map(|&extent| if rng.one_in(3) { 1 } else { extent }).collect();
     let (dtype, pattern, reach) = (rng.pick(&[Bool, F32]), rng.below(4), 1 + rng.below(100));
@@ -50,7 +50,7 @@ fn mask(builder: &mut Builder, extents: &[usize]) -> View {
 
 /// A forward step and its backward step, with random sizes, layouts, masks and dropout.
 pub fn random(seed: u64) -> Case {
-    let mut builder = Builder { rng: Rng(seed), ..Builder::default() };
+    let mut builder = ProgramBuilder { rng: Rng(seed), ..ProgramBuilder::default() };
     let rng = &mut builder.rng;
     let is_long = rng.one_in(6);
     let lengths = if is_long { [97, 200, 331, 530] } else { [1, 7, 48, 65] };

@@ -42,13 +42,13 @@ impl Rng {
 
 /// A program under construction, with its arguments.
 #[derive(Default)]
-pub struct Builder {
+pub struct ProgramBuilder {
     pub program: Program,
     pub arguments: Vec<Tensor>,
     pub rng: Rng,
 }
 
-impl Builder {
+impl ProgramBuilder {
     pub fn argument(&mut self, role: Role, tensor: Tensor) -> BufferId {
         let id = self.program.add_buffer(tensor.dtype(), tensor.len(), Place::Argument(role));
         self.arguments.push(tensor);
@@ -115,7 +115,7 @@ impl Case {
         row_axis: usize,
         body: impl FnOnce(&KernelBuilder),
     ) -> Self {
-        let mut builder = Builder::default();
+        let mut builder = ProgramBuilder::default();
         let kernel = builder.kernel(extents, row_axis, body);
         builder.finish(format!("{} {extents:?}/{row_axis}", name.into()), scale, vec![Step::Kernel(kernel)])
     }
@@ -123,22 +123,22 @@ impl Case {
 
 pub struct KernelBuilder {
     pub extents: Vec<usize>,
-    pub builder: RefCell<Builder>,
+    pub builder: RefCell<ProgramBuilder>,
     kernel: RefCell<Kernel>,
 }
 
 /// A value of a kernel under construction.
 #[derive(Clone, Copy)]
-pub struct Val<'k> {
+pub struct KernelVal<'k> {
     kernel: &'k KernelBuilder,
     pub value: Value,
 }
 
 impl KernelBuilder {
-    pub fn push(&self, inst: Inst) -> Val<'_> {
+    pub fn push(&self, inst: Inst) -> KernelVal<'_> {
         let body = &mut self.kernel.borrow_mut().body;
         body.push(inst);
-        Val { kernel: self, value: Value(body.len() as u32 - 1) }
+        KernelVal { kernel: self, value: Value(body.len() as u32 - 1) }
     }
 
     /// Row-major strides over the axes that `moves` picks, and zero for the rest.
@@ -171,36 +171,36 @@ impl KernelBuilder {
         self.builder.borrow_mut().strided(role, dtype, &self.extents, strides)
     }
 
-    pub fn load(&self, view: &View) -> Val<'_> {
+    pub fn load(&self, view: &View) -> KernelVal<'_> {
         self.push(Inst::Load(view.clone()))
     }
 
     /// Loads a new random input.
-    pub fn input(&self, dtype: DType, strides: &[isize]) -> Val<'_> {
+    pub fn input(&self, dtype: DType, strides: &[isize]) -> KernelVal<'_> {
         self.load(&self.view(Role::Input, dtype, strides))
     }
 
     /// Loads a new random `F32` input with an element for each point.
-    pub fn floats(&self) -> Val<'_> {
+    pub fn floats(&self) -> KernelVal<'_> {
         self.input(DType::F32, &self.per_point())
     }
 
     /// Loads an input with these elements.
-    pub fn listed(&self, dtype: DType, elements: &[Scalar], strides: &[isize]) -> Val<'_> {
+    pub fn listed(&self, dtype: DType, elements: &[Scalar], strides: &[isize]) -> KernelVal<'_> {
         let buffer = self.builder.borrow_mut().listed(dtype, elements);
         self.load(&View { buffer, offset: 0, strides: strides.to_vec() })
     }
 
-    pub fn constant(&self, dtype: DType, value: impl Into<Scalar>) -> Val<'_> {
+    pub fn constant(&self, dtype: DType, value: impl Into<Scalar>) -> KernelVal<'_> {
         self.push(Inst::Const(dtype, value.into().cast(dtype)))
     }
 
-    pub fn index(&self, dtype: DType, start: i64, strides: &[isize]) -> Val<'_> {
+    pub fn index(&self, dtype: DType, start: i64, strides: &[isize]) -> KernelVal<'_> {
         self.push(Inst::Index { dtype, start, strides: strides.to_vec() })
     }
 }
 
-impl Val<'_> {
+impl KernelVal<'_> {
     pub fn dtype(self) -> DType {
         let builder = self.kernel.builder.borrow();
         self.kernel.kernel.borrow().dtypes(|id| builder.program.buffer(id).dtype)[self.value.index()]
@@ -254,14 +254,14 @@ impl Val<'_> {
 
 macro_rules! operators {
     ($($operator:ident $method:ident),*) => {$(
-        impl std::ops::$operator for Val<'_> {
+        impl std::ops::$operator for KernelVal<'_> {
             type Output = Self;
             fn $method(self, other: Self) -> Self {
                 self.binary(Binary::$operator, other)
             }
         }
 
-        impl std::ops::$operator<f64> for Val<'_> {
+        impl std::ops::$operator<f64> for KernelVal<'_> {
             type Output = Self;
             fn $method(self, other: f64) -> Self {
                 self.binary(Binary::$operator, self.like(other))

@@ -16,7 +16,7 @@ pub struct Case {
 
 /// How a run ended, and the arguments after it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Outcome {
+pub struct RunResult {
     pub result: Result<(), RunError>,
     pub arguments: Vec<Tensor>,
 }
@@ -32,13 +32,13 @@ fn tolerance(dtype: DType) -> f64 {
 }
 
 impl Case {
-    pub fn expected(&self) -> Outcome {
+    pub fn expected(&self) -> RunResult {
         let mut arguments = self.arguments.clone();
-        Outcome { result: reference::run(&self.program, &mut arguments), arguments }
+        RunResult { result: reference::run(&self.program, &mut arguments), arguments }
     }
 
     /// Loads the program and runs it twice on fresh arguments: both runs must give the same bits.
-    pub fn run(&self, device: &dyn Device) -> Result<Outcome, String> {
+    pub fn run(&self, device: &dyn Device) -> Result<RunResult, String> {
         let failed = |error: RunError| format!("{}: {error}", self.name);
         let mut executable = device.load(self.program.clone()).map_err(failed)?;
         let mut once = || {
@@ -49,14 +49,14 @@ impl Case {
             }
             let result = executable.run(&mut held.iter_mut().map(|(storage, role)| storage.argument(*role)));
             let arguments = held.iter().map(|(storage, _)| storage.to_tensor()).collect::<Result<_, _>>()?;
-            Ok(Outcome { result, arguments })
+            Ok(RunResult { result, arguments })
         };
         let (first, second) = (once().map_err(failed)?, once().map_err(failed)?);
         if first == second { Ok(first) } else { Err(format!("{}: two runs differ", self.name)) }
     }
 
     /// Names the first difference that rounding does not explain.
-    pub fn compare(&self, found: &Outcome, expected: &Outcome) -> Result<(), String> {
+    pub fn compare(&self, found: &RunResult, expected: &RunResult) -> Result<(), String> {
         let name = &self.name;
         if found.result != expected.result {
             return Err(format!("{name}: ended with {:?}, not {:?}", found.result, expected.result));

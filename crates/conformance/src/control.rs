@@ -7,7 +7,7 @@ use anfora_program::{
     BufferId, Check, Destination, InductionPointer, Inst, Matmul, Place, Role, Scatter, Step, View,
 };
 
-use crate::{Builder, Case, KernelBuilder};
+use crate::{Case, KernelBuilder, ProgramBuilder};
 
 pub fn cases() -> impl Iterator<Item = Case> {
     let sizes = [[1, 1, 1, 1], [1, 300, 130, 15], [3, 50, 1, 9], [40, 30, 33, 25], [1, 5000, 4, 30]];
@@ -31,12 +31,12 @@ fn view(buffer: BufferId, strides: &[isize]) -> View {
 }
 
 /// A kernel with one row.
-fn flat(builder: &mut Builder, length: usize, body: impl FnOnce(&KernelBuilder)) -> Step {
+fn flat(builder: &mut ProgramBuilder, length: usize, body: impl FnOnce(&KernelBuilder)) -> Step {
     Step::Kernel(builder.kernel(&[length], 0, body))
 }
 
 fn scatter(how: Reduction, dtype: DType, [outer, count, inner, extent]: [usize; 4], strided: bool) -> Case {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let mut operand = |role, rows: usize| match strided {
         true => {
             builder.strided(role, dtype, &[outer, rows, inner], &[rows as isize, -1, (outer * rows) as isize])
@@ -52,7 +52,7 @@ fn scatter(how: Reduction, dtype: DType, [outer, count, inner, extent]: [usize; 
 
 /// Checks the values 0 to 8 against `low..high`, and then updates a state buffer.
 fn check(dtype: DType, low: i64, high: i64) -> Case {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let values: Vec<_> = (0..3000).map(|at| Scalar::Int((at / 100 + 3) % 9)).collect();
     let values = view(builder.listed(dtype, &values), &[2]);
     let state = builder.dense(Role::State, F32, &[40]);
@@ -65,7 +65,7 @@ fn check(dtype: DType, low: i64, high: i64) -> Case {
 }
 
 fn branch(taken: bool) -> Case {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let condition = view(builder.listed(Bool, &[taken.into()]), &[]);
     let table = Tensor::new(&[3], &[1.5f32, -2.0, 4.0]).expect("three elements");
     let table = view(builder.program.add_buffer(F32, 3, Place::Constant(table)), &[1]);
@@ -77,7 +77,7 @@ fn branch(taken: bool) -> Case {
 }
 
 fn count_to(limit: i64) -> Case {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let limit_view = view(builder.listed(I64, &[limit.into()]), &[0]);
     let (counter, flag) = (view(builder.temporary(I64, 1), &[0]), builder.temporary(Bool, 1));
     let state = builder.dense(Role::State, F32, &[21]);
@@ -97,7 +97,7 @@ fn count_to(limit: i64) -> Case {
 fn recurrence() -> Case {
     const ITERATIONS: usize = 20;
     const SIZE: usize = 4 * 24;
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let states = builder.dense(Role::State, F32, &[ITERATIONS + 1, SIZE]).buffer;
     let inputs = builder.dense(Role::Input, F32, &[ITERATIONS, SIZE]).buffer;
     let (b, total) = (builder.dense(Role::Frozen, F32, &[24, 24]), builder.dense(Role::State, F32, &[24]));
@@ -132,7 +132,7 @@ fn recurrence() -> Case {
 
 /// Independent iterations that each pass a matmul on through a temporary, to a loop of the same kind.
 fn side_by_side(count: usize) -> Case {
-    let (m, n, k, mut builder) = (240, 64, 40, Builder::default());
+    let (m, n, k, mut builder) = (240, 64, 40, ProgramBuilder::default());
     let inputs = builder.dense(Role::Input, F32, &[count, m, k]).buffer;
     let outputs = builder.dense(Role::Output, F32, &[count, m, n]).buffer;
     let (b, passed) = (builder.dense(Role::Frozen, F32, &[k, n]), builder.temporary(F32, m * n));

@@ -6,14 +6,14 @@ use anfora_core::DType::{F32, I32, I64};
 use anfora_core::{Binary, Reduction, Scalar, Unary};
 use anfora_program::Role;
 
-use crate::{KernelBuilder, Val};
+use crate::{KernelBuilder, KernelVal};
 
-fn row_mean<'k>(k: &KernelBuilder, x: Val<'k>) -> Val<'k> {
+fn row_mean<'k>(k: &KernelBuilder, x: KernelVal<'k>) -> KernelVal<'k> {
     x.reduce(Reduction::Sum) * (1.0 / k.extents[k.extents.len() - 1] as f64)
 }
 
 /// Updates a weight and two moments in place.
-pub fn adamw(k: &KernelBuilder, gradient: Val) {
+pub fn adamw(k: &KernelBuilder, gradient: KernelVal) {
     let hyper = |value: f64| k.listed(F32, &[value.into()], &k.uniform());
     let views = [(); 3].map(|()| k.view(Role::State, F32, &k.per_point()));
     let [weight, mean, square] = [0, 1, 2].map(|at| k.load(&views[at]));
@@ -25,12 +25,12 @@ pub fn adamw(k: &KernelBuilder, gradient: Val) {
     }
 }
 
-fn normal_cdf(x: Val) -> Val {
+fn normal_cdf(x: KernelVal) -> KernelVal {
     (x * FRAC_1_SQRT_2).unary(Unary::Erf) * 0.5 + 0.5
 }
 
 /// Stores both the sum and its activation.
-pub fn bias_gelu(k: &KernelBuilder, x: Val) {
+pub fn bias_gelu(k: &KernelBuilder, x: KernelVal) {
     let sum = x + k.input(x.dtype(), &k.per_column());
     sum.output();
     (sum * normal_cdf(sum)).output();

@@ -4,7 +4,7 @@ use anfora_core::DType::{self, BF16, Bool, F16, F32, F64, I32, I64};
 use anfora_core::{Binary, Reduction, Scalar, Unary};
 use anfora_program::{Inst, Role};
 
-use crate::{Case, KernelBuilder, Val, formulas};
+use crate::{Case, KernelBuilder, KernelVal, formulas};
 
 const COMPUTED: [DType; 5] = [Bool, I32, I64, F32, F64];
 
@@ -24,7 +24,7 @@ fn edge_values(dtype: DType) -> Vec<Scalar> {
 }
 
 /// A function of edge values, both along a row and down the rows.
-fn on_edges(name: String, dtype: DType, function: impl Fn(Val) -> Val) -> Case {
+fn on_edges(name: String, dtype: DType, function: impl Fn(KernelVal) -> KernelVal) -> Case {
     let values = edge_values(dtype);
     Case::of_kernel(name, 0.0, &[values.len(); 2], 1, |k| {
         function(k.listed(dtype, &values, &[0, 1])).output();
@@ -57,9 +57,9 @@ pub fn casts() -> impl Iterator<Item = Case> {
     })
 }
 
-type Formula = (&'static str, f64, fn(&KernelBuilder));
+type NamedKernel = (&'static str, f64, fn(&KernelBuilder));
 
-const FORMULAS: [Formula; 8] = [
+const FORMULAS: [NamedKernel; 8] = [
     ("adamw", 1.0, |k| formulas::adamw(k, k.floats())),
     ("bias and gelu", 1.0, |k| formulas::bias_gelu(k, k.floats())),
     ("gelu backward", 1.0, formulas::gelu_backward),
@@ -80,7 +80,7 @@ pub fn tails() -> impl Iterator<Item = Case> {
         })
 }
 
-fn lookup(k: &KernelBuilder, dtype: DType, index: Val, strides: &[isize], stride: isize) {
+fn lookup(k: &KernelBuilder, dtype: DType, index: KernelVal, strides: &[isize], stride: isize) {
     // Random indices run from -20 to 20, so both ends are clamped.
     let extent = 13;
     let (extents, reach) = ([&k.extents[..], &[extent]].concat(), [strides, &[stride]].concat());

@@ -13,8 +13,8 @@ pub mod random;
 
 use anfora_program::Device;
 
-pub use build::{Builder, KernelBuilder, Rng, Val};
-pub use case::{Case, Outcome};
+pub use build::{KernelBuilder, KernelVal, ProgramBuilder, Rng};
+pub use case::{Case, RunResult};
 
 /// Every fixed case, and a few hundred random ones. They are built one at a time.
 pub fn cases() -> impl Iterator<Item = Case> {

@@ -4,7 +4,7 @@ use anfora_core::DType::{self, F32, F64};
 use anfora_core::{Binary, contiguous_strides};
 use anfora_program::{Destination, Inst, Matmul, Role, Step};
 
-use crate::{Builder, Case, KernelBuilder, Val, formulas};
+use crate::{Case, KernelBuilder, KernelVal, ProgramBuilder, formulas};
 
 /// The strides of a batch of matrices, stored by rows or by columns.
 pub fn matrix_strides(batch: &[usize], rows: usize, columns: usize, transposed: bool) -> Vec<isize> {
@@ -17,7 +17,7 @@ pub fn matrix_strides(batch: &[usize], rows: usize, columns: usize, transposed: 
 }
 
 /// A matmul to be built into a case.
-pub struct Shape {
+pub struct MatmulCase {
     pub dtype: DType,
     pub batch: Vec<usize>,
     pub mnk: [usize; 3],
@@ -25,7 +25,7 @@ pub struct Shape {
     pub strides: [Vec<isize>; 3],
 }
 
-impl Shape {
+impl MatmulCase {
     pub fn new(dtype: DType, batch: &[usize], mnk: [usize; 3], transposed: [bool; 3]) -> Self {
         let [m, n, k] = mnk;
         let sizes = [(m, k), (k, n), (m, n)];
@@ -39,17 +39,21 @@ impl Shape {
         })
     }
 
-    pub fn with_epilogue(&self, name: &str, epilogue: impl FnOnce(&KernelBuilder, Val)) -> Case {
+    pub fn with_epilogue(&self, name: &str, epilogue: impl FnOnce(&KernelBuilder, KernelVal)) -> Case {
         self.case(name, |builder, extents| {
             let body = |k: &KernelBuilder| epilogue(k, k.push(Inst::Matmul(self.dtype)));
             Destination::Epilogue(builder.kernel(extents, extents.len() - 1, body))
         })
     }
 
-    fn case(&self, name: &str, destination: impl FnOnce(&mut Builder, &[usize]) -> Destination) -> Case {
+    fn case(
+        &self,
+        name: &str,
+        destination: impl FnOnce(&mut ProgramBuilder, &[usize]) -> Destination,
+    ) -> Case {
         let Self { dtype, batch, mnk: [m, n, k], strides } = self;
         let extents = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
-        let mut builder = Builder::default();
+        let mut builder = ProgramBuilder::default();
         let a = builder.strided(Role::Input, *dtype, &extents(*m, *k), &strides[0]);
         let b = builder.strided(Role::Frozen, *dtype, &extents(*k, *n), &strides[1]);
         let destination = destination(&mut builder, &extents(*m, *n));
@@ -71,17 +75,17 @@ pub fn shapes() -> impl Iterator<Item = Case> {
     let large = [[1, 1, 5000], [3, 5, 9001], [16, 27, 3000], [50, 70, 600], [16, 600, 70], [301, 290, 17]];
     let gradients = [[40, 24, 512], [21, 40, 1100]];
     let single = (ragged.chain(skinny).chain(large).chain(gradients))
-        .flat_map(|mnk| transposes().map(move |transposed| Shape::new(F32, &[], mnk, transposed)));
+        .flat_map(|mnk| transposes().map(move |transposed| MatmulCase::new(F32, &[], mnk, transposed)));
     let batched = transposes().flat_map(|transposed| {
         [
-            Shape::new(F32, &[2, 5], [19, 33, 12], transposed),
-            Shape::new(F32, &[300], [2, 3, 2], transposed),
-            Shape::new(F32, &[2, 3, 13], [19, 48, 17], transposed),
-            Shape::new(F64, &[5], [8, 12, 30], transposed),
-            Shape::new(F64, &[2], [9, 21, 300], transposed),
+            MatmulCase::new(F32, &[2, 5], [19, 33, 12], transposed),
+            MatmulCase::new(F32, &[300], [2, 3, 2], transposed),
+            MatmulCase::new(F32, &[2, 3, 13], [19, 48, 17], transposed),
+            MatmulCase::new(F64, &[5], [8, 12, 30], transposed),
+            MatmulCase::new(F64, &[2], [9, 21, 300], transposed),
         ]
     });
-    let strided = |batch: &[usize], mnk, strides: [&[isize]; 3]| Shape {
+    let strided = |batch: &[usize], mnk, strides: [&[isize]; 3]| MatmulCase {
         dtype: F32,
         batch: batch.to_vec(),
         mnk,
@@ -113,7 +117,7 @@ pub fn epilogues() -> impl Iterator<Item = Case> {
     ];
     sizes.into_iter().flat_map(|(batch, mnk)| {
         transposes().take(4).flat_map(move |transposed| {
-            let shape = Shape::new(F32, batch, mnk, transposed);
+            let shape = MatmulCase::new(F32, batch, mnk, transposed);
             let [m, n, _] = mnk;
             [
                 shape.with_epilogue("bias and gelu", formulas::bias_gelu),
@@ -129,7 +133,8 @@ pub fn epilogues() -> impl Iterator<Item = Case> {
                     let value = keep.select(matmul + k.input(F32, &k.per_row()), matmul.like(-1.0));
                     value.store(&matrix_strides(batch, m, n, true));
                 }),
-                Shape::new(F64, batch, mnk, transposed).with_epilogue("bias and gelu", formulas::bias_gelu),
+                MatmulCase::new(F64, batch, mnk, transposed)
+                    .with_epilogue("bias and gelu", formulas::bias_gelu),
             ]
         })
     })

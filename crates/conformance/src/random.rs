@@ -4,8 +4,8 @@ use anfora_core::DType::{self, Bool, F32, F64, I32, I64};
 use anfora_core::{Binary, Reduction, Unary};
 use anfora_program::{Inst, Level, Role};
 
-use crate::matmuls::Shape;
-use crate::{Case, KernelBuilder, Rng, Val};
+use crate::matmuls::MatmulCase;
+use crate::{Case, KernelBuilder, KernelVal, Rng};
 
 /// Strides over the axes that `moves` picks: mostly row-major, and at times permuted, padded,
 /// stepped or reversed. No two points meet.
@@ -27,7 +27,7 @@ fn layout(rng: &mut Rng, extents: &[usize], moves: impl Fn(usize) -> bool) -> Ve
 /// A value, with what is known of it. Floats stay in -1..1, so that errors stay small.
 #[derive(Clone, Copy)]
 struct Known<'k> {
-    val: Val<'k>,
+    val: KernelVal<'k>,
     dtype: DType,
     level: Level,
     /// Free of rounding, so that a comparison of it has one right answer.
@@ -75,7 +75,7 @@ impl<'k> Generator<'k> {
         self.rng.pick(&fit[recent..])
     }
 
-    fn add(&mut self, val: Val<'k>, exact: bool, operands: &[Known]) {
+    fn add(&mut self, val: KernelVal<'k>, exact: bool, operands: &[Known]) {
         let level = operands.iter().map(|operand| operand.level).max().unwrap_or(Level::Row);
         let exact = exact && operands.iter().all(|operand| operand.exact);
         self.values.push(Known { val, dtype: val.dtype(), level, exact });
@@ -219,7 +219,7 @@ pub fn matmul(seed: u64) -> Case {
     let strides = [([m, k], shared == 0), ([k, n], shared == 1), ([m, n], false)].map(|(matrix, shared)| {
         layout(&mut rng, &[&batch[..], &matrix].concat(), |axis| !shared || axis >= rank)
     });
-    let shape = Shape { dtype: if rng.one_in(8) { F64 } else { F32 }, batch, mnk, strides };
+    let shape = MatmulCase { dtype: if rng.one_in(8) { F64 } else { F32 }, batch, mnk, strides };
     if rng.one_in(2) || m * n > 40_000 {
         return shape.stored();
     }

@@ -4,7 +4,7 @@ use crate::{DType, Scalar};
 
 /// The element types that a function accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Domain {
+pub enum AcceptedTypes {
     Any,
     Number,
     Float,
@@ -13,7 +13,7 @@ pub enum Domain {
     Bits,
 }
 
-impl Domain {
+impl AcceptedTypes {
     pub fn contains(self, dtype: DType) -> bool {
         match self {
             Self::Any => true,
@@ -43,8 +43,8 @@ macro_rules! functions {
                 match self { $(Self::$variant => concat!($($note),*),)* }
             }
 
-            pub fn domain(self) -> Domain {
-                match self { $(Self::$variant => Domain::$domain,)* }
+            pub fn domain(self) -> AcceptedTypes {
+                match self { $(Self::$variant => AcceptedTypes::$domain,)* }
             }
         }
     };

@@ -9,7 +9,7 @@ mod scalar;
 mod tensor;
 
 pub use dtype::{DType, Element};
-pub use function::{Binary, Domain, Reduction, Unary};
+pub use function::{AcceptedTypes, Binary, Reduction, Unary};
 pub use interrupt::{Interrupts, set_interrupt_test};
 pub use random::{random_stream, split_mix, split_mix_next, uniform};
 pub use room::{require_room, try_with_capacity};

@@ -15,13 +15,13 @@ use crate::float_mode::StandardMode;
 use crate::gemm::{self, Gemm, Small};
 use crate::iterations::{Iterations, Spread};
 use crate::memory::{Context, Pages, Scratch, Workspace};
-use crate::nest::{Launch, Lookaheads, Nest, Planner};
+use crate::nest::{Lookaheads, Nest, NestLaunch, Planner};
 use crate::pool::ThreadPool;
 use crate::scatter::ScatterLoop;
 
 /// A part of a step. One step may take several, which talk through the shared scratch.
 pub enum Action {
-    Launch(Launch),
+    Launch(NestLaunch),
     Gemm(Box<Gemm>),
     Small(Box<Small>),
     Attention(Box<FlashAttention>),
@@ -34,18 +34,18 @@ pub enum Action {
 }
 
 /// An outermost step. A bucket is known by its position among them.
-enum Stage {
+enum OutermostStep {
     Work(Vec<Action>),
     Start(CollectiveKind, usize),
     Wait(usize),
 }
 
-pub struct Loaded {
+pub struct CpuExecutable {
     /// Its steps are gone; its buffers keep the constants alive.
     program: Program,
     arguments: Vec<(BufferId, Role)>,
     buckets: Vec<BufferId>,
-    steps: Vec<Stage>,
+    steps: Vec<OutermostStep>,
     addresses: Vec<*mut u8>,
     /// Where the arena was when the addresses were set.
     arena: *mut u8,
@@ -60,9 +60,9 @@ pub struct Loaded {
 }
 
 // SAFETY: between runs, the only addresses that matter point into constants that this value owns.
-unsafe impl Send for Loaded {}
+unsafe impl Send for CpuExecutable {}
 
-impl Loaded {
+impl CpuExecutable {
     pub fn new(cpu: &Cpu, mut program: Program) -> Result<Self, RunError> {
         cpu.target().accept(&program)?;
         let steps = std::mem::take(&mut program.steps);
@@ -78,10 +78,10 @@ impl Loaded {
                 || step.footprint().writes.into_iter().any(is_state);
             match step {
                 Step::Collective(Collective { kind, half, bucket }) => match half {
-                    CollectiveHalf::Start => Stage::Start(*kind, position(bucket)),
-                    CollectiveHalf::Wait => Stage::Wait(position(bucket)),
+                    CollectiveHalf::Start => OutermostStep::Start(*kind, position(bucket)),
+                    CollectiveHalf::Wait => OutermostStep::Wait(position(bucket)),
                 },
-                _ => Stage::Work(loader.step(step)),
+                _ => OutermostStep::Work(loader.step(step)),
             }
         };
         let steps = steps.iter().map(stage).collect();
@@ -173,11 +173,11 @@ impl Loaded {
                 // SAFETY: the arguments and buckets are checked, and like the pages borrowed for this call.
                 // No verified step touches a bucket that is away. The rest of the context was made for
                 // these actions.
-                Stage::Work(ref actions) => unsafe { perform(actions, &mut context) }?,
-                Stage::Start(kind, at) => {
+                OutermostStep::Work(ref actions) => unsafe { perform(actions, &mut context) }?,
+                OutermostStep::Start(kind, at) => {
                     mode.suspended(|| buckets[at].take().map_or(Ok(()), |bucket| peers.start(kind, bucket)))?;
                 }
-                Stage::Wait(at) => {
+                OutermostStep::Wait(at) => {
                     let id = self.buckets[at];
                     buckets[at] = Some(mode.suspended(|| peers.wait())?);
                     context.addresses[id.index()] = address_of(buckets.get_mut(at), self.program.buffer(id))?;
@@ -211,7 +211,7 @@ impl Peers for Nobody {
     }
 }
 
-impl Executable for Loaded {
+impl Executable for CpuExecutable {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError> {
         self.run_among(arguments, &mut [], &mut Nobody)
     }

@@ -123,7 +123,7 @@ impl Device for Cpu {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
-        Ok(Box::new(executable::Loaded::new(self, program)?))
+        Ok(Box::new(executable::CpuExecutable::new(self, program)?))
     }
 
     fn shares_arenas(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The error bounds of the expanded functions.
 
-use anfora_conformance::Builder;
+use anfora_conformance::ProgramBuilder;
 use anfora_core::DType::F32;
 use anfora_core::{Tensor, Unary};
 use anfora_cpu::Cpu;
@@ -22,7 +22,7 @@ const BATCH: usize = 1 << 16;
 
 /// Applies a function to a batch on each executor, all of which must give the same bits.
 fn evaluator(function: Unary) -> impl FnMut(&[f32]) -> Vec<f32> {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let kernel = builder
         .kernel(&[BATCH], 0, |k| k.floats().unary(function).write(&k.view(Role::Output, F32, &[1]), None));
     let mut case = builder.finish("", 0.0, vec![Step::Kernel(kernel)]);

@@ -1,6 +1,6 @@
 //! Every case against the reference, on each executor, with the same bits at any thread count.
 
-use anfora_conformance::matmuls::Shape;
+use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, attention, control, formulas, kernels, matmuls, random};
 use anfora_core::DType::F32;
 use anfora_core::Reduction;
@@ -59,20 +59,27 @@ fn without_the_jit() {
 fn large_matmuls() {
     let sizes = [[200, 530, 260], [400, 100, 300], [26, 80, 9000], [7, 2100, 520]];
     let layouts = [[false; 3], [false, true, false], [true, false, true]];
-    check(sizes.into_iter().flat_map(|mnk| layouts.map(|layout| Shape::new(F32, &[], mnk, layout).stored())));
-    let too_deep_to_keep = Shape::new(F32, &[], [400, 96, 4200], [true, false, false]);
+    check(
+        sizes
+            .into_iter()
+            .flat_map(|mnk| layouts.map(|layout| MatmulCase::new(F32, &[], mnk, layout).stored())),
+    );
+    let too_deep_to_keep = MatmulCase::new(F32, &[], [400, 96, 4200], [true, false, false]);
     check([too_deep_to_keep.with_epilogue("adamw", |k, matmul| formulas::adamw(k, matmul * 0.01))]);
 }
 
 /// An epilogue may also keep a value for each row, in place.
 #[test]
 fn epilogue_with_a_row_output() {
-    check([Shape::new(F32, &[], [50, 1100, 20], [false; 3]).with_epilogue("row output", |k, matmul| {
-        let view = k.view(Role::State, F32, &k.per_row());
-        let old = k.load(&view);
-        (matmul * old).output();
-        (old + 1.0).write(&view, None);
-    })]);
+    check([MatmulCase::new(F32, &[], [50, 1100, 20], [false; 3]).with_epilogue(
+        "row output",
+        |k, matmul| {
+            let view = k.view(Role::State, F32, &k.per_row());
+            let old = k.load(&view);
+            (matmul * old).output();
+            (old + 1.0).write(&view, None);
+        },
+    )]);
 }
 
 /// More operands, totals and live values than there are registers.

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::hint::black_box;
 
-use anfora_conformance::matmuls::Shape;
+use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, control, formulas, kernels, matmuls};
 use anfora_core::DType::F32;
 use anfora_core::Tensor;
@@ -42,7 +42,7 @@ pub fn with_threads(threads: usize) -> Cpu {
 
 /// Large enough that every worker gets a share.
 pub fn parallel_case() -> Case {
-    Shape::new(F32, &[], [120, 200, 90], [false; 3]).with_epilogue("bias and gelu", formulas::bias_gelu)
+    MatmulCase::new(F32, &[], [120, 200, 90], [false; 3]).with_epilogue("bias and gelu", formulas::bias_gelu)
 }
 
 fn arguments(case: &mut Case) -> Vec<Argument<'_>> {

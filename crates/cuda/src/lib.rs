@@ -23,8 +23,8 @@ use anfora_program::{Device, Executable, Program, RunError, Storage, Target};
 use rustc_hash::FxHashSet;
 
 use lower::{Limits, Tuning};
-use memory::Layout;
-use runtime::{Backend, Compiler, FIRST_WITH_TF32, Gpu};
+use memory::MemoryMap;
+use runtime::{Backend, FIRST_WITH_TF32, Gpu, KernelCompiler};
 
 pub use runtime::Stream;
 
@@ -89,14 +89,14 @@ pub fn emulated() -> impl Device {
 /// Fails with [`RunError::Device`] if NVRTC is missing, and with [`RunError::Invalid`] if it refuses
 /// a kernel.
 pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError> {
-    let compiler = Compiler::new(capability, None)?;
+    let compiler = KernelCompiler::new(capability, None)?;
     let mut sources = FxHashSet::default();
     for program in programs {
         let aligned = vec![true; program.arguments().count()];
         for tf32 in [false, capability >= FIRST_WITH_TF32] {
             let limits = Limits { shared_bytes: 163 << 10, ..Limits::hopper(tf32, Tuning::default()) };
             limits.target().accept(program)?;
-            sources.extend(lower::lower(program, &Layout::new(program), limits, &aligned, false).sources);
+            sources.extend(lower::lower(program, &MemoryMap::new(program), limits, &aligned, false).sources);
         }
     }
     let sources: Vec<_> = sources.iter().collect();

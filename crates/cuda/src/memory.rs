@@ -13,7 +13,7 @@ const ALIGNMENT: usize = 256;
 const SCRATCH_RING_BYTES: usize = 32 << 20;
 /// The fault record's words: whether a check has failed, its id, the position and the value.
 pub const FAULT_WORDS: usize = 4;
-/// The bytes of one entry of a [`Table`]: see `transfer.cuh`.
+/// The bytes of one entry of a [`TransferTable`]: see `transfer.cuh`.
 pub const ENTRY_BYTES: usize = 32;
 
 /// One allocation.
@@ -42,13 +42,13 @@ impl Address {
 
 /// The span of bytes within which a launch reads or writes.
 #[derive(Clone, Debug)]
-pub struct Access {
+pub struct MemoryAccess {
     pub space: Space,
     pub bytes: Range<usize>,
     pub writes: bool,
 }
 
-impl Access {
+impl MemoryAccess {
     pub fn conflicts_with(&self, other: &Self) -> bool {
         (self.writes || other.writes)
             && self.space == other.space
@@ -58,20 +58,20 @@ impl Access {
 }
 
 /// The entries, each a copy for one block to make, that one transfer kernel works through.
-pub type Table = Range<usize>;
+pub type TransferTable = Range<usize>;
 
 /// An input or output. Kernels use a copy at a fixed address, so the graph need not change.
 #[derive(Clone, Debug)]
 pub struct Staged {
     /// In [`Space::Own`].
     pub bytes: Range<usize>,
-    pub entries: Table,
+    pub entries: TransferTable,
     pub bytes_per_entry: usize,
 }
 
 /// The part of a program's memory that does not depend on how its steps are lowered.
 #[derive(Clone, Debug, Default)]
-pub struct Layout {
+pub struct MemoryMap {
     pub own_bytes: usize,
     /// Where each buffer starts; induction pointers have no place of their own.
     pub starts: Vec<Address>,
@@ -83,12 +83,12 @@ pub struct Layout {
     pub stamps: usize,
     /// Each table's first entry copies the fault record. The rest copy the inputs, the outputs, and
     /// the condition of a branch or loop.
-    pub inbound: Table,
-    pub outbound: Table,
-    pub decision: Table,
+    pub inbound: TransferTable,
+    pub outbound: TransferTable,
+    pub decision: TransferTable,
 }
 
-impl Layout {
+impl MemoryMap {
     pub fn new(program: &Program) -> Self {
         let mut layout = Self::default();
         layout.reserve(program.arena_bytes);
@@ -119,7 +119,7 @@ impl Layout {
         start
     }
 
-    fn stage(&mut self, program: &Program, wanted: Role, first: usize) -> Table {
+    fn stage(&mut self, program: &Program, wanted: Role, first: usize) -> TransferTable {
         let mut end = first + 1;
         for ((id, role), staged) in program.arguments().zip(&mut self.staged) {
             if role == wanted {
@@ -150,7 +150,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(program: &Program, layout: &Layout, aligned: &[bool]) -> Self {
+    pub fn new(program: &Program, layout: &MemoryMap, aligned: &[bool]) -> Self {
         let dtypes = program.buffers.iter().map(|buffer| buffer.dtype);
         let mut buffers: Vec<_> = dtypes.zip(layout.starts.iter().copied()).collect();
         let [fault, stamps] = [layout.fault, layout.stamps].map(|offset| {
@@ -178,14 +178,14 @@ impl Memory {
         Address { offset: start.offset + view.offset * dtype.size(), ..start }
     }
 
-    pub fn access(&self, view: &View, extents: &[usize], writes: bool) -> Access {
+    pub fn access(&self, view: &View, extents: &[usize], writes: bool) -> MemoryAccess {
         let (Address { space, offset }, size) = (self.address(view), self.dtype(view.buffer).size());
         let mut bytes = offset..offset + size;
         for (&extent, &stride) in extents.iter().zip(&view.strides) {
             let reach = (extent - 1) * stride.unsigned_abs() * size;
             if stride < 0 { bytes.start -= reach } else { bytes.end += reach }
         }
-        Access { space, bytes, writes }
+        MemoryAccess { space, bytes, writes }
     }
 
     /// Whether one aligned access reaches `lanes` neighbours along the last axis, starting at any

@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 
-use anfora_ir::eval::{self, Array, Value};
+use anfora_ir::eval::{self, ExactArray, ExactValue};
 use anfora_ir::{Binary, Builder, DType, Dim, Node, Op, Reduction, Scalar, TensorType, Unary, Val, ops};
 use rustc_hash::FxHashMap;
 
@@ -14,7 +14,7 @@ const MAX_ELEMENTS: usize = 1024;
 
 #[derive(Clone)]
 pub(crate) enum KnownTensor {
-    Numbers(Array),
+    Numbers(ExactArray),
     /// Row-major, with a symbol among them.
     Sizes(TensorType, Vec<Dim>),
 }
@@ -25,7 +25,7 @@ impl KnownTensor {
             return (ty.dtype.size() >= 4).then_some(Self::Sizes(ty, sizes));
         };
         let elements = numbers.into_iter().map(|number| Scalar::Int(number).cast(ty.dtype)).collect();
-        Some(Self::Numbers(Array { dtype: ty.dtype, shape: ty.sizes()?, elements: Vec::into(elements) }))
+        Some(Self::Numbers(ExactArray { dtype: ty.dtype, shape: ty.sizes()?, elements: Vec::into(elements) }))
     }
 
     fn ty(&self) -> TensorType {
@@ -35,7 +35,7 @@ impl KnownTensor {
         }
     }
 
-    pub fn numbers(&self) -> Option<&Array> {
+    pub fn numbers(&self) -> Option<&ExactArray> {
         if let Self::Numbers(array) = self { Some(array) } else { None }
     }
 
@@ -139,8 +139,8 @@ impl ConstantFolder {
     }
 }
 
-fn evaluate(op: &Op, inputs: Vec<Array>) -> Option<Array> {
-    let inputs: Vec<_> = inputs.into_iter().map(Value::Array).collect();
+fn evaluate(op: &Op, inputs: Vec<ExactArray>) -> Option<ExactArray> {
+    let inputs: Vec<_> = inputs.into_iter().map(ExactValue::Array).collect();
     eval::apply(op.clone(), &inputs, true).ok()?.as_array().ok().cloned()
 }
 
@@ -153,7 +153,7 @@ fn rearranged(op: &Op, inputs: &[KnownTensor], is_moved: impl Fn(usize) -> bool)
             list.extend(input.sizes()?);
             let positions: Vec<_> =
                 (start..list.len()).map(|position| Scalar::Int(position as i64)).collect();
-            Array { dtype: DType::I64, shape: input.ty().sizes()?, elements: positions.into() }
+            ExactArray { dtype: DType::I64, shape: input.ty().sizes()?, elements: positions.into() }
         } else {
             input.numbers()?.clone()
         });

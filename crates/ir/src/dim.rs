@@ -17,10 +17,10 @@ pub const MAX_FACTORS: usize = 1000;
 /// An integer, or a polynomial in symbols, which stand for sizes and so are never negative.
 /// Arithmetic saturates, and no tensor type accepts a saturated size, or one past [`MAX_FACTORS`].
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Dim(Form);
+pub struct Dim(DimForm);
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Form {
+enum DimForm {
     Known(i64),
     /// Sorted, with no zero coefficient and at least one factor.
     Sum(Arc<[Term]>),
@@ -34,11 +34,11 @@ type Term = (Vec<Factor>, i64);
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Factor {
     Symbol(Arc<str>),
-    Call(Function, Dim, Dim),
+    Call(DimFunction, Dim, Dim),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Function {
+enum DimFunction {
     Div,
     Min,
     Max,
@@ -46,15 +46,15 @@ enum Function {
 }
 
 impl Dim {
-    pub const ZERO: Self = Self(Form::Known(0));
-    pub const ONE: Self = Self(Form::Known(1));
+    pub const ZERO: Self = Self(DimForm::Known(0));
+    pub const ONE: Self = Self(DimForm::Known(1));
 
     pub fn symbol(name: impl Into<Arc<str>>) -> Self {
         Self::factor(Factor::Symbol(name.into()))
     }
 
     pub fn known(&self) -> Option<i64> {
-        if let Form::Known(value) = self.0 { Some(value) } else { None }
+        if let DimForm::Known(value) = self.0 { Some(value) } else { None }
     }
 
     /// The value, if it is known and not negative.
@@ -63,7 +63,7 @@ impl Dim {
     }
 
     pub fn as_symbol(&self) -> Option<&Arc<str>> {
-        let Form::Sum(terms) = &self.0 else { return None };
+        let DimForm::Sum(terms) = &self.0 else { return None };
         let [(factors, 1)] = &terms[..] else { return None };
         if let [Factor::Symbol(name)] = &factors[..] { Some(name) } else { None }
     }
@@ -93,29 +93,29 @@ impl Dim {
     pub fn is_never_negative(&self) -> bool {
         let factor_is = |factor: &Factor| match factor {
             Factor::Symbol(_) => true,
-            Factor::Call(Function::Max, a, b) => a.is_never_negative() || b.is_never_negative(),
+            Factor::Call(DimFunction::Max, a, b) => a.is_never_negative() || b.is_never_negative(),
             Factor::Call(_, a, b) => a.is_never_negative() && b.is_never_negative(),
         };
         match &self.0 {
-            Form::Known(value) => *value >= 0,
-            Form::Overgrown(_) => false,
-            Form::Sum(terms) => {
+            DimForm::Known(value) => *value >= 0,
+            DimForm::Overgrown(_) => false,
+            DimForm::Sum(terms) => {
                 terms.iter().all(|(factors, scale)| *scale > 0 && factors.iter().all(factor_is))
             }
         }
     }
 
     pub fn minimum(&self, other: impl Into<Self>) -> Self {
-        Self::call(Function::Min, self.clone(), other.into())
+        Self::call(DimFunction::Min, self.clone(), other.into())
     }
 
     pub fn maximum(&self, other: impl Into<Self>) -> Self {
-        Self::call(Function::Max, self.clone(), other.into())
+        Self::call(DimFunction::Max, self.clone(), other.into())
     }
 
     /// The size of an axis on which the two meet: the one that is not 1.
     pub fn broadcast(&self, other: &Self) -> Self {
-        Self::call(Function::Broadcast, self.clone(), other.clone())
+        Self::call(DimFunction::Broadcast, self.clone(), other.clone())
     }
 
     /// Computes the expression in another domain. `call` gets `add`, `mul`, `div`, `min`, `max` or
@@ -126,15 +126,15 @@ impl Dim {
         symbol: &impl Fn(&str) -> Option<T>,
         call: &impl Fn(&str, T, T) -> T,
     ) -> Option<T> {
-        let Form::Sum(terms) = &self.0 else { return self.known().map(number) };
+        let DimForm::Sum(terms) = &self.0 else { return self.known().map(number) };
         let factor = |factor: &Factor| match factor {
             Factor::Symbol(name) => symbol(name),
             Factor::Call(function, a, b) => {
                 let name = match function {
-                    Function::Div => "div",
-                    Function::Min => "min",
-                    Function::Max => "max",
-                    Function::Broadcast => "broadcast",
+                    DimFunction::Div => "div",
+                    DimFunction::Min => "min",
+                    DimFunction::Max => "max",
+                    DimFunction::Broadcast => "broadcast",
                 };
                 Some(call(name, a.evaluate(number, symbol, call)?, b.evaluate(number, symbol, call)?))
             }
@@ -147,7 +147,7 @@ impl Dim {
     }
 
     pub fn substitute(&self, bindings: &Bindings) -> Self {
-        let Form::Sum(terms) = &self.0 else { return self.clone() };
+        let DimForm::Sum(terms) = &self.0 else { return self.clone() };
         let value = |factor: &Factor| match factor {
             Factor::Symbol(name) => bindings.get(name).cloned().unwrap_or_else(|| Self::symbol(name.clone())),
             Factor::Call(function, a, b) => {
@@ -157,17 +157,17 @@ impl Dim {
         terms.iter().map(|(factors, scale)| factors.iter().map(value).product::<Self>() * *scale).sum()
     }
 
-    fn call(function: Function, a: Self, b: Self) -> Self {
+    fn call(function: DimFunction, a: Self, b: Self) -> Self {
         match function {
-            Function::Div => return a.divide(b),
-            Function::Min | Function::Max => {
+            DimFunction::Div => return a.divide(b),
+            DimFunction::Min | DimFunction::Max => {
                 for (small, large) in [(&a, &b), (&b, &a)] {
                     if (large - small).is_never_negative() {
-                        return if function == Function::Min { small.clone() } else { large.clone() };
+                        return if function == DimFunction::Min { small.clone() } else { large.clone() };
                     }
                 }
             }
-            Function::Broadcast => {
+            DimFunction::Broadcast => {
                 for (winner, loser) in [(&a, &b), (&b, &a)] {
                     if *loser == 1 || winner.known().is_some_and(|size| size != 1) || winner.absorbs(loser) {
                         return winner.clone();
@@ -182,9 +182,9 @@ impl Dim {
     fn absorbs(&self, other: &Self) -> bool {
         self == other
             || matches!(&other.terms()[..], [(factors, 1)]
-                if matches!(&factors[..], [Factor::Call(Function::Min, limit, size)] if size == self && limit.size() > Some(0)))
+                if matches!(&factors[..], [Factor::Call(DimFunction::Min, limit, size)] if size == self && limit.size() > Some(0)))
             || matches!(&self.terms()[..], [(factors, 1)]
-                if matches!(&factors[..], [Factor::Call(Function::Broadcast, a, b)] if a.absorbs(other) || b.absorbs(other)))
+                if matches!(&factors[..], [Factor::Call(DimFunction::Broadcast, a, b)] if a.absorbs(other) || b.absorbs(other)))
     }
 
     /// Rounds down. A zero divisor gives zero.
@@ -205,7 +205,7 @@ impl Dim {
         };
         match self.terms().iter().cloned().map(exact).collect::<Option<Vec<_>>>() {
             Some(terms) => Self::from_terms(terms),
-            None => Self::factor(Factor::Call(Function::Div, self, divisor)),
+            None => Self::factor(Factor::Call(DimFunction::Div, self, divisor)),
         }
     }
 
@@ -214,16 +214,18 @@ impl Dim {
     }
 
     fn sum(terms: Arc<[Term]>) -> Self {
-        Some(Self(Form::Sum(terms))).filter(|sum| sum.length() <= MAX_FACTORS).unwrap_or_else(Self::overgrown)
+        Some(Self(DimForm::Sum(terms)))
+            .filter(|sum| sum.length() <= MAX_FACTORS)
+            .unwrap_or_else(Self::overgrown)
     }
 
     fn overgrown() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        Self(Form::Overgrown(COUNT.fetch_add(1, Ordering::Relaxed)))
+        Self(DimForm::Overgrown(COUNT.fetch_add(1, Ordering::Relaxed)))
     }
 
     fn is_overgrown(&self) -> bool {
-        matches!(self.0, Form::Overgrown(_))
+        matches!(self.0, DimForm::Overgrown(_))
     }
 
     /// What [`MAX_FACTORS`] limits.
@@ -233,20 +235,20 @@ impl Dim {
             Factor::Call(_, a, b) => 1 + a.length() + b.length(),
         };
         match &self.0 {
-            Form::Known(_) => 1,
-            Form::Sum(terms) => {
+            DimForm::Known(_) => 1,
+            DimForm::Sum(terms) => {
                 terms.iter().map(|(factors, _)| 1 + factors.iter().map(of_factor).sum::<usize>()).sum()
             }
-            Form::Overgrown(_) => MAX_FACTORS + 1,
+            DimForm::Overgrown(_) => MAX_FACTORS + 1,
         }
     }
 
     /// An overgrown size has none to give, so arithmetic rules that case out first.
     fn terms(&self) -> Cow<'_, [Term]> {
         match &self.0 {
-            Form::Known(0) | Form::Overgrown(_) => Cow::Borrowed(&[]),
-            Form::Known(value) => Cow::Owned(vec![(Vec::new(), *value)]),
-            Form::Sum(terms) => Cow::Borrowed(terms),
+            DimForm::Known(0) | DimForm::Overgrown(_) => Cow::Borrowed(&[]),
+            DimForm::Known(value) => Cow::Owned(vec![(Vec::new(), *value)]),
+            DimForm::Sum(terms) => Cow::Borrowed(terms),
         }
     }
 
@@ -324,7 +326,7 @@ impl<T: Into<Dim>> iter::Product<T> for Dim {
 
 impl From<i64> for Dim {
     fn from(value: i64) -> Self {
-        Self(Form::Known(value))
+        Self(DimForm::Known(value))
     }
 }
 
@@ -361,9 +363,9 @@ impl PartialEq<i64> for Dim {
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let terms = match &self.0 {
-            Form::Known(value) => return write!(f, "{value}"),
-            Form::Overgrown(_) => return f.write_str("(too complex)"),
-            Form::Sum(terms) => terms,
+            DimForm::Known(value) => return write!(f, "{value}"),
+            DimForm::Overgrown(_) => return f.write_str("(too complex)"),
+            DimForm::Sum(terms) => terms,
         };
         for (at, (factors, scale)) in terms.iter().enumerate() {
             let sign = [["", "-"], [" + ", " - "]][usize::from(at > 0)][usize::from(*scale < 0)];
@@ -371,10 +373,10 @@ impl fmt::Display for Dim {
                 (scale.unsigned_abs() != 1 || factors.is_empty()).then(|| scale.unsigned_abs().to_string());
             let factors = factors.iter().map(|factor| match factor {
                 Factor::Symbol(name) => crate::text::quoted(name),
-                Factor::Call(Function::Div, a, b) => format!("div({a}, {b})"),
-                Factor::Call(Function::Min, a, b) => format!("min({a}, {b})"),
-                Factor::Call(Function::Max, a, b) => format!("max({a}, {b})"),
-                Factor::Call(Function::Broadcast, a, b) => format!("broadcast({a}, {b})"),
+                Factor::Call(DimFunction::Div, a, b) => format!("div({a}, {b})"),
+                Factor::Call(DimFunction::Min, a, b) => format!("min({a}, {b})"),
+                Factor::Call(DimFunction::Max, a, b) => format!("max({a}, {b})"),
+                Factor::Call(DimFunction::Broadcast, a, b) => format!("broadcast({a}, {b})"),
             });
             write!(f, "{sign}{}", number.into_iter().chain(factors).collect::<Vec<_>>().join(" * "))?;
         }

@@ -75,12 +75,12 @@ impl Operation {
 
 /// A node's operands, as a slice that is cheap to clone.
 #[derive(Clone)]
-pub struct Inputs(Storage);
+pub struct Inputs(InputStorage);
 
 const FEW: usize = 3;
 
 #[derive(Clone)]
-enum Storage {
+enum InputStorage {
     Few(u8, [Node; FEW]),
     Many(Arc<Vec<Node>>),
 }
@@ -90,11 +90,13 @@ impl FromIterator<Node> for Inputs {
         let (mut nodes, mut few, mut count) = (nodes.into_iter(), [Node(0); FEW], 0);
         while let Some(node) = nodes.next() {
             if count == FEW {
-                return Self(Storage::Many(Arc::new(few.into_iter().chain([node]).chain(nodes).collect())));
+                return Self(InputStorage::Many(Arc::new(
+                    few.into_iter().chain([node]).chain(nodes).collect(),
+                )));
             }
             (few[count], count) = (node, count + 1);
         }
-        Self(Storage::Few(count as u8, few))
+        Self(InputStorage::Few(count as u8, few))
     }
 }
 
@@ -104,8 +106,8 @@ impl Deref for Inputs {
     #[inline]
     fn deref(&self) -> &[Node] {
         match &self.0 {
-            Storage::Few(count, nodes) => &nodes[..usize::from(*count)],
-            Storage::Many(nodes) => nodes,
+            InputStorage::Few(count, nodes) => &nodes[..usize::from(*count)],
+            InputStorage::Many(nodes) => nodes,
         }
     }
 }
@@ -114,8 +116,8 @@ impl DerefMut for Inputs {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Node] {
         match &mut self.0 {
-            Storage::Few(count, nodes) => &mut nodes[..usize::from(*count)],
-            Storage::Many(nodes) => Arc::make_mut(nodes).as_mut_slice(),
+            InputStorage::Few(count, nodes) => &mut nodes[..usize::from(*count)],
+            InputStorage::Many(nodes) => Arc::make_mut(nodes).as_mut_slice(),
         }
     }
 }

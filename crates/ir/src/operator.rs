@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::{Attr, Backward, Bindings, Builder, Gradients, TensorType, Type, Val};
 
 /// What kinds of operand an operator takes.
@@ -81,7 +81,7 @@ pub trait Operator: Declaration {
     }
 
     /// A primitive's value, computed plainly. No attribute holds a symbol.
-    fn reference(&self, _inputs: &[Array], _result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, _inputs: &[ExactArray], _result: &TensorType) -> Option<Result<ExactArray, String>> {
         None
     }
 
@@ -110,13 +110,13 @@ macro_rules! operator {
         pub struct $type { $($(#[doc = $note])* pub $field: $field_type),* }
 
         impl $crate::operator::Spelled for $type {
-            fn manual() -> Vec<$crate::ops::Entry> {
+            fn manual() -> Vec<$crate::ops::ManualEntry> {
                 let attributes = vec![$((
                     stringify!($field),
                     None::<$field_type> $(.or(Some($default)))?.as_ref().map($crate::Attribute::to_attr),
                     concat!($($note),*),
                 )),*];
-                vec![$crate::ops::Entry { name: $name, operands: $operands, attributes, note: concat!($($doc),*) }]
+                vec![$crate::ops::ManualEntry { name: $name, operands: $operands, attributes, note: concat!($($doc),*) }]
             }
 
             fn read(_name: &str, _given: &mut $crate::operator::Given<'_>) -> Result<Self, String> {
@@ -157,7 +157,7 @@ pub(crate) use operator;
 /// An operator that can be written by name.
 pub(crate) trait Spelled: Sized {
     /// An entry for each name that it goes by.
-    fn manual() -> Vec<crate::ops::Entry>;
+    fn manual() -> Vec<crate::ops::ManualEntry>;
 
     fn read(name: &str, given: &mut Given<'_>) -> Result<Self, String>;
 }

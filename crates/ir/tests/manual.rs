@@ -1,6 +1,6 @@
 //! Keeps docs/operators.md equal to the operators' declarations. `ANFORA_BLESS=1` rewrites it.
 
-use anfora_ir::ops::{Entry, manual};
+use anfora_ir::ops::{ManualEntry, manual};
 
 const HEADING: &str = "# Operators
 
@@ -12,7 +12,7 @@ must be given.
 |---|---|
 ";
 
-fn row(Entry { name, operands, attributes, note }: &Entry) -> String {
+fn row(ManualEntry { name, operands, attributes, note }: &ManualEntry) -> String {
     let settings = attributes.iter().map(|(name, default, _)| {
         format!("{name}={}", default.as_ref().map_or(String::new(), ToString::to_string))
     });

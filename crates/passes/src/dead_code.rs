@@ -52,7 +52,7 @@ fn prune_graph(b: &Builder, graph: Graph, trace: &mut Trace) {
 }
 
 /// A pure function operand in the form that specialisation leaves.
-struct Function<'g> {
+struct Closure<'g> {
     graph: Graph,
     captured: Vec<Val<'g>>,
     /// The parameters after the captured ones.
@@ -60,7 +60,7 @@ struct Function<'g> {
     result: Val<'g>,
 }
 
-impl<'g> Function<'g> {
+impl<'g> Closure<'g> {
     fn open(closure: Val<'g>) -> Option<Self> {
         let (b, (graph, captured)) = (closure.builder(), closure.as_closure()?);
         let (mut parameters, result) = (b.parameters(graph), b.val(b.module()[graph].result?));
@@ -163,14 +163,14 @@ fn prune<'g>(value: Val<'g>, used: Vec<bool>) -> Option<Val<'g>> {
 type Pruned<'g> = (Val<'g>, Vec<bool>, Vec<Option<Val<'g>>>);
 
 fn prune_branch<'g>(inputs: &[Val<'g>], mut kept: Vec<bool>) -> Option<Pruned<'g>> {
-    let arms = [Function::open(inputs[1])?, Function::open(inputs[2])?];
+    let arms = [Closure::open(inputs[1])?, Closure::open(inputs[2])?];
     let results = [arms[0].results()?, arms[1].results()?];
     let same = |at: usize| {
         arms[0].passed_on(results[0][at]).filter(|&value| arms[1].passed_on(results[1][at]) == Some(value))
     };
     let known: Vec<_> = (0..kept.len()).map(same).collect();
     kept.iter_mut().zip(&known).for_each(|(kept, known)| *kept &= known.is_none());
-    if !kept.contains(&false) && !arms.iter().any(Function::has_idle_capture) {
+    if !kept.contains(&false) && !arms.iter().any(Closure::has_idle_capture) {
         return None;
     }
     let [then, otherwise] =
@@ -186,10 +186,10 @@ fn prune_loop<'g>(
     mut kept: Vec<bool>,
 ) -> Option<Pruned<'g>> {
     let (b, body, carried) =
-        (body.builder(), Function::open(body)?, scan.map_or(values.len(), |scan| scan.carried));
-    let (test, results) = (test.map_or(Some(None), |test| Function::open(test).map(Some))?, body.results()?);
+        (body.builder(), Closure::open(body)?, scan.map_or(values.len(), |scan| scan.carried));
+    let (test, results) = (test.map_or(Some(None), |test| Closure::open(test).map(Some))?, body.results()?);
     let functions = || [&body].into_iter().chain(&test);
-    let is_exact = |function: &Function<'g>| {
+    let is_exact = |function: &Closure<'g>| {
         function.parameters.len() == values.len()
             && (0..carried).all(|at| function.parameters[at].ty() == values[at].ty())
     };
@@ -217,7 +217,7 @@ fn prune_loop<'g>(
     let is_read =
         |at: usize| if at < carried { kept[at] } else { reached.contains(&body.parameters[at].node()) };
     let read: Vec<_> = (0..values.len()).map(is_read).collect();
-    if !kept.contains(&false) && !read.contains(&false) && !functions().any(Function::has_idle_capture) {
+    if !kept.contains(&false) && !read.contains(&false) && !functions().any(Closure::has_idle_capture) {
         return None;
     }
     let test = test.as_ref().map(|test| test.reduced(&read, &fixed, None));

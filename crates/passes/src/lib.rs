@@ -22,4 +22,4 @@ pub use anfora_rewrite::compare;
 pub use fuse::split::{split_node, with_split_token};
 pub use legalize::SWITCHES;
 pub use pipeline::{Pass, STAGES, passes};
-pub use run::{Options, Pipeline, Step, optimize, prepare, run_passes, run_until, simplify};
+pub use run::{Options, PassRun, Pipeline, optimize, prepare, run_passes, run_until, simplify};

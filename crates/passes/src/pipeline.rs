@@ -19,11 +19,11 @@ pub struct Pass {
     pub summary: &'static str,
     /// Whether it may be switched off.
     pub is_optional: bool,
-    pub(crate) action: Action,
+    pub(crate) action: PassBody,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Action {
+pub(crate) enum PassBody {
     Run(fn(Module, &mut Trace) -> Result<Module, Error>),
     Rules(Vec<Rule>),
     /// Rules, with common subexpressions merged on the way.
@@ -37,7 +37,7 @@ pub(crate) enum Action {
 impl Pass {
     /// The built-in rules that the pass consists of, if it does.
     pub fn rules(&self) -> &[Rule] {
-        if let Action::Rules(rules) | Action::Simplify(rules) = &self.action { rules } else { &[] }
+        if let PassBody::Rules(rules) | PassBody::Simplify(rules) = &self.action { rules } else { &[] }
     }
 }
 
@@ -52,17 +52,17 @@ pub fn passes() -> &'static [Pass] {
     &PASSES
 }
 
-fn optional(name: &'static str, action: Action, summary: &'static str) -> Pass {
+fn optional(name: &'static str, action: PassBody, summary: &'static str) -> Pass {
     Pass { name, stage: "", summary, is_optional: true, action }
 }
 
-fn required(name: &'static str, action: Action, summary: &'static str) -> Pass {
+fn required(name: &'static str, action: PassBody, summary: &'static str) -> Pass {
     Pass { is_optional: false, ..optional(name, action, summary) }
 }
 
 #[rustfmt::skip]
 fn stages() -> [Vec<Pass>; STAGES.len()] {
-    use Action::{Rules, Run, Simplify, UserRules};
+    use PassBody::{Rules, Run, Simplify, UserRules};
     let rules = |except| optional("rules", UserRules(except), "applies your own rules");
     let softmax_grad = |name, spelling, summary| optional(name, Rules(fuse::softmax_grad_ext_fusion(name, spelling)), summary);
     let unify = |name, operator, summary| optional(name, Rules(fuse::unify_output(name, operator)), summary);
@@ -106,6 +106,6 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
             optional("split_assign", Rules(fuse::split::split_assign()), "moves an assignment's token onto its weight"),
         ],
         vec![optional("expand_updates", Rules(fuse::split::expand_updates()), "opens optimizers into loads, arithmetic and assignments")],
-        vec![required("legalize", Action::Legalize, "keeps what the target claims, expands the rest, and widens half floats")],
+        vec![required("legalize", PassBody::Legalize, "keeps what the target claims, expands the rest, and widens half floats")],
     ]
 }

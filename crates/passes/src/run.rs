@@ -6,7 +6,7 @@ use anfora_ir::{Error, Module, Origin};
 use anfora_program::Target;
 use anfora_rewrite::{Rewriter, Rule, Trace};
 
-use crate::pipeline::Action;
+use crate::pipeline::PassBody;
 use crate::{Pass, STAGES, legalize, passes};
 
 /// The name under which the merging of common subexpressions is switched off.
@@ -66,7 +66,7 @@ impl Options {
 }
 
 /// A pass that has just run.
-pub struct Step<'a> {
+pub struct PassRun<'a> {
     pub pass: &'a Pass,
     pub time: Duration,
     pub trace: &'a Trace,
@@ -95,7 +95,7 @@ impl Pipeline {
         let single = |name: &str| {
             passes().iter().find_map(|pass| {
                 let rule = pass.rules().iter().find(|rule| rule.name() == name)?;
-                Some(Pass { action: Action::Rules(vec![rule.clone()]), ..pass.clone() })
+                Some(Pass { action: PassBody::Rules(vec![rule.clone()]), ..pass.clone() })
             })
         };
         let find = |name: &str| match passes().iter().rfind(|pass| pass.name == name) {
@@ -105,14 +105,14 @@ impl Pipeline {
                 stage: "simplify",
                 summary: "merges common subexpressions",
                 is_optional: true,
-                action: Action::Simplify(Vec::new()),
+                action: PassBody::Simplify(Vec::new()),
             }),
             None if legalize::SWITCHES.contains(&name) => {
                 let rules = legalize::rules(&Target::default(), |_| true)
                     .into_iter()
                     .filter(|rule| rule.name() == name);
                 let last = passes()[passes().len() - 1].clone();
-                Ok(Pass { action: Action::Rules(rules.collect()), ..last })
+                Ok(Pass { action: PassBody::Rules(rules.collect()), ..last })
             }
             None => single(name).ok_or_else(|| unknown_pass(name)),
         };
@@ -134,7 +134,7 @@ impl Pipeline {
         &self,
         mut module: Module,
         options: &Options,
-        observer: &mut dyn FnMut(Step<'_>),
+        observer: &mut dyn FnMut(PassRun<'_>),
     ) -> Result<Module, Error> {
         options.check()?;
         if options.verify {
@@ -147,22 +147,24 @@ impl Pipeline {
             module.require_room().map_err(complaint)?;
             let (start, mut trace) = (Instant::now(), Trace::default());
             module = match &pass.action {
-                Action::Run(run) => {
+                PassBody::Run(run) => {
                     survey = None;
                     run(module, &mut trace)
                 }
-                Action::Rules(rules) => rewriter(rules).run_surveyed(module, &mut survey, &mut trace),
-                Action::Simplify(rules) => rewriter(rules).with_cse(options.allows(CSE)).run_surveyed(
+                PassBody::Rules(rules) => rewriter(rules).run_surveyed(module, &mut survey, &mut trace),
+                PassBody::Simplify(rules) => rewriter(rules).with_cse(options.allows(CSE)).run_surveyed(
                     module,
                     &mut survey,
                     &mut trace,
                 ),
                 // Expansions end, since no operator is defined by itself, but one may have any number of nodes.
-                Action::Legalize => rewriter(&legalize::rules(&options.target, |name| options.allows(name)))
-                    .with_budget(usize::MAX)
-                    .run_surveyed(module, &mut survey, &mut trace),
-                Action::UserRules(_) if options.rules.is_empty() => continue,
-                Action::UserRules(except) => {
+                PassBody::Legalize => {
+                    rewriter(&legalize::rules(&options.target, |name| options.allows(name)))
+                        .with_budget(usize::MAX)
+                        .run_surveyed(module, &mut survey, &mut trace)
+                }
+                PassBody::UserRules(_) if options.rules.is_empty() => continue,
+                PassBody::UserRules(except) => {
                     let mut rules = options.rules.clone();
                     rules.retain(|rule| !except.iter().any(|operator| rule.mentions(operator)));
                     rewriter(&rules).with_cse(options.allows(CSE)).run_surveyed(
@@ -180,7 +182,7 @@ impl Pipeline {
                 };
                 module.verify().map_err(blame)?;
             }
-            observer(Step { pass, time, trace: &trace, module: &module });
+            observer(PassRun { pass, time, trace: &trace, module: &module });
         }
         Ok(module.compact())
     }

@@ -1,12 +1,12 @@
 //! `grad`, against derivatives worked out on paper.
 
-use anfora_ir::eval::Value;
+use anfora_ir::eval::ExactValue;
 use anfora_ir::{Builder, DType, Module, Tensor, Type, ops, text};
 use anfora_passes::compare::outcome;
 use anfora_passes::{Options, Pipeline};
 
 /// The result's type and its numbers, which must be the same with and without the optional passes.
-pub fn evaluate(module: Module, arguments: &[Value]) -> (String, Vec<f64>) {
+pub fn evaluate(module: Module, arguments: &[ExactValue]) -> (String, Vec<f64>) {
     let all = Pipeline::stages("specialise", "expand").unwrap();
     let [plain, optimised] = [all.clone().required(), all].map(|pipeline| {
         let module = pipeline.run(module.clone(), &Options { verify: true, ..Options::default() }).unwrap();
@@ -35,7 +35,7 @@ const PRELUDE: &str = "
 /// At x = 3 and y = 5.
 fn check(body: &str, ty: &str, expected: &[f64]) {
     let module = text::parse("test", &format!("{PRELUDE} fn main(x: f64, y: f64) {{ {body} }}")).unwrap();
-    let arguments = [3, 5].map(|value| Value::from(&Tensor::scalar(DType::F64, value)));
+    let arguments = [3, 5].map(|value| ExactValue::from(&Tensor::scalar(DType::F64, value)));
     let (found_type, found) = evaluate(module, &arguments);
     assert_eq!((found_type.replace("f64", "_").as_str(), &found[..]), (ty, expected), "{body}");
 }
@@ -115,6 +115,6 @@ fn from_rust() {
         let cube = b.lambda("cube", &[ty], |a| a[0] * a[0] * a[0] * inputs[1]);
         cube.grad(ops::Grad { value: true, ..Default::default() }, &[]).call(&inputs[..1])
     });
-    let arguments = [3, 5].map(|value| Value::from(&Tensor::scalar(DType::F64, value)));
+    let arguments = [3, 5].map(|value| ExactValue::from(&Tensor::scalar(DType::F64, value)));
     assert_eq!(evaluate(b.finish().unwrap(), &arguments), ("(f64, f64)".into(), vec![135., 135.]));
 }

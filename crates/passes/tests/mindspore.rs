@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anfora_ir::eval::{Array, Evaluator, Value};
+use anfora_ir::eval::{Evaluator, ExactArray, ExactValue};
 use anfora_ir::{Module, Tensor, TensorType, text};
 use anfora_passes::{Options, Pipeline, optimize};
 
@@ -36,7 +36,7 @@ fn compiled(source: &str, pass: &str) -> Module {
     module
 }
 
-fn row(tensor: &Tensor, at: usize, sign: f64) -> Array {
+fn row(tensor: &Tensor, at: usize, sign: f64) -> ExactArray {
     let width = tensor.len() / tensor.shape()[0];
     (&Tensor::from_fn(tensor.dtype(), &[width], |column| {
         (sign * tensor.get(at * width + column).as_f64()).into()
@@ -63,7 +63,7 @@ fn follows(optimizer: &str, operands: &str, case: &BTreeMap<String, Tensor>, neg
     let (mut evaluator, weight) = (Evaluator::new(&module), |name: &str| module.weight_named(name).unwrap());
     state.iter().for_each(|&name| evaluator.set_weight(weight(name), row(&case[name], 0, sign(name))));
     (0..10).all(|step| {
-        let result = evaluator.run(&[Value::Array(row(&case["grad"], step, sign("grad")))]).unwrap();
+        let result = evaluator.run(&[ExactValue::Array(row(&case["grad"], step, sign("grad")))]).unwrap();
         let expected = |name: &str| row(&case[name], step + 1, sign(name)).to_f64();
         agrees(&expected("var"), &result.arrays()[0].to_f64())
             && state
@@ -119,7 +119,7 @@ fn layer_norm_and_its_split_gradient() {
             for (name, found) in
                 ["y", "mean", "variance", "dx", "dgamma", "dbeta"].into_iter().zip(result.arrays())
             {
-                assert!(agrees(&Array::from(&case[name]).to_f64(), &found.to_f64()), "{label} {name}");
+                assert!(agrees(&ExactArray::from(&case[name]).to_f64(), &found.to_f64()), "{label} {name}");
             }
         }
     }
@@ -128,7 +128,7 @@ fn layer_norm_and_its_split_gradient() {
 #[test]
 fn the_gradient_of_a_partial_is_that_of_the_closure() {
     let cases = cases("grad_partial.npz");
-    let arguments = ["a", "x", "y"].map(|name| Value::from(&cases[""][name]));
+    let arguments = ["a", "x", "y"].map(|name| ExactValue::from(&cases[""][name]));
     let ty = TensorType::of(&cases[""]["a"]);
     for (key, options) in [("default", ""), ("position1", ", positions=1"), ("get_all", ", all=true")] {
         let source = |call: &str| {
@@ -156,9 +156,12 @@ fn the_gradient_of_a_partial_is_that_of_the_closure() {
                 .unwrap()
                 .arrays()
                 .into_iter()
-                .flat_map(Array::to_f64)
+                .flat_map(ExactArray::to_f64)
                 .collect();
-            assert!(agrees(&Array::from(&cases[label][key]).to_f64(), &found), "{label} {key}: {found:?}");
+            assert!(
+                agrees(&ExactArray::from(&cases[label][key]).to_f64(), &found),
+                "{label} {key}: {found:?}"
+            );
         }
     }
 }

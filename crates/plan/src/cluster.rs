@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
 use crate::domain::Domain;
-use crate::graph::{Array, Block, Graph, Id, Kind, Map};
+use crate::graph::{Array, ArrayGraph, Kind, Map, OpId, Region};
 
 const MAX_OPERATIONS: usize = 192;
 /// A bound on the arrays that a kernel sweeps.
@@ -23,25 +23,25 @@ const MAX_SEARCHED: usize = 48;
 #[derive(Default)]
 pub struct Group {
     /// Each after its operands. Empty once merged into another group.
-    pub members: Vec<Id>,
+    pub members: Vec<OpId>,
     /// `None` for a step that is no kernel or matmul.
     pub domain: Option<Domain>,
     /// No group has a lower position than one that it depends on.
     pub position: usize,
-    streams: FxHashSet<Id>,
+    streams: FxHashSet<OpId>,
 }
 
 pub struct Clusters<'a> {
-    pub graph: &'a Graph,
+    pub graph: &'a ArrayGraph,
     pub groups: Vec<Group>,
     /// For each node that the block computes.
-    pub group_of: FxHashMap<Id, usize>,
+    pub group_of: FxHashMap<OpId, usize>,
     /// For each node that the block uses.
-    pub users: FxHashMap<Id, Vec<Id>>,
+    pub users: FxHashMap<OpId, Vec<OpId>>,
 }
 
 impl<'a> Clusters<'a> {
-    pub fn new(graph: &'a Graph, block: &Block, options: Options) -> Self {
+    pub fn new(graph: &'a ArrayGraph, block: &Region, options: Options) -> Self {
         let order = graph.live(block);
         let mut clusters =
             Self { graph, groups: Vec::new(), group_of: FxHashMap::default(), users: FxHashMap::default() };
@@ -80,12 +80,12 @@ impl<'a> Clusters<'a> {
         clusters
     }
 
-    pub fn users(&self, id: Id) -> impl Iterator<Item = Id> + '_ {
+    pub fn users(&self, id: OpId) -> impl Iterator<Item = OpId> + '_ {
         self.users.get(&id).into_iter().flatten().copied()
     }
 
     /// Whether a computed value must be written to a buffer of its own.
-    pub fn escapes(&self, id: Id) -> bool {
+    pub fn escapes(&self, id: OpId) -> bool {
         self.users(id).any(|user| self.group_of[&user] != self.group_of[&id])
     }
 
@@ -97,7 +97,7 @@ impl<'a> Clusters<'a> {
             .filter(move |&other| other != group)
     }
 
-    fn add(&mut self, id: Id, group: usize) {
+    fn add(&mut self, id: OpId, group: usize) {
         let (graph, data) = (self.graph, &mut self.groups[group]);
         data.members.push(id);
         data.streams.remove(&id);
@@ -110,7 +110,7 @@ impl<'a> Clusters<'a> {
     }
 
     /// Finds the group that `id` can join, and makes room for it in the group's domain.
-    fn join_earliest_user(&mut self, id: Id, row: Option<usize>) -> Option<usize> {
+    fn join_earliest_user(&mut self, id: OpId, row: Option<usize>) -> Option<usize> {
         let group = self
             .users(id)
             .map(|user| self.group_of[&user])
@@ -128,9 +128,9 @@ impl<'a> Clusters<'a> {
     }
 
     /// Whether every use of `id` in `group` wants the element that the kernel has just computed.
-    fn feeds_in_step(&self, id: Id, group: usize, domain: &Domain) -> bool {
+    fn feeds_in_step(&self, id: OpId, group: usize, domain: &Domain) -> bool {
         let node = &self.graph[id];
-        let is_in_step = |user: Id, (at, operand): (usize, &Array)| {
+        let is_in_step = |user: OpId, (at, operand): (usize, &Array)| {
             let needs_memory = match self.graph[user].kind {
                 Kind::Map(Map::Gather { .. }) => at == 0,
                 ref kind => *kind == Kind::Matmul,
@@ -150,7 +150,7 @@ impl<'a> Clusters<'a> {
     /// Merges each kernel with those that write or read an array that it sweeps.
     fn merge_neighbours(&mut self, options: Options) {
         // For each array, a member of the last few groups that swept it. Scalars count as one array.
-        let mut sweepers = FxHashMap::<Option<Id>, Vec<Id>>::default();
+        let mut sweepers = FxHashMap::<Option<OpId>, Vec<OpId>>::default();
         // The largest go first, since merging two small kernels can put one between two large ones.
         let mut groups: Vec<_> = (0..self.groups.len()).rev().collect();
         groups.sort_by_key(|&group| Reverse(self.groups[group].domain.as_ref().map(|domain| domain.points)));

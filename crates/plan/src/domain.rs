@@ -3,7 +3,7 @@
 //! Operations in one kernel visit their points in one row-major order, so a reshape between them
 //! costs nothing. Each operand's strides cut that order into axes, and the kernel has all the cuts.
 
-use crate::graph::{Graph, Id, Kind};
+use crate::graph::{ArrayGraph, Kind, OpId};
 use crate::layout::Layout;
 
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ fn cuts(layout: &Layout) -> impl Iterator<Item = usize> + use<> {
 
 impl Domain {
     /// `None` for a node that no kernel computes.
-    pub fn of(graph: &Graph, id: Id) -> Option<Self> {
+    pub fn of(graph: &ArrayGraph, id: OpId) -> Option<Self> {
         let node = &graph[id];
         let mut layouts: Vec<_> = node.operands.iter().map(|operand| &operand.layout).collect();
         let row = match &node.kind {

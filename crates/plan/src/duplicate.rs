@@ -4,10 +4,10 @@
 use anfora_core::{Binary, Unary};
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Block, Graph, Id, Kind, Map, Node};
+use crate::graph::{ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
 
-pub fn duplicate_cheap_values(graph: &mut Graph, block: &Block) {
-    let (order, mut users) = (graph.live(block), FxHashMap::<Id, Vec<Id>>::default());
+pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region) {
+    let (order, mut users) = (graph.live(block), FxHashMap::<OpId, Vec<OpId>>::default());
     for &id in &order {
         for operand in &graph[id].operands {
             let users = users.entry(operand.node).or_default();
@@ -21,21 +21,21 @@ pub fn duplicate_cheap_values(graph: &mut Graph, block: &Block) {
     for id in repeated {
         for &user in &users[&id][1..] {
             let copy = graph.nodes.len();
-            graph.nodes.push(Node { home: copy, ..graph[id].clone() });
+            graph.nodes.push(ArrayOp { home: copy, ..graph[id].clone() });
             let operands = graph.nodes[user].operands.iter_mut();
             operands.filter(|operand| operand.node == id).for_each(|operand| operand.node = copy);
         }
     }
 }
 
-fn is_worth_repeating(graph: &Graph, id: Id, users: &FxHashMap<Id, Vec<Id>>) -> bool {
+fn is_worth_repeating(graph: &ArrayGraph, id: OpId, users: &FxHashMap<OpId, Vec<OpId>>) -> bool {
     let node = &graph[id];
     // Not a product: a back end may fuse one into a sum, and then the copies would round differently.
     let is_cheap = matches!(
         node.kind,
         Kind::Map(Map::Unary(Unary::Neg) | Map::Binary(Binary::Add | Binary::Sub | Binary::Lt | Binary::Le))
     );
-    let is_kernel = |&user: &Id| {
+    let is_kernel = |&user: &OpId| {
         matches!(graph[user].kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::ReduceColumns { .. })
     };
     if let Kind::Map(Map::Gather { .. }) = node.kind {

@@ -9,16 +9,16 @@ use rustc_hash::FxHashMap;
 
 use crate::Options;
 use crate::cluster::Clusters;
-use crate::graph::{Array, Block, Control, Graph, Id, Kind};
+use crate::graph::{Array, ArrayGraph, Control, Kind, OpId, Region};
 use crate::kernel::kernel_step;
 use crate::layout::Layout;
 use crate::schedule::schedule;
 
 /// The program, whose arena is not laid out yet, and the origins of its outermost steps.
 pub fn emit(
-    graph: &Graph,
-    entry: &Block,
-    arguments: &[(Id, Role)],
+    graph: &ArrayGraph,
+    entry: &Region,
+    arguments: &[(OpId, Role)],
     options: Options,
 ) -> (Program, Vec<Vec<Origin>>) {
     let mut emitter = Emitter { graph, options, program: Program::default(), buffers: FxHashMap::default() };
@@ -31,11 +31,11 @@ pub fn emit(
 }
 
 pub struct Emitter<'a> {
-    graph: &'a Graph,
+    graph: &'a ArrayGraph,
     options: Options,
     program: Program,
     /// By home, and by staged store.
-    buffers: FxHashMap<Id, BufferId>,
+    buffers: FxHashMap<OpId, BufferId>,
 }
 
 pub fn view(buffer: BufferId, layout: &Layout) -> View {
@@ -43,13 +43,13 @@ pub fn view(buffer: BufferId, layout: &Layout) -> View {
 }
 
 impl Emitter<'_> {
-    fn place(&mut self, id: Id, place: Place) -> BufferId {
+    fn place(&mut self, id: OpId, place: Place) -> BufferId {
         let node = &self.graph[id];
         *self.buffers.entry(id).or_insert_with(|| self.program.add_buffer(node.dtype, node.len(), place))
     }
 
     /// The buffer that a node is read from, or that it writes.
-    pub fn buffer(&mut self, id: Id) -> BufferId {
+    pub fn buffer(&mut self, id: OpId) -> BufferId {
         let home = if self.buffers.contains_key(&id) { id } else { self.graph[id].home };
         match &self.graph[home].kind {
             Kind::Constant(tensor) => self.place(home, Place::Constant(tensor.clone())),
@@ -61,7 +61,7 @@ impl Emitter<'_> {
         view(self.buffer(array.node), &array.layout)
     }
 
-    fn block(&mut self, block: &Block) -> Vec<(Step, Vec<Origin>)> {
+    fn block(&mut self, block: &Region) -> Vec<(Step, Vec<Origin>)> {
         let graph = self.graph;
         let clusters = Clusters::new(graph, block, self.options);
         let schedule = schedule(&clusters);
@@ -87,7 +87,7 @@ impl Emitter<'_> {
     }
 
     /// Gives a store a buffer of its own, and returns the copy that completes it.
-    fn stage(&mut self, store: Id) -> Option<Step> {
+    fn stage(&mut self, store: OpId) -> Option<Step> {
         let Kind::Store { target, into } = &self.graph[store].kind else { return None };
         let mut extents = target.coalesced().shape;
         extents.resize(extents.len().max(1), 1);
@@ -98,12 +98,12 @@ impl Emitter<'_> {
         Some(Step::Kernel(Kernel { row_axis: extents.len() - 1, extents, body, outputs }))
     }
 
-    fn nested(&mut self, block: &Block) -> Vec<Step> {
+    fn nested(&mut self, block: &Region) -> Vec<Step> {
         self.block(block).into_iter().map(|(step, _)| step).collect()
     }
 
     /// The step of a node that is no kernel or matmul.
-    fn single(&mut self, id: Id) -> Option<Step> {
+    fn single(&mut self, id: OpId) -> Option<Step> {
         let (graph, operands) = (self.graph, &self.graph[id].operands);
         Some(match (&graph[id].kind, &operands[..]) {
             (&Kind::Check { id, low, high }, [values]) => Step::Check(Check {

@@ -6,12 +6,12 @@ use anfora_program::{CollectiveHalf, CollectiveKind, Step};
 
 use crate::layout::Layout;
 
-pub type Id = usize;
+pub type OpId = usize;
 
 /// A view of a node's elements, which are numbered in the node's own row-major order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Array {
-    pub node: Id,
+    pub node: OpId,
     pub layout: Layout,
 }
 
@@ -68,7 +68,7 @@ pub enum Kind {
     /// overwritten, so its readers must come first.
     Store {
         target: Layout,
-        into: Id,
+        into: OpId,
     },
     /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`.
     Matmul,
@@ -85,26 +85,26 @@ pub enum Kind {
     /// One half of a collective, in the home of the first operand. The others only give
     /// the order.
     Collective(CollectiveKind, CollectiveHalf),
-    /// By its position in [`Graph::controls`]. Its operands are all that it uses from outside.
+    /// By its position in [`ArrayGraph::controls`]. Its operands are all that it uses from outside.
     Control(usize),
-    /// By its position in [`Graph::claimed`]. It leaves its results in nodes that are joined after it.
+    /// By its position in [`ArrayGraph::claimed`]. It leaves its results in nodes that are joined after it.
     Claimed(usize),
 }
 
 #[derive(Clone, Debug)]
-pub struct Node {
+pub struct ArrayOp {
     pub kind: Kind,
     pub operands: Vec<Array>,
     pub dtype: DType,
     pub shape: Vec<usize>,
     /// The node whose buffer holds this one's elements, usually itself.
-    pub home: Id,
+    pub home: OpId,
     /// Which block computes it.
     pub block: usize,
     pub origin: Origin,
 }
 
-impl Node {
+impl ArrayOp {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -117,63 +117,63 @@ impl Node {
 
 /// A straight run of operations: those of one block that its roots need.
 #[derive(Clone, Debug, Default)]
-pub struct Block {
+pub struct Region {
     pub id: usize,
     /// Stores, checks and sums over the ranks, and the branches and loops that hold checks.
-    pub roots: Vec<Id>,
+    pub roots: Vec<OpId>,
 }
 
 pub enum Control {
     If {
         condition: Array,
-        then: Block,
-        otherwise: Block,
+        then: Region,
+        otherwise: Region,
     },
     /// `test` stores into `condition`.
     While {
-        test: Block,
-        condition: Id,
-        body: Block,
+        test: Region,
+        condition: OpId,
+        body: Region,
     },
     Repeat {
         count: usize,
         windows: Vec<Window>,
-        body: Block,
+        body: Region,
     },
 }
 
 /// In iteration `i`, the node `induction` is the elements of `base` from `start + i · advance`.
 pub struct Window {
-    pub induction: Id,
-    pub base: Id,
+    pub induction: OpId,
+    pub base: OpId,
     pub start: usize,
     pub advance: isize,
 }
 
 #[derive(Default)]
-pub struct Graph {
-    pub nodes: Vec<Node>,
+pub struct ArrayGraph {
+    pub nodes: Vec<ArrayOp>,
     pub controls: Vec<Control>,
     /// Attention and convolutions. The buffers of their views are nodes.
     pub claimed: Vec<Step>,
 }
 
-impl std::ops::Index<Id> for Graph {
-    type Output = Node;
-    fn index(&self, id: Id) -> &Node {
+impl std::ops::Index<OpId> for ArrayGraph {
+    type Output = ArrayOp;
+    fn index(&self, id: OpId) -> &ArrayOp {
         &self.nodes[id]
     }
 }
 
-impl Graph {
-    pub fn whole(&self, node: Id) -> Array {
+impl ArrayGraph {
+    pub fn whole(&self, node: OpId) -> Array {
         Array { node, layout: Layout::row_major(&self[node].shape) }
     }
 
     /// The nodes that a block computes, each after its operands.
-    pub fn live(&self, block: &Block) -> Vec<Id> {
+    pub fn live(&self, block: &Region) -> Vec<OpId> {
         let mut seen = rustc_hash::FxHashSet::default();
-        let is_new = |node: Id| self[node].block == block.id && !self[node].is_leaf() && seen.insert(node);
+        let is_new = |node: OpId| self[node].block == block.id && !self[node].is_leaf() && seen.insert(node);
         anfora_ir::post_order(block.roots.iter().copied(), is_new, |node| {
             self[node].operands.iter().map(|x| x.node)
         })

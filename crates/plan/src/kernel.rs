@@ -7,19 +7,19 @@ use rustc_hash::FxHashMap;
 use crate::cluster::Clusters;
 use crate::domain::Domain;
 use crate::emit::{Emitter, view};
-use crate::graph::{Array, Graph, Id, Kind, Map};
+use crate::graph::{Array, ArrayGraph, Kind, Map, OpId};
 use crate::layout::Layout;
 
 pub fn kernel_step(
     emitter: &mut Emitter<'_>,
     clusters: &Clusters<'_>,
-    members: &[Id],
+    members: &[OpId],
     domain: &Domain,
 ) -> Step {
     let (graph, (extents, row_axis)) = (clusters.graph, domain.extents());
     let kernel = Kernel { extents, row_axis, body: Vec::new(), outputs: Vec::new() };
     let mut writer =
-        Writer { emitter, graph, kernel, values: FxHashMap::default(), known: FxHashMap::default() };
+        KernelWriter { emitter, graph, kernel, values: FxHashMap::default(), known: FxHashMap::default() };
     members.iter().for_each(|&member| writer.member(member, clusters.escapes(member)));
     let kernel = writer.kernel;
 
@@ -46,15 +46,15 @@ fn refine(layout: &Layout, extents: &[usize]) -> Layout {
     layout.reshape(extents).expect("a domain has the cuts of every layout in it")
 }
 
-struct Writer<'a, 'e> {
+struct KernelWriter<'a, 'e> {
     emitter: &'a mut Emitter<'e>,
-    graph: &'a Graph,
+    graph: &'a ArrayGraph,
     kernel: Kernel,
-    values: FxHashMap<Id, Value>,
+    values: FxHashMap<OpId, Value>,
     known: FxHashMap<Inst, Value>,
 }
 
-impl Writer<'_, '_> {
+impl KernelWriter<'_, '_> {
     fn push(&mut self, inst: Inst) -> Value {
         *self.known.entry(inst).or_insert_with_key(|inst| {
             self.kernel.body.push(inst.clone());
@@ -72,7 +72,7 @@ impl Writer<'_, '_> {
             .splice(*row_axis..*row_axis, extents[*row_axis..].iter().map(|&size| (size, 0)))
     }
 
-    fn view(&mut self, node: Id, layout: &Layout) -> View {
+    fn view(&mut self, node: OpId, layout: &Layout) -> View {
         view(self.emitter.buffer(node), &self.spread(layout))
     }
 
@@ -91,12 +91,12 @@ impl Writer<'_, '_> {
         self.push(inst)
     }
 
-    fn output(&mut self, node: Id, layout: &Layout, value: Value, across_rows: Option<Reduction>) {
+    fn output(&mut self, node: OpId, layout: &Layout, value: Value, across_rows: Option<Reduction>) {
         let view = self.view(node, layout);
         self.kernel.outputs.push(Output { view, value, across_rows });
     }
 
-    fn member(&mut self, id: Id, escapes: bool) {
+    fn member(&mut self, id: OpId, escapes: bool) {
         let node = &self.graph[id];
         let mut operand = |at: usize| self.operand(&node.operands[at]);
         let inst = match node.kind {

@@ -3,12 +3,12 @@
 use anfora_program::{BufferId, Program, Step};
 
 /// The first and the last time at which something is in use.
-pub type Span = (usize, usize);
+pub type Lifetime = (usize, usize);
 
 /// The first and last time at which each buffer is in use, counting nested steps too.
 #[derive(Default)]
 pub struct Lifetimes<'p> {
-    pub spans: Vec<Option<Span>>,
+    pub spans: Vec<Option<Lifetime>>,
     /// The steps that have a kernel, with their times.
     pub kernels: Vec<(usize, &'p Step)>,
     touched: Vec<BufferId>,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anfora_program::{ARENA_ALIGNMENT, BufferId, Footprint, Place, Program, Step};
 
-use crate::lifetimes::{Lifetimes, Span};
+use crate::lifetimes::{Lifetime, Lifetimes};
 
 pub fn assign_arena(program: &mut Program, resting_bytes: usize) {
     let spans = Lifetimes::of(program).spans;
@@ -50,7 +50,7 @@ fn private_buffers(steps: &[Step], groups: &mut Vec<Vec<BufferId>>) {
 }
 
 /// An offset for each span of so many bytes, and the room that they take.
-fn pack(items: &[(Span, usize)], resting_bytes: usize) -> (Vec<usize>, usize) {
+fn pack(items: &[(Lifetime, usize)], resting_bytes: usize) -> (Vec<usize>, usize) {
     // At one time, what starts comes before what ends, and the larger before the smaller.
     let mut events = Vec::new();
     for (at, &((first, last), bytes)) in items.iter().enumerate().filter(|(_, item)| item.1 > 0) {

@@ -24,7 +24,7 @@ pub struct Recomputation<'a> {
 }
 
 /// A step, and those of its buffers for which it uses second copies.
-struct Visit {
+struct Execution {
     step: usize,
     copies: Vec<BufferId>,
 }
@@ -87,10 +87,10 @@ impl<'a> Recomputation<'a> {
             && self.writers[id.index()].iter().all(can_repeat)
     }
 
-    fn repeat(&self, step: usize, now: usize) -> Visit {
+    fn repeat(&self, step: usize, now: usize) -> Execution {
         let Footprint { reads, writes, .. } = &self.footprints[step];
         let reads = reads.iter().filter(|&&id| self.needs_copy(id, now));
-        Visit { step, copies: reads.chain(writes).copied().collect() }
+        Execution { step, copies: reads.chain(writes).copied().collect() }
     }
 
     /// The steps that make second copies of these buffers before `now`, less those `repeated` already.
@@ -106,14 +106,14 @@ impl<'a> Recomputation<'a> {
         makers
     }
 
-    fn visits(&self) -> Vec<Visit> {
+    fn visits(&self) -> Vec<Execution> {
         let (mut visits, mut repeated) = (Vec::new(), FxHashSet::default());
         for (now, footprint) in self.footprints.iter().enumerate() {
             let copies: Vec<_> =
                 footprint.reads.iter().copied().filter(|&id| self.needs_copy(id, now)).collect();
             let makers = self.makers(&copies, now, &mut repeated).into_iter();
             visits.extend(makers.map(|step| self.repeat(step, now)));
-            visits.push(Visit { step: now, copies });
+            visits.push(Execution { step: now, copies });
         }
         visits
     }
@@ -122,7 +122,7 @@ impl<'a> Recomputation<'a> {
     pub fn peak(&self) -> usize {
         let visits = self.visits();
         let mut spans = vec![[None; 2]; self.program.buffers.len()];
-        for (now, Visit { step, copies }) in visits.iter().enumerate() {
+        for (now, Execution { step, copies }) in visits.iter().enumerate() {
             for id in self.footprints[*step].buffers().filter(|&id| self.is_temporary(id)) {
                 spans[id.index()][usize::from(copies.contains(&id))].get_or_insert((now, now)).1 = now;
             }
@@ -192,7 +192,7 @@ impl<'a> Recomputation<'a> {
     pub fn apply(&self) -> (Program, Vec<usize>) {
         let mut program = Program { buffers: self.program.buffers.clone(), ..Program::default() };
         let (mut second, mut sources) = (FxHashMap::default(), Vec::new());
-        for Visit { step: at, copies } in self.visits() {
+        for Execution { step: at, copies } in self.visits() {
             for &id in &copies {
                 let buffer = self.program.buffer(id);
                 second

@@ -9,12 +9,12 @@ use anfora_program::CollectiveHalf;
 use rustc_hash::FxHashSet;
 
 use crate::cluster::Clusters;
-use crate::graph::{Id, Kind, Map};
+use crate::graph::{Kind, Map, OpId};
 
-pub struct Schedule {
+pub struct GroupOrder {
     pub order: Vec<usize>,
     /// The stores that are written aside.
-    pub staged: FxHashSet<Id>,
+    pub staged: FxHashSet<OpId>,
 }
 
 /// How many things a group still waits for.
@@ -34,7 +34,7 @@ enum Urgency {
     Waits,
 }
 
-pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
+pub fn schedule(clusters: &Clusters<'_>) -> GroupOrder {
     let (graph, groups) = (clusters.graph, &clusters.groups);
     let live: Vec<_> = (0..groups.len()).filter(|&group| !groups[group].members.is_empty()).collect();
     let may_fail = |&group: &usize| {
@@ -103,11 +103,11 @@ pub fn schedule(clusters: &Clusters<'_>) -> Schedule {
             ready.extend((waiting[consumer].producers == 0).then(|| priority(consumer, waiting[consumer])));
         }
     }
-    Schedule { order, staged }
+    GroupOrder { order, staged }
 }
 
 /// The stores of a group that replace something, each with the node that it replaces.
-fn overwrites<'a>(clusters: &'a Clusters<'_>, group: usize) -> impl Iterator<Item = (Id, Id)> + 'a {
+fn overwrites<'a>(clusters: &'a Clusters<'_>, group: usize) -> impl Iterator<Item = (OpId, OpId)> + 'a {
     clusters.groups[group].members.iter().filter_map(|&id| match clusters.graph[id].kind {
         Kind::Store { into, .. } if clusters.graph[into].kind == Kind::Given => Some((id, into)),
         _ => None,
@@ -115,7 +115,7 @@ fn overwrites<'a>(clusters: &'a Clusters<'_>, group: usize) -> impl Iterator<Ite
 }
 
 /// Whether the store's own kernel reads the old value anywhere but at the point being written.
-fn reads_out_of_step(clusters: &Clusters<'_>, store: Id, old: Id) -> bool {
+fn reads_out_of_step(clusters: &Clusters<'_>, store: OpId, old: OpId) -> bool {
     let graph = clusters.graph;
     let Kind::Store { target, .. } = &graph[store].kind else { return false };
     let mut readers =
@@ -143,7 +143,7 @@ fn urgency(clusters: &Clusters<'_>, group: usize) -> Urgency {
 /// Whether a group lets go of more memory than it takes.
 fn frees_memory(clusters: &Clusters<'_>, group: usize) -> bool {
     let (graph, members) = (clusters.graph, &clusters.groups[group].members);
-    let bytes = |id: Id| graph[id].len() * graph[id].dtype.size();
+    let bytes = |id: OpId| graph[id].len() * graph[id].dtype.size();
     let operands = members.iter().flat_map(|&member| &graph[member].operands).map(|operand| operand.node);
     let read: FxHashSet<_> =
         operands.filter(|node| clusters.group_of.get(node).is_some_and(|&other| other != group)).collect();

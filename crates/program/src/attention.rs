@@ -1,6 +1,6 @@
 //! Attention as one step, so that a back end need never hold all its scores.
 
-use crate::{Operand, View};
+use crate::{StepOperand, View};
 
 /// `dropout(softmax(scale · query @ keyᵀ + mask)) @ value`, or its gradients.
 ///
@@ -76,13 +76,13 @@ impl Attention {
     }
 
     /// In the order of [`views_mut`](Self::views_mut).
-    pub fn operands(&self) -> Vec<Operand<'_>> {
+    pub fn operands(&self) -> Vec<StepOperand<'_>> {
         let (is_forward, gradients) = (self.gradients.is_none(), self.gradients.as_ref());
         let inputs = [self.rows_by(&[self.width]), self.keys_by(self.width), self.keys_by(self.value_width)];
         let output = self.rows_by(&[self.value_width]);
-        let read = |view, extents| Operand { view, extents, is_written: false };
-        let written = |view, extents| Operand { view, extents, is_written: true };
-        let saved = |view, extents| Operand { view, extents, is_written: is_forward };
+        let read = |view, extents| StepOperand { view, extents, is_written: false };
+        let written = |view, extents| StepOperand { view, extents, is_written: true };
+        let saved = |view, extents| StepOperand { view, extents, is_written: is_forward };
 
         let mut all: Vec<_> = [&self.query, &self.key, &self.value]
             .into_iter()

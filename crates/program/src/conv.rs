@@ -1,6 +1,6 @@
 //! Convolution as one step, for a back end that has kernels of its own for it.
 
-use crate::{Operand, View};
+use crate::{StepOperand, View};
 
 /// `y[n, g, o, p...] = Σ x[n, g, c, p · stride + t · dilation - pad...] · weight[g, o, c, t...]`, summed over
 /// `c` and `t`, or one of its two gradients. Outside its extents, `x` is zero.
@@ -65,10 +65,10 @@ impl Conv {
     }
 
     /// In the order of [`views_mut`](Self::views_mut).
-    pub fn operands(&self) -> Vec<Operand<'_>> {
+    pub fn operands(&self) -> Vec<StepOperand<'_>> {
         let all = [&self.x, &self.weight, &self.y].into_iter().zip(self.extents());
         let mut all: Vec<_> =
-            all.map(|(view, extents)| Operand { view, extents, is_written: false }).collect();
+            all.map(|(view, extents)| StepOperand { view, extents, is_written: false }).collect();
         all[self.result_position()].is_written = true;
         all[self.result_position()..].rotate_left(1);
         all

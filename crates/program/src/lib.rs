@@ -26,6 +26,6 @@ pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use program::{
     ARENA_ALIGNMENT, Buffer, BufferId, Check, Collective, CollectiveHalf, CollectiveKind, Destination,
-    InductionPointer, Matmul, Operand, Place, Program, Role, Scatter, Step,
+    InductionPointer, Matmul, Place, Program, Role, Scatter, Step, StepOperand,
 };
 pub use target::{Caches, Claim, MatrixUnit, Target, VectorUnit};

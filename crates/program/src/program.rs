@@ -195,7 +195,7 @@ impl CollectiveKind {
 }
 
 /// An array that attention or a convolution reads or writes.
-pub struct Operand<'a> {
+pub struct StepOperand<'a> {
     pub view: &'a View,
     pub extents: Vec<usize>,
     pub is_written: bool,
@@ -296,7 +296,7 @@ impl Step {
     }
 
     /// Those of attention or a convolution. Other steps have none.
-    pub(crate) fn operands(&self) -> Vec<Operand<'_>> {
+    pub(crate) fn operands(&self) -> Vec<StepOperand<'_>> {
         match self {
             Self::Attention(attention) => attention.operands(),
             Self::Conv(conv) => conv.operands(),

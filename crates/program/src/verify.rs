@@ -5,12 +5,12 @@ use anfora_core::{DType, Reduction, element_count};
 
 use crate::{
     ARENA_ALIGNMENT, Buffer, BufferId, Collective, CollectiveHalf, Destination, Footprint, InductionPointer,
-    Inst, Kernel, Level, Matmul, Operand, Place, Program, Role, RunError, Scatter, Step, View,
+    Inst, Kernel, Level, Matmul, Place, Program, Role, RunError, Scatter, Step, StepOperand, View,
 };
 
-type Checked<T = ()> = Result<T, String>;
+type Verified<T = ()> = Result<T, String>;
 
-fn require(holds: bool, complaint: &str) -> Checked {
+fn require(holds: bool, complaint: &str) -> Verified {
     if holds { Ok(()) } else { Err(complaint.into()) }
 }
 
@@ -36,7 +36,7 @@ struct Verifier<'p> {
 }
 
 impl<'p> Verifier<'p> {
-    fn placement(&self, buffer: &Buffer) -> Checked {
+    fn placement(&self, buffer: &Buffer) -> Verified {
         let bytes = element_count(&[buffer.len, buffer.dtype.size()]).ok_or("a buffer is too large")?;
         match &buffer.place {
             Place::Arena(start) => require(
@@ -52,7 +52,7 @@ impl<'p> Verifier<'p> {
         }
     }
 
-    fn order_of_buckets(&self) -> Checked {
+    fn order_of_buckets(&self) -> Verified {
         let halves = |wanted: CollectiveHalf| {
             self.program.steps.iter().filter_map(move |step| match step {
                 Step::Collective(Collective { kind, half, bucket }) if *half == wanted => {
@@ -66,12 +66,12 @@ impl<'p> Verifier<'p> {
         require(are_paired && is_in_order, "the collectives are out of order")
     }
 
-    fn buffer(&self, id: BufferId) -> Checked<&'p Buffer> {
+    fn buffer(&self, id: BufferId) -> Verified<&'p Buffer> {
         self.program.buffers.get(id.index()).ok_or_else(|| "a buffer does not exist".into())
     }
 
     /// Where a buffer's memory is, looking through induction pointers.
-    fn home(&self, id: BufferId) -> Checked<&'p Place> {
+    fn home(&self, id: BufferId) -> Verified<&'p Place> {
         match &self.buffer(id)?.place {
             Place::Induction => {
                 let induction = self.inductions.iter().find(|induction| induction.buffer == id);
@@ -81,7 +81,7 @@ impl<'p> Verifier<'p> {
         }
     }
 
-    fn read(&self, view: &View, extents: &[usize]) -> Checked<DType> {
+    fn read(&self, view: &View, extents: &[usize]) -> Verified<DType> {
         self.home(view.buffer)?;
         let buffer = self.buffer(view.buffer)?;
         require(!self.away.contains(&view.buffer), "a bucket is used while it travels")?;
@@ -96,7 +96,7 @@ impl<'p> Verifier<'p> {
         Ok(buffer.dtype)
     }
 
-    fn write(&mut self, view: &View, extents: &[usize]) -> Checked<DType> {
+    fn write(&mut self, view: &View, extents: &[usize]) -> Verified<DType> {
         match self.home(view.buffer)? {
             Place::Argument(Role::State) => self.committed = true,
             Place::Argument(Role::Output) | Place::Arena(_) | Place::Bucket => {}
@@ -116,14 +116,14 @@ impl<'p> Verifier<'p> {
         Ok(dtype)
     }
 
-    fn steps(&mut self, steps: &'p [Step]) -> Checked {
+    fn steps(&mut self, steps: &'p [Step]) -> Verified {
         steps
             .iter()
             .enumerate()
             .try_for_each(|(at, step)| self.step(step).map_err(|why| format!("step {at}: {why}")))
     }
 
-    fn step(&mut self, step: &'p Step) -> Checked {
+    fn step(&mut self, step: &'p Step) -> Verified {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel, None),
             Step::Matmul(matmul) => self.matmul(matmul),
@@ -198,7 +198,7 @@ impl<'p> Verifier<'p> {
         }
     }
 
-    fn independent_iterations(&self, inductions: &[InductionPointer], body: &[Step]) -> Checked {
+    fn independent_iterations(&self, inductions: &[InductionPointer], body: &[Step]) -> Verified {
         let Footprint { writes, may_fail, .. } = Footprint::of(body);
         let is_own = |&id: &BufferId| {
             matches!(self.program.buffer(id).place, Place::Arena(_))
@@ -210,7 +210,7 @@ impl<'p> Verifier<'p> {
         )
     }
 
-    fn blocks(&mut self, step: &'p Step) -> Checked {
+    fn blocks(&mut self, step: &'p Step) -> Verified {
         let travels = |inner: &Step| matches!(inner, Step::Collective(_));
         require(!step.blocks().into_iter().flatten().any(travels), "a bucket travels in a nested step")?;
         let was_committed = self.committed;
@@ -221,9 +221,9 @@ impl<'p> Verifier<'p> {
     }
 
     /// Checks the operands of attention or a convolution, and gives the float type of all but the `exempt`.
-    fn operands(&mut self, step: &Step, exempt: impl Fn(&View) -> bool) -> Checked<DType> {
+    fn operands(&mut self, step: &Step, exempt: impl Fn(&View) -> bool) -> Verified<DType> {
         let (operands, mut dtypes) = (step.operands(), Vec::new());
-        for Operand { view, extents, is_written } in &operands {
+        for StepOperand { view, extents, is_written } in &operands {
             let dtype = if *is_written { self.write(view, extents) } else { self.read(view, extents) }?;
             let users = operands.iter().filter(|other| other.view.buffer == view.buffer);
             require(
@@ -237,7 +237,7 @@ impl<'p> Verifier<'p> {
         Ok(dtypes[0])
     }
 
-    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, accumulator, destination }: &Matmul) -> Checked {
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, accumulator, destination }: &Matmul) -> Verified {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let (operand, dtype) = (self.read(a, &extents(*m, *k))?, *accumulator);
         require(operand.is_float() && operand.computed_as() == dtype, "a matmul's accumulator does not fit")?;
@@ -256,7 +256,7 @@ impl<'p> Verifier<'p> {
         }
     }
 
-    fn kernel(&mut self, kernel: &Kernel, matmul: Option<DType>) -> Checked {
+    fn kernel(&mut self, kernel: &Kernel, matmul: Option<DType>) -> Verified {
         require(kernel.row_axis < kernel.extents.len(), "a kernel has no row axis")?;
         require(
             element_count(&kernel.extents).is_some_and(|count| count > 0),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use anfora_ir::eval::{Array, Evaluator, Value};
+use anfora_ir::eval::{Evaluator, ExactArray, ExactValue};
 use anfora_ir::{Bindings, DType, Error, Module, Origin, Scalar, TensorType, Type, Weight};
 
 /// A repeatable stream of random numbers.
@@ -21,15 +21,15 @@ impl Random {
     }
 
     /// Floats lie between -2 and 2. Integers are 0 or 1, which suits indices, labels and masks alike.
-    pub fn array(&mut self, ty: &TensorType) -> Result<Array, String> {
-        Array::from_fn(ty, |_| match ty.dtype.is_float() {
+    pub fn array(&mut self, ty: &TensorType) -> Result<ExactArray, String> {
+        ExactArray::from_fn(ty, |_| match ty.dtype.is_float() {
             true => Scalar::Float(4.0 * self.unit() - 2.0).cast(ty.dtype),
             false => Scalar::Int(self.below(2) as i64),
         })
     }
 
     /// Arguments for a module's entry. Each symbol gets a size from 2 to 4.
-    pub fn arguments(&mut self, module: &Module) -> Result<Vec<Value>, Error> {
+    pub fn arguments(&mut self, module: &Module) -> Result<Vec<ExactValue>, Error> {
         let types = module.signature(module.entry).parameters;
         let sizes: Bindings =
             symbols(&types).into_iter().map(|name| (name, (2 + self.below(3)).into())).collect();
@@ -37,12 +37,12 @@ impl Random {
         values.collect::<Result<_, _>>().map_err(|why| Error::new(&Origin::default(), why))
     }
 
-    fn value(&mut self, ty: &Type) -> Result<Value, String> {
+    fn value(&mut self, ty: &Type) -> Result<ExactValue, String> {
         match ty {
             Type::Tuple(items) => {
-                items.iter().map(|item| self.value(item)).collect::<Result<_, _>>().map(Value::Tuple)
+                items.iter().map(|item| self.value(item)).collect::<Result<_, _>>().map(ExactValue::Tuple)
             }
-            _ => self.array(ty.as_tensor()?).map(Value::Array),
+            _ => self.array(ty.as_tensor()?).map(ExactValue::Array),
         }
     }
 }
@@ -58,10 +58,14 @@ pub(crate) fn symbols(types: &[Type]) -> BTreeSet<Arc<str>> {
 }
 
 /// Everything that a call leaves: its outputs, then the weights, each with a name for messages.
-pub type Outcome = Vec<(String, Array)>;
+pub type Outcome = Vec<(String, ExactArray)>;
 
 /// Calls a module once, from these values of its weights and the initial values of the others.
-pub fn outcome(module: &Module, arguments: &[Value], weights: &[(Weight, Array)]) -> Result<Outcome, Error> {
+pub fn outcome(
+    module: &Module,
+    arguments: &[ExactValue],
+    weights: &[(Weight, ExactArray)],
+) -> Result<Outcome, Error> {
     let mut evaluator = Evaluator::new(module);
     weights.iter().for_each(|(weight, value)| evaluator.set_weight(*weight, value.clone()));
     let (result, names) = (evaluator.run(arguments)?, &module[module.entry].result_names);

@@ -5,7 +5,7 @@ use std::fmt;
 
 use anfora_ir::{Builder, Error, Module, Origin};
 
-use crate::sweep::Sweep;
+use crate::sweep::GraphSweep;
 use crate::{Rule, Survey, Trace};
 
 /// Rules that still fire after this many sweeps are taken to undo each other.
@@ -75,7 +75,7 @@ impl Rewriter {
         let b = Builder::new(module);
         for _ in 0..MAX_SWEEPS {
             let current = survey.take().unwrap_or_else(|| Survey::of(&b.module()));
-            let mut sweep = Sweep::new(&b, self, &current, trace, budget);
+            let mut sweep = GraphSweep::new(&b, self, &current, trace, budget);
             sweep.run()?;
             let (is_final, has_changed) = (sweep.is_final, sweep.has_changed);
             budget = sweep.budget;
@@ -92,7 +92,7 @@ impl Rewriter {
         // Merging comes first, as it changes who uses what.
         let merged = Self::default().with_cse(self.cse).run(module.clone(), &mut Trace::default())?;
         let (survey, b, mut trace) = (Survey::of(&merged), Builder::new(merged), Trace::default());
-        let mut sweep = Sweep::new(&b, self, &survey, &mut trace, 0);
+        let mut sweep = GraphSweep::new(&b, self, &survey, &mut trace, 0);
         sweep.attempts = Some(Vec::new());
         sweep.run()?;
         Ok(sweep.attempts.unwrap_or_default())

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use anfora_ir::text::syntax::{Expr, Kind};
+use anfora_ir::text::syntax::{Expr, ExprKind};
 use anfora_ir::text::{Source, attribute};
 use anfora_ir::{Attr, Attribute, Error, Op, Real, Scalar, Val};
 
@@ -44,22 +44,22 @@ impl Formula {
         };
         let fail = |why: String| Err(source.error(expr.at, why));
         Ok(match &expr.kind {
-            Kind::Name(name) if is_bound(name, false) => Self::Variable(name.clone()),
-            Kind::Name(name) => {
+            ExprKind::Name(name) if is_bound(name, false) => Self::Variable(name.clone()),
+            ExprKind::Name(name) => {
                 return fail(format!("`{name}` is not an attribute or a size that the pattern binds"));
             }
-            Kind::List(items) => Self::List(all(items)?),
-            Kind::Item(list, index) => Self::Item(Box::new(Self::read(source, list, is_bound)?), *index),
-            Kind::Operator("matmul" | "xor", _) => {
+            ExprKind::List(items) => Self::List(all(items)?),
+            ExprKind::Item(list, index) => Self::Item(Box::new(Self::read(source, list, is_bound)?), *index),
+            ExprKind::Operator("matmul" | "xor", _) => {
                 return fail("this operator has no meaning at compile time".into());
             }
-            Kind::Operator(operator, operands) => Self::Operator(operator, all(operands)?),
-            Kind::Call { callee, arguments, named } => {
+            ExprKind::Operator(operator, operands) => Self::Operator(operator, all(operands)?),
+            ExprKind::Call { callee, arguments, named } => {
                 let property = PROPERTIES
                     .iter()
-                    .find(|(name, _)| matches!(&callee.kind, Kind::Name(given) if given == name));
+                    .find(|(name, _)| matches!(&callee.kind, ExprKind::Name(given) if given == name));
                 match (property, &arguments[..]) {
-                    (Some((_, property)), [Expr { kind: Kind::Name(name), .. }])
+                    (Some((_, property)), [Expr { kind: ExprKind::Name(name), .. }])
                         if named.is_empty() && is_bound(name, true) =>
                     {
                         Self::Property(*property, name.clone())

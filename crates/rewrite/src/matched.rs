@@ -5,7 +5,7 @@ use std::ops::Index;
 use anfora_ir::{Attr, Attribute, Builder, Val};
 
 use crate::Pattern;
-use crate::pattern::{Form, Name};
+use crate::pattern::{Name, PatternForm};
 
 /// The nodes and attributes that a pattern's names stand for. `m["x"]` is the node called `x`.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl<'g> Match<'g> {
         let b = self.b;
         let unbound = |name: &str| format!("`{name}` is not a node in this match");
         Ok(match &*target.0 {
-            Form::Variable { name, .. } => match (self.get(name), self.attr(name)) {
+            PatternForm::Variable { name, .. } => match (self.get(name), self.attr(name)) {
                 (Some(value), _) => value,
                 (_, Some(Attr::Float(real))) => b.literal(real.0),
                 (_, Some(Attr::Int(dim))) => match dim.known() {
@@ -75,10 +75,10 @@ impl<'g> Match<'g> {
                 },
                 _ => return Err(unbound(name)),
             },
-            Form::Sequence(name) => return Err(unbound(name)),
-            Form::Number(value) => b.literal(*value),
-            Form::Built(build) => build(self).ok_or("a node builder declined")?,
-            Form::Named(name, inner) => match self.get(name) {
+            PatternForm::Sequence(name) => return Err(unbound(name)),
+            PatternForm::Number(value) => b.literal(*value),
+            PatternForm::Built(build) => build(self).ok_or("a node builder declined")?,
+            PatternForm::Named(name, inner) => match self.get(name) {
                 Some(value) => value,
                 None => {
                     let value = self.build(inner)?;
@@ -86,9 +86,9 @@ impl<'g> Match<'g> {
                     value
                 }
             },
-            Form::Either(_) => return Err("a result cannot have alternatives".into()),
-            Form::Outputs(items) => b.tuple(&self.operands(items)?),
-            Form::Call(call) => {
+            PatternForm::Either(_) => return Err("a result cannot have alternatives".into()),
+            PatternForm::Outputs(items) => b.tuple(&self.operands(items)?),
+            PatternForm::Call(call) => {
                 let op = call.operator(self, &|key| self.donated(&call.operator, key))?;
                 b.apply_exact(op, &self.operands(&call.operands)?)
             }
@@ -99,7 +99,7 @@ impl<'g> Match<'g> {
         let mut operands = Vec::new();
         for pattern in patterns {
             match &*pattern.0 {
-                Form::Sequence(name) => {
+                PatternForm::Sequence(name) => {
                     operands.extend(self.sequence(name).ok_or(format!("`{name}` is not a sequence"))?)
                 }
                 _ => operands.push(self.build(pattern)?),

@@ -4,7 +4,7 @@
 use anfora_ir::{Attr, Node, Op, Scalar, Type, Val};
 use rustc_hash::FxHashSet;
 
-use crate::pattern::{Call, Form, Name};
+use crate::pattern::{Call, Name, PatternForm};
 use crate::rule::{Matching, Replacement};
 use crate::{Match, Pattern, Site};
 
@@ -33,7 +33,7 @@ impl<'a, 'g> Matcher<'a, 'g> {
         let (goals, calls, typed, outputs, furthest) = Default::default();
         let mut matcher =
             Self { rule, site, found: Match::new(site.root), goals, calls, typed, outputs, furthest };
-        let solved = if let Form::Outputs(outputs) = &*rule.source.0 {
+        let solved = if let PatternForm::Outputs(outputs) = &*rule.source.0 {
             matcher.outputs = outputs.iter().map(|output| (output, None)).collect();
             (0..outputs.len()).rev().find_map(|at| matcher.output(at, site.root))
         } else {
@@ -63,25 +63,25 @@ impl<'a, 'g> Matcher<'a, 'g> {
         let outer = self.site.captured.get(&value.node()).filter(|_| self.rule.crosses_graphs);
         let value = outer.map_or(value, |&outer| self.site.b.val(outer));
         match &*pattern.0 {
-            Form::Variable { name, condition: Some(holds), .. } if !holds(value) => {
+            PatternForm::Variable { name, condition: Some(holds), .. } if !holds(value) => {
                 self.fail(0, || format!("the condition on `{name}` does not hold for {}", describe(value)))
             }
-            Form::Variable { name, ty, .. } => {
+            PatternForm::Variable { name, ty, .. } => {
                 self.typed.push((name, ty, value));
                 let solved = self.bind(name, value, Self::solve);
                 self.typed.pop();
                 solved
             }
-            Form::Named(name, inner) => self.bind(name, value, |this| this.goal(inner, value)),
-            Form::Number(number) if is_number(value, *number) => self.solve(),
-            Form::Number(number) => {
+            PatternForm::Named(name, inner) => self.bind(name, value, |this| this.goal(inner, value)),
+            PatternForm::Number(number) if is_number(value, *number) => self.solve(),
+            PatternForm::Number(number) => {
                 self.fail(0, || format!("expected the scalar {number}, found {}", describe(value)))
             }
-            Form::Either(alternatives) => {
+            PatternForm::Either(alternatives) => {
                 alternatives.iter().find_map(|alternative| self.goal(alternative, value))
             }
-            Form::Call(call) => self.call(call, value),
-            Form::Sequence(_) | Form::Outputs(_) | Form::Built(_) => None,
+            PatternForm::Call(call) => self.call(call, value),
+            PatternForm::Sequence(_) | PatternForm::Outputs(_) | PatternForm::Built(_) => None,
         }
     }
 
@@ -115,7 +115,7 @@ impl<'a, 'g> Matcher<'a, 'g> {
         }
         let mut operands = value.inputs();
         let sequence = call.operands.iter().enumerate().find_map(|(at, operand)| match &*operand.0 {
-            Form::Sequence(name) => Some((at, name)),
+            PatternForm::Sequence(name) => Some((at, name)),
             _ => None,
         });
         let (wanted, given) = (call.operands.len() - usize::from(sequence.is_some()), operands.len());
@@ -139,7 +139,7 @@ impl<'a, 'g> Matcher<'a, 'g> {
             && matches!(self.site.b.module()[value.node()].op, Op::Binary(function) if function.is_commutative());
         let solved = (0..=usize::from(commutes)).find_map(|_| {
             let single =
-                call.operands.iter().rev().filter(|operand| !matches!(*operand.0, Form::Sequence(_)));
+                call.operands.iter().rev().filter(|operand| !matches!(*operand.0, PatternForm::Sequence(_)));
             self.goals.extend(single.zip(operands.iter().rev().copied()));
             let solved = self.solve();
             self.goals.truncate(goals);
@@ -244,7 +244,7 @@ impl<'a, 'g> Matcher<'a, 'g> {
 }
 
 fn depth(pattern: &Pattern, limit: usize) -> usize {
-    let own = usize::from(matches!(*pattern.0, Form::Call(_)));
+    let own = usize::from(matches!(*pattern.0, PatternForm::Call(_)));
     if limit == 0 {
         0
     } else {

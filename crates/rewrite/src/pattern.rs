@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops;
 use std::sync::{Arc, LazyLock};
 
-use anfora_ir::ops::Entry;
+use anfora_ir::ops::ManualEntry;
 use anfora_ir::{Attribute, Scalar, Type, Val};
 
 use crate::{AttrPattern, Match};
@@ -16,9 +16,9 @@ pub(crate) type Build = dyn for<'g> Fn(&Match<'g>) -> Option<Val<'g>> + Send + S
 /// A name that comes twice must match one node, or equal constants. The operands of a commutative
 /// operator match in either order, and attributes that are not mentioned must have their defaults.
 #[derive(Clone)]
-pub struct Pattern(pub(crate) Arc<Form>);
+pub struct Pattern(pub(crate) Arc<PatternForm>);
 
-pub(crate) enum Form {
+pub(crate) enum PatternForm {
     Variable { name: Name, ty: Type, condition: Option<Box<Condition>> },
     Sequence(Name),
     Number(Scalar),
@@ -47,31 +47,35 @@ impl Pattern {
 
     /// A node of this type. The symbols in it become variables.
     pub fn typed(name: &str, ty: Type) -> Self {
-        Self(Form::Variable { name: name.into(), ty, condition: None }.into())
+        Self(PatternForm::Variable { name: name.into(), ty, condition: None }.into())
     }
 
     /// Any node for which `condition` holds.
     pub fn conditional(name: &str, condition: impl Fn(Val<'_>) -> bool + Send + Sync + 'static) -> Self {
         Self(
-            Form::Variable { name: name.into(), ty: Type::Unknown, condition: Some(Box::new(condition)) }
-                .into(),
+            PatternForm::Variable {
+                name: name.into(),
+                ty: Type::Unknown,
+                condition: Some(Box::new(condition)),
+            }
+            .into(),
         )
     }
 
     /// Any number of operands. A call may have one sequence, in any position.
     pub fn sequence(name: &str) -> Self {
-        Self(Form::Sequence(name.into()).into())
+        Self(PatternForm::Sequence(name.into()).into())
     }
 
     /// A scalar constant with this value, once rounded to the constant's type.
     pub fn number(value: impl Into<Scalar>) -> Self {
-        Self(Form::Number(value.into()).into())
+        Self(PatternForm::Number(value.into()).into())
     }
 
     pub fn call(operator: &str, operands: impl IntoIterator<Item = Self>) -> Self {
         let (operator, operands) = (operator.into(), operands.into_iter().collect());
         Self(
-            Form::Call(Call {
+            PatternForm::Call(Call {
                 operator,
                 operands,
                 attributes: Vec::new(),
@@ -84,22 +88,22 @@ impl Pattern {
 
     /// The first of these with which the whole rule applies.
     pub fn either(alternatives: impl IntoIterator<Item = Self>) -> Self {
-        Self(Form::Either(alternatives.into_iter().collect()).into())
+        Self(PatternForm::Either(alternatives.into_iter().collect()).into())
     }
 
     /// Several nodes that share variables, replaced together by the items of a tuple.
     pub fn outputs(outputs: impl IntoIterator<Item = Self>) -> Self {
-        Self(Form::Outputs(outputs.into_iter().collect()).into())
+        Self(PatternForm::Outputs(outputs.into_iter().collect()).into())
     }
 
     /// In a target: a node that code builds. `None` cancels the rewrite.
     pub fn built(build: impl for<'g> Fn(&Match<'g>) -> Option<Val<'g>> + Send + Sync + 'static) -> Self {
-        Self(Form::Built(Box::new(build)).into())
+        Self(PatternForm::Built(Box::new(build)).into())
     }
 
     /// Names the whole of this pattern. In a target, a named pattern is built once.
     pub fn named(self, name: &str) -> Self {
-        Self(Form::Named(name.into(), self).into())
+        Self(PatternForm::Named(name.into(), self).into())
     }
 
     /// One item of a tuple.
@@ -124,13 +128,13 @@ impl Pattern {
 
     fn edit(self, change: &dyn Fn(&mut Call)) -> Self {
         match &*self.0 {
-            Form::Call(call) => {
+            PatternForm::Call(call) => {
                 let mut call = call.clone();
                 change(&mut call);
-                Self(Form::Call(call).into())
+                Self(PatternForm::Call(call).into())
             }
-            Form::Named(name, inner) => inner.clone().edit(change).named(name),
-            Form::Either(alternatives) => {
+            PatternForm::Named(name, inner) => inner.clone().edit(change).named(name),
+            PatternForm::Either(alternatives) => {
                 Self::either(alternatives.iter().map(|inner| inner.clone().edit(change)))
             }
             _ => self,
@@ -139,15 +143,15 @@ impl Pattern {
 
     pub(crate) fn parts(&self) -> &[Self] {
         match &*self.0 {
-            Form::Call(call) => &call.operands,
-            Form::Named(_, inner) => std::slice::from_ref(inner),
-            Form::Either(parts) | Form::Outputs(parts) => parts,
+            PatternForm::Call(call) => &call.operands,
+            PatternForm::Named(_, inner) => std::slice::from_ref(inner),
+            PatternForm::Either(parts) | PatternForm::Outputs(parts) => parts,
             _ => &[],
         }
     }
 
     /// This pattern and those in it, each once.
-    pub(crate) fn forms(&self) -> Vec<&Form> {
+    pub(crate) fn forms(&self) -> Vec<&PatternForm> {
         let (mut forms, mut seen, mut stack) = (Vec::new(), BTreeSet::new(), vec![self]);
         while let Some(pattern) = stack.pop() {
             if seen.insert(Arc::as_ptr(&pattern.0)) {
@@ -161,7 +165,7 @@ impl Pattern {
     /// The operators at which a match can start.
     pub(crate) fn roots(&self) -> Result<Vec<String>, String> {
         match &*self.0 {
-            Form::Call(call) => Ok(vec![call.operator.clone()]),
+            PatternForm::Call(call) => Ok(vec![call.operator.clone()]),
             _ if self.parts().is_empty() => Err("a pattern must start with an operator".into()),
             _ => Ok(self.parts().iter().map(Self::roots).collect::<Result<Vec<_>, _>>()?.concat()),
         }
@@ -172,26 +176,30 @@ impl Pattern {
         let mut bound = BTreeSet::new();
         for (at, form) in self.forms().into_iter().enumerate() {
             match form {
-                Form::Variable { name, ty, .. } => {
+                PatternForm::Variable { name, ty, .. } => {
                     bound.extend(
                         crate::compare::symbols(std::slice::from_ref(ty)).into_iter().chain([name.clone()]),
                     );
                 }
-                Form::Sequence(name) | Form::Named(name, _) => _ = bound.insert(name.clone()),
-                Form::Call(call) => {
+                PatternForm::Sequence(name) | PatternForm::Named(name, _) => _ = bound.insert(name.clone()),
+                PatternForm::Call(call) => {
                     call.check()?;
                     bound.extend(call.attributes.iter().flat_map(|(_, value)| value.names()));
-                    if call.operands.iter().filter(|operand| matches!(*operand.0, Form::Sequence(_))).count()
+                    if call
+                        .operands
+                        .iter()
+                        .filter(|operand| matches!(*operand.0, PatternForm::Sequence(_)))
+                        .count()
                         > 1
                     {
                         return Err(format!("`{}` has more than one sequence", call.operator));
                     }
                 }
-                Form::Outputs(_) if at > 0 => {
+                PatternForm::Outputs(_) if at > 0 => {
                     return Err("only a whole pattern can have several outputs".into());
                 }
-                Form::Built(_) => return Err("only a target can have a node builder".into()),
-                Form::Number(_) | Form::Either(_) | Form::Outputs(_) => {}
+                PatternForm::Built(_) => return Err("only a target can have a node builder".into()),
+                PatternForm::Number(_) | PatternForm::Either(_) | PatternForm::Outputs(_) => {}
             }
         }
         bound.remove("_");
@@ -204,8 +212,8 @@ impl Pattern {
             false => Err(format!("the result uses `{name}`, which the pattern does not bind")),
         };
         self.forms().into_iter().try_for_each(|form| match form {
-            Form::Variable { name, .. } | Form::Sequence(name) => check(name),
-            Form::Call(call) => {
+            PatternForm::Variable { name, .. } | PatternForm::Sequence(name) => check(name),
+            PatternForm::Call(call) => {
                 call.check()?;
                 call.attributes.iter().flat_map(|(_, value)| value.names()).try_for_each(|name| check(&name))
             }
@@ -215,8 +223,8 @@ impl Pattern {
 }
 
 impl Call {
-    fn entry(&self) -> Option<&'static Entry> {
-        static MANUAL: LazyLock<Vec<Entry>> = LazyLock::new(anfora_ir::ops::manual);
+    fn entry(&self) -> Option<&'static ManualEntry> {
+        static MANUAL: LazyLock<Vec<ManualEntry>> = LazyLock::new(anfora_ir::ops::manual);
         MANUAL.iter().find(|entry| entry.name == self.operator)
     }
 
@@ -233,7 +241,7 @@ impl Call {
         let operands = self.entry().ok_or_else(|| format!("unknown operator `{operator}`"))?.operands;
         let required =
             operands.split(',').filter(|name| !name.is_empty() && !name.ends_with(['?', '.'])).count();
-        let has_sequence = self.operands.iter().any(|operand| matches!(*operand.0, Form::Sequence(_)));
+        let has_sequence = self.operands.iter().any(|operand| matches!(*operand.0, PatternForm::Sequence(_)));
         if self.operands.len() < required && !has_sequence {
             return Err(format!("{operator} takes the operands ({operands})"));
         }

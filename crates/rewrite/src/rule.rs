@@ -99,7 +99,7 @@ pub(crate) struct Matching {
 }
 
 #[derive(Clone)]
-enum Body {
+enum RuleBody {
     Visit(Arc<Visit>),
     Match(Matching),
 }
@@ -111,7 +111,7 @@ pub struct Rule {
     /// The operators that it is offered; all of them if empty.
     roots: Arc<[String]>,
     accuracy: Accuracy,
-    body: Body,
+    body: RuleBody,
 }
 
 impl Rule {
@@ -123,7 +123,7 @@ impl Rule {
         visit: impl for<'g> Fn(&Site<'_, 'g>) -> Option<Val<'g>> + Send + Sync + 'static,
     ) -> Self {
         let roots = roots.iter().map(|&root| root.into()).collect();
-        Self { name: name.into(), roots, accuracy: Accuracy::Exact, body: Body::Visit(Arc::new(visit)) }
+        Self { name: name.into(), roots, accuracy: Accuracy::Exact, body: RuleBody::Visit(Arc::new(visit)) }
     }
 
     /// A pattern, and a function that gives the replacement for a match, or `None`.
@@ -147,7 +147,7 @@ impl Rule {
             name: name.into(),
             roots: roots.into(),
             accuracy: Accuracy::Exact,
-            body: Body::Match(matching),
+            body: RuleBody::Match(matching),
         })
     }
 
@@ -181,21 +181,21 @@ impl Rule {
 
     /// Whether the rule's pattern has this operator in it.
     pub fn mentions(&self, operator: &str) -> bool {
-        let is_call = |form: &&crate::pattern::Form| matches!(form, crate::pattern::Form::Call(call) if call.operator == operator);
+        let is_call = |form: &&crate::pattern::PatternForm| matches!(form, crate::pattern::PatternForm::Call(call) if call.operator == operator);
         self.matching().map_or(self.roots.iter().any(|root| root == operator), |matching| {
             matching.source.forms().iter().any(is_call)
         })
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Matching)) -> Self {
-        if let Body::Match(matching) = &mut self.body {
+        if let RuleBody::Match(matching) = &mut self.body {
             change(matching);
         }
         self
     }
 
     pub(crate) fn matching(&self) -> Option<&Matching> {
-        if let Body::Match(matching) = &self.body { Some(matching) } else { None }
+        if let RuleBody::Match(matching) = &self.body { Some(matching) } else { None }
     }
 
     pub(crate) fn is_offered(&self, operator: &str) -> bool {
@@ -216,8 +216,8 @@ impl Rule {
     /// The replacement, or the reason for giving none if the site asks for it.
     pub(crate) fn offer<'g>(&self, site: &Site<'_, 'g>) -> Result<Replacement<'g>, String> {
         match &self.body {
-            Body::Match(matching) => Matcher::run(matching, site),
-            Body::Visit(visit) => match visit(site) {
+            RuleBody::Match(matching) => Matcher::run(matching, site),
+            RuleBody::Visit(visit) => match visit(site) {
                 Some(new) if site.explains || keeps_type(&site.root.ty(), &new.ty()) => {
                     Replacement::new(&[site.root], &[new])
                 }

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use anfora_ir::eval::{Array, Value};
+use anfora_ir::eval::{ExactArray, ExactValue};
 use anfora_ir::{
     Attr, Attribute, Bindings, Builder, DType, Dim, Module, Op, Origin, Real, Scalar, TensorType, Type, Val,
 };
 
 use crate::compare::{Difference, Outcome, Random, difference, outcome, symbols};
-use crate::pattern::{Call, Form};
+use crate::pattern::{Call, PatternForm};
 use crate::{Accuracy, AttrPattern, Match, Pattern, Rewriter, Rule, Trace};
 
 /// Random instances of the pattern are drawn until this many match, or the attempts run out.
@@ -38,7 +38,7 @@ pub struct CounterExample {
     pub before: Module,
     /// Absent if the rule cannot be run to its end.
     pub after: Option<Module>,
-    pub arguments: Vec<Array>,
+    pub arguments: Vec<ExactArray>,
     pub complaint: String,
 }
 
@@ -97,7 +97,7 @@ impl Rule {
             let types = before.signature(before.entry).parameters;
             let arguments: Vec<_> =
                 types.iter().filter_map(|ty| style.array(ty.as_tensor().ok()?, random)).collect();
-            let values: Vec<_> = arguments.iter().cloned().map(Value::Array).collect();
+            let values: Vec<_> = arguments.iter().cloned().map(ExactValue::Array).collect();
             let Ok(expected) = outcome(&before, &values, &[]) else { continue };
             let complaint = match outcome(&after, &values, &[]) {
                 Ok(found) if is_exact => difference(&expected, &found).as_ref().map(Difference::to_string),
@@ -141,7 +141,7 @@ fn pick<T: Clone>(random: &mut Random, choices: &[T]) -> T {
 }
 
 impl Style {
-    fn array(self, ty: &TensorType, random: &mut Random) -> Option<Array> {
+    fn array(self, ty: &TensorType, random: &mut Random) -> Option<ExactArray> {
         let extremes = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, 1000.0, -1000.0, 1.0, -0.5];
         let element = |_: &[usize]| {
             let value = match self {
@@ -153,7 +153,7 @@ impl Style {
             };
             Scalar::Float(value).cast(ty.dtype)
         };
-        Array::from_fn(ty, element).ok()
+        ExactArray::from_fn(ty, element).ok()
     }
 }
 
@@ -190,26 +190,26 @@ impl<'g> Sampler<'_, 'g> {
     fn node(&mut self, pattern: &Pattern) -> Option<Val<'g>> {
         let b = self.found.b;
         match &*pattern.0 {
-            Form::Variable { name, .. } | Form::Named(name, _)
+            PatternForm::Variable { name, .. } | PatternForm::Named(name, _)
                 if **name != *"_" && self.found.get(name).is_some() =>
             {
                 self.found.get(name)
             }
-            Form::Variable { name, ty, .. } => {
+            PatternForm::Variable { name, ty, .. } => {
                 let value = self.variable(name, ty)?;
                 self.found.values.push((name.clone(), value));
                 Some(value)
             }
-            Form::Named(name, inner) => {
+            PatternForm::Named(name, inner) => {
                 self.node(inner).inspect(|&value| self.found.values.push((name.clone(), value)))
             }
-            Form::Number(value) => Some(b.literal(*value)),
-            Form::Either(alternatives) if !alternatives.is_empty() => {
+            PatternForm::Number(value) => Some(b.literal(*value)),
+            PatternForm::Either(alternatives) if !alternatives.is_empty() => {
                 let chosen = pick(self.random, alternatives);
                 self.node(&chosen)
             }
-            Form::Outputs(outputs) => Some(b.tuple(&self.operands(outputs)?)),
-            Form::Call(call) => {
+            PatternForm::Outputs(outputs) => Some(b.tuple(&self.operands(outputs)?)),
+            PatternForm::Call(call) => {
                 let operands = self.operands(&call.operands)?;
                 // Attributes are hard to guess, so they get several draws.
                 (0..if call.attributes.is_empty() && !call.frees_rest { 1 } else { 30 })
@@ -222,7 +222,7 @@ impl<'g> Sampler<'_, 'g> {
     fn operands(&mut self, patterns: &[Pattern]) -> Option<Vec<Val<'g>>> {
         let mut operands = Vec::new();
         for pattern in patterns {
-            let Form::Sequence(name) = &*pattern.0 else {
+            let PatternForm::Sequence(name) = &*pattern.0 else {
                 operands.push(self.node(pattern)?);
                 continue;
             };

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::computation::Computations;
 use crate::driver::no_fixed_point;
-use crate::pattern::Form;
+use crate::pattern::PatternForm;
 use crate::{Attempt, Rewriter, Site, Survey, Trace};
 
 enum Task {
@@ -21,7 +21,7 @@ enum Task {
     Follow(Node, Node),
 }
 
-pub struct Sweep<'a, 'g> {
+pub struct GraphSweep<'a, 'g> {
     b: &'g Builder,
     rewriter: &'a Rewriter,
     survey: &'a Survey,
@@ -54,7 +54,7 @@ pub struct Sweep<'a, 'g> {
     swept: FxHashSet<Graph>,
 }
 
-impl<'a, 'g> Sweep<'a, 'g> {
+impl<'a, 'g> GraphSweep<'a, 'g> {
     pub fn new(
         b: &'g Builder,
         rewriter: &'a Rewriter,
@@ -80,7 +80,7 @@ impl<'a, 'g> Sweep<'a, 'g> {
             normal: SecondaryMap::new(),
             same_tuples: FxHashSet::default(),
             computed: Computations::default(),
-            keeps_users: patterns().any(|matching| matches!(*matching.source.0, Form::Outputs(_))),
+            keeps_users: patterns().any(|matching| matches!(*matching.source.0, PatternForm::Outputs(_))),
             users: FxHashMap::default(),
             crosses_graphs: patterns().any(|matching| matching.crosses_graphs),
             captured: FxHashMap::default(),

@@ -9,7 +9,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anfora_ir::text::syntax::{Block, Expr, Kind, Target};
+use anfora_ir::text::syntax::{Binding, BlockSyntax, Expr, ExprKind};
 use anfora_ir::text::{Parser, Source, attribute};
 use anfora_ir::{Attr, Error, Scalar, Type};
 use rustc_hash::FxHashMap;
@@ -41,7 +41,7 @@ pub fn parse_rules(name: &str, text: &str) -> Result<Vec<Rule>, Error> {
 fn parse_rule(source: &Source<'_>, parser: &mut Parser<'_>) -> Result<Rule, Error> {
     let at = parser.position();
     parser.expect("rule")?;
-    let (name, mut reader) = (parser.name()?, Reader::new(source, false));
+    let (name, mut reader) = (parser.name()?, RuleReader::new(source, false));
     parser.expect("(")?;
     parser.list(")", |parser| {
         let (at, (name, ty)) = (parser.position(), parser.typed_name()?);
@@ -75,12 +75,12 @@ impl Pattern {
     pub fn parse(text: &str) -> Result<Self, Error> {
         let source = Source::new("pattern", text);
         let mut parser = Parser::new(&source)?;
-        let pattern = Reader::new(&source, true).block(&parser.statements()?)?;
+        let pattern = RuleReader::new(&source, true).block(&parser.statements()?)?;
         if parser.is_done() { Ok(pattern) } else { parser.unexpected("the end of the pattern") }
     }
 }
 
-struct Reader<'s> {
+struct RuleReader<'s> {
     source: &'s Source<'s>,
     names: FxHashMap<String, Pattern>,
     /// Whether a name needs no declaration.
@@ -89,7 +89,7 @@ struct Reader<'s> {
     bound: Option<BTreeSet<Arc<str>>>,
 }
 
-impl<'s> Reader<'s> {
+impl<'s> RuleReader<'s> {
     fn new(source: &'s Source<'s>, is_open: bool) -> Self {
         Self { source, names: FxHashMap::default(), is_open, bound: None }
     }
@@ -104,58 +104,64 @@ impl<'s> Reader<'s> {
         }
     }
 
-    fn block(&mut self, block: &Block) -> Result<Pattern, Error> {
+    fn block(&mut self, block: &BlockSyntax) -> Result<Pattern, Error> {
         for statement in &block.statements {
-            let Target::Name(name, Type::Unknown) = &statement.target else {
+            let Binding::Name(name, Type::Unknown) = &statement.target else {
                 return Err(self.source.error(statement.value.at, "in a rule, a statement is `name = ...;`"));
             };
             self.define(statement.value.at, name.clone(), self.pattern(&statement.value)?.named(name))?;
         }
         match &block.result.kind {
-            Kind::Tuple(outputs) if self.bound.is_none() => self.patterns(outputs).map(Pattern::outputs),
+            ExprKind::Tuple(outputs) if self.bound.is_none() => self.patterns(outputs).map(Pattern::outputs),
             _ => self.pattern(&block.result),
         }
     }
 
     fn patterns(&self, exprs: &[Expr]) -> Result<Vec<Pattern>, Error> {
-        exprs.iter().filter(|expr| !matches!(expr.kind, Kind::Rest)).map(|expr| self.pattern(expr)).collect()
+        exprs
+            .iter()
+            .filter(|expr| !matches!(expr.kind, ExprKind::Rest))
+            .map(|expr| self.pattern(expr))
+            .collect()
     }
 
     fn pattern(&self, expr: &Expr) -> Result<Pattern, Error> {
         let fail = |why: String| Err(self.source.error(expr.at, why));
         let is_bound = |name: &str| self.bound.as_ref().is_some_and(|bound| bound.contains(name));
         let is_sequence = |name: &str| {
-            self.names.get(name).map(|pattern| matches!(*pattern.0, crate::pattern::Form::Sequence(_)))
+            self.names.get(name).map(|pattern| matches!(*pattern.0, crate::pattern::PatternForm::Sequence(_)))
         };
         Ok(match &expr.kind {
-            Kind::Name(name) if is_sequence(name) == Some(true) => {
+            ExprKind::Name(name) if is_sequence(name) == Some(true) => {
                 return fail(format!("write the sequence as `{name}...`"));
             }
-            Kind::Name(name) if is_bound(name) => Pattern::variable(name),
-            Kind::Name(name) => match self.names.get(name) {
+            ExprKind::Name(name) if is_bound(name) => Pattern::variable(name),
+            ExprKind::Name(name) => match self.names.get(name) {
                 Some(pattern) => pattern.clone(),
                 None if self.is_open || name == "_" => Pattern::variable(name),
                 None => return fail(format!("`{name}` is not a variable of the rule")),
             },
-            Kind::Spread(inner) => match &inner.kind {
-                Kind::Name(name) if is_sequence(name).unwrap_or(self.is_open || name == "_") => {
+            ExprKind::Spread(inner) => match &inner.kind {
+                ExprKind::Name(name) if is_sequence(name).unwrap_or(self.is_open || name == "_") => {
                     Pattern::sequence(name)
                 }
                 _ => return fail("`...` must follow a variable that is declared with it".into()),
             },
-            Kind::Number(value) => Pattern::number(*value),
-            Kind::Bool(value) if self.bound.is_none() => Pattern::number(Scalar::from(*value)),
-            Kind::Constant(tensor) if self.bound.is_some() => {
+            ExprKind::Number(value) => Pattern::number(*value),
+            ExprKind::Bool(value) if self.bound.is_none() => Pattern::number(Scalar::from(*value)),
+            ExprKind::Constant(tensor) if self.bound.is_some() => {
                 let tensor = tensor.clone();
                 Pattern::built(move |found| Some(found.b.constant(tensor.clone())))
             }
-            Kind::Bool(value) => Pattern::call("cast", [Pattern::number(Scalar::from(*value))])
+            ExprKind::Bool(value) => Pattern::call("cast", [Pattern::number(Scalar::from(*value))])
                 .with("to", AttrPattern::exact(anfora_ir::DType::Bool)),
-            Kind::Tuple(items) => Pattern::call("tuple", self.patterns(items)?),
-            Kind::Item(tuple, index) => self.pattern(tuple)?.item(*index),
-            Kind::Operator(operator, operands) => Pattern::call(operator, self.patterns(operands)?),
-            Kind::Call { callee, arguments, named } => {
-                let Kind::Name(operator) = &callee.kind else { return fail("expected an operator".into()) };
+            ExprKind::Tuple(items) => Pattern::call("tuple", self.patterns(items)?),
+            ExprKind::Item(tuple, index) => self.pattern(tuple)?.item(*index),
+            ExprKind::Operator(operator, operands) => Pattern::call(operator, self.patterns(operands)?),
+            ExprKind::Call { callee, arguments, named } => {
+                let ExprKind::Name(operator) = &callee.kind else {
+                    return fail("expected an operator".into());
+                };
                 match (operator.as_str(), &self.patterns(arguments)?[..]) {
                     ("either", alternatives) if named.is_empty() => Pattern::either(alternatives.to_vec()),
                     ("ordered", [call]) if named.is_empty() => call.clone().ordered(),
@@ -167,7 +173,8 @@ impl<'s> Reader<'s> {
                         for (key, value) in named {
                             call = call.with(key, self.attribute(value)?);
                         }
-                        let frees_rest = arguments.iter().any(|argument| matches!(argument.kind, Kind::Rest));
+                        let frees_rest =
+                            arguments.iter().any(|argument| matches!(argument.kind, ExprKind::Rest));
                         if frees_rest { call.free_rest() } else { call }
                     }
                 }
@@ -178,15 +185,15 @@ impl<'s> Reader<'s> {
 
     fn attribute(&self, expr: &Expr) -> Result<AttrPattern, Error> {
         Ok(match &expr.kind {
-            Kind::Name(name) if name == "_" => AttrPattern::Free,
-            Kind::Name(name) if self.names.contains_key(name) => {
+            ExprKind::Name(name) if name == "_" => AttrPattern::Free,
+            ExprKind::Name(name) if self.names.contains_key(name) => {
                 return Err(self.source.error(expr.at, format!("`{name}` is a node, not an attribute")));
             }
-            Kind::Name(name) => AttrPattern::variable(name),
-            Kind::List(items) => {
+            ExprKind::Name(name) => AttrPattern::variable(name),
+            ExprKind::List(items) => {
                 AttrPattern::List(items.iter().map(|item| self.attribute(item)).collect::<Result<_, _>>()?)
             }
-            Kind::Operator(..) | Kind::Call { .. } | Kind::Item(..) => {
+            ExprKind::Operator(..) | ExprKind::Call { .. } | ExprKind::Item(..) => {
                 let formula = self.formula(expr)?;
                 AttrPattern::Computed(Arc::new(move |found| formula.value(found)))
             }

@@ -20,8 +20,9 @@ const MAX_ARENA_BYTES: usize = 512 << 20;
 pub(super) const NON_FINITE_LOSS: &str = "non-finite loss";
 pub(super) const NON_FINITE_GRADIENT: &str = "non-finite gradient";
 
+/// A device, and the settings of the passes and the planner for it.
 #[derive(Clone)]
-pub struct Target {
+pub struct Compiler {
     pub device: Arc<dyn Device>,
     pub passes: anfora_passes::Options,
     pub plan: anfora_plan::Options,
@@ -29,7 +30,7 @@ pub struct Target {
 
 pub struct Compiled {
     module: Module,
-    target: Target,
+    compiler: Compiler,
     /// The most recently used last.
     programs: Vec<Bound>,
 }
@@ -44,10 +45,10 @@ pub struct Bound {
 }
 
 impl Compiled {
-    pub fn new(module: Module, target: &Target) -> Result<Self, Error> {
+    pub fn new(module: Module, compiler: &Compiler) -> Result<Self, Error> {
         Ok(Self {
-            module: anfora_passes::optimize(module, &target.passes)?,
-            target: target.clone(),
+            module: anfora_passes::optimize(module, &compiler.passes)?,
+            compiler: compiler.clone(),
             programs: Vec::new(),
         })
     }
@@ -78,7 +79,7 @@ impl Compiled {
             };
             while self.programs.len() > MAX_PROGRAMS
                 || self.programs.len() > 2
-                    && !self.target.device.shares_arenas()
+                    && !self.compiler.device.shares_arenas()
                     && bytes(&self.programs) > MAX_ARENA_BYTES
             {
                 self.programs.remove(0);
@@ -90,7 +91,7 @@ impl Compiled {
 
     fn build(&self, inputs: Vec<(DType, Vec<usize>)>) -> Result<Bound, Error> {
         let bound = self.module.bind(&self.bindings(&inputs)?)?;
-        let Target { passes, plan, .. } = &self.target;
+        let Compiler { passes, plan, .. } = &self.compiler;
         let plan = anfora_plan::plan(&anfora_passes::simplify(bound, passes)?, &passes.target, *plan)?;
         let outputs: Vec<_> =
             plan.outputs.iter().map(|ty| (ty.dtype, ty.sizes().unwrap_or_default())).collect();
@@ -100,7 +101,7 @@ impl Compiled {
             inputs,
             outputs,
             weight_roles,
-            executable: self.target.device.load(plan.program.clone())?,
+            executable: self.compiler.device.load(plan.program.clone())?,
             plan,
         })
     }

@@ -9,7 +9,7 @@ mod step;
 
 pub use anfora_core::{require_room, set_interrupt_test};
 pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
-pub use compiled::{Bound, Compiled, Target};
+pub use compiled::{Bound, Compiled, Compiler};
 pub use external::{ExternalGraph, ExternalPart, ExternalStep};
 pub use intrinsic::intrinsic;
 pub use split::{Split, gradient_module, split_gradient};

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anfora_ir::{Builder, Class, Dim, Graph, Module, Node, Op, Origin, Type, Val};
 
-use super::Target;
+use super::Compiler;
 use crate::Error;
 
 pub struct Split {
@@ -24,10 +24,10 @@ pub fn gradient_module(
     model: Module,
     results: &[usize],
     variables: &[usize],
-    target: &Target,
+    compiler: &Compiler,
 ) -> Result<Module, Error> {
     let (b, graph) =
-        with_gradients(model, results, variables, target, |b, _, _, gradients| b.tuple(&gradients))?;
+        with_gradients(model, results, variables, compiler, |b, _, _, gradients| b.tuple(&gradients))?;
     let mut module = b.finish()?;
     module.entry = graph;
     Ok(module.compact())
@@ -39,10 +39,10 @@ fn with_gradients(
     model: Module,
     results: &[usize],
     variables: &[usize],
-    target: &Target,
+    compiler: &Compiler,
     body: impl for<'g> FnOnce(&'g Builder, &[Val<'g>], Vec<Val<'g>>, Vec<Val<'g>>) -> Val<'g>,
 ) -> Result<(Builder, Graph), Error> {
-    let model = anfora_passes::prepare(model, &target.passes)?;
+    let model = anfora_passes::prepare(model, &compiler.passes)?;
     let (entry, signature) = (model.entry, model.signature(model.entry));
     if results.iter().any(|&at| at >= signature.result.items().len())
         || variables.iter().any(|&at| at >= signature.parameters.len())
@@ -70,11 +70,11 @@ pub fn split_gradient(
     model: Module,
     results: &[usize],
     variables: &[usize],
-    target: &Target,
+    compiler: &Compiler,
 ) -> Result<Split, Error> {
     let mut cut = BackwardCut::default();
     let (b, forward) =
-        with_gradients(model, results, variables, target, |b, arguments, mut outputs, gradients| {
+        with_gradients(model, results, variables, compiler, |b, arguments, mut outputs, gradients| {
             cut = BackwardCut::new(b, &outputs, &gradients, arguments);
             outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
             b.tuple(&outputs)

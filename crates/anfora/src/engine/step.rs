@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Val, Weight, WeightData};
 
 use super::compiled::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
-use super::{OptimizerForm, Target};
+use super::{Compiler, OptimizerForm};
 use crate::Error;
 use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
 use crate::ranks::{Digest, Share};
@@ -73,8 +73,8 @@ pub struct TrainingStep {
 }
 
 /// The step that minimises the first result of `model`, a float with one element.
-pub fn training_step(model: Module, spec: &StepSpec, target: &Target) -> Result<TrainingStep, Error> {
-    Ok(owned_step(model, spec, Ownership::default(), target)?.0)
+pub fn training_step(model: Module, spec: &StepSpec, compiler: &Compiler) -> Result<TrainingStep, Error> {
+    Ok(owned_step(model, spec, Ownership::default(), compiler)?.0)
 }
 
 /// With weighed micro-batches, also the module that updates by those so far, and takes no batch.
@@ -82,10 +82,10 @@ pub(crate) fn owned_step(
     model: Module,
     spec: &StepSpec,
     ownership: Ownership,
-    target: &Target,
+    compiler: &Compiler,
 ) -> Result<(TrainingStep, Option<Module>), Error> {
     let identity = spec.rank.map(|_| Digest::of_model(&model));
-    let (mut model, mut buffers) = (anfora_passes::prepare(model, &target.passes)?, Vec::new());
+    let (mut model, mut buffers) = (anfora_passes::prepare(model, &compiler.passes)?, Vec::new());
     if let Some(rank) = spec.rank {
         model = with_own_stream(&model, rank)?;
         buffers.extend(written_weights(&model));

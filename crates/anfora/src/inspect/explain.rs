@@ -9,7 +9,7 @@ use anfora_program::{BufferId, Footprint, Place, Program, Role, Step, Work};
 use serde_json::{Value, json};
 
 use super::{BuildPhase, StepVariant, Subject};
-use crate::engine::{Argument, Compiled, Storage, Target};
+use crate::engine::{Argument, Compiled, Compiler, Storage};
 use crate::{Error, Tensor};
 
 /// Each kernel's time is the least of this many runs.
@@ -27,7 +27,7 @@ impl Subject {
             Some((objective, ..)) => format!("Training step, loss {}", objective.loss),
             None => ONE_CALL.into(),
         };
-        report.page(&title(&what, batch), step, self.target(), &inputs, &|module| self.store(module))
+        report.page(&title(&what, batch), step, self.compiler(), &inputs, &|module| self.store(module))
     }
 }
 
@@ -35,13 +35,13 @@ impl Subject {
 pub fn explain_module(
     module: &Module,
     is_training: bool,
-    target: &Target,
+    compiler: &Compiler,
     inputs: [&[Tensor]; 2],
     weights: &[Tensor],
 ) -> Result<String, Error> {
     let title = title(if is_training { "Training step" } else { ONE_CALL }, inputs[1]);
-    Report::new(module, false).page(&title, module.clone(), target, &inputs.concat(), &|_| {
-        weights.iter().map(|weight| Ok(target.device.store(weight.clone())?)).collect()
+    Report::new(module, false).page(&title, module.clone(), compiler, &inputs.concat(), &|_| {
+        weights.iter().map(|weight| Ok(compiler.device.store(weight.clone())?)).collect()
     })
 }
 
@@ -69,7 +69,7 @@ impl Report {
         Self { trains, texts: vec![text(module)], passes: Vec::new(), phase: None }
     }
 
-    fn note(&mut self, phase: BuildPhase, step: anfora_passes::Step<'_>) {
+    fn note(&mut self, phase: BuildPhase, step: anfora_passes::PassRun<'_>) {
         // What is added between phases, such as the gradients, shows in the first pass of the next.
         let (before, after) = (self.texts.len() - 1, text(step.module));
         if after != self.texts[before] {
@@ -94,13 +94,13 @@ impl Report {
         mut self,
         title: &str,
         step: Module,
-        target: &Target,
+        compiler: &Compiler,
         inputs: &[Tensor],
         store: StoreWeights<'_>,
     ) -> Result<String, Error> {
-        let mut compiled = Compiled::new(step.clone(), target)?;
+        let mut compiled = Compiled::new(step.clone(), compiler)?;
         let times = measure(&mut compiled, inputs, store)?;
-        target.replay(step, inputs, &mut |phase, step| self.note(phase, step))?;
+        compiler.replay(step, inputs, &mut |phase, step| self.note(phase, step))?;
 
         let plan = compiled.bind(inputs.iter().map(|input| (input.dtype(), input.shape())))?.plan();
         let bytes_of = |roles: [Role; 2]| {

@@ -7,11 +7,11 @@ mod verify;
 use std::collections::BTreeMap;
 
 use anfora_ir::{Module, TensorType, Type};
-use anfora_passes::{Pipeline, Step as PassStep};
+use anfora_passes::{PassRun as PassStep, Pipeline};
 pub use explain::explain_module;
 pub use verify::{Fault, Verification};
 
-use crate::engine::{Ownership, Storage, Target, owned_step};
+use crate::engine::{Compiler, Ownership, Storage, owned_step};
 use crate::model::conform;
 use crate::objective::Objective;
 use crate::recipe::Method;
@@ -53,13 +53,13 @@ impl Subject {
         Ok(Self { model: model.clone(), training: None, state: model.weights()?.into_iter().collect() })
     }
 
-    fn target(&self) -> &Target {
-        &self.model.definition.target
+    fn compiler(&self) -> &Compiler {
+        &self.model.definition.compiler
     }
 
     /// Takes a module of this phase to the step, with no optimisation.
     fn complete(&self, mut module: Module, phase: BuildPhase, variant: StepVariant) -> Result<Module, Error> {
-        let mut plain = self.target().clone();
+        let mut plain = self.compiler().clone();
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional);
         plain.passes.disabled = optional.map(|pass| pass.name.into()).collect();
         if phase < BuildPhase::Step {
@@ -86,9 +86,9 @@ impl Subject {
         let module = self.model.definition.module.clone();
         let Some((loss, ..)) = &self.training else { return Ok(module) };
         let model =
-            self.target().run_passes(module, BuildPhase::Model, ("specialise", "specialise"), observer)?;
+            self.compiler().run_passes(module, BuildPhase::Model, ("specialise", "specialise"), observer)?;
         let objective = loss.attach(&self.model, model)?;
-        let prepared = self.target().run_passes(
+        let prepared = self.compiler().run_passes(
             objective,
             BuildPhase::Objective,
             ("specialise", "differentiate"),
@@ -111,13 +111,13 @@ impl Subject {
     fn store(&self, module: &Module) -> Result<Vec<Box<dyn Storage>>, Error> {
         let store = |weight: &anfora_ir::WeightData| {
             let zeros = || Tensor::zeros(weight.ty.dtype, &weight.ty.sizes().unwrap_or_default());
-            Ok(self.target().device.store(self.state.get(&weight.name).cloned().map_or_else(zeros, Ok)?)?)
+            Ok(self.compiler().device.store(self.state.get(&weight.name).cloned().map_or_else(zeros, Ok)?)?)
         };
         module.weights.values().map(store).collect()
     }
 }
 
-impl Target {
+impl Compiler {
     /// Runs the passes that compiling `step` for these inputs runs.
     fn replay(
         &self,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anfora_ir::eval::Array;
+use anfora_ir::eval::ExactArray;
 
 use crate::DType;
 
@@ -16,7 +16,7 @@ pub enum Quantity {
     Kept(String),
 }
 
-pub type Results = BTreeMap<Quantity, Array>;
+pub type Results = BTreeMap<Quantity, ExactArray>;
 
 /// The absolute tolerance, as a share of a tensor's largest element or change, and the relative one.
 fn shares(dtype: DType) -> (f64, f64) {
@@ -38,7 +38,7 @@ fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().map(f64::abs).filter(|value| value.is_finite()).fold(0.0, f64::max)
 }
 
-fn distances<'a>(a: &'a Array, b: &'a Array) -> impl Iterator<Item = f64> + 'a {
+fn distances<'a>(a: &'a ExactArray, b: &'a ExactArray) -> impl Iterator<Item = f64> + 'a {
     a.elements.iter().zip(b.elements.iter()).map(|(a, b)| (a.as_f64() - b.as_f64()).abs())
 }
 
@@ -52,10 +52,10 @@ pub struct Expectation {
 
 impl Expectation {
     /// A weight's tolerance scales with its change from `before`, and not with its size.
-    pub fn new(results: Results, before: impl Fn(&str) -> Option<Array>) -> Self {
+    pub fn new(results: Results, before: impl Fn(&str) -> Option<ExactArray>) -> Self {
         let gradients = results.iter().filter(|(quantity, _)| matches!(quantity, Quantity::Gradient(_)));
         let floor = GRADIENT_FLOOR * largest(gradients.map(|(_, gradient)| largest(gradient.to_f64())));
-        let margin = |(quantity, value): (&Quantity, &Array)| {
+        let margin = |(quantity, value): (&Quantity, &ExactArray)| {
             let scale = match quantity {
                 Quantity::Output(_) => largest(value.to_f64()),
                 Quantity::Gradient(_) => largest(value.to_f64()) + floor,

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use anfora_ir::eval::{Array, Evaluator, Value};
+use anfora_ir::eval::{Evaluator, ExactArray, ExactValue};
 use anfora_ir::{Binary, Module};
 
 use super::tolerance::{Expectation, Quantity, Results};
@@ -76,7 +76,7 @@ impl Subject {
         let pair = |variant: StepVariant, reference: StepVariant| {
             let reference =
                 self.complete(self.model.definition.module.clone(), BuildPhase::Model, reference)?;
-            let compiled = Compiled::new(self.build(variant, &mut |_, _| {})?, self.target())?;
+            let compiled = Compiled::new(self.build(variant, &mut |_, _| {})?, self.compiler())?;
             Ok::<_, Error>(Pair { variant, reference, compiled })
         };
         let mut gradients = self
@@ -121,7 +121,7 @@ impl Subject {
             self.evaluate(reference, variant, inputs, &sums(gradients, error)?, rounds)
         };
         let mut expectation =
-            Expectation::new(run(0.0, false)?, |name| self.state.get(name).map(Array::from));
+            Expectation::new(run(0.0, false)?, |name| self.state.get(name).map(ExactArray::from));
         let found = self.execute(&mut pair.compiled, variant, inputs);
         if self.complaint(&expectation, &found).is_some() {
             expectation.allow_rounding(&run(0.0, true)?);
@@ -134,7 +134,7 @@ impl Subject {
         };
 
         let (mut fault, mut last_text) = (Fault { difference, pass: None, rules: Vec::new() }, String::new());
-        let mut observer = |phase: BuildPhase, step: anfora_passes::Step<'_>| {
+        let mut observer = |phase: BuildPhase, step: anfora_passes::PassRun<'_>| {
             if fault.pass.is_some() {
                 return;
             }
@@ -150,7 +150,7 @@ impl Subject {
             }
             last_text = text;
         };
-        self.target().replay(self.build(variant, &mut observer)?, inputs, &mut observer)?;
+        self.compiler().replay(self.build(variant, &mut observer)?, inputs, &mut observer)?;
         Ok(Err(fault))
     }
 
@@ -202,11 +202,11 @@ impl Subject {
         for (weight, data) in &module.weights {
             let sum =
                 data.name.strip_suffix(GRADIENT).and_then(|name| sums.get(&Quantity::Gradient(name.into())));
-            if let Some(value) = self.state.get(&data.name).map(Array::from).or_else(|| sum.cloned()) {
+            if let Some(value) = self.state.get(&data.name).map(ExactArray::from).or_else(|| sum.cloned()) {
                 evaluator.set_weight(weight, value);
             }
         }
-        let outputs = evaluator.run(&inputs.iter().map(Value::from).collect::<Vec<_>>())?;
+        let outputs = evaluator.run(&inputs.iter().map(ExactValue::from).collect::<Vec<_>>())?;
         let mut results: Results =
             (0..).map(Quantity::Output).zip(outputs.arrays().into_iter().cloned()).collect();
         for (position, (weight, data)) in module.weights.iter().enumerate() {
@@ -227,7 +227,8 @@ impl Subject {
         let program = compiled.bind(inputs.iter().map(|input| (input.dtype(), input.shape())))?;
         let mut outputs = program.new_outputs()?;
         program.run_on(inputs.iter(), &mut outputs, weights.iter_mut())?;
-        let mut results: Results = (0..).map(Quantity::Output).zip(outputs.iter().map(Array::from)).collect();
+        let mut results: Results =
+            (0..).map(Quantity::Output).zip(outputs.iter().map(ExactArray::from)).collect();
         for (position, (data, storage)) in compiled.module().weights.values().zip(&weights).enumerate() {
             if let Some(quantity) = self.quantity(variant, position, &data.name) {
                 results.insert(quantity, (&storage.to_tensor()?).into());
@@ -240,12 +241,12 @@ impl Subject {
 /// Gradient sums for a first micro-batch, such that the mean with the second is off by `error` margins.
 fn sums(gradients: Option<&Expectation>, error: f64) -> Result<Results, Error> {
     let Some(Expectation { results, margins, .. }) = gradients else { return Ok(Results::new()) };
-    let shifted = |(quantity, gradient): (&Quantity, &Array)| {
+    let shifted = |(quantity, gradient): (&Quantity, &ExactArray)| {
         let shift = (2.0 * error * margins[quantity]).into();
         let add = |x: &[crate::Scalar]| Binary::Add.apply(gradient.dtype, x[0], shift);
         Ok((
             quantity.clone(),
-            Array::map(std::slice::from_ref(gradient), &gradient.ty(), add).map_err(Error::Usage)?,
+            ExactArray::map(std::slice::from_ref(gradient), &gradient.ty(), add).map_err(Error::Usage)?,
         ))
     };
     results.iter().filter(|(quantity, _)| matches!(quantity, Quantity::Gradient(_))).map(shifted).collect()

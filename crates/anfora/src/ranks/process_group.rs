@@ -6,7 +6,7 @@ use super::in_flight::InFlight;
 use super::replica::digest;
 use super::statement::{RankStatement, disagreement};
 use super::{Collective, Digest, Share};
-use crate::engine::{Bound, Target};
+use crate::engine::{Bound, Compiler};
 use crate::{CollectiveKind, DType, Error, Tensor};
 
 /// The most bytes of an error that reach the other ranks.
@@ -52,11 +52,11 @@ impl ProcessGroup {
         self.collective.rank()
     }
 
-    /// The target for a step whose all-reduces have other ranks to reach.
-    pub fn target(alone: &Target) -> Target {
-        let mut target = alone.clone();
-        target.plan.has_peers = true;
-        target
+    /// The compiler for a step whose all-reduces have other ranks to reach.
+    pub fn compiler(alone: &Compiler) -> Compiler {
+        let mut compiler = alone.clone();
+        compiler.plan.has_peers = true;
+        compiler
     }
 
     pub(super) fn ask<T>(

@@ -80,7 +80,7 @@ impl Trainer {
             Some(compiled) => compiled,
             None => {
                 let module = Self::build(&self.model, &self.method, self.objective, self.rank())?.1;
-                Compiled::new(module.unwrap_or_default(), &self.target())?
+                Compiled::new(module.unwrap_or_default(), &self.compiler())?
             }
         };
         self.set_hyper([0.0, accumulation.total(pending)], []);

@@ -51,9 +51,10 @@ impl Trainer {
             () if definition.options.device != crate::Device::Cpu => "ranks can train together only on CPUs",
             () => {
                 let step = Self::build(&self.model, &self.method, self.objective, Some(rank))?.0;
-                let target = ProcessGroup::target(&definition.target);
-                let micro_step = step.accumulate.map(|module| Compiled::new(module, &target)).transpose()?;
-                return Ok((Compiled::new(step.update, &target)?, micro_step, step.digest));
+                let compiler = ProcessGroup::compiler(&definition.compiler);
+                let micro_step =
+                    step.accumulate.map(|module| Compiled::new(module, &compiler)).transpose()?;
+                return Ok((Compiled::new(step.update, &compiler)?, micro_step, step.digest));
             }
         };
         Err(Error::Usage(obstacle.into()))
@@ -61,7 +62,7 @@ impl Trainer {
 
     /// Takes rank 0's weights and slots, all or none. The sums of accumulation are each rank's own.
     fn follow_first_rank(&mut self, membership: &mut Membership) -> Result<(), Error> {
-        let (device, mut state) = (&self.model.definition.target.device, self.model.lock());
+        let (device, mut state) = (&self.model.definition.compiler.device, self.model.lock());
         let is_shared: Vec<_> = self.slot_data().map(|slot| !slot.name.ends_with(GRADIENT_SUM)).collect();
         let slots =
             self.slots.iter_mut().zip(is_shared).filter_map(|(slot, is_shared)| is_shared.then_some(slot));

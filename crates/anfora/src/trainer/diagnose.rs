@@ -34,7 +34,7 @@ impl Trainer {
         inputs.push(Tensor::new(&[hyper.len()], &hyper)?);
         let spec = StepSpec { requires_finite_loss: false, ..self.method.spec() };
         let ownership = Ownership { weighs: false, ..self.method.ownership() };
-        let step = owned_step(module, &spec, ownership, &self.model.definition.target)?.0.update;
+        let step = owned_step(module, &spec, ownership, &self.model.definition.compiler)?.0.update;
         let writes = step
             .body(step.entry)
             .into_iter()
@@ -44,11 +44,12 @@ impl Trainer {
 
     /// Runs a module that has the model's weights, and perhaps the slots, on copies of them.
     fn search<'m>(&self, module: &'m Module, inputs: &[Tensor]) -> Result<Search<'m>, Error> {
-        let ((tested, nodes), mut target) = (with_tests(module)?, self.model.definition.target.clone());
-        target.plan.memory_budget = None;
+        let ((tested, nodes), mut compiler) = (with_tests(module)?, self.model.definition.compiler.clone());
+        compiler.plan.memory_budget = None;
         let state = self.model.weights()?.into_iter().chain(self.slot_values()?).take(module.weights.len());
-        let mut copies = state.map(|(_, value)| target.device.store(value)).collect::<Result<Vec<_>, _>>()?;
-        let mut compiled = Compiled::new(tested, &target)?;
+        let mut copies =
+            state.map(|(_, value)| compiler.device.store(value)).collect::<Result<Vec<_>, _>>()?;
+        let mut compiled = Compiled::new(tested, &compiler)?;
         let program = compiled.bind(inputs.iter().map(|input| (input.dtype(), input.shape())))?;
         let mut levels = program.new_outputs()?;
         program.run_on(inputs.iter(), &mut levels, copies.iter_mut())?;

@@ -31,7 +31,7 @@ impl Trainer {
             Some((known, compiled)) if *known == objective => compiled,
             other => {
                 let module = objective.attach_scores(&self.model, self.model.evaluation_module()?)?;
-                &mut other.insert((objective, Compiled::new(module, &self.model.definition.target)?)).1
+                &mut other.insert((objective, Compiled::new(module, &self.model.definition.compiler)?)).1
             }
         };
         let mut outputs = self.model.run_on_copies(compiled, &batch)?;

@@ -130,7 +130,7 @@ impl Trainer {
             _ => Ok::<_, Error>(read(STATE, slot)?.1),
         };
         let slots =
-            self.slot_data().map(|data| Ok(self.model.definition.target.device.store(slot(data)?)?));
+            self.slot_data().map(|data| Ok(self.model.definition.compiler.device.store(slot(data)?)?));
         let slots = slots.collect::<Result<_, Error>>()?;
         self.model.set_weights(&weights)?;
         (self.method, self.slots, self.best_weights, self.progress) =
@@ -151,7 +151,7 @@ impl Trainer {
                     TensorType::of(value)
                 )));
             }
-            self.slots[at] = self.model.definition.target.device.store(value.cast(slot.ty.dtype)?)?;
+            self.slots[at] = self.model.definition.compiler.device.store(value.cast(slot.ty.dtype)?)?;
         }
         self.progress.steps = steps;
         Ok(())

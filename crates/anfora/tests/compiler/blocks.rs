@@ -1,7 +1,7 @@
 //! What the planner does to large steps: blocks, Winograd's convolution and recomputation.
 
 use anfora::Tensor;
-use anfora::engine::Target;
+use anfora::engine::Compiler;
 use anfora_ir::{DType, Module, text};
 use anfora_program::Step;
 
@@ -14,10 +14,10 @@ pub fn gradients(source: &str) -> (Module, Vec<Tensor>) {
     (module, inputs)
 }
 
-pub fn target(disable: &[&str], threads: usize) -> Target {
+pub fn compiler(disable: &[&str], threads: usize) -> Compiler {
     let mut options = options(disable);
     options.threads = Some(threads);
-    options.target().unwrap()
+    options.compiler().unwrap()
 }
 
 /// The largest temporary, in elements.
@@ -42,10 +42,10 @@ fn attention_that_is_not_claimed_never_holds_all_its_scores() {
          }",
     );
     // The mask is the size of one head's scores.
-    let blocked = check_planned(&module, &inputs, &target(&["claims"], 2)).unwrap();
+    let blocked = check_planned(&module, &inputs, &compiler(&["claims"], 2)).unwrap();
     assert!(largest(&blocked) <= 256 * 256, "{}", blocked.program);
-    assert_eq!(blocked.outputs, Planned::new(&module, &inputs, &target(&["claims"], 5)).unwrap().outputs);
-    let whole = Planned::new(&module, &inputs, &target(&["blocks", "skip_masked_blocks"], 2)).unwrap();
+    assert_eq!(blocked.outputs, Planned::new(&module, &inputs, &compiler(&["claims"], 5)).unwrap().outputs);
+    let whole = Planned::new(&module, &inputs, &compiler(&["blocks", "skip_masked_blocks"], 2)).unwrap();
     assert_eq!(largest(&whole), 4 * 256 * 256);
 }
 
@@ -57,7 +57,7 @@ fn blocks_keep_positions_biases_and_dropout_masks() {
            (dropout(softmax(scores), key, ratio=0.3) @ v, attention(v, k, k, causal=true))
          }",
     );
-    let planned = check_planned(&module, &inputs, &in_tiny_blocks(target(&["claims"], 3))).unwrap();
+    let planned = check_planned(&module, &inputs, &in_tiny_blocks(compiler(&["claims"], 3))).unwrap();
     assert!(has_loop(&planned.program.steps, true), "{}", planned.program);
 }
 
@@ -68,10 +68,10 @@ fn logits_are_computed_a_chunk_at_a_time() {
            sum(cross_entropy(linear(x, w, bias), labels, ignore=1), axes=[0])
          }",
     );
-    let mut target = target(&[], 2);
-    let sizes = target.plan.blocks.as_mut().unwrap();
+    let mut compiler = compiler(&[], 2);
+    let sizes = compiler.plan.blocks.as_mut().unwrap();
     (sizes.cached_bytes, sizes.least_bytes, sizes.most_bytes, sizes.huge_bytes) = (64, 4, 1024, 4096);
-    let planned = check_planned(&module, &inputs, &target).unwrap();
+    let planned = check_planned(&module, &inputs, &compiler).unwrap();
     assert!(has_loop(&planned.program.steps, false) && largest(&planned) <= 32 * 50, "{}", planned.program);
 }
 
@@ -95,7 +95,7 @@ fn banded_loops(steps: &[Step]) -> usize {
 fn a_recurrence_runs_in_bands_with_its_weights_transposed_once() {
     for next in ["y", "softmax(y) + h", "y * reshape(iota(size=32, dtype=f32), shape=[32, 1]) / 32"] {
         let (module, inputs) = recurrence(next);
-        let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+        let planned = check_planned(&module, &inputs, &compiler(&[], 2)).unwrap();
         // The backward loop sums the weights' gradient over the rows.
         assert_eq!(banded_loops(&planned.program.steps), 1, "{}", planned.program);
         assert!(
@@ -108,10 +108,10 @@ fn a_recurrence_runs_in_bands_with_its_weights_transposed_once() {
         for threads in [1, 5] {
             assert_eq!(
                 planned.outputs,
-                Planned::new(&module, &inputs, &target(&[], threads)).unwrap().outputs
+                Planned::new(&module, &inputs, &compiler(&[], threads)).unwrap().outputs
             );
         }
-        check_planned(&module, &inputs, &in_tiny_blocks(target(&[], 3))).unwrap();
+        check_planned(&module, &inputs, &in_tiny_blocks(compiler(&[], 3))).unwrap();
     }
 }
 
@@ -125,7 +125,7 @@ fn a_recurrence_whose_rows_meet_is_left_whole() {
         turned,
     ] {
         let (module, inputs) = recurrence(next);
-        let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+        let planned = check_planned(&module, &inputs, &compiler(&[], 2)).unwrap();
         assert_eq!(banded_loops(&planned.program.steps), 0, "{}", planned.program);
     }
 }
@@ -137,17 +137,17 @@ fn narrow_layers_keep_their_rows_on_one_thread_until_rows_meet() {
         let (module, inputs) = gradients(&format!(
             "fn main(x: f32[512, 32], w: f32[32, 32], bias: f32[32]) {{ {layers} {between} {layers} x }}"
         ));
-        let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+        let planned = check_planned(&module, &inputs, &compiler(&[], 2)).unwrap();
         let outside = planned.program.steps.iter().filter(|step| matches!(step, Step::Matmul(_))).count();
         assert!(has_loop(&planned.program.steps, true) && outside < 3, "{}", planned.program);
-        assert_eq!(planned.outputs, Planned::new(&module, &inputs, &target(&[], 5)).unwrap().outputs);
+        assert_eq!(planned.outputs, Planned::new(&module, &inputs, &compiler(&[], 5)).unwrap().outputs);
     }
 }
 
 #[test]
 fn unpadded_windows_are_unfolded_again_and_never_whole() {
     let (module, inputs) = gradients("fn main(x: f32[16, 3, 32, 32], w: f32[6, 3, 5, 5]) { conv(x, w) }");
-    let planned = check_planned(&module, &inputs, &target(&[], 2)).unwrap();
+    let planned = check_planned(&module, &inputs, &compiler(&[], 2)).unwrap();
     assert!(largest(&planned) < 16 * 28 * 28 * 75 / 4, "{}", planned.program);
 }
 
@@ -158,8 +158,8 @@ fn winograd_convolution_is_right_at_every_edge() {
     {
         let (module, inputs) =
             gradients(&format!("fn main(x: f32[{x}], w: f32[17, 16, 3, 3]) {{ conv(x, w, pads=[{pads}]) }}"));
-        for target in [target(&[], 2), in_tiny_blocks(target(&[], 3))] {
-            let text = check_planned(&module, &inputs, &target).unwrap().program.to_string();
+        for compiler in [compiler(&[], 2), in_tiny_blocks(compiler(&[], 3))] {
+            let text = check_planned(&module, &inputs, &compiler).unwrap().program.to_string();
             assert!(text.contains("f32 0.625"), "{text}");
         }
     }
@@ -174,7 +174,7 @@ fn a_memory_budget_is_met_with_the_same_bits_or_refused() {
     let within = |budget: Option<usize>| {
         let mut options = options(&[]);
         options.memory_budget = budget;
-        Planned::new(&module, &inputs, &options.target().unwrap())
+        Planned::new(&module, &inputs, &options.compiler().unwrap())
     };
     let free = within(None).unwrap();
     let mut steps = free.program.steps.len();

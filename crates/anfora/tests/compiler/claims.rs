@@ -82,7 +82,7 @@ fn kernels(planned: &Planned) -> usize {
 
 #[test]
 fn every_operator_is_right_on_a_target_that_claims_everything() {
-    let target = options(&[]).target_on(Arc::new(Omnivore)).unwrap();
+    let target = options(&[]).compiler_on(Arc::new(Omnivore)).unwrap();
     let (mut convs, mut attended) = (0, 0);
     for (name, case) in cases() {
         let module = with_gradients(&case, DType::F32);
@@ -107,7 +107,7 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
         planned.program.steps.iter().filter_map(of_step).collect::<Vec<_>>()
     };
     let native =
-        check_planned(&module, &inputs, &options(&[]).target_on(Arc::new(Omnivore)).unwrap()).unwrap();
+        check_planned(&module, &inputs, &options(&[]).compiler_on(Arc::new(Omnivore)).unwrap()).unwrap();
     assert_eq!(operands(&native), [(DType::BF16, DType::F32); 2]);
     let cpu = target(&[], 2);
     assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::F32, DType::F32); 2]);

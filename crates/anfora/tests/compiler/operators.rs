@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use anfora_ir::eval::{Evaluator, Value};
+use anfora_ir::eval::{Evaluator, ExactValue};
 use anfora_ir::{Builder, DType, Module, Op, Scalar, text};
 
 use crate::support::{Random, check_compiled, options, values};
@@ -74,7 +74,7 @@ fn check_finite_differences(case: &Module, order: usize, random: &mut Random) ->
     let step = if case[case.entry].name.starts_with("quadratic") { 0.5 } else { 1e-6 };
     let module = &(0..order).fold(case.clone(), |module, _| with_gradients(&module, DType::F64));
     let inputs = &values(&random.inputs(module))[..];
-    let run = |inputs: &[Value]| Evaluator::new(module).run(inputs).unwrap();
+    let run = |inputs: &[ExactValue]| Evaluator::new(module).run(inputs).unwrap();
     let result = run(inputs);
     let floats = (0..inputs.len()).filter(|&at| inputs[at].as_array().unwrap().dtype.is_float());
     for (at, gradient) in floats.zip(&result.arrays()[1..]) {
@@ -83,7 +83,7 @@ fn check_finite_differences(case: &Module, order: usize, random: &mut Random) ->
             let (mut inputs, mut x) = (inputs.to_vec(), inputs[at].as_array().unwrap().clone());
             x.elements =
                 Arc::new(x.to_f64().iter().zip(&direction).map(|(x, d)| (x + step * d).into()).collect());
-            inputs[at] = Value::Array(x);
+            inputs[at] = ExactValue::Array(x);
             run(&inputs).arrays()[0].to_f64()[0]
         };
         let expected = (moved(step) - moved(-step)) / (2.0 * step);

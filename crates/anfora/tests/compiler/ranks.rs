@@ -198,11 +198,11 @@ fn a_bucket_travels_beside_the_backward_pass_and_is_never_copied() {
     let weights = module.weights.keys().collect();
     let group = ParameterGroup { weights, form: OptimizerForm::new("sgd", |_| false).unwrap() };
     let spec = StepSpec { groups: vec![group], rank: Some(0), ..StepSpec::default() };
-    let target = ProcessGroup::target(&options(&[]).target().unwrap());
-    let step = training_step(module, &spec, &target).unwrap().update;
+    let compiler = ProcessGroup::compiler(&options(&[]).compiler().unwrap());
+    let step = training_step(module, &spec, &compiler).unwrap().update;
     let types: Vec<_> = step.parameters(step.entry).map(|(_, ty)| ty.as_tensor().unwrap().clone()).collect();
     let shapes: Vec<_> = types.iter().map(|ty| ty.sizes().unwrap()).collect();
-    let mut compiled = Compiled::new(step, &target).unwrap();
+    let mut compiled = Compiled::new(step, &compiler).unwrap();
     let bound = compiled.bind(types.iter().map(|ty| ty.dtype).zip(shapes.iter().map(Vec::as_slice))).unwrap();
     let letter = |line: String| match line.split(' ').next() {
         Some("matmul") if line.contains("1024x1024x8") => Some('g'),

@@ -1,6 +1,6 @@
-use anfora::engine::{Compiled, Target};
+use anfora::engine::{Compiled, Compiler};
 use anfora::{DType, Options, Scalar, Tensor};
-use anfora_ir::eval::{Array, Evaluator, Value};
+use anfora_ir::eval::{Evaluator, ExactArray, ExactValue};
 use anfora_ir::{Module, TensorType};
 use anfora_plan::Blocks;
 use anfora_program::Program;
@@ -32,8 +32,8 @@ impl Random {
     }
 }
 
-pub fn values(tensors: &[Tensor]) -> Vec<Value> {
-    tensors.iter().map(Value::from).collect()
+pub fn values(tensors: &[Tensor]) -> Vec<ExactValue> {
+    tensors.iter().map(ExactValue::from).collect()
 }
 
 pub fn options(disable: &[&str]) -> Options {
@@ -44,7 +44,7 @@ pub fn options(disable: &[&str]) -> Options {
 
 /// Each error is measured against the largest finite value of its array, and 1, and may be a `share` of the
 /// tolerance.
-pub fn compare(got: &Tensor, expected: &Array, share: f64) -> Result<(), String> {
+pub fn compare(got: &Tensor, expected: &ExactArray, share: f64) -> Result<(), String> {
     if TensorType::of(got) != expected.ty() {
         return Err(format!("got {}, expected {}", TensorType::of(got), expected.ty()));
     }
@@ -65,8 +65,8 @@ pub fn compare(got: &Tensor, expected: &Array, share: f64) -> Result<(), String>
 }
 
 /// Has even the smallest steps run in blocks.
-pub fn in_tiny_blocks(mut target: Target) -> Target {
-    target.plan.blocks = Some(Blocks {
+pub fn in_tiny_blocks(mut compiler: Compiler) -> Compiler {
+    compiler.plan.blocks = Some(Blocks {
         cached_bytes: 16,
         least_bytes: 4,
         most_bytes: 8192,
@@ -76,7 +76,7 @@ pub fn in_tiny_blocks(mut target: Target) -> Target {
         narrow_bytes: 1024,
         weight_bytes: 8192,
     });
-    target
+    compiler
 }
 
 /// A second run starts from what the first has written.
@@ -92,9 +92,9 @@ pub struct Planned {
 }
 
 impl Planned {
-    pub fn new(module: &Module, inputs: &[Tensor], target: &Target) -> Result<Self, String> {
-        let mut compiled = Compiled::new(module.clone(), target).map_err(|error| error.to_string())?;
-        Self::bound(&mut compiled, module, inputs, target)
+    pub fn new(module: &Module, inputs: &[Tensor], compiler: &Compiler) -> Result<Self, String> {
+        let mut compiled = Compiled::new(module.clone(), compiler).map_err(|error| error.to_string())?;
+        Self::bound(&mut compiled, module, inputs, compiler)
     }
 
     /// The same for a module that has been compiled, and may have run at other sizes.
@@ -102,14 +102,14 @@ impl Planned {
         compiled: &mut Compiled,
         module: &Module,
         inputs: &[Tensor],
-        target: &Target,
+        compiler: &Compiler,
     ) -> Result<Self, String> {
         let mut attempt = || -> Result<Self, anfora::Error> {
             let bound = compiled.bind(inputs.iter().map(|x| (x.dtype(), x.shape())))?;
             let initial = module
                 .weights
                 .values()
-                .map(|weight| target.device.store(weight.initial_value(0).unwrap()).unwrap());
+                .map(|weight| compiler.device.store(weight.initial_value(0).unwrap()).unwrap());
             let (mut weights, mut outputs): (Vec<_>, _) = (initial.collect(), Vec::new());
             for _ in 0..runs(module) {
                 let mut results = bound.new_outputs()?;
@@ -124,7 +124,7 @@ impl Planned {
 }
 
 /// What the reference evaluator gives for [`Planned::outputs`]. With `rounds`, it rounds as the types do.
-pub fn expected(module: &Module, inputs: &[Tensor], rounds: bool) -> Result<Vec<Vec<Array>>, String> {
+pub fn expected(module: &Module, inputs: &[Tensor], rounds: bool) -> Result<Vec<Vec<ExactArray>>, String> {
     let mut evaluator = Evaluator::new(module);
     evaluator.rounds = rounds;
     let run = |_| {
@@ -136,8 +136,8 @@ pub fn expected(module: &Module, inputs: &[Tensor], rounds: bool) -> Result<Vec<
 }
 
 /// Runs a module compiled and on the reference evaluator, and compares results and weights.
-pub fn check_planned(module: &Module, inputs: &[Tensor], target: &Target) -> Result<Planned, String> {
-    check_outputs(Planned::new(module, inputs, target)?, module, inputs)
+pub fn check_planned(module: &Module, inputs: &[Tensor], compiler: &Compiler) -> Result<Planned, String> {
+    check_outputs(Planned::new(module, inputs, compiler)?, module, inputs)
 }
 
 pub fn check_outputs(planned: Planned, module: &Module, inputs: &[Tensor]) -> Result<Planned, String> {
@@ -152,5 +152,5 @@ pub fn check_outputs(planned: Planned, module: &Module, inputs: &[Tensor]) -> Re
 }
 
 pub fn check_compiled(module: &Module, inputs: &[Tensor], options: &Options) -> Result<(), String> {
-    check_planned(module, inputs, &options.target().unwrap()).map(drop)
+    check_planned(module, inputs, &options.compiler().unwrap()).map(drop)
 }

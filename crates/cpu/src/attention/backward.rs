@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use anfora_program::{Attention, AttentionGradients};
 
-use super::rows::Saved;
+use super::rows::QueryStatistics;
 use super::tile::{LANES, Strided, padded};
 use super::{FlashAttention, blocks, carve};
 use crate::memory::Context;
@@ -55,7 +55,7 @@ impl FlashAttention {
             rows * LANES,
             self.mask_floats(),
             if self.parts == 1 { self.partial_floats() } else { 0 },
-            step.group * step.queries * size_of::<Saved>() / size_of::<f32>(),
+            step.group * step.queries * size_of::<QueryStatistics>() / size_of::<f32>(),
         ]
     }
 
@@ -112,7 +112,7 @@ impl FlashAttention {
         &self,
         head: usize,
         d_output: Strided,
-        saved: &mut [Saved],
+        saved: &mut [QueryStatistics],
         tiles: [&mut [f32]; 2],
         context: &Context,
     ) {
@@ -182,7 +182,7 @@ impl FlashAttention {
                         for (range, tiles) in
                             blocks(span.clone(), LANES).zip(packed.chunks_exact_mut(tile_floats))
                         {
-                            let Some(region) = self.visible(mask, block.clone(), range) else { continue };
+                            let Some(visible) = self.visible(mask, block.clone(), range) else { continue };
                             if !std::mem::replace(&mut is_packed, true) {
                                 self.load(query_tile, stride, query.at(block.start, 0), [rows, width]);
                                 (loops.scale)(&mut query_tile[..rows * stride], step.scale as f32);
@@ -195,14 +195,14 @@ impl FlashAttention {
                             }
                             let [keys_t, keys, values_t, d_keys_t, d_values_t] =
                                 carve(tiles, key_tiles(step));
-                            let (count, lanes) = (region.keys.len(), self.whole_vectors(region.keys.len()));
+                            let (count, lanes) = (visible.keys.len(), self.whole_vectors(visible.keys.len()));
                             let (scores, d_scores) =
                                 (&mut scores[..rows * LANES], &mut d_scores[..rows * LANES]);
                             let (q, dy) = (Strided::of(query_tile, stride), Strided::of(dy_tile, dy_stride));
                             let tile = |floats: &mut [f32]| Strided::of(floats, LANES);
 
                             self.multiply(tile(scores), [q, tile(keys_t)], [rows, lanes, width], false);
-                            self.apply_masks(scores, &region, true, spare);
+                            self.apply_masks(scores, &visible, true, spare);
                             self.multiply(
                                 tile(d_scores),
                                 [dy, tile(values_t)],
@@ -212,7 +212,7 @@ impl FlashAttention {
                             if let Some(draws) = draws {
                                 (loops.draw)(
                                     &mut spare[..rows * LANES],
-                                    draws.at(block.start, region.keys.start),
+                                    draws.at(block.start, visible.keys.start),
                                     lanes,
                                 );
                                 (loops.multiply)(d_scores, spare, lanes);

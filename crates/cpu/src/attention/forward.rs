@@ -86,7 +86,7 @@ impl FlashAttention {
             for block in blocks(0..if step.causal { step.keys.min(own.end) } else { step.keys }, self.rows) {
                 let mut is_packed = false;
                 for (at, range) in tiles.clone().enumerate() {
-                    let Some(region) = self.visible(mask, range, block.clone()) else { continue };
+                    let Some(visible) = self.visible(mask, range, block.clone()) else { continue };
                     if !std::mem::replace(&mut is_packed, true) {
                         self.load(keys, padded(width), key.at(block.start, 0), [block.len(), width]);
                         self.load(
@@ -96,7 +96,7 @@ impl FlashAttention {
                             [block.len(), value_width],
                         );
                     }
-                    let (rows, lanes) = (region.keys.len(), self.whole_vectors(region.queries.len()));
+                    let (rows, lanes) = (visible.keys.len(), self.whole_vectors(visible.queries.len()));
                     let scores = &mut scores[..rows * LANES];
                     let output = &mut outputs[at * value_width * LANES..][..value_width * LANES];
                     let operands = [
@@ -104,10 +104,10 @@ impl FlashAttention {
                         Strided::of(&mut queries[at * width * LANES..], LANES),
                     ];
                     self.multiply(Strided::of(scores, LANES), operands, [rows, lanes, width], false);
-                    self.apply_masks(scores, &region, false, spare);
+                    self.apply_masks(scores, &visible, false, spare);
                     (loops.fold)(scores, &mut running[at], output, lanes);
                     if let Some(draws) = draws {
-                        let draws = draws.at(region.queries.start, block.start).transposed();
+                        let draws = draws.at(visible.queries.start, block.start).transposed();
                         (loops.draw)(&mut spare[..rows * LANES], draws, lanes);
                         (loops.multiply)(scores, spare, lanes);
                     }

@@ -7,7 +7,7 @@ use super::tile::{LANES, Strided};
 use crate::memory::Context;
 
 /// The queries and keys of a tile that is not hidden.
-pub struct Region {
+pub struct VisibleTile {
     pub queries: Range<usize>,
     pub keys: Range<usize>,
     /// The part of the mask to add, unless it is all zeros.
@@ -65,7 +65,7 @@ impl FlashAttention {
         mask: Option<Strided>,
         queries: Range<usize>,
         mut keys: Range<usize>,
-    ) -> Option<Region> {
+    ) -> Option<VisibleTile> {
         if self.step.causal {
             keys.end = keys.end.min(queries.end);
         }
@@ -73,7 +73,7 @@ impl FlashAttention {
             return None;
         }
         let Some(mask) = mask.map(|mask| mask.at(queries.start, keys.start)) else {
-            return Some(Region { queries, keys, mask });
+            return Some(VisibleTile { queries, keys, mask });
         };
         let extents = [queries.len(), keys.len()];
         // SAFETY: the caller's promise.
@@ -84,21 +84,21 @@ impl FlashAttention {
                 classify(mask, extents, f32::NEG_INFINITY, 0.0)
             }
         };
-        (!is_hidden).then(|| Region { queries, keys, mask: (!is_neutral).then_some(mask) })
+        (!is_hidden).then(|| VisibleTile { queries, keys, mask: (!is_neutral).then_some(mask) })
     }
 
-    /// Applies the masks to the scores of a region. The tile's rows are its queries, or else its keys.
+    /// Applies the masks to the scores of a visible tile. The tile's rows are its queries, or else its keys.
     ///
     /// # Safety
-    /// The region must come from [`visible`](Self::visible), and fit the tile.
+    /// The tile must come from [`visible`](Self::visible), and fit the scores.
     pub(super) unsafe fn apply_masks(
         &self,
         scores: &mut [f32],
-        region: &Region,
+        visible: &VisibleTile,
         rows_are_queries: bool,
         scratch: &mut [f32],
     ) {
-        let Region { queries, keys, mask } = region;
+        let VisibleTile { queries, keys, mask } = visible;
         if let Some(mut mask) = *mask {
             let (added, widened) = scratch.split_at_mut(self.rows * LANES);
             let mut extents = [queries.len(), keys.len()];
@@ -116,7 +116,7 @@ impl FlashAttention {
                 (self.row_loops.add)(scores, added);
             }
         }
-        // The last vector may reach keys that the region leaves out.
+        // The last vector may reach keys that the tile leaves out.
         let end = if rows_are_queries { keys.start + self.whole_vectors(keys.len()) } else { keys.end };
         if !self.step.causal || end <= queries.start + 1 {
             return;

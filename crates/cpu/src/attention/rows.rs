@@ -47,7 +47,7 @@ impl Draws {
 
 /// What the backward pass knows of a query: the terms of its log-sum-exp, and its output times that
 /// output's gradient.
-pub type Saved = [f32; 3];
+pub type QueryStatistics = [f32; 3];
 
 #[inline(always)]
 fn mul_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
@@ -139,7 +139,12 @@ fn draw(tile: &mut [f32], draws: Draws, lanes: usize) {
 /// Turns a tile of scores, with a row for each query, into probabilities, and the gradient of those into
 /// that of the scores.
 #[inline(always)]
-fn unfold<const FUSED: bool>(scores: &mut [f32], gradient: &mut [f32], saved: &[Saved], lanes: usize) {
+fn unfold<const FUSED: bool>(
+    scores: &mut [f32],
+    gradient: &mut [f32],
+    saved: &[QueryStatistics],
+    lanes: usize,
+) {
     let rows = scores.as_chunks_mut::<LANES>().0.iter_mut().zip(gradient.as_chunks_mut::<LANES>().0);
     for ((scores, gradient), &[largest, rest, mean]) in rows.zip(saved) {
         for lane in 0..lanes.min(LANES) {
@@ -175,7 +180,7 @@ row_loops! {
     // SAFETY: the caller makes the same promise.
     copy(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { tile::copy::<V>(from, to, extents) };
     fold(scores: &mut [f32], running: &mut Running, output: &mut [f32], lanes: usize) = self::fold::<FUSED>;
-    unfold(scores: &mut [f32], gradient: &mut [f32], saved: &[Saved], lanes: usize) = self::unfold::<FUSED>;
+    unfold(scores: &mut [f32], gradient: &mut [f32], saved: &[QueryStatistics], lanes: usize) = self::unfold::<FUSED>;
     draw(tile: &mut [f32], draws: Draws, lanes: usize) = self::draw;
     multiply(tile: &mut [f32], factors: &[f32], lanes: usize) = self::multiply;
     scale_lanes(tile: &mut [f32], factors: &[f32; LANES], lanes: usize) = self::scale_lanes;

@@ -1,7 +1,7 @@
 //! Small matrices in a thread's scratch: how they are filled, emptied and multiplied.
 
 use super::FlashAttention;
-use crate::gemm::{Block, Matrix, ROWS, Series, Vector};
+use crate::gemm::{GemmBlock, Matrix, ROWS, Series, Vector};
 
 /// The columns of a tile of scores: whole register tiles for every vector width.
 pub const LANES: usize = 64;
@@ -137,7 +137,7 @@ impl FlashAttention {
         [rows, columns, depth]: [usize; 3],
         accumulates: bool,
     ) {
-        let block = Block {
+        let block = GemmBlock {
             tall: Matrix { start: tall.start, step: tall.steps[0], k_step: tall.steps[1] },
             panels: Matrix {
                 start: wide.start,

@@ -7,19 +7,19 @@
 use super::Problem;
 use super::ahead::{Ahead, PIECE, Prefetches};
 use super::blocking::{Blocking, MAX_STREAMS};
-use super::micro::{Block, ROWS, Sliver, next_rows};
+use super::micro::{GemmBlock, ROWS, Sliver, next_rows};
 use super::pack::{GROUP, Matrix};
 use super::vector::Loops;
 use crate::executable::Action;
 use crate::memory::{CACHE_LINE, Context, Scratch};
-use crate::nest::{Access, Base, Launch, MAX_RANK, Planner, Span};
-use crate::sweep::Operand;
+use crate::nest::{Access, Base, MAX_RANK, NestLaunch, Planner, Span};
+use crate::sweep::SweepOperand;
 
 enum Sink {
     /// Register tiles are stored straight into the destination.
     Direct(Access),
     /// They are gathered at this offset of the thread's scratch, with rows this many bytes apart.
-    Epilogue { epilogue: Box<Launch>, offset: usize, row_step: isize },
+    Epilogue { epilogue: Box<NestLaunch>, offset: usize, row_step: isize },
 }
 
 pub struct Gemm {
@@ -181,10 +181,10 @@ impl Gemm {
             Sink::Direct(target) => (target.corner(spans, context), target.strides[row_axis]),
             Sink::Epilogue { offset, row_step, .. } => (local.wrapping_add(*offset), *row_step),
         };
-        let mut streams = [Operand::default(); MAX_STREAMS];
+        let mut streams = [SweepOperand::default(); MAX_STREAMS];
         for (stream, access) in streams.iter_mut().zip(&self.streams) {
             let (row_step, lane_step) = (access.strides[row_axis], access.strides[column_axis]);
-            *stream = Operand { address: access.corner(spans, context), row_step, lane_step };
+            *stream = SweepOperand { address: access.corner(spans, context), row_step, lane_step };
         }
         let starts_new_columns = rows.start + rows.len == self.extents[row_axis]
             && columns.start + columns.len < self.extents[column_axis];
@@ -199,7 +199,7 @@ impl Gemm {
             let depth = depth.min(k - done);
             // SAFETY: the operands are read inside this task's spans and `k`.
             unsafe {
-                let block = Block {
+                let block = GemmBlock {
                     tall: tall.at(0, done),
                     panels: self.panels(local, wide.at(0, done), [block, columns.len, depth], is_packed),
                     result,
@@ -257,7 +257,7 @@ impl Gemm {
     /// Multiplies a block sliver by sliver. `finish` gets each stripe's first row, its rows and its results.
     unsafe fn slivers(
         &self,
-        block: &Block,
+        block: &GemmBlock,
         rows: usize,
         local: *mut u8,
         next_tall: Matrix,

@@ -3,7 +3,7 @@
 use super::ahead::{PIECE, Prefetches};
 use super::pack::Matrix;
 use super::vector::Vector;
-use crate::sweep::Operand;
+use crate::sweep::SweepOperand;
 
 /// With two vectors to a row this fills sixteen registers, and with four it fills thirty-two.
 pub const ROWS: usize = 6;
@@ -12,7 +12,7 @@ pub const ROWS: usize = 6;
 pub const UNROLL: usize = 4;
 
 /// A task's work for one block along `k`.
-pub struct Block<'a> {
+pub struct GemmBlock<'a> {
     pub tall: Matrix,
     /// The wide operand. Its `step` leads from panel to panel.
     pub panels: Matrix,
@@ -24,7 +24,7 @@ pub struct Block<'a> {
     /// Whether to add to the result, or replace it.
     pub accumulates: bool,
     /// What the epilogue will touch. Prefetching it now hides the wait behind the arithmetic.
-    pub streams: &'a [Operand],
+    pub streams: &'a [SweepOperand],
     /// How many of them, from the first, it will write.
     pub written_streams: usize,
 }
@@ -58,10 +58,10 @@ pub fn next_rows(left: usize) -> usize {
 /// # Safety
 /// As for [`multiply`], for each matrix. `first` is the first of them.
 #[inline(always)]
-pub unsafe fn multiply_series<V: Vector>(first: &Block, series: &Series) {
+pub unsafe fn multiply_series<V: Vector>(first: &GemmBlock, series: &Series) {
     for matrix in 0..series.count as isize {
         let [tall, wide, result] = series.steps.map(|step| step.wrapping_mul(matrix));
-        let block = Block { panels: first.panels.moved(wide), streams: &[], ..*first };
+        let block = GemmBlock { panels: first.panels.moved(wide), streams: &[], ..*first };
         let mut row = 0;
         while row < series.rows {
             let result = first.result.wrapping_offset(result + row as isize * first.result_step);
@@ -77,7 +77,7 @@ pub unsafe fn multiply_series<V: Vector>(first: &Block, series: &Series) {
 /// The processor must have `V`. The matrices must be valid for these extents, with the columns
 /// rounded up to whole vectors.
 #[inline(always)]
-pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, prefetches: Option<&mut Prefetches>) {
+pub unsafe fn multiply<V: Vector>(block: &GemmBlock, sliver: Sliver, prefetches: Option<&mut Prefetches>) {
     // SAFETY: the caller's promise.
     unsafe {
         match sliver.rows {
@@ -93,7 +93,7 @@ pub unsafe fn multiply<V: Vector>(block: &Block, sliver: Sliver, prefetches: Opt
 
 #[inline(always)]
 unsafe fn panels<V: Vector, const R: usize>(
-    block: &Block,
+    block: &GemmBlock,
     sliver: Sliver,
     mut prefetches: Option<&mut Prefetches>,
 ) {
@@ -145,7 +145,7 @@ const fn iterations_between_prefetches<V: Vector>() -> usize {
 /// `R` rows of `W` vectors. Meanwhile it prefetches what is queued.
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
-    block: &Block,
+    block: &GemmBlock,
     k_step: isize,
     rows: [*const u8; R],
     mut wide: Matrix,

@@ -16,10 +16,10 @@ use anfora_program::{Destination, Matmul, Program, View};
 
 use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
-use crate::sweep::{Id, Op};
+use crate::sweep::{Id, SweepOp};
 pub use blocking::TASK_WORK;
 pub use driver::Gemm;
-pub use micro::{Block, ROWS, Series};
+pub use micro::{GemmBlock, ROWS, Series};
 pub use pack::Matrix;
 pub use small::Small;
 pub use vector::{Loops, Vector};
@@ -85,7 +85,7 @@ impl Problem {
     fn plain_target(&self) -> Option<&Access> {
         let Nest { accesses, body, outputs, .. } = &self.sink;
         let is_matmul =
-            |id: Id| matches!(body[id].op, Op::Load(access) if accesses[access].base == Base::Matmul);
+            |id: Id| matches!(body[id].op, SweepOp::Load(access) if accesses[access].base == Base::Matmul);
         if let [only] = outputs[..] { is_matmul(only.value).then(|| &accesses[only.access]) } else { None }
     }
 
@@ -93,8 +93,9 @@ impl Problem {
     fn added_target(&self) -> Option<&Access> {
         let Nest { accesses, body, outputs, .. } = &self.sink;
         let [only] = outputs[..] else { return None };
-        let Op::Binary(Binary::Add, x, y) = body[only.value].op else { return None };
-        let loaded = [x, y].map(|id| if let Op::Load(at) = body[id].op { Some(&accesses[at]) } else { None });
+        let SweepOp::Binary(Binary::Add, x, y) = body[only.value].op else { return None };
+        let loaded =
+            [x, y].map(|id| if let SweepOp::Load(at) = body[id].op { Some(&accesses[at]) } else { None });
         let target = &accesses[only.access];
         (loaded.contains(&Some(target)) && loaded.iter().flatten().any(|access| access.base == Base::Matmul))
             .then_some(target)
@@ -118,7 +119,7 @@ impl Problem {
     fn by_reduction(self, planner: &mut Planner) -> Vec<Action> {
         let mut sums = Nest::flat([&self.sink.extents[..], &[self.k]].concat());
         let (a, b) = (sums.add_load(self.a.clone()), sums.add_load(self.b.clone()));
-        let term = sums.add_node(Op::Binary(Binary::Mul, a, b), self.dtype);
+        let term = sums.add_node(SweepOp::Binary(Binary::Mul, a, b), self.dtype);
         self.sum_into_sink(sums, term, planner)
     }
 

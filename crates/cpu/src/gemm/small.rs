@@ -2,7 +2,7 @@
 
 use super::Problem;
 use super::blocking::{MAX_DEPTH, NEAR_BYTES, TASK_WORK};
-use super::micro::{Block, Series};
+use super::micro::{GemmBlock, Series};
 use super::pack::Matrix;
 use super::vector::Loops;
 use crate::memory::Context;
@@ -62,7 +62,7 @@ impl Small {
                 }
                 let corner = |access: &Access| access.corner(&spans[..=axis], context);
                 let panel = b.strides[n_axis] * self.loops.panel() as isize;
-                let first = Block {
+                let first = GemmBlock {
                     tall: Matrix { start: corner(a), step: a.strides[m_axis], k_step: a.strides[k_axis] },
                     panels: Matrix { start: corner(b), step: panel, k_step: b.strides[k_axis] },
                     result: corner(target),

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 use anfora_core::DType;
 
 use super::ahead::Prefetches;
-use super::micro::{self, Block, Series, Sliver};
+use super::micro::{self, GemmBlock, Series, Sliver};
 use super::pack::{self, Matrix};
 use crate::isa::Isa;
 
@@ -45,8 +45,8 @@ pub trait Vector: Copy {
 pub struct Loops {
     pub lanes: usize,
     width: usize,
-    pub multiply: unsafe fn(&Block, Sliver, &mut Prefetches),
-    pub multiply_series: unsafe fn(&Block, &Series),
+    pub multiply: unsafe fn(&GemmBlock, Sliver, &mut Prefetches),
+    pub multiply_series: unsafe fn(&GemmBlock, &Series),
     pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
 }
@@ -54,12 +54,12 @@ pub struct Loops {
 macro_rules! loops {
     ($V:ty $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
-        unsafe fn multiply(block: &Block, sliver: Sliver, prefetches: &mut Prefetches) {
+        unsafe fn multiply(block: &GemmBlock, sliver: Sliver, prefetches: &mut Prefetches) {
             // SAFETY: the caller makes the same promise.
             unsafe { micro::multiply::<$V>(block, sliver, Some(prefetches)) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn multiply_series(first: &Block, series: &Series) {
+        unsafe fn multiply_series(first: &GemmBlock, series: &Series) {
             // SAFETY: the caller makes the same promise.
             unsafe { micro::multiply_series::<$V>(first, series) }
         }

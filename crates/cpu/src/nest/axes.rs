@@ -4,7 +4,7 @@ use anfora_program::simplify::LoopNest;
 
 use super::{Base, Nest, contains};
 use crate::memory::CACHE_LINE;
-use crate::sweep::Op;
+use crate::sweep::SweepOp;
 
 impl LoopNest for Nest {
     fn axes_mut(&mut self) -> (&mut Vec<usize>, &mut usize) {
@@ -40,12 +40,12 @@ impl Nest {
         };
         for node in &self.body {
             match node.op {
-                Op::Gather(_, offset) if contains(varying[offset], axis) => per_vector += 4 * lanes,
-                Op::Load(access) | Op::Gather(access, _) => {
+                SweepOp::Gather(_, offset) if contains(varying[offset], axis) => per_vector += 4 * lanes,
+                SweepOp::Load(access) | SweepOp::Gather(access, _) => {
                     per_vector += apart(access, 3);
                     per_run += 1 + usize::from(ragged);
                 }
-                Op::ReduceRow(..) if axis >= self.row_axis => per_run += 12,
+                SweepOp::ReduceRow(..) if axis >= self.row_axis => per_run += 12,
                 _ => {}
             }
         }

@@ -5,15 +5,15 @@ use anfora_core::{Binary, Scalar, Unary};
 use rustc_hash::FxHashMap;
 
 use super::{Access, Nest};
-use crate::sweep::{Id, Node, Op};
+use crate::sweep::{Id, SweepNode, SweepOp};
 
 /// The least and the greatest value that an integer can have.
 pub type Bounds = [i128; 2];
 
 #[derive(Default)]
-pub struct Builder {
+pub struct NestBuilder {
     pub nest: Nest,
-    known: FxHashMap<Node, Id>,
+    known: FxHashMap<SweepNode, Id>,
     /// Of those `I32` values about which something is known.
     bounds: FxHashMap<Id, Bounds>,
 }
@@ -22,7 +22,7 @@ pub fn fits_i32(bounds: Bounds) -> bool {
     bounds.iter().all(|&bound| i32::try_from(bound).is_ok())
 }
 
-impl Builder {
+impl NestBuilder {
     pub fn access(&mut self, access: Access) -> usize {
         self.nest
             .accesses
@@ -31,8 +31,8 @@ impl Builder {
             .unwrap_or_else(|| self.nest.add_access(access))
     }
 
-    pub fn push(&mut self, op: Op, dtype: DType) -> Id {
-        *self.known.entry(Node { op, dtype }).or_insert_with(|| self.nest.add_node(op, dtype))
+    pub fn push(&mut self, op: SweepOp, dtype: DType) -> Id {
+        *self.known.entry(SweepNode { op, dtype }).or_insert_with(|| self.nest.add_node(op, dtype))
     }
 
     pub fn dtype(&self, id: Id) -> DType {
@@ -40,25 +40,25 @@ impl Builder {
     }
 
     pub fn constant(&mut self, dtype: DType, value: impl Into<Scalar>) -> Id {
-        self.push(Op::Const(value.into().cast(dtype)), dtype)
+        self.push(SweepOp::Const(value.into().cast(dtype)), dtype)
     }
 
     pub fn unary(&mut self, function: Unary, a: Id) -> Id {
-        self.push(Op::Unary(function, a), self.dtype(a))
+        self.push(SweepOp::Unary(function, a), self.dtype(a))
     }
 
     pub fn select(&mut self, test: Id, a: Id, b: Id) -> Id {
-        self.push(Op::Select(test, a, b), self.dtype(a))
+        self.push(SweepOp::Select(test, a, b), self.dtype(a))
     }
 
     pub fn cast(&mut self, a: Id, dtype: DType) -> Id {
         match self.nest.body[a].op {
             _ if self.dtype(a) == dtype => a,
-            Op::Const(value) => self.constant(dtype, value),
-            Op::Cast(narrow) if self.dtype(a) == I64 && matches!(self.dtype(narrow), Bool | I32) => {
+            SweepOp::Const(value) => self.constant(dtype, value),
+            SweepOp::Cast(narrow) if self.dtype(a) == I64 && matches!(self.dtype(narrow), Bool | I32) => {
                 self.cast(narrow, dtype)
             }
-            _ => self.push(Op::Cast(a), dtype),
+            _ => self.push(SweepOp::Cast(a), dtype),
         }
     }
 
@@ -82,8 +82,8 @@ impl Builder {
     /// The bounds of an `I64` that is known to fit an `I32`.
     fn narrow_bounds(&self, id: Id) -> Option<Bounds> {
         let bounds = match self.nest.body[id] {
-            Node { dtype: I64, op: Op::Const(value) } => [value.as_i64().into(); 2],
-            Node { dtype: I64, op: Op::Cast(narrow) } => match self.dtype(narrow) {
+            SweepNode { dtype: I64, op: SweepOp::Const(value) } => [value.as_i64().into(); 2],
+            SweepNode { dtype: I64, op: SweepOp::Cast(narrow) } => match self.dtype(narrow) {
                 Bool => [0, 1],
                 I32 => self.bounds.get(&narrow).copied().unwrap_or([i32::MIN.into(), i32::MAX.into()]),
                 _ => return None,
@@ -103,16 +103,16 @@ impl Builder {
                 let clamped = if bounds.is_some() { id } else { self.clamp(id, i32::MIN, i32::MAX) };
                 self.cast(clamped, I32)
             });
-            return self.push(Op::Binary(function, a, b), Bool);
+            return self.push(SweepOp::Binary(function, a, b), Bool);
         }
         if let [Some(x), Some(y)] = bounds
             && let Some(bounds) = result_bounds(function, x, y).filter(|&bounds| fits_i32(bounds))
         {
             let (a, b) = (self.cast(a, I32), self.cast(b, I32));
-            let narrow = self.push(Op::Binary(function, a, b), I32);
+            let narrow = self.push(SweepOp::Binary(function, a, b), I32);
             return self.widen(narrow, bounds);
         }
-        self.push(Op::Binary(function, a, b), function.result_type(self.dtype(a)))
+        self.push(SweepOp::Binary(function, a, b), function.result_type(self.dtype(a)))
     }
 }
 

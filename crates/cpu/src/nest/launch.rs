@@ -8,7 +8,8 @@ use super::tiling::Tiling;
 use super::{Access, Base, Lookaheads, Nest, contains};
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::sweep::{
-    Follower, Op, Operand, POINTER_REGISTERS, Points, Routine, Routines, Spacing, Store, Sweep, shift,
+    Follower, POINTER_REGISTERS, Points, Routine, Routines, Spacing, Store, Sweep, SweepOp, SweepOperand,
+    shift,
 };
 
 pub const MAX_RANK: usize = 64;
@@ -46,7 +47,8 @@ impl Nest {
     /// the code, which is then shared less, so there are none unless registers are short.
     fn followers(&self, spacings: &[Spacing]) -> Vec<Follower> {
         let is_plain = |&at: &usize| {
-            let is_special = |op: Op| matches!(op, Op::Gather(own, _) | Op::Index(own) if own == at);
+            let is_special =
+                |op: SweepOp| matches!(op, SweepOp::Gather(own, _) | SweepOp::Index(own) if own == at);
             spacings[at] == Spacing::Adjacent
                 && self.accesses[at].dtype.size() == 4
                 && !self.body.iter().any(|node| is_special(node.op))
@@ -74,7 +76,7 @@ impl Nest {
 }
 
 /// A stage, ready to run.
-struct Pass {
+struct ReadyStage {
     routine: Arc<Routine>,
     /// Its part of the launch's operands.
     operands: Range<usize>,
@@ -88,7 +90,7 @@ struct Pass {
     is_padded: bool,
 }
 
-impl Pass {
+impl ReadyStage {
     /// Adds the stage's accesses to `all`.
     fn new(
         Stage { nest, axes }: Stage,
@@ -147,16 +149,16 @@ struct Placed {
     lane_step: isize,
 }
 
-pub struct Launch {
+pub struct NestLaunch {
     extents: Vec<usize>,
     tile: Vec<usize>,
     block: Vec<usize>,
     /// The number of tiles along each axis.
     counts: Vec<usize>,
     /// Run once for each tile.
-    clearing: Vec<Pass>,
+    clearing: Vec<ReadyStage>,
     /// Run for each block.
-    passes: Vec<Pass>,
+    passes: Vec<ReadyStage>,
     /// The operands of all passes, one pass after another.
     placed: Vec<Placed>,
     /// For each axis, how each operand moves from point to point, and from block to block.
@@ -168,17 +170,17 @@ pub struct Launch {
     frame: usize,
 }
 
-impl Launch {
+impl NestLaunch {
     pub(super) fn new(nest: &Nest, tiling: Tiling, lookaheads: &Lookaheads, routines: &mut Routines) -> Self {
         let (mut local, mut placed) = (Scratch::default(), Vec::new());
         let [clearing, passes] =
             [nest.clearing_stages(), nest.stages(&tiling.block, &mut local)].map(|stages| {
                 stages
                     .into_iter()
-                    .map(|stage| Pass::new(stage, &tiling, lookaheads, &mut placed, routines))
+                    .map(|stage| ReadyStage::new(stage, &tiling, lookaheads, &mut placed, routines))
                     .collect::<Vec<_>>()
             });
-        let operands = local.reserve(placed.len(), size_of::<Operand>());
+        let operands = local.reserve(placed.len(), size_of::<SweepOperand>());
         let frames = clearing.iter().chain(&passes).map(|pass| pass.routine.frame_bytes());
         let frame = local.reserve(frames.max().unwrap_or(0), 1);
         let (extents, Tiling { tile, block, .. }) = (nest.extents.clone(), tiling);
@@ -252,7 +254,7 @@ impl Launch {
                 for (axis, &stride) in access.tile_strides.iter().enumerate() {
                     address = address.wrapping_offset(stride * (tile[axis].start / self.tile[axis]) as isize);
                 }
-                *operand = Operand { address, row_step, lane_step };
+                *operand = SweepOperand { address, row_step, lane_step };
             }
             let frame = local.add(self.frame);
             self.clearing.iter().for_each(|pass| self.run_pass(pass, &pass.others, tile, operands, frame));
@@ -261,7 +263,13 @@ impl Launch {
     }
 
     /// Cuts `spans` into blocks along the axes from `axis` on. Leaves the spans and the operands as they were.
-    unsafe fn run_blocks(&self, axis: usize, spans: &mut [Span], operands: &mut [Operand], frame: *mut u8) {
+    unsafe fn run_blocks(
+        &self,
+        axis: usize,
+        spans: &mut [Span],
+        operands: &mut [SweepOperand],
+        frame: *mut u8,
+    ) {
         // SAFETY: the promise of `run_tile`; the operands stay inside the tile.
         unsafe {
             let Some(axis) = (axis..spans.len()).find(|&axis| spans[axis].len > self.block[axis]) else {
@@ -285,14 +293,14 @@ impl Launch {
     /// Runs a pass's sweep at each point along `others`. Leaves the operands as they were.
     unsafe fn run_pass(
         &self,
-        pass: &Pass,
+        pass: &ReadyStage,
         others: &[usize],
         block: &[Span],
-        operands: &mut [Operand],
+        operands: &mut [SweepOperand],
         frame: *mut u8,
     ) {
         let own = || pass.operands.clone();
-        let advance = |operands: &mut [Operand], axis: usize, count: isize| {
+        let advance = |operands: &mut [SweepOperand], axis: usize, count: isize| {
             shift(&mut operands[own()], &self.point_steps[axis][own()], count);
         };
         let extent = |axis: Option<usize>| axis.map_or(1, |axis| block[axis].len);

@@ -7,7 +7,7 @@ use anfora_program::{BufferId, Program, Step};
 use rustc_hash::FxHashMap;
 
 use super::{Access, Base, Nest};
-use crate::sweep::Op;
+use crate::sweep::SweepOp;
 
 /// A smaller array is taken to be in this core's cache.
 const DISTANT_BYTES: usize = 128 << 10;
@@ -67,7 +67,7 @@ impl Lookaheads {
         let is_run_of_words = |&(at, access): &(usize, &Access)| {
             (access.dtype.size(), access.strides[lane]) == (4, 4)
                 && !nest.accesses[..at].contains(access)
-                && !nest.body.iter().any(|node| matches!(node.op, Op::Gather(own, _) if own == at))
+                && !nest.body.iter().any(|node| matches!(node.op, SweepOp::Gather(own, _) if own == at))
         };
         let runs = nest.accesses.iter().enumerate().filter(is_run_of_words);
         let distances = runs.filter_map(|(at, access)| Some((at, distance(access)?)));

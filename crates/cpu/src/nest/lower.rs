@@ -4,9 +4,9 @@ use anfora_core::Binary;
 use anfora_core::DType::{self, F32, I32, I64};
 use anfora_program::{Inst, Kernel, Level, Program, Value, View};
 
-use super::builder::{Bounds, Builder, fits_i32};
-use super::{Access, Base, Nest, Output};
-use crate::sweep::{Id, Node, Op, Signs};
+use super::builder::{Bounds, NestBuilder, fits_i32};
+use super::{Access, Base, Nest, NestOutput};
+use crate::sweep::{Id, Signs, SweepNode, SweepOp};
 
 impl Access {
     /// A view of a box with these extents, without the axes of extent 1.
@@ -23,7 +23,7 @@ impl Nest {
     /// [`Base::Matmul`], whose strides are left for [`read_matmul_from`](Self::read_matmul_from).
     pub fn from_kernel(kernel: &Kernel, program: &Program) -> Self {
         let kernel = &kernel.clone().simplified();
-        let mut lowering = Lowering { kernel, program, builder: Builder::default(), ids: Vec::new() };
+        let mut lowering = Lowering { kernel, program, builder: NestBuilder::default(), ids: Vec::new() };
         let nest = &mut lowering.builder.nest;
         (nest.extents, nest.row_axis) = (kernel.extents.clone(), kernel.row_axis);
         for inst in &kernel.body {
@@ -35,7 +35,7 @@ impl Nest {
             let per_row = !nest.is_flat() && kernel.level_of(&output.view.strides) < Level::Element;
             let access = nest.add_access(Access::of_view(&output.view, &kernel.extents, program));
             let value = lowering.ids[output.value.index()];
-            nest.outputs.push(Output { access, value, combine: output.across_rows, per_row });
+            nest.outputs.push(NestOutput { access, value, combine: output.across_rows, per_row });
         }
         nest.pruned().contracted().pruned()
     }
@@ -55,18 +55,20 @@ impl Nest {
         inputs.chain(self.outputs.iter().map(|output| output.value)).for_each(|id| uses[id] += 1);
         let varying = self.varying_axes();
         for id in 0..self.body.len() {
-            let Node { op: Op::Binary(function, left, right), dtype: F32 } = self.body[id] else { continue };
+            let SweepNode { op: SweepOp::Binary(function, left, right), dtype: F32 } = self.body[id] else {
+                continue;
+            };
             let signs = match function {
                 Binary::Add => [Signs::Add, Signs::Add],
                 Binary::Sub => [Signs::Subtract, Signs::SubtractFrom],
                 _ => continue,
             };
             for (signs, product, addend) in [(signs[0], left, right), (signs[1], right, left)] {
-                if let Op::Binary(Binary::Mul, a, b) = self.body[product].op
+                if let SweepOp::Binary(Binary::Mul, a, b) = self.body[product].op
                     && uses[product] == 1
                     && varying[product] == varying[id]
                 {
-                    self.body[id].op = Op::Fused(signs, a, b, addend);
+                    self.body[id].op = SweepOp::Fused(signs, a, b, addend);
                 }
             }
         }
@@ -77,7 +79,7 @@ impl Nest {
 struct Lowering<'a> {
     kernel: &'a Kernel,
     program: &'a Program,
-    builder: Builder,
+    builder: NestBuilder,
     /// The node for each instruction so far.
     ids: Vec<Id>,
 }
@@ -101,16 +103,16 @@ impl Lowering<'_> {
             Inst::Select(test, a, b) => builder.select(id(test), id(a), id(b)),
             Inst::Cast(dtype, a) => builder.cast(id(a), *dtype),
             Inst::ReduceRow(reduction, a) => {
-                builder.push(Op::ReduceRow(*reduction, id(a)), builder.dtype(id(a)))
+                builder.push(SweepOp::ReduceRow(*reduction, id(a)), builder.dtype(id(a)))
             }
         }
     }
 }
 
-impl Builder {
+impl NestBuilder {
     fn load(&mut self, access: Access) -> Id {
         let (dtype, access) = (access.dtype, self.access(access));
-        self.push(Op::Load(access), dtype)
+        self.push(SweepOp::Load(access), dtype)
     }
 
     fn index(&mut self, dtype: DType, start: i64, strides: Vec<isize>) -> Id {
@@ -120,7 +122,7 @@ impl Builder {
         }
         let computed = if fits_i32(bounds) { I32 } else { dtype };
         let access = self.access(Access::new(Base::Number, start as isize, strides, computed));
-        let index = self.push(Op::Index(access), computed);
+        let index = self.push(SweepOp::Index(access), computed);
         if computed == dtype { index } else { self.widen(index, bounds) }
     }
 
@@ -135,6 +137,6 @@ impl Builder {
         let index = self.cast(index, offset_type);
         let offset = if stride == 1 { index } else { self.with(Binary::Mul, index, stride as i64) };
         let (dtype, access) = (access.dtype, self.access(access));
-        self.push(Op::Gather(access, offset), dtype)
+        self.push(SweepOp::Gather(access, offset), dtype)
     }
 }

@@ -16,8 +16,8 @@ use anfora_core::Binary::{Add, And, Div, Eq, Lt, Min, Mul, Or, ShiftLeft, ShiftR
 use anfora_core::DType::{F32, I32};
 use anfora_core::Unary;
 
-use super::builder::Builder;
-use crate::sweep::{Id, Op, Signs};
+use super::builder::NestBuilder;
+use crate::sweep::{Id, Signs, SweepOp};
 
 /// `(eʳ - 1 - r) / r²` for `|r| ≤ ln 2 / 2`.
 pub const EXP: [f32; 5] = [0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518];
@@ -43,7 +43,7 @@ const SHIFTER: f32 = (3 << (FRACTION_BITS - 1)) as f32 + 126.0;
 /// Two to this power makes any subnormal number a normal one.
 const HEADROOM: i32 = 25;
 
-impl Builder {
+impl NestBuilder {
     /// `function(x)`, expanded if it has an expansion.
     pub fn function(&mut self, function: Unary, x: Id) -> Id {
         match function {
@@ -63,7 +63,7 @@ impl Builder {
     }
 
     fn mul_add(&mut self, a: Id, b: Id, c: Id) -> Id {
-        self.push(Op::Fused(Signs::Add, a, b, c), F32)
+        self.push(SweepOp::Fused(Signs::Add, a, b, c), F32)
     }
 
     fn scale_add(&mut self, a: Id, scale: f32, c: Id) -> Id {
@@ -92,9 +92,9 @@ impl Builder {
         let shifted = self.scale_add(x, LOG2_E, shifter);
         let n = self.binary(Sub, shifted, shifter);
         let rough = self.scale_add(n, -LN_2, x);
-        let bits = self.push(Op::Reinterpret(shifted), I32);
+        let bits = self.push(SweepOp::Reinterpret(shifted), I32);
         let exponent = self.with(ShiftLeft, bits, FRACTION_BITS);
-        (self.scale_add(n, -LN_2_REST, rough), self.push(Op::Reinterpret(exponent), F32))
+        (self.scale_add(n, -LN_2_REST, rough), self.push(SweepOp::Reinterpret(exponent), F32))
     }
 
     fn either(&mut self, condition: Id, yes: f32, no: f32) -> Id {
@@ -139,10 +139,10 @@ impl Builder {
 
     /// `y`, which is not negative, with the sign of `x`.
     fn copy_sign(&mut self, y: Id, x: Id) -> Id {
-        let (y, x) = (self.push(Op::Reinterpret(y), I32), self.push(Op::Reinterpret(x), I32));
+        let (y, x) = (self.push(SweepOp::Reinterpret(y), I32), self.push(SweepOp::Reinterpret(x), I32));
         let sign = self.with(And, x, i32::MIN);
         let signed = self.binary(Or, y, sign);
-        self.push(Op::Reinterpret(signed), F32)
+        self.push(SweepOp::Reinterpret(signed), F32)
     }
 
     fn tanh(&mut self, x: Id) -> Id {
@@ -171,7 +171,7 @@ impl Builder {
         let is_subnormal = self.with(Lt, x, f64::from(f32::MIN_POSITIVE));
         let scale = self.either(is_subnormal, 2_f32.powi(HEADROOM), 1.0);
         let normal = self.binary(Mul, x, scale);
-        let bits = self.push(Op::Reinterpret(normal), I32);
+        let bits = self.push(SweepOp::Reinterpret(normal), I32);
         let bits = self.with(Add, bits, one - least);
         let biased = self.with(ShiftRight, bits, FRACTION_BITS);
         let bias = (one >> FRACTION_BITS) as f32;
@@ -180,7 +180,7 @@ impl Builder {
         let n = self.binary(Sub, biased, bias);
         let fraction = self.with(And, bits, (1 << FRACTION_BITS) - 1);
         let fraction = self.with(Add, fraction, least);
-        let fraction = self.push(Op::Reinterpret(fraction), F32);
+        let fraction = self.push(SweepOp::Reinterpret(fraction), F32);
         let f = self.with(Sub, fraction, 1.0);
 
         let small = self.near_identity(f, &LOG);

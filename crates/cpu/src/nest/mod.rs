@@ -19,8 +19,8 @@ use anfora_core::{DType, Reduction};
 use anfora_program::BufferId;
 use anfora_program::simplify::keep_live;
 
-use crate::sweep::{Id, Node, Op};
-pub use launch::{Launch, MAX_RANK, Span};
+use crate::sweep::{Id, SweepNode, SweepOp};
+pub use launch::{MAX_RANK, NestLaunch, Span};
 pub use lookahead::Lookaheads;
 pub use math::EXP;
 pub use planner::Planner;
@@ -70,7 +70,7 @@ impl Access {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Output {
+pub struct NestOutput {
     pub access: usize,
     pub value: Id,
     /// Combines all that meets in one element. The result replaces what was there.
@@ -88,8 +88,8 @@ pub struct Nest {
     pub extents: Vec<usize>,
     pub row_axis: usize,
     pub accesses: Vec<Access>,
-    pub body: Vec<Node>,
-    pub outputs: Vec<Output>,
+    pub body: Vec<SweepNode>,
+    pub outputs: Vec<NestOutput>,
 }
 
 fn contains(axes: Axes, axis: usize) -> bool {
@@ -149,7 +149,7 @@ impl Nest {
     }
 
     /// The axes along which an output's values meet.
-    fn reduced_axes(&self, output: &Output) -> Axes {
+    fn reduced_axes(&self, output: &NestOutput) -> Axes {
         let counted = if output.per_row { self.outer_axes() } else { self.all_axes() };
         counted & !self.accesses[output.access].axes()
     }
@@ -157,10 +157,10 @@ impl Nest {
     /// The axes along which each value may change.
     fn varying_axes(&self) -> Vec<Axes> {
         let mut varying: Vec<Axes> = Vec::with_capacity(self.body.len());
-        for Node { op, .. } in &self.body {
+        for SweepNode { op, .. } in &self.body {
             let own = op.operand().map_or(0, |access| self.accesses[access].axes());
             let axes = op.inputs().fold(own, |axes, input| axes | varying[input]);
-            varying.push(if let Op::ReduceRow(..) = op { self.outer_axes() } else { axes });
+            varying.push(if let SweepOp::ReduceRow(..) = op { self.outer_axes() } else { axes });
         }
         varying
     }
@@ -175,19 +175,19 @@ impl Nest {
         self.accesses.len() - 1
     }
 
-    pub fn add_node(&mut self, op: Op, dtype: DType) -> Id {
-        self.body.push(Node { op, dtype });
+    pub fn add_node(&mut self, op: SweepOp, dtype: DType) -> Id {
+        self.body.push(SweepNode { op, dtype });
         self.body.len() - 1
     }
 
     pub fn add_load(&mut self, access: Access) -> Id {
         let (dtype, access) = (access.dtype, self.add_access(access));
-        self.add_node(Op::Load(access), dtype)
+        self.add_node(SweepOp::Load(access), dtype)
     }
 
     pub fn add_output(&mut self, access: Access, value: Id, combine: Option<Reduction>) {
         let access = self.add_access(access);
-        self.outputs.push(Output { access, value, combine, per_row: false });
+        self.outputs.push(NestOutput { access, value, combine, per_row: false });
     }
 
     /// Drops what no output needs, and the rows if nothing is left that cares about them.
@@ -208,7 +208,7 @@ impl Nest {
             output.value = positions[output.value];
             keep(&mut output.access);
         }
-        let reduces = self.body.iter().any(|node| matches!(node.op, Op::ReduceRow(..)));
+        let reduces = self.body.iter().any(|node| matches!(node.op, SweepOp::ReduceRow(..)));
         if !reduces && !self.outputs.iter().any(|output| output.per_row) {
             self.row_axis = self.rank();
         }
@@ -217,14 +217,14 @@ impl Nest {
 }
 
 /// A rough count of the vector instructions that take as long as `op`.
-fn cost(op: Op) -> usize {
+fn cost(op: SweepOp) -> usize {
     use anfora_core::{Binary::*, Unary::*};
     match op {
-        Op::Const(_) | Op::Reinterpret(_) => 0,
-        Op::Load(_) | Op::Index(_) => 2,
-        Op::Gather(..) | Op::Unary(Sqrt, _) | Op::Binary(Div, ..) => 8,
-        Op::Unary(Exp | Expm1 | Log | Log1p | Tanh | Erf | Sin | Cos, _)
-        | Op::Binary(Rem | Pow | Atan2, ..) => 300,
+        SweepOp::Const(_) | SweepOp::Reinterpret(_) => 0,
+        SweepOp::Load(_) | SweepOp::Index(_) => 2,
+        SweepOp::Gather(..) | SweepOp::Unary(Sqrt, _) | SweepOp::Binary(Div, ..) => 8,
+        SweepOp::Unary(Exp | Expm1 | Log | Log1p | Tanh | Erf | Sin | Cos, _)
+        | SweepOp::Binary(Rem | Pow | Atan2, ..) => 300,
         _ => 1,
     }
 }

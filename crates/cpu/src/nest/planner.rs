@@ -1,7 +1,7 @@
 //! Turns nests into launches.
 
 use super::tiling::Tiling;
-use super::{Launch, Lookaheads, Nest};
+use super::{Lookaheads, Nest, NestLaunch};
 use crate::Cpu;
 use crate::executable::Action;
 use crate::memory::Scratch;
@@ -43,7 +43,7 @@ impl Planner {
         let after = if nest.is_flat() || nest.has_handy_rows(lane) {
             let tiling = nest.tiling(lane);
             let combiners = nest.divide_sums(&tiling.tile, &mut self.shared);
-            let launch = Launch::new(&nest, tiling, &self.lookaheads, &mut self.routines);
+            let launch = NestLaunch::new(&nest, tiling, &self.lookaheads, &mut self.routines);
             self.local = self.local.max(launch.local());
             actions.push(Action::Launch(launch));
             combiners
@@ -61,13 +61,13 @@ impl Planner {
 
     /// Plans a nest without reductions to run on blocks of about this size, with its axes as they are.
     /// Gives what must run before the first block, the epilogue, and what must run after the last.
-    pub fn epilogue(&mut self, nest: Nest, block: Vec<usize>) -> (Vec<Action>, Launch, Vec<Action>) {
+    pub fn epilogue(&mut self, nest: Nest, block: Vec<usize>) -> (Vec<Action>, NestLaunch, Vec<Action>) {
         let (_, points, rows) = nest.flattened(&mut self.shared);
         let (before, nest) = points.hoisted(&mut self.shared);
         let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
         let tiling = Tiling { tile: block.clone(), block, lane, second: None };
         // The matmul does the prefetching.
-        let epilogue = Launch::new(&nest, tiling, &Lookaheads::default(), &mut self.routines);
+        let epilogue = NestLaunch::new(&nest, tiling, &Lookaheads::default(), &mut self.routines);
         (self.plan_all(before), epilogue, self.plan(rows))
     }
 }

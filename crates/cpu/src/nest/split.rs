@@ -3,9 +3,9 @@
 
 use anfora_core::{DType, Reduction};
 
-use super::{Access, Axes, Base, Nest, Output, contains};
+use super::{Access, Axes, Base, Nest, NestOutput, contains};
 use crate::memory::Scratch;
-use crate::sweep::{Id, Op};
+use crate::sweep::{Id, SweepOp};
 
 impl Access {
     /// New scratch for a row-major array over some axes of a box.
@@ -37,7 +37,7 @@ impl Nest {
     ) {
         let access = Access::reserve(Base::Shared, shared, &self.extents, axes, self.body[id].dtype);
         producer.add_output(access.clone(), source.0, source.1);
-        self.body[id].op = Op::Load(self.add_access(access));
+        self.body[id].op = SweepOp::Load(self.add_access(access));
     }
 
     /// The number of row reductions that must finish, one after another, before each value is known.
@@ -45,7 +45,7 @@ impl Nest {
         let mut depths: Vec<usize> = Vec::with_capacity(self.body.len());
         for node in &self.body {
             let inherited = node.op.inputs().map(|input| depths[input]).max().unwrap_or(0);
-            depths.push(inherited + usize::from(matches!(node.op, Op::ReduceRow(..))));
+            depths.push(inherited + usize::from(matches!(node.op, SweepOp::ReduceRow(..))));
         }
         depths
     }
@@ -86,7 +86,7 @@ impl Nest {
         let phases = (1..=depths.iter().copied().max().unwrap_or(0)).map(|depth| {
             let mut phase = self.blank_copy(self.all_axes());
             for id in (0..depths.len()).filter(|&id| depths[id] == depth) {
-                if let Op::ReduceRow(reduction, input) = self.body[id].op {
+                if let SweepOp::ReduceRow(reduction, input) = self.body[id].op {
                     self.delegate(id, outer, &mut phase, (input, Some(reduction)), shared);
                 }
             }
@@ -95,7 +95,7 @@ impl Nest {
         let phases = phases.collect();
         let [points, rows] = [(false, self.all_axes()), (true, outer)].map(|(per_row, axes)| {
             let outputs = self.outputs.iter().filter(|output| output.per_row == per_row);
-            let outputs = outputs.map(|&output| Output { per_row: false, ..output }).collect();
+            let outputs = outputs.map(|&output| NestOutput { per_row: false, ..output }).collect();
             Self { outputs, ..self.blank_copy(axes) }
         });
         (phases, points.pruned(), rows)
@@ -110,7 +110,7 @@ impl Nest {
         let is_per_column = |access: &Access| access.axes() == 1 << inner && access.base != Base::Number;
         let runs_on =
             |access: &Access| access.strides[outer] == access.strides[inner].wrapping_mul(columns as isize);
-        let gathers = self.body.iter().any(|node| matches!(node.op, Op::Gather(..)));
+        let gathers = self.body.iter().any(|node| matches!(node.op, SweepOp::Gather(..)));
         let fits = self.accesses.iter().all(|access| runs_on(access) || is_per_column(access));
         if !self.is_flat() || factor < 4 || gathers || !fits {
             return None;

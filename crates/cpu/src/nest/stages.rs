@@ -6,9 +6,9 @@
 
 use anfora_core::Reduction;
 
-use super::{Access, Axes, Base, Nest, Output, cost};
+use super::{Access, Axes, Base, Nest, NestOutput, cost};
 use crate::memory::Scratch;
-use crate::sweep::{Id, Op};
+use crate::sweep::{Id, SweepOp};
 
 /// A value that costs more than this to compute again is kept for later stages.
 const SAVING_COST: usize = 5;
@@ -27,7 +27,7 @@ impl Nest {
     }
 
     fn add_identity(&mut self, access: &Access, reduction: Reduction) {
-        let identity = self.add_node(Op::Const(reduction.identity(access.dtype)), access.dtype);
+        let identity = self.add_node(SweepOp::Const(reduction.identity(access.dtype)), access.dtype);
         self.add_output(access.clone(), identity, None);
     }
 
@@ -63,7 +63,7 @@ impl Nest {
         };
         let reductions: Vec<_> = (self.body.iter().enumerate())
             .filter_map(|(id, node)| match node.op {
-                Op::ReduceRow(reduction, input) => Some((id, reduction, input, home(id))),
+                SweepOp::ReduceRow(reduction, input) => Some((id, reduction, input, home(id))),
                 _ => None,
             })
             .collect();
@@ -72,7 +72,7 @@ impl Nest {
         // In `rest`, the values that earlier stages have left in scratch are loads.
         let (mut rest, mut stages) = (self.clone(), Vec::new());
         let forward = |rest: &mut Nest, id: Id, home: &Access| {
-            rest.body[id].op = Op::Load(rest.add_access(home.clone()))
+            rest.body[id].op = SweepOp::Load(rest.add_access(home.clone()))
         };
         for (phase, roots) in roots.iter().enumerate() {
             for axes in [outer, all] {
@@ -105,9 +105,9 @@ impl Nest {
     fn sweep_roots(&self, depths: &[usize]) -> Vec<Roots> {
         let outputs = || self.outputs.iter().filter(|output| !output.per_row);
         let reduced = || {
-            self.body
-                .iter()
-                .filter_map(|node| if let Op::ReduceRow(_, input) = node.op { Some(input) } else { None })
+            self.body.iter().filter_map(|node| {
+                if let SweepOp::ReduceRow(_, input) = node.op { Some(input) } else { None }
+            })
         };
         let last =
             reduced().chain(outputs().map(|output| output.value)).map(|id| depths[id]).max().unwrap_or(0);
@@ -131,8 +131,11 @@ impl Nest {
                     self.accesses[access].strides[axis] == 0 || self.accesses[access].is_apart(axis)
                 })
             };
-            let own =
-                if matches!(node.op, Op::Load(access) if is_scattered(access)) { 24 } else { cost(node.op) };
+            let own = if matches!(node.op, SweepOp::Load(access) if is_scattered(access)) {
+                24
+            } else {
+                cost(node.op)
+            };
             costs.push(if per_row[id] {
                 0
             } else {
@@ -146,7 +149,7 @@ impl Nest {
             roots.values.iter().for_each(|&id| needed[id] = true);
             for (id, node) in self.body.iter().enumerate().rev() {
                 match *first_phase[id].as_ref().unwrap_or(&phase) {
-                    _ if !needed[id] || matches!(node.op, Op::ReduceRow(..)) => {}
+                    _ if !needed[id] || matches!(node.op, SweepOp::ReduceRow(..)) => {}
                     _ if per_row[id] => kept.extend((!node.op.is_leaf()).then_some((id, depths[id]))),
                     first if first < phase && costs[id] > SAVING_COST => kept.push((id, first)),
                     first => {
@@ -165,5 +168,5 @@ impl Nest {
 #[derive(Clone, Default)]
 struct Roots {
     values: Vec<Id>,
-    outputs: Vec<Output>,
+    outputs: Vec<NestOutput>,
 }

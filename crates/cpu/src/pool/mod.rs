@@ -14,7 +14,7 @@ pub use threads::{Subpool, ThreadPool};
 
 pub const MAX_THREADS: usize = 256;
 
-struct Global {
+struct GlobalPool {
     process: u32,
     pool: ThreadPool,
     /// Workers below this index have a thread.
@@ -27,7 +27,7 @@ impl ThreadPool {
     /// A forked child has none of its parent's workers, so it gets a new pool. No lock is taken, since
     /// a fork could leave it held for ever.
     pub fn get(threads: usize) -> &'static Self {
-        static CURRENT: AtomicPtr<Global> = AtomicPtr::new(std::ptr::null_mut());
+        static CURRENT: AtomicPtr<GlobalPool> = AtomicPtr::new(std::ptr::null_mut());
         let process = std::process::id();
         loop {
             let current = CURRENT.load(Acquire);
@@ -36,7 +36,7 @@ impl ThreadPool {
                 global.spawn_workers(threads);
                 return &global.pool;
             }
-            let new = Global { process, pool: Self::new(MAX_THREADS), spawned: AtomicUsize::new(1) };
+            let new = GlobalPool { process, pool: Self::new(MAX_THREADS), spawned: AtomicUsize::new(1) };
             let new = Box::into_raw(Box::new(new));
             if CURRENT.compare_exchange(current, new, Release, Relaxed).is_err() {
                 // SAFETY: `new` came from a box, and was not published.
@@ -46,7 +46,7 @@ impl ThreadPool {
     }
 }
 
-impl Global {
+impl GlobalPool {
     fn spawn_workers(&'static self, threads: usize) {
         let next = |worker| (worker < threads).then_some(worker + 1);
         while let Ok(worker) = self.spawned.fetch_update(Relaxed, Relaxed, next) {

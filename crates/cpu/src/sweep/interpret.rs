@@ -2,7 +2,7 @@
 //! from slots of the frame to another, which the compiler vectorises for the processor at hand.
 
 use super::tile::{self, Slot, Tile};
-use super::{Node, Op, Operand, Sweep};
+use super::{Sweep, SweepNode, SweepOp, SweepOperand};
 use crate::memory::{CACHE_LINE, Scratch};
 
 /// Small enough that a long body's slots stay in the first-level cache.
@@ -66,7 +66,7 @@ impl Interpreter {
 
     /// # Safety
     /// As for [`Routine::call`](super::Routine::call), for one plane.
-    pub unsafe fn call(&self, operands: &[Operand], rows: usize, lanes: usize, frame: *mut u8) {
+    pub unsafe fn call(&self, operands: &[SweepOperand], rows: usize, lanes: usize, frame: *mut u8) {
         let tile_lanes = lanes.min(TILE_POINTS);
         let tile_rows = rows.min(TILE_POINTS / tile_lanes);
         for row in (0..rows).step_by(tile_rows) {
@@ -79,7 +79,7 @@ impl Interpreter {
         }
     }
 
-    unsafe fn run_tile(&self, tile: Tile, operands: &[Operand], frame: *mut u8) {
+    unsafe fn run_tile(&self, tile: Tile, operands: &[SweepOperand], frame: *mut u8) {
         let arch = self.arch;
         // SAFETY: each slot lies in the frame and holds a tile of its node's type, and a node's slot differs
         // from those of its inputs. The operands are valid at every point, and offsets are in bounds.
@@ -91,24 +91,24 @@ impl Interpreter {
                 let out = slot(id);
                 match node.op {
                     // The first tile is the largest.
-                    Op::Const(value) if tile.row + tile.lane == 0 => out.fill(value),
-                    Op::Const(_) => {}
-                    Op::Index(operand) => vectorised!(arch, tile.index(out, operands[operand])),
-                    Op::Load(operand) => vectorised!(arch, tile.load(out, operands[operand])),
-                    Op::Gather(operand, offset) => tile.gather(out, operands[operand], slot(offset)),
-                    Op::Unary(function, a) => vectorised!(arch, tile::unary(function, out, slot(a))),
-                    Op::Binary(function, a, b) => {
+                    SweepOp::Const(value) if tile.row + tile.lane == 0 => out.fill(value),
+                    SweepOp::Const(_) => {}
+                    SweepOp::Index(operand) => vectorised!(arch, tile.index(out, operands[operand])),
+                    SweepOp::Load(operand) => vectorised!(arch, tile.load(out, operands[operand])),
+                    SweepOp::Gather(operand, offset) => tile.gather(out, operands[operand], slot(offset)),
+                    SweepOp::Unary(function, a) => vectorised!(arch, tile::unary(function, out, slot(a))),
+                    SweepOp::Binary(function, a, b) => {
                         vectorised!(arch, tile::binary(function, out, slot(a), slot(b)))
                     }
-                    Op::Fused(signs, a, b, c) => {
+                    SweepOp::Fused(signs, a, b, c) => {
                         vectorised!(arch, tile::fused(signs, out, [slot(a), slot(b), slot(c)]))
                     }
-                    Op::Select(test, a, b) => {
+                    SweepOp::Select(test, a, b) => {
                         vectorised!(arch, tile::select(out, [slot(test), slot(a), slot(b)]))
                     }
-                    Op::Cast(a) => vectorised!(arch, tile::cast(out, slot(a))),
-                    Op::Reinterpret(a) => tile::reinterpret(out, slot(a)),
-                    Op::ReduceRow(..) => unreachable!("a sweep has no rows to reduce"),
+                    SweepOp::Cast(a) => vectorised!(arch, tile::cast(out, slot(a))),
+                    SweepOp::Reinterpret(a) => tile::reinterpret(out, slot(a)),
+                    SweepOp::ReduceRow(..) => unreachable!("a sweep has no rows to reduce"),
                 }
             }
             for store in &self.sweep.stores {
@@ -122,6 +122,6 @@ impl Interpreter {
     }
 }
 
-fn is_constant(node: &Node) -> bool {
-    matches!(node.op, Op::Const(_))
+fn is_constant(node: &SweepNode) -> bool {
+    matches!(node.op, SweepOp::Const(_))
 }

@@ -19,7 +19,7 @@ pub type Id = usize;
 
 /// What a node computes. The first field of `Index`, `Load` and `Gather` numbers an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Op {
+pub enum SweepOp {
     Const(Scalar),
     /// The operand's "address" itself.
     Index(usize),
@@ -48,7 +48,7 @@ pub enum Signs {
     SubtractFrom,
 }
 
-impl Op {
+impl SweepOp {
     pub fn map_inputs(self, mut new: impl FnMut(Id) -> Id) -> Self {
         match self {
             Self::Const(_) | Self::Index(_) | Self::Load(_) => self,
@@ -89,12 +89,12 @@ impl Op {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Node {
-    pub op: Op,
+pub struct SweepNode {
+    pub op: SweepOp,
     pub dtype: DType,
 }
 
-impl anfora_program::simplify::Instruction for Node {
+impl anfora_program::simplify::Instruction for SweepNode {
     fn map_operands(&mut self, change: impl FnMut(Id) -> Id) {
         self.op = self.op.map_inputs(change);
     }
@@ -140,21 +140,21 @@ pub struct Sweep {
     pub followers: Vec<Follower>,
     /// Operands of adjacent words, each with how many bytes ahead its memory is prefetched.
     pub prefetched: Vec<(usize, i32)>,
-    pub body: Vec<Node>,
+    pub body: Vec<SweepNode>,
     pub stores: Vec<Store>,
 }
 
 /// An operand at run time. Steps are in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Operand {
+pub struct SweepOperand {
     pub address: *mut u8,
     pub row_step: isize,
     pub lane_step: isize,
 }
 
 /// Moves each operand by `count` of its steps.
-pub fn shift(operands: &mut [Operand], steps: &[isize], count: isize) {
+pub fn shift(operands: &mut [SweepOperand], steps: &[isize], count: isize) {
     for (operand, step) in operands.iter_mut().zip(steps) {
         operand.address = operand.address.wrapping_offset(step.wrapping_mul(count));
     }
@@ -173,7 +173,7 @@ pub struct Points<'a> {
 /// A sweep, ready to run.
 pub enum Routine {
     #[cfg(target_arch = "x86_64")]
-    Compiled(jit::Compiled),
+    Compiled(jit::MachineCode),
     Interpreted(Interpreter),
 }
 
@@ -186,7 +186,7 @@ impl Routine {
 
     #[cfg(target_arch = "x86_64")]
     fn compile(sweep: &Sweep, vectors: Vectors) -> Option<Self> {
-        jit::Compiled::new(sweep, vectors).map(Self::Compiled)
+        jit::MachineCode::new(sweep, vectors).map(Self::Compiled)
     }
 
     #[cfg(not(target_arch = "x86_64"))]
@@ -208,7 +208,7 @@ impl Routine {
     /// point for what the sweep does with it. No extent may be zero. `frame` must start
     /// [`frame_bytes`](Self::frame_bytes) bytes of this thread's, on a cache line.
     #[inline]
-    pub unsafe fn call(&self, operands: &mut [Operand], points: Points, frame: *mut u8) {
+    pub unsafe fn call(&self, operands: &mut [SweepOperand], points: Points, frame: *mut u8) {
         // SAFETY: the caller's promise.
         unsafe {
             match self {

@@ -6,7 +6,7 @@ use std::slice;
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary};
 use half::{bf16, f16};
 
-use super::{Operand, Signs};
+use super::{Signs, SweepOperand};
 
 /// Runs `$body` with `$T` as the first listed type whose pattern matches.
 macro_rules! with_type {
@@ -233,7 +233,7 @@ pub struct Tile {
 impl Tile {
     /// The operand's element at a point of this tile.
     #[inline(always)]
-    fn at<T>(self, operand: Operand, row: usize, lane: usize) -> *mut T {
+    fn at<T>(self, operand: SweepOperand, row: usize, lane: usize) -> *mut T {
         let along = |count: usize, step: isize| (count as isize).wrapping_mul(step);
         let offset =
             along(self.row + row, operand.row_step).wrapping_add(along(self.lane + lane, operand.lane_step));
@@ -242,7 +242,7 @@ impl Tile {
 
     /// Visits each row's elements in `values` and in the operand, in a loop that knows if they are adjacent.
     #[inline(always)]
-    fn pair<T>(self, values: Slot, operand: Operand, visit: impl Fn(&mut T, *mut T)) {
+    fn pair<T>(self, values: Slot, operand: SweepOperand, visit: impl Fn(&mut T, *mut T)) {
         for (row, values) in values.set::<T>().chunks_exact_mut(self.lanes).enumerate() {
             let (first, lanes) = (self.at::<T>(operand, row, 0), values.iter_mut().enumerate());
             if operand.lane_step == size_of::<T>() as isize {
@@ -258,14 +258,14 @@ impl Tile {
     }
 
     #[inline(always)]
-    pub fn index(self, out: Slot, operand: Operand) {
+    pub fn index(self, out: Slot, operand: SweepOperand) {
         with_integer!(out, T, self.pair(out, operand, |out: &mut T, at| *out = at.addr() as T));
     }
 
     /// # Safety
     /// The operand must be valid for reading at every point.
     #[inline(always)]
-    pub unsafe fn load(self, out: Slot, operand: Operand) {
+    pub unsafe fn load(self, out: Slot, operand: SweepOperand) {
         // SAFETY: the caller's promise.
         unsafe {
             match out.dtype {
@@ -283,7 +283,7 @@ impl Tile {
     /// # Safety
     /// The operand must be valid for reading at every point's offset.
     #[inline(always)]
-    pub unsafe fn gather(self, out: Slot, operand: Operand, offsets: Slot) {
+    pub unsafe fn gather(self, out: Slot, operand: SweepOperand, offsets: Slot) {
         with_bits!(
             out,
             T,
@@ -305,7 +305,7 @@ impl Tile {
     /// # Safety
     /// The operand must be valid for writing at every point.
     #[inline(always)]
-    pub unsafe fn store(self, operand: Operand, values: Slot) {
+    pub unsafe fn store(self, operand: SweepOperand, values: Slot) {
         // SAFETY: the caller's promise.
         unsafe { with_bits!(values, T, self.pair(values, operand, |value: &mut T, at| *at = *value)) }
     }
@@ -313,7 +313,7 @@ impl Tile {
     /// # Safety
     /// The operand must be valid for reading and writing at every point.
     #[inline(always)]
-    pub unsafe fn combine(self, reduction: Reduction, operand: Operand, values: Slot) {
+    pub unsafe fn combine(self, reduction: Reduction, operand: SweepOperand, values: Slot) {
         // SAFETY: the caller's promise.
         unsafe {
             match reduction {
@@ -326,7 +326,7 @@ impl Tile {
     }
 
     #[inline(always)]
-    unsafe fn fold<T: Copy>(self, operand: Operand, values: Slot, with: impl Fn(T, T) -> T) {
+    unsafe fn fold<T: Copy>(self, operand: SweepOperand, values: Slot, with: impl Fn(T, T) -> T) {
         if operand.lane_step != 0 {
             // SAFETY: the promise of `combine`.
             return self.pair(values, operand, |value: &mut T, at| unsafe { *at = with(*at, *value) });

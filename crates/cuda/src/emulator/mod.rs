@@ -11,9 +11,9 @@ use anfora_program::RunError;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 use rustc_hash::FxHashMap;
 
-use crate::lower::{Gemm, Limits, Matmuls, Matrix, Tuning, Work};
-use crate::runtime::{Backend, Driver, Node, Residence, Result};
-use crate::source::{self, Source};
+use crate::lower::{BlasGemm, BlasMatrix, DeviceWork, Limits, Matmuls, Tuning};
+use crate::runtime::{Backend, Driver, GraphNode, Residence, Result};
+use crate::source::{self, KernelSource};
 
 type RunGrid = unsafe extern "C" fn(usize, *const u64, usize, usize, usize, usize) -> *const c_char;
 
@@ -23,7 +23,7 @@ static SCHEDULER: LazyLock<Mutex<RunGrid>> = LazyLock::new(|| {
     // SAFETY: the signature is the one in the source.
     Mutex::new(unsafe { *library.get("run_grid").unwrap() })
 });
-static FUNCTIONS: LazyLock<Mutex<FxHashMap<Source, Function>>> = LazyLock::new(Mutex::default);
+static FUNCTIONS: LazyLock<Mutex<FxHashMap<KernelSource, Function>>> = LazyLock::new(Mutex::default);
 
 /// Poison around each allocation, to catch writes that stray.
 const GUARD_BYTES: usize = 256;
@@ -53,9 +53,9 @@ pub struct Function {
 }
 
 /// Compiles, in one unit, those of the sources that no emulator has seen yet.
-pub fn compile<'s>(sources: impl IntoIterator<Item = &'s Source>) {
+pub fn compile<'s>(sources: impl IntoIterator<Item = &'s KernelSource>) {
     LazyLock::force(&SCHEDULER);
-    let mut fresh: Vec<&Source> = Vec::new();
+    let mut fresh: Vec<&KernelSource> = Vec::new();
     for source in sources {
         if !fresh.contains(&source) && !FUNCTIONS.lock().unwrap().contains_key(source) {
             fresh.push(source);
@@ -77,7 +77,7 @@ pub fn compile<'s>(sources: impl IntoIterator<Item = &'s Source>) {
         "-Wl,-u,__truncsfhf2,-u,__extendhfsf2",
     ];
     let library = build(&(include_str!("shim.h").to_owned() + &source::unit(&fresh)), &flags, RTLD_LOCAL);
-    for source @ &Source { threads, shared_bytes, .. } in fresh {
+    for source @ &KernelSource { threads, shared_bytes, .. } in fresh {
         // SAFETY: only the address is taken.
         let address = unsafe { library.get::<*const ()>(&source.name()) }.unwrap().into_raw() as usize;
         FUNCTIONS.lock().unwrap().insert(source.clone(), Function { address, threads, shared_bytes });
@@ -96,14 +96,14 @@ impl Emulator {
     }
 }
 
-pub enum Action {
+pub enum EmulatedLaunch {
     Kernel(Function, usize, usize),
-    Gemm(Gemm),
+    Gemm(BlasGemm),
 }
 
 impl Driver for Emulator {
     type Function = Function;
-    type Graph = Vec<(Action, Vec<u64>)>;
+    type Graph = Vec<(EmulatedLaunch, Vec<u64>)>;
 
     fn allocate(&self, bytes: usize, _: Residence) -> Result<u64> {
         let layout = Layout::from_size_align(bytes.saturating_add(2 * GUARD_BYTES), GUARD_BYTES);
@@ -136,21 +136,23 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    fn compile(&self, sources: &[Source]) -> Result<Vec<Function>> {
+    fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Function>> {
         compile(sources);
         Ok(sources.iter().map(|source| FUNCTIONS.lock().unwrap()[source]).collect())
     }
 
     /// Always takes the last node that is ready, so that a missing dependency shows.
-    fn record(&self, nodes: &[Node], functions: &[Function], _: bool) -> Result<Self::Graph> {
+    fn record(&self, nodes: &[GraphNode], functions: &[Function], _: bool) -> Result<Self::Graph> {
         let mut done = vec![false; nodes.len()];
         let next = || {
             let at = (0..nodes.len())
                 .rfind(|&at| !done[at] && nodes[at].after.iter().all(|&other| done[other]))?;
             done[at] = true;
             let action = match nodes[at].work {
-                Work::Kernel { source, blocks, copies } => Action::Kernel(functions[source], blocks, copies),
-                Work::Gemm(gemm) => Action::Gemm(gemm),
+                DeviceWork::Kernel { source, blocks, copies } => {
+                    EmulatedLaunch::Kernel(functions[source], blocks, copies)
+                }
+                DeviceWork::Gemm(gemm) => EmulatedLaunch::Gemm(gemm),
             };
             Some((action, nodes[at].pointers.clone()))
         };
@@ -163,8 +165,8 @@ impl Driver for Emulator {
             // SAFETY: the caller's promise; a complaint is a static string.
             unsafe {
                 match *action {
-                    Action::Gemm(gemm) => multiply(gemm, pointers),
-                    Action::Kernel(Function { address, threads, shared_bytes }, blocks, copies) => {
+                    EmulatedLaunch::Gemm(gemm) => multiply(gemm, pointers),
+                    EmulatedLaunch::Kernel(Function { address, threads, shared_bytes }, blocks, copies) => {
                         let run =
                             |copy| run_grid(address, pointers.as_ptr(), copy, blocks, threads, shared_bytes);
                         if let Some(complaint) = (0..copies).map(run).find(|complaint| !complaint.is_null()) {
@@ -191,8 +193,8 @@ impl Driver for Emulator {
 }
 
 /// What cuBLASLt does with these descriptions.
-unsafe fn multiply(Gemm { dtype, batch, a, b, c, .. }: Gemm, pointers: &[u64]) {
-    let shape = |m: Matrix| if m.transposed { (m.columns, m.rows) } else { (m.rows, m.columns) };
+unsafe fn multiply(BlasGemm { dtype, batch, a, b, c, .. }: BlasGemm, pointers: &[u64]) {
+    let shape = |m: BlasMatrix| if m.transposed { (m.columns, m.rows) } else { (m.rows, m.columns) };
     let depth = shape(a).1;
     assert_eq!((shape(a), shape(b)), ((c.rows, depth), (depth, c.columns)));
     assert!(

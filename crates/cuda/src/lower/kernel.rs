@@ -4,8 +4,8 @@
 use anfora_program::{Inst, Kernel, Output, Value, View};
 
 use super::axes::{distance, is_per_row, needs_whole_rows, push_unit_row, simplify};
-use super::{Lowerer, tiling};
-use crate::source::{self, Partial, Tiling};
+use super::{LaunchLowerer, tiling};
+use crate::source::{self, Partial, ThreadTiling};
 
 /// A row longer than this is shared among blocks, if there are too few rows to fill the device.
 const LONG_ROW: usize = 1 << 16;
@@ -13,7 +13,7 @@ const FEW_ROWS: usize = 48;
 /// From this many points on, reading rows that run against the order of memory costs more than launches.
 const MANY_POINTS: usize = 1 << 19;
 
-impl Lowerer<'_> {
+impl LaunchLowerer<'_> {
     pub(super) fn kernel(&mut self, kernel: Kernel) {
         if kernel.outputs.is_empty() {
             return;
@@ -41,7 +41,7 @@ impl Lowerer<'_> {
     fn partial(
         &mut self,
         kernel: &Kernel,
-        tiling: &Tiling,
+        tiling: &ThreadTiling,
         output: &Output,
         finishers: &mut Vec<Kernel>,
     ) -> Partial {

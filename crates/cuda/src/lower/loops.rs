@@ -8,21 +8,21 @@ use anfora_program::{InductionPointer, Inst, Kernel, Matmul, Step, View};
 
 use super::axes::{needs_whole_rows, push_unit_row};
 use super::matmul::epilogue_of;
-use super::{Lowerer, MOST_POINTERS};
-use crate::memory::{Access, Memory};
-use crate::source::{self, Iterations, Launch, Stage};
+use super::{LaunchLowerer, MOST_POINTERS};
+use crate::memory::{Memory, MemoryAccess};
+use crate::source::{self, Launch, LoopSource, LoopStage};
 
 /// With fewer iterations, loading the matrices into every block costs more than the launches do.
 const FEWEST_ITERATIONS: usize = 4;
 /// Many more rows than multiprocessors keep ordinary launches busy.
 const MOST_ROWS: usize = 256;
 
-impl Lowerer<'_> {
+impl LaunchLowerer<'_> {
     pub(super) fn repeat(&mut self, count: usize, inductions: &[InductionPointer], body: &[Step]) {
         for iteration in 0..count {
             inductions.iter().for_each(|induction| self.memory.move_induction(induction, iteration));
             if iteration == 0
-                && let Some(launch) = self.as_one_launch(Iterations { count, inductions }, body)
+                && let Some(launch) = self.as_one_launch(LoopSource { count, inductions }, body)
             {
                 return self.launch(launch);
             }
@@ -30,7 +30,7 @@ impl Lowerer<'_> {
         }
     }
 
-    fn as_one_launch(&self, iterations: Iterations, body: &[Step]) -> Option<Launch> {
+    fn as_one_launch(&self, iterations: LoopSource, body: &[Step]) -> Option<Launch> {
         let matmul_rows = |step: &Step| if let Step::Matmul(matmul) = step { Some(matmul.m) } else { None };
         let kernel_rows =
             |step: &Step| if let Step::Kernel(kernel) = step { Some(kernel.row_count()) } else { None };
@@ -46,12 +46,12 @@ impl Lowerer<'_> {
     }
 }
 
-fn stage(memory: &Memory, step: &Step, rows: usize) -> Option<Stage> {
+fn stage(memory: &Memory, step: &Step, rows: usize) -> Option<LoopStage> {
     match step {
-        Step::Kernel(kernel) => Some(Stage { matmul: None, kernel: in_rows(kernel.clone(), rows)? }),
+        Step::Kernel(kernel) => Some(LoopStage { matmul: None, kernel: in_rows(kernel.clone(), rows)? }),
         Step::Matmul(matmul) if matmul.batch.is_empty() && matmul.m == rows => {
             let epilogue = epilogue_of(matmul, memory.dtype(matmul.a.buffer));
-            Some(Stage { matmul: Some(matmul.clone()), kernel: in_rows(epilogue, rows)? })
+            Some(LoopStage { matmul: Some(matmul.clone()), kernel: in_rows(epilogue, rows)? })
         }
         _ => None,
     }
@@ -77,7 +77,7 @@ fn in_rows(mut kernel: Kernel, rows: usize) -> Option<Kernel> {
 
 /// What the iterations of a loop do through one view.
 struct Use {
-    all: Access,
+    all: MemoryAccess,
     /// The bytes from one row to the next; none for a matrix that is read once, by every row.
     pitch: Option<isize>,
     /// What the first row touches, but for moves by whole multiples of `rows · pitch`.
@@ -85,7 +85,7 @@ struct Use {
 }
 
 /// Whether no row touches what another writes, and the matmuls' second operands stay the same.
-fn rows_never_meet(memory: &Memory, iterations: Iterations, stages: &[Stage]) -> bool {
+fn rows_never_meet(memory: &Memory, iterations: LoopSource, stages: &[LoopStage]) -> bool {
     let rows = stages[0].kernel.extents[0];
     let by_rows = |view: &View, extents: &[usize], writes| {
         let (swept, mut extents) = iterations.sweep(view, extents);
@@ -100,7 +100,7 @@ fn rows_never_meet(memory: &Memory, iterations: Iterations, stages: &[Stage]) ->
         Use { all, pitch, first_row: memory.access(&swept, &extents, writes).bytes }
     };
     let mut uses = Vec::new();
-    for Stage { matmul, kernel } in stages {
+    for LoopStage { matmul, kernel } in stages {
         if let Some(&Matmul { m, n, k, ref a, ref b, .. }) = matmul.as_ref() {
             if iterations.advance(b) != 0 {
                 return false;

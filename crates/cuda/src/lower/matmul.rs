@@ -4,15 +4,15 @@ use anfora_core::DType;
 use anfora_program::simplify::LoopNest;
 use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Value, View};
 
-use super::{Lowerer, Matmuls, Operation, Work};
+use super::{DeviceOp, DeviceWork, LaunchLowerer, Matmuls};
 use crate::memory::Space;
-use crate::source::{self, Tile};
+use crate::source::{self, MatmulTile};
 
 pub const WORKSPACE_BYTES: usize = 4 << 20;
 
 /// A batch of column-major matrices, as cuBLASLt describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Matrix {
+pub struct BlasMatrix {
     /// As stored, before any transposition.
     pub rows: usize,
     pub columns: usize,
@@ -23,16 +23,16 @@ pub struct Matrix {
 
 /// `c = a · b`, for each of `batch` matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Gemm {
+pub struct BlasGemm {
     pub dtype: DType,
     pub tf32: bool,
     pub batch: usize,
-    pub a: Matrix,
-    pub b: Matrix,
-    pub c: Matrix,
+    pub a: BlasMatrix,
+    pub b: BlasMatrix,
+    pub c: BlasMatrix,
 }
 
-impl Matrix {
+impl BlasMatrix {
     /// Describes the transpose of a view whose axes are `batch`, `rows` and `columns`.
     fn transpose_of(view: &View, batch: &[usize], rows: usize, columns: usize) -> Option<Self> {
         let mut axes = batch.iter().zip(&view.strides).filter(|(extent, _)| **extent > 1).rev().peekable();
@@ -52,7 +52,7 @@ impl Matrix {
     }
 }
 
-impl Lowerer<'_> {
+impl LaunchLowerer<'_> {
     pub(super) fn matmul(&mut self, matmul: &Matmul) {
         let dtype = self.memory.dtype(matmul.a.buffer);
         let (matmul, epilogue) = row_major(matmul, dtype);
@@ -65,7 +65,7 @@ impl Lowerer<'_> {
         if wants_library && self.by_library(&matmul, &epilogue).is_some() {
             return;
         }
-        let fits = |tile: &Tile| {
+        let fits = |tile: &MatmulTile| {
             (tf32 || !tile.tf32) && tile.shared_len() * dtype.size() <= self.limits.shared_bytes
         };
         let tile = match self.limits.tuning.matmuls {
@@ -80,9 +80,10 @@ impl Lowerer<'_> {
         let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
         let (dtype, count) = (self.memory.dtype(a.buffer), batch.iter().product());
         // A row-major matmul is the column-major matmul of the transposes, in the other order.
-        let (left, right) = (Matrix::transpose_of(b, batch, k, n)?, Matrix::transpose_of(a, batch, m, k)?);
+        let (left, right) =
+            (BlasMatrix::transpose_of(b, batch, k, n)?, BlasMatrix::transpose_of(a, batch, m, k)?);
         u16::try_from(count).ok()?;
-        let result = |view: &View| Matrix::transpose_of(view, batch, m, n).filter(|c| !c.transposed);
+        let result = |view: &View| BlasMatrix::transpose_of(view, batch, m, n).filter(|c| !c.transposed);
         // The library cannot look at the fault record, so it must not write state after a check.
         let is_guarded = |view| {
             self.memory.may_have_failed && matches!(self.memory.address(view).space, Space::Argument(_))
@@ -94,7 +95,8 @@ impl Lowerer<'_> {
             _ => None,
         };
         let c = direct.cloned().unwrap_or_else(|| self.memory.scratch(dtype, &epilogue.extents));
-        let gemm = Gemm { dtype, tf32: self.limits.tf32, batch: count, a: left, b: right, c: result(&c)? };
+        let gemm =
+            BlasGemm { dtype, tf32: self.limits.tf32, batch: count, a: left, b: right, c: result(&c)? };
         let workspace = self.memory.scratch(DType::Bool, &[WORKSPACE_BYTES]);
         let extents = |rows, columns| [&batch[..], &[rows, columns]].concat();
         let operands = [
@@ -108,7 +110,7 @@ impl Lowerer<'_> {
                 (self.memory.address(view), self.memory.access(view, extents, *writes))
             })
             .unzip();
-        self.pending.push(Operation { work: Work::Gemm(gemm), pointers, accesses });
+        self.pending.push(DeviceOp { work: DeviceWork::Gemm(gemm), pointers, accesses });
         if direct.is_none() {
             let mut epilogue = epilogue.clone();
             let matmuls = epilogue.body.iter_mut().filter(|inst| matches!(inst, Inst::Matmul(_)));
@@ -156,7 +158,7 @@ fn library_is_faster(&Matmul { ref batch, m, n, k, .. }: &Matmul, tf32: bool) ->
 
 /// The tiles, each with the microseconds that it should take on Hopper: once, for each wave of blocks, for
 /// each fetch along `k`, and for each fetch of each wave. The first fits every device.
-pub const TILES: [(Tile, [f64; 4]); 11] = [
+pub const TILES: [(MatmulTile, [f64; 4]); 11] = [
     (tile([16, 16], [4, 4], 8, 32, false), [0.89, 0.14, 0.11, 0.09]),
     (tile([8, 8], [4, 4], 32, 128, false), [0.89, 0.18, 0.14, 0.19]),
     (tile([16, 16], [4, 4], 16, 128, false), [0.79, 0.35, 0.15, 0.35]),
@@ -170,17 +172,17 @@ pub const TILES: [(Tile, [f64; 4]); 11] = [
     (tile([64, 64], [4, 8], 2, 32, true), [0.8, 0.7, 0.12, 0.26]),
 ];
 
-const fn tile(block: [usize; 2], thread: [usize; 2], slices: usize, depth: usize, tf32: bool) -> Tile {
-    Tile { block, thread, slices, depth, stages: 4, tf32 }
+const fn tile(block: [usize; 2], thread: [usize; 2], slices: usize, depth: usize, tf32: bool) -> MatmulTile {
+    MatmulTile { block, thread, slices, depth, stages: 4, tf32 }
 }
 
 /// A `wave` is the blocks that run at once.
 fn fastest_tile(
     &Matmul { ref batch, m, n, k, .. }: &Matmul,
     wave: usize,
-    fits: impl Fn(&Tile) -> bool,
-) -> Tile {
-    let time = |(tile, [once, per_wave, per_fetch, per_both]): &(Tile, [f64; 4])| {
+    fits: impl Fn(&MatmulTile) -> bool,
+) -> MatmulTile {
+    let time = |(tile, [once, per_wave, per_fetch, per_both]): &(MatmulTile, [f64; 4])| {
         let blocks = batch.iter().product::<usize>() * m.div_ceil(tile.block[0]) * n.div_ceil(tile.block[1]);
         let (waves, fetches) = (blocks.div_ceil(wave) as f64, k.div_ceil(tile.depth) as f64);
         once + per_wave * waves + (per_fetch + per_both * waves) * fetches

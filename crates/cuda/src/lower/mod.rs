@@ -11,16 +11,16 @@ use anfora_core::DType;
 use anfora_program::{Caches, Claim, MatrixUnit, Program, Role, Step, Target, VectorUnit, View};
 use rustc_hash::FxHashMap;
 
-use crate::memory::{Access, Address, FAULT_WORDS, Layout, Memory, Space};
-use crate::source::{self, Launch, Source, Tile};
+use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, MemoryMap, Space};
+use crate::source::{self, KernelSource, Launch, MatmulTile};
 
 #[cfg(any(test, feature = "emulator"))]
-pub use matmul::Matrix;
+pub use matmul::BlasMatrix;
 pub use matmul::TILES;
-pub use matmul::{Gemm, WORKSPACE_BYTES};
+pub use matmul::{BlasGemm, WORKSPACE_BYTES};
 #[cfg(test)]
 pub use order::dependencies;
-pub use order::{Slot, in_branches, in_line};
+pub use order::{GraphSlot, in_branches, in_line};
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
@@ -53,7 +53,7 @@ pub enum Matmuls {
     Fastest,
     /// cuBLASLt wherever it can express the strides.
     Library,
-    Generated(Tile),
+    Generated(MatmulTile),
 }
 
 /// What lowering knows of the device and its options.
@@ -87,34 +87,34 @@ impl Limits {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Work {
-    /// `source` is a position in [`Schedule::sources`]. Each copy has `blocks` blocks and its own pointers.
+pub enum DeviceWork {
+    /// `source` is a position in [`LaunchSchedule::sources`]. Each copy has `blocks` blocks and its own pointers.
     Kernel { source: usize, blocks: usize, copies: usize },
     /// Its pointers are the two operands, the result and the workspace.
-    Gemm(Gemm),
+    Gemm(BlasGemm),
 }
 
 #[derive(Debug)]
-pub struct Operation {
-    pub work: Work,
+pub struct DeviceOp {
+    pub work: DeviceWork,
     pub pointers: Vec<Address>,
-    pub accesses: Vec<Access>,
+    pub accesses: Vec<MemoryAccess>,
 }
 
 /// What the host does.
 #[derive(Debug)]
-pub enum Control {
-    /// Launches this one of [`Schedule::runs`].
+pub enum HostStep {
+    /// Launches this one of [`LaunchSchedule::runs`].
     Run(usize),
     If {
         test: Test,
-        then: Vec<Control>,
-        otherwise: Vec<Control>,
+        then: Vec<HostStep>,
+        otherwise: Vec<HostStep>,
     },
     While {
-        before: Vec<Control>,
+        before: Vec<HostStep>,
         test: Test,
-        body: Vec<Control>,
+        body: Vec<HostStep>,
     },
 }
 
@@ -126,35 +126,41 @@ pub struct Test {
 }
 
 #[derive(Debug, Default)]
-pub struct Schedule {
-    pub sources: Vec<Source>,
-    pub runs: Vec<Vec<Operation>>,
-    pub control: Vec<Control>,
+pub struct LaunchSchedule {
+    pub sources: Vec<KernelSource>,
+    pub runs: Vec<Vec<DeviceOp>>,
+    pub control: Vec<HostStep>,
     pub scratch_bytes: usize,
 }
 
 /// Lowers a verified program. `aligned` says of each argument whether packed accesses suit it, and
 /// `timed` adds a reading of the clock after each outermost step.
-pub fn lower(program: &Program, layout: &Layout, limits: Limits, aligned: &[bool], timed: bool) -> Schedule {
-    let mut lowerer = Lowerer {
+pub fn lower(
+    program: &Program,
+    layout: &MemoryMap,
+    limits: Limits,
+    aligned: &[bool],
+    timed: bool,
+) -> LaunchSchedule {
+    let mut lowerer = LaunchLowerer {
         layout,
         limits,
         timed,
         memory: Memory::new(program, layout, aligned),
         known: FxHashMap::default(),
-        schedule: Schedule::default(),
+        schedule: LaunchSchedule::default(),
         pending: Vec::new(),
     };
-    let transfer = |lowerer: &Lowerer, wanted: Role| {
+    let transfer = |lowerer: &LaunchLowerer, wanted: Role| {
         let is_input = wanted == Role::Input;
         let staged = program.arguments().zip(&layout.staged).filter(|((_, role), _)| *role == wanted);
         let accesses = (staged.filter_map(|(_, staged)| staged.as_ref()))
-            .map(|staged| Access { space: Space::Own, bytes: staged.bytes.clone(), writes: is_input })
+            .map(|staged| MemoryAccess { space: Space::Own, bytes: staged.bytes.clone(), writes: is_input })
             .chain([lowerer.fault_access(is_input)]);
         let table = if is_input { &layout.inbound } else { &layout.outbound };
         source::transfer(&lowerer.memory, table, accesses.collect(), !is_input)
     };
-    let stamp = |lowerer: &mut Lowerer, number: usize| {
+    let stamp = |lowerer: &mut LaunchLowerer, number: usize| {
         if timed {
             lowerer.launch(source::stamp(&lowerer.memory, &lowerer.memory.stamp(number)));
         }
@@ -171,30 +177,34 @@ pub fn lower(program: &Program, layout: &Layout, limits: Limits, aligned: &[bool
         order::hoist_last(&mut lowerer.pending);
     }
     lowerer.flush();
-    Schedule { scratch_bytes: lowerer.memory.scratch_bytes, ..lowerer.schedule }
+    LaunchSchedule { scratch_bytes: lowerer.memory.scratch_bytes, ..lowerer.schedule }
 }
 
-struct Lowerer<'p> {
-    layout: &'p Layout,
+struct LaunchLowerer<'p> {
+    layout: &'p MemoryMap,
     limits: Limits,
     timed: bool,
     memory: Memory,
-    known: FxHashMap<Source, usize>,
-    schedule: Schedule,
+    known: FxHashMap<KernelSource, usize>,
+    schedule: LaunchSchedule,
     /// The run that is being collected.
-    pending: Vec<Operation>,
+    pending: Vec<DeviceOp>,
 }
 
-impl Lowerer<'_> {
+impl LaunchLowerer<'_> {
     fn launch(&mut self, Launch { source, blocks, pointers, accesses }: Launch) {
         let source = *self.known.entry(source).or_insert_with_key(|source| {
             self.schedule.sources.push(source.clone());
             self.schedule.sources.len() - 1
         });
-        self.pending.push(Operation { work: Work::Kernel { source, blocks, copies: 1 }, pointers, accesses });
+        self.pending.push(DeviceOp {
+            work: DeviceWork::Kernel { source, blocks, copies: 1 },
+            pointers,
+            accesses,
+        });
     }
 
-    fn fault_access(&self, writes: bool) -> Access {
+    fn fault_access(&self, writes: bool) -> MemoryAccess {
         self.memory.access(&self.memory.fault(), &[FAULT_WORDS], writes)
     }
 
@@ -210,7 +220,7 @@ impl Lowerer<'_> {
     fn flush(&mut self) {
         if !self.pending.is_empty() {
             let run = self.end_run();
-            self.schedule.control.push(Control::Run(run));
+            self.schedule.control.push(HostStep::Run(run));
         }
     }
 
@@ -221,7 +231,7 @@ impl Lowerer<'_> {
     }
 
     /// Lowers nested steps, and gives their control along with what `end` makes of their last run.
-    fn block<T>(&mut self, steps: &[Step], end: impl FnOnce(&mut Self) -> T) -> (Vec<Control>, T) {
+    fn block<T>(&mut self, steps: &[Step], end: impl FnOnce(&mut Self) -> T) -> (Vec<HostStep>, T) {
         let outer = std::mem::take(&mut self.schedule.control);
         steps.iter().for_each(|step| self.step(step));
         let ending = end(self);
@@ -248,13 +258,13 @@ impl Lowerer<'_> {
             Step::If { condition, then, otherwise } => {
                 let test = self.test(condition);
                 let [then, otherwise] = [then, otherwise].map(|steps| self.block(steps, Self::flush).0);
-                self.schedule.control.push(Control::If { test, then, otherwise });
+                self.schedule.control.push(HostStep::If { test, then, otherwise });
             }
             Step::While { test, condition, body } => {
                 self.flush();
                 let (before, test) = self.block(test, |lowerer| lowerer.test(condition));
                 let (body, ()) = self.block(body, Self::flush);
-                self.schedule.control.push(Control::While { before, test, body });
+                self.schedule.control.push(HostStep::While { before, test, body });
             }
             Step::Repeat { count, inductions, body, .. } => self.repeat(*count, inductions, body),
         }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::{MOST_POINTERS, Operation, Work};
-use crate::memory::{Access, Space};
-use crate::source::Source;
+use super::{DeviceOp, DeviceWork, MOST_POINTERS};
+use crate::memory::{MemoryAccess, Space};
+use crate::source::KernelSource;
 
 /// Who last used the bytes from one boundary up to the next.
 #[derive(Clone, Default)]
@@ -17,13 +17,13 @@ struct Users {
 }
 
 /// For each operation, the earlier ones that it must follow, without those that others imply.
-pub fn dependencies(operations: &[Operation]) -> Vec<Vec<usize>> {
+pub fn dependencies(operations: &[DeviceOp]) -> Vec<Vec<usize>> {
     let mut spans: BTreeMap<(Space, usize), Users> = BTreeMap::new();
     let mut ancestors: Vec<Vec<u64>> = Vec::new();
     let mut result = Vec::new();
     for (at, operation) in operations.iter().enumerate() {
         let mut direct = Vec::new();
-        for &Access { space, ref bytes, writes } in &operation.accesses {
+        for &MemoryAccess { space, ref bytes, writes } in &operation.accesses {
             let (start, end) = ((space, bytes.start), (space, bytes.end));
             for boundary in [start, end] {
                 let users = spans.range((space, 0)..=boundary).next_back().map(|(_, users)| users.clone());
@@ -56,7 +56,7 @@ pub fn dependencies(operations: &[Operation]) -> Vec<Vec<usize>> {
 }
 
 /// An operation's place in a graph.
-pub struct Slot {
+pub struct GraphSlot {
     /// Its position in the run.
     pub operation: usize,
     /// The earlier slots that it must follow.
@@ -65,13 +65,14 @@ pub struct Slot {
     pub urgent: bool,
 }
 
-pub fn in_line(operations: &[Operation]) -> Vec<Slot> {
-    let slot = |at: usize| Slot { operation: at, after: Vec::from_iter(at.checked_sub(1)), urgent: true };
+pub fn in_line(operations: &[DeviceOp]) -> Vec<GraphSlot> {
+    let slot =
+        |at: usize| GraphSlot { operation: at, after: Vec::from_iter(at.checked_sub(1)), urgent: true };
     (0..operations.len()).map(slot).collect()
 }
 
 /// Puts first the operations that have the longest chains still to come.
-pub fn in_branches(operations: &[Operation]) -> Vec<Slot> {
+pub fn in_branches(operations: &[DeviceOp]) -> Vec<GraphSlot> {
     const SLACK: usize = 2;
     let (mut dependencies, count) = (dependencies(operations), operations.len());
     let (mut depths, mut heights) = (vec![0; count], vec![0; count]);
@@ -86,7 +87,7 @@ pub fn in_branches(operations: &[Operation]) -> Vec<Slot> {
     order.sort_by_key(|&at| Reverse(heights[at]));
     order.iter().enumerate().for_each(|(place, &at)| places[at] = place);
     let longest = heights.iter().copied().max().unwrap_or(0);
-    let slot = |at: usize| Slot {
+    let slot = |at: usize| GraphSlot {
         operation: at,
         after: dependencies[at].iter().map(|&earlier| places[earlier]).collect(),
         urgent: depths[at] + heights[at] + SLACK >= longest,
@@ -96,19 +97,19 @@ pub fn in_branches(operations: &[Operation]) -> Vec<Slot> {
 
 /// Delays each launch that nothing waits for until the next launch of the same kernel, and makes one
 /// launch of the two. The sources get room for the pointers.
-pub fn merge(operations: Vec<Operation>, sources: &mut [Source]) -> Vec<Operation> {
+pub fn merge(operations: Vec<DeviceOp>, sources: &mut [KernelSource]) -> Vec<DeviceOp> {
     let dependencies = dependencies(&operations);
-    let mut merged: Vec<Option<Operation>> = Vec::new();
+    let mut merged: Vec<Option<DeviceOp>> = Vec::new();
     // The first operation of the launch that each one is part of, and by that, whether it is awaited.
     let (mut leaders, mut is_awaited) = (Vec::<usize>::new(), vec![false; operations.len()]);
     let mut latest = FxHashMap::default();
     for (at, (mut operation, after)) in operations.into_iter().zip(dependencies).enumerate() {
         after.into_iter().for_each(|earlier| is_awaited[leaders[earlier]] = true);
         leaders.push(at);
-        if let Work::Kernel { source, blocks, copies } = &mut operation.work
+        if let DeviceWork::Kernel { source, blocks, copies } = &mut operation.work
             && let Some(earlier) = latest.insert((*source, *blocks), at)
             && !is_awaited[leaders[earlier]]
-            && let Some(Operation { pointers, accesses, .. }) = merged[earlier]
+            && let Some(DeviceOp { pointers, accesses, .. }) = merged[earlier]
                 .take_if(|other| other.pointers.len() + operation.pointers.len() <= MOST_POINTERS)
         {
             let source = &mut sources[*source];
@@ -124,10 +125,10 @@ pub fn merge(operations: Vec<Operation>, sources: &mut [Source]) -> Vec<Operatio
 }
 
 /// Moves the last operation to just after the last one that it depends on.
-pub fn hoist_last(operations: &mut [Operation]) {
+pub fn hoist_last(operations: &mut [DeviceOp]) {
     let Some((last, earlier)) = operations.split_last() else { return };
     let blocks =
-        |other: &Operation| other.accesses.iter().any(|a| last.accesses.iter().any(|b| a.conflicts_with(b)));
+        |other: &DeviceOp| other.accesses.iter().any(|a| last.accesses.iter().any(|b| a.conflicts_with(b)));
     let place = earlier.iter().rposition(blocks).map_or(0, |at| at + 1);
     operations[place..].rotate_right(1);
 }

@@ -5,7 +5,7 @@ use anfora_program::Kernel;
 
 use super::axes::needs_whole_rows;
 use crate::memory::Memory;
-use crate::source::Tiling;
+use crate::source::ThreadTiling;
 
 pub const WARP: usize = 32;
 const USUAL_THREADS: usize = 256;
@@ -15,7 +15,7 @@ const FULL_GRID: usize = 512;
 /// Smaller kernels wait on latency, not on bandwidth, and do better with a thread for each point.
 const PACKED_POINTS: usize = 16384;
 
-pub fn choose(memory: &Memory, kernel: &Kernel) -> Tiling {
+pub fn choose(memory: &Memory, kernel: &Kernel) -> ThreadTiling {
     let (whole_rows, length) = (needs_whole_rows(kernel), kernel.row_length());
     let across: Vec<_> = kernel.outputs.iter().filter(|output| output.across_rows.is_some()).collect();
     let (reduced_axes, kept_axes): (Vec<_>, Vec<_>) = (0..kernel.row_axis)
@@ -53,5 +53,16 @@ pub fn choose(memory: &Memory, kernel: &Kernel) -> Tiling {
     let parts = if fits(threads) { 1 } else { wanted.min(reduced.div_ceil(reducers * cheap_iterations / 2)) };
 
     let resident = chunks <= resident_chunks;
-    Tiling { reduced_axes, kept_axes, lanes, group, segments, chunks, resident, reducers, parts, keepers }
+    ThreadTiling {
+        reduced_axes,
+        kept_axes,
+        lanes,
+        group,
+        segments,
+        chunks,
+        resident,
+        reducers,
+        parts,
+        keepers,
+    }
 }

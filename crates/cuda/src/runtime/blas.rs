@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::Result;
 use super::library::{self, functions};
-use crate::lower::{Gemm, WORKSPACE_BYTES};
+use crate::lower::{BlasGemm, WORKSPACE_BYTES};
 
 type Handle = *mut c_void;
 type Setter = unsafe extern "C" fn(Handle, u32, *const c_void, usize) -> c_int;
@@ -44,14 +44,14 @@ functions!(Lt {
 pub struct Blas {
     lt: Lt,
     /// By matmul and by the alignment of its three matrices.
-    plans: FxHashMap<(Gemm, [u32; 3]), Plan>,
+    plans: FxHashMap<(BlasGemm, [u32; 3]), BlasPlan>,
     handle: Owned,
 }
 
 // SAFETY: cuBLASLt's handles and descriptors are tied to no thread.
 unsafe impl Send for Blas {}
 
-struct Plan {
+struct BlasPlan {
     operation: Owned,
     layouts: [Owned; 3],
     algorithm: Algorithm,
@@ -108,7 +108,7 @@ impl Blas {
     }
 
     /// Chooses an algorithm, which is best done before a capture starts.
-    pub fn prepare(&mut self, gemm: Gemm, pointers: &[u64]) -> Result {
+    pub fn prepare(&mut self, gemm: BlasGemm, pointers: &[u64]) -> Result {
         let key = (gemm, alignments(pointers));
         if !self.plans.contains_key(&key) {
             self.plans.insert(key, self.plan(gemm, key.1)?);
@@ -116,7 +116,7 @@ impl Blas {
         Ok(())
     }
 
-    fn plan(&self, gemm: Gemm, [a, b, c]: [u32; 3]) -> Result<Plan> {
+    fn plan(&self, gemm: BlasGemm, [a, b, c]: [u32; 3]) -> Result<BlasPlan> {
         let lt = &self.lt;
         let (dtype, compute) = match gemm.dtype {
             DType::F64 => (DataType::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F),
@@ -181,7 +181,7 @@ impl Blas {
             if found == 0 {
                 return Err(RunError::Device(format!("cuBLASLt has no algorithm for {gemm:?}")));
             }
-            Ok(Plan { operation, layouts, algorithm: best.algo })
+            Ok(BlasPlan { operation, layouts, algorithm: best.algo })
         }
     }
 
@@ -189,8 +189,8 @@ impl Blas {
     ///
     /// # Safety
     /// The stream must be live, and the pointers valid whenever the matmul runs.
-    pub unsafe fn multiply(&self, gemm: Gemm, pointers: &[u64], stream: CUstream) -> Result {
-        let Plan { operation, layouts, algorithm } = &self.plans[&(gemm, alignments(pointers))];
+    pub unsafe fn multiply(&self, gemm: BlasGemm, pointers: &[u64], stream: CUstream) -> Result {
+        let BlasPlan { operation, layouts, algorithm } = &self.plans[&(gemm, alignments(pointers))];
         let one: *const c_void = if gemm.dtype == DType::F64 {
             std::ptr::from_ref(&1f64).cast()
         } else {

@@ -6,23 +6,23 @@ use std::time::Duration;
 use anfora_program::{Argument, Arguments, Executable, Place, Program, Role, RunError};
 
 use super::staging::Staging;
-use super::{Allocation, Driver, Node, Residence, Result};
-use crate::lower::{self, Control, Limits, Operation, Schedule, Slot, Test};
-use crate::memory::{Address, FAULT_WORDS, Layout, PACK_BYTES, Space};
+use super::{Allocation, Driver, GraphNode, Residence, Result};
+use crate::lower::{self, DeviceOp, GraphSlot, HostStep, LaunchSchedule, Limits, Test};
+use crate::memory::{Address, FAULT_WORDS, MemoryMap, PACK_BYTES, Space};
 
-pub struct Loaded<D: Driver> {
+pub struct CudaExecutable<D: Driver> {
     plain: Variant<D>,
     /// Made by the first profile.
     timed: Option<Variant<D>>,
-    context: Context<D>,
+    context: SharedByVariants<D>,
 }
 
 /// What the plain and the timed variant share.
-struct Context<D: Driver> {
+struct SharedByVariants<D: Driver> {
     driver: Arc<D>,
     limits: Limits,
     program: Program,
-    layout: Layout,
+    layout: MemoryMap,
     /// Each argument's position among the buffers, and its role.
     parameters: Vec<(usize, Role)>,
     /// The address of each frozen or state argument in the present run, and zero for the others.
@@ -33,7 +33,7 @@ struct Context<D: Driver> {
 
 /// One lowering of the program.
 struct Variant<D: Driver> {
-    schedule: Schedule,
+    schedule: LaunchSchedule,
     timed: bool,
     /// The arguments that the kernels take to be aligned for packed access.
     aligned: Vec<bool>,
@@ -44,10 +44,10 @@ struct Variant<D: Driver> {
     scratch: Allocation<D>,
 }
 
-impl<D: Driver> Loaded<D> {
+impl<D: Driver> CudaExecutable<D> {
     pub fn new(driver: &Arc<D>, limits: Limits, program: Program) -> Result<Self> {
         limits.target().accept(&program)?;
-        let layout = Layout::new(&program);
+        let layout = MemoryMap::new(&program);
         let own = Allocation::new(driver, layout.own_bytes, Residence::Device)?;
         let constants =
             program.buffers.iter().zip(&layout.starts).filter_map(|(buffer, start)| match &buffer.place {
@@ -62,13 +62,21 @@ impl<D: Driver> Loaded<D> {
         let staging = Staging::new(driver, &layout, own.address)?;
         let parameters: Vec<_> = program.arguments().map(|(id, role)| (id.index(), role)).collect();
         let addresses = vec![0; parameters.len()];
-        let context =
-            Context { driver: driver.clone(), limits, program, layout, parameters, addresses, own, staging };
+        let context = SharedByVariants {
+            driver: driver.clone(),
+            limits,
+            program,
+            layout,
+            parameters,
+            addresses,
+            own,
+            staging,
+        };
         Ok(Self { plain: Variant::new(&context, false)?, timed: None, context })
     }
 }
 
-impl<D: Driver> Executable for Loaded<D> {
+impl<D: Driver> Executable for CudaExecutable<D> {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result {
         self.context.bind(arguments)?;
         self.plain.run(&mut self.context)
@@ -95,7 +103,7 @@ impl<D: Driver> Executable for Loaded<D> {
     }
 }
 
-impl<D: Driver> Context<D> {
+impl<D: Driver> SharedByVariants<D> {
     /// Checks the arguments and takes note of them. The caller must keep them borrowed while it runs.
     fn bind(&mut self, arguments: Arguments<'_, '_>) -> Result {
         let miscount = || RunError::Invalid(format!("the program takes {} arguments", self.parameters.len()));
@@ -121,8 +129,8 @@ impl<D: Driver> Context<D> {
 }
 
 impl<D: Driver> Variant<D> {
-    fn new(context: &Context<D>, timed: bool) -> Result<Self> {
-        let Context { driver, program, layout, limits, .. } = context;
+    fn new(context: &SharedByVariants<D>, timed: bool) -> Result<Self> {
+        let SharedByVariants { driver, program, layout, limits, .. } = context;
         let aligned: Vec<_> = context.alignments().collect();
         let schedule = lower::lower(program, layout, *limits, &aligned, timed);
         let functions = driver.compile(&schedule.sources)?;
@@ -130,7 +138,7 @@ impl<D: Driver> Variant<D> {
         Ok(Self { schedule, timed, aligned, graphs: Vec::new(), addresses: Vec::new(), functions, scratch })
     }
 
-    fn resolve(&self, context: &Context<D>, Address { space, offset }: Address) -> u64 {
+    fn resolve(&self, context: &SharedByVariants<D>, Address { space, offset }: Address) -> u64 {
         let start = match space {
             Space::Own => context.own.address,
             Space::Scratch => self.scratch.address,
@@ -140,7 +148,7 @@ impl<D: Driver> Variant<D> {
         start + offset as u64
     }
 
-    fn record(&mut self, context: &Context<D>) -> Result {
+    fn record(&mut self, context: &SharedByVariants<D>) -> Result {
         if context.alignments().zip(&self.aligned).any(|(is, &was)| was && !is) {
             *self = Self::new(context, self.timed)?;
         }
@@ -148,10 +156,10 @@ impl<D: Driver> Variant<D> {
         let graphs = self.schedule.runs.iter().map(|run| {
             let slots =
                 if tuning.branches && !self.timed { lower::in_branches(run) } else { lower::in_line(run) };
-            let nodes = slots.into_iter().map(|Slot { operation, after, urgent }| {
-                let Operation { work, pointers, .. } = &run[operation];
+            let nodes = slots.into_iter().map(|GraphSlot { operation, after, urgent }| {
+                let DeviceOp { work, pointers, .. } = &run[operation];
                 let pointers = pointers.iter().map(|&address| self.resolve(context, address)).collect();
-                Node { work: *work, pointers, after, urgent }
+                GraphNode { work: *work, pointers, after, urgent }
             });
             context.driver.record(
                 &nodes.collect::<Vec<_>>(),
@@ -164,7 +172,7 @@ impl<D: Driver> Variant<D> {
         Ok(())
     }
 
-    fn run(&mut self, context: &mut Context<D>) -> Result {
+    fn run(&mut self, context: &mut SharedByVariants<D>) -> Result {
         if self.graphs.is_empty() || self.addresses != context.addresses {
             self.record(context)?;
         }
@@ -178,15 +186,15 @@ impl<D: Driver> Variant<D> {
         outcome.map(|()| unsafe { context.staging.deliver(&context.layout) })
     }
 
-    fn follow(&self, control: &[Control], context: &mut Context<D>) -> Result {
+    fn follow(&self, control: &[HostStep], context: &mut SharedByVariants<D>) -> Result {
         for item in control {
             match item {
-                Control::Run(run) => self.launch(*run, context)?,
-                Control::If { test, then, otherwise } => {
+                HostStep::Run(run) => self.launch(*run, context)?,
+                HostStep::If { test, then, otherwise } => {
                     let holds = self.decide(test, context)?;
                     self.follow(if holds { then } else { otherwise }, context)?;
                 }
-                Control::While { before, test, body } => loop {
+                HostStep::While { before, test, body } => loop {
                     self.follow(before, context)?;
                     if !self.decide(test, context)? {
                         break;
@@ -198,14 +206,14 @@ impl<D: Driver> Variant<D> {
         Ok(())
     }
 
-    fn launch(&self, run: usize, context: &Context<D>) -> Result {
+    fn launch(&self, run: usize, context: &SharedByVariants<D>) -> Result {
         // SAFETY: the verified program stays inside its buffers. Those that we own wait for the queue
         // before they are freed; `run` waits for it on behalf of the others, unless the stream's
         // owner has promised to.
         unsafe { context.driver.launch(&self.graphs[run]) }
     }
 
-    fn decide(&self, test: &Test, context: &mut Context<D>) -> Result<bool> {
+    fn decide(&self, test: &Test, context: &mut SharedByVariants<D>) -> Result<bool> {
         let condition = self.resolve(context, test.condition);
         context.staging.ask(&context.layout.decision, condition);
         self.launch(test.run, context)?;

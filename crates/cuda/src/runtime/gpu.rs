@@ -11,10 +11,10 @@ use rustc_hash::FxHashMap;
 
 use super::blas::Blas;
 use super::cache::Cache;
-use super::graph::Graph;
-use super::{Compiler, Driver, Node, Residence, Result, in_parallel};
-use crate::lower::Work;
-use crate::source::{self, Source};
+use super::graph::CudaGraph;
+use super::{Driver, GraphNode, KernelCompiler, Residence, Result, in_parallel};
+use crate::lower::DeviceWork;
+use crate::source::{self, KernelSource};
 
 /// The compute capability from which on tensor cores multiply in TF32.
 pub const FIRST_WITH_TF32: u32 = 80;
@@ -61,7 +61,7 @@ pub fn check(status: CUresult, action: &str) -> Result {
 }
 
 /// A hold on a GPU's primary context.
-pub struct Context {
+pub struct PrimaryContext {
     device: sys::CUdevice,
     handle: usize,
 }
@@ -69,7 +69,7 @@ pub struct Context {
 /// Keeps a context current on this thread, and then restores the one that was.
 pub struct Entered(std::marker::PhantomData<*const ()>);
 
-impl Context {
+impl PrimaryContext {
     pub fn enter(&self) -> Result<Entered> {
         // SAFETY: the context is retained.
         check(unsafe { sys::cuCtxPushCurrent_v2(self.handle as sys::CUcontext) }, "use the GPU")?;
@@ -84,7 +84,7 @@ impl Drop for Entered {
     }
 }
 
-impl Drop for Context {
+impl Drop for PrimaryContext {
     fn drop(&mut self) {
         // SAFETY: undoes the retain that `Gpu::open` made.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
@@ -102,7 +102,7 @@ pub struct Function {
 }
 
 pub struct Gpu {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     stream: Mutex<Stream>,
     /// The newest major version of CUDA that the driver runs.
     major_version: u32,
@@ -110,9 +110,9 @@ pub struct Gpu {
     pub multiprocessors: usize,
     pub has_tf32: bool,
     can_launch_early: bool,
-    compiler: Compiler,
+    compiler: KernelCompiler,
     cache: Cache,
-    functions: Mutex<FxHashMap<Source, Function>>,
+    functions: Mutex<FxHashMap<KernelSource, Function>>,
     /// Opened by the first program that needs it, because that takes a while.
     blas: Mutex<Option<Blas>>,
 }
@@ -146,7 +146,7 @@ impl Gpu {
             check(sys::cuDeviceGet(&mut device, ordinal as c_int), "find the GPU")?;
             check(sys::cuDevicePrimaryCtxRetain(&mut handle, device), "open the GPU")?;
         }
-        let context = Arc::new(Context { device, handle: handle as usize });
+        let context = Arc::new(PrimaryContext { device, handle: handle as usize });
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: it writes one integer.
@@ -168,7 +168,7 @@ impl Gpu {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             has_tf32: capability >= FIRST_WITH_TF32,
             can_launch_early: capability >= 90 && version >= 12030,
-            compiler: Compiler::new(capability, Some(major_version))?,
+            compiler: KernelCompiler::new(capability, Some(major_version))?,
             cache: Cache::for_user(),
             functions: Mutex::default(),
             blas: Mutex::default(),
@@ -191,7 +191,7 @@ impl Gpu {
         lock(&self.stream).raw()
     }
 
-    fn load(&self, source: &Source, image: &[u8]) -> Result<Function> {
+    fn load(&self, source: &KernelSource, image: &[u8]) -> Result<Function> {
         let _entered = self.context.enter()?;
         let mut functions = lock(&self.functions);
         if let Some(&function) = functions.get(source) {
@@ -234,7 +234,7 @@ impl Drop for Gpu {
 
 impl Driver for Gpu {
     type Function = Function;
-    type Graph = Graph;
+    type Graph = CudaGraph;
 
     fn allocate(&self, bytes: usize, residence: Residence) -> Result<u64> {
         let _entered = self.context.enter()?;
@@ -273,7 +273,7 @@ impl Driver for Gpu {
         self.finish()
     }
 
-    fn compile(&self, sources: &[Source]) -> Result<Vec<Function>> {
+    fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Function>> {
         in_parallel(sources, |source| {
             if let Some(&function) = lock(&self.functions).get(source) {
                 return Ok(function);
@@ -284,11 +284,11 @@ impl Driver for Gpu {
         })
     }
 
-    fn record(&self, nodes: &[Node], functions: &[Function], early_launch: bool) -> Result<Graph> {
+    fn record(&self, nodes: &[GraphNode], functions: &[Function], early_launch: bool) -> Result<CudaGraph> {
         let _entered = self.context.enter()?;
         let mut blas = lock(&self.blas);
         for node in nodes {
-            if let Work::Gemm(gemm) = node.work {
+            if let DeviceWork::Gemm(gemm) = node.work {
                 let blas = match &mut *blas {
                     Some(blas) => blas,
                     none => none.insert(Blas::open(self.major_version)?),
@@ -296,10 +296,16 @@ impl Driver for Gpu {
                 blas.prepare(gemm, &node.pointers)?;
             }
         }
-        Graph::record(&self.context, nodes, functions, blas.as_ref(), early_launch && self.can_launch_early)
+        CudaGraph::record(
+            &self.context,
+            nodes,
+            functions,
+            blas.as_ref(),
+            early_launch && self.can_launch_early,
+        )
     }
 
-    unsafe fn launch(&self, graph: &Graph) -> Result {
+    unsafe fn launch(&self, graph: &CudaGraph) -> Result {
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise.
         check(unsafe { sys::cuGraphLaunch(graph.raw(), self.stream()) }, "start a step")

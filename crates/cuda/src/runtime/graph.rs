@@ -9,22 +9,22 @@ use anfora_program::RunError;
 use cudarc::driver::sys;
 
 use super::blas::Blas;
-use super::gpu::{Context, Function, check};
-use super::{Node, Result};
-use crate::lower::Work;
+use super::gpu::{Function, PrimaryContext, check};
+use super::{GraphNode, Result};
+use crate::lower::DeviceWork;
 
 const RECORD: &str = "record a step";
 
-pub struct Graph {
-    context: Arc<Context>,
+pub struct CudaGraph {
+    context: Arc<PrimaryContext>,
     executable: usize,
 }
 
-impl Graph {
+impl CudaGraph {
     /// The context must be current, and `blas` prepared for every matmul among the nodes.
     pub fn record(
-        context: &Arc<Context>,
-        nodes: &[Node],
+        context: &Arc<PrimaryContext>,
+        nodes: &[GraphNode],
         functions: &[Function],
         blas: Option<&Blas>,
         early_launch: bool,
@@ -60,7 +60,7 @@ impl Graph {
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         let _entered = self.context.enter();
         // SAFETY: this is its only owner, and the driver lets a launch in flight finish first.
@@ -72,7 +72,7 @@ impl Drop for Graph {
 /// The stream must be capturing.
 unsafe fn capture(
     stream: sys::CUstream,
-    nodes: &[Node],
+    nodes: &[GraphNode],
     functions: &[Function],
     blas: Option<&Blas>,
     early_launch: bool,
@@ -90,12 +90,14 @@ unsafe fn capture(
         // SAFETY: the caller's promise. The driver's list of nodes is copied before its next call.
         unsafe {
             match (node.work, blas) {
-                (Work::Kernel { source, blocks, copies }, _) => {
+                (DeviceWork::Kernel { source, blocks, copies }, _) => {
                     let early = early_launch && node.urgent && !node.after.is_empty();
                     launch(stream, &functions[source], [blocks, copies], node, early)?;
                 }
-                (Work::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,
-                (Work::Gemm(_), None) => return Err(RunError::Invalid("a matmul was not prepared".into())),
+                (DeviceWork::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,
+                (DeviceWork::Gemm(_), None) => {
+                    return Err(RunError::Invalid("a matmul was not prepared".into()));
+                }
             }
             let info = sys::cuStreamGetCaptureInfo_v2(
                 stream,
@@ -118,7 +120,7 @@ unsafe fn launch(
     stream: sys::CUstream,
     function: &Function,
     [blocks, copies]: [usize; 2],
-    node: &Node,
+    node: &GraphNode,
     early: bool,
 ) -> Result {
     let too_large =

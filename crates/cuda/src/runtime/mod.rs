@@ -15,13 +15,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anfora_core::{DType, Tensor};
 use anfora_program::{Argument, Device, DeviceSlice, Executable, Program, Role, RunError, Storage};
 
-use crate::lower::{Limits, Work};
-use crate::source::Source;
+use crate::lower::{DeviceWork, Limits};
+use crate::source::KernelSource;
 
 #[cfg(test)]
 pub use cache::Cache;
 pub use gpu::{FIRST_WITH_TF32, Gpu, Stream};
-pub use nvrtc::Compiler;
+pub use nvrtc::KernelCompiler;
 
 pub type Result<T = ()> = std::result::Result<T, RunError>;
 
@@ -33,8 +33,8 @@ pub enum Residence {
 }
 
 /// An operation of a graph, with its addresses.
-pub struct Node {
-    pub work: Work,
+pub struct GraphNode {
+    pub work: DeviceWork,
     pub pointers: Vec<u64>,
     /// The earlier nodes that must finish first.
     pub after: Vec<usize>,
@@ -63,11 +63,15 @@ pub trait Driver: Send + Sync + 'static {
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result;
 
     /// The functions stay valid for as long as the driver lives.
-    fn compile(&self, sources: &[Source]) -> Result<Vec<Self::Function>>;
+    fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Self::Function>>;
 
     /// `functions` has one for each source that the nodes name.
-    fn record(&self, nodes: &[Node], functions: &[Self::Function], early_launch: bool)
-    -> Result<Self::Graph>;
+    fn record(
+        &self,
+        nodes: &[GraphNode],
+        functions: &[Self::Function],
+        early_launch: bool,
+    ) -> Result<Self::Graph>;
 
     /// Queues a graph.
     ///
@@ -127,7 +131,7 @@ impl<D: Driver> Device for Backend<D> {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(executable::Loaded::new(&self.driver, self.limits, program)?))
+        Ok(Box::new(executable::CudaExecutable::new(&self.driver, self.limits, program)?))
     }
 }
 

@@ -8,29 +8,29 @@ use anfora_program::RunError;
 use super::Result;
 use super::library::{self, functions};
 
-type Handle = *mut c_void;
+type ProgramHandle = *mut c_void;
 
 functions!(Nvrtc {
     nvrtcVersion(*mut c_int, *mut c_int);
-    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
-    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
-    nvrtcGetProgramLogSize(Handle, *mut usize);
-    nvrtcGetProgramLog(Handle, *mut u8);
-    nvrtcGetCUBINSize(Handle, *mut usize);
-    nvrtcGetCUBIN(Handle, *mut u8);
-    nvrtcDestroyProgram(*mut Handle);
+    nvrtcCreateProgram(*mut ProgramHandle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    nvrtcCompileProgram(ProgramHandle, c_int, *const *const c_char);
+    nvrtcGetProgramLogSize(ProgramHandle, *mut usize);
+    nvrtcGetProgramLog(ProgramHandle, *mut u8);
+    nvrtcGetCUBINSize(ProgramHandle, *mut usize);
+    nvrtcGetCUBIN(ProgramHandle, *mut u8);
+    nvrtcDestroyProgram(*mut ProgramHandle);
 });
 
 const COMPILATION_FAILED: c_int = 6;
 
-pub struct Compiler {
+pub struct KernelCompiler {
     nvrtc: Nvrtc,
     options: Vec<CString>,
     /// Everything but the source that the machine code depends on.
     pub identity: String,
 }
 
-impl Compiler {
+impl KernelCompiler {
     /// `newest` is the latest major version of CUDA that the driver can run, if there is a driver.
     pub fn new(capability: u32, newest: Option<u32>) -> Result<Self> {
         let nvrtc = Nvrtc::load(library::open("nvrtc", "nvidia-cuda-nvrtc", newest)?)?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anfora_program::{Argument, Role, RunError};
 
 use super::{Allocation, Driver, Residence, Result};
-use crate::memory::{ENTRY_BYTES, FAULT_WORDS, Layout, Staged, Table};
+use crate::memory::{ENTRY_BYTES, FAULT_WORDS, MemoryMap, Staged, TransferTable};
 
 const ENTRY_WORDS: usize = ENTRY_BYTES / size_of::<u64>();
 /// The word of an entry that the device sets when it has made the copy.
@@ -29,7 +29,7 @@ pub struct Staging<D: Driver> {
 }
 
 impl<D: Driver> Staging<D> {
-    pub fn new(driver: &Arc<D>, layout: &Layout, own: u64) -> Result<Self> {
+    pub fn new(driver: &Arc<D>, layout: &MemoryMap, own: u64) -> Result<Self> {
         let words = layout.decision.end * ENTRY_WORDS + FAULT_WORDS + 1;
         let pinned = Allocation::new(driver, words * size_of::<u64>(), Residence::Pinned)?;
         // SAFETY: the allocation is this long, and nothing else uses it yet.
@@ -103,12 +103,12 @@ impl<D: Driver> Staging<D> {
     }
 
     /// Readies a table for [`receive`](Self::receive).
-    pub fn expect(&self, table: &Table) {
+    pub fn expect(&self, table: &TransferTable) {
         table.clone().for_each(|entry| self.words()[entry * ENTRY_WORDS + DONE].store(0, Ordering::Release));
     }
 
     /// Readies the table of a decision, whose condition is the byte at `address`.
-    pub fn ask(&self, decision: &Table, address: u64) {
+    pub fn ask(&self, decision: &TransferTable, address: u64) {
         self.enter(decision.start + 1, address, self.condition().as_ptr() as u64, 1);
         self.expect(decision);
     }
@@ -118,7 +118,7 @@ impl<D: Driver> Staging<D> {
     }
 
     /// Waits until the device has made a table's copies, and fails if a check has failed.
-    pub fn receive(&self, table: &Table) -> Result {
+    pub fn receive(&self, table: &TransferTable) -> Result {
         /// Asking the driver is slow, but it is the only way to learn that the device has failed.
         const SPINS_BETWEEN_QUERIES: usize = 4096;
         for entry in table.clone() {
@@ -143,7 +143,7 @@ impl<D: Driver> Staging<D> {
     ///
     /// # Safety
     /// Every argument must have been bound for this run and must still be borrowed.
-    pub unsafe fn deliver(&self, layout: &Layout) {
+    pub unsafe fn deliver(&self, layout: &MemoryMap) {
         for ((to, mirror), staged) in self.deliveries.iter().zip(&self.mirrors).zip(&layout.staged) {
             if let (Some(to), Some(mirror), Some(staged)) = (to, mirror, staged) {
                 // SAFETY: both have the output's size, and the caller vouches for `to`.

@@ -3,7 +3,7 @@
 use anfora_program::{InductionPointer, Inst, Kernel, Matmul, View};
 
 use super::values::Values;
-use super::{Kind, Launch, Writer, emit};
+use super::{KernelKind, Launch, SourceWriter, emit};
 use crate::memory::Memory;
 
 /// With more, a thread would have fewer than the 255 registers that it can name.
@@ -16,12 +16,12 @@ const LONGEST_ROW: usize = 8 * MOST_THREADS;
 
 /// The iterations of a loop, with its induction pointers standing at the first.
 #[derive(Clone, Copy)]
-pub struct Iterations<'a> {
+pub struct LoopSource<'a> {
     pub count: usize,
     pub inductions: &'a [InductionPointer],
 }
 
-impl Iterations<'_> {
+impl LoopSource<'_> {
     pub const ONE: Self = Self { count: 1, inductions: &[] };
 
     pub fn advance(&self, view: &View) -> isize {
@@ -40,7 +40,7 @@ impl Iterations<'_> {
 
 /// A kernel without reductions whose first axis alone counts the rows, and the matmul, without a
 /// batch, of which it may be the epilogue.
-pub struct Stage {
+pub struct LoopStage {
     pub matmul: Option<Matmul>,
     pub kernel: Kernel,
 }
@@ -48,8 +48,8 @@ pub struct Stage {
 /// Gives nothing if a row or the matrices are too large for a block.
 pub fn row_loop(
     memory: &Memory,
-    iterations: Iterations,
-    stages: &[Stage],
+    iterations: LoopSource,
+    stages: &[LoopStage],
     shared_limit: usize,
 ) -> Option<Launch> {
     let rows = stages.first()?.kernel.extents[0];
@@ -58,12 +58,13 @@ pub fn row_loop(
     let wanted = matmuls().map(|matmul| matmul.n.div_ceil(4) * SLICES).fold(longest, usize::max);
     let threads = wanted.next_power_of_two().clamp(32, MOST_THREADS);
 
-    let mut w = Writer { iterations, ..Writer::new(memory, iterations.count.max(rows * longest)) };
+    let mut w =
+        SourceWriter { iterations, ..SourceWriter::new(memory, iterations.count.max(rows * longest)) };
     w.line("DYNAMIC_SHARED(shared);");
     w.line("const Offset c0 = blockIdx.x;");
     let (mut shared_bytes, held_bytes) = (0, HELD_BYTES / matmuls().count().max(1));
     let mut widths = Vec::new();
-    for (at, Stage { matmul, .. }) in stages.iter().enumerate() {
+    for (at, LoopStage { matmul, .. }) in stages.iter().enumerate() {
         let width =
             matmul.as_ref().map(|matmul| keep(&mut w, at, matmul, threads, held_bytes, &mut shared_bytes));
         widths.push(width.unwrap_or(0));
@@ -76,7 +77,7 @@ pub fn row_loop(
         "_Pragma(\"unroll 1\") for (Offset iteration = 0; iteration < {}; iteration++) {{",
         iterations.count
     );
-    for (at, (Stage { matmul, kernel }, width)) in stages.iter().zip(widths).enumerate() {
+    for (at, (LoopStage { matmul, kernel }, width)) in stages.iter().zip(widths).enumerate() {
         if let Some(Matmul { m, k, a, .. }) = matmul {
             let packed = k.is_multiple_of(4) && memory.is_packed(&iterations.sweep(a, &[]).0, 4);
             let (row, [down, along]) = (w.pointer(a, &[*m, *k], false), [a.strides[0], a.strides[1]]);
@@ -88,12 +89,12 @@ pub fn row_loop(
         w.line("__syncthreads();");
     }
     w.line("}");
-    Some(w.finish(Kind::Loop, rows, threads, shared_bytes))
+    Some(w.finish(KernelKind::Loop, rows, threads, shared_bytes))
 }
 
 /// Loads a matmul's second operand into the block for good, and gives the padded width of its result.
 fn keep(
-    w: &mut Writer,
+    w: &mut SourceWriter,
     at: usize,
     matmul: &Matmul,
     threads: usize,
@@ -121,10 +122,10 @@ fn keep(
 }
 
 /// Runs a kernel over the block's row. `collect` is the statement that gets a matmul's element.
-fn points(w: &mut Writer, kernel: &Kernel, threads: usize, collect: impl Fn(&str) -> String) {
+fn points(w: &mut SourceWriter, kernel: &Kernel, threads: usize, collect: impl Fn(&str) -> String) {
     let (length, axes) = (kernel.row_length(), Vec::from_iter(1..kernel.extents.len()));
     let chunks = length.div_ceil(threads);
-    let sweep = |w: &mut Writer, body: &dyn Fn(&mut Writer)| {
+    let sweep = |w: &mut SourceWriter, body: &dyn Fn(&mut SourceWriter)| {
         emit!(w, "UNROLL for (int i = 0; i < {chunks}; i++) {{");
         emit!(w, "const Count column = i * {threads} + threadIdx.x % {threads};");
         emit!(w, "if (column < {length}) {{");

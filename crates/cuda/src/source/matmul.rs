@@ -3,12 +3,12 @@
 use anfora_program::{Inst, Kernel, Matmul, View};
 
 use super::values::Values;
-use super::{Kind, Launch, Writer, emit, offset};
+use super::{KernelKind, Launch, SourceWriter, emit, offset};
 use crate::memory::Memory;
 
 /// The share of a matmul that one block computes. All but `stages` are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tile {
+pub struct MatmulTile {
     /// Rows and columns of the result for a block.
     pub block: [usize; 2],
     /// Rows and columns of the result for a thread: 4 or 8.
@@ -24,7 +24,7 @@ pub struct Tile {
     pub tf32: bool,
 }
 
-impl Tile {
+impl MatmulTile {
     fn threads(&self) -> usize {
         self.block[0] / self.thread[0] * (self.block[1] / self.thread[1]) * self.slices
     }
@@ -39,15 +39,15 @@ impl Tile {
 }
 
 /// Ignores the matmul's destination in favour of `epilogue`.
-pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: Tile) -> Launch {
+pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: MatmulTile) -> Launch {
     let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
-    let Tile { block: [rows, columns], slices, depth, stages, tf32, .. } = tile;
+    let MatmulTile { block: [rows, columns], slices, depth, stages, tf32, .. } = tile;
     let (dtype, threads, rank) = (memory.dtype(a.buffer), tile.threads(), batch.len());
     let (down, across, count) = (m.div_ceil(rows), n.div_ceil(columns), batch.iter().product::<usize>());
     let lanes = if n.is_multiple_of(4) && rows * columns >= 4 * threads { 4 } else { 1 };
     let chunks = (rows * columns).div_ceil(threads * lanes);
 
-    let mut writer = Writer::new(memory, (count * m * n).max(k));
+    let mut writer = SourceWriter::new(memory, (count * m * n).max(k));
     let w = &mut writer;
     let mut operand = |name: &str, view: &View, side: usize| {
         let (extent, line_stride, k_stride) =
@@ -77,7 +77,7 @@ pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: Tile) -
     let epilogue = &Kernel { row_axis: rank, ..epilogue.clone() };
     let values = Values::declare(w, epilogue, lanes, chunks);
     values.define_scalars(w, 0);
-    let sweep = |w: &mut Writer, body: &dyn Fn(&mut Writer)| {
+    let sweep = |w: &mut SourceWriter, body: &dyn Fn(&mut SourceWriter)| {
         emit!(w, "UNROLL for (int i = 0; i < {chunks}; i++) {{");
         emit!(w, "const u32 at = (i * {threads} + threadIdx.x) * {lanes};");
         emit!(w, "const Offset c{rank} = top + at / {columns}, c{} = left + at % {columns};", rank + 1);
@@ -106,5 +106,5 @@ pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: Tile) -
         values.compute(w, &late);
     });
     sweep(w, &|w| epilogue.outputs.iter().for_each(|output| values.store_output(w, output)));
-    writer.finish(Kind::Matmul, count * down * across, threads, tile.shared_len() * dtype.size())
+    writer.finish(KernelKind::Matmul, count * down * across, threads, tile.shared_len() * dtype.size())
 }

@@ -12,14 +12,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anfora_core::DType;
 use anfora_program::View;
 
-use crate::memory::{Access, Address, Memory, Space};
+use crate::memory::{Address, Memory, MemoryAccess, Space};
 
-pub use loops::{Iterations, Stage, row_loop};
-pub use matmul::{Tile, matmul};
-pub use rows::{Partial, Tiling, rows};
+pub use loops::{LoopSource, LoopStage, row_loop};
+pub use matmul::{MatmulTile, matmul};
+pub use rows::{Partial, ThreadTiling, rows};
 pub use small::{check, scatter, stamp, transfer};
 
-/// Appends a formatted line to a [`Writer`].
+/// Appends a formatted line to a [`SourceWriter`].
 macro_rules! emit {
     ($writer:expr, $($format:tt)*) => {{
         let line = format!($($format)*);
@@ -29,7 +29,7 @@ macro_rules! emit {
 use emit;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum KernelKind {
     Rows,
     Matmul,
     Loop,
@@ -42,8 +42,8 @@ pub enum Kind {
 /// One kernel function. Its only parameter is an array with room for `copies` sets of `pointers`
 /// pointers, and the second axis of the grid picks a set.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Source {
-    pub kind: Kind,
+pub struct KernelSource {
+    pub kind: KernelKind,
     pub threads: usize,
     pub shared_bytes: usize,
     pub pointers: usize,
@@ -51,7 +51,7 @@ pub struct Source {
     body: String,
 }
 
-impl Source {
+impl KernelSource {
     pub fn name(&self) -> String {
         let mut hasher = DefaultHasher::new();
         self.hash(&mut hasher);
@@ -60,19 +60,19 @@ impl Source {
 }
 
 /// A translation unit that defines these kernels, which must differ from each other.
-pub fn unit(sources: &[&Source]) -> String {
+pub fn unit(sources: &[&KernelSource]) -> String {
     let mut text = String::from(include_str!("prelude.cuh"));
     for (kinds, header) in [
-        (&[Kind::Matmul, Kind::Loop][..], include_str!("matmul.cuh")),
-        (&[Kind::Loop], include_str!("loops.cuh")),
-        (&[Kind::Scatter], include_str!("scatter.cuh")),
-        (&[Kind::Transfer], include_str!("transfer.cuh")),
+        (&[KernelKind::Matmul, KernelKind::Loop][..], include_str!("matmul.cuh")),
+        (&[KernelKind::Loop], include_str!("loops.cuh")),
+        (&[KernelKind::Scatter], include_str!("scatter.cuh")),
+        (&[KernelKind::Transfer], include_str!("transfer.cuh")),
     ] {
         if sources.iter().any(|source| kinds.contains(&source.kind)) {
             text += header;
         }
     }
-    for source @ Source { threads, pointers, copies, body, .. } in sources {
+    for source @ KernelSource { threads, pointers, copies, body, .. } in sources {
         let first = if *copies > 1 { format!("blockIdx.y * {pointers}") } else { "0".into() };
         text += &format!(
             "\nextern \"C\" __global__ void __launch_bounds__({threads}) {}(const __grid_constant__ Pointers<{}> pointers) {{\n  \
@@ -86,23 +86,23 @@ pub fn unit(sources: &[&Source]) -> String {
 
 /// A kernel, with all that one launch of it needs.
 pub struct Launch {
-    pub source: Source,
+    pub source: KernelSource,
     pub blocks: usize,
     pub pointers: Vec<Address>,
-    pub accesses: Vec<Access>,
+    pub accesses: Vec<MemoryAccess>,
 }
 
 /// Collects a kernel's statements, and the memory that they use.
-struct Writer<'m> {
+struct SourceWriter<'m> {
     memory: &'m Memory,
     statements: String,
     depth: usize,
     pointers: Vec<(DType, Address)>,
-    accesses: Vec<Access>,
+    accesses: Vec<MemoryAccess>,
     /// Whether some count or offset may not fit 32 bits.
     wide: bool,
     /// The loop that the kernel runs, whose variable is `iteration`.
-    iterations: Iterations<'m>,
+    iterations: LoopSource<'m>,
 }
 
 /// A larger grid keeps its dependents out until it is nearly done. They would otherwise crowd onto the
@@ -111,7 +111,7 @@ const FEW_BLOCKS: usize = 64;
 /// Leaves room in an `i32` for the padding of the last block.
 const NARROW_LIMIT: usize = 1 << 30;
 
-impl<'m> Writer<'m> {
+impl<'m> SourceWriter<'m> {
     fn new(memory: &'m Memory, points: usize) -> Self {
         let wide = points >= NARROW_LIMIT;
         Self {
@@ -121,7 +121,7 @@ impl<'m> Writer<'m> {
             pointers: Vec::new(),
             accesses: Vec::new(),
             wide,
-            iterations: Iterations::ONE,
+            iterations: LoopSource::ONE,
         }
     }
 
@@ -161,7 +161,7 @@ impl<'m> Writer<'m> {
         }
     }
 
-    fn finish(mut self, kind: Kind, blocks: usize, threads: usize, shared_bytes: usize) -> Launch {
+    fn finish(mut self, kind: KernelKind, blocks: usize, threads: usize, shared_bytes: usize) -> Launch {
         let writes_state =
             self.accesses.iter().any(|access| access.writes && matches!(access.space, Space::Argument(_)));
         let guard = (writes_state && self.memory.may_have_failed)
@@ -178,7 +178,14 @@ impl<'m> Writer<'m> {
         body.extend(guard.map(|fault| format!("  if (*{fault}) return;\n")));
         body += &self.statements;
         Launch {
-            source: Source { kind, threads, shared_bytes, pointers: self.pointers.len(), copies: 1, body },
+            source: KernelSource {
+                kind,
+                threads,
+                shared_bytes,
+                pointers: self.pointers.len(),
+                copies: 1,
+                body,
+            },
             blocks,
             pointers: self.pointers.into_iter().map(|(_, address)| address).collect(),
             accesses: self.accesses,
@@ -186,7 +193,7 @@ impl<'m> Writer<'m> {
     }
 }
 
-/// `Σ coordinate · stride`, over the coordinates that [`Writer::coordinates`] declares.
+/// `Σ coordinate · stride`, over the coordinates that [`SourceWriter::coordinates`] declares.
 fn offset(strides: &[isize]) -> String {
     let terms = strides.iter().enumerate().filter(|&(_, &stride)| stride != 0);
     let terms: Vec<_> = terms.map(|(axis, stride)| format!("c{axis} * {stride}")).collect();

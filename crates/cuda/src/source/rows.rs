@@ -4,13 +4,13 @@ use anfora_core::{DType, Reduction};
 use anfora_program::{Inst, Kernel, Level, Output, Value, View};
 
 use super::values::{Values, literal};
-use super::{Kind, Launch, Writer, emit, offset};
+use super::{KernelKind, Launch, SourceWriter, emit, offset};
 use crate::memory::Memory;
 
 /// How a kernel's points are dealt to threads. A block is `keepers × reducers × group` threads, each
 /// a power of two, and the grid is `blocks of kept rows × parts × segments`.
 #[derive(Clone, Debug)]
-pub struct Tiling {
+pub struct ThreadTiling {
     /// The outer axes that every reduction across rows combines, and the other outer axes.
     pub reduced_axes: Vec<usize>,
     pub kept_axes: Vec<usize>,
@@ -32,7 +32,7 @@ pub struct Tiling {
     pub keepers: usize,
 }
 
-impl Tiling {
+impl ThreadTiling {
     fn threads(&self) -> usize {
         self.group * self.reducers * self.keepers
     }
@@ -45,11 +45,11 @@ pub struct Partial {
 }
 
 /// `partials` has an entry for each output with `across_rows`, in order.
-pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &Tiling, partials: &[Partial]) -> Launch {
-    let &Tiling { lanes, group, segments, chunks, reducers, parts, keepers, .. } = tiling;
+pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &ThreadTiling, partials: &[Partial]) -> Launch {
+    let &ThreadTiling { lanes, group, segments, chunks, reducers, parts, keepers, .. } = tiling;
     let count = |axes: &[usize]| axes.iter().map(|&axis| kernel.extents[axis]).product::<usize>();
     let (kept, reduced) = (count(&tiling.kept_axes), count(&tiling.reduced_axes));
-    let mut w = Writer::new(memory, kernel.row_count() * kernel.row_length());
+    let mut w = SourceWriter::new(memory, kernel.row_count() * kernel.row_length());
     let values = Values::declare(&mut w, kernel, lanes, if tiling.resident { chunks } else { 1 });
     let mut rows = Rows { w, kernel, tiling, values, shared_bytes: 0 };
 
@@ -77,7 +77,12 @@ pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &Tiling, partials: &[Parti
     rows.w.line("}");
 
     rows.store_totals(partials, &below("kept", kept, keepers));
-    rows.w.finish(Kind::Rows, kept.div_ceil(keepers) * parts * segments, tiling.threads(), rows.shared_bytes)
+    rows.w.finish(
+        KernelKind::Rows,
+        kept.div_ceil(keepers) * parts * segments,
+        tiling.threads(),
+        rows.shared_bytes,
+    )
 }
 
 fn has_row_reduction(kernel: &Kernel) -> bool {
@@ -94,9 +99,9 @@ fn accumulate(total: &str, how: Reduction, value: &str) -> String {
 }
 
 struct Rows<'a> {
-    w: Writer<'a>,
+    w: SourceWriter<'a>,
     kernel: &'a Kernel,
-    tiling: &'a Tiling,
+    tiling: &'a ThreadTiling,
     values: Values<'a>,
     shared_bytes: usize,
 }
@@ -113,7 +118,7 @@ impl<'a> Rows<'a> {
     }
 
     fn declare_totals(&mut self) {
-        let Tiling { chunks, lanes, .. } = self.tiling;
+        let ThreadTiling { chunks, lanes, .. } = self.tiling;
         for (total, how, output) in self.totals() {
             let dtype = self.values.dtypes[output.value.index()];
             let identity = literal(dtype, how.identity(dtype));
@@ -128,8 +133,8 @@ impl<'a> Rows<'a> {
     }
 
     /// Visits the thread's chunks of the row, if `condition` holds.
-    fn sweep(&mut self, condition: &str, body: impl FnOnce(&mut Writer, &Values)) {
-        let (w, &Tiling { lanes, group, segments, chunks, resident, .. }) = (&mut self.w, self.tiling);
+    fn sweep(&mut self, condition: &str, body: impl FnOnce(&mut SourceWriter, &Values)) {
+        let (w, &ThreadTiling { lanes, group, segments, chunks, resident, .. }) = (&mut self.w, self.tiling);
         let unroll = if resident { "UNROLL" } else { "_Pragma(\"unroll 4\")" };
         emit!(w, "{unroll} for (Count i = 0; i < {chunks}; i++) {{");
         emit!(w, "const Count column = (i * {group} + member) * {lanes};");
@@ -181,7 +186,7 @@ impl<'a> Rows<'a> {
 
     /// Combines `lanes` values over the threads that share a row, or else over the reducers.
     fn combine(&mut self, values: &str, lanes: usize, dtype: DType, how: Reduction, along_row: bool) {
-        let (&Tiling { group, reducers, .. }, threads) = (self.tiling, self.tiling.threads());
+        let (&ThreadTiling { group, reducers, .. }, threads) = (self.tiling, self.tiling.threads());
         let (stride, count) = if along_row { (1, group) } else { (group, reducers) };
         if count > 1 && stride * count > 32 {
             self.shared_bytes = self.shared_bytes.max(threads * lanes * dtype.size());
@@ -225,7 +230,7 @@ impl<'a> Rows<'a> {
     }
 
     fn store_totals(&mut self, partials: &[Partial], is_kept: &str) {
-        let &Tiling { chunks, lanes, parts, .. } = self.tiling;
+        let &ThreadTiling { chunks, lanes, parts, .. } = self.tiling;
         let is_first = format!("{is_kept} && reducer == 0");
         for ((total, how, output), Partial { view, stride }) in self.totals().zip(partials) {
             let dtype = self.values.dtypes[output.value.index()];

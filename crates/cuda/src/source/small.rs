@@ -4,8 +4,8 @@ use anfora_core::{DType, Reduction};
 use anfora_program::{Check, Scatter, View};
 
 use super::values::literal;
-use super::{Kind, Launch, Writer, emit, offset};
-use crate::memory::{Access, Address, FAULT_WORDS, Memory, Table};
+use super::{KernelKind, Launch, SourceWriter, emit, offset};
+use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, TransferTable};
 
 pub fn scatter(memory: &Memory, scatter: &Scatter) -> Launch {
     let is_rounded = memory.dtype(scatter.target.buffer).is_float();
@@ -17,7 +17,7 @@ fn in_any_order(memory: &Memory, scatter: &Scatter) -> Launch {
     const THREADS: usize = 256;
     let &Scatter { how, outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
     let points = outer * count * inner;
-    let mut w = Writer::new(memory, points.max(extent));
+    let mut w = SourceWriter::new(memory, points.max(extent));
     let to = w.pointer(target, &[outer, extent, inner], true);
     let from = w.pointer(updates, &[outer, count, inner], false);
     let rows = w.pointer(indices, &[count], false);
@@ -34,7 +34,7 @@ fn in_any_order(memory: &Memory, scatter: &Scatter) -> Launch {
         "{combine}({to} + (c0 * {across} + row * {down} + c2 * {along}), {from}[{}]);",
         offset(&updates.strides)
     );
-    w.finish(Kind::Scatter, points.div_ceil(THREADS), THREADS, 0)
+    w.finish(KernelKind::Scatter, points.div_ceil(THREADS), THREADS, 0)
 }
 
 fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
@@ -47,7 +47,7 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     let strips = columns.div_ceil(width);
     let owners = (BLOCKS / strips).clamp(1, extent.min(count.div_ceil(16)));
 
-    let mut w = Writer::new(memory, (columns * count).max(extent));
+    let mut w = SourceWriter::new(memory, (columns * count).max(extent));
     let to = w.pointer(target, &[outer, extent, inner], true);
     let from = w.pointer(updates, &[outer, count, inner], false);
     let rows = w.pointer(indices, &[count], false);
@@ -67,13 +67,13 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
         column(&to, target),
         column(&from, updates)
     );
-    w.finish(Kind::Scatter, strips * owners, THREADS, 0)
+    w.finish(KernelKind::Scatter, strips * owners, THREADS, 0)
 }
 
 /// Records the first bad element in the fault record, unless an earlier check has failed.
 pub fn check(memory: &Memory, Check { id, len, values, allowed }: &Check) -> Launch {
     let threads = len.next_power_of_two().clamp(32, 1024);
-    let mut w = Writer::new(memory, *len);
+    let mut w = SourceWriter::new(memory, *len);
     let fault = w.pointer(&memory.fault(), &[FAULT_WORDS], true);
     let (pointer, stride) = (w.pointer(values, &[*len], false), values.strides[0]);
     let [start, end, id] = [allowed.start, allowed.end, *id as i64].map(|n| literal(DType::I64, n.into()));
@@ -89,22 +89,22 @@ pub fn check(memory: &Memory, Check { id, len, values, allowed }: &Check) -> Lau
         "{fault}[0] = 1, {fault}[1] = {id}, {fault}[2] = first, {fault}[3] = {pointer}[first * {stride}];"
     );
     w.line("}");
-    w.finish(Kind::Check, 1, threads, threads * size_of::<i64>())
+    w.finish(KernelKind::Check, 1, threads, threads * size_of::<i64>())
 }
 
 /// Makes the copies that the host has written into a table, which touch `accesses`.
-pub fn transfer(memory: &Memory, table: &Table, accesses: Vec<Access>, report: bool) -> Launch {
+pub fn transfer(memory: &Memory, table: &TransferTable, accesses: Vec<MemoryAccess>, report: bool) -> Launch {
     const THREADS: usize = 512;
-    let mut w = Writer { accesses, ..Writer::new(memory, 0) };
+    let mut w = SourceWriter { accesses, ..SourceWriter::new(memory, 0) };
     let pointer = w.parameter(DType::I64, Address::of_entry(table.start));
     emit!(w, "transfer<{THREADS}, {report}>((u64*){pointer});");
-    w.finish(Kind::Transfer, table.len(), THREADS, 0)
+    w.finish(KernelKind::Transfer, table.len(), THREADS, 0)
 }
 
 /// Writes the device's clock, in nanoseconds.
 pub fn stamp(memory: &Memory, into: &View) -> Launch {
-    let mut w = Writer::new(memory, 0);
+    let mut w = SourceWriter::new(memory, 0);
     let pointer = w.pointer(into, &[], true);
     emit!(w, "*{pointer} = nanoseconds();");
-    w.finish(Kind::Stamp, 1, 1, 0)
+    w.finish(KernelKind::Stamp, 1, 1, 0)
 }

@@ -7,7 +7,7 @@
 use anfora_core::{DType, Scalar};
 use anfora_program::{Inst, Kernel, Level, Output, Value, View};
 
-use super::{Writer, emit, offset};
+use super::{SourceWriter, emit, offset};
 
 pub struct Values<'k> {
     kernel: &'k Kernel,
@@ -22,7 +22,7 @@ pub struct Values<'k> {
 
 impl<'k> Values<'k> {
     /// Declares the arrays, with room for `chunks` chunks.
-    pub fn declare(w: &mut Writer, kernel: &'k Kernel, lanes: usize, chunks: usize) -> Self {
+    pub fn declare(w: &mut SourceWriter, kernel: &'k Kernel, lanes: usize, chunks: usize) -> Self {
         let mut stages: Vec<usize> = Vec::new();
         for inst in &kernel.body {
             let inherited = inst.operands().map(|value| stages[value.index()]).max().unwrap_or(0);
@@ -72,10 +72,10 @@ impl<'k> Values<'k> {
     }
 
     /// Defines the scalars of a stage, but for the results of reductions.
-    pub fn define_scalars(&self, w: &mut Writer, stage: usize) {
+    pub fn define_scalars(&self, w: &mut SourceWriter, stage: usize) {
         let scalars = self.all().filter(|&value| !self.varies(value) && self.stages[value.index()] == stage);
         let (loads, others) = self.loads_and_others(&Vec::from_iter(scalars));
-        let define = |w: &mut Writer, value: Value| {
+        let define = |w: &mut SourceWriter, value: Value| {
             if let Some(expression) = self.expression(w, value) {
                 emit!(w, "const {} {value} = {expression};", self.dtypes[value.index()]);
             }
@@ -88,7 +88,7 @@ impl<'k> Values<'k> {
     }
 
     /// Computes varying values for the current chunk, loads first. The caller supplies a matmul's.
-    pub fn compute(&self, w: &mut Writer, values: &[Value]) {
+    pub fn compute(&self, w: &mut SourceWriter, values: &[Value]) {
         let (loads, others) = self.loads_and_others(values);
         for &value in &loads {
             match &self.kernel.body[value.index()] {
@@ -106,7 +106,7 @@ impl<'k> Values<'k> {
         self.assign(w, &others);
     }
 
-    fn assign(&self, w: &mut Writer, values: &[Value]) {
+    fn assign(&self, w: &mut SourceWriter, values: &[Value]) {
         let statement =
             |&value: &Value| self.expression(w, value).map(|e| format!("{} = {e};", self.name(value)));
         let statements: Vec<_> = values.iter().filter_map(statement).collect();
@@ -127,13 +127,13 @@ impl<'k> Values<'k> {
     }
 
     /// Stores the current chunk of an output that has an element for each point.
-    pub fn store_output(&self, w: &mut Writer, output: &Output) {
+    pub fn store_output(&self, w: &mut SourceWriter, output: &Output) {
         let pointer = w.pointer(&output.view, &self.kernel.extents, true);
         self.store(w, &pointer, &output.view, &self.name(output.value));
     }
 
     /// Stores `lane`, an expression in `l`, for the current chunk.
-    pub fn store(&self, w: &mut Writer, pointer: &str, view: &View, lane: &str) {
+    pub fn store(&self, w: &mut SourceWriter, pointer: &str, view: &View, lane: &str) {
         let (lanes, each, dtype) = (self.lanes, self.each_lane(), w.memory.dtype(view.buffer));
         if w.memory.is_packed(view, lanes) {
             let at = offset(&view.strides);
@@ -150,7 +150,7 @@ impl<'k> Values<'k> {
         }
     }
 
-    fn expression(&self, w: &mut Writer, value: Value) -> Option<String> {
+    fn expression(&self, w: &mut SourceWriter, value: Value) -> Option<String> {
         let (extents, name) = (&self.kernel.extents, |value: &Value| self.name(*value));
         Some(match &self.kernel.body[value.index()] {
             Inst::Const(dtype, value) => literal(*dtype, *value),

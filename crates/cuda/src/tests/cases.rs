@@ -1,7 +1,7 @@
 //! Programs that take the paths which only this back end has.
 
-use anfora_conformance::matmuls::Shape;
-use anfora_conformance::{Builder, Case, KernelBuilder, Val, formulas};
+use anfora_conformance::matmuls::MatmulCase;
+use anfora_conformance::{Case, KernelBuilder, KernelVal, ProgramBuilder, formulas};
 use anfora_core::DType::{BF16, Bool, F32, F64, I32, I64};
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary, contiguous_strides};
 use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Matmul, Role, Scatter, Step, View};
@@ -51,7 +51,7 @@ pub fn column_sum(k: &KernelBuilder) {
 }
 
 pub fn scatter(dtype: DType, count: usize, inner: usize, extent: usize) -> Case {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let target = builder.dense(Role::State, dtype, &[1, extent, inner]);
     let updates = builder.dense(Role::Frozen, dtype, &[1, count, inner]);
     let indices: Vec<_> = (0..count).map(|_| Scalar::Int(builder.rng.below(extent) as i64)).collect();
@@ -76,10 +76,11 @@ pub fn scatter(dtype: DType, count: usize, inner: usize, extent: usize) -> Case 
 /// Each layout of the operands, ragged and aligned, with and without an epilogue.
 pub fn matmuls() -> Vec<Case> {
     vec![
-        Shape::new(F32, &[], [72, 68, 300], [false, true, false]).with_epilogue("gelu", formulas::bias_gelu),
-        Shape::new(F32, &[2], [68, 36, 70], [true, false, false]).stored(),
-        Shape::new(F32, &[], [33, 70, 45], [false, false, true]).stored(),
-        Shape::new(F64, &[], [20, 18, 130], [true, true, false]).stored(),
+        MatmulCase::new(F32, &[], [72, 68, 300], [false, true, false])
+            .with_epilogue("gelu", formulas::bias_gelu),
+        MatmulCase::new(F32, &[2], [68, 36, 70], [true, false, false]).stored(),
+        MatmulCase::new(F32, &[], [33, 70, 45], [false, false, true]).stored(),
+        MatmulCase::new(F64, &[], [20, 18, 130], [true, true, false]).stored(),
     ]
 }
 
@@ -91,14 +92,14 @@ fn view(buffer: BufferId, strides: &[isize]) -> View {
 /// it checks. The weight gradients take turns in a few buffers, so their updates must not fall
 /// far behind.
 pub fn training_step(batch: usize, widths: &[usize]) -> Case {
-    let mut b = Builder::default();
+    let mut b = ProgramBuilder::default();
     let (layers, classes) = (widths.len() - 1, widths[widths.len() - 1]);
     let labels: Vec<_> = (0..batch).map(|_| Scalar::Int(b.rng.below(classes) as i64)).collect();
     let labels = b.listed(I64, &labels);
     let loss = b.dense(Role::Output, F32, &[1]).buffer;
     let check = Check { id: 0, len: batch, values: view(labels, &[1]), allowed: 0..classes as i64 };
     let mut steps = vec![Step::Check(check)];
-    let matrix = |b: &mut Builder, shape: [usize; 2]| {
+    let matrix = |b: &mut ProgramBuilder, shape: [usize; 2]| {
         view(b.temporary(F32, shape[0] * shape[1]), &contiguous_strides(&shape))
     };
     let transposed = |of: &View| view(of.buffer, &[of.strides[1], of.strides[0]]);
@@ -171,10 +172,10 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
     b.finish(format!("training step of {batch} x {widths:?}"), 2.0, steps)
 }
 
-fn momentum(builder: &mut Builder, parameter: BufferId, gradient: BufferId, len: usize) -> Kernel {
+fn momentum(builder: &mut ProgramBuilder, parameter: BufferId, gradient: BufferId, len: usize) -> Kernel {
     builder.kernel(&[len], 0, |k| {
         let (parameter, state) = (view(parameter, &[1]), k.view(Role::State, F32, &[1]));
-        let velocity: Val = k.load(&state) * 0.9 + k.load(&view(gradient, &[1]));
+        let velocity: KernelVal = k.load(&state) * 0.9 + k.load(&view(gradient, &[1]));
         velocity.write(&state, None);
         (k.load(&parameter) - velocity * 0.01).write(&parameter, None);
     })
@@ -182,7 +183,7 @@ fn momentum(builder: &mut Builder, parameter: BufferId, gradient: BufferId, len:
 
 /// A check that fails, and then each kind of step that writes state.
 pub fn writes_after_a_failed_check() -> Case {
-    let mut b = Builder::default();
+    let mut b = ProgramBuilder::default();
     let indices = view(b.listed(I32, &[1.into(), 9.into(), 8.into()]), &[1]);
     let (state, x) = (b.dense(Role::State, F32, &[1, 8, 8]), b.dense(Role::Input, F32, &[1, 8, 8]));
     let check = |id| Step::Check(Check { id, len: 3, values: indices.clone(), allowed: 0..8 });

@@ -1,7 +1,7 @@
 //! Tests on a real GPU: `cargo test -p anfora-cuda tests::gpu -- --ignored`.
 
-use anfora_conformance::matmuls::{self, Shape};
-use anfora_conformance::{Builder, Case};
+use anfora_conformance::matmuls::{self, MatmulCase};
+use anfora_conformance::{Case, ProgramBuilder};
 use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::{Device, Role, Step, Storage, View};
 
@@ -121,7 +121,7 @@ pub fn hold(device: &dyn Device, case: &Case) -> Vec<(Box<dyn Storage>, Role)> {
 #[test]
 #[ignore = "needs a GPU"]
 fn tf32_is_used_only_when_asked_for() {
-    let case = Shape::new(DType::F32, &[], [256; 3], [false; 3]).stored();
+    let case = MatmulCase::new(DType::F32, &[], [256; 3], [false; 3]).stored();
     for matmuls in [Matmuls::Library, Matmuls::Fastest] {
         let device = |tf32| tuned(&open(Options { tf32, ..Options::default() }), forcing(matmuls));
         case.check(&device(false)).unwrap();
@@ -134,7 +134,7 @@ fn tf32_is_used_only_when_asked_for() {
 #[ignore = "needs a GPU with 5 GB"]
 fn offsets_beyond_32_bits() {
     const EXTENTS: [usize; 2] = [4100, 1 << 20];
-    let mut b = Builder::default();
+    let mut b = ProgramBuilder::default();
     let flags =
         View { buffer: b.temporary(DType::Bool, EXTENTS[0] << 20), offset: 0, strides: vec![1 << 20, 1] };
     let total = View { strides: vec![0, 0], ..b.dense(Role::Output, DType::I64, &[1]) };

@@ -1,6 +1,6 @@
 //! Recurrences whose rows keep apart, and others that only look as if they did.
 
-use anfora_conformance::{Builder, Case};
+use anfora_conformance::{Case, ProgramBuilder};
 use anfora_core::DType::{F32, F64, I32};
 use anfora_core::{DType, Unary};
 use anfora_program::{Destination, InductionPointer, Inst, Matmul, Place, Role, Step, View};
@@ -42,7 +42,7 @@ pub fn cases() -> impl Iterator<Item = (Case, bool)> {
 
 /// `gates = h w + x[t]`, with `x` read backwards, and `h = tanh(h + the last k gates)`, which is saved.
 fn recurrence(dtype: DType, k: usize, n: usize, twist: Twist) -> Case {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     let h = builder.dense(Role::State, dtype, &[ROWS, k]);
     let strides = if twist == Twist::Transposed { [1, k as isize] } else { [n as isize, 1] };
     let matrix = builder.strided(Role::State, dtype, &[k, n], &strides);

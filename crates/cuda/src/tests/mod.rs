@@ -12,13 +12,13 @@ use anfora_program::RunError;
 
 use crate::emulator::{self, Emulator};
 use crate::lower::{self, Matmuls, TILES, Tuning};
-use crate::memory::Layout;
+use crate::memory::MemoryMap;
 use crate::runtime::Cache;
 use crate::{Cuda, Options};
 
-fn schedule(case: &Case, tuning: Tuning) -> lower::Schedule {
+fn schedule(case: &Case, tuning: Tuning) -> lower::LaunchSchedule {
     let (program, target) = (&case.program, Emulator::device(tuning).limits);
-    lower::lower(program, &Layout::new(program), target, &vec![true; case.arguments.len()], false)
+    lower::lower(program, &MemoryMap::new(program), target, &vec![true; case.arguments.len()], false)
 }
 
 fn emulate(tuning: Tuning, cases: impl IntoIterator<Item = Case>) {

@@ -1,6 +1,6 @@
 //! How arguments reach a program, checked on the emulator and on a real GPU.
 
-use anfora_conformance::{Builder, Case, Outcome};
+use anfora_conformance::{Case, ProgramBuilder, RunResult};
 use anfora_core::{DType, Tensor};
 use anfora_program::{
     Argument, Arguments, Device, DeviceSlice, Executable, Program, Role, RunError, Storage,
@@ -33,9 +33,9 @@ impl Placed {
         })
     }
 
-    fn run(&mut self, executable: &mut dyn Executable) -> Outcome {
+    fn run(&mut self, executable: &mut dyn Executable) -> RunResult {
         let result = executable.run(&mut self.arguments());
-        Outcome { result, arguments: self.contents() }
+        RunResult { result, arguments: self.contents() }
     }
 
     fn contents(&self) -> Vec<Tensor> {
@@ -88,7 +88,7 @@ fn profiles_each_step(device: &dyn Device, case: &Case, executable: &mut dyn Exe
     let times = executable.profile(&mut place.arguments()).unwrap();
     assert_eq!(times.len(), case.program.steps.len());
     assert!(times.iter().any(|time| !time.is_zero()));
-    case.compare(&Outcome { result: Ok(()), arguments: place.contents() }, &case.expected()).unwrap();
+    case.compare(&RunResult { result: Ok(()), arguments: place.contents() }, &case.expected()).unwrap();
 }
 
 fn refuses_wrong_arguments(device: &dyn Device, case: &Case, executable: &mut dyn Executable) {
@@ -104,7 +104,7 @@ fn refuses_wrong_arguments(device: &dyn Device, case: &Case, executable: &mut dy
 }
 
 fn copes_with_no_memory_and_too_much(device: &dyn Device) {
-    let mut builder = Builder::default();
+    let mut builder = ProgramBuilder::default();
     for role in [Role::Input, Role::Output, Role::State] {
         builder.argument(role, Tensor::zeros(DType::F32, &[0]).unwrap());
     }

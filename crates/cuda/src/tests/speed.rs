@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use anfora_conformance::matmuls::Shape;
+use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, KernelBuilder, formulas};
 use anfora_core::{DType, Reduction};
 use anfora_program::{Device, Executable, Place, Role, Step};
@@ -107,7 +107,7 @@ fn matmuls() {
         tiles.map(|tile| (tile.block, tile.tf32))
     );
     for (batch, mnk, transposed) in linear.chain(attention) {
-        let case = Shape::new(DType::F32, batch, mnk, transposed).stored();
+        let case = MatmulCase::new(DType::F32, batch, mnk, transposed).stored();
         print_row(&format!("{batch:?} {mnk:?} {:?}", &transposed[..2]), &in_a_chain(case, &devices));
     }
 }

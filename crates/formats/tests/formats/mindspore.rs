@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anfora_formats::{mindir, numpy, read_tensors};
-use anfora_ir::eval::{Array, Evaluator, Value};
+use anfora_ir::eval::{Evaluator, ExactArray, ExactValue};
 use anfora_ir::{Initializer, Scalar, Tensor};
 
 const TOLERANCE: f64 = 1e-5;
@@ -13,7 +13,7 @@ fn case(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/mindspore").join(file)
 }
 
-fn assert_close(what: &str, ours: &Array, expected: &Tensor) {
+fn assert_close(what: &str, ours: &ExactArray, expected: &Tensor) {
     assert_eq!((ours.dtype, &ours.shape[..]), (expected.dtype(), expected.shape()), "{what}");
     for (ours, expected) in ours.to_f64().into_iter().zip(expected.scalars().map(Scalar::as_f64)) {
         assert!(
@@ -35,8 +35,9 @@ fn replay(model: &str, values: &str) {
             let prefix = format!("call{call}.{kind}");
             recorded.iter().filter_map(move |(key, value)| Some((key.strip_prefix(&prefix)?, value)))
         };
-        let result =
-            evaluator.run(&group("in").map(|(_, value)| Value::from(value)).collect::<Vec<_>>()).unwrap();
+        let result = evaluator
+            .run(&group("in").map(|(_, value)| ExactValue::from(value)).collect::<Vec<_>>())
+            .unwrap();
         assert_eq!(result.arrays().len(), group("out").count());
         for (ours, (name, expected)) in result.arrays().into_iter().zip(group("out")) {
             assert_close(&format!("call {call}, output {name}"), ours, expected);
@@ -74,8 +75,8 @@ fn dropout_and_its_gradient_share_a_mask() {
     let module = mindir::read(&case("train_dropout.mindir")).unwrap();
     let batch = [Tensor::new(&[1, 1], &[1f32]), Tensor::new(&[1, 1000], &[0f32; 1000])];
     let mut evaluator = Evaluator::new(&module);
-    let loss =
-        evaluator.run(&batch.map(|tensor| Value::from(&tensor.unwrap()))).unwrap().arrays()[0].to_f64()[0];
+    let loss = evaluator.run(&batch.map(|tensor| ExactValue::from(&tensor.unwrap()))).unwrap().arrays()[0]
+        .to_f64()[0];
     let mut moved = evaluator.weight(module.weight_named("0.weight").unwrap()).unwrap().to_f64();
     moved.retain(|&weight| weight != 1.0);
     let each_loss = 1.0 / (0.75 * 0.75 * 1000.0);

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHasher};
 use crate::{Module, Node, Op, Operation, Type, list};
 
 /// An operator as it was given, and what it came to on operands of these types.
-struct Checked {
+struct TypedOp {
     given: Op,
     operands: Vec<Arc<Operation>>,
     result: Arc<Operation>,
@@ -17,7 +17,7 @@ struct Checked {
 
 /// By a hash of the operator and its operands' types.
 #[derive(Default)]
-pub(super) struct Typing(FxHashMap<u64, Checked>);
+pub(super) struct Typing(FxHashMap<u64, TypedOp>);
 
 impl Typing {
     pub fn operation(&mut self, module: &Module, op: Op, inputs: &[Node]) -> Result<Arc<Operation>, String> {
@@ -45,7 +45,7 @@ impl Typing {
         }
         let result = check(module, given.clone(), inputs)?;
         self.0
-            .insert(key, Checked { given, operands: operands().cloned().collect(), result: result.clone() });
+            .insert(key, TypedOp { given, operands: operands().cloned().collect(), result: result.clone() });
         Ok(result)
     }
 }

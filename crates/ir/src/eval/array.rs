@@ -7,14 +7,14 @@ use crate::{Binary, DType, Scalar, Tensor, TensorType};
 
 /// A tensor whose floats are all `f64`, whatever its type says.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Array {
+pub struct ExactArray {
     pub dtype: DType,
     pub shape: Vec<usize>,
     /// In row-major order.
     pub elements: Arc<Vec<Scalar>>,
 }
 
-impl From<&Tensor> for Array {
+impl From<&Tensor> for ExactArray {
     fn from(tensor: &Tensor) -> Self {
         Self {
             dtype: tensor.dtype(),
@@ -47,7 +47,7 @@ fn position(shape: &[usize], point: impl IntoIterator<Item = usize>) -> usize {
     shape.iter().zip(point).fold(0, |position, (extent, coordinate)| position * extent + coordinate)
 }
 
-impl Array {
+impl ExactArray {
     pub fn ty(&self) -> TensorType {
         TensorType::new(self.dtype, &self.shape)
     }

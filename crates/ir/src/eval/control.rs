@@ -1,6 +1,6 @@
 //! The meaning of calls, branches and loops.
 
-use super::{Array, Evaluator, Time, Value};
+use super::{Evaluator, ExactArray, ExactValue, Time};
 use crate::{Dim, Error, Op, Origin, Type, ops};
 
 impl Evaluator<'_> {
@@ -8,15 +8,16 @@ impl Evaluator<'_> {
     pub(super) fn control(
         &mut self,
         op: &Op,
-        inputs: &[Value],
+        inputs: &[ExactValue],
         time: Time,
         at: &Origin,
-    ) -> Result<Value, Error> {
+    ) -> Result<ExactValue, Error> {
         let fail = |why: String| Error::new(at, why);
-        let holds = |value: &Value| Ok(value.as_array().map_err(fail)?.elements.iter().all(|x| x.is_true()));
+        let holds =
+            |value: &ExactValue| Ok(value.as_array().map_err(fail)?.elements.iter().all(|x| x.is_true()));
         let start = self.now;
         // A round sees the writes of the rounds before it.
-        let mut call = |function: &Value, arguments: &[Value]| {
+        let mut call = |function: &ExactValue, arguments: &[ExactValue]| {
             self.call(function, arguments, if self.now > start { self.now } else { time }, at)
         };
         match (op, inputs) {
@@ -24,7 +25,7 @@ impl Evaluator<'_> {
                 call(if holds(condition)? { then } else { otherwise }, &[])
             }
             (Op::While(_), [test, body, first @ ..]) => {
-                let mut values = Value::Tuple(first.to_vec());
+                let mut values = ExactValue::Tuple(first.to_vec());
                 let mut interrupts = anfora_core::Interrupts::default();
                 while holds(&call(test, values.items())?)? {
                     if interrupts.has_come() {
@@ -44,39 +45,46 @@ impl Evaluator<'_> {
     }
 
     /// With no round to show them, the outputs' shapes come from the body's signature.
-    fn empty_scan(&self, scan: &ops::Scan, body: &Value, values: &[Value]) -> Result<Value, String> {
-        let Value::Closure(graph, bound, sizes) = body else {
+    fn empty_scan(
+        &self,
+        scan: &ops::Scan,
+        body: &ExactValue,
+        values: &[ExactValue],
+    ) -> Result<ExactValue, String> {
+        let ExactValue::Closure(graph, bound, sizes) = body else {
             return Err("only a function can be called".into());
         };
-        let body = self.module.signature(*graph).bind(&bound.iter().map(Value::ty).collect::<Vec<_>>())?;
+        let body =
+            self.module.signature(*graph).bind(&bound.iter().map(ExactValue::ty).collect::<Vec<_>>())?;
         let types: Vec<_> =
-            [Type::Function(body.into())].into_iter().chain(values.iter().map(Value::ty)).collect();
+            [Type::Function(body.into())].into_iter().chain(values.iter().map(ExactValue::ty)).collect();
         let result = Op::from(scan.clone()).type_check(&types)?.substitute(sizes);
         let outputs = result
             .items()
             .iter()
             .skip(scan.carried)
-            .map(|ty| Array::from_fn(ty.as_tensor()?, |_| 0.into()).map(Value::Array));
+            .map(|ty| ExactArray::from_fn(ty.as_tensor()?, |_| 0.into()).map(ExactValue::Array));
         values[..scan.carried]
             .iter()
             .cloned()
             .map(Ok)
             .chain(outputs)
             .collect::<Result<_, _>>()
-            .map(Value::Tuple)
+            .map(ExactValue::Tuple)
     }
 }
 
 /// The result of a scan, unless it has no rounds.
 fn run_scan(
     scan: &ops::Scan,
-    values: &[Value],
+    values: &[ExactValue],
     at: &Origin,
-    mut body: impl FnMut(&[Value]) -> Result<Value, Error>,
-) -> Result<Option<Value>, Error> {
+    mut body: impl FnMut(&[ExactValue]) -> Result<ExactValue, Error>,
+) -> Result<Option<ExactValue>, Error> {
     let fail = |why: String| Error::new(at, why);
     let (first, sequences) = values.split_at(scan.carried);
-    let sequences = sequences.iter().map(Value::as_array).collect::<Result<Vec<_>, _>>().map_err(fail)?;
+    let sequences =
+        sequences.iter().map(ExactValue::as_array).collect::<Result<Vec<_>, _>>().map_err(fail)?;
     let lengths = sequences.iter().map(|sequence| sequence.shape.first().copied());
     let length = scan.length.as_ref().map_or_else(|| lengths.clone().next().flatten(), Dim::size);
     let length = length.filter(|_| lengths.clone().all(|own| own == length));
@@ -86,10 +94,10 @@ fn run_scan(
     for round in 0..length {
         let position = if scan.reverse { length - 1 - round } else { round };
         for sequence in &sequences {
-            let item = Array::from_fn(&sequence.ty().replace_axis(0, &[]), |at| {
+            let item = ExactArray::from_fn(&sequence.ty().replace_axis(0, &[]), |at| {
                 sequence.at_replacing(at, 0..0, &[position])
             });
-            carried.push(Value::Array(item.map_err(fail)?));
+            carried.push(ExactValue::Array(item.map_err(fail)?));
         }
         carried = body(&carried)?.items().to_vec();
         let outputs = carried.split_off(scan.carried.min(carried.len()));
@@ -107,8 +115,8 @@ fn run_scan(
     let Some(sample) = rounds.first() else { return Ok(None) };
     for (output, item) in sample.iter().enumerate() {
         let ty = item.ty().with_shape([&length].into_iter().chain(&item.shape));
-        let stacked = Array::from_fn(&ty, |at| rounds[at[0]][output].at(at[1..].iter().copied()));
-        carried.push(Value::Array(stacked.map_err(fail)?));
+        let stacked = ExactArray::from_fn(&ty, |at| rounds[at[0]][output].at(at[1..].iter().copied()));
+        carried.push(ExactValue::Array(stacked.map_err(fail)?));
     }
-    Ok(Some(Value::Tuple(carried)))
+    Ok(Some(ExactValue::Tuple(carried)))
 }

@@ -6,7 +6,7 @@ mod control;
 
 use std::sync::Arc;
 
-pub use array::Array;
+pub use array::ExactArray;
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -17,11 +17,11 @@ use crate::{
 const MAX_CALL_DEPTH: usize = 200;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Value {
-    Array(Array),
-    Tuple(Vec<Value>),
+pub enum ExactValue {
+    Array(ExactArray),
+    Tuple(Vec<ExactValue>),
     /// A graph, the arguments that it has so far, and the sizes in force where it was named.
-    Closure(Graph, Vec<Value>, Arc<Bindings>),
+    Closure(Graph, Vec<ExactValue>, Arc<Bindings>),
     /// A weight, with the token that a `depend` attached to it.
     Weight(Weight, Option<Time>),
     State(Time),
@@ -30,14 +30,14 @@ pub enum Value {
 /// The number of writes so far.
 type Time = usize;
 
-impl From<&Tensor> for Value {
+impl From<&Tensor> for ExactValue {
     fn from(tensor: &Tensor) -> Self {
         Self::Array(tensor.into())
     }
 }
 
-impl Value {
-    pub fn as_array(&self) -> Result<&Array, String> {
+impl ExactValue {
+    pub fn as_array(&self) -> Result<&ExactArray, String> {
         if let Self::Array(array) = self { Ok(array) } else { Err("expected a tensor".into()) }
     }
 
@@ -47,7 +47,7 @@ impl Value {
     }
 
     /// The arrays in this value, through tuples at any depth.
-    pub fn arrays(&self) -> Vec<&Array> {
+    pub fn arrays(&self) -> Vec<&ExactArray> {
         match self {
             Self::Array(array) => vec![array],
             Self::Tuple(items) => items.iter().flat_map(Self::arrays).collect(),
@@ -75,7 +75,7 @@ impl Value {
 pub struct Evaluator<'m> {
     module: &'m Module,
     /// Each weight's values, with the times from which they hold.
-    history: FxHashMap<Weight, Vec<(Time, Array)>>,
+    history: FxHashMap<Weight, Vec<(Time, ExactArray)>>,
     now: Time,
     depth: usize,
     /// Whether to round each result to its declared type, which matters for ties and overflow.
@@ -88,17 +88,17 @@ impl<'m> Evaluator<'m> {
         Self { module, history: FxHashMap::default(), now: 0, depth: 0, rounds: false }
     }
 
-    pub fn weight(&mut self, weight: Weight) -> Result<Array, String> {
+    pub fn weight(&mut self, weight: Weight) -> Result<ExactArray, String> {
         self.load(weight, self.now)
     }
 
-    pub fn set_weight(&mut self, weight: Weight, value: Array) {
+    pub fn set_weight(&mut self, weight: Weight, value: ExactArray) {
         self.history.insert(weight, vec![(0, value)]);
     }
 
     /// Calls the entry graph. A call that fails changes no weight.
-    pub fn run(&mut self, arguments: &[Value]) -> Result<Value, Error> {
-        let (entry, start) = (Value::Closure(self.module.entry, Vec::new(), Arc::default()), self.now);
+    pub fn run(&mut self, arguments: &[ExactValue]) -> Result<ExactValue, Error> {
+        let (entry, start) = (ExactValue::Closure(self.module.entry, Vec::new(), Arc::default()), self.now);
         let result = self.call(&entry, arguments, start, &Origin::default());
         for values in self.history.values_mut() {
             values.retain(|(time, _)| result.is_ok() || *time <= start);
@@ -107,7 +107,7 @@ impl<'m> Evaluator<'m> {
         result
     }
 
-    fn load(&mut self, weight: Weight, time: Time) -> Result<Array, String> {
+    fn load(&mut self, weight: Weight, time: Time) -> Result<ExactArray, String> {
         if !self.history.contains_key(&weight) {
             self.set_weight(weight, (&self.module[weight].initial_value(0)?).into());
         }
@@ -117,19 +117,19 @@ impl<'m> Evaluator<'m> {
 
     fn call(
         &mut self,
-        function: &Value,
-        arguments: &[Value],
+        function: &ExactValue,
+        arguments: &[ExactValue],
         entered: Time,
         at: &Origin,
-    ) -> Result<Value, Error> {
-        let Value::Closure(graph, bound, sizes) = function else {
+    ) -> Result<ExactValue, Error> {
+        let ExactValue::Closure(graph, bound, sizes) = function else {
             return Err(Error::new(at, "only a function can be called"));
         };
         if self.depth == MAX_CALL_DEPTH {
             return Err(Error::new(at, format!("calls nest more than {MAX_CALL_DEPTH} deep")));
         }
         let (module, arguments) = (self.module, [bound, arguments].concat());
-        let given: Vec<_> = arguments.iter().map(Value::ty).collect();
+        let given: Vec<_> = arguments.iter().map(ExactValue::ty).collect();
         let mut own = Type::unify(&module.signature(*graph).parameters, &given)
             .map_err(|why| Error::new(at, format!("in a call of `{}`: {why}", module[*graph].name)))?;
         sizes.iter().for_each(|(name, size)| _ = own.entry(name.clone()).or_insert_with(|| size.clone()));
@@ -163,14 +163,14 @@ impl<'m> Evaluator<'m> {
     fn node(
         &mut self,
         data: &NodeData,
-        mut inputs: Vec<Value>,
+        mut inputs: Vec<ExactValue>,
         sizes: &Arc<Bindings>,
         entered: Time,
-    ) -> Result<Value, Error> {
+    ) -> Result<ExactValue, Error> {
         let fail = |why: String| Error::new(&data.origin, why);
         let mut op = data.op.clone();
         op.substitute(sizes);
-        let time = inputs.iter().filter_map(Value::time).max().unwrap_or(self.now);
+        let time = inputs.iter().filter_map(ExactValue::time).max().unwrap_or(self.now);
         let takes_token = data.inputs.last().is_some_and(|&last| self.module[last].ty == Type::State);
         if takes_token && matches!(op.class(), Class::Updates(_) | Class::Calls) {
             inputs.pop();
@@ -179,21 +179,21 @@ impl<'m> Evaluator<'m> {
             self.settle_literals(data, &mut inputs);
         }
         Ok(match (&op, &inputs[..]) {
-            (Op::Function(function), _) => Value::Closure(function.graph, Vec::new(), sizes.clone()),
-            (Op::WeightRef(reference), _) => Value::Weight(reference.weight, None),
-            (Op::Tuple(_), _) => Value::Tuple(inputs),
-            (Op::Get(get), [Value::Tuple(items)]) if get.index < items.len() => items[get.index].clone(),
-            (Op::Partial(_), [Value::Closure(graph, bound, sizes), more @ ..]) => {
-                Value::Closure(*graph, [bound, more].concat(), sizes.clone())
+            (Op::Function(function), _) => ExactValue::Closure(function.graph, Vec::new(), sizes.clone()),
+            (Op::WeightRef(reference), _) => ExactValue::Weight(reference.weight, None),
+            (Op::Tuple(_), _) => ExactValue::Tuple(inputs),
+            (Op::Get(get), [ExactValue::Tuple(items)]) if get.index < items.len() => items[get.index].clone(),
+            (Op::Partial(_), [ExactValue::Closure(graph, bound, sizes), more @ ..]) => {
+                ExactValue::Closure(*graph, [bound, more].concat(), sizes.clone())
             }
-            (Op::State(_), _) => Value::State(entered),
-            (Op::UpdateState(_), _) => Value::State(self.now),
-            (Op::Depend(_), [Value::Weight(weight, _), _]) => Value::Weight(*weight, Some(time)),
+            (Op::State(_), _) => ExactValue::State(entered),
+            (Op::UpdateState(_), _) => ExactValue::State(self.now),
+            (Op::Depend(_), [ExactValue::Weight(weight, _), _]) => ExactValue::Weight(*weight, Some(time)),
             (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::AllReduce(_), [value, ..]) => {
                 value.clone()
             }
-            (Op::Load(_), [Value::Weight(weight, _), ..]) => {
-                Value::Array(self.load(*weight, time).map_err(fail)?)
+            (Op::Load(_), [ExactValue::Weight(weight, _), ..]) => {
+                ExactValue::Array(self.load(*weight, time).map_err(fail)?)
             }
             (Op::Backprop(_), _) => {
                 return Err(fail("a gradient has a value only after differentiation".into()));
@@ -210,19 +210,19 @@ impl<'m> Evaluator<'m> {
                 return Err(fail(format!("`{}` has a value only after specialisation", op.name())));
             }
             _ if op.class() == Class::Calls => self.control(&op, &inputs, time, &data.origin)?,
-            (_, [Value::Weight(..), ..]) => self.update(op, inputs, time).map_err(fail)?,
+            (_, [ExactValue::Weight(..), ..]) => self.update(op, inputs, time).map_err(fail)?,
             _ => apply(op, &inputs, self.rounds).map_err(fail)?,
         })
     }
 
     /// In a generic function, a number learns its type only when the operands beside it have theirs.
-    fn settle_literals(&self, data: &NodeData, inputs: &mut [Value]) {
+    fn settle_literals(&self, data: &NodeData, inputs: &mut [ExactValue]) {
         let literal = |at: usize| match &self.module[data.inputs[at]].op {
             Op::Literal(literal) => Some(literal),
             _ => None,
         };
         let dtype = |at: usize| match &inputs[at] {
-            Value::Weight(weight, _) => Some(self.module[*weight].ty.dtype),
+            ExactValue::Weight(weight, _) => Some(self.module[*weight].ty.dtype),
             value => value.as_array().ok().map(|array| array.dtype),
         };
         let mut typed = (0..inputs.len()).filter(|&at| literal(at).is_none()).filter_map(dtype);
@@ -233,13 +233,15 @@ impl<'m> Evaluator<'m> {
         }
     }
 
-    fn update(&mut self, mut op: Op, mut inputs: Vec<Value>, time: Time) -> Result<Value, String> {
-        let (mut weights, mut types) = (Vec::new(), inputs.iter().map(Value::ty).collect::<Vec<_>>());
+    fn update(&mut self, mut op: Op, mut inputs: Vec<ExactValue>, time: Time) -> Result<ExactValue, String> {
+        let (mut weights, mut types) = (Vec::new(), inputs.iter().map(ExactValue::ty).collect::<Vec<_>>());
         for (input, ty) in inputs.iter_mut().zip(&mut types) {
-            if let Value::Weight(weight, _) = *input {
+            if let ExactValue::Weight(weight, _) = *input {
                 weights.push(weight);
-                (*input, *ty) =
-                    (Value::Array(self.load(weight, time)?), Type::Weight(self.module[weight].ty.clone()));
+                (*input, *ty) = (
+                    ExactValue::Array(self.load(weight, time)?),
+                    Type::Weight(self.module[weight].ty.clone()),
+                );
             }
         }
         let returns_all = matches!(op.type_check(&types)?, Type::Tuple(_));
@@ -253,14 +255,14 @@ impl<'m> Evaluator<'m> {
 }
 
 /// The value of a pure operator on tensors. With `rounds`, each result is rounded to its type.
-pub fn apply(mut op: Op, inputs: &[Value], rounds: bool) -> Result<Value, String> {
-    let types: Vec<_> = inputs.iter().map(Value::ty).collect();
+pub fn apply(mut op: Op, inputs: &[ExactValue], rounds: bool) -> Result<ExactValue, String> {
+    let types: Vec<_> = inputs.iter().map(ExactValue::ty).collect();
     let ty = op.type_check(&types).map_err(|why| format!("{}({}): {why}", op.name(), crate::list(&types)))?;
     let arrays = inputs.iter().map(|input| input.as_array().cloned()).collect::<Result<Vec<_>, _>>()?;
     if let Some(result) = ty.as_tensor().ok().and_then(|ty| op.reference(&arrays, ty)) {
         let result = result?;
-        return Ok(Value::Array(if rounds {
-            Array::map(std::slice::from_ref(&result), &result.ty(), |x| x[0].cast(result.dtype))?
+        return Ok(ExactValue::Array(if rounds {
+            ExactArray::map(std::slice::from_ref(&result), &result.ty(), |x| x[0].cast(result.dtype))?
         } else {
             result
         }));

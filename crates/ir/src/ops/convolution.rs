@@ -23,7 +23,7 @@ operator! {
 
 /// How a convolution is computed.
 #[derive(Clone, Copy, PartialEq)]
-enum Form {
+enum ConvMethod {
     /// One filter for each channel reuses nothing, so it is a weighted sum of the window's taps.
     Depthwise,
     /// Windows are unfolded with their channels last, as they lie in memory, and the filters to match.
@@ -35,7 +35,7 @@ enum Form {
 struct Convolution<'a, 'g> {
     sliding: Sliding<'a>,
     groups: usize,
-    form: Form,
+    form: ConvMethod,
     x: Val<'g>,
     weight: Val<'g>,
 }
@@ -67,9 +67,9 @@ impl Conv {
         let has_few_windows =
             windows.size().zip(outputs.size()).is_some_and(|(rows, all)| rows * self.groups < all);
         let form = match () {
-            _ if outputs == groups && channels == 1 && sliding.is_small() => Form::Depthwise,
-            _ if has_few_windows && sizes.iter().any(|&size| size > 1) => Form::ChannelsFirst,
-            _ => Form::ChannelsLast,
+            _ if outputs == groups && channels == 1 && sliding.is_small() => ConvMethod::Depthwise,
+            _ if has_few_windows && sizes.iter().any(|&size| size > 1) => ConvMethod::ChannelsFirst,
+            _ => ConvMethod::ChannelsLast,
         };
         then(Convolution { sliding, groups: self.groups, form, x, weight })
     }
@@ -99,13 +99,13 @@ impl<'g> Convolution<'_, 'g> {
     /// A row for each window.
     fn windows(&self, patches: Val<'g>) -> Val<'g> {
         let (rank, patches) = (self.rank(), self.grouped(patches, 2 * self.rank() + 1));
-        let channel = patches.rank() - if self.form == Form::ChannelsFirst { rank + 1 } else { 1 };
+        let channel = patches.rank() - if self.form == ConvMethod::ChannelsFirst { rank + 1 } else { 1 };
         Self::matrices(patches.move_axis(-1, channel), rank + 1, rank + 1)
     }
 
     fn result(&self) -> Val<'g> {
         let (rank, weight) = (self.rank(), self.weight);
-        if self.form == Form::Depthwise {
+        if self.form == ConvMethod::Depthwise {
             let filters = weight.flatten(1..rank + 2).t().packed(0..2);
             let terms = (0usize..)
                 .zip(self.sliding.taps(self.x, 0.into()))
@@ -115,7 +115,7 @@ impl<'g> Convolution<'_, 'g> {
         let (patches, filters) = (self.sliding.patches(self.x, 0.into()), self.grouped(weight, 0));
         let first = filters.rank() - rank - 2;
         let filters = match self.form {
-            Form::ChannelsFirst => Self::matrices(filters, 1, rank + 1).t(),
+            ConvMethod::ChannelsFirst => Self::matrices(filters, 1, rank + 1).t(),
             _ => Self::matrices(filters.move_axis(first + 1, -1).move_axis(first, -1), rank + 1, 1),
         };
         let product = self.windows(patches).matmul(filters).move_axis(first, 0);
@@ -124,7 +124,7 @@ impl<'g> Convolution<'_, 'g> {
 
     fn weight_gradient(&self, dy: Val<'g>) -> Val<'g> {
         let (rank, shape, dy) = (self.rank(), self.weight.shape(), dy.move_axis(1, -1));
-        if self.form == Form::Depthwise {
+        if self.form == ConvMethod::Depthwise {
             let taps = self.sliding.taps(self.x, 0.into());
             let sums: Vec<_> = taps.into_iter().map(|tap| (tap * dy).sum(0..rank + 1, false)).collect();
             return dy.builder().stack(&sums, 0).t().reshape(&shape);
@@ -132,7 +132,7 @@ impl<'g> Convolution<'_, 'g> {
         let rows = Self::matrices(self.grouped(dy, rank + 1), rank + 1, 1);
         let sums = rows.t().matmul(self.windows(self.sliding.patches(self.x, 0.into())));
         match self.form {
-            Form::ChannelsFirst => sums.reshape(&shape),
+            ConvMethod::ChannelsFirst => sums.reshape(&shape),
             _ => sums.reshape(&[&shape[..1], &shape[2..], &shape[1..2]].concat()).move_axis(-1, 1),
         }
     }
@@ -161,8 +161,8 @@ impl<'g> Convolution<'_, 'g> {
             };
             b.apply(op, &[arrays[0], swapped]).move_axis(1, -1)
         };
-        let by_phases =
-            (self.form != Form::ChannelsFirst).then(|| self.sliding.by_phases(&self.x.shape(), &[dy], phase));
+        let by_phases = (self.form != ConvMethod::ChannelsFirst)
+            .then(|| self.sliding.by_phases(&self.x.shape(), &[dy], phase));
         by_phases.flatten().unwrap_or_else(|| {
             let forward = |x: &[Val<'g>]| {
                 (Convolution { x: x[0], sliding: Sliding { ..self.sliding }, ..*self }.result(), dy)

@@ -1,7 +1,7 @@
 //! Tensors made from sizes and keys.
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::operator;
 use crate::{Builder, DType, Dim, Operator, Real, Scalar, TensorType, Type, Val};
 
@@ -15,8 +15,8 @@ impl Operator for Iota {
         Ok(Type::tensor(self.dtype, [&self.size]))
     }
 
-    fn reference(&self, _: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
-        Some(Array::from_fn(result, |at| Scalar::Int(at[0] as i64).cast(self.dtype)))
+    fn reference(&self, _: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        Some(ExactArray::from_fn(result, |at| Scalar::Int(at[0] as i64).cast(self.dtype)))
     }
 }
 

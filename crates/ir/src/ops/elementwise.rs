@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::{Given, Spelled, operator, tensors};
 use crate::{
     Backward, Binary, Builder, Class, DType, Declaration, Dim, Gradients, Operand, Operator, TensorType,
@@ -13,8 +13,8 @@ use crate::{
 macro_rules! function_family {
     ($($family:ident($operands:literal)),*) => {$(
         impl Spelled for $family {
-            fn manual() -> Vec<super::Entry> {
-                let entry = |function: Self| super::Entry { name: function.name(), operands: $operands, attributes: Vec::new(), note: function.note() };
+            fn manual() -> Vec<super::ManualEntry> {
+                let entry = |function: Self| super::ManualEntry { name: function.name(), operands: $operands, attributes: Vec::new(), note: function.note() };
                 Self::ALL.iter().copied().map(entry).collect()
             }
 
@@ -47,8 +47,8 @@ impl Operator for Unary {
         Ok(inputs[0].clone())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
-        Some(Array::map(inputs, result, |x| self.apply(result.dtype, x[0])))
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        Some(ExactArray::map(inputs, result, |x| self.apply(result.dtype, x[0])))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -83,8 +83,8 @@ impl Operator for Binary {
         Ok(Type::tensor(self.result_type(dtype), common_shape(&inputs)?))
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
-        Some(Array::map(inputs, result, |x| self.apply(inputs[0].dtype, x[0], x[1])))
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        Some(ExactArray::map(inputs, result, |x| self.apply(inputs[0].dtype, x[0], x[1])))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -125,8 +125,8 @@ impl Operator for Select {
         Ok(Type::tensor(inputs[1].dtype, common_shape(&inputs)?))
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
-        Some(Array::map(inputs, result, |x| if x[0].is_true() { x[1] } else { x[2] }))
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        Some(ExactArray::map(inputs, result, |x| if x[0].is_true() { x[1] } else { x[2] }))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -146,8 +146,8 @@ impl Operator for Cast {
         Ok(inputs[0].as_tensor()?.with_dtype(self.to).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
-        Some(Array::map(inputs, result, |x| x[0].cast(self.to)))
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        Some(ExactArray::map(inputs, result, |x| x[0].cast(self.to)))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {

@@ -1,7 +1,7 @@
 //! Operators whose positions are data.
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::{operator, tensors};
 use crate::{Axis, Backward, Binary, Builder, Dim, Gradients, Operator, TensorType, Type, Val};
 
@@ -30,7 +30,7 @@ impl Operator for CheckRange {
         Ok(inputs[0].clone())
     }
 
-    fn reference(&self, inputs: &[Array], _: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], _: &TensorType) -> Option<Result<ExactArray, String>> {
         let (x, allowed) = (&inputs[0], self.low.known()?..self.high.known()?);
         Some(match x.elements.iter().position(|value| !allowed.contains(&value.as_i64())) {
             Some(at) => Err(self.complaint(&Self::coordinates(&x.shape, at), x.elements[at].as_i64())),
@@ -47,7 +47,7 @@ fn gathered(x: &TensorType, indices: &TensorType, axis: Axis) -> Result<TensorTy
 }
 
 /// The position that the index at `at`, a point of a gather's result, picks.
-fn picked(indices: &Array, at: &[usize], axis: usize, extent: usize) -> usize {
+fn picked(indices: &ExactArray, at: &[usize], axis: usize, extent: usize) -> usize {
     indices.at(at[axis..].iter().copied()).as_i64().clamp(0, extent as i64 - 1) as usize
 }
 
@@ -67,12 +67,12 @@ impl Operator for Gather {
         (!self.clamp).then(|| b.apply(Self { clamp: true, ..*self }, &[inputs[0], checked()]))
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let (x, indices, axis) = (&inputs[0], &inputs[1], self.axis.index());
         let element = |at: &[usize]| {
             x.at_replacing(at, axis..axis + indices.shape.len(), &[picked(indices, at, axis, x.shape[axis])])
         };
-        self.clamp.then(|| Array::from_fn(result, element))
+        self.clamp.then(|| ExactArray::from_fn(result, element))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -100,14 +100,14 @@ impl Operator for ScatterAdd {
         (!self.clamp).then(|| b.apply(Self { clamp: true, ..*self }, &[inputs[0], checked(), inputs[2]]))
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let (x, indices, axis) = (&inputs[0], &inputs[1], self.axis.index());
         self.clamp.then(|| {
             let sums = inputs[2].combine_into(result, 0.into(), Binary::Add, |at| {
                 let position = picked(indices, at, axis, x.shape[axis]);
                 at.splice(axis..axis + indices.shape.len(), [position]);
             })?;
-            Array::map(&[x.clone(), sums], result, |x| Binary::Add.apply(result.dtype, x[0], x[1]))
+            ExactArray::map(&[x.clone(), sums], result, |x| Binary::Add.apply(result.dtype, x[0], x[1]))
         })
     }
 

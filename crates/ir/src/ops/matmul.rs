@@ -1,7 +1,7 @@
 //! Matmuls.
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::{operator, tensors};
 use crate::{Backward, Builder, DType, Gradients, Operator, Scalar, TensorType, Type, Val, broadcast_shapes};
 
@@ -35,7 +35,7 @@ impl Operator for MatMul {
         })
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let (a, b, rank) = (&inputs[0], &inputs[1], result.rank());
         let element = |at: &[usize]| {
             let (mut left, mut right) = (at.to_vec(), at.to_vec());
@@ -46,7 +46,7 @@ impl Operator for MatMul {
             Scalar::Float((0..a.shape[a.shape.len() - 1]).fold(0.0, |sum, k| sum + term(k)))
         };
         (a.shape.len() > 1 && b.shape.len() > 1 && result.dtype.is_float())
-            .then(|| Array::from_fn(result, element))
+            .then(|| ExactArray::from_fn(result, element))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {

@@ -49,7 +49,7 @@ use crate::{Attr, Class, Operator, Type, list};
 
 /// What the manual says about an operator.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct ManualEntry {
     pub name: &'static str,
     pub operands: &'static str,
     /// Each one's name, default and note.
@@ -57,7 +57,7 @@ pub struct Entry {
     pub note: &'static str,
 }
 
-type Reader = fn(&str, &mut Given<'_>) -> Result<Op, String>;
+type OpReader = fn(&str, &mut Given<'_>) -> Result<Op, String>;
 
 macro_rules! registry {
     ($($op:ident)*) => {
@@ -82,12 +82,12 @@ macro_rules! registry {
         }
 
         /// Every operator that can be called by name.
-        pub fn manual() -> Vec<Entry> {
+        pub fn manual() -> Vec<ManualEntry> {
             [$(<$op as Spelled>::manual()),*].concat()
         }
 
-        static READERS: LazyLock<FxHashMap<&str, Reader>> = LazyLock::new(|| {
-            let mut readers = FxHashMap::<&str, Reader>::default();
+        static READERS: LazyLock<FxHashMap<&str, OpReader>> = LazyLock::new(|| {
+            let mut readers = FxHashMap::<&str, OpReader>::default();
             $(for entry in <$op as Spelled>::manual() {
                 readers.insert(entry.name, |name, given| $op::read(name, given).map(Op::$op));
             })*

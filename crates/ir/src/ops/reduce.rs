@@ -1,7 +1,7 @@
 //! Operators that combine the elements along axes.
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::{Given, Spelled, operator};
 use crate::{
     Attr, Attribute, Axis, Backward, Builder, DType, Declaration, Dim, Gradients, Operator, Reduction,
@@ -19,10 +19,10 @@ pub struct Reduce {
 }
 
 impl Spelled for Reduce {
-    fn manual() -> Vec<super::Entry> {
+    fn manual() -> Vec<super::ManualEntry> {
         let attributes =
             vec![("axes", Some(Attr::None), " All, unless given."), ("keep", Some(Attr::Bool(false)), "")];
-        let entry = |how: &Reduction| super::Entry {
+        let entry = |how: &Reduction| super::ManualEntry {
             name: how.name(),
             operands: "x",
             attributes: attributes.clone(),
@@ -86,7 +86,7 @@ impl Operator for Reduce {
         Ok(x.with_shape(self.result_shape(&x.shape, self.keep.then_some(Dim::ONE))).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         Some(inputs[0].combine_into(result, self.how.identity(result.dtype), self.how.combiner(), |at| {
             *at = self.result_shape(at, self.keep.then_some(0));
         }))

@@ -1,7 +1,7 @@
 //! Evenly spaced picks along one axis, and their transposes.
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::operator;
 use crate::{
     Axis, Backward, Binary, Builder, Class, Dim, Gradients, Operand, Operator, TensorType, Type, Val,
@@ -36,9 +36,9 @@ impl Operator for Slice {
         Ok(x.replace_axis(self.axis.index(), std::slice::from_ref(&self.size)).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let axis = self.axis.index();
-        Some(Array::from_fn(result, |at| {
+        Some(ExactArray::from_fn(result, |at| {
             inputs[0].at_replacing(at, axis..axis + 1, &[pick(&self.start, self.step, at[axis])])
         }))
     }
@@ -61,7 +61,7 @@ impl Operator for Unslice {
         Ok(x.replace_axis(self.axis.index(), std::slice::from_ref(&self.extent)).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let axis = self.axis.index();
         Some(inputs[0].combine_into(result, 0.into(), Binary::Add, |at| {
             at[axis] = pick(&self.start, self.step, at[axis])
@@ -93,9 +93,9 @@ impl Operator for Windows {
         Ok(x.replace_axis(axis, &[count, self.size.into()]).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let axis = self.axis.index();
-        Some(Array::from_fn(result, |at| {
+        Some(ExactArray::from_fn(result, |at| {
             inputs[0].at_replacing(
                 at,
                 axis..axis + 2,
@@ -126,7 +126,7 @@ impl Operator for Fold {
         Ok(x.replace_axis(axis + 1, &[]).replace_axis(axis, std::slice::from_ref(&self.extent)).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let axis = self.axis.index();
         Some(inputs[0].combine_into(result, 0.into(), Binary::Add, |at| {
             at[axis] = at[axis] * self.stride + at.remove(axis + 1) * self.dilation;

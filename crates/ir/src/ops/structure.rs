@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::{Given, Spelled, operator};
 use crate::{
     Backward, Builder, Class, DType, Declaration, Gradients, Graph, Operator, Scalar, Signature, Tensor,
@@ -18,7 +18,7 @@ macro_rules! leaf {
         pub struct $type { pub $field: $field_type }
 
         impl Spelled for $type {
-            fn manual() -> Vec<super::Entry> {
+            fn manual() -> Vec<super::ManualEntry> {
                 Vec::new()
             }
 
@@ -66,10 +66,10 @@ impl Operator for Constant {
         Ok(TensorType::of(&self.value).into())
     }
 
-    fn reference(&self, _: &[Array], _: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, _: &[ExactArray], _: &TensorType) -> Option<Result<ExactArray, String>> {
         let room =
             crate::require_room(self.value.len() * size_of::<Scalar>(), "a constant's reference value");
-        Some(room.map(|()| Array::from(&self.value)))
+        Some(room.map(|()| ExactArray::from(&self.value)))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Operators that rearrange elements.
 
 use crate::error::ensure;
-use crate::eval::Array;
+use crate::eval::ExactArray;
 use crate::operator::{operator, tensors};
 use crate::{Axis, Backward, Builder, Dim, Gradients, Operator, TensorType, Type, Val};
 
@@ -27,9 +27,9 @@ impl Operator for Reshape {
         Ok(result.into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let mut elements = inputs[0].elements.iter();
-        Some(Array::from_fn(result, |_| elements.next().copied().unwrap_or(0.into())))
+        Some(ExactArray::from_fn(result, |_| elements.next().copied().unwrap_or(0.into())))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -59,9 +59,9 @@ impl Operator for Transpose {
         Ok(x.with_shape(self.axes.iter().map(|axis| &x.shape[axis.index()])).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let inverse = self.inverse();
-        Some(Array::from_fn(result, |at| inputs[0].at(inverse.iter().map(|&axis| at[axis]))))
+        Some(ExactArray::from_fn(result, |at| inputs[0].at(inverse.iter().map(|&axis| at[axis]))))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -86,8 +86,8 @@ impl Operator for Broadcast {
         Ok(x.with_shape(&self.shape).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
-        Some(Array::map(inputs, result, |x| x[0]))
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        Some(ExactArray::map(inputs, result, |x| x[0]))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -137,11 +137,11 @@ impl Operator for Concat {
         Ok(parts[0].replace_axis(axis, &[parts.iter().map(|part| &part.shape[axis]).sum()]).into())
     }
 
-    fn reference(&self, inputs: &[Array], result: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
         let axis = self.axis.index();
         let sources: Vec<_> =
             inputs.iter().flat_map(|part| (0..part.shape[axis]).map(move |at| (part, at))).collect();
-        Some(Array::from_fn(result, |at| {
+        Some(ExactArray::from_fn(result, |at| {
             let (part, coordinate) = sources[at[axis]];
             part.at_replacing(at, axis..axis + 1, &[coordinate])
         }))
@@ -163,7 +163,7 @@ impl Operator for Materialize {
         Ok(inputs[0].clone())
     }
 
-    fn reference(&self, inputs: &[Array], _: &TensorType) -> Option<Result<Array, String>> {
+    fn reference(&self, inputs: &[ExactArray], _: &TensorType) -> Option<Result<ExactArray, String>> {
         Some(Ok(inputs[0].clone()))
     }
 

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::syntax::{Block, Expr, Function, Item, Kind, Target};
+use super::syntax::{Binding, BlockSyntax, Expr, ExprKind, FunctionSyntax, Item};
 use super::{Parser, Source};
 use crate::{Attr, Builder, DType, Dim, Error, Graph, Module, Op, Real, Scalar, Type, Val, Weight, ops};
 
@@ -26,7 +26,7 @@ pub fn parse(name: &str, text: &str) -> Result<Module, Error> {
             return Err(source.error(at, format!("`{name}` is defined twice")));
         }
     }
-    let declare = |function: &Function| {
+    let declare = |function: &FunctionSyntax| {
         b.with_origin(source.origin(function.at), || b.declare(&function.name, &parameters(function)))
     };
     let graphs: Vec<_> = functions.iter().map(declare).collect();
@@ -53,23 +53,23 @@ pub fn parse(name: &str, text: &str) -> Result<Module, Error> {
     Ok(module)
 }
 
-fn parameters(function: &Function) -> Vec<(&str, Type)> {
+fn parameters(function: &FunctionSyntax) -> Vec<(&str, Type)> {
     function.parameters.iter().map(|(name, ty)| (name.as_str(), ty.clone())).collect()
 }
 
-fn is_flexible(function: &Function) -> bool {
+fn is_flexible(function: &FunctionSyntax) -> bool {
     function.variadic.is_some() || function.keywords.is_some() || !function.defaults.is_empty()
 }
 
 /// The value of an expression that is written as an attribute.
 pub fn attribute(source: &Source<'_>, expr: &Expr) -> Result<Attr, Error> {
     Ok(match &expr.kind {
-        Kind::None => Attr::None,
-        Kind::Bool(value) => Attr::Bool(*value),
-        Kind::Number(Scalar::Float(value)) => Attr::Float(Real(*value)),
-        Kind::DType(dtype) => Attr::DType(*dtype),
-        Kind::Text(text) => Attr::Text(text.clone()),
-        Kind::List(items) => {
+        ExprKind::None => Attr::None,
+        ExprKind::Bool(value) => Attr::Bool(*value),
+        ExprKind::Number(Scalar::Float(value)) => Attr::Float(Real(*value)),
+        ExprKind::DType(dtype) => Attr::DType(*dtype),
+        ExprKind::Text(text) => Attr::Text(text.clone()),
+        ExprKind::List(items) => {
             Attr::List(items.iter().map(|item| attribute(source, item)).collect::<Result<_, _>>()?)
         }
         _ => Attr::Int(dimension(source, expr)?),
@@ -78,11 +78,11 @@ pub fn attribute(source: &Source<'_>, expr: &Expr) -> Result<Attr, Error> {
 
 pub(super) fn dimension(source: &Source<'_>, expr: &Expr) -> Result<Dim, Error> {
     let (function, operands) = match &expr.kind {
-        Kind::Number(Scalar::Int(value)) => return Ok(value.into()),
-        Kind::Name(name) => return Ok(name.as_str().into()),
-        Kind::Operator(function, operands) => (*function, &operands[..]),
-        Kind::Call { callee, arguments, named } => match &callee.kind {
-            Kind::Name(function) if named.is_empty() => (function.as_str(), &arguments[..]),
+        ExprKind::Number(Scalar::Int(value)) => return Ok(value.into()),
+        ExprKind::Name(name) => return Ok(name.as_str().into()),
+        ExprKind::Operator(function, operands) => (*function, &operands[..]),
+        ExprKind::Call { callee, arguments, named } => match &callee.kind {
+            ExprKind::Name(function) if named.is_empty() => (function.as_str(), &arguments[..]),
             _ => ("", &[][..]),
         },
         _ => ("", &[][..]),
@@ -113,7 +113,7 @@ struct Elaborator<'g> {
     b: &'g Builder,
     source: &'g Source<'g>,
     globals: FxHashMap<String, Global>,
-    functions: &'g [Function],
+    functions: &'g [FunctionSyntax],
     graphs: Vec<Graph>,
     /// Whether the default of a global function's parameter is being built.
     in_default: Cell<bool>,
@@ -122,7 +122,7 @@ struct Elaborator<'g> {
 }
 
 impl<'g> Elaborator<'g> {
-    fn function(&self, function: &Function, arguments: &[Val<'g>]) -> Val<'g> {
+    fn function(&self, function: &FunctionSyntax, arguments: &[Val<'g>]) -> Val<'g> {
         let mut names = FxHashSet::default();
         if let Some((name, _)) = function.parameters.iter().find(|(name, _)| !names.insert(name)) {
             return self.b.fail(format!("two parameters are called `{name}`"));
@@ -134,7 +134,7 @@ impl<'g> Elaborator<'g> {
         result
     }
 
-    fn block(&self, block: &Block) -> Val<'g> {
+    fn block(&self, block: &BlockSyntax) -> Val<'g> {
         let define = |name: &String, value| {
             self.locals.borrow_mut().last_mut().map(|names| names.insert(name.clone(), value))
         };
@@ -142,19 +142,19 @@ impl<'g> Elaborator<'g> {
             self.b.with_origin(self.source.origin(statement.value.at), || {
                 // A name holds the value that a weight has now, not the weight.
                 let value = match &statement.value.kind {
-                    Kind::Name(_) => self.expr(&statement.value).loaded(),
+                    ExprKind::Name(_) => self.expr(&statement.value).loaded(),
                     _ => self.expr(&statement.value),
                 };
                 match (&statement.target, value.ty()) {
-                    (Target::Nothing, _) => {}
-                    (Target::Name(name, said), ty) if said.may_equal(&ty) => _ = define(name, value),
-                    (Target::Name(name, said), ty) => {
+                    (Binding::Nothing, _) => {}
+                    (Binding::Name(name, said), ty) if said.may_equal(&ty) => _ = define(name, value),
+                    (Binding::Name(name, said), ty) => {
                         _ = self.b.fail(format!("`{name}` is said to be {said}, but is {ty}"))
                     }
-                    (Target::Items(names), ty) if ty == Type::Unknown || ty.items().len() == names.len() => {
+                    (Binding::Items(names), ty) if ty == Type::Unknown || ty.items().len() == names.len() => {
                         names.iter().enumerate().for_each(|(at, name)| _ = define(name, value.get(at)));
                     }
-                    (Target::Items(names), ty) => {
+                    (Binding::Items(names), ty) => {
                         _ = self.b.fail(format!("{ty} does not have {} items", names.len()))
                     }
                 }
@@ -187,7 +187,7 @@ impl<'g> Elaborator<'g> {
         wrapped
     }
 
-    fn with_signature(&self, function: &Function, value: Val<'g>) -> Val<'g> {
+    fn with_signature(&self, function: &FunctionSyntax, value: Val<'g>) -> Val<'g> {
         if !is_flexible(function) {
             return value;
         }
@@ -200,7 +200,7 @@ impl<'g> Elaborator<'g> {
 
     fn exprs(&self, exprs: &[Expr]) -> Vec<Val<'g>> {
         let values = |expr: &Expr| match &expr.kind {
-            Kind::Spread(tuple) => match self.expr(tuple) {
+            ExprKind::Spread(tuple) => match self.expr(tuple) {
                 tuple if matches!(tuple.ty(), Type::Tuple(_)) => tuple.items(),
                 undecided => vec![undecided.spread()],
             },
@@ -234,25 +234,27 @@ impl<'g> Elaborator<'g> {
     fn expr(&self, expr: &Expr) -> Val<'g> {
         let b = self.b;
         b.with_origin(self.source.origin(expr.at), || match &expr.kind {
-            Kind::Name(name) => {
+            ExprKind::Name(name) => {
                 self.lookup(name).unwrap_or_else(|| b.fail(format!("`{name}` is not defined")))
             }
-            Kind::Number(value) => b.literal(*value),
-            Kind::Bool(value) => b.scalar(DType::Bool, *value),
-            Kind::Constant(tensor) => b.constant(tensor.clone()),
-            Kind::Tuple(items) => b.tuple(&self.exprs(items)),
-            Kind::Item(tuple, index) => self.expr(tuple).get(*index),
-            Kind::Operator(name, operands) => self.operator(name, operands, &[]),
-            Kind::Closure(function) => {
+            ExprKind::Number(value) => b.literal(*value),
+            ExprKind::Bool(value) => b.scalar(DType::Bool, *value),
+            ExprKind::Constant(tensor) => b.constant(tensor.clone()),
+            ExprKind::Tuple(items) => b.tuple(&self.exprs(items)),
+            ExprKind::Item(tuple, index) => self.expr(tuple).get(*index),
+            ExprKind::Operator(name, operands) => self.operator(name, operands, &[]),
+            ExprKind::Closure(function) => {
                 let body = |arguments: &[Val<'g>]| self.function(function, arguments);
                 self.with_signature(function, b.closure(&function.name, &parameters(function), body))
             }
-            Kind::Call { callee, arguments, named } => match &callee.kind {
-                Kind::Name(name) if self.means_operator(name) => self.operator(name, arguments, named),
+            ExprKind::Call { callee, arguments, named } => match &callee.kind {
+                ExprKind::Name(name) if self.means_operator(name) => self.operator(name, arguments, named),
                 _ => self.call(callee, arguments, named),
             },
-            Kind::Spread(_) | Kind::Rest => b.fail("`...` must follow a tuple among the arguments of a call"),
-            Kind::None | Kind::Text(_) | Kind::DType(_) | Kind::List(_) => {
+            ExprKind::Spread(_) | ExprKind::Rest => {
+                b.fail("`...` must follow a tuple among the arguments of a call")
+            }
+            ExprKind::None | ExprKind::Text(_) | ExprKind::DType(_) | ExprKind::List(_) => {
                 b.fail("this can only be an attribute, written as `name=value`")
             }
         })

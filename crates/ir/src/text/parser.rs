@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::elaborate::dimension;
 use super::lexer::{Source, Token};
-use super::syntax::{Block, Expr, Function, Item, Kind, Statement, Target};
+use super::syntax::{Binding, BlockSyntax, Expr, ExprKind, FunctionSyntax, Item, Statement};
 use crate::{DType, Error, Initializer, Scalar, Tensor, TensorType, Type, WeightData};
 
 /// Deeper expressions are refused, before they overflow the stack.
@@ -221,7 +221,7 @@ impl<'s> Parser<'s> {
         Ok((self.name()?, if self.eat(":") { self.ty()? } else { Type::Unknown }))
     }
 
-    fn function(&mut self, at: usize, name: String) -> Parsed<Function> {
+    fn function(&mut self, at: usize, name: String) -> Parsed<FunctionSyntax> {
         self.expect("(")?;
         let (mut defaults, mut variadic, mut keywords) = (Vec::new(), None, None);
         let parameters = self.list(")", |parser| {
@@ -245,37 +245,46 @@ impl<'s> Parser<'s> {
         } else {
             Vec::new()
         };
-        Ok(Function { at, name, parameters, defaults, variadic, keywords, result_names, body: self.block()? })
+        Ok(FunctionSyntax {
+            at,
+            name,
+            parameters,
+            defaults,
+            variadic,
+            keywords,
+            result_names,
+            body: self.block()?,
+        })
     }
 
-    fn block(&mut self) -> Parsed<Block> {
+    fn block(&mut self) -> Parsed<BlockSyntax> {
         self.expect("{")?;
         let block = self.statements()?;
         if self.eat("}") { Ok(block) } else { self.unexpected("`;` or `}`") }
     }
 
     /// Statements, and then an expression with no semicolon.
-    pub fn statements(&mut self) -> Parsed<Block> {
+    pub fn statements(&mut self) -> Parsed<BlockSyntax> {
         let mut statements = Vec::new();
         loop {
             let target = self.target()?;
             let value = self.expr()?;
-            if matches!(target, Target::Nothing) && self.peek(0).1 != ";" {
-                return Ok(Block { statements, result: Box::new(value) });
+            if matches!(target, Binding::Nothing) && self.peek(0).1 != ";" {
+                return Ok(BlockSyntax { statements, result: Box::new(value) });
             }
             self.expect(";")?;
             statements.push(Statement { target, value });
         }
     }
 
-    fn target(&mut self) -> Parsed<Target> {
+    fn target(&mut self) -> Parsed<Binding> {
         let names_end = (1..).find(|&ahead| !self.is_name(ahead) && self.peek(ahead).1 != ",").unwrap_or(1);
         let target = if self.is_name(0) && matches!(self.peek(1).1, "=" | ":") {
-            self.typed_name().map(|(name, ty)| Target::Name(name, ty))?
+            self.typed_name().map(|(name, ty)| Binding::Name(name, ty))?
         } else if self.peek(names_end).1 == ")" && self.peek(names_end + 1).1 == "=" && self.eat("(") {
-            Target::Items(self.list(")", Self::name)?)
+            Binding::Items(self.list(")", Self::name)?)
         } else {
-            return Ok(Target::Nothing);
+            return Ok(Binding::Nothing);
         };
         self.expect("=")?;
         Ok(target)
@@ -299,7 +308,10 @@ impl<'s> Parser<'s> {
                 let right = parser.infix(level + 1)?;
                 left = Expr {
                     at,
-                    kind: Kind::Operator(operator, if swaps { vec![right, left] } else { vec![left, right] }),
+                    kind: ExprKind::Operator(
+                        operator,
+                        if swaps { vec![right, left] } else { vec![left, right] },
+                    ),
                 };
             }
             Ok(left)
@@ -314,7 +326,7 @@ impl<'s> Parser<'s> {
             _ => return self.postfix(),
         };
         self.advance();
-        Ok(Expr { at, kind: Kind::Operator(operator, vec![self.nested(Self::prefix)?]) })
+        Ok(Expr { at, kind: ExprKind::Operator(operator, vec![self.nested(Self::prefix)?]) })
     }
 
     fn postfix(&mut self) -> Parsed<Expr> {
@@ -333,14 +345,14 @@ impl<'s> Parser<'s> {
                     }
                     Ok(())
                 })?;
-                Kind::Call { callee: Box::new(expr), arguments, named }
+                ExprKind::Call { callee: Box::new(expr), arguments, named }
             } else if self.eat("[") {
                 let Ok(index) = self.peek(0).1.parse() else {
                     return self.unexpected("the position of a tuple's item");
                 };
                 self.advance();
                 self.expect("]")?;
-                Kind::Item(Box::new(expr), index)
+                ExprKind::Item(Box::new(expr), index)
             } else {
                 return Ok(expr);
             };
@@ -352,33 +364,33 @@ impl<'s> Parser<'s> {
     fn argument(&mut self) -> Parsed<Expr> {
         let at = self.position();
         if self.eat("...") {
-            return Ok(Expr { at, kind: Kind::Rest });
+            return Ok(Expr { at, kind: ExprKind::Rest });
         }
         let expr = self.expr()?;
-        Ok(if self.eat("...") { Expr { at, kind: Kind::Spread(Box::new(expr)) } } else { expr })
+        Ok(if self.eat("...") { Expr { at, kind: ExprKind::Spread(Box::new(expr)) } } else { expr })
     }
 
-    fn atom(&mut self) -> Parsed<Kind> {
+    fn atom(&mut self) -> Parsed<ExprKind> {
         let (at, (token, text)) = (self.position(), self.peek(0));
         Ok(match token {
-            _ if self.is_name(0) => Kind::Name(self.name()?),
+            _ if self.is_name(0) => ExprKind::Name(self.name()?),
             _ if token == Token::Number || matches!(text, "-" | "inf" | "nan") => {
-                Kind::Number(self.number()?)
+                ExprKind::Number(self.number()?)
             }
-            _ if self.eat("true") || self.eat("false") => Kind::Bool(text == "true"),
-            _ if self.eat("none") => Kind::None,
-            _ if self.eat("fn") => Kind::Closure(self.function(at, "closure".into())?),
-            _ if self.eat("[") => Kind::List(self.list("]", Self::expr)?),
+            _ if self.eat("true") || self.eat("false") => ExprKind::Bool(text == "true"),
+            _ if self.eat("none") => ExprKind::None,
+            _ if self.eat("fn") => ExprKind::Closure(self.function(at, "closure".into())?),
+            _ if self.eat("[") => ExprKind::List(self.list("]", Self::expr)?),
             _ if self.eat("(") => {
                 let mut items = self.list(")", Self::expr)?;
                 let is_group =
                     items.len() == 1 && &self.source.text[self.tokens[self.next - 2].1.clone()] != ",";
-                items.pop_if(|_| is_group).map_or(Kind::Tuple(items), |only| only.kind)
+                items.pop_if(|_| is_group).map_or(ExprKind::Tuple(items), |only| only.kind)
             }
-            Token::Text => Kind::Text(unescape(self.advance())),
+            Token::Text => ExprKind::Text(unescape(self.advance())),
             Token::Word => match self.tensor_type()? {
-                ty if ty.rank() == 0 && self.peek(0).1 != "{" => Kind::DType(ty.dtype),
-                ty => Kind::Constant(self.elements(&ty)?),
+                ty if ty.rank() == 0 && self.peek(0).1 != "{" => ExprKind::DType(ty.dtype),
+                ty => ExprKind::Constant(self.elements(&ty)?),
             },
             _ => return self.unexpected("an expression"),
         })

@@ -5,11 +5,11 @@ use crate::{DType, Scalar, Tensor, Type, WeightData};
 #[derive(Clone, Debug)]
 pub enum Item {
     Weight(usize, WeightData),
-    Function(Function),
+    Function(FunctionSyntax),
 }
 
 #[derive(Clone, Debug)]
-pub struct Function {
+pub struct FunctionSyntax {
     pub at: usize,
     pub name: String,
     /// A parameter written without a type has [`Type::Unknown`].
@@ -21,23 +21,23 @@ pub struct Function {
     /// The parameter that takes the named arguments that no other does.
     pub keywords: Option<String>,
     pub result_names: Vec<String>,
-    pub body: Block,
+    pub body: BlockSyntax,
 }
 
 #[derive(Clone, Debug)]
-pub struct Block {
+pub struct BlockSyntax {
     pub statements: Vec<Statement>,
     pub result: Box<Expr>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Statement {
-    pub target: Target,
+    pub target: Binding,
     pub value: Expr,
 }
 
 #[derive(Clone, Debug)]
-pub enum Target {
+pub enum Binding {
     /// The statement is there for its effects.
     Nothing,
     /// A name, and the type that it is said to have.
@@ -49,11 +49,11 @@ pub enum Target {
 #[derive(Clone, Debug)]
 pub struct Expr {
     pub at: usize,
-    pub kind: Kind,
+    pub kind: ExprKind,
 }
 
 #[derive(Clone, Debug)]
-pub enum Kind {
+pub enum ExprKind {
     Name(String),
     Number(Scalar),
     Bool(bool),
@@ -71,7 +71,7 @@ pub enum Kind {
         arguments: Vec<Expr>,
         named: Vec<(String, Expr)>,
     },
-    Closure(Function),
+    Closure(FunctionSyntax),
     /// `items...` among the arguments of a call.
     Spread(Box<Expr>),
     /// `...` alone among them: in a rule, the attributes that are not named.

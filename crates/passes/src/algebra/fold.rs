@@ -1,6 +1,6 @@
 //! Computes what is small and known. Large constant expressions are quicker in kernels.
 
-use anfora_ir::eval::{self, Array, Value};
+use anfora_ir::eval::{self, ExactArray, ExactValue};
 use anfora_ir::{Class, Op, TensorType, Val};
 use anfora_rewrite::{Rule, Site};
 
@@ -51,12 +51,12 @@ fn is_small(ty: &TensorType) -> bool {
     ty.count().size().is_some_and(|count| count <= MAX_ELEMENTS)
 }
 
-fn known(value: Val<'_>) -> Option<Value> {
+fn known(value: Val<'_>) -> Option<ExactValue> {
     match &value.builder().module()[value.node()].op {
         Op::Constant(constant) => (constant.value.len() <= MAX_ELEMENTS).then(|| (&constant.value).into()),
         Op::Broadcast(_) => {
             let (uniform, ty) = (value.as_uniform()?, value.tensor_type());
-            is_small(&ty).then(|| Array::from_fn(&ty, |_| uniform).ok().map(Value::Array))?
+            is_small(&ty).then(|| ExactArray::from_fn(&ty, |_| uniform).ok().map(ExactValue::Array))?
         }
         _ => None,
     }

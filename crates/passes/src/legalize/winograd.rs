@@ -23,7 +23,7 @@ const LEAST_TILES: usize = 24;
 pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
     match (op, inputs) {
         (Op::Conv(conv), &[x, weight]) => {
-            let tiling = Tiling::new(conv, x, weight)?;
+            let tiling = WinogradTiling::new(conv, x, weight)?;
             Some(tiling.results(tiling.windows(x).matmul(filters(weight.swap_axes(0, 1), false))))
         }
         (Op::ConvGrad(gradient), &[x, weight, dy]) => {
@@ -33,7 +33,7 @@ pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
                 2usize.checked_sub(gradient.pads.get(at).map_or(Some(0), Dim::size)?).map(Dim::from)
             };
             let conv = Conv { pads: (0..4).map(pad).collect::<Option<_>>()?, ..gradient.forward() };
-            let tiling = Tiling::new(&conv, dy, weight)?;
+            let tiling = WinogradTiling::new(&conv, dy, weight)?;
             let windows = tiling.windows(dy);
             let dx = tiling.results(windows.matmul(filters(weight, true)));
             let sums = windows.t().matmul(tiling.tiles(x)).flatten(1..3);
@@ -103,7 +103,7 @@ fn row_major(x: Val<'_>) -> Val<'_> {
     x.packed(0..x.rank())
 }
 
-struct Tiling {
+struct WinogradTiling {
     batch: usize,
     /// Along each spatial axis: the input's pad before it, the results, and their tiles.
     pads: [usize; 2],
@@ -111,7 +111,7 @@ struct Tiling {
     tiles: [usize; 2],
 }
 
-impl Tiling {
+impl WinogradTiling {
     /// `None` where the algorithm does not apply, or does not pay.
     fn new(conv: &Conv, x: Val<'_>, weight: Val<'_>) -> Option<Self> {
         let [batch, _, height, width] = x.tensor_type().sizes()?[..] else { return None };

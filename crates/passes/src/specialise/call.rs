@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use anfora_ir::{Bindings, Graph, Op, Type, ops};
 
-use super::{Flow, Outcome, Specialiser, Time, Value};
+use super::{Flow, PartialValue, Specialised, Specialiser, Time};
 
 /// An argument's keyword, if it has one, and its value.
-pub fn named<'a, 'g>(argument: &'a Value<'g>) -> (Option<&'a str>, &'a Value<'g>) {
+pub fn named<'a, 'g>(argument: &'a PartialValue<'g>) -> (Option<&'a str>, &'a PartialValue<'g>) {
     match argument.as_held() {
         Some((Op::Keyword(keyword), [value])) => (Some(&keyword.name), value),
         _ => (None, argument),
@@ -28,24 +28,24 @@ impl<'g> Specialiser<'g> {
     /// A call that is followed by more work.
     pub(super) fn call(
         &mut self,
-        function: &Value<'g>,
-        arguments: Vec<Value<'g>>,
+        function: &PartialValue<'g>,
+        arguments: Vec<PartialValue<'g>>,
         time: Time,
-    ) -> Outcome<Value<'g>> {
+    ) -> Specialised<PartialValue<'g>> {
         Ok(self.tail_call(function, arguments, time, self.frames.len())?.returned())
     }
 
     pub(super) fn tail_call(
         &mut self,
-        mut function: &Value<'g>,
-        mut arguments: Vec<Value<'g>>,
+        mut function: &PartialValue<'g>,
+        mut arguments: Vec<PartialValue<'g>>,
         time: Time,
         tail: usize,
-    ) -> Outcome<Flow<'g>> {
+    ) -> Specialised<Flow<'g>> {
         let (mut wrappers, mut keywords) = (Vec::new(), None);
         loop {
             function = match (function, function.as_held()) {
-                (Value::Graph(graph, sizes), _) => {
+                (PartialValue::Graph(graph, sizes), _) => {
                     let arguments = self.match_parameters(*graph, &wrappers, keywords, &arguments)?;
                     let (arguments, sizes) =
                         self.convert(*graph, sizes, !wrappers.is_empty(), arguments, time)?;
@@ -75,12 +75,12 @@ impl<'g> Specialiser<'g> {
                         if let (None, Some((keyword @ Op::Keyword(_), _))) =
                             (named(argument).0, slot.as_held())
                         {
-                            *argument = Value::held(keyword.clone(), vec![argument.clone()]);
+                            *argument = PartialValue::held(keyword.clone(), vec![argument.clone()]);
                         }
                     }
                     inner
                 }
-                (_, Some((Op::If(_), [Value::Tensor(condition), then, otherwise]))) => {
+                (_, Some((Op::If(_), [PartialValue::Tensor(condition), then, otherwise]))) => {
                     return self.branch(*condition, [then, otherwise], &arguments, time, tail);
                 }
                 (_, Some((Op::Grad(grad), operands))) => {
@@ -92,16 +92,16 @@ impl<'g> Specialiser<'g> {
     }
 
     /// Keeps nothing of the arguments but their number and keywords.
-    pub(super) fn unpack_graph(&self, inputs: &[Value<'g>]) -> Value<'g> {
-        let slot = |argument: &Value<'g>| match argument.as_held() {
-            Some((keyword @ Op::Keyword(_), _)) => Value::held(keyword.clone(), Vec::new()),
-            _ => Value::tuple(Vec::new()),
+    pub(super) fn unpack_graph(&self, inputs: &[PartialValue<'g>]) -> PartialValue<'g> {
+        let slot = |argument: &PartialValue<'g>| match argument.as_held() {
+            Some((keyword @ Op::Keyword(_), _)) => PartialValue::held(keyword.clone(), Vec::new()),
+            _ => PartialValue::tuple(Vec::new()),
         };
         let slots = inputs[1..].iter().map(slot);
-        Value::held(ops::UnpackGraph {}, [inputs[0].clone()].into_iter().chain(slots).collect())
+        PartialValue::held(ops::UnpackGraph {}, [inputs[0].clone()].into_iter().chain(slots).collect())
     }
 
-    pub(super) fn spread(&self, arguments: &[Value<'g>]) -> Outcome<Vec<Value<'g>>> {
+    pub(super) fn spread(&self, arguments: &[PartialValue<'g>]) -> Specialised<Vec<PartialValue<'g>>> {
         let mut flat = Vec::new();
         for argument in arguments {
             match argument.as_held() {
@@ -121,10 +121,10 @@ impl<'g> Specialiser<'g> {
     fn match_parameters(
         &self,
         graph: Graph,
-        wrappers: &[(&ops::WithSignature, &[Value<'g>])],
+        wrappers: &[(&ops::WithSignature, &[PartialValue<'g>])],
         keywords: Option<&str>,
-        arguments: &[Value<'g>],
-    ) -> Outcome<Vec<Value<'g>>> {
+        arguments: &[PartialValue<'g>],
+    ) -> Specialised<Vec<PartialValue<'g>>> {
         let complain = |why: String| format!("in a call of `{}`: {why}", self.source[graph].name);
         let names: Vec<_> = self.source.parameters(graph).map(|(name, _)| name).collect();
         let position = |name: &str| match names.iter().position(|other| *other == name) {
@@ -142,7 +142,7 @@ impl<'g> Specialiser<'g> {
         let mut slots: Vec<_> = positional.into_iter().map(Some).collect();
         slots.resize(names.len(), None);
         match variadic {
-            Some(at) => slots[at] = Some(Value::tuple(rest)),
+            Some(at) => slots[at] = Some(PartialValue::tuple(rest)),
             None if rest.is_empty() => {}
             None => {
                 return self.fault(complain(format!(
@@ -166,7 +166,7 @@ impl<'g> Specialiser<'g> {
             }
         }
         if let Some(at) = keywords {
-            slots[at] = Some(Value::tuple(others));
+            slots[at] = Some(PartialValue::tuple(others));
         }
         for (name, value) in
             wrappers.iter().flat_map(|(signature, values)| signature.defaults.iter().zip(*values))
@@ -188,16 +188,16 @@ impl<'g> Specialiser<'g> {
         graph: Graph,
         outer: &Bindings,
         may_cast: bool,
-        mut arguments: Vec<Value<'g>>,
+        mut arguments: Vec<PartialValue<'g>>,
         time: Time,
-    ) -> Outcome<(Vec<Value<'g>>, Rc<Bindings>)> {
+    ) -> Specialised<(Vec<PartialValue<'g>>, Rc<Bindings>)> {
         let declared = self.source.signature(graph).parameters;
         let mut sizes = outer.clone();
         for (argument, declared) in arguments.iter_mut().zip(&declared) {
             forget_symbols(declared, &mut sizes);
             if let Type::Tensor(declared) = declared {
                 let value = self.tensor(argument, time);
-                *argument = Value::of(match &value.data().op {
+                *argument = PartialValue::of(match &value.data().op {
                     Op::Literal(literal) => self.b.constant(literal.beside(Some(declared.dtype))),
                     _ if may_cast && declared.dtype.holds_every_value_of(value.dtype()) => {
                         value.cast(declared.dtype)
@@ -209,7 +209,7 @@ impl<'g> Specialiser<'g> {
         self.b.check()?;
         // Symbols that only an enclosing function binds keep their meaning in the parameters' types.
         let declared: Vec<_> = declared.iter().map(|ty| ty.substitute(&sizes)).collect();
-        match Type::unify(&declared, &arguments.iter().map(Value::ty).collect::<Vec<_>>()) {
+        match Type::unify(&declared, &arguments.iter().map(PartialValue::ty).collect::<Vec<_>>()) {
             Ok(own) => sizes.extend(own),
             Err(why) => return self.fault(format!("in a call of `{}`: {why}", self.source[graph].name)),
         }

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anfora_ir::{DType, TensorType, Type, Val, Weight, ops};
 use rustc_hash::FxHashMap;
 
-use super::{Flow, Outcome, Specialiser, Time, Value};
+use super::{Flow, PartialValue, Specialised, Specialiser, Time};
 
 /// What each branch gives for one output. A branch with nothing to give pads with zeros.
-type Output<'g> = [Option<Val<'g>>; 2];
+type BranchOutput<'g> = [Option<Val<'g>>; 2];
 
 /// A branch that is built, before it is fitted to the other.
 struct Arm<'g> {
@@ -29,8 +29,8 @@ impl<'g> Specialiser<'g> {
         &mut self,
         name: &str,
         parameters: &[Type],
-        run: impl FnOnce(&mut Self, &[Val<'g>]) -> Outcome<(Val<'g>, T)>,
-    ) -> Outcome<(Val<'g>, T)> {
+        run: impl FnOnce(&mut Self, &[Val<'g>]) -> Specialised<(Val<'g>, T)>,
+    ) -> Specialised<(Val<'g>, T)> {
         let (b, mark, mut outcome) = (self.b, self.memory.mark(), None);
         let function = b.lambda(name, parameters, |arguments| match outcome.insert(run(self, arguments)) {
             Ok((result, _)) => *result,
@@ -48,8 +48,8 @@ impl<'g> Specialiser<'g> {
         name: &str,
         parameters: &[Type],
         time: Time,
-        mut run: impl FnMut(&mut Self, &[Val<'g>], Time) -> Outcome<(Vec<Val<'g>>, T)>,
-    ) -> Outcome<(Val<'g>, Vec<Weight>, T)> {
+        mut run: impl FnMut(&mut Self, &[Val<'g>], Time) -> Specialised<(Vec<Val<'g>>, T)>,
+    ) -> Specialised<(Val<'g>, Vec<Weight>, T)> {
         let (start, mut weights) = (self.memory.now(), Vec::new());
         loop {
             let all = [&types(&self.memory.latest(&weights)), parameters].concat();
@@ -75,11 +75,11 @@ impl<'g> Specialiser<'g> {
     pub(super) fn branch(
         &mut self,
         condition: Val<'g>,
-        functions: [&Value<'g>; 2],
-        arguments: &[Value<'g>],
+        functions: [&PartialValue<'g>; 2],
+        arguments: &[PartialValue<'g>],
         time: Time,
         tail: usize,
-    ) -> Outcome<Flow<'g>> {
+    ) -> Specialised<Flow<'g>> {
         let b = self.b;
         if !condition.ty().may_equal(&TensorType::scalar(DType::Bool).into()) {
             return self.fault(format!("the condition must be a bool scalar, but is {}", condition.ty()));
@@ -93,7 +93,7 @@ impl<'g> Specialiser<'g> {
         let weights: BTreeSet<_> = arms.iter().flat_map(|arm| arm.written.keys().copied()).collect();
         let weights: Vec<_> = weights.into_iter().collect();
         let unchanged = weights.iter().zip(self.memory.latest(&weights));
-        let mut outputs: Vec<Output<'g>> = unchanged
+        let mut outputs: Vec<BranchOutput<'g>> = unchanged
             .map(|(weight, old)| arms.each_ref().map(|arm| Some(*arm.written.get(weight).unwrap_or(&old))))
             .collect();
         let exits: BTreeSet<_> = arms.iter().flat_map(|arm| arm.flow.exits.keys().copied()).collect();
@@ -109,7 +109,7 @@ impl<'g> Specialiser<'g> {
             let Arm { function, results, .. } = &arms[side];
             let copies: FxHashMap<_, _> =
                 results.iter().map(|old| old.node()).zip(b.inline(*function, &[]).items()).collect();
-            let output = |output: &Output<'g>| match output[side] {
+            let output = |output: &BranchOutput<'g>| match output[side] {
                 Some(own) => Some(*copies.get(&own.node()).unwrap_or(&own)),
                 None => output[1 - side].map(Val::zeros_like),
             };
@@ -125,11 +125,11 @@ impl<'g> Specialiser<'g> {
 
     fn arm(
         &mut self,
-        function: &Value<'g>,
-        arguments: &[Value<'g>],
+        function: &PartialValue<'g>,
+        arguments: &[PartialValue<'g>],
         time: Time,
         tail: usize,
-    ) -> Outcome<Arm<'g>> {
+    ) -> Specialised<Arm<'g>> {
         let start = self.memory.now();
         let (function, (results, flow, written)) = self.region("arm", &[], |this, _| {
             let flow = this.tail_call(function, arguments.to_vec(), time, tail)?;
@@ -145,9 +145,9 @@ impl<'g> Specialiser<'g> {
     fn merge(
         &self,
         condition: Val<'g>,
-        values: [Option<&Value<'g>>; 2],
-        outputs: &mut Vec<Output<'g>>,
-    ) -> Outcome<Value<'g>> {
+        values: [Option<&PartialValue<'g>>; 2],
+        outputs: &mut Vec<BranchOutput<'g>>,
+    ) -> Specialised<PartialValue<'g>> {
         match values {
             [Some(then), Some(otherwise)] if then.has_form_of(otherwise) => {
                 outputs.extend(
@@ -159,7 +159,7 @@ impl<'g> Specialiser<'g> {
                 outputs.push([Some(condition); 2]);
                 let then = self.merge(condition, [Some(then), None], outputs)?;
                 let otherwise = self.merge(condition, [None, Some(otherwise)], outputs)?;
-                Ok(Value::held(ops::If {}, vec![Value::Tensor(condition), then, otherwise]))
+                Ok(PartialValue::held(ops::If {}, vec![PartialValue::Tensor(condition), then, otherwise]))
             }
             [Some(then), Some(otherwise)] => match (then.as_tuple(), otherwise.as_tuple()) {
                 (Some(left), Some(right)) if left.len() == right.len() => {
@@ -167,7 +167,7 @@ impl<'g> Specialiser<'g> {
                         .iter()
                         .zip(right)
                         .map(|(a, b)| self.merge(condition, [Some(a), Some(b)], outputs));
-                    items.collect::<Outcome<_>>().map(Value::tuple)
+                    items.collect::<Specialised<_>>().map(PartialValue::tuple)
                 }
                 _ => self.fault(format!(
                     "one branch gives {} and the other {}",
@@ -176,15 +176,19 @@ impl<'g> Specialiser<'g> {
                 )),
             },
             [then, otherwise] => {
-                let only = then.or(otherwise).cloned().unwrap_or_else(|| Value::tuple(Vec::new()));
+                let only = then.or(otherwise).cloned().unwrap_or_else(|| PartialValue::tuple(Vec::new()));
                 outputs.extend(only.leaves().into_iter().map(|leaf| values.map(|side| side.and(Some(leaf)))));
                 Ok(only)
             }
         }
     }
 
-    pub(super) fn while_loop(&mut self, inputs: &[Value<'g>], time: Time) -> Outcome<Value<'g>> {
-        let (b, values) = (self.b, Value::tuple(inputs[2..].to_vec()));
+    pub(super) fn while_loop(
+        &mut self,
+        inputs: &[PartialValue<'g>],
+        time: Time,
+    ) -> Specialised<PartialValue<'g>> {
+        let (b, values) = (self.b, PartialValue::tuple(inputs[2..].to_vec()));
         let arguments = |now: &[Val<'g>]| values.refill(&mut now.iter().copied()).items().to_vec();
         let (body, weights, ()) = self.round("body", &types(&values.leaves()), time, |this, now, time| {
             let next = this.call(&inputs[1], arguments(now), time)?;
@@ -212,12 +216,17 @@ impl<'g> Specialiser<'g> {
         Ok(values.refill(&mut last[weights.len()..].iter().copied()))
     }
 
-    pub(super) fn scan(&mut self, scan: &ops::Scan, inputs: &[Value<'g>], time: Time) -> Outcome<Value<'g>> {
+    pub(super) fn scan(
+        &mut self,
+        scan: &ops::Scan,
+        inputs: &[PartialValue<'g>],
+        time: Time,
+    ) -> Specialised<PartialValue<'g>> {
         let Some((carried, sequences)) = inputs[1..].split_at_checked(scan.carried) else {
             return self.fault(format!("scan: there are fewer than {} values to carry", scan.carried));
         };
         let [values, carried, sequences] =
-            [&inputs[1..], carried, sequences].map(|part| Value::tuple(part.to_vec()));
+            [&inputs[1..], carried, sequences].map(|part| PartialValue::tuple(part.to_vec()));
         let (first, sequences) = (carried.leaves(), sequences.leaves());
         let items = sequences.iter().map(|sequence| sequence.tensor_type().replace_axis(0, &[]).into());
         let parameters: Vec<_> = types(&first).into_iter().chain(items).collect();
@@ -225,7 +234,7 @@ impl<'g> Specialiser<'g> {
             let result =
                 this.call(&inputs[0], values.refill(&mut now.iter().copied()).items().to_vec(), time)?;
             let next = result.as_tuple().and_then(|items| items.get(..scan.carried));
-            if !next.is_some_and(|next| Value::tuple(next.to_vec()).has_form_of(&carried)) {
+            if !next.is_some_and(|next| PartialValue::tuple(next.to_vec()).has_form_of(&carried)) {
                 let (wanted, found) = (carried.ty(), result.describe());
                 return this.fault(format!(
                     "scan: the body must give a tuple that starts with {wanted}, but gives {found}"

@@ -3,7 +3,7 @@
 use anfora_ir::{Op, Val, ops};
 
 use super::call::named;
-use super::{Outcome, Specialiser, Time, Value};
+use super::{PartialValue, Specialised, Specialiser, Time};
 
 fn is_float(value: &Val<'_>) -> bool {
     value.dtype().is_float()
@@ -14,12 +14,13 @@ impl<'g> Specialiser<'g> {
     pub(super) fn gradient(
         &mut self,
         grad: &ops::Grad,
-        operands: &[Value<'g>],
-        mut arguments: Vec<Value<'g>>,
+        operands: &[PartialValue<'g>],
+        mut arguments: Vec<PartialValue<'g>>,
         time: Time,
-    ) -> Outcome<Value<'g>> {
+    ) -> Specialised<PartialValue<'g>> {
         let b = self.b;
-        let Some(weights) = operands[1..].iter().map(Value::as_weight).collect::<Option<Vec<_>>>() else {
+        let Some(weights) = operands[1..].iter().map(PartialValue::as_weight).collect::<Option<Vec<_>>>()
+        else {
             return self.fault("grad: the operands after the function must be weights");
         };
         let sensitivity = arguments.pop_if(|_| grad.sensitivity);
@@ -38,7 +39,8 @@ impl<'g> Specialiser<'g> {
             }
             *argument = argument.map(&mut Val::watch);
         }
-        let by_arguments = Value::tuple(chosen.iter().map(|&at| named(&arguments[at]).1.clone()).collect());
+        let by_arguments =
+            PartialValue::tuple(chosen.iter().map(|&at| named(&arguments[at]).1.clone()).collect());
 
         // Inside the function, every read of a weight is one variable.
         let unwatched: Vec<_> = weights.iter().map(|&weight| *self.memory.at(weight, time)).collect();
@@ -46,8 +48,8 @@ impl<'g> Specialiser<'g> {
             .iter()
             .zip(&unwatched)
             .for_each(|(&weight, value)| *self.memory.at(weight, time) = value.watch());
-        let by_weights = Value::tuple(
-            weights.iter().map(|&weight| Value::Tensor(*self.memory.at(weight, time))).collect(),
+        let by_weights = PartialValue::tuple(
+            weights.iter().map(|&weight| PartialValue::Tensor(*self.memory.at(weight, time))).collect(),
         );
         let value = self.call(&operands[0], arguments, time)?;
         weights.iter().zip(unwatched).for_each(|(&weight, value)| *self.memory.at(weight, time) = value);
@@ -64,11 +66,15 @@ impl<'g> Specialiser<'g> {
         );
         let mut gradients = gradients.items().into_iter();
         let parts = [by_arguments, by_weights].map(|part| part.refill(&mut gradients).items().to_vec());
-        Ok(grad.arrange((value.clone(), value.items()), parts.into(), Value::tuple))
+        Ok(grad.arrange((value.clone(), value.items()), parts.into(), PartialValue::tuple))
     }
 
     /// The gradient with which to start at `y`.
-    fn seed(&self, y: &Value<'g>, sensitivity: Option<&Value<'g>>) -> Outcome<Value<'g>> {
+    fn seed(
+        &self,
+        y: &PartialValue<'g>,
+        sensitivity: Option<&PartialValue<'g>>,
+    ) -> Specialised<PartialValue<'g>> {
         let Some(given) = sensitivity else { return Ok(y.map(&mut |leaf| leaf.full_like(1))) };
         let mut outputs = y.leaves().into_iter();
         let given = given.map(&mut |leaf| match (&leaf.data().op, outputs.next()) {
@@ -85,10 +91,15 @@ impl<'g> Specialiser<'g> {
         Ok(given)
     }
 
-    pub(super) fn custom_gradient(&mut self, inputs: &[Value<'g>], time: Time) -> Outcome<Value<'g>> {
+    pub(super) fn custom_gradient(
+        &mut self,
+        inputs: &[PartialValue<'g>],
+        time: Time,
+    ) -> Specialised<PartialValue<'g>> {
         let (b, value, before) = (self.b, self.tensor(&inputs[0], time), self.memory.now());
         let (backward, ()) = self.region("backward", value.ty().items(), |this, gradients| {
-            let result = this.call(&inputs[1], gradients.iter().copied().map(Value::of).collect(), time)?;
+            let result =
+                this.call(&inputs[1], gradients.iter().copied().map(PartialValue::of).collect(), time)?;
             if this.memory.now() > before {
                 return this.fault("custom_gradient: the backward function may not write to a weight");
             }
@@ -96,6 +107,6 @@ impl<'g> Specialiser<'g> {
         })?;
         let sources = inputs[2..].iter().map(|input| self.tensor(input, time));
         let operands: Vec<_> = [value, backward].into_iter().chain(sources).collect();
-        Ok(Value::of(b.apply_exact(ops::CustomGradient {}, &operands)))
+        Ok(PartialValue::of(b.apply_exact(ops::CustomGradient {}, &operands)))
     }
 }

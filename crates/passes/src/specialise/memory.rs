@@ -12,7 +12,7 @@ pub struct Mark<'g>(Time, Val<'g>);
 
 /// Only the entry graph touches weights. Elsewhere a write is only noted, and the branch or loop
 /// around it hands the value out.
-pub struct Memory<'g> {
+pub struct StoreHistory<'g> {
     b: &'g Builder,
     entry: Graph,
     start: Val<'g>,
@@ -23,7 +23,7 @@ pub struct Memory<'g> {
     log: Vec<Weight>,
 }
 
-impl<'g> Memory<'g> {
+impl<'g> StoreHistory<'g> {
     /// The builder must be in the entry graph.
     pub fn new(b: &'g Builder) -> Self {
         let start = b.entry_state();

@@ -17,10 +17,10 @@ use std::rc::Rc;
 
 use anfora_ir::{Bindings, Builder, Class, Error, Graph, Module, Node, NodeData, Op, Type, Val, ops};
 use cranelift_entity::SecondaryMap;
-use memory::{Memory, Time};
+use memory::{StoreHistory, Time};
 use recursion::{Flow, Frame};
 use rustc_hash::{FxHashMap, FxHashSet};
-use value::Value;
+use value::PartialValue;
 
 pub fn run(source: &Module) -> Result<Module, Error> {
     let mut module = Module::default();
@@ -37,7 +37,7 @@ pub fn run(source: &Module) -> Result<Module, Error> {
     let entry = b.with_origin(origin.clone(), || b.declare(&old.name, &parameters));
     let outcome = b.within(entry, || {
         b.with_origin(origin.clone(), || {
-            let (memory, bodies) = (Memory::new(&b), FxHashMap::default());
+            let (memory, bodies) = (StoreHistory::new(&b), FxHashMap::default());
             let mut specialiser = Specialiser {
                 b: &b,
                 source,
@@ -47,8 +47,8 @@ pub fn run(source: &Module) -> Result<Module, Error> {
                 bodies,
                 slots: SecondaryMap::new(),
             };
-            let arguments = b.parameters(entry).into_iter().map(Value::of).collect();
-            let result = specialiser.call(&Value::Graph(source.entry, Rc::default()), arguments, 0)?;
+            let arguments = b.parameters(entry).into_iter().map(PartialValue::of).collect();
+            let result = specialiser.call(&PartialValue::Graph(source.entry, Rc::default()), arguments, 0)?;
             specialiser.memory.finish(result.build(&b));
             Ok(())
         })
@@ -78,10 +78,10 @@ impl From<Error> for Stop {
     }
 }
 
-type Outcome<T> = Result<T, Stop>;
+type Specialised<T> = Result<T, Stop>;
 
 /// A graph of the source without its parameters, in the order in which it is run.
-struct Body {
+struct SortedGraph {
     nodes: Vec<Node>,
     /// The call or branch that gives the result with nothing left to do after it. It comes last.
     tail: Option<Node>,
@@ -89,7 +89,7 @@ struct Body {
     variables: Vec<Node>,
 }
 
-impl Body {
+impl SortedGraph {
     fn new(source: &Module, graph: Graph) -> Self {
         let mut nodes = source.body(graph);
         nodes.retain(|&node| !matches!(source[node].op, Op::Parameter(_)));
@@ -125,18 +125,18 @@ impl Body {
 struct Specialiser<'g> {
     b: &'g Builder,
     source: &'g Module,
-    memory: Memory<'g>,
+    memory: StoreHistory<'g>,
     /// The calls being inlined, innermost last.
     frames: Vec<Frame<'g>>,
     /// The nodes of all the calls so far.
     inlined: usize,
-    bodies: FxHashMap<Graph, Rc<Body>>,
+    bodies: FxHashMap<Graph, Rc<SortedGraph>>,
     /// Where each node of those bodies has its value while its graph runs.
     slots: SecondaryMap<Node, u32>,
 }
 
 impl<'g> Specialiser<'g> {
-    fn fault<T>(&self, message: impl std::fmt::Display) -> Outcome<T> {
+    fn fault<T>(&self, message: impl std::fmt::Display) -> Specialised<T> {
         self.b.check()?;
         Err(Error::new(&self.b.origin(), message).into())
     }
@@ -145,10 +145,10 @@ impl<'g> Specialiser<'g> {
     fn body(
         &mut self,
         (graph, sizes): (Graph, &Rc<Bindings>),
-        arguments: &[Value<'g>],
+        arguments: &[PartialValue<'g>],
         entered: Time,
         tail: usize,
-    ) -> Outcome<Flow<'g>> {
+    ) -> Specialised<Flow<'g>> {
         let (b, source) = (self.b, self.source);
         let body = self.prepared(graph);
         let mut values = Vec::with_capacity(arguments.len() + body.nodes.len());
@@ -199,9 +199,9 @@ impl<'g> Specialiser<'g> {
         }
     }
 
-    fn prepared(&mut self, graph: Graph) -> Rc<Body> {
+    fn prepared(&mut self, graph: Graph) -> Rc<SortedGraph> {
         let new = || {
-            let body = Body::new(self.source, graph);
+            let body = SortedGraph::new(self.source, graph);
             let nodes = self.source[graph].parameters.iter().chain(&body.nodes);
             nodes.zip(0..).for_each(|(&node, slot)| self.slots[node] = slot);
             Rc::new(body)
@@ -210,41 +210,48 @@ impl<'g> Specialiser<'g> {
     }
 
     /// The common case: an operator on tensors that have the types that they had.
-    fn repeat(&self, data: &NodeData, inputs: &[Value<'g>], sizes: &Bindings) -> Option<Value<'g>> {
+    fn repeat(
+        &self,
+        data: &NodeData,
+        inputs: &[PartialValue<'g>],
+        sizes: &Bindings,
+    ) -> Option<PartialValue<'g>> {
         let is_plain = matches!(data.op.class(), Class::Tensors | Class::Arithmetic)
             && matches!(data.ty, Type::Tensor(_) | Type::Tuple(_));
         if !is_plain || !sizes.is_empty() {
             return None;
         }
-        let same = |(input, &old): (&Value<'g>, &Node)| match input {
-            Value::Tensor(new) if self.b.module()[new.node()].has_type_of(&self.source[old]) => Some(*new),
+        let same = |(input, &old): (&PartialValue<'g>, &Node)| match input {
+            PartialValue::Tensor(new) if self.b.module()[new.node()].has_type_of(&self.source[old]) => {
+                Some(*new)
+            }
             _ => None,
         };
         let inputs = inputs.iter().zip(&data.inputs).map(same).collect::<Option<Vec<_>>>()?;
         let new = self.b.reapply(data, &inputs);
         Some(match data.ty {
-            Type::Tensor(_) => Value::Tensor(new),
-            _ => self.b.with_origin(data.origin.clone(), || Value::of(new)),
+            Type::Tensor(_) => PartialValue::Tensor(new),
+            _ => self.b.with_origin(data.origin.clone(), || PartialValue::of(new)),
         })
     }
 
     fn node(
         &mut self,
         data: &NodeData,
-        inputs: &[Value<'g>],
+        inputs: &[PartialValue<'g>],
         sizes: &Rc<Bindings>,
         time: Time,
-    ) -> Outcome<Value<'g>> {
+    ) -> Specialised<PartialValue<'g>> {
         let (b, mut op) = (self.b, data.op.clone());
         op.substitute(sizes);
         Ok(match &op {
-            Op::Function(function) => Value::Graph(function.graph, sizes.clone()),
-            Op::State(_) | Op::UpdateState(_) => Value::held(ops::State {}, Vec::new()),
+            Op::Function(function) => PartialValue::Graph(function.graph, sizes.clone()),
+            Op::State(_) | Op::UpdateState(_) => PartialValue::held(ops::State {}, Vec::new()),
             Op::WeightRef(_) | Op::Tuple(_) | Op::Partial(_) | Op::Grad(_) => {
-                Value::held(op, inputs.to_vec())
+                PartialValue::held(op, inputs.to_vec())
             }
             Op::Keyword(_) | Op::Spread(_) | Op::WithSignature(_) | Op::WithKeywords(_) => {
-                Value::held(op, inputs.to_vec())
+                PartialValue::held(op, inputs.to_vec())
             }
             Op::UnpackGraph(_) => self.unpack_graph(inputs),
             Op::Get(get) => match inputs[0].as_tuple().and_then(|items| items.get(get.index)) {
@@ -262,10 +269,10 @@ impl<'g> Specialiser<'g> {
             Op::Load(_) if inputs[0].as_weight().is_none() => {
                 return self.fault("only a weight can be loaded");
             }
-            Op::Load(_) => Value::Tensor(self.tensor(&inputs[0], time)),
+            Op::Load(_) => PartialValue::Tensor(self.tensor(&inputs[0], time)),
             Op::AllReduce(_) => {
                 let operand = self.tensor(&inputs[0], time);
-                Value::Tensor(self.memory.all_reduce(operand))
+                PartialValue::Tensor(self.memory.all_reduce(operand))
             }
             Op::Call(_) | Op::If(_) => self.jump(&op, inputs, time, self.frames.len())?.returned(),
             Op::While(_) => self.while_loop(without_token(inputs), time)?,
@@ -276,13 +283,13 @@ impl<'g> Specialiser<'g> {
                     Class::Updates(count) => (count, without_token(inputs)),
                     _ => (0, inputs),
                 };
-                let weights: Vec<_> = inputs.iter().take(count).map_while(Value::as_weight).collect();
+                let weights: Vec<_> = inputs.iter().take(count).map_while(PartialValue::as_weight).collect();
                 let operands: Vec<_> =
                     inputs[weights.len()..].iter().map(|input| self.tensor(input, time)).collect();
                 if weights.is_empty() {
-                    Value::of(b.apply_exact(op, &operands))
+                    PartialValue::of(b.apply_exact(op, &operands))
                 } else if weights.len() == count {
-                    Value::of(self.memory.update(op, &weights, &operands))
+                    PartialValue::of(self.memory.update(op, &weights, &operands))
                 } else {
                     return self
                         .fault(format!("{}: the first {count} operands must all be weights", op.name()));
@@ -292,7 +299,13 @@ impl<'g> Specialiser<'g> {
     }
 
     /// A call or a branch: the two operators that a recursion can go through.
-    fn jump(&mut self, op: &Op, inputs: &[Value<'g>], time: Time, tail: usize) -> Outcome<Flow<'g>> {
+    fn jump(
+        &mut self,
+        op: &Op,
+        inputs: &[PartialValue<'g>],
+        time: Time,
+        tail: usize,
+    ) -> Specialised<Flow<'g>> {
         match (op, without_token(inputs)) {
             (Op::If(_), [condition, then, otherwise]) => {
                 let condition = self.tensor(condition, time);
@@ -304,11 +317,11 @@ impl<'g> Specialiser<'g> {
     }
 
     /// A value as an operand. A weight is read.
-    fn tensor(&mut self, value: &Value<'g>, time: Time) -> Val<'g> {
+    fn tensor(&mut self, value: &PartialValue<'g>, time: Time) -> Val<'g> {
         value.as_weight().map_or_else(|| value.build(self.b), |weight| *self.memory.at(weight, time))
     }
 }
 
-fn without_token<'a, 'g>(inputs: &'a [Value<'g>]) -> &'a [Value<'g>] {
-    &inputs[..inputs.len() - usize::from(inputs.last().is_some_and(Value::is_token))]
+fn without_token<'a, 'g>(inputs: &'a [PartialValue<'g>]) -> &'a [PartialValue<'g>] {
+    &inputs[..inputs.len() - usize::from(inputs.last().is_some_and(PartialValue::is_token))]
 }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use anfora_ir::{Bindings, Builder, DType, Graph, Val, ops};
 
-use super::{Outcome, Specialiser, Stop, Time, Value};
+use super::{PartialValue, Specialised, Specialiser, Stop, Time};
 
 const MAX_DEPTH: usize = 100;
 
@@ -18,7 +18,7 @@ const MAX_NODES: usize = 10_000_000;
 
 pub struct Frame<'g> {
     graph: Graph,
-    arguments: Value<'g>,
+    arguments: PartialValue<'g>,
     is_loop: bool,
 }
 
@@ -27,19 +27,19 @@ type Exit = usize;
 
 /// The ways in which a computation may end, each with its result or its arguments.
 pub struct Flow<'g> {
-    pub exits: BTreeMap<Exit, Value<'g>>,
+    pub exits: BTreeMap<Exit, PartialValue<'g>>,
     /// Which one it was, if there are several.
     pub taken: Option<Val<'g>>,
 }
 
 impl<'g> Flow<'g> {
-    pub fn returning(value: Value<'g>) -> Self {
+    pub fn returning(value: PartialValue<'g>) -> Self {
         Self { exits: [(0, value)].into(), taken: None }
     }
 
     /// The result of a computation that can only return.
-    pub fn returned(mut self) -> Value<'g> {
-        self.exits.remove(&0).unwrap_or_else(|| Value::tuple(Vec::new()))
+    pub fn returned(mut self) -> PartialValue<'g> {
+        self.exits.remove(&0).unwrap_or_else(|| PartialValue::tuple(Vec::new()))
     }
 
     pub fn selector(&self, b: &'g Builder) -> Val<'g> {
@@ -47,7 +47,7 @@ impl<'g> Flow<'g> {
     }
 
     pub fn leaves(&self) -> Vec<Val<'g>> {
-        self.exits.values().flat_map(Value::leaves).collect()
+        self.exits.values().flat_map(PartialValue::leaves).collect()
     }
 
     pub fn refill(&mut self, leaves: &mut dyn Iterator<Item = Val<'g>>) {
@@ -59,11 +59,11 @@ impl<'g> Specialiser<'g> {
     pub(super) fn enter(
         &mut self,
         callee: (Graph, &Rc<Bindings>),
-        arguments: Vec<Value<'g>>,
+        arguments: Vec<PartialValue<'g>>,
         time: Time,
         tail: usize,
-    ) -> Outcome<Flow<'g>> {
-        let (graph, arguments, depth) = (callee.0, Value::tuple(arguments), self.frames.len());
+    ) -> Specialised<Flow<'g>> {
+        let (graph, arguments, depth) = (callee.0, PartialValue::tuple(arguments), self.frames.len());
         let name = &self.source[graph].name;
         self.b.check()?;
         arguments.check_nesting().or_else(|why| self.fault(why))?;
@@ -104,10 +104,10 @@ impl<'g> Specialiser<'g> {
     fn as_loop(
         &mut self,
         callee: (Graph, &Rc<Bindings>),
-        arguments: &Value<'g>,
+        arguments: &PartialValue<'g>,
         time: Time,
         tail: usize,
-    ) -> Outcome<Flow<'g>> {
+    ) -> Specialised<Flow<'g>> {
         let (b, again, first) = (self.b, self.frames.len(), arguments.leaves());
         let types: Vec<_> = first.iter().map(|leaf| leaf.ty()).collect();
         let name = &self.source[callee.0].name;

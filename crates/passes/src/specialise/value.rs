@@ -6,7 +6,7 @@ use anfora_ir::{Bindings, Builder, Graph, Op, Type, Val, Weight, ops};
 
 /// Tensors are computed at run time. Everything else is known now, apart from the tensors inside it.
 #[derive(Clone)]
-pub enum Value<'g> {
+pub enum PartialValue<'g> {
     Tensor(Val<'g>),
     /// A graph of the source module, and the sizes in force where it was named.
     Graph(Graph, Rc<Bindings>),
@@ -17,13 +17,13 @@ pub enum Value<'g> {
 
 pub struct Held<'g> {
     op: Op,
-    operands: Vec<Value<'g>>,
+    operands: Vec<PartialValue<'g>>,
     /// The number of values inside, nested ones included, and how deeply they nest.
     parts: usize,
     depth: usize,
 }
 
-impl<'g> Value<'g> {
+impl<'g> PartialValue<'g> {
     pub fn held(op: impl Into<Op>, operands: Vec<Self>) -> Self {
         let (parts, depth) = operands.iter().map(Self::nesting).fold((0usize, 0), |all, (parts, depth)| {
             (all.0.saturating_add(parts).saturating_add(1), all.1.max(depth + 1))

@@ -6,7 +6,7 @@ use anfora_program::{BufferId, Destination, Inst, Kernel, Step, View};
 
 /// The elements that a step reads or writes through one view.
 #[derive(Clone, Debug)]
-pub struct Access {
+pub struct ViewAccess {
     pub buffer: BufferId,
     pub offset: usize,
     /// The extent and stride of each of the step's axes, and then of a gather's index.
@@ -32,7 +32,7 @@ pub fn is_depth(step: &Step, axis: usize) -> bool {
 }
 
 /// In the order of [`Step::views_mut`].
-pub fn accesses(step: &Step) -> Vec<Access> {
+pub fn accesses(step: &Step) -> Vec<ViewAccess> {
     let extents = extents(step).unwrap_or_default();
     let is_matmul = matches!(step, Step::Matmul(_));
     // `missing` is the axis that the view has no stride for.
@@ -40,7 +40,7 @@ pub fn accesses(step: &Step) -> Vec<Access> {
         let mut strides = view.strides.clone();
         missing.inspect(|&axis| strides.insert(axis, 0));
         let axes = extents.iter().copied().zip(strides).collect();
-        Access {
+        ViewAccess {
             buffer: view.buffer,
             offset: view.offset,
             axes,
@@ -49,7 +49,7 @@ pub fn accesses(step: &Step) -> Vec<Access> {
             is_gather: false,
         }
     };
-    let of_result = |view: &View, writes: bool| Access {
+    let of_result = |view: &View, writes: bool| ViewAccess {
         writes,
         is_sink: is_matmul,
         ..access(view, is_matmul.then(|| extents.len() - 1))
@@ -78,7 +78,7 @@ pub fn accesses(step: &Step) -> Vec<Access> {
 }
 
 /// Whether the parts of a step along an axis can run one after another. `own` are its accesses.
-pub fn can_cut(step: &Step, own: &[Access], axis: usize) -> bool {
+pub fn can_cut(step: &Step, own: &[ViewAccess], axis: usize) -> bool {
     keeps_rows(step, axis) && own.iter().all(|access| access.axes[axis].1 >= 0)
 }
 
@@ -93,7 +93,7 @@ fn keeps_rows(step: &Step, axis: usize) -> bool {
     }
 }
 
-impl Access {
+impl ViewAccess {
     /// How many elements it moves over along the whole of an axis.
     pub fn period(&self, axis: usize) -> usize {
         self.axes[axis].0 * self.axes[axis].1.unsigned_abs()
@@ -134,7 +134,7 @@ mod tests {
     fn a_part_must_not_reach_into_the_next_share() {
         let stays = |offset: usize, axes: &[(usize, isize)]| {
             let (buffer, axes) = (BufferId(0), axes.to_vec());
-            Access { buffer, offset, axes, writes: false, is_sink: false, is_gather: false }
+            ViewAccess { buffer, offset, axes, writes: false, is_sink: false, is_gather: false }
                 .stays_in_its_share(0, 2)
         };
         // Eight rows of six, in the second of several such matrices, and in each of three.

@@ -4,14 +4,14 @@
 use anfora_program::{BufferId, Footprint, InductionPointer, Place, Program, Step};
 use rustc_hash::FxHashMap;
 
-use super::access::{Access, accesses, can_cut, extents, is_depth};
+use super::access::{ViewAccess, accesses, can_cut, extents, is_depth};
 use super::cut::Cutter;
 use super::{Blocks, ENOUGH_ITERATIONS};
 
 /// A loop's body, and what is known of how to cut it.
 struct Recurrence<'s> {
     body: &'s [Step],
-    accesses: Vec<Vec<Access>>,
+    accesses: Vec<Vec<ViewAccess>>,
     written: Vec<BufferId>,
     /// For each step, the axis that is cut.
     axes: Vec<Option<usize>>,

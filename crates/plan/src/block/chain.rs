@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anfora_program::{BufferId, Place, Program, Role, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::access::{Access, accesses, can_cut, extents, is_depth};
+use super::access::{ViewAccess, accesses, can_cut, extents, is_depth};
 
 /// The most steps in a chain, and from its first to its last, which keeps the search linear.
 const MAX_STEPS: usize = 32;
@@ -26,7 +26,7 @@ pub struct Sequence {
     pub order: Vec<usize>,
     position: Vec<usize>,
     /// Those of each step, once they have been asked for.
-    accesses: Vec<OnceCell<Vec<Access>>>,
+    accesses: Vec<OnceCell<Vec<ViewAccess>>>,
     /// The buffers that each step reads and writes.
     effects: Vec<[Vec<BufferId>; 2]>,
     users: FxHashMap<BufferId, Vec<usize>>,
@@ -86,7 +86,7 @@ impl Sequence {
         Self { position: order.clone(), order, accesses, effects, users, is_taken, steps }
     }
 
-    pub fn accesses(&self, step: usize) -> &[Access] {
+    pub fn accesses(&self, step: usize) -> &[ViewAccess] {
         self.accesses[step].get_or_init(|| accesses(&self.steps[step]))
     }
 
@@ -113,12 +113,12 @@ impl Sequence {
         }
     }
 
-    /// Follows a matmul's rows through all the later steps that are `is_light`. Cutting those costs nothing,
+    /// Follows a matmul's rows through all the later steps that are `is_narrow`. Cutting those costs nothing,
     /// so the chain may be long, and a thread then keeps its rows from the first step to the last.
     pub fn follow_rows(
         &self,
         seed: usize,
-        is_light: impl Fn(usize, usize) -> bool,
+        is_narrow: impl Fn(usize, usize) -> bool,
         is_own: impl Fn(BufferId) -> bool,
     ) -> Option<Chain> {
         let parts = extents(&self.steps[seed])?[0];
@@ -132,7 +132,7 @@ impl Sequence {
             let has_rows =
                 matches!(self.steps[at], Step::Matmul(_)) && extents.len() == 3 && extents[0] == parts;
             let axis = (0..extents.len()).find(follows).or(has_rows.then_some(0));
-            let Some(axis) = axis.filter(|&axis| self.can_cut(at, axis) && is_light(at, axis)) else {
+            let Some(axis) = axis.filter(|&axis| self.can_cut(at, axis) && is_narrow(at, axis)) else {
                 continue;
             };
             chain.axes.insert(at, axis);
@@ -159,7 +159,7 @@ impl Sequence {
     }
 
     /// Each access inside the loop, with its axis. A matmul's destination waits outside for a sum that is cut.
-    fn inside<'a>(&'a self, chain: &'a Chain) -> impl Iterator<Item = (&'a Access, usize)> {
+    fn inside<'a>(&'a self, chain: &'a Chain) -> impl Iterator<Item = (&'a ViewAccess, usize)> {
         chain.axes.iter().flat_map(|(&at, &axis)| {
             let waits = is_depth(&self.steps[at], axis);
             let inside = self.accesses(at).iter().filter(move |access| !(waits && access.is_sink));
@@ -214,7 +214,7 @@ impl Sequence {
         by_buffer.iter().all(|(buffer, all)| {
             let period = all[0].0.period(all[0].1);
             let is_passed = all.len() > 1 && all.iter().any(|(access, _)| access.writes);
-            let stays = |(access, axis): &(&Access, usize)| {
+            let stays = |(access, axis): &(&ViewAccess, usize)| {
                 access.period(*axis) == period && access.stays_in_its_share(*axis, chain.parts)
             };
             !is_passed && !chain.inner.contains_key(buffer) || all.iter().all(stays)

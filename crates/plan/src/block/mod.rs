@@ -92,7 +92,7 @@ struct Blocker<'p> {
     rejected: FxHashSet<(usize, usize)>,
 }
 
-struct Loop {
+struct BlockedLoop {
     before: Vec<Step>,
     repeat: Step,
     after: Vec<(usize, Vec<Step>)>,
@@ -105,7 +105,8 @@ impl Blocker<'_> {
         // For each number of the sequence: the steps that replace it, and the old steps that they stand for.
         let mut replaced: Vec<_> = (0..count).map(|at| (None, vec![at])).collect();
         for seed in 0..count {
-            let Some((chain, Loop { mut before, repeat, after })) = self.loop_from(&sequence, seed) else {
+            let Some((chain, BlockedLoop { mut before, repeat, after })) = self.loop_from(&sequence, seed)
+            else {
                 continue;
             };
             let members = sequence.members(&chain);
@@ -137,35 +138,29 @@ impl Blocker<'_> {
         self.own.contains(&id.index()) && matches!(self.program.buffer(id).place, Place::Arena(_))
     }
 
-    fn loop_from(&mut self, sequence: &Sequence, seed: usize) -> Option<(Chain, Loop)> {
+    fn loop_from(&mut self, sequence: &Sequence, seed: usize) -> Option<(Chain, BlockedLoop)> {
         let step = &sequence.steps[seed];
         let (Step::Matmul(matmul), false) = (step, sequence.is_taken[seed]) else { return None };
         let largest =
             step.footprint().buffers().filter(|&id| self.is_own(id)).map(|id| self.bytes(id)).max()?;
-        let light = self.light_chain(sequence, seed, matmul, largest);
-        light.and_then(|chain| self.try_loop(sequence, chain)).or_else(|| {
+        let tiled = self.row_tiling(sequence, seed, matmul, largest);
+        tiled.and_then(|chain| self.try_loop(sequence, chain)).or_else(|| {
             let chains = self.chains(sequence, seed, matmul, largest);
             chains.into_iter().find_map(|chain| self.try_loop(sequence, chain))
         })
     }
 
     /// The many narrow layers that start at a matmul, whose largest temporary has this size.
-    fn light_chain(
-        &self,
-        sequence: &Sequence,
-        seed: usize,
-        matmul: &Matmul,
-        largest: usize,
-    ) -> Option<Chain> {
-        let is_light =
+    fn row_tiling(&self, sequence: &Sequence, seed: usize, matmul: &Matmul, largest: usize) -> Option<Chain> {
+        let is_narrow =
             |at: usize, axis: usize| self.cost(sequence, at, axis).1 <= self.sizes.narrow_bytes / 3;
         let may_pay = self.outer_iterations == 1
             && matmul.batch.is_empty()
             && matmul.m >= LEAST_ITERATIONS * self.sizes.least_rows
             && (self.sizes.least_bytes..=self.sizes.narrow_bytes).contains(&largest)
-            && is_light(seed, 0)
+            && is_narrow(seed, 0)
             && !self.rejected.contains(&(seed, 0));
-        may_pay.then(|| sequence.follow_rows(seed, is_light, |id| self.is_own(id)))?
+        may_pay.then(|| sequence.follow_rows(seed, is_narrow, |id| self.is_own(id)))?
     }
 
     /// The chains through that largest temporary and its like, the one that hides the most first.
@@ -198,7 +193,7 @@ impl Blocker<'_> {
         chains
     }
 
-    fn try_loop(&mut self, sequence: &Sequence, chain: Chain) -> Option<(Chain, Loop)> {
+    fn try_loop(&mut self, sequence: &Sequence, chain: Chain) -> Option<(Chain, BlockedLoop)> {
         let buffers = self.program.buffers.len();
         let found = self.worthwhile_loop(sequence, &chain);
         if found.is_none() {
@@ -208,7 +203,7 @@ impl Blocker<'_> {
         Some((chain, found?))
     }
 
-    fn worthwhile_loop(&mut self, sequence: &Sequence, chain: &Chain) -> Option<Loop> {
+    fn worthwhile_loop(&mut self, sequence: &Sequence, chain: &Chain) -> Option<BlockedLoop> {
         let (sizes, inner) = (self.sizes, self.inner_bytes(chain));
         if inner <= sizes.cached_bytes
             && (self.outer_iterations == 1 || self.outer_iterations >= ENOUGH_ITERATIONS)
@@ -240,7 +235,7 @@ impl Blocker<'_> {
         let is_huge = chain.inner.keys().any(|&id| self.bytes(id) >= sizes.huge_bytes);
         let is_even =
             independent && self.outer_iterations * independent_iterations(&repeat) >= LEAST_ITERATIONS;
-        (is_even || self.outer_iterations > 1 || is_huge).then_some(Loop { before, repeat, after })
+        (is_even || self.outer_iterations > 1 || is_huge).then_some(BlockedLoop { before, repeat, after })
     }
 }
 

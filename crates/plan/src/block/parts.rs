@@ -2,7 +2,7 @@
 
 use anfora_program::Step;
 
-use super::access::{Access, is_depth};
+use super::access::{ViewAccess, is_depth};
 use super::chain::{Chain, Sequence};
 use super::{Blocker, ENOUGH_ITERATIONS, LEAST_ITERATIONS, SEED_SHARE};
 
@@ -20,7 +20,7 @@ impl Blocker<'_> {
         };
         let repeated = match is_depth(step, axis) {
             true => 2 * matmul.batch.iter().product::<usize>() * matmul.m * matmul.n,
-            false => operands.filter(|operand| operand.period(axis) == 0).map(Access::count).sum(),
+            false => operands.filter(|operand| operand.period(axis) == 0).map(ViewAccess::count).sum(),
         };
         (extent / self.sizes.least_rows, repeated * self.program.buffer(matmul.a.buffer).dtype.size())
     }
@@ -30,7 +30,7 @@ impl Blocker<'_> {
         // A kernel has no arithmetic to hide the start of each run behind.
         let least = self.sizes.least_run * if matches!(sequence.steps[at], Step::Kernel(_)) { 2 } else { 1 };
         let accesses = sequence.accesses(at);
-        let largest = accesses.iter().map(Access::count).max().unwrap_or(0);
+        let largest = accesses.iter().map(ViewAccess::count).max().unwrap_or(0);
         let large = accesses.iter().filter(|access| SEED_SHARE * access.count() > largest);
         let periods = large.map(|access| access.period(axis)).filter(|&period| period > 0);
         periods.min().map_or(usize::MAX, |period| period / least)

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use anfora_program::{BufferId, Destination, InductionPointer, Inst, Kernel, Step, View};
 
 /// An extent, and a stride in elements.
-type Axis = (i128, i128);
+type StridedAxis = (i128, i128);
 
 /// The elements of a buffer that one view reaches in one iteration.
 struct Reach {
     buffer: BufferId,
     offset: i128,
-    axes: Vec<Axis>,
+    axes: Vec<StridedAxis>,
     is_written: bool,
 }
 
@@ -61,7 +61,7 @@ impl Reach {
     }
 
     /// Whether, with one more axis, each stride steps over all that the smaller ones span.
-    fn never_repeats(&self, iterations: Axis) -> bool {
+    fn never_repeats(&self, iterations: StridedAxis) -> bool {
         let moving =
             self.axes.iter().chain([&iterations]).filter(|&&(extent, stride)| extent > 1 && stride != 0);
         let mut axes: Vec<_> = moving.map(|&(extent, stride)| (stride.abs(), extent)).collect();

@@ -7,7 +7,7 @@ use anfora_core::{Binary, DType, Reduction, Scalar, Tensor};
 use anfora_ir::Origin;
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Array, Block, Graph, Id, Kind, Map, Node};
+use crate::graph::{Array, ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
 use crate::layout::Layout;
 
 /// Equal operations up to this size are computed once. Larger ones that only expansion has made equal
@@ -22,21 +22,21 @@ type Computation = (usize, Kind, Vec<Array>, DType, Vec<usize>);
 
 #[derive(Default)]
 pub struct Arrays {
-    pub graph: Graph,
+    pub graph: ArrayGraph,
     /// The block being built.
-    pub block: Block,
+    pub block: Region,
     pub origin: Origin,
     /// Inside a loop: the block around it, and the first node that may change from iteration to iteration.
-    pub around_loop: Option<(usize, Id)>,
+    pub around_loop: Option<(usize, OpId)>,
     /// Inside a claimed kernel, the order of axes in which it visits its points.
     pub visiting_order: Option<Vec<usize>>,
     /// See [`Options::shared_copy_bytes`](crate::Options::shared_copy_bytes).
     shared_copy_bytes: usize,
-    shared: FxHashMap<Computation, Id>,
+    shared: FxHashMap<Computation, OpId>,
     /// By block, and by the elements copied in their order.
-    copies: FxHashMap<(usize, Array), Id>,
+    copies: FxHashMap<(usize, Array), OpId>,
     /// What each concatenation or copy was made from, in its own axis order.
-    parts: FxHashMap<Id, Vec<Part>>,
+    parts: FxHashMap<OpId, Vec<Part>>,
 }
 
 impl Arrays {
@@ -48,15 +48,15 @@ impl Arrays {
         self.graph[x.node].dtype
     }
 
-    pub fn push(&mut self, kind: Kind, operands: Vec<Array>, dtype: DType, shape: &[usize]) -> Id {
+    pub fn push(&mut self, kind: Kind, operands: Vec<Array>, dtype: DType, shape: &[usize]) -> OpId {
         let (home, block, origin) = (self.graph.nodes.len(), self.block.id, self.origin.clone());
-        self.graph.nodes.push(Node { kind, operands, dtype, shape: shape.to_vec(), home, block, origin });
+        self.graph.nodes.push(ArrayOp { kind, operands, dtype, shape: shape.to_vec(), home, block, origin });
         home
     }
 
     /// A node whose elements are in the buffer of `home`.
-    pub fn push_into(&mut self, home: Id, kind: Kind, operands: Vec<Array>) -> Array {
-        let Node { dtype, shape, home, .. } = self.graph[home].clone();
+    pub fn push_into(&mut self, home: OpId, kind: Kind, operands: Vec<Array>) -> Array {
+        let ArrayOp { dtype, shape, home, .. } = self.graph[home].clone();
         let node = self.push(kind, operands, dtype, &shape);
         self.graph.nodes[node].home = home;
         self.graph.whole(node)
@@ -81,7 +81,7 @@ impl Arrays {
         self.graph.whole(node)
     }
 
-    pub fn target(&mut self, dtype: DType, shape: &[usize]) -> Id {
+    pub fn target(&mut self, dtype: DType, shape: &[usize]) -> OpId {
         self.push(Kind::Target, Vec::new(), dtype, shape)
     }
 
@@ -294,7 +294,7 @@ impl Arrays {
     }
 
     /// Has the block write `x` over the whole of `home`.
-    pub fn store(&mut self, x: &Array, home: Id) {
+    pub fn store(&mut self, x: &Array, home: OpId) {
         let target = Layout::row_major(x.shape());
         if x.node != home || x.layout != target {
             let stores = self.store_at(x, home, &target, MAX_REDIRECTIONS);
@@ -302,7 +302,13 @@ impl Arrays {
         }
     }
 
-    fn store_parts(&mut self, parts: &[Part], home: Id, target: &Layout, redirections: usize) -> Vec<Array> {
+    fn store_parts(
+        &mut self,
+        parts: &[Part],
+        home: OpId,
+        target: &Layout,
+        redirections: usize,
+    ) -> Vec<Array> {
         let mut stores = Vec::new();
         for (part, start) in parts {
             let region = start.map(|(axis, start)| target.slice(axis, start, part.shape()[axis], 1));
@@ -311,7 +317,7 @@ impl Arrays {
         stores
     }
 
-    fn store_at(&mut self, x: &Array, home: Id, target: &Layout, redirections: usize) -> Vec<Array> {
+    fn store_at(&mut self, x: &Array, home: OpId, target: &Layout, redirections: usize) -> Vec<Array> {
         if x.layout.count() == 0 {
             return Vec::new();
         }

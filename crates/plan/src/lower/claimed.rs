@@ -8,19 +8,19 @@ use anfora_program::{
 };
 
 use super::arrays::Arrays;
-use super::{Lowerer, Value, sizes};
+use super::{LoweredValue, Lowerer, sizes};
 use crate::emit::view;
 use crate::graph::{Array, Kind};
 use crate::layout::Layout;
 
 /// A step under construction. Until it is emitted, its views name nodes in place of buffers.
-struct StepBuilder<'a> {
+struct ClaimedStep<'a> {
     arrays: &'a mut Arrays,
     operands: Vec<Array>,
     results: Vec<Array>,
 }
 
-impl StepBuilder<'_> {
+impl ClaimedStep<'_> {
     fn read(&mut self, x: &Array, change: impl FnOnce(&Layout) -> Layout) -> View {
         let x = self.arrays.in_memory(x);
         self.operands.push(x.clone());
@@ -38,20 +38,20 @@ impl StepBuilder<'_> {
         view
     }
 
-    fn finish(self, step: Step) -> Vec<Value> {
+    fn finish(self, step: Step) -> Vec<LoweredValue> {
         let Self { arrays, operands, results } = self;
         arrays.graph.claimed.push(step);
         let node = arrays.push(Kind::Claimed(arrays.graph.claimed.len() - 1), operands, DType::Bool, &[]);
         let done = arrays.graph.whole(node);
         let finished =
             |x: Array| Array { node: arrays.push_into(x.node, Kind::Join, vec![done.clone()]).node, ..x };
-        results.into_iter().map(finished).map(Value::Array).collect()
+        results.into_iter().map(finished).map(LoweredValue::Array).collect()
     }
 }
 
 impl<'g> Lowerer<'g> {
     /// `None` for an operator that no target claims.
-    pub(super) fn claimed(&mut self, val: Val<'g>, inputs: &[Array]) -> Result<Option<Value>, Error> {
+    pub(super) fn claimed(&mut self, val: Val<'g>, inputs: &[Array]) -> Result<Option<LoweredValue>, Error> {
         let operands = val.inputs();
         Ok(Some(match &val.data().op {
             Op::FusedAttention(op) => self.attention(op, operands[3], inputs),
@@ -60,7 +60,7 @@ impl<'g> Lowerer<'g> {
                 let shape = sizes(&val.tensor_type()).map_err(|why| self.fail(why))?;
                 self.conv(op, ConvResult::Y, inputs, &shape)
             }
-            Op::ConvGrad(op) => Value::Tuple(Vec::from(
+            Op::ConvGrad(op) => LoweredValue::Tuple(Vec::from(
                 [ConvResult::InputGradient, ConvResult::WeightGradient]
                     .map(|result| self.conv(&op.forward(), result, inputs, inputs[2].shape())),
             )),
@@ -76,12 +76,12 @@ impl<'g> Lowerer<'g> {
         }))
     }
 
-    fn step_builder(&mut self) -> StepBuilder<'_> {
-        StepBuilder { arrays: &mut self.arrays, operands: Vec::new(), results: Vec::new() }
+    fn step_builder(&mut self) -> ClaimedStep<'_> {
+        ClaimedStep { arrays: &mut self.arrays, operands: Vec::new(), results: Vec::new() }
     }
 
     /// The backward pass has four more operands.
-    fn attention(&mut self, op: &FusedAttention, mask: Val<'g>, inputs: &[Array]) -> Value {
+    fn attention(&mut self, op: &FusedAttention, mask: Val<'g>, inputs: &[Array]) -> LoweredValue {
         let (mut step, whole) = (self.step_builder(), Layout::clone);
         let (query, value, rank) = (&inputs[0], &inputs[2], inputs[0].shape().len());
         let (batch, rows) = (&query.shape()[..rank - 3], &query.shape()[..rank - 1]);
@@ -129,11 +129,17 @@ impl<'g> Lowerer<'g> {
             log_sum_exp,
             gradients,
         };
-        Value::Tuple(step.finish(Step::Attention(Box::new(attention))))
+        LoweredValue::Tuple(step.finish(Step::Attention(Box::new(attention))))
     }
 
     /// `inputs` are `x`, the weight, and for a gradient `dy`.
-    fn conv(&mut self, op: &ops::Conv, result: ConvResult, inputs: &[Array], y_shape: &[usize]) -> Value {
+    fn conv(
+        &mut self,
+        op: &ops::Conv,
+        result: ConvResult,
+        inputs: &[Array],
+        y_shape: &[usize],
+    ) -> LoweredValue {
         let (mut step, x, weight) = (self.step_builder(), &inputs[0], &inputs[1]);
         let grouped = |axis: usize| {
             move |layout: &Layout| {
@@ -169,7 +175,7 @@ impl<'g> Lowerer<'g> {
     }
 
     /// Lowers an operator's definition as the body of its kernel.
-    fn graph_kernel(&mut self, op: &Op, operands: &[Val<'g>]) -> Result<Value, Error> {
+    fn graph_kernel(&mut self, op: &Op, operands: &[Val<'g>]) -> Result<LoweredValue, Error> {
         let was_inside = std::mem::replace(&mut self.is_in_kernel, true);
         let body = self.body(op, operands);
         self.is_in_kernel = was_inside;
@@ -183,7 +189,7 @@ impl<'g> Lowerer<'g> {
         val: Val<'g>,
         inputs: &[Array],
         is_reduced: impl Fn(usize) -> bool,
-    ) -> Result<Value, Error> {
+    ) -> Result<LoweredValue, Error> {
         let in_memory = self.arrays.memory_order(&inputs[..1]);
         let mut order = in_memory.clone();
         order.sort_by_key(|&axis| is_reduced(axis));

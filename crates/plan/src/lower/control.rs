@@ -4,12 +4,12 @@
 use anfora_ir::{DType, Error, Op, Type, Val, ops};
 use rustc_hash::FxHashSet;
 
-use super::{Lowerer, Value, sizes};
-use crate::graph::{Array, Block, Control, Id, Kind, Window};
+use super::{LoweredValue, Lowerer, sizes};
+use crate::graph::{Array, Control, Kind, OpId, Region, Window};
 use crate::layout::Layout;
 
 impl<'g> Lowerer<'g> {
-    pub(super) fn control(&mut self, val: Val<'g>) -> Result<Value, Error> {
+    pub(super) fn control(&mut self, val: Val<'g>) -> Result<LoweredValue, Error> {
         let (data, inputs, checks) = (val.data(), val.inputs(), self.checks.len());
         let operands: Vec<_> = data.inputs.iter().flat_map(|input| self.values[input].0.arrays()).collect();
         let types = data.ty.items().iter().map(|ty| ty.as_tensor().and_then(|ty| Ok((ty.dtype, sizes(ty)?))));
@@ -62,12 +62,13 @@ impl<'g> Lowerer<'g> {
             self.arrays.block.roots.extend((self.checks.len() > checks).then_some(node));
             needs = vec![self.arrays.graph.whole(node)];
         }
-        let mut results =
-            homes.iter().map(|&home| Value::Array(self.arrays.push_into(home, Kind::Join, needs.clone())));
+        let mut results = homes
+            .iter()
+            .map(|&home| LoweredValue::Array(self.arrays.push_into(home, Kind::Join, needs.clone())));
         Ok(if matches!(data.ty, Type::Tuple(_)) {
-            Value::Tuple(results.collect())
+            LoweredValue::Tuple(results.collect())
         } else {
-            results.next().unwrap_or(Value::Static)
+            results.next().unwrap_or(LoweredValue::Static)
         })
     }
 
@@ -78,7 +79,7 @@ impl<'g> Lowerer<'g> {
         body: Val<'g>,
         state: &[Array],
         sequences: &[Array],
-        stacks: &[Id],
+        stacks: &[OpId],
         needs: &mut Vec<Array>,
     ) -> Result<Option<Control>, Error> {
         let count = scan.length.as_ref().and_then(|length| length.size());
@@ -128,7 +129,7 @@ impl<'g> Lowerer<'g> {
     }
 
     /// A block that calls `closure` on `arguments` and stores each result in its target.
-    fn block(&mut self, closure: Val<'g>, arguments: &[Array], targets: &[Id]) -> Result<Block, Error> {
+    fn block(&mut self, closure: Val<'g>, arguments: &[Array], targets: &[OpId]) -> Result<Region, Error> {
         let b = self.b;
         let (graph, captured) =
             closure.as_closure().ok_or_else(|| self.fail("the function is not known at compile time"))?;
@@ -137,11 +138,11 @@ impl<'g> Lowerer<'g> {
         }
         let given = arguments
             .iter()
-            .map(|x| (Type::tensor(self.arrays.dtype(x), x.shape()), Value::Array(x.clone())));
+            .map(|x| (Type::tensor(self.arrays.dtype(x), x.shape()), LoweredValue::Array(x.clone())));
         let (types, values): (Vec<_>, Vec<_>) =
             captured.iter().map(|x| (x.ty(), self.values[&x.node()].0.clone())).chain(given).unzip();
         self.blocks += 1;
-        let outer = std::mem::replace(&mut self.arrays.block, Block { id: self.blocks, roots: Vec::new() });
+        let outer = std::mem::replace(&mut self.arrays.block, Region { id: self.blocks, roots: Vec::new() });
         let (_, results) = b.scratch(&types, |parameters| {
             self.values.extend(
                 parameters.iter().zip(values).map(|(parameter, value)| (parameter.node(), (value, 0))),

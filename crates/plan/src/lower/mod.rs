@@ -13,27 +13,27 @@ use anfora_program::{Role, Target};
 use arrays::Arrays;
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Array, Block, Graph, Id};
+use crate::graph::{Array, ArrayGraph, OpId, Region};
 use crate::{CheckSite, Options};
 
 pub struct Lowered {
-    pub graph: Graph,
-    pub entry: Block,
-    pub arguments: Vec<(Id, Role)>,
+    pub graph: ArrayGraph,
+    pub entry: Region,
+    pub arguments: Vec<(OpId, Role)>,
     pub outputs: Vec<TensorType>,
     pub checks: Vec<CheckSite>,
 }
 
 #[derive(Clone, Debug)]
-enum Value {
+enum LoweredValue {
     Array(Array),
-    Tuple(Vec<Value>),
+    Tuple(Vec<LoweredValue>),
     Weight(Weight),
     /// A token or a function: nothing at run time.
     Static,
 }
 
-impl Value {
+impl LoweredValue {
     fn map(self, change: &mut impl FnMut(Array) -> Array) -> Self {
         match self {
             Self::Array(array) => Self::Array(change(array)),
@@ -60,7 +60,7 @@ struct Lowerer<'g> {
     target: &'g Target,
     options: Options,
     arrays: Arrays,
-    values: FxHashMap<Node, (Value, Time)>,
+    values: FxHashMap<Node, (LoweredValue, Time)>,
     /// Each weight's values, with the times from which they hold.
     history: FxHashMap<Weight, Vec<(Time, Array)>>,
     writes: Time,
@@ -101,7 +101,7 @@ impl<'g> Lowerer<'g> {
                 .as_tensor()
                 .and_then(|ty| self.given(ty))
                 .map_err(|why| Error::new(&data.origin, why))?;
-            self.values.insert(parameter, (Value::Array(input), 0));
+            self.values.insert(parameter, (LoweredValue::Array(input), 0));
         }
         for (weight, data) in &module.weights {
             let first = self.given(&data.ty).map_err(|why| self.fail(why))?;
@@ -151,7 +151,7 @@ impl<'g> Lowerer<'g> {
     }
 
     /// Lowers `root`, and whatever it needs that has not been lowered.
-    fn value(&mut self, root: Val<'g>) -> Result<(Value, Time), Error> {
+    fn value(&mut self, root: Val<'g>) -> Result<(LoweredValue, Time), Error> {
         let order = self.b.module().post_order([root.node()], |node| !self.values.contains_key(&node));
         for node in order {
             if !self.values.contains_key(&node) {
@@ -162,26 +162,34 @@ impl<'g> Lowerer<'g> {
         Ok(self.values[&root.node()].clone())
     }
 
-    fn node(&mut self, val: Val<'g>) -> Result<(Value, Time), Error> {
+    fn node(&mut self, val: Val<'g>) -> Result<(LoweredValue, Time), Error> {
         let data = val.data();
         self.arrays.origin = data.origin.clone();
         let (inputs, times): (Vec<_>, Vec<_>) =
             data.inputs.iter().map(|input| self.values[input].clone()).unzip();
         let time = times.into_iter().max().unwrap_or(0);
         let value = match (&data.op, &inputs[..]) {
-            (Op::WeightRef(reference), _) => Value::Weight(reference.weight),
-            (Op::State(_) | Op::UpdateState(_) | Op::Function(_) | Op::Partial(_), _) => Value::Static,
-            (Op::Tuple(_), _) => Value::Tuple(inputs),
-            (Op::Get(get), [Value::Tuple(items)]) => items[get.index].clone(),
+            (Op::WeightRef(reference), _) => LoweredValue::Weight(reference.weight),
+            (Op::State(_) | Op::UpdateState(_) | Op::Function(_) | Op::Partial(_), _) => LoweredValue::Static,
+            (Op::Tuple(_), _) => LoweredValue::Tuple(inputs),
+            (Op::Get(get), [LoweredValue::Tuple(items)]) => items[get.index].clone(),
             (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
-            (Op::AllReduce(_), [Value::Array(x), ..]) => {
-                Value::Array(if self.options.has_peers { self.arrays.all_reduce(x) } else { x.clone() })
+            (Op::AllReduce(_), [LoweredValue::Array(x), ..]) => {
+                LoweredValue::Array(if self.options.has_peers {
+                    self.arrays.all_reduce(x)
+                } else {
+                    x.clone()
+                })
             }
-            (Op::Load(_), [Value::Weight(weight), ..]) => Value::Array(self.load(*weight, time)),
-            (Op::Assign(_), [Value::Weight(weight), Value::Array(new)]) => return self.assign(*weight, new),
+            (Op::Load(_), [LoweredValue::Weight(weight), ..]) => {
+                LoweredValue::Array(self.load(*weight, time))
+            }
+            (Op::Assign(_), [LoweredValue::Weight(weight), LoweredValue::Array(new)]) => {
+                return self.assign(*weight, new);
+            }
             (Op::If(_) | Op::While(_) | Op::Scan(_), _) => self.control(val)?,
             (op, _) => {
-                let operands: Vec<_> = inputs.iter().flat_map(Value::arrays).collect();
+                let operands: Vec<_> = inputs.iter().flat_map(LoweredValue::arrays).collect();
                 let whole = if self.is_in_kernel {
                     self.body(op, &val.inputs())
                 } else {
@@ -189,9 +197,9 @@ impl<'g> Lowerer<'g> {
                 };
                 match whole? {
                     Some(value) => value,
-                    None => {
-                        Value::Array(self.primitive(op, &operands, &data.ty).map_err(|why| self.fail(why))?)
-                    }
+                    None => LoweredValue::Array(
+                        self.primitive(op, &operands, &data.ty).map_err(|why| self.fail(why))?,
+                    ),
                 }
             }
         };
@@ -199,7 +207,7 @@ impl<'g> Lowerer<'g> {
     }
 
     /// Lowers a composite's definition. `None` for a primitive.
-    fn body(&mut self, op: &Op, inputs: &[Val<'g>]) -> Result<Option<Value>, Error> {
+    fn body(&mut self, op: &Op, inputs: &[Val<'g>]) -> Result<Option<LoweredValue>, Error> {
         let b = self.b;
         let body = b.with_origin(self.arrays.origin.clone(), || op.expand(b, inputs));
         b.check()?;
@@ -212,12 +220,12 @@ impl<'g> Lowerer<'g> {
     }
 
     /// The write is only noted here. The weight's last value is stored by the kernel that computes it.
-    fn assign(&mut self, weight: Weight, new: &Array) -> Result<(Value, Time), Error> {
+    fn assign(&mut self, weight: Weight, new: &Array) -> Result<(LoweredValue, Time), Error> {
         if self.arrays.block.id != 0 {
             return Err(self.fail("a write inside a branch or a loop was not moved out of it"));
         }
         self.writes += 1;
         self.history.entry(weight).or_default().push((self.writes, new.clone()));
-        Ok((Value::Array(new.clone()), self.writes))
+        Ok((LoweredValue::Array(new.clone()), self.writes))
     }
 }

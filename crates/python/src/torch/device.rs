@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anfora::Options;
-use anfora::engine::{Argument, DeviceSlice, ProcessGroup, Role, Target};
+use anfora::engine::{Argument, Compiler, DeviceSlice, ProcessGroup, Role};
 use anfora_cuda::{Cuda, Stream};
 use pyo3::prelude::*;
 
@@ -11,7 +11,7 @@ use crate::error;
 #[pyclass(frozen, module = "anfora._native")]
 #[derive(Clone)]
 pub struct TorchDevice {
-    pub target: Target,
+    pub compiler: Compiler,
     options: Options,
     /// The lock keeps threads with different CUDA streams from using the device at once.
     cuda: Option<Arc<Mutex<Arc<Cuda>>>>,
@@ -23,7 +23,7 @@ impl TorchDevice {
     fn cpu(threads: usize) -> PyResult<Self> {
         let mut options = Options::default();
         options.threads = Some(threads);
-        Ok(Self { target: options.target().map_err(error)?, options, cuda: None })
+        Ok(Self { compiler: options.compiler().map_err(error)?, options, cuda: None })
     }
 
     #[staticmethod]
@@ -32,8 +32,8 @@ impl TorchDevice {
         let cuda = Arc::new(cuda.map_err(error)?);
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(ordinal);
-        let target = options.target_on(cuda.clone()).map_err(error)?;
-        Ok(Self { target, options, cuda: Some(Arc::new(cuda.into())) })
+        let compiler = options.compiler_on(cuda.clone()).map_err(error)?;
+        Ok(Self { compiler, options, cuda: Some(Arc::new(cuda.into())) })
     }
 
     /// Plans as for a GPU, and runs the generated source on tensors in host memory.
@@ -42,8 +42,8 @@ impl TorchDevice {
     fn emulated_cuda() -> PyResult<Self> {
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(0);
-        let target = options.target_on(Arc::new(anfora_cuda::emulated())).map_err(error)?;
-        Ok(Self { target, options, cuda: None })
+        let compiler = options.compiler_on(Arc::new(anfora_cuda::emulated())).map_err(error)?;
+        Ok(Self { compiler, options, cuda: None })
     }
 
     /// The same device, whose programs keep their temporaries within this many bytes, and go without
@@ -53,14 +53,14 @@ impl TorchDevice {
         // The JIT belongs to the processor, whose programs otherwise share their arena.
         let is_another = self.cuda.is_none() && disable.iter().any(|name| name == "jit");
         (options.memory_budget, options.disable) = (memory_budget, disable);
-        let target =
-            if is_another { options.target() } else { options.target_on(self.target.device.clone()) };
-        Ok(Self { target: target.map_err(error)?, options, cuda: self.cuda.clone() })
+        let compiler =
+            if is_another { options.compiler() } else { options.compiler_on(self.compiler.device.clone()) };
+        Ok(Self { compiler: compiler.map_err(error)?, options, cuda: self.cuda.clone() })
     }
 
     /// The same device, for programs whose sums travel among ranks.
     fn with_peers(&self) -> Self {
-        Self { target: ProcessGroup::target(&self.target), ..self.clone() }
+        Self { compiler: ProcessGroup::compiler(&self.compiler), ..self.clone() }
     }
 }
 

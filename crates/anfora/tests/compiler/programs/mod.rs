@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use anfora::engine::{Compiled, Target};
+use anfora::engine::{Compiled, Compiler};
 use anfora::{Scalar, Tensor};
 use anfora_cpu::{Cpu, Vectors};
 use anfora_ir::Module;
@@ -26,7 +26,7 @@ enum Verdict {
     Wrong(String),
 }
 
-fn settings(random: &mut Random, is_special: bool) -> Target {
+fn settings(random: &mut Random, is_special: bool) -> Compiler {
     let mut off =
         random.pick(&[&[][..], &[], &[], &["jit"], &["fusion"], &["epilogues"], &["in_place"]]).to_vec();
     let passes = anfora_passes::passes().iter();
@@ -42,15 +42,15 @@ fn settings(random: &mut Random, is_special: bool) -> Target {
     if std::env::var_os("ANFORA_EMULATE").is_some() {
         let mut options = options;
         options.device = anfora::Device::Cuda(0);
-        return options.target_on(Arc::new(anfora_cuda::emulated())).unwrap();
+        return options.compiler_on(Arc::new(anfora_cuda::emulated())).unwrap();
     }
     let vectors = random.pick(&[Vectors::Portable, Vectors::Avx2, Vectors::Avx2, Vectors::Avx512]);
     let (threads, jit) = (Some(1 + random.below(3)), !off.contains(&"jit"));
-    let mut target =
-        options.target_on(Arc::new(Cpu::new(anfora_cpu::Options { threads, jit, vectors }))).unwrap();
+    let mut compiler =
+        options.compiler_on(Arc::new(Cpu::new(anfora_cpu::Options { threads, jit, vectors }))).unwrap();
     // Verifying the module after each pass would take most of the time.
-    target.passes.verify = random.below(8) == 0;
-    if random.below(2) == 0 { in_tiny_blocks(target) } else { target }
+    compiler.passes.verify = random.below(8) == 0;
+    if random.below(2) == 0 { in_tiny_blocks(compiler) } else { compiler }
 }
 
 /// Whether the reference, rounding as the types do, strays by a quarter of the tolerance on these inputs or
@@ -76,8 +76,8 @@ fn is_ill_conditioned(module: &Module, inputs: &[Tensor]) -> bool {
 }
 
 /// The program must be right, and give the same bits in less memory if it can run there at all.
-fn judge_run(compiled: &mut Compiled, module: &Module, inputs: &[Tensor], target: &Target) -> Verdict {
-    let planned = Planned::bound(compiled, module, inputs, target);
+fn judge_run(compiled: &mut Compiled, module: &Module, inputs: &[Tensor], compiler: &Compiler) -> Verdict {
+    let planned = Planned::bound(compiled, module, inputs, compiler);
     let free = match planned.and_then(|planned| check_outputs(planned, module, inputs)) {
         Ok(free) => free,
         Err(why) if why.starts_with("run ") && is_ill_conditioned(module, inputs) => {
@@ -85,7 +85,7 @@ fn judge_run(compiled: &mut Compiled, module: &Module, inputs: &[Tensor], target
         }
         Err(why) => return Verdict::Wrong(why),
     };
-    let mut tight = target.clone();
+    let mut tight = compiler.clone();
     tight.passes.verify = false;
     tight.plan.memory_budget = Some(free.program.arena_bytes.saturating_sub(1));
     match Planned::new(module, inputs, &tight) {
@@ -98,16 +98,16 @@ fn judge_run(compiled: &mut Compiled, module: &Module, inputs: &[Tensor], target
 }
 
 /// Compiles the module once, and gives the first run that does not agree.
-fn judge(module: &Module, runs: &[Vec<Tensor>], target: &Target) -> (usize, Verdict) {
+fn judge(module: &Module, runs: &[Vec<Tensor>], compiler: &Compiler) -> (usize, Verdict) {
     let mut at = 0;
     let attempt = || {
-        let mut compiled = match Compiled::new(module.clone(), target) {
+        let mut compiled = match Compiled::new(module.clone(), compiler) {
             Ok(compiled) => compiled,
             Err(why) => return Verdict::Wrong(why.to_string()),
         };
         let mut verdicts = runs.iter().enumerate().map(|(run, inputs)| {
             at = run;
-            judge_run(&mut compiled, module, inputs, target)
+            judge_run(&mut compiled, module, inputs, compiler)
         });
         verdicts.find(|verdict| !matches!(verdict, Verdict::Agrees)).unwrap_or(Verdict::Agrees)
     };
@@ -125,9 +125,9 @@ fn random_programs_match_the_reference() {
     for seed in first..first + count {
         let mut random = Random(seed);
         let is_special = random.below(6) == 0;
-        let ((module, mut runs), target) =
+        let ((module, mut runs), compiler) =
             (generator::program(&mut random, is_special), settings(&mut random, is_special));
-        match judge(&module, &runs, &target) {
+        match judge(&module, &runs, &compiler) {
             (_, Verdict::Agrees) => {}
             (_, Verdict::IllConditioned) => undecided += 1,
             (run, Verdict::Wrong(why)) => {
@@ -140,11 +140,11 @@ fn random_programs_match_the_reference() {
                 if faults <= 5 {
                     let fails = |module: &Module, inputs: &[Tensor]| {
                         expected(module, inputs, false).is_ok()
-                            && matches!(judge(module, &[inputs.to_vec()], &target).1, Verdict::Wrong(_))
+                            && matches!(judge(module, &[inputs.to_vec()], &compiler).1, Verdict::Wrong(_))
                     };
                     println!(
                         "// off: {:?}\n{}",
-                        target.passes.disabled,
+                        compiler.passes.disabled,
                         shrink::shrink(module, inputs, fails).0
                     );
                 }
@@ -167,7 +167,7 @@ fn random_programs_fire_every_rule() {
     unfired.remove("grad_partial_transform");
     for seed in 0..40_000 {
         let mut note =
-            |step: anfora_passes::Step<'_>| step.trace.counts().for_each(|it| _ = unfired.remove(it.0));
+            |step: anfora_passes::PassRun<'_>| step.trace.counts().for_each(|it| _ = unfired.remove(it.0));
         pipeline.observe(generator::program(&mut Random(seed), false).0, &options, &mut note).unwrap();
         if unfired.is_empty() {
             return;

@@ -13,7 +13,7 @@ pub fn frame_slot(frame: &mut Scratch) -> Arg {
 }
 
 #[derive(Clone, Default)]
-pub struct Value {
+pub struct VirtualRegister {
     /// Where it is when it has none of the allocator's registers: in memory, or in a register of its own.
     pub home: Option<Arg>,
     /// The times of its remaining uses, last first.
@@ -21,7 +21,7 @@ pub struct Value {
 }
 
 pub struct Allocator {
-    values: Vec<Value>,
+    values: Vec<VirtualRegister>,
     /// Each register, and the value in it.
     registers: Vec<(Arg, Option<usize>)>,
     pub frame: Scratch,
@@ -29,7 +29,7 @@ pub struct Allocator {
 
 impl Allocator {
     /// Four registers are enough.
-    pub fn new(values: Vec<Value>, registers: Range<u32>, frame: Scratch) -> Self {
+    pub fn new(values: Vec<VirtualRegister>, registers: Range<u32>, frame: Scratch) -> Self {
         Self { values, registers: registers.map(|number| (Arg::Vector(number), None)).collect(), frame }
     }
 

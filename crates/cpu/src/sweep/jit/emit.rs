@@ -9,11 +9,11 @@ use std::ops::Range;
 use iced_x86::Code::*;
 use iced_x86::Register::{EAX, RAX};
 
-use super::allocate::{Allocator, Value, frame_slot};
+use super::allocate::{Allocator, VirtualRegister, frame_slot};
 use super::assemble::Arg::{Immediate, Register as R};
 use super::assemble::*;
-use super::operands::{LANE, LANES, LIMIT, Operands, PLANE_STEPS, PLANES, Place, ROWS};
-use super::select::{Body, Fixed, Kind, Source, Step};
+use super::operands::{LANE, LANES, LIMIT, Operands, PLANE_STEPS, PLANES, ROWS, VectorPosition};
+use super::select::{Fixed, InstructionInput, InstructionKind, LoopBody, VectorInstruction};
 use crate::memory::Scratch;
 use crate::sweep::{Signs, Sweep};
 
@@ -26,21 +26,21 @@ pub struct Image {
     pub frame_bytes: usize,
 }
 
-pub fn function(sweep: &Sweep, body: &Body, is_wide: bool) -> Image {
-    let mut emitter = Emitter::new(sweep, body, is_wide);
+pub fn function(sweep: &Sweep, body: &LoopBody, is_wide: bool) -> Image {
+    let mut emitter = CodeEmitter::new(sweep, body, is_wide);
     let entry = emitter.asm.position();
     emitter.function();
     Image { bytes: emitter.asm.finish(), entry, frame_bytes: emitter.frame_with_spills.bytes() }
 }
 
-impl Body {
+impl LoopBody {
     /// The most results that are needed at once.
     fn pressure(&self) -> usize {
         let (mut is_live, mut live, mut most) = (vec![false; self.steps.len()], 0, 0);
         for (at, step) in self.steps.iter().enumerate().rev() {
             live -= usize::from(is_live[at]);
             for source in &step.sources {
-                if let Source::Step(source) = *source {
+                if let InstructionInput::Step(source) = *source {
                     live += usize::from(!std::mem::replace(&mut is_live[source], true));
                 }
             }
@@ -54,11 +54,11 @@ impl Body {
         let (mut costs, mut after_store) = (vec![0; self.steps.len()], 0);
         for (at, step) in self.steps.iter().enumerate() {
             for source in &step.sources {
-                if let Source::Step(source) = *source {
+                if let InstructionInput::Step(source) = *source {
                     costs[source] += if source < after_store { 2 } else { 1 };
                 }
             }
-            if let Kind::Store(..) = step.kind {
+            if let InstructionKind::Store(..) = step.kind {
                 after_store = at + 1;
             }
         }
@@ -70,7 +70,7 @@ impl Body {
         let mut gains = vec![0; self.fixed.len()];
         for step in &self.steps {
             for (position, source) in step.sources.iter().enumerate() {
-                if let Source::Fixed(at) = *source {
+                if let InstructionInput::Fixed(at) = *source {
                     // A first source cannot be read straight from memory.
                     gains[at] += if position == 0 { 2 } else { 1 };
                 }
@@ -82,9 +82,9 @@ impl Body {
     }
 }
 
-struct Emitter<'s> {
+struct CodeEmitter<'s> {
     asm: Assembler,
-    body: &'s Body,
+    body: &'s LoopBody,
     operands: Operands<'s>,
     /// The vectors that the main loop interleaves.
     copies: usize,
@@ -101,8 +101,8 @@ struct Emitter<'s> {
     frame_with_spills: Scratch,
 }
 
-impl<'s> Emitter<'s> {
-    fn new(sweep: &'s Sweep, body: &'s Body, is_wide: bool) -> Self {
+impl<'s> CodeEmitter<'s> {
+    fn new(sweep: &'s Sweep, body: &'s LoopBody, is_wide: bool) -> Self {
         let mut frame = Scratch::default();
         let mut asm = Assembler::new(is_wide, frame_slot(&mut frame));
         let mut working = SPARE.len() as u32..asm.registers();
@@ -240,15 +240,15 @@ impl<'s> Emitter<'s> {
     /// Each step of the body, for each of `copies` vectors in turn.
     fn iteration(&mut self, copies: usize, is_tail: bool) {
         let body = self.body;
-        let number = |source: Source, copy: usize| match source {
-            Source::Fixed(at) => at,
-            Source::Step(at) => body.fixed.len() + at * copies + copy,
+        let number = |source: InstructionInput, copy: usize| match source {
+            InstructionInput::Fixed(at) => at,
+            InstructionInput::Step(at) => body.fixed.len() + at * copies + copy,
         };
         let order: Vec<_> =
             (0..body.steps.len()).flat_map(|at| (0..copies).map(move |copy| (at, copy))).collect();
         let mut values: Vec<_> =
-            self.fixed.iter().map(|&home| Value { home: Some(home), uses: Vec::new() }).collect();
-        values.resize(values.len() + order.len(), Value::default());
+            self.fixed.iter().map(|&home| VirtualRegister { home: Some(home), uses: Vec::new() }).collect();
+        values.resize(values.len() + order.len(), VirtualRegister::default());
         for (time, &(at, copy)) in order.iter().enumerate().rev() {
             body.steps[at].sources.iter().for_each(|&source| values[number(source, copy)].uses.push(time));
         }
@@ -258,12 +258,13 @@ impl<'s> Emitter<'s> {
             let mut sources: Vec<_> =
                 body.steps[at].sources.iter().map(|&source| number(source, copy)).collect();
             // Only the second source can be read straight from memory.
-            if matches!(body.steps[at].kind, Kind::Plain(opcode, None) if [ADD, MUL, AND].contains(&opcode)) {
+            if matches!(body.steps[at].kind, InstructionKind::Plain(opcode, None) if [ADD, MUL, AND].contains(&opcode))
+            {
                 sources.sort_by_key(|&source| allocator.anywhere(source).is_memory());
             }
-            let place = Place { ahead: copy * self.asm.lanes(), is_tail };
-            let result = number(Source::Step(at), copy);
-            if let Kind::Load(operand, None) = body.steps[at].kind
+            let place = VectorPosition { ahead: copy * self.asm.lanes(), is_tail };
+            let result = number(InstructionInput::Step(at), copy);
+            if let InstructionKind::Load(operand, None) = body.steps[at].kind
                 && is_foldable[at]
                 && let Some(words) = self.operands.direct(operand, place)
             {
@@ -277,20 +278,20 @@ impl<'s> Emitter<'s> {
 
     fn step(
         &mut self,
-        step: &Step,
+        step: &VectorInstruction,
         result: usize,
         sources: &[usize],
-        place: Place,
+        place: VectorPosition,
         allocator: &mut Allocator,
     ) {
         // With AVX2, separate loads beat the gather instruction.
         let is_by_lanes = !place.is_tail && self.asm.lanes() == 8;
         let may_be_memory = match step.kind {
-            Kind::LoadApart(_) if is_by_lanes => Some(0),
-            Kind::Fused(signs) => return self.fused(signs, result, sources, allocator),
-            Kind::Plain(..) => Some(sources.len() - 1),
-            Kind::Select => Some(1),
-            Kind::Accumulate(_) if sources.len() == 2 => Some(1),
+            InstructionKind::LoadApart(_) if is_by_lanes => Some(0),
+            InstructionKind::Fused(signs) => return self.fused(signs, result, sources, allocator),
+            InstructionKind::Plain(..) => Some(sources.len() - 1),
+            InstructionKind::Select => Some(1),
+            InstructionKind::Accumulate(_) if sources.len() == 2 => Some(1),
             _ => None,
         };
         let (asm, operands) = (&mut self.asm, &self.operands);
@@ -300,23 +301,25 @@ impl<'s> Emitter<'s> {
         allocator.release(sources);
         let out = if step.has_result() { allocator.define(result, asm) } else { SPARE[0] };
         match step.kind {
-            Kind::Plain(opcode, immediate) => {
+            InstructionKind::Plain(opcode, immediate) => {
                 asm.vector(
                     opcode,
                     &[out].into_iter().chain(args).chain(immediate.map(Immediate)).collect::<Vec<_>>(),
                 );
             }
-            Kind::Select => asm.select(out, args[0], args[1], args[2]),
-            Kind::Load(operand, offsets) => operands.load(asm, out, operand, offsets, place),
-            Kind::LoadBytes(operand) => operands.load_bytes(asm, out, operand, place),
-            Kind::LoadApart(operand) if is_by_lanes => operands.load_apart(asm, out, operand, place),
-            Kind::LoadApart(operand) | Kind::Gather(operand) => {
+            InstructionKind::Select => asm.select(out, args[0], args[1], args[2]),
+            InstructionKind::Load(operand, offsets) => operands.load(asm, out, operand, offsets, place),
+            InstructionKind::LoadBytes(operand) => operands.load_bytes(asm, out, operand, place),
+            InstructionKind::LoadApart(operand) if is_by_lanes => {
+                operands.load_apart(asm, out, operand, place)
+            }
+            InstructionKind::LoadApart(operand) | InstructionKind::Gather(operand) => {
                 operands.gather(asm, out, operand, args[0], place)
             }
-            Kind::Address(operand) => operands.address(asm, out, operand, place),
-            Kind::Store(operand, dtype) => operands.store(asm, operand, dtype, args[0], place),
-            Kind::Accumulate(total) => self.accumulate(total, &args, place),
-            Kind::Fused(_) => unreachable!("handled above"),
+            InstructionKind::Address(operand) => operands.address(asm, out, operand, place),
+            InstructionKind::Store(operand, dtype) => operands.store(asm, operand, dtype, args[0], place),
+            InstructionKind::Accumulate(total) => self.accumulate(total, &args, place),
+            InstructionKind::Fused(_) => unreachable!("handled above"),
         }
     }
 
@@ -360,7 +363,7 @@ impl<'s> Emitter<'s> {
     }
 
     /// `factors` is the value, or two whose product is to be added.
-    fn accumulate(&mut self, total: usize, factors: &[Arg], place: Place) {
+    fn accumulate(&mut self, total: usize, factors: &[Arg], place: VectorPosition) {
         let (identity, accumulator) =
             (self.totals[total].0, self.totals[total].1[place.ahead / self.asm.lanes()]);
         let mut value = factors[0];

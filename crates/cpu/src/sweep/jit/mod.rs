@@ -11,11 +11,11 @@ mod select;
 
 use memmap2::{Mmap, MmapMut};
 
-use super::{Operand, Points, Sweep};
+use super::{Points, Sweep, SweepOperand};
 use crate::Vectors;
 
-type Entry = unsafe extern "sysv64" fn(
-    operands: *const Operand,
+type EntryPoint = unsafe extern "sysv64" fn(
+    operands: *const SweepOperand,
     rows: usize,
     lanes: usize,
     frame: *mut u8,
@@ -23,13 +23,13 @@ type Entry = unsafe extern "sysv64" fn(
     plane_steps: *const isize,
 );
 
-pub struct Compiled {
-    entry: Entry,
+pub struct MachineCode {
+    entry: EntryPoint,
     frame_bytes: usize,
     _pages: Mmap,
 }
 
-impl Compiled {
+impl MachineCode {
     /// Gives nothing if the sweep needs what vectors of 32-bit lanes lack, or the system refuses
     /// executable memory.
     pub fn new(sweep: &Sweep, vectors: Vectors) -> Option<Self> {
@@ -39,7 +39,7 @@ impl Compiled {
         pages.copy_from_slice(&image.bytes);
         let pages = pages.make_exec().ok()?;
         // SAFETY: a function with this signature starts there, and lives as long as the pages.
-        let entry = unsafe { std::mem::transmute::<*const u8, Entry>(pages[image.entry..].as_ptr()) };
+        let entry = unsafe { std::mem::transmute::<*const u8, EntryPoint>(pages[image.entry..].as_ptr()) };
         Some(Self { entry, frame_bytes: image.frame_bytes, _pages: pages })
     }
 
@@ -50,7 +50,7 @@ impl Compiled {
     /// # Safety
     /// As for [`Routine::call`](super::Routine::call), on a processor that has the vectors.
     #[inline]
-    pub unsafe fn call(&self, operands: &[Operand], points: Points, frame: *mut u8) {
+    pub unsafe fn call(&self, operands: &[SweepOperand], points: Points, frame: *mut u8) {
         let Points { planes, rows, lanes, plane_steps } = points;
         // SAFETY: the code touches only the frame and the operands' elements at the sweep's points.
         unsafe { (self.entry)(operands.as_ptr(), rows, lanes, frame, planes, plane_steps.as_ptr()) }

@@ -13,7 +13,7 @@ use super::assemble::Arg::{self, Immediate, Register as R};
 use super::assemble::{Assembler, LOAD_BYTES, SPARE, SPLAT, indexed, memory};
 use super::select::Fixed;
 use crate::memory::{CACHE_LINE, Scratch};
-use crate::sweep::{Operand, POINTER_REGISTERS, Spacing, Sweep};
+use crate::sweep::{POINTER_REGISTERS, Spacing, Sweep, SweepOperand};
 
 // The function's arguments.
 const TABLE: Register = RDI;
@@ -34,7 +34,7 @@ const CALLEE_SAVED: [Register; 6] = [RBX, RBP, R12, R13, R14, R15];
 
 /// Which vector of an iteration is meant.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct VectorPosition {
     /// Its distance in lanes from [`LANE`].
     pub ahead: usize,
     pub is_tail: bool,
@@ -55,11 +55,11 @@ pub struct Operands<'s> {
 }
 
 fn field(operand: usize, offset: usize) -> Arg {
-    memory(TABLE, operand * size_of::<Operand>() + offset)
+    memory(TABLE, operand * size_of::<SweepOperand>() + offset)
 }
 
 fn lane_step(operand: usize) -> Arg {
-    field(operand, offset_of!(Operand, lane_step))
+    field(operand, offset_of!(SweepOperand, lane_step))
 }
 
 impl<'s> Operands<'s> {
@@ -94,14 +94,14 @@ impl<'s> Operands<'s> {
     pub fn enter(&self, asm: &mut Assembler) {
         self.saved().for_each(|register| asm.emit(Push_r64, &[register]));
         for (operand, pointer) in self.own_pointers() {
-            asm.emit(Mov_r64_rm64, &[R(RAX), field(operand, offset_of!(Operand, address))]);
+            asm.emit(Mov_r64_rm64, &[R(RAX), field(operand, offset_of!(SweepOperand, address))]);
             asm.emit(Mov_rm64_r64, &[pointer, R(RAX)]);
         }
     }
 
     pub fn next_row(&self, asm: &mut Assembler) {
         for (operand, pointer) in self.own_pointers().filter(|&(operand, _)| !self.is_still[operand]) {
-            let step = field(operand, offset_of!(Operand, row_step));
+            let step = field(operand, offset_of!(SweepOperand, row_step));
             if pointer.is_memory() {
                 asm.emit(Mov_r64_rm64, &[R(RAX), step]);
                 asm.emit(Add_rm64_r64, &[pointer, R(RAX)]);
@@ -115,7 +115,7 @@ impl<'s> Operands<'s> {
     pub fn next_plane(&self, asm: &mut Assembler, rows: Arg, steps: Arg) {
         asm.emit(Mov_r64_rm64, &[R(R11), steps]);
         for (operand, pointer) in self.own_pointers().filter(|&(operand, _)| !self.is_still[operand]) {
-            asm.emit(Mov_r64_rm64, &[R(RAX), field(operand, offset_of!(Operand, row_step))]);
+            asm.emit(Mov_r64_rm64, &[R(RAX), field(operand, offset_of!(SweepOperand, row_step))]);
             asm.emit(Imul_r64_rm64, &[R(RAX), rows]);
             asm.emit(Sub_r64_rm64, &[R(RAX), memory(R11, operand * size_of::<isize>())]);
             asm.emit(Sub_rm64_r64, &[pointer, R(RAX)]);
@@ -140,7 +140,7 @@ impl<'s> Operands<'s> {
         memory(self.pointer(asm, operand), 0)
     }
 
-    fn adjacent(&self, asm: &mut Assembler, operand: usize, size: usize, place: Place) -> Arg {
+    fn adjacent(&self, asm: &mut Assembler, operand: usize, size: usize, place: VectorPosition) -> Arg {
         indexed(self.pointer(asm, operand), LANE, size, self.distances[operand] + place.ahead * size)
     }
 
@@ -156,13 +156,13 @@ impl<'s> Operands<'s> {
     }
 
     /// A vector of adjacent words, if an instruction can name it without help.
-    pub fn direct(&self, operand: usize, place: Place) -> Option<Arg> {
+    pub fn direct(&self, operand: usize, place: VectorPosition) -> Option<Arg> {
         let R(pointer) = self.pointers[operand] else { return None };
         (!place.is_tail).then(|| indexed(pointer, LANE, 4, self.distances[operand] + place.ahead * 4))
     }
 
     /// Puts the address of a vector's first lane in `RAX`.
-    fn locate(&self, asm: &mut Assembler, operand: usize, place: Place) {
+    fn locate(&self, asm: &mut Assembler, operand: usize, place: VectorPosition) {
         asm.emit(Lea_r64_m, &[R(RAX), memory(LANE, place.ahead)]);
         asm.emit(Imul_r64_rm64, &[R(RAX), lane_step(operand)]);
         asm.emit(Add_r64_rm64, &[R(RAX), self.pointers[operand]]);
@@ -203,7 +203,7 @@ impl<'s> Operands<'s> {
         self.splat_eax(asm, register);
     }
 
-    pub fn address(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {
+    pub fn address(&self, asm: &mut Assembler, register: Arg, operand: usize, place: VectorPosition) {
         self.locate(asm, operand, place);
         self.splat_eax(asm, register);
     }
@@ -214,7 +214,7 @@ impl<'s> Operands<'s> {
         register: Arg,
         operand: usize,
         offsets: Option<usize>,
-        place: Place,
+        place: VectorPosition,
     ) {
         let from = if let Some(offsets) = offsets {
             let offset = self.first(asm, offsets);
@@ -227,13 +227,20 @@ impl<'s> Operands<'s> {
         if place.is_tail { asm.load_tail(register, from) } else { asm.copy(register, from) }
     }
 
-    pub fn gather(&self, asm: &mut Assembler, register: Arg, operand: usize, offsets: Arg, place: Place) {
+    pub fn gather(
+        &self,
+        asm: &mut Assembler,
+        register: Arg,
+        operand: usize,
+        offsets: Arg,
+        place: VectorPosition,
+    ) {
         self.locate(asm, operand, place);
         asm.gather(register, RAX, offsets, place.is_tail);
     }
 
     /// Only for a whole vector of AVX2.
-    pub fn load_apart(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {
+    pub fn load_apart(&self, asm: &mut Assembler, register: Arg, operand: usize, place: VectorPosition) {
         self.locate(asm, operand, place);
         asm.emit(Mov_r64_rm64, &[R(R11), lane_step(operand)]);
         for lane in 0..8 {
@@ -251,7 +258,7 @@ impl<'s> Operands<'s> {
         }
     }
 
-    pub fn load_bytes(&self, asm: &mut Assembler, register: Arg, operand: usize, place: Place) {
+    pub fn load_bytes(&self, asm: &mut Assembler, register: Arg, operand: usize, place: VectorPosition) {
         if self.spacings[operand] == Spacing::Adjacent && !place.is_tail {
             let from = self.adjacent(asm, operand, 1, place);
             return asm.vector(LOAD_BYTES, &[register, from]);
@@ -263,7 +270,14 @@ impl<'s> Operands<'s> {
         asm.copy(register, memory(FRAME, self.transfer));
     }
 
-    pub fn store(&self, asm: &mut Assembler, operand: usize, dtype: DType, register: Arg, place: Place) {
+    pub fn store(
+        &self,
+        asm: &mut Assembler,
+        operand: usize,
+        dtype: DType,
+        register: Arg,
+        place: VectorPosition,
+    ) {
         let is_bool = dtype == DType::Bool;
         if self.spacings[operand] == Spacing::Adjacent && !(is_bool && place.is_tail) {
             let to = self.adjacent(asm, operand, dtype.size(), place);
@@ -292,7 +306,7 @@ impl<'s> Operands<'s> {
         &self,
         asm: &mut Assembler,
         operand: usize,
-        place: Place,
+        place: VectorPosition,
         visit: impl Fn(&mut Assembler, Arg, Arg),
     ) {
         self.locate(asm, operand, place);

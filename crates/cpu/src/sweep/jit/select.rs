@@ -4,7 +4,7 @@ use anfora_core::DType::{self, Bool, F32, I32};
 use anfora_core::{Binary, Reduction, Scalar, Unary};
 
 use super::assemble::*;
-use crate::sweep::{Id, Node, Op, Signs, Spacing, Store, Sweep};
+use crate::sweep::{Id, Signs, Spacing, Store, Sweep, SweepNode, SweepOp};
 
 /// A vector that stays the same along a row. Where there is a number, it is an operand's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,8 +19,8 @@ pub enum Fixed {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Source {
-    /// A position in [`Body::fixed`].
+pub enum InstructionInput {
+    /// A position in [`LoopBody::fixed`].
     Fixed(usize),
     /// The result of a step.
     Step(usize),
@@ -28,7 +28,7 @@ pub enum Source {
 
 /// Where there is a number, it is an operand's.
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum InstructionKind {
     /// An instruction, and its immediate.
     Plain(Opcode, Option<i32>),
     Select,
@@ -43,18 +43,18 @@ pub enum Kind {
     /// The first lane's address, in every lane.
     Address(usize),
     Store(usize, DType),
-    /// Adds the source, or the product of two, to the total at this position of [`Body::totals`].
+    /// Adds the source, or the product of two, to the total at this position of [`LoopBody::totals`].
     Accumulate(usize),
 }
 
-pub struct Step {
-    pub kind: Kind,
-    pub sources: Vec<Source>,
+pub struct VectorInstruction {
+    pub kind: InstructionKind,
+    pub sources: Vec<InstructionInput>,
 }
 
-impl Step {
+impl VectorInstruction {
     pub fn has_result(&self) -> bool {
-        !matches!(self.kind, Kind::Store(..) | Kind::Accumulate(_))
+        !matches!(self.kind, InstructionKind::Store(..) | InstructionKind::Accumulate(_))
     }
 }
 
@@ -66,23 +66,23 @@ pub struct Total {
 }
 
 #[derive(Default)]
-pub struct Body {
+pub struct LoopBody {
     pub fixed: Vec<Fixed>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<VectorInstruction>,
     pub totals: Vec<Total>,
 }
 
 /// The instructions for a sweep, if there are any for all that it does.
-pub fn body(sweep: &Sweep) -> Option<Body> {
+pub fn body(sweep: &Sweep) -> Option<LoopBody> {
     if sweep.operands.contains(&Spacing::Far)
         || sweep.body.iter().any(|node| !matches!(node.dtype, Bool | I32 | F32))
     {
         return None;
     }
-    let mut selector = Selector { sweep, body: Body::default(), sources: vec![None; sweep.body.len()] };
-    let reads_lanes = |node: &Node| match node.op {
-        Op::Load(operand) => sweep.operands[operand] != Spacing::Same,
-        op => matches!(op, Op::Gather(..)),
+    let mut selector = Selector { sweep, body: LoopBody::default(), sources: vec![None; sweep.body.len()] };
+    let reads_lanes = |node: &SweepNode| match node.op {
+        SweepOp::Load(operand) => sweep.operands[operand] != Spacing::Same,
+        op => matches!(op, SweepOp::Gather(..)),
     };
     let mut loads: Vec<_> = (0..sweep.body.len()).filter(|&id| reads_lanes(&sweep.body[id])).collect();
     // To spare registers, leaves wait for their first use and stores come as early as they may.
@@ -120,7 +120,7 @@ impl Sweep {
             .iter()
             .flat_map(|node| node.op.inputs())
             .chain(self.stores.iter().map(|store| store.value));
-        matches!(self.body[store.value], Node { op: Op::Binary(Binary::Mul, ..), dtype: F32 })
+        matches!(self.body[store.value], SweepNode { op: SweepOp::Binary(Binary::Mul, ..), dtype: F32 })
             && store.combine == Some(Reduction::Sum)
             && uses.filter(|&id| id == store.value).count() == 1
     }
@@ -153,97 +153,102 @@ fn arithmetic(function: Binary, dtype: DType) -> Option<Opcode> {
 
 struct Selector<'s> {
     sweep: &'s Sweep,
-    body: Body,
-    sources: Vec<Option<Source>>,
+    body: LoopBody,
+    sources: Vec<Option<InstructionInput>>,
 }
 
 impl Selector<'_> {
-    fn fixed(&mut self, fixed: Fixed) -> Source {
-        Source::Fixed(self.body.fixed.iter().position(|&known| known == fixed).unwrap_or_else(|| {
-            self.body.fixed.push(fixed);
-            self.body.fixed.len() - 1
-        }))
+    fn fixed(&mut self, fixed: Fixed) -> InstructionInput {
+        InstructionInput::Fixed(self.body.fixed.iter().position(|&known| known == fixed).unwrap_or_else(
+            || {
+                self.body.fixed.push(fixed);
+                self.body.fixed.len() - 1
+            },
+        ))
     }
 
-    fn constant_of(&self, source: Source) -> Option<u32> {
-        let Source::Fixed(at) = source else { return None };
+    fn constant_of(&self, source: InstructionInput) -> Option<u32> {
+        let InstructionInput::Fixed(at) = source else { return None };
         if let Fixed::Bits(bits) = self.body.fixed[at] { Some(bits) } else { None }
     }
 
-    fn step(&mut self, kind: Kind, sources: &[Source]) -> Source {
-        self.body.steps.push(Step { kind, sources: sources.to_vec() });
-        Source::Step(self.body.steps.len() - 1)
+    fn step(&mut self, kind: InstructionKind, sources: &[InstructionInput]) -> InstructionInput {
+        self.body.steps.push(VectorInstruction { kind, sources: sources.to_vec() });
+        InstructionInput::Step(self.body.steps.len() - 1)
     }
 
-    fn plain(&mut self, opcode: Opcode, sources: &[Source]) -> Source {
-        self.step(Kind::Plain(opcode, None), sources)
+    fn plain(&mut self, opcode: Opcode, sources: &[InstructionInput]) -> InstructionInput {
+        self.step(InstructionKind::Plain(opcode, None), sources)
     }
 
-    fn with(&mut self, opcode: Opcode, a: Source, bits: u32) -> Source {
+    fn with(&mut self, opcode: Opcode, a: InstructionInput, bits: u32) -> InstructionInput {
         let constant = self.fixed(Fixed::Bits(bits));
         self.plain(opcode, &[a, constant])
     }
 
-    fn compare(&mut self, predicate: i32, a: Source, b: Source) -> Source {
-        self.step(Kind::Plain(COMPARE, Some(predicate)), &[a, b])
+    fn compare(&mut self, predicate: i32, a: InstructionInput, b: InstructionInput) -> InstructionInput {
+        self.step(InstructionKind::Plain(COMPARE, Some(predicate)), &[a, b])
     }
 
-    fn source(&mut self, id: Id) -> Option<Source> {
+    fn source(&mut self, id: Id) -> Option<InstructionInput> {
         if self.sources[id].is_none() {
             self.sources[id] = Some(self.node(self.sweep.body[id])?);
         }
         self.sources[id]
     }
 
-    fn node(&mut self, Node { op, dtype }: Node) -> Option<Source> {
+    fn node(&mut self, SweepNode { op, dtype }: SweepNode) -> Option<InstructionInput> {
         let Sweep { body, operands, .. } = self.sweep;
-        if let Op::Gather(operand, offset) = op
-            && let Op::Load(offsets) = body[offset].op
+        if let SweepOp::Gather(operand, offset) = op
+            && let SweepOp::Load(offsets) = body[offset].op
             && (operands[operand], operands[offsets]) == (Spacing::Adjacent, Spacing::Same)
             && dtype != Bool
         {
-            return Some(self.step(Kind::Load(operand, Some(offsets)), &[]));
+            return Some(self.step(InstructionKind::Load(operand, Some(offsets)), &[]));
         }
         let inputs = op.inputs().map(|input| self.source(input)).collect::<Option<Vec<_>>>()?;
         Some(match op {
-            Op::Const(value) => self.fixed(Fixed::Bits(bits(dtype, value))),
-            Op::Index(operand) if operands[operand] == Spacing::Same => self.fixed(Fixed::Address(operand)),
-            Op::Index(operand) => {
-                let sources = [self.step(Kind::Address(operand), &[]), self.fixed(Fixed::Ramp(operand, 0))];
+            SweepOp::Const(value) => self.fixed(Fixed::Bits(bits(dtype, value))),
+            SweepOp::Index(operand) if operands[operand] == Spacing::Same => {
+                self.fixed(Fixed::Address(operand))
+            }
+            SweepOp::Index(operand) => {
+                let sources =
+                    [self.step(InstructionKind::Address(operand), &[]), self.fixed(Fixed::Ramp(operand, 0))];
                 self.plain(INT_ADD, &sources)
             }
-            Op::Load(operand) => self.load(operand, dtype),
-            Op::Gather(operand, _) if dtype != Bool => {
+            SweepOp::Load(operand) => self.load(operand, dtype),
+            SweepOp::Gather(operand, _) if dtype != Bool => {
                 let ramp = self.fixed(Fixed::Ramp(operand, 2));
                 let offsets = self.plain(INT_ADD, &[inputs[0], ramp]);
-                self.step(Kind::Gather(operand), &[offsets])
+                self.step(InstructionKind::Gather(operand), &[offsets])
             }
-            Op::Unary(function, _) => self.unary(function, dtype, inputs[0])?,
-            Op::Binary(function, a, _) => self.binary(function, body[a].dtype, inputs[0], inputs[1])?,
-            Op::Fused(signs, ..) => self.step(Kind::Fused(signs), &inputs),
-            Op::Select(..) if self.constant_of(inputs[2]) == Some(0) => self.plain(AND, &inputs[..2]),
-            Op::Select(..) if self.constant_of(inputs[1]) == Some(0) => {
+            SweepOp::Unary(function, _) => self.unary(function, dtype, inputs[0])?,
+            SweepOp::Binary(function, a, _) => self.binary(function, body[a].dtype, inputs[0], inputs[1])?,
+            SweepOp::Fused(signs, ..) => self.step(InstructionKind::Fused(signs), &inputs),
+            SweepOp::Select(..) if self.constant_of(inputs[2]) == Some(0) => self.plain(AND, &inputs[..2]),
+            SweepOp::Select(..) if self.constant_of(inputs[1]) == Some(0) => {
                 self.plain(AND_NOT, &[inputs[0], inputs[2]])
             }
-            Op::Select(..) => self.step(Kind::Select, &inputs),
-            Op::Cast(a) => self.cast(body[a].dtype, dtype, inputs[0])?,
-            Op::Reinterpret(_) => inputs[0],
-            Op::Gather(..) | Op::ReduceRow(..) => return None,
+            SweepOp::Select(..) => self.step(InstructionKind::Select, &inputs),
+            SweepOp::Cast(a) => self.cast(body[a].dtype, dtype, inputs[0])?,
+            SweepOp::Reinterpret(_) => inputs[0],
+            SweepOp::Gather(..) | SweepOp::ReduceRow(..) => return None,
         })
     }
 
-    fn load(&mut self, operand: usize, dtype: DType) -> Source {
+    fn load(&mut self, operand: usize, dtype: DType) -> InstructionInput {
         match (self.sweep.operands[operand], dtype) {
             (Spacing::Same, Bool) => self.fixed(Fixed::Truth(operand)),
             (Spacing::Same, _) => self.fixed(Fixed::Word(operand)),
             (_, Bool) => {
-                let bytes = self.step(Kind::LoadBytes(operand), &[]);
+                let bytes = self.step(InstructionKind::LoadBytes(operand), &[]);
                 self.with(INT_GREATER, bytes, 0)
             }
-            (Spacing::Adjacent, _) => self.step(Kind::Load(operand, None), &[]),
+            (Spacing::Adjacent, _) => self.step(InstructionKind::Load(operand, None), &[]),
             _ => {
                 let ramp = self.fixed(Fixed::Ramp(operand, 2));
-                self.step(Kind::LoadApart(operand), &[ramp])
+                self.step(InstructionKind::LoadApart(operand), &[ramp])
             }
         }
     }
@@ -261,18 +266,18 @@ impl Selector<'_> {
             None if dtype == Bool => value = self.with(AND, value, 1),
             None => {}
         }
-        self.step(Kind::Store(operand, dtype), &[value]);
+        self.step(InstructionKind::Store(operand, dtype), &[value]);
         Some(())
     }
 
-    fn add_product(&mut self, operand: usize, a: Source, b: Source) {
+    fn add_product(&mut self, operand: usize, a: InstructionInput, b: InstructionInput) {
         if self.sweep.operands[operand] == Spacing::Same {
-            self.step(Kind::Accumulate(self.body.totals.len()), &[a, b]);
+            self.step(InstructionKind::Accumulate(self.body.totals.len()), &[a, b]);
             self.body.totals.push(Total { operand, opcode: ADD, identity: 0 });
         } else {
             let old = self.load(operand, F32);
-            let new = self.step(Kind::Fused(Signs::Add), &[a, b, old]);
-            self.step(Kind::Store(operand, F32), &[new]);
+            let new = self.step(InstructionKind::Fused(Signs::Add), &[a, b, old]);
+            self.step(InstructionKind::Store(operand, F32), &[new]);
         }
     }
 
@@ -281,18 +286,18 @@ impl Selector<'_> {
         operand: usize,
         reduction: Reduction,
         dtype: DType,
-        value: Source,
+        value: InstructionInput,
     ) -> Option<()> {
         let opcode = arithmetic(reduction.combiner(), dtype)?;
-        self.step(Kind::Accumulate(self.body.totals.len()), &[value]);
+        self.step(InstructionKind::Accumulate(self.body.totals.len()), &[value]);
         self.body.totals.push(Total { operand, opcode, identity: bits(dtype, reduction.identity(dtype)) });
         Some(())
     }
 
-    fn unary(&mut self, function: Unary, dtype: DType, a: Source) -> Option<Source> {
+    fn unary(&mut self, function: Unary, dtype: DType, a: InstructionInput) -> Option<InstructionInput> {
         const SIGN: u32 = 1 << 31;
         // Bit 3 keeps the instruction from signalling that it rounded.
-        let round = |mode: i32| Kind::Plain(ROUND, Some(mode | 8));
+        let round = |mode: i32| InstructionKind::Plain(ROUND, Some(mode | 8));
         Some(match (function, dtype) {
             (Unary::Neg, F32) => self.with(XOR, a, SIGN),
             (Unary::Abs, F32) => self.with(AND, a, !SIGN),
@@ -311,10 +316,20 @@ impl Selector<'_> {
         })
     }
 
-    fn binary(&mut self, function: Binary, dtype: DType, a: Source, b: Source) -> Option<Source> {
+    fn binary(
+        &mut self,
+        function: Binary,
+        dtype: DType,
+        a: InstructionInput,
+        b: InstructionInput,
+    ) -> Option<InstructionInput> {
         use Binary::*;
         // Only the second source can be read straight from memory.
-        let (a, b) = if function.is_commutative() && matches!(a, Source::Fixed(_)) { (b, a) } else { (a, b) };
+        let (a, b) = if function.is_commutative() && matches!(a, InstructionInput::Fixed(_)) {
+            (b, a)
+        } else {
+            (a, b)
+        };
         let is_number = |bits: u32| !f32::from_bits(bits).is_nan();
         Some(match (function, dtype) {
             (Eq, F32) => self.compare(predicate::EQUAL, a, b),
@@ -349,7 +364,7 @@ impl Selector<'_> {
         })
     }
 
-    fn cast(&mut self, from: DType, to: DType, a: Source) -> Option<Source> {
+    fn cast(&mut self, from: DType, to: DType, a: InstructionInput) -> Option<InstructionInput> {
         Some(match (from, to) {
             (Bool, _) => self.with(AND, a, bits(to, Scalar::Int(1))),
             (_, Bool) => {
