@@ -9,19 +9,19 @@ import race
 import turns
 import workloads
 
-SWITCHES = {
-    "nothing (the noise)": [],
-    **{
-        name: [name]
-        for name in ["jit", "fusion", "epilogues", "winograd", "blocks", "in_place", "sparse_rows"]
-    },
-    **{name: [name] for name in ["push_slices", "algebra", "layer_norm_grad_split"]},
-    "softmax_grad_ext_fusion*": [f"softmax_grad_ext_fusion{version}" for version in ["", "_v2", "_v3"]],
-    "*_unify_output": [
-        f"{name}_unify_output" for name in ["ftrl", "momentum", "rmsprop", "centered_rmsprop"]
-    ],
-    **{name: [name] for name in ["grad_partial_transform", "split_assign", "expand_updates"]},
-}
+NAMES = [
+    "jit",
+    "fusion",
+    "epilogues",
+    "claims",
+    "winograd",
+    "blocks",
+    "in_place",
+    "sparse_rows",
+    "push_slices",
+    "algebra",
+]
+SWITCHES = {"nothing (the noise)": [], **{f"`{name}`": [name] for name in NAMES}}
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ macro_rules! functions {
                 match self { $(Self::$variant => $name,)* }
             }
 
-            /// What the name does not say.
+            /// The manual's note on a function whose name does not say all.
             pub fn note(self) -> &'static str {
                 match self { $(Self::$variant => concat!($($note),*),)* }
             }

@@ -2,7 +2,7 @@
 
 const INCREMENT: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// One round, which also serves as a hash.
+/// One round of the generator, which also serves as a hash.
 #[inline]
 pub fn split_mix(state: u64) -> u64 {
     mix(state.wrapping_add(INCREMENT))

@@ -41,7 +41,7 @@ enum OutermostStep {
 }
 
 pub struct CpuExecutable {
-    /// Its steps are gone; its buffers keep the constants alive.
+    /// Kept without its steps, for the constants that its buffers own.
     program: Program,
     arguments: Vec<(BufferId, Role)>,
     buckets: Vec<BufferId>,
@@ -52,7 +52,7 @@ pub struct CpuExecutable {
     threads: usize,
     pool: &'static ThreadPool,
     local_bytes: usize,
-    /// Where the two kinds of scratch start. The arena comes first.
+    /// The offsets of the shared scratch and the threads' own, which follow the arena.
     scratch: [usize; 2],
     workspace: Arc<Workspace>,
     /// For a run that cannot have the workspace. They are seldom touched.

@@ -106,7 +106,11 @@ impl Device for Cpu {
             accumulator: dtype,
             tile: [gemm::ROWS, gemm::Loops::new(self.isa, dtype).panel()],
         };
-        let attention = Claim::Attention { dtype: DType::F32, max_width: attention::MAX_WIDTH };
+        let attention = Claim::Attention {
+            dtype: DType::F32,
+            max_width: attention::MAX_WIDTH,
+            min_length: attention::MIN_LENGTH,
+        };
         Target {
             cores: self.threads,
             matrix: floats.iter().map(microkernel).collect(),

@@ -13,7 +13,7 @@ mod memory;
 mod runtime;
 mod source;
 #[cfg(test)]
-#[allow(unsafe_code)] // Lends memory and streams to the device.
+#[allow(unsafe_code)] // Borrows external memory and streams.
 mod tests;
 
 use std::sync::Arc;

@@ -75,7 +75,7 @@ pub struct MemoryMap {
     pub own_bytes: usize,
     /// Where each buffer starts; induction pointers have no place of their own.
     pub starts: Vec<Address>,
-    /// For each argument, unless it is used where it is.
+    /// For each argument that is copied, where its copy lies.
     pub staged: Vec<Option<Staged>>,
     /// The fault record, followed by as many zeros, which reset it.
     pub fault: usize,

@@ -228,7 +228,7 @@ impl Dim {
         matches!(self.0, DimForm::Overgrown(_))
     }
 
-    /// What [`MAX_FACTORS`] limits.
+    /// The number of factors, which [`MAX_FACTORS`] limits.
     fn length(&self) -> usize {
         let of_factor = |factor: &Factor| match factor {
             Factor::Symbol(_) => 1,

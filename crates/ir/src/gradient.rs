@@ -30,7 +30,7 @@ impl<'g> Backward<'_, 'g> {
         self.inputs.get(index).is_some_and(|&input| self.wants(input)).then(gradient)
     }
 
-    /// The same for an operand that was broadcast.
+    /// An operand's gradient, summed over the axes along which it was broadcast.
     pub fn summed(&self, index: usize, gradient: impl FnOnce() -> Val<'g>) -> Option<Val<'g>> {
         self.of(index, || gradient().sum_to(&self.inputs[index].shape()))
     }
@@ -63,7 +63,7 @@ impl Builder {
         self.sweep(self.capture(y), dy, variables, |_| true)
     }
 
-    /// The same, with each variable taken to be independent of the others.
+    /// Gradients with each variable taken to be independent of the others.
     pub fn partial_gradients<'g>(&'g self, y: Val<'g>, dy: Val<'g>, variables: &[Val<'g>]) -> Gradients<'g> {
         let ends: FxHashSet<Node> = variables.iter().map(|variable| variable.node()).collect();
         self.sweep(self.capture(y), dy, variables, |node| !ends.contains(&node))

@@ -121,7 +121,7 @@ pub fn broadcast_shapes(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>, String> {
     Ok(shape)
 }
 
-/// What running something does with weights.
+/// Whether a call reads or writes weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Effect {
     #[default]

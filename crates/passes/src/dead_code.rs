@@ -196,7 +196,7 @@ fn prune_loop<'g>(
     if !functions().all(is_exact) {
         return None;
     }
-    // A value that each round hands on unchanged is a capture.
+    // A value that each iteration hands on unchanged is a capture.
     let fixed: Vec<_> =
         (0..carried).map(|at| (results[at] == body.parameters[at]).then_some(values[at])).collect();
     let tested = test.as_ref().map(|test| test.reach([test.result])).unwrap_or_default();

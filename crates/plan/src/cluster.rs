@@ -34,9 +34,9 @@ pub struct Group {
 pub struct Clusters<'a> {
     pub graph: &'a ArrayGraph,
     pub groups: Vec<Group>,
-    /// For each node that the block computes.
+    /// The group of each operation that the region computes.
     pub group_of: FxHashMap<OpId, usize>,
-    /// For each node that the block uses.
+    /// The users of each operation that the region reads.
     pub users: FxHashMap<OpId, Vec<OpId>>,
 }
 

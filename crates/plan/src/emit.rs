@@ -143,12 +143,12 @@ impl Emitter<'_> {
                     condition: self.view(&graph.whole(*condition)),
                     body: self.nested(body),
                 },
-                Control::Repeat { count, windows, body } => {
-                    let inductions = windows.iter().map(|window| InductionPointer {
-                        buffer: self.place(window.induction, Place::Induction),
-                        base: self.buffer(window.base),
-                        start: window.start,
-                        advance: window.advance,
+                Control::Repeat { count, inductions, body } => {
+                    let inductions = inductions.iter().map(|induction| InductionPointer {
+                        buffer: self.place(induction.pointer, Place::Induction),
+                        base: self.buffer(induction.base),
+                        start: induction.start,
+                        advance: induction.advance,
                     });
                     Step::Repeat {
                         count: *count,

@@ -73,7 +73,7 @@ pub enum Kind {
     /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`.
     Matmul,
 
-    /// What its operands have left in its home. No step of its own.
+    /// The array that its operands have stored, piece by piece, in its buffer. It needs no step.
     Join,
     /// Combines updates in place into its first operand, whose home it shares.
     Scatter(Reduction),
@@ -109,7 +109,7 @@ impl ArrayOp {
         self.shape.iter().product()
     }
 
-    /// Whether it is there without being computed.
+    /// Whether the value exists without being computed.
     pub fn is_leaf(&self) -> bool {
         matches!(self.kind, Kind::Given | Kind::Target | Kind::Constant(_) | Kind::Scalar(_) | Kind::Iota)
     }
@@ -137,14 +137,14 @@ pub enum Control {
     },
     Repeat {
         count: usize,
-        windows: Vec<Window>,
+        inductions: Vec<Induction>,
         body: Region,
     },
 }
 
-/// In iteration `i`, the node `induction` is the elements of `base` from `start + i · advance`.
-pub struct Window {
-    pub induction: OpId,
+/// In iteration `i`, the node `pointer` is the elements of `base` from `start + i · advance`.
+pub struct Induction {
+    pub pointer: OpId,
     pub base: OpId,
     pub start: usize,
     pub advance: isize,

@@ -40,7 +40,7 @@ impl<'p> Lifetimes<'p> {
                 self.visit(block);
                 self.now += 1;
             }
-            // What a loop finds there, it needs in every iteration.
+            // A buffer that is live when a loop starts stays live through all its iterations.
             for buffer in &self.touched[first_touch..] {
                 if let Some((first, last)) = &mut self.spans[buffer.index()]
                     && *first <= start

@@ -69,7 +69,7 @@ impl<'a> Recomputation<'a> {
                 writers.split_at(writers.partition_point(|&writer| writer < step))
             };
             match later {
-                // What it updates in place must be made again first.
+                // A buffer that the step updates in place must be recomputed before it.
                 [only] if *only == step => earlier.iter().map(|&at| self.repeatable_until[at]).min(),
                 [_, ..] if self.is_temporary(id) => Some(0),
                 _ => later.first().copied(),

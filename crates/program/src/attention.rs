@@ -49,7 +49,7 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    /// What the probabilities that stay are multiplied by.
+    /// The factor for the probabilities that are not dropped.
     pub fn scale(&self) -> f64 {
         if self.ratio < 1.0 { 1.0 / (1.0 - self.ratio) } else { 0.0 }
     }
@@ -100,7 +100,7 @@ impl Attention {
         all
     }
 
-    /// Those read, and then those written.
+    /// The views read, and then those written.
     pub fn views_mut(&mut self) -> Vec<&mut View> {
         let mut all = vec![&mut self.query, &mut self.key, &mut self.value];
         all.extend(self.mask.iter_mut().chain(self.dropout.as_mut().map(|dropout| &mut dropout.key)));

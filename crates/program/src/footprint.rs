@@ -9,12 +9,12 @@ pub struct Footprint {
     pub reads: Vec<BufferId>,
     /// Ascending.
     pub writes: Vec<BufferId>,
-    /// Whether it holds a check, or depends on other ranks.
+    /// Whether there is a check or a collective among the steps.
     pub may_fail: bool,
 }
 
 impl Footprint {
-    /// That of several steps together.
+    /// The footprint of several steps together.
     pub fn of(steps: &[Step]) -> Self {
         let mut all = Self::default();
         steps.iter().for_each(|step| all.add(step));
@@ -41,7 +41,7 @@ impl Footprint {
         }
     }
 
-    /// Those read, and then those written. One may come twice.
+    /// The buffers read, and then those written. One may come twice.
     pub fn buffers(&self) -> impl Iterator<Item = BufferId> + '_ {
         self.reads.iter().chain(&self.writes).copied()
     }

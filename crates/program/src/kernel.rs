@@ -181,7 +181,7 @@ impl Kernel {
         self.outputs.iter().map(|output| &output.view)
     }
 
-    /// Those read, and then those written.
+    /// The views read, and then those written.
     pub fn views_mut(&mut self) -> impl Iterator<Item = &mut View> {
         let reads = self.body.iter_mut().filter_map(|inst| match inst {
             Inst::Load(view) | Inst::Gather { view, .. } => Some(view),

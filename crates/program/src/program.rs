@@ -37,7 +37,7 @@ pub enum Place {
     Constant(Tensor),
     /// At this byte of the arena, which holds nothing useful when a run starts.
     Arena(usize),
-    /// A window on another buffer, moved by the [`Step::Repeat`] that lists it.
+    /// A pointer into another buffer, moved by the [`Step::Repeat`] that lists it.
     Induction,
     /// An external buffer for one [`Collective`]. It holds nothing useful when the run starts. Collectives
     /// start, and are awaited, in the order of their buckets.
@@ -295,7 +295,7 @@ impl Step {
         self.blocks_mut().into_iter().flatten().for_each(|inner| inner.rename(new));
     }
 
-    /// Those of attention or a convolution. Other steps have none.
+    /// The operands of attention or a convolution. Other steps have none.
     pub(crate) fn operands(&self) -> Vec<StepOperand<'_>> {
         match self {
             Self::Attention(attention) => attention.operands(),

@@ -47,8 +47,8 @@ pub struct Caches {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
-    /// [`Step::Attention`], forward and backward, for heads up to this width.
-    Attention { dtype: DType, max_width: usize },
+    /// [`Step::Attention`], forward and backward, for heads up to this width. It pays from so many queries and keys on.
+    Attention { dtype: DType, max_width: usize, min_length: usize },
     /// [`Step::Conv`], forward and backward.
     Conv { dtype: DType },
     /// `softmax_grad_ext`, as one kernel, wherever its axes lie in memory.
@@ -80,9 +80,13 @@ impl Target {
         self.matrix.iter().find(|unit| unit.operand == operand)
     }
 
-    pub fn claims_attention(&self, wanted: DType, width: usize) -> bool {
-        let covers = |claim: &Claim| matches!(*claim, Claim::Attention { dtype, max_width } if dtype == wanted && width <= max_width);
-        self.claims.iter().any(covers)
+    pub fn claims_attention(&self, wanted: DType, width: usize, length: usize) -> bool {
+        self.claims.iter().any(|claim| match *claim {
+            Claim::Attention { dtype, max_width, min_length } => {
+                dtype == wanted && width <= max_width && length >= min_length
+            }
+            _ => false,
+        })
     }
 
     /// Verifies a program, and that this target has what each of its steps needs.
@@ -98,9 +102,11 @@ impl Target {
                 Step::Matmul(matmul) => self
                     .matrix_unit(dtype(&matmul.a))
                     .is_some_and(|unit| unit.accumulator == matmul.accumulator),
-                Step::Attention(attention) => {
-                    self.claims_attention(dtype(&attention.query), attention.width.max(attention.value_width))
-                }
+                Step::Attention(attention) => self.claims_attention(
+                    dtype(&attention.query),
+                    attention.width.max(attention.value_width),
+                    usize::MAX,
+                ),
                 Step::Conv(conv) => self.claims.contains(&Claim::Conv { dtype: dtype(&conv.x) }),
                 _ => true,
             };

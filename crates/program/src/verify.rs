@@ -27,7 +27,7 @@ impl Program {
 
 struct Verifier<'p> {
     program: &'p Program,
-    /// Those of the enclosing loops.
+    /// The induction pointers of the enclosing loops.
     inductions: Vec<&'p InductionPointer>,
     /// Whether a state buffer may have been written.
     committed: bool,
@@ -174,16 +174,16 @@ impl<'p> Verifier<'p> {
             Step::Repeat { count, inductions, body, independent } => {
                 let outer = self.inductions.len();
                 for induction in inductions {
-                    let window = self.buffer(induction.buffer)?;
+                    let pointer = self.buffer(induction.buffer)?;
                     let is_free =
-                        matches!(window.place, Place::Induction) && self.home(induction.buffer).is_err();
+                        matches!(pointer.place, Place::Induction) && self.home(induction.buffer).is_err();
                     let sweep = View {
                         buffer: induction.base,
                         offset: induction.start,
                         strides: vec![induction.advance, 1],
                     };
                     require(
-                        is_free && self.read(&sweep, &[*count, window.len])? == window.dtype,
+                        is_free && self.read(&sweep, &[*count, pointer.len])? == pointer.dtype,
                         "a bad induction pointer",
                     )?;
                     self.inductions.push(induction);

@@ -15,7 +15,7 @@ pub struct Matcher<'a, 'g> {
     rule: &'a Matching,
     site: &'a Site<'a, 'g>,
     found: Match<'g>,
-    /// What is left to match, next last.
+    /// The patterns still to match, as a stack.
     goals: Vec<(&'a Pattern, Val<'g>)>,
     /// The pattern of each node in `found.calls`.
     calls: Vec<&'a Call>,

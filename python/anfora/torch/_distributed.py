@@ -39,7 +39,9 @@ class _Group:
             shares = list(tensor.chunk(self.ranks))
             self._away.append(self._group.allgather([shares], [shares[self.rank].clone()]))
         else:
-            self._away.append((self._group.allreduce if kind == "all-reduce" else self._group.broadcast)([tensor]))
+            self._away.append(
+                (self._group.allreduce if kind == "all-reduce" else self._group.broadcast)([tensor])
+            )
 
     def wait(self) -> None:
         self._away.popleft().wait()

@@ -11,7 +11,7 @@ use anfora_program::{
     reference,
 };
 
-use crate::blocks::{gradients, target};
+use crate::blocks::{compiler, gradients};
 use crate::operators::{cases, with_gradients};
 use crate::support::{Planned, Random, check_planned, compare, expected, options};
 
@@ -27,7 +27,9 @@ impl Device for Omnivore {
         target.matrix.extend([DType::F16, DType::BF16].map(unit));
         target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns];
         for dtype in [DType::F32, DType::F64] {
-            target.claims.extend([Claim::Attention { dtype, max_width: 64 }, Claim::Conv { dtype }]);
+            target
+                .claims
+                .extend([Claim::Attention { dtype, max_width: 64, min_length: 1 }, Claim::Conv { dtype }]);
         }
         target
     }
@@ -82,11 +84,11 @@ fn kernels(planned: &Planned) -> usize {
 
 #[test]
 fn every_operator_is_right_on_a_target_that_claims_everything() {
-    let target = options(&[]).compiler_on(Arc::new(Omnivore)).unwrap();
+    let claiming = options(&[]).compiler_on(Arc::new(Omnivore)).unwrap();
     let (mut convs, mut attended) = (0, 0);
     for (name, case) in cases() {
         let module = with_gradients(&case, DType::F32);
-        let planned = check_planned(&module, &Random(3).inputs(&module), &target);
+        let planned = check_planned(&module, &Random(3).inputs(&module), &claiming);
         let planned = planned.unwrap_or_else(|why| panic!("{name}: {why}"));
         convs += count(&planned, |step| matches!(step, Step::Conv(_)));
         attended += attentions(&planned);
@@ -109,7 +111,7 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
     let native =
         check_planned(&module, &inputs, &options(&[]).compiler_on(Arc::new(Omnivore)).unwrap()).unwrap();
     assert_eq!(operands(&native), [(DType::BF16, DType::F32); 2]);
-    let cpu = target(&[], 2);
+    let cpu = compiler(&[], 2);
     assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::F32, DType::F32); 2]);
     let refusal = cpu.device.load(native.program).err().unwrap().to_string();
     assert!(refusal.contains("does not claim `matmul"), "{refusal}");
@@ -136,7 +138,7 @@ fn attention_is_claimed_however_it_is_written() {
         let expected =
             expected(&plain.run(module.clone(), &Default::default()).unwrap(), &inputs, false).unwrap();
         for (disabled, claimed) in [(&[][..], 2), (&["claims"], 0)] {
-            let planned = Planned::new(&module, &inputs, &target(disabled, 2)).unwrap();
+            let planned = Planned::new(&module, &inputs, &compiler(disabled, 2)).unwrap();
             assert_eq!(attentions(&planned), claimed, "{body}: {}", planned.program);
             for (got, expected) in planned.outputs[0].iter().zip(&expected[0]) {
                 compare(got, expected, 1.0).unwrap_or_else(|why| panic!("{body}: {why}"));
@@ -149,21 +151,21 @@ fn attention_is_claimed_however_it_is_written() {
 #[test]
 fn a_row_that_a_finite_mask_hides_whole_has_the_gradient_of_a_mean() {
     let (module, inputs) = gradients(
-        "fn main(q: f32[16, 8], k: f32[16, 8], v: f32[16, 8], shown: bool[16, 1]) {
+        "fn main(q: f32[32, 8], k: f32[32, 8], v: f32[32, 8], shown: bool[32, 1]) {
            attention(q, k, v, select(shown, 0, -3e38))
          }",
     );
-    assert_eq!(attentions(&check_planned(&module, &inputs, &target(&[], 2)).unwrap()), 2);
+    assert_eq!(attentions(&check_planned(&module, &inputs, &compiler(&[], 2)).unwrap()), 2);
 }
 
 #[test]
 fn a_query_that_sees_no_key_gives_zeros_or_nan() {
     for zero in [true, false] {
         let source = format!(
-            "fn main(q: f32[16, 8], shown: bool[16, 1]) {{ attention(q, q, q, shown, zero_if_masked={zero}) }}"
+            "fn main(q: f32[32, 8], shown: bool[32, 1]) {{ attention(q, q, q, shown, zero_if_masked={zero}) }}"
         );
         let module = text::parse("case", &source).unwrap();
-        let planned = check_planned(&module, &Random(1).inputs(&module), &target(&[], 2)).unwrap();
+        let planned = check_planned(&module, &Random(1).inputs(&module), &compiler(&[], 2)).unwrap();
         assert_eq!(planned.outputs[0][0].scalars().any(|x| x.as_f64().is_nan()), !zero);
     }
 }
@@ -175,7 +177,7 @@ fn the_temporaries_of_attention_are_linear_in_a_symbolic_length() {
     let arena = |length: usize| {
         let bindings = Bindings::from_iter([("n".into(), length.into())]);
         let bound = with_gradients(&module.bind(&bindings).unwrap(), DType::F32);
-        Planned::new(&bound, &Random(1).inputs(&bound), &target(&[], 2)).unwrap().program.arena_bytes
+        Planned::new(&bound, &Random(1).inputs(&bound), &compiler(&[], 2)).unwrap().program.arena_bytes
     };
     assert!(arena(1280) <= 10 * arena(128));
 }
@@ -213,8 +215,8 @@ fn each_of_mindspores_passes_saves_a_kernel_or_memory() {
     ] {
         let module = text::parse("case", &source).unwrap();
         let inputs = Random(1).inputs(&module);
-        let [on, off] =
-            [&[][..], &[pass]].map(|disabled| check_planned(&module, &inputs, &target(disabled, 2)).unwrap());
+        let [on, off] = [&[][..], &[pass]]
+            .map(|disabled| check_planned(&module, &inputs, &compiler(disabled, 2)).unwrap());
         assert!(
             kernels(&on) < kernels(&off) && on.program.arena_bytes < off.program.arena_bytes,
             "{pass}:\n{}\n{}",

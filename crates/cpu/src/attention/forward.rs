@@ -3,22 +3,24 @@
 
 use anfora_program::Attention;
 
-use super::rows::Running;
+use super::rows::{NextRows, Running};
 use super::tile::{LANES, Strided, padded};
 use super::{FlashAttention, blocks, carve};
 use crate::memory::Context;
 use crate::nest::Planner;
 
 /// With this many tiles of queries to a task, packing the keys and values costs little.
-const MAX_SPAN: usize = 4;
+const MAX_SPAN: usize = 8;
 
 impl FlashAttention {
     /// Gives the number of tasks, and the floats of a thread's scratch. No query depends on another, so the
     /// threads may decide how many a task takes.
     pub(super) fn plan_forward(&mut self, planner: &Planner) -> (usize, usize) {
         let tiles = self.step.queries.div_ceil(LANES);
-        let wanted = (8 * planner.cpu.threads).div_ceil(self.heads() * self.step.group);
-        self.span = tiles.div_ceil(tiles.div_ceil(MAX_SPAN).max(wanted));
+        let wanted = self.wanted_tasks(planner).div_ceil(self.heads() * self.step.group);
+        let tile_bytes = 4 * LANES * (self.step.width + self.step.value_width);
+        let fitting = (planner.cpu.caches.private / 2 / tile_bytes).clamp(1, MAX_SPAN);
+        self.span = tiles.div_ceil(tiles.div_ceil(fitting).max(wanted));
         (self.forward_tasks(), self.forward_scratch().iter().sum())
     }
 
@@ -85,6 +87,9 @@ impl FlashAttention {
             }
             for block in blocks(0..if step.causal { step.keys.min(own.end) } else { step.keys }, self.rows) {
                 let mut is_packed = false;
+                let mut next = [(key, width), (value, value_width)]
+                    .map(|(matrix, width)| NextRows::of(matrix.at(block.end, 0), width))
+                    .into_iter();
                 for (at, range) in tiles.clone().enumerate() {
                     let Some(visible) = self.visible(mask, range, block.clone()) else { continue };
                     if !std::mem::replace(&mut is_packed, true) {
@@ -105,7 +110,7 @@ impl FlashAttention {
                     ];
                     self.multiply(Strided::of(scores, LANES), operands, [rows, lanes, width], false);
                     self.apply_masks(scores, &visible, false, spare);
-                    (loops.fold)(scores, &mut running[at], output, lanes);
+                    (loops.fold)(scores, &mut running[at], output, lanes, next.next().unwrap_or_default());
                     if let Some(draws) = draws {
                         let draws = draws.at(visible.queries.start, block.start).transposed();
                         (loops.draw)(&mut spare[..rows * LANES], draws, lanes);

@@ -24,6 +24,8 @@ use tile::Strided;
 
 /// Wider heads would not leave their tiles in the cache, and do better as plain matmuls.
 pub const MAX_WIDTH: usize = 256;
+/// With fewer queries or keys, filling the tiles costs more than storing the scores does.
+pub const MIN_LENGTH: usize = 32;
 
 pub struct FlashAttention {
     step: Attention,
@@ -34,12 +36,11 @@ pub struct FlashAttention {
     rows: usize,
     /// The tiles, side by side, that a task takes for each block of rows that it packs.
     span: usize,
-    /// In the backward pass, the tasks that share the keys of one head.
-    parts: usize,
     /// The tasks that are handed out together.
     run: usize,
-    /// Where the parts leave their terms of the queries' gradient, in the shared scratch.
-    partials: usize,
+    /// Offsets in the shared scratch, for the backward pass: of the queries' statistics, and of each task's progress.
+    statistics: usize,
+    progress: usize,
 }
 
 impl FlashAttention {
@@ -53,9 +54,9 @@ impl FlashAttention {
             row_loops: RowLoops::new(isa),
             rows: tile::rows_that_fit(planner.cpu.caches.first),
             span: 1,
-            parts: 1,
             run: 1,
-            partials: 0,
+            statistics: 0,
+            progress: 0,
         };
         let (tasks, floats) =
             if step.gradients.is_some() { this.plan_backward(planner) } else { this.plan_forward(planner) };
@@ -76,6 +77,11 @@ impl FlashAttention {
                 None => self.forward(context),
             }
         }
+    }
+
+    /// With this many, the threads finish together.
+    fn wanted_tasks(&self, planner: &Planner) -> usize {
+        if planner.cpu.threads == 1 { 1 } else { 4 * planner.cpu.threads }
     }
 
     /// The heads of keys.

@@ -51,11 +51,11 @@ impl Ahead {
 
 /// The pieces to ask for during one strip.
 pub struct Prefetches {
-    /// Of the tall operand and of the wide one.
+    /// The next blocks of the tall operand and of the wide one.
     pub ahead: [Ahead; 2],
     pieces: [*const u8; (MAX_STREAMS + 1) * ROWS + 2 * MAX_AHEAD],
     len: usize,
-    /// So many, from the first, will be written.
+    /// How many of the pieces, from the first, will be written.
     written: usize,
     asked: usize,
     each_time: usize,
@@ -78,7 +78,7 @@ impl Prefetches {
         (self.len, self.written) = (0, 0);
     }
 
-    /// Those that will be written must be added first.
+    /// Queues a piece of each of `R` rows. Pieces that will be written must be queued first.
     #[inline(always)]
     pub fn add_rows<const R: usize>(&mut self, first: *const u8, step: isize, is_written: bool) {
         for (row, piece) in self.pieces[self.len..][..R].iter_mut().enumerate() {

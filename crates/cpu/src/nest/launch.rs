@@ -78,7 +78,7 @@ impl Nest {
 /// A stage, ready to run.
 struct ReadyStage {
     routine: Arc<Routine>,
-    /// Its part of the launch's operands.
+    /// The positions of the stage's operands among those of the launch.
     operands: Range<usize>,
     /// The axes of the sweep's planes, rows and lanes, and the others that the stage runs over.
     plane: Option<usize>,

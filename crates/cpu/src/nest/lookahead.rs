@@ -24,7 +24,7 @@ enum Lookahead {
     NextIteration(isize),
 }
 
-/// Those of the buffers that are worth prefetching.
+/// The buffers that are worth prefetching, and how.
 #[derive(Default)]
 pub struct Lookaheads(FxHashMap<BufferId, Lookahead>);
 

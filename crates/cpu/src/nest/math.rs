@@ -32,7 +32,7 @@ const ERF_ABOVE: [f32; 6] = [1.1283791, 0.18966499, 0.052667864, 0.0037382748, 0
 const ERF_BELOW: [f32; 6] = [1.0, 0.501419, 0.11381822, 0.014914132, 0.0011573613, 3.8270304e-5];
 const ERF_LIMIT: f64 = 3.9375;
 
-/// What [`LN_2`] lacks.
+/// The rounding error of [`LN_2`].
 const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
 
 const FRACTION_BITS: i32 = 23;

@@ -25,7 +25,7 @@ pub use lookahead::Lookaheads;
 pub use math::EXP;
 pub use planner::Planner;
 
-/// What an access counts from.
+/// The memory that an access's offset counts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Base {
     Buffer(BufferId),

@@ -11,7 +11,7 @@ pub struct Planner {
     pub cpu: Cpu,
     routines: Routines,
     lookaheads: Lookaheads,
-    /// What the current step has reserved.
+    /// The shared scratch that the current step has reserved.
     pub shared: Scratch,
     /// The most that a thread needs for any launch.
     pub local: Scratch,

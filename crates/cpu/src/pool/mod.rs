@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use crate::float_mode::StandardMode;
 use fork_join::AbortOnPanic;
-pub use fork_join::Tasks;
+pub use fork_join::{Tasks, wait_until};
 pub use threads::{Subpool, ThreadPool};
 
 pub const MAX_THREADS: usize = 256;

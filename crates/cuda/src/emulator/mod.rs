@@ -192,7 +192,7 @@ impl Driver for Emulator {
     }
 }
 
-/// What cuBLASLt does with these descriptions.
+/// Multiplies as cuBLASLt would with these descriptors.
 unsafe fn multiply(BlasGemm { dtype, batch, a, b, c, .. }: BlasGemm, pointers: &[u64]) {
     let shape = |m: BlasMatrix| if m.transposed { (m.columns, m.rows) } else { (m.rows, m.columns) };
     let depth = shape(a).1;

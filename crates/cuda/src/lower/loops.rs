@@ -75,7 +75,7 @@ fn in_rows(mut kernel: Kernel, rows: usize) -> Option<Kernel> {
     Some(Kernel { row_axis: 1, ..kernel })
 }
 
-/// What the iterations of a loop do through one view.
+/// How a loop's iterations use one view.
 struct Use {
     all: MemoryAccess,
     /// The bytes from one row to the next; none for a matrix that is read once, by every row.

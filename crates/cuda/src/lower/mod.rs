@@ -67,7 +67,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Those of an H100, for lowering without a GPU.
+    /// An H100's limits, for lowering without a GPU.
     pub fn hopper(tf32: bool, tuning: Tuning) -> Self {
         Self { multiprocessors: 132, shared_bytes: 227 << 10, tf32, tuning }
     }
@@ -101,7 +101,7 @@ pub struct DeviceOp {
     pub accesses: Vec<MemoryAccess>,
 }
 
-/// What the host does.
+/// Control flow, which the host runs between graphs.
 #[derive(Debug)]
 pub enum HostStep {
     /// Launches this one of [`LaunchSchedule::runs`].
@@ -253,7 +253,7 @@ impl LaunchLowerer<'_> {
                 self.launch(source::check(&self.memory, check));
                 self.memory.may_have_failed = true;
             }
-            // It is the only rank: this back end has no `run_among`.
+            // This back end runs as the only rank, so a collective changes nothing.
             Step::Collective(_) => {}
             Step::If { condition, then, otherwise } => {
                 let test = self.test(condition);

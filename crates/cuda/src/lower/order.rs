@@ -57,7 +57,7 @@ pub fn dependencies(operations: &[DeviceOp]) -> Vec<Vec<usize>> {
 
 /// An operation's place in a graph.
 pub struct GraphSlot {
-    /// Its position in the run.
+    /// The operation's position among those between two host steps.
     pub operation: usize,
     /// The earlier slots that it must follow.
     pub after: Vec<usize>,

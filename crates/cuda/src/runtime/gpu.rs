@@ -40,7 +40,7 @@ impl Stream {
     /// the step, typically the backward pass and the update, then overlaps with the caller's work.
     ///
     /// # Safety
-    /// After a run, the frozen and state memory lent to it may be used or freed only in this stream's
+    /// After a run, the frozen and state memory that it borrowed may be used or freed only in this stream's
     /// order. PyTorch's tensors on this stream and the device's own storage are.
     pub unsafe fn overlapping(self) -> Self {
         Self { overlaps: true, ..self }

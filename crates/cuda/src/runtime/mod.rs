@@ -38,7 +38,7 @@ pub struct GraphNode {
     pub pointers: Vec<u64>,
     /// The earlier nodes that must finish first.
     pub after: Vec<usize>,
-    /// Whether it goes before others that are ready too.
+    /// Whether the node has priority over others that are ready.
     pub urgent: bool,
 }
 

@@ -13,11 +13,11 @@ struct Operand {
 
   template <int THREADS, class Index> INLINE void fetch(T* tile, const T* matrix, Index first_line, Index first_k) {
     constexpr int COPIES = OUTER * INNER / WIDTH;
-    UNROLL for (int round = 0; round < COPIES; round += THREADS) {
-      const u32 at = (round + threadIdx.x) * WIDTH, outer = at / INNER, inner = at % INNER;
+    UNROLL for (int first = 0; first < COPIES; first += THREADS) {
+      const u32 at = (first + threadIdx.x) * WIDTH, outer = at / INNER, inner = at % INNER;
       const Index line = first_line + (ALONG_K ? outer : inner), k = first_k + (ALONG_K ? inner : outer);
       const bool inside = (EXTENT % TILE == 0 || line < (Index)EXTENT) && (K % DEPTH == 0 || k < (Index)K);
-      if (COPIES % THREADS == 0 || round + threadIdx.x < COPIES)
+      if (COPIES % THREADS == 0 || first + threadIdx.x < COPIES)
         start_copy<WIDTH * sizeof(T)>(tile + outer * PITCH + inner,
                                       matrix + (inside ? line * (Index)LINE_STRIDE + k * (Index)K_STRIDE : 0), inside);
     }
@@ -105,7 +105,7 @@ INLINE void multiply(T* shared, const T* a, const T* b, Index first_row, Index f
   constexpr Index STEPS = (K + DEPTH - 1) / DEPTH;
   const int member = threadIdx.x % TEAM, slice = threadIdx.x / TEAM;
   Sums<T, A, B> sums = {};
-  // The first rounds only fill the pipeline.
+  // The first iterations only fill the pipeline.
   _Pragma("unroll 1") for (Index step = 1 - STAGES; step < STEPS; step++) {
     if (step >= 0) {
       await_copy_groups<STAGES - 2>();

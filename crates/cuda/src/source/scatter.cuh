@@ -47,8 +47,8 @@ INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row
       const u32 size = op_min<u32>(BATCH, total - first);
       __syncthreads();
       if (column == 0) UNROLL for (int word = 0; word < BATCH / 32; word++) due[word][team] = 0;
-      UNROLL for (int round = 0; round < BATCH; round += TEAMS) {
-        const u32 entry = round + team;
+      UNROLL for (int listed = 0; listed < BATCH; listed += TEAMS) {
+        const u32 entry = listed + team;
         if (entry < size && live) {
           const Index at = window + owned[first + entry];
           values[entry][column] = updates[at * update_stride];

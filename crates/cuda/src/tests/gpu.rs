@@ -22,7 +22,7 @@ pub fn tuned(cuda: &Cuda, tuning: Tuning) -> Backend<Gpu> {
 }
 
 pub fn overlapping() -> Stream {
-    // SAFETY: the tests lend only the device's own storage.
+    // SAFETY: the tests pass only the device's own storage.
     unsafe { Stream::default().overlapping() }
 }
 

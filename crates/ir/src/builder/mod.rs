@@ -194,7 +194,7 @@ impl Builder {
         self.push(NodeData { inputs, graph: self.graph(), origin: self.origin(), operation })
     }
 
-    /// What applying `op` to `inputs` does with weights.
+    /// Whether applying `op` to `inputs` reads or writes weights.
     pub fn effect_of(&self, op: &Op, inputs: &[Val<'_>]) -> Effect {
         let of_operand = |input: &Val<'_>| match input.ty() {
             Type::Function(signature) => signature.effect,

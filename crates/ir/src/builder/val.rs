@@ -107,7 +107,7 @@ impl<'g> Val<'g> {
         self.builder.apply(function, &[self, other.into_val(self.builder)])
     }
 
-    /// What is not a tuple in this value, through tuples at any depth.
+    /// The values inside nested tuples, in order.
     pub fn leaves(self) -> Vec<Self> {
         if let Type::Tuple(_) = self.ty() {
             self.items().into_iter().flat_map(Self::leaves).collect()

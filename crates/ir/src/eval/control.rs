@@ -16,7 +16,7 @@ impl Evaluator<'_> {
         let holds =
             |value: &ExactValue| Ok(value.as_array().map_err(fail)?.elements.iter().all(|x| x.is_true()));
         let start = self.now;
-        // A round sees the writes of the rounds before it.
+        // An iteration sees the writes of the iterations before it.
         let mut call = |function: &ExactValue, arguments: &[ExactValue]| {
             self.call(function, arguments, if self.now > start { self.now } else { time }, at)
         };
@@ -36,15 +36,15 @@ impl Evaluator<'_> {
                 Ok(values)
             }
             (Op::Scan(scan), [body, values @ ..]) => {
-                let rounds = run_scan(scan, values, at, |arguments| call(body, arguments))?;
-                rounds.map_or_else(|| self.empty_scan(scan, body, values).map_err(fail), Ok)
+                let iterations = run_scan(scan, values, at, |arguments| call(body, arguments))?;
+                iterations.map_or_else(|| self.empty_scan(scan, body, values).map_err(fail), Ok)
             }
             (Op::Call(_), [function, arguments @ ..]) => call(function, arguments),
             _ => Err(fail(format!("`{}` has no value here", op.name()))),
         }
     }
 
-    /// With no round to show them, the outputs' shapes come from the body's signature.
+    /// With no iteration to show them, the outputs' shapes come from the body's signature.
     fn empty_scan(
         &self,
         scan: &ops::Scan,
@@ -74,7 +74,7 @@ impl Evaluator<'_> {
     }
 }
 
-/// The result of a scan, unless it has no rounds.
+/// The result of a scan, unless it has no iterations.
 fn run_scan(
     scan: &ops::Scan,
     values: &[ExactValue],
@@ -90,9 +90,9 @@ fn run_scan(
     let length = length.filter(|_| lengths.clone().all(|own| own == length));
     let length = length.ok_or_else(|| fail("the sequences of a scan must have one known length".into()))?;
 
-    let (mut carried, mut rounds) = (first.to_vec(), Vec::new());
-    for round in 0..length {
-        let position = if scan.reverse { length - 1 - round } else { round };
+    let (mut carried, mut iterations) = (first.to_vec(), Vec::new());
+    for iteration in 0..length {
+        let position = if scan.reverse { length - 1 - iteration } else { iteration };
         for sequence in &sequences {
             let item = ExactArray::from_fn(&sequence.ty().replace_axis(0, &[]), |at| {
                 sequence.at_replacing(at, 0..0, &[position])
@@ -101,7 +101,7 @@ fn run_scan(
         }
         carried = body(&carried)?.items().to_vec();
         let outputs = carried.split_off(scan.carried.min(carried.len()));
-        rounds.push(
+        iterations.push(
             outputs
                 .iter()
                 .map(|output| output.as_array().cloned())
@@ -110,12 +110,12 @@ fn run_scan(
         );
     }
     if scan.reverse {
-        rounds.reverse();
+        iterations.reverse();
     }
-    let Some(sample) = rounds.first() else { return Ok(None) };
+    let Some(sample) = iterations.first() else { return Ok(None) };
     for (output, item) in sample.iter().enumerate() {
         let ty = item.ty().with_shape([&length].into_iter().chain(&item.shape));
-        let stacked = ExactArray::from_fn(&ty, |at| rounds[at[0]][output].at(at[1..].iter().copied()));
+        let stacked = ExactArray::from_fn(&ty, |at| iterations[at[0]][output].at(at[1..].iter().copied()));
         carried.push(ExactValue::Array(stacked.map_err(fail)?));
     }
     Ok(Some(ExactValue::Tuple(carried)))

@@ -38,7 +38,7 @@ impl Attention {
         scores
     }
 
-    /// What the values are weighted by.
+    /// The weights of the values: the softmax of the masked scores.
     pub fn probabilities<'g>(&self, query: Val<'g>, key: Val<'g>, mask: Option<Val<'g>>) -> Val<'g> {
         self.scores(query, key, mask).apply(Softmax { axis: Axis::LAST, zero_if_masked: self.zero_if_masked })
     }
@@ -112,7 +112,7 @@ operator! {
         scale: Option<Real> = None,
         causal: bool = false,
         zero_if_masked: bool = true,
-        /// That of a `dropout` of the probabilities.
+        /// The share of the probabilities that dropout zeroes.
         ratio: Real = Real(0.0),
         site: i64 = 0,
     }

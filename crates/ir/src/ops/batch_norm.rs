@@ -28,7 +28,7 @@ impl Operator for BatchNorm {
         Some(b.tuple(&[centered * scale.per_channel(x) + beta.per_channel(x), mean, variance]))
     }
 
-    /// One sweep for two sums, and one for `dx`.
+    /// Written so that one sweep finds the two sums, and a second `dx`.
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let (x, gamma, axes) = (call.inputs[0], call.inputs[1], pooled_axes(call.inputs[0]));
         let count = call.b.size(x.dtype(), &axes.iter().map(|&axis| x.dim(axis)).product());

@@ -84,7 +84,7 @@ operator! {
 }
 
 /// How many evenly spaced states the gradient of a `while` keeps. It recomputes the others from them,
-/// so its memory is fixed, and a loop of `n` rounds costs `n² / 128` more of them.
+/// so its memory is fixed, and a loop of `n` iterations costs `n² / 128` more of them.
 const CHECKPOINTS: i64 = 64;
 
 impl Operator for While {
@@ -102,7 +102,7 @@ impl Operator for While {
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let (b, test, body, first) = (call.b, call.inputs[0], call.inputs[1], &call.inputs[2..]);
         let zero = b.scalar(DType::I64, 0);
-        // Loops that carry a round counter ahead of the values.
+        // Loops that carry an iteration counter ahead of the values.
         let counted = |values: &[Val<'g>], go_on: &dyn Fn(Val<'g>, &[Val<'g>]) -> Val<'g>| {
             b.repeat_while(
                 &[&[zero], values].concat(),
@@ -110,14 +110,15 @@ impl Operator for While {
                 |now| [vec![now[0] + 1], b.inline(body, &now[1..]).items()].concat(),
             )
         };
-        let advance =
-            |values: &[Val<'g>], rounds: Val<'g>| counted(values, &|done, _| done.less(rounds)).split_off(1);
+        let advance = |values: &[Val<'g>], iterations: Val<'g>| {
+            counted(values, &|done, _| done.less(iterations)).split_off(1)
+        };
 
-        let rounds = counted(first, &|_, values| b.inline(test, values))[0];
-        let spacing = (rounds + (CHECKPOINTS - 1)) / CHECKPOINTS;
+        let iterations = counted(first, &|_, values| b.inline(test, values))[0];
+        let spacing = (iterations + (CHECKPOINTS - 1)) / CHECKPOINTS;
         let starts = b.iota(DType::I64, CHECKPOINTS) * spacing;
         let mut kept = b.scan(first, &[starts], CHECKPOINTS, false, |values, start| {
-            [&advance(values, spacing.min(rounds - start[0])), values].concat()
+            [&advance(values, spacing.min(iterations - start[0])), values].concat()
         });
         let kept = kept.split_off(first.len());
 
@@ -128,24 +129,24 @@ impl Operator for While {
         };
         let seeds = [captured.iter().map(|value| value.zeros_like()).collect(), call.dy_items()].concat();
         let live: Vec<_> = (0..arguments.len()).filter(|&at| wanted(at)).collect();
-        let start: Vec<_> = [rounds].into_iter().chain(live.iter().map(|&at| seeds[at])).collect();
+        let start: Vec<_> = [iterations].into_iter().chain(live.iter().map(|&at| seeds[at])).collect();
         let totals = b.repeat_while(
             &start,
             |now| now[0].greater(0),
             |now| {
-                let (round, so_far) = (now[0] - 1, |at: usize| {
+                let (iteration, so_far) = (now[0] - 1, |at: usize| {
                     live.iter().position(|&other| other == at).map(|slot| now[slot + 1])
                 });
                 let checkpoint: Vec<_> =
-                    kept.iter().map(|states| states.gather_clamped(round / spacing, 0)).collect();
-                let inputs = [captured.clone(), advance(&checkpoint, round % spacing)].concat();
+                    kept.iter().map(|states| states.gather_clamped(iteration / spacing, 0)).collect();
+                let inputs = [captured.clone(), advance(&checkpoint, iteration % spacing)].concat();
                 let dy = b.gradient_tuple((captured.len()..arguments.len()).map(so_far));
                 let gradients = b.vjp(&inputs, wanted, |values| (b.inline(function, values), dy));
                 let next = live.iter().zip(&now[1..]).map(|(&at, &total)| match gradients[at] {
                     gradient if at >= captured.len() => or_zeros(gradient, total),
                     gradient => gradient.map_or(total, |part| total + part),
                 });
-                [round].into_iter().chain(next).collect()
+                [iteration].into_iter().chain(next).collect()
             },
         );
         let mut totals = totals.into_iter().skip(1);

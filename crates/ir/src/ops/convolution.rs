@@ -1,6 +1,6 @@
 //! Convolution over `[batch, channel, spatial...]` tensors, its gradients and its transpose.
 //!
-//! It is a product of unfolded windows, which the planner runs in blocks that fit the cache.
+//! Unless a target claims it, it is im2col and a matmul, which the planner runs in blocks that fit the cache.
 
 use super::{Phase, Slice, Sliding};
 use crate::operator::{operator, tensors};
@@ -9,8 +9,8 @@ use crate::{Backward, Builder, Dim, Gradients, Operator, Type, Val};
 operator! {
     /// Cross-correlation with a weight of shape `[outputs, channels / groups, size...]`.
     Conv = "conv"("x, weight"),
-    /// The gradients by `x` and by `weight` of the `conv` with these attributes. It unfolds its own windows,
-    /// so that those of the forward pass need not be kept.
+    /// The gradients by `x` and by `weight` of the `conv` with these attributes. It does its own im2col,
+    /// so that the forward pass need not keep one.
     ConvGrad = "conv_grad"("x, weight, dy")
     sharing {
         strides: Vec<usize> = Vec::new(),
@@ -26,7 +26,7 @@ operator! {
 enum ConvMethod {
     /// One filter for each channel reuses nothing, so it is a weighted sum of the window's taps.
     Depthwise,
-    /// Windows are unfolded with their channels last, as they lie in memory, and the filters to match.
+    /// im2col has the channels last, as they lie in memory, and the filters to match.
     ChannelsLast,
     /// With more filters than windows, it is the filters that stay as they lie.
     ChannelsFirst,
@@ -96,8 +96,8 @@ impl<'g> Convolution<'_, 'g> {
         x.flatten(middle..x.rank()).flatten(middle - rows..middle)
     }
 
-    /// A row for each window.
-    fn windows(&self, patches: Val<'g>) -> Val<'g> {
+    /// A matrix with a row for each window.
+    fn im2col(&self, patches: Val<'g>) -> Val<'g> {
         let (rank, patches) = (self.rank(), self.grouped(patches, 2 * self.rank() + 1));
         let channel = patches.rank() - if self.form == ConvMethod::ChannelsFirst { rank + 1 } else { 1 };
         Self::matrices(patches.move_axis(-1, channel), rank + 1, rank + 1)
@@ -118,8 +118,8 @@ impl<'g> Convolution<'_, 'g> {
             ConvMethod::ChannelsFirst => Self::matrices(filters, 1, rank + 1).t(),
             _ => Self::matrices(filters.move_axis(first + 1, -1).move_axis(first, -1), rank + 1, 1),
         };
-        let product = self.windows(patches).matmul(filters).move_axis(first, 0);
-        product.reshape(&[&patches.shape()[..rank + 1], &[weight.dim(0)]].concat()).move_axis(-1, 1)
+        let rows = self.im2col(patches).matmul(filters).move_axis(first, 0);
+        rows.reshape(&[&patches.shape()[..rank + 1], &[weight.dim(0)]].concat()).move_axis(-1, 1)
     }
 
     fn weight_gradient(&self, dy: Val<'g>) -> Val<'g> {
@@ -130,7 +130,7 @@ impl<'g> Convolution<'_, 'g> {
             return dy.builder().stack(&sums, 0).t().reshape(&shape);
         }
         let rows = Self::matrices(self.grouped(dy, rank + 1), rank + 1, 1);
-        let sums = rows.t().matmul(self.windows(self.sliding.patches(self.x, 0.into())));
+        let sums = rows.t().matmul(self.im2col(self.sliding.patches(self.x, 0.into())));
         match self.form {
             ConvMethod::ChannelsFirst => sums.reshape(&shape),
             _ => sums.reshape(&[&shape[..1], &shape[2..], &shape[1..2]].concat()).move_axis(-1, 1),

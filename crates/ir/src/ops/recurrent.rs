@@ -7,7 +7,7 @@ use crate::{Attr, Attribute, Backward, Builder, Gradients, Operator, Val};
 pub enum Cell {
     Tanh,
     Relu,
-    /// The gates are reset, update and new. The reset gate applies after the product.
+    /// The gates are reset, update and new. The reset gate applies after the matmul.
     Gru,
     /// The gates are input, forget, cell and output.
     Lstm,
@@ -48,7 +48,7 @@ impl Cell {
 operator! {
     /// One layer in one direction. `x` is `[time, batch, gates]` and has already been through the
     /// input weights; `weight` is `[gates, width]`. `extra` is an LSTM's first cell state, or what a
-    /// GRU adds to the recurrent product, of `x`'s shape. Gives the last state's items, and then
+    /// GRU adds to the recurrent matmul, of `x`'s shape. Gives the last state's items, and then
     /// the hidden state at every time.
     Recurrent = "recurrent"("x, weight, hidden, extra?") { cell: Cell, reverse: bool = false }
 }
@@ -63,18 +63,18 @@ impl Operator for Recurrent {
             _ => return Some(b.fail("a GRU and an LSTM take four operands, and the other cells three")),
         };
         Some(b.tuple(&b.scan(&first, &sequences, x.dim(0), self.reverse, |state, items| {
-            let product = state[0].matmul(weight.t());
+            let matmul = state[0].matmul(weight.t());
             let mut next =
-                self.cell.step(items[0], items.get(1).map_or(product, |&bias| product + bias), state);
+                self.cell.step(items[0], items.get(1).map_or(matmul, |&bias| matmul + bias), state);
             next.push(next[0]);
             next
         })))
     }
 
-    /// The weight's gradient is one product after the loop.
+    /// The weight's gradient is one matmul after the loop.
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let b = call.b;
-        // This operand is added to the recurrent product, and so has the same gradient.
+        // This operand is added to the recurrent matmul, and so has the same gradient.
         let addend = if self.cell == Cell::Gru { 3 } else { 0 };
         let wanted = |at: usize| at == addend || at != 1 && call.wants(call.inputs[at]);
         let mut gradients = b.vjp(call.inputs, wanted, |stand_ins| {

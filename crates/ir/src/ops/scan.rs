@@ -7,14 +7,14 @@ use crate::operator::operator;
 use crate::{Backward, Builder, Class, Dim, Gradients, Op, Operator, Type, Val};
 
 operator! {
-    /// The first `carried` values pass from round to round; the others are sequences, along their
+    /// The first `carried` values pass from iteration to iteration; the others are sequences, along their
     /// first axis. `body(carried..., items...)` gives a tuple of the next carried values and then
     /// any outputs. The result is a tuple of the last carried values and the stacked outputs.
     Scan = "scan"("body, values...") {
         carried: usize,
         /// By default, the length of the first sequence.
         length: Option<Dim> = None,
-        /// Whether the rounds go from the last position to the first.
+        /// Whether the iterations go from the last position to the first.
         reverse: bool = false,
     }
 }
@@ -64,18 +64,18 @@ impl Operator for Scan {
         Ok(Type::Tuple(carried.iter().cloned().map(Ok).chain(stacked).collect::<Result<_, _>>()?))
     }
 
-    /// The forward loop is replaced by one that also keeps each round's carried values and matrix
-    /// products. The backward loop recomputes the rest.
+    /// The forward loop is replaced by one that also keeps each iteration's carried values and
+    /// matmuls. The backward loop recomputes the rest.
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let (b, body, length) = (call.b, call.inputs[0], self.length.as_ref()?);
         let (first, sequences) = call.inputs[1..].split_at(self.carried);
         let (function, captured) = open(body);
-        let mut products = b.module().body(function.as_closure()?.0);
-        products.retain(|&node| matches!(b.module()[node].op, Op::MatMul(_)));
+        let mut matmuls = b.module().body(function.as_closure()?.0);
+        matmuls.retain(|&node| matches!(b.module()[node].op, Op::MatMul(_)));
 
         let mut results = b.scan(first, sequences, length, self.reverse, |carried, items| {
             let (result, copies) = b.inline_traced(body, &[carried, items].concat());
-            let kept = products.iter().filter_map(|product| copies.get(product).copied());
+            let kept = matmuls.iter().filter_map(|matmul| copies.get(matmul).copied());
             result.items().into_iter().chain(carried.iter().copied()).chain(kept).collect()
         });
         if b.has_failed() {
@@ -103,7 +103,7 @@ impl Operator for Scan {
         let totals = b.scan(&seeds, &histories, length, !self.reverse, |so_far, items| {
             let (items, rest) = items.split_at(sequences.len());
             let (states, rest) = rest.split_at(self.carried);
-            let (saved, rest) = rest.split_at(products.len());
+            let (saved, rest) = rest.split_at(matmuls.len());
             let mut rest = rest.iter().copied();
             let of_carried =
                 carried.clone().map(|at| live.iter().position(|&other| other == at).map(|slot| so_far[slot]));
@@ -115,10 +115,10 @@ impl Operator for Scan {
                 copies = Some(traced);
                 (result, dy)
             });
-            for (product, &value) in products.iter().zip(saved) {
+            for (matmul, &value) in matmuls.iter().zip(saved) {
                 copies
                     .as_ref()
-                    .and_then(|copies| copies.get(product))
+                    .and_then(|copies| copies.get(matmul))
                     .inspect(|&&copy| b.redirect(copy, value));
             }
             let next = live.iter().enumerate().map(|(slot, &at)| match gradients[at] {
@@ -148,7 +148,7 @@ impl Builder {
         let items = sequences.iter().map(|sequence| sequence.tensor_type().replace_axis(0, &[]).into());
         let types: Vec<_> = first.iter().map(|value| value.loaded().ty()).chain(items).collect();
         let mut count = 0;
-        let function = self.lambda("round", &types, |arguments| {
+        let function = self.lambda("iteration", &types, |arguments| {
             let results = body(&arguments[..first.len()], &arguments[first.len()..]);
             count = results.len();
             self.tuple(&results)

@@ -101,7 +101,7 @@ fn picked<'g>(x: Val<'g>, positions: Val<'g>) -> Val<'g> {
     x.flatten(0..2).gather_clamped(starts + positions.cast(DType::I64), 0)
 }
 
-/// Batcher's bitonic network. In each round, positions `i` and `i ^ mask` put the lesser of their elements
+/// Batcher's bitonic network. In each stage, positions `i` and `i ^ mask` put the lesser of their elements
 /// first. What lies past the end would be greatest and never move, so it need not exist.
 fn by_network(rows: Val<'_>, descending: bool, length: usize) -> Val<'_> {
     let (b, span) = (rows.builder(), length.next_power_of_two() as i32);

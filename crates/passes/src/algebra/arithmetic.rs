@@ -83,7 +83,7 @@ pub fn after_differentiation() -> Vec<Rule> {
             };
             Some(site.root.full_like(orders(site).find_map(decides)?))
         }),
-        // They differ from `pow` at minus infinity, or where a part overflows.
+        // Roots and products differ from `pow` at minus infinity, or where a factor overflows.
         Rule::visitor("other_power", &["pow"], |site| {
             let x = site.inputs[0];
             let power = match number(site.inputs[1])? {

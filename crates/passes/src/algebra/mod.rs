@@ -7,6 +7,7 @@ mod views;
 
 use anfora_ir::{Error, Module, Op, Val};
 use anfora_rewrite::{Rewriter, Rule, Trace};
+pub use sums::transpose_into_matmul;
 
 /// The rules that keep every derivative, and every dependence on a variable.
 pub fn canonical() -> Vec<Rule> {

@@ -20,19 +20,23 @@ pub fn rules() -> Vec<Rule> {
                 })
             })
         }),
-        Rule::visitor("transpose_into_product", &["transpose"], |site| {
-            let (Op::Transpose(transpose), product) = (site.op, site.inputs[0]) else { return None };
-            let (a, b, rank) = (operand_of("matmul", product)?, product.input(1), product.rank());
-            if a.rank() < 2 || b.rank() < 2 || site.is_shared(product) {
-                return None;
-            }
-            let swapped = (0..rank - 2).chain([rank - 1, rank - 2]);
-            // A batch that shares one matrix is a single product only in this order.
-            let is_shared_matrix = a.rank() > 2 && b.rank() == 2;
-            (transpose.axes.iter().map(|axis| axis.index()).eq(swapped) && !is_shared_matrix)
-                .then(|| b.t().matmul(a.t()))
-        }),
+        transpose_into_matmul(),
     ]
+}
+
+pub fn transpose_into_matmul() -> Rule {
+    Rule::visitor("transpose_into_matmul", &["transpose"], |site| {
+        let (Op::Transpose(transpose), matmul) = (site.op, site.inputs[0]) else { return None };
+        let (a, b, rank) = (operand_of("matmul", matmul)?, matmul.input(1), matmul.rank());
+        if a.rank() < 2 || b.rank() < 2 || site.is_shared(matmul) {
+            return None;
+        }
+        let swapped = (0..rank - 2).chain([rank - 1, rank - 2]);
+        // A batch that shares one matrix is a single matmul only in this order.
+        let is_shared_matrix = a.rank() > 2 && b.rank() == 2;
+        (transpose.axes.iter().map(|axis| axis.index()).eq(swapped) && !is_shared_matrix)
+            .then(|| b.t().matmul(a.t()))
+    })
 }
 
 /// Two terms that fill neighbouring stretches of an axis become one. Once they tile it, the `unslice`

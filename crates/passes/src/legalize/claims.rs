@@ -14,9 +14,7 @@ pub fn is_claimed(op: &Op, inputs: &[Val<'_>], target: &Target) -> bool {
             let ([.., queries, width], [.., keys, value_width]) = (&query[..], &value[..]) else {
                 return false;
             };
-            // With less than a vector of either, the scores are smaller than the operands anyway.
-            *queries.min(keys) >= target.vector.lanes / 2
-                && target.claims_attention(inputs[0].dtype(), *width.max(value_width))
+            target.claims_attention(inputs[0].dtype(), *width.max(value_width), *queries.min(keys))
         }
         Op::Conv(_) | Op::ConvGrad(_) => has(Claim::Conv { dtype: inputs[0].dtype() }),
         Op::SoftmaxGradExt(_) => has(Claim::SoftmaxGrad) && inputs.iter().all(is_native),

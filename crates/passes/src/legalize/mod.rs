@@ -23,7 +23,7 @@ use anfora_rewrite::{Rule, Site};
 use crate::fuse::split::open_update;
 use claims::is_claimed;
 
-/// What can be switched off. Without `claims`, every operator expands.
+/// The rules that `--disable` knows. Without `claims`, every operator expands.
 pub const SWITCHES: [&str; 3] = ["claims", "winograd", "skip_masked_blocks"];
 
 type Legalizer = for<'g> fn(&Site<'_, 'g>, &Target) -> Option<Val<'g>>;
@@ -38,7 +38,7 @@ pub fn rules(target: &Target, allows: impl Fn(&str) -> bool) -> Vec<Rule> {
     let rule = |name: &str, roots: &[&str], legalize: Legalizer| {
         let target = target.clone();
         Rule::visitor(name, roots, move |site| {
-            // What is built stands for the operator itself, and keeps its origin.
+            // An expansion keeps its operator's origin, so that messages name the user's line.
             let build = || site.b.with_origin(site.root.data().origin.clone(), || legalize(site, &target));
             (!is_claimed(site.op, site.inputs, &target)).then(build).flatten()
         })
@@ -52,6 +52,8 @@ pub fn rules(target: &Target, allows: impl Fn(&str) -> bool) -> Vec<Rule> {
         })
         .finite(),
         rule("expand", &[], |site, _| expand(site)),
+        // Attention's gradient leaves that of the keys transposed.
+        crate::algebra::transpose_into_matmul(),
     ];
     [crate::algebra::structure(), own.into()].concat()
 }

@@ -11,7 +11,7 @@ const ONE_HOT: &str = "
     logs = log_softmax(logits);
     sum(either(logs * either(cast(hot, to=_), select(hot, 1, 0)), select(hot, logs, 0)), axes=axes, keep=_)";
 
-/// What `gather_elements` is for a matrix.
+/// The pattern that `gather_elements` expands to on a matrix.
 const GATHERED: &str = "
     rows = reshape(iota(size=count), shape=[count, 1]);
     gather(reshape(log_softmax(logits), shape=_), rows * width + check_range(labels, high=classes, what=_), clamp=true)";

@@ -43,7 +43,7 @@ impl<'g> Specialiser<'g> {
     }
 
     /// Builds a loop's body. The weights that it writes come first, in its parameters and its result.
-    pub(super) fn round<T>(
+    pub(super) fn iteration<T>(
         &mut self,
         name: &str,
         parameters: &[Type],
@@ -66,7 +66,7 @@ impl<'g> Specialiser<'g> {
         }
     }
 
-    /// Gives the carried weights their values for this round, and says when the round starts.
+    /// Gives the carried weights their values for this iteration, and says when the iteration starts.
     fn carry(&mut self, weights: &[Weight], arguments: &[Val<'g>], time: Time) -> Time {
         self.memory.assign(weights, arguments);
         if weights.is_empty() { time } else { self.memory.now() }
@@ -190,17 +190,18 @@ impl<'g> Specialiser<'g> {
     ) -> Specialised<PartialValue<'g>> {
         let (b, values) = (self.b, PartialValue::tuple(inputs[2..].to_vec()));
         let arguments = |now: &[Val<'g>]| values.refill(&mut now.iter().copied()).items().to_vec();
-        let (body, weights, ()) = self.round("body", &types(&values.leaves()), time, |this, now, time| {
-            let next = this.call(&inputs[1], arguments(now), time)?;
-            if !next.has_form_of(&values) {
-                return this.fault(format!(
-                    "while: the body must give {}, but gives {}",
-                    values.ty(),
-                    next.describe()
-                ));
-            }
-            Ok((next.leaves(), ()))
-        })?;
+        let (body, weights, ()) =
+            self.iteration("body", &types(&values.leaves()), time, |this, now, time| {
+                let next = this.call(&inputs[1], arguments(now), time)?;
+                if !next.has_form_of(&values) {
+                    return this.fault(format!(
+                        "while: the body must give {}, but gives {}",
+                        values.ty(),
+                        next.describe()
+                    ));
+                }
+                Ok((next.leaves(), ()))
+            })?;
         let first = [self.memory.latest(&weights), values.leaves()].concat();
         let (test, ()) = self.region("test", &types(&first), |this, now| {
             let (time, before) = (this.carry(&weights, now, time), this.memory.now());
@@ -230,7 +231,7 @@ impl<'g> Specialiser<'g> {
         let (first, sequences) = (carried.leaves(), sequences.leaves());
         let items = sequences.iter().map(|sequence| sequence.tensor_type().replace_axis(0, &[]).into());
         let parameters: Vec<_> = types(&first).into_iter().chain(items).collect();
-        let (body, weights, form) = self.round("round", &parameters, time, |this, now, time| {
+        let (body, weights, form) = self.iteration("iteration", &parameters, time, |this, now, time| {
             let result =
                 this.call(&inputs[0], values.refill(&mut now.iter().copied()).items().to_vec(), time)?;
             let next = result.as_tuple().and_then(|items| items.get(..scan.carried));

@@ -131,7 +131,7 @@ struct Specialiser<'g> {
     /// The nodes of all the calls so far.
     inlined: usize,
     bodies: FxHashMap<Graph, Rc<SortedGraph>>,
-    /// Where each node of those bodies has its value while its graph runs.
+    /// For each node of a sorted graph, the slot of its value while that graph is specialised.
     slots: SecondaryMap<Node, u32>,
 }
 

@@ -1,6 +1,6 @@
 //! Turns tail recursion into loops, and refuses the rest.
 //!
-//! A call is inlined on trust. If it meets itself again, it starts over as a loop whose round ends
+//! A call is inlined on trust. If it meets itself again, it starts over as a loop whose iteration ends
 //! either with the next arguments or with some other way out.
 
 use std::collections::BTreeMap;
@@ -111,7 +111,7 @@ impl<'g> Specialiser<'g> {
         let (b, again, first) = (self.b, self.frames.len(), arguments.leaves());
         let types: Vec<_> = first.iter().map(|leaf| leaf.ty()).collect();
         let name = &self.source[callee.0].name;
-        let (round, weights, mut flow) = self.round(name, &types, time, |this, now, time| {
+        let (iteration, weights, mut flow) = self.iteration(name, &types, time, |this, now, time| {
             let arguments = arguments.refill(&mut now.iter().copied());
             let mut flow = this.body(callee, arguments.items(), time, tail)?;
             let selector = flow.selector(b);
@@ -132,7 +132,7 @@ impl<'g> Specialiser<'g> {
         let types: Vec<_> = start.iter().map(|value| value.ty()).collect();
         let test = b.lambda("test", &types, |now| now[selector].equal(again as i64));
         let body = b.lambda(name, &types, |now| {
-            b.inline(round, &[&now[..selector], &now[selector + 1..results]].concat())
+            b.inline(iteration, &[&now[..selector], &now[selector + 1..results]].concat())
         });
         let last = b.apply_exact(ops::While {}, &[&[test, body], &start[..]].concat()).items();
         b.check()?;

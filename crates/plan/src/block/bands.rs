@@ -83,7 +83,7 @@ impl<'s> Recurrence<'s> {
         let bytes: usize = weights.map(|(x, _)| x.count() * program.buffer(x.buffer).dtype.size()).sum();
         let fits = |&bands: &usize| {
             // The first cut gains the most, so it may leave fewer rows.
-            let least_rows = sizes.least_rows.div_ceil(if bands == 2 { 4 } else { 2 });
+            let least_rows = sizes.least_rows.div_ceil(if bands == 2 { 8 } else { 2 });
             all().all(|(access, axis)| {
                 let rows = access.axes[axis].0;
                 rows.is_multiple_of(bands)
@@ -119,7 +119,7 @@ fn cut(
             }
             if let Some(old) = old {
                 let moved = InductionPointer { base: view.buffer, ..old.clone() };
-                view.buffer = cutter.window(&mut inductions, moved, access.end());
+                view.buffer = cutter.pointer(&mut inductions, moved, access.end());
             }
         }
         cutter.move_indices(step, axis);

@@ -25,7 +25,7 @@ pub struct Sequence {
     /// The numbers of the steps, in their order. Those of a finished chain stay, with its loop first.
     pub order: Vec<usize>,
     position: Vec<usize>,
-    /// Those of each step, once they have been asked for.
+    /// Each step's accesses, found on demand.
     accesses: Vec<OnceCell<Vec<ViewAccess>>>,
     /// The buffers that each step reads and writes.
     effects: Vec<[Vec<BufferId>; 2]>,
@@ -46,7 +46,7 @@ pub struct Chain {
     pub passed: Vec<BufferId>,
 }
 
-/// What a group of steps reads and writes.
+/// The buffers that a group of steps reads and writes.
 #[derive(Default)]
 struct Effects([FxHashSet<BufferId>; 2]);
 
@@ -241,7 +241,7 @@ impl Sequence {
                     }
                     inside.add(in_loop);
                     groups[1].push(at);
-                    // Its sums are finished after the loop.
+                    // A sum along the cut is finished after the loop.
                     let sums = own.iter().filter(|x| x.writes && x.period(axis) == 0).map(|x| x.buffer);
                     let finishing = own.iter().filter(|x| waits && x.is_sink).map(|x| x.buffer);
                     later.add(&[finishing.collect(), sums.collect()]);

@@ -124,17 +124,17 @@ impl<'p> Cutter<'p> {
         self.temporary(buffer.dtype, buffer.len.div_ceil(period) * (period / self.parts))
     }
 
-    /// A window on at least the first `len` elements of `base`, that moves on in each iteration.
+    /// An induction pointer over at least the first `len` elements of `base`, that moves on in each iteration.
     pub fn induction(&mut self, base: BufferId, advance: usize, len: usize) -> BufferId {
         let (mut inductions, advance) = (std::mem::take(&mut self.inductions), advance as isize);
         let buffer =
-            self.window(&mut inductions, InductionPointer { buffer: base, base, start: 0, advance }, len);
+            self.pointer(&mut inductions, InductionPointer { buffer: base, base, start: 0, advance }, len);
         self.inductions = inductions;
         buffer
     }
 
     /// The one of a loop's induction pointers that moves as `like` does, with at least `len` elements. It may be new.
-    pub fn window(
+    pub fn pointer(
         &mut self,
         inductions: &mut Vec<InductionPointer>,
         like: InductionPointer,
@@ -142,8 +142,8 @@ impl<'p> Cutter<'p> {
     ) -> BufferId {
         let course = |induction: &InductionPointer| (induction.base, induction.start, induction.advance);
         if let Some(known) = inductions.iter().find(|known| course(known) == course(&like)) {
-            let window = &mut self.program.buffers[known.buffer.index()];
-            window.len = window.len.max(len);
+            let pointer = &mut self.program.buffers[known.buffer.index()];
+            pointer.len = pointer.len.max(len);
             return known.buffer;
         }
         let buffer = self.program.add_buffer(self.program.buffer(like.base).dtype, len, Place::Induction);

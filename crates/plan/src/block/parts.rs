@@ -44,7 +44,7 @@ impl Blocker<'_> {
         let runs = chain.axes.iter().map(|(&member, &axis)| self.runs(sequence, member, axis));
         let mut most = runs.fold(most, usize::min).min(inner / self.sizes.least_bytes.max(repeated));
         if !chain.passed.is_empty() {
-            // Its many small steps need more rows to be worth starting.
+            // Row tiling has many small steps, which need more rows to be worth starting.
             most = most.min((chain.parts / (2 * self.sizes.least_rows)).max(LEAST_ITERATIONS));
         }
         let allowed = || (2..=most).filter(|&parts| chain.parts.is_multiple_of(parts));

@@ -99,7 +99,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// What an iteration keeps in its own copy of a buffer ends with it.
+    /// Marks a buffer as unwritten, since an iteration's own copy of it ends with that iteration.
     fn forget(&mut self, id: BufferId) {
         let was = std::mem::replace(&mut self.contents[id.index()], Contents::First);
         if let (Contents::Written, Place::Arena(start)) = (was, &self.program.buffer(id).place) {

@@ -5,7 +5,7 @@ use anfora_ir::{DType, Error, Op, Type, Val, ops};
 use rustc_hash::FxHashSet;
 
 use super::{LoweredValue, Lowerer, sizes};
-use crate::graph::{Array, Control, Kind, OpId, Region, Window};
+use crate::graph::{Array, Control, Induction, Kind, OpId, Region};
 use crate::layout::Layout;
 
 impl<'g> Lowerer<'g> {
@@ -89,23 +89,23 @@ impl<'g> Lowerer<'g> {
         if count == 0 {
             return Ok(None);
         }
-        let (mut windows, mut arguments) = (Vec::new(), state.to_vec());
+        let (mut inductions, mut arguments) = (Vec::new(), state.to_vec());
         for sequence in sequences {
             let sequence = self.arrays.in_memory(sequence);
-            arguments.push(self.item(&sequence, scan.reverse, &mut windows));
+            arguments.push(self.item(&sequence, scan.reverse, &mut inductions));
             needs.push(sequence);
         }
         let mut targets: Vec<_> = state.iter().map(|array| array.node).collect();
         targets.extend(
             stacks
                 .iter()
-                .map(|&stack| self.item(&self.arrays.graph.whole(stack), scan.reverse, &mut windows).node),
+                .map(|&stack| self.item(&self.arrays.graph.whole(stack), scan.reverse, &mut inductions).node),
         );
-        Ok(Some(Control::Repeat { count, windows, body: self.block(body, &arguments, &targets)? }))
+        Ok(Some(Control::Repeat { count, inductions, body: self.block(body, &arguments, &targets)? }))
     }
 
     /// The item of `sequence` that each iteration sees.
-    fn item(&mut self, sequence: &Array, reverse: bool, windows: &mut Vec<Window>) -> Array {
+    fn item(&mut self, sequence: &Array, reverse: bool, inductions: &mut Vec<Induction>) -> Array {
         let sequence = if reverse {
             sequence.view(|all| all.slice(0, all.shape[0] - 1, all.shape[0], -1))
         } else {
@@ -118,14 +118,14 @@ impl<'g> Lowerer<'g> {
         let (low, high) = first.span();
         let kind =
             if self.arrays.graph[sequence.node].kind == Kind::Target { Kind::Target } else { Kind::Given };
-        let induction = self.arrays.push(kind, Vec::new(), dtype, &[(high - low + 1) as usize]);
-        windows.push(Window {
-            induction,
+        let pointer = self.arrays.push(kind, Vec::new(), dtype, &[(high - low + 1) as usize]);
+        inductions.push(Induction {
+            pointer,
             base: sequence.node,
             start: low as usize,
             advance: sequence.layout.strides[0],
         });
-        Array { node: induction, layout: Layout { offset: first.offset - low, ..first } }
+        Array { node: pointer, layout: Layout { offset: first.offset - low, ..first } }
     }
 
     /// A block that calls `closure` on `arguments` and stores each result in its target.

@@ -121,7 +121,7 @@ impl Machine<'_> {
                     return Err(RunError::Check { id: check.id, position, value });
                 }
             }
-            // It is the only rank.
+            // The reference runs as the only rank, so a collective changes nothing.
             Step::Collective(_) => {}
             Step::If { condition, then, otherwise } => {
                 self.steps(if self.load(condition, &[])[0].is_true() { then } else { otherwise })?;

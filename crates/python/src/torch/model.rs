@@ -62,7 +62,7 @@ impl TorchModel {
         variables: Vec<usize>,
     ) -> PyResult<(TorchProgram, TorchProgram, Vec<bool>)> {
         let build = || -> Result<_, anfora::Error> {
-            let split = split_gradient(self.0.module.clone(), &results, &variables, &device.target)?;
+            let split = split_gradient(self.0.module.clone(), &results, &variables, &device.compiler)?;
             let [forward, backward] =
                 [split.forward, split.backward].map(|half| TorchProgram::new(half, device));
             Ok((forward?, backward?, split.reads_input))
@@ -78,7 +78,7 @@ impl TorchModel {
         results: Vec<usize>,
         variables: Vec<usize>,
     ) -> PyResult<Self> {
-        let build = || gradient_module(self.0.module.clone(), &results, &variables, &device.target);
+        let build = || gradient_module(self.0.module.clone(), &results, &variables, &device.compiler);
         let module: Module = py.detach(build).map_err(error)?;
         let [pinned, written_inputs, written_weights] = Default::default();
         Ok(Self(ImportedTape { module, takes_key: false, pinned, written_inputs, written_weights }))

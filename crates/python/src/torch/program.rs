@@ -46,7 +46,7 @@ impl TorchProgram {
             module.parameters(module.entry).filter_map(|(_, ty)| ty.as_tensor().ok().cloned()).collect();
         let weights = module.weights.values().map(|weight| &weight.ty);
         let weight_bytes = weights.map(|ty| bytes(ty.dtype, &ty.sizes().unwrap_or_default())).collect();
-        let compiled = Compiled::new(module, &device.target)?;
+        let compiled = Compiled::new(module, &device.compiler)?;
         Ok(Self(ProgramState { compiled, device: device.clone(), inputs, weight_bytes, bound: None }.into()))
     }
 

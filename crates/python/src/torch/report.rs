@@ -31,7 +31,7 @@ pub fn explain_recording(
         let copies =
             types.iter().zip(shapes(&types, &sizes)).zip(bytes).map(copy).collect::<Result<Vec<_>, _>>()?;
         let (inputs, weights) = copies.split_at(copies.len().saturating_sub(module.weights.len()));
-        explain_module(module, is_training, &device.target, [&inputs[..2], &inputs[2..]], weights)
+        explain_module(module, is_training, &device.compiler, [&inputs[..2], &inputs[2..]], weights)
     };
     py.detach(explain).map_err(error)
 }

@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.differentiable import as_spent
-from anfora.torch._run.plan import Plan, attach, lent, run_eagerly
+from anfora.torch._run.plan import Plan, attach, borrow_call, run_eagerly
 from anfora.torch._run.segment import Run, Values
 from anfora.torch._tape.call import Call, Kind, Name
 from anfora.torch._tape.meta import Meta
@@ -107,7 +107,7 @@ class Interpreter:
             (call.rule, kinds), (_alone(call), [])
         )
         if not (plan := next((plan for plan in plans if plan.fits(numbers)), None)):
-            tape = Tape([*(lent(slot, *kind) for slot, kind in enumerate(kinds)), single])
+            tape = Tape([*(borrow_call(slot, *kind) for slot, kind in enumerate(kinds)), single])
             live = [slot for slot in single.results if slot >= len(operands)]
             plan = Plan(self._cache, tape, live, run, range(len(numbers)))
             plans[:] = [plan, *plans[:3]]

@@ -24,7 +24,7 @@ class Unplannable(Exception):
     """Only PyTorch can run the tape. The arguments are a place and what happens there."""
 
 
-def lent(slot: int, meta: Meta, requires_grad: bool) -> Call:
+def borrow_call(slot: int, meta: Meta, requires_grad: bool) -> Call:
     """Borrows what an earlier program has made."""
     call = Call(None, Kind.BORROW, Borrowed(meta, requires_grad, False, False))
     call.results = (slot,)
@@ -166,7 +166,7 @@ class Plan:
                     maker.detail.requires_grad or slot not in tracked
                 )
                 meta = self._layouts.get(slot, tape.metas[slot])
-                borrows[slot] = maker if is_as_borrowed else lent(slot, meta, slot in tracked)
+                borrows[slot] = maker if is_as_borrowed else borrow_call(slot, meta, slot in tracked)
         part = Tape([*(borrows[slot] for slot in sorted(borrows)), *calls])
         written = {tape.storages[slot]: call for slot, call in part.writes.items() if slot in borrows}
         sharing = [tape.storages[slot] for slot in borrows]

@@ -1,4 +1,4 @@
-//! Builds a random program of views, reductions, products, writes, closures, loops, snippets and gradients.
+//! Builds a random program of views, reductions, matmuls, writes, closures, loops, snippets and gradients.
 
 use std::collections::BTreeSet;
 
@@ -126,9 +126,9 @@ impl<'g> Generator<'_, 'g> {
                 b.branch(other.sum_all().greater(0.123), branch, branch)[0]
             }
             12 if self.depth < 2 => {
-                let (first, rounds) = ([b.scalar(DType::I64, 0), x, other], self.random.below(3) as i64);
+                let (first, iterations) = ([b.scalar(DType::I64, 0), x, other], self.random.below(3) as i64);
                 let body = |now: &[Val<'g>]| [vec![now[0] + 1], self.nested(&now[1..], &[x, other])].concat();
-                b.repeat_while(&first, |now| now[0].less(rounds), body)[1]
+                b.repeat_while(&first, |now| now[0].less(iterations), body)[1]
             }
             13 => x.reshape(&[x.tensor_type().count()]),
             14 => self.sliding(),
@@ -259,7 +259,7 @@ impl<'g> Generator<'_, 'g> {
         }
     }
 
-    /// A value that passes only from one product to another, as those do that the planner cuts into blocks.
+    /// A value that passes only from one matmul to another, as those do that the planner cuts into blocks.
     fn between_products(&mut self, x: Val<'g>) -> Val<'g> {
         let batch = &x.shape()[..x.rank() - 2];
         let wide = x.matmul(self.shaped(&[batch, &[x.dim(-1), 6.into()]].concat()));

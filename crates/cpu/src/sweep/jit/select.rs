@@ -6,7 +6,7 @@ use anfora_core::{Binary, Reduction, Scalar, Unary};
 use super::assemble::*;
 use crate::sweep::{Id, Signs, Spacing, Store, Sweep, SweepNode, SweepOp};
 
-/// A vector that stays the same along a row. Where there is a number, it is an operand's.
+/// A vector that stays the same along a row: a constant, or one made from the operand at this position.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fixed {
     Bits(u32),
@@ -26,7 +26,7 @@ pub enum InstructionInput {
     Step(usize),
 }
 
-/// Where there is a number, it is an operand's.
+/// What a vector instruction does. Loads and stores name their operand by its position in the sweep.
 #[derive(Clone, Copy)]
 pub enum InstructionKind {
     /// An instruction, and its immediate.
