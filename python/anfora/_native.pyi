@@ -50,6 +50,7 @@ class Trainer:
         accumulate: int,
         patterns: tuple[list[str], list[str], list[str]],
         class_axis: int | None,
+        precision: str,
     ) -> None: ...
     @staticmethod
     def load(path: _Path, settings: Settings) -> Trainer: ...

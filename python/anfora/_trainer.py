@@ -30,6 +30,8 @@ class Trainer:
     With `accumulate=n`, every nth step makes an update, with the mean gradient. `train`, `freeze` and
     `no_decay` take patterns of weights' names: runs of their dotted parts, with `*` for any characters.
 
+    With `precision="bf16"`, the step's matmuls take bf16 operands, and the parameters stay in f32.
+
     With `comm`, an mpi4py communicator, its ranks take each step together, each on its own rows. A step
     fails if some rank has not answered in `timeout` seconds.
     """
@@ -44,6 +46,7 @@ class Trainer:
         schedule: optim.Schedule | None = None,
         accumulate: int = 1,
         class_axis: int | None = None,
+        precision: str = "f32",
         train: str | Sequence[str] = (),
         freeze: str | Sequence[str] = (),
         no_decay: str | Sequence[str] = (),
@@ -59,7 +62,13 @@ class Trainer:
         patterns = patterns_in(train), patterns_in(freeze), patterns_in(no_decay)
         accumulate = count("accumulate", accumulate, 1)
         native = _native.Trainer(
-            model._native, loss or "output", self._hyperparameters(), accumulate, patterns, class_axis
+            model._native,
+            loss or "output",
+            self._hyperparameters(),
+            accumulate,
+            patterns,
+            class_axis,
+            str(precision),
         )
         self._wrap(native, model)
         if comm is not None:

@@ -1,5 +1,6 @@
 """Operators on 16-bit floats must be about as close to the f64 result as eager PyTorch is."""
 
+import copy
 import re
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch_support import report_of
 
-from anfora.torch import compile, eval_step
+from anfora.torch import compile, eval_step, train_step
 
 # Those with large values would overflow in f16 if a step inside the operator were rounded to it.
 CASES = {
@@ -63,3 +64,94 @@ def test_the_importer_leaves_the_precision_of_matmuls_to_the_compiler(name):
     explanation = compile(function).explain(*(torch.randn(shape).bfloat16() for shape in shapes))
     imported = report_of(explanation)["texts"][0]
     assert re.search(r": bf16\[[^]]*\] = (linear|conv)\(", imported)
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        vocab_size=300, num_hidden_layers=2, tie_word_embeddings=True, use_cache=False, **sizes
+    )
+    return LlamaForCausalLM(config), lambda m, ids: m(ids, labels=ids).loss, torch.randint(300, (4, 70))
+
+
+def convolutions():
+    layers = [
+        nn.Conv2d(3, 16, 3, 2),
+        nn.BatchNorm2d(16),
+        nn.GELU(),
+        nn.Conv2d(16, 16, 3, groups=16),
+        nn.SiLU(),
+    ]
+    model = nn.Sequential(*layers, nn.Conv2d(16, 16, 3), nn.Tanh(), nn.Conv2d(16, 8, 1), nn.AvgPool2d(2))
+    return model, lambda m, x: m(x.to(m[0].weight.dtype)).float().square().mean(), torch.randn(4, 3, 33, 33)
+
+
+def recurrence():
+    def loss(m, x):
+        return m(x.to(m.weight_hh_l0.dtype))[0].float().sin().mean()
+
+    return nn.GRU(20, 24), loss, torch.randn(9, 8, 20)
+
+
+def gradients(model, loss, batch):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss(model, batch), list(model.parameters()))])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("make", [llama, convolutions, recurrence])
+def test_a_models_gradients_are_as_accurate_as_eagers_at_any_thread_count(make, autocasts, dtype):
+    torch.manual_seed(0)
+    model, loss, batch = make()
+    model = model if autocasts else model.to(dtype)
+    exact = gradients(copy.deepcopy(model).double(), loss, batch)
+    loss = torch.autocast("cpu", dtype, enabled=autocasts)(loss)
+    eager, found, threads = gradients(model, loss, batch), [], torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            found.append(compile(lambda x: gradients(model, loss, x), strict=True)(batch))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*found)
+    assert found[0].dtype == eager.dtype
+    assert (found[0] - exact).norm() <= 1.25 * (eager - exact).norm()
+
+
+def test_a_scaler_skips_the_steps_that_overflow_in_f16():
+    def run(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 4))
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**22)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        step, scales = wrap(step), []
+        for _ in range(10):
+            step(torch.randn(8, 20), torch.randint(4, (8,)))
+            scales.append(scaler.get_scale())
+        return scales, model.state_dict()
+
+    (scales, weights), (expected_scales, expected) = run(compile), run(lambda step: step)
+    assert scales == expected_scales
+    assert 2 < len(set(scales)) < 10
+    torch.testing.assert_close(weights, expected, rtol=0, atol=2e-3)
+
+
+def test_activations_are_saved_in_16_bits():
+    layers = [layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU())]
+    model, x = nn.Sequential(*layers), torch.randn(4096, 64)
+
+    def peak(autocasts):
+        loss = torch.autocast("cpu", torch.bfloat16, enabled=autocasts)(lambda m, x: m(x).sum())
+        return train_step(model, torch.optim.SGD(model.parameters()), loss, disable=["blocks"]).peak_memory(x)
+
+    assert peak(True) < 0.6 * peak(False)

@@ -1,9 +1,11 @@
 """A spread of PyTorch's OpInfo samples. `python tests/python/torch_opinfo.py` runs them all."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from torch import randn
-from torch_opinfo import AGREES, UNDEFINED, entries, name_of, outcomes
+from torch_opinfo import AGREES, HALVES, UNDEFINED, entries, name_of, outcomes
 
 from anfora import _native
 from anfora.torch import eval_step
@@ -27,6 +29,8 @@ OTHERS = """
 """
 NAMES = [f"nn.functional.{name}" for name in FUNCTIONAL.split()] + OTHERS.split()
 INFOS = {name_of(info): info for info in entries()}
+# The two types take turns.
+HALF_CASES = [(name, t) for name, t in zip(NAMES, cycle(HALVES)) if t in INFOS[name].supported_dtypes("cpu")]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -34,6 +38,14 @@ def test_values_and_gradients_agree(name):
     results = [result for result in outcomes(INFOS[name], limit=4) if result[0] != UNDEFINED]
     assert results
     assert [(why, sample.summary()) for outcome, why, sample in results if outcome != AGREES] == []
+
+
+@pytest.mark.parametrize(("name", "dtype"), HALF_CASES)
+def test_half_floats_are_as_accurate_as_eagers(name, dtype):
+    results = outcomes(INFOS[name], 2, dtype)
+    assert [
+        (why, sample.summary()) for outcome, why, sample in results if outcome not in (AGREES, UNDEFINED)
+    ] == []
 
 
 @pytest.mark.parametrize("name", ["scatter_reduce.amax", "scatter_reduce.amin", "tril", "triu"])
@@ -44,6 +56,17 @@ def test_booleans_agree(name):
 def agree(function, *inputs, **tolerance):
     found = eval_step(torch.nn.Module(), lambda _, *inputs: function(*inputs))(*inputs)
     torch.testing.assert_close(found, function(*inputs), equal_nan=True, **tolerance)
+
+
+@pytest.mark.parametrize("function", [torch.asin, torch.acos, torch.asinh, torch.acosh, torch.erfinv])
+def test_slopes_at_the_ends_of_a_domain_and_curvatures_inside(function):
+    def derivatives(x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            [slope] = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+            return slope.detach(), torch.autograd.grad(slope.sum(), x)[0][:3]
+
+    agree(derivatives, torch.tensor([0.3, -0.8, 1.5, 1, -1, torch.inf]), rtol=1e-5, atol=1e-6)
 
 
 def with_ties(*shape, dtype=torch.float32):

@@ -1,4 +1,4 @@
-"""Runs PyTorch's own OpInfo samples in f32 through Anfora, and compares values and gradients with eager.
+"""Runs PyTorch's own OpInfo samples through Anfora, and compares values and gradients with eager.
 
 python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--part I/N] [--helped] [OPERATOR ...]
 """
@@ -18,6 +18,7 @@ import anfora
 import anfora.torch
 
 RTOL, ATOL = 1e-3, 1e-4
+HALVES = (torch.float16, torch.bfloat16)
 AGREES, REFUSED, FAILS, WRONG, UNDEFINED = (
     "agrees",
     "refused",
@@ -28,6 +29,8 @@ AGREES, REFUSED, FAILS, WRONG, UNDEFINED = (
 
 # Their elements are whatever the memory held.
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# They may put equal elements in any order, and half floats are often equal.
+UNSTABLE = {"sort", "msort", "argsort", "topk"}
 
 
 def name_of(info):
@@ -91,12 +94,37 @@ def check(info, sample, strict):
         return AGREES, ""
     if step._cache.is_keyed or info.name in UNINITIALISED:
         return UNDEFINED, "random"
+    if (
+        info.name in UNSTABLE
+        and sample.input.unique().numel() < sample.input.numel()
+        and sample.input.dtype in HALVES
+    ):
+        return UNDEFINED, "ties"
     # Where a result is all rounding, as the gradient of a norm over one element is, f64 decides.
     with contextlib.suppress(Exception):
-        exact = run(None, *(x.double() if x.dtype == torch.float32 else x for x in tensors()))
+        exact = run(None, *(x.double() if x.is_floating_point() else x for x in tensors()))
+        if any(x.dtype in HALVES for x in tensors()) and is_as_accurate(found, expected, exact):
+            return AGREES, ""
         if difference(found, pytree.tree_map_only(torch.Tensor, in_single, exact)) is None:
             return AGREES, ""
     return WRONG, complaint
+
+
+def is_as_accurate(*results):
+    """Whether our largest error in each half float is within twice eager's, and two roundings."""
+    for ours, theirs, exact in zip(*map(pytree.tree_leaves, results), strict=True):
+        if not (isinstance(ours, torch.Tensor) and ours.is_floating_point() and ours.numel()):
+            torch.testing.assert_close(ours, theirs)
+            continue
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return False
+        # Elsewhere ours is right, or the same as eager's.
+        is_open = ~(ours.isclose(theirs, 0, 0, True) | ours.isclose(exact.to(ours.dtype), 0, 0, True))
+        eagers, scale = (x.nan_to_num(0, 0, 0).abs().max() for x in (theirs - exact, exact))
+        allowed = 2 * eagers + torch.finfo(ours.dtype).eps * scale
+        if not ((ours - exact).abs()[is_open] <= allowed).all():
+            return False
+    return True
 
 
 def in_single(x):

@@ -54,6 +54,7 @@ pub use ending::{Activation, Ending};
 pub use error::Error;
 pub use inspect::{Fault, Verification};
 pub use loss::Loss;
+pub use mixed_precision::Precision;
 pub use model::{Model, Port};
 pub use objective::IGNORED_LABEL;
 pub use optimizer::Optimizer;

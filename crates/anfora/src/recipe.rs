@@ -4,7 +4,7 @@ use anfora_ir::Weight;
 
 use crate::engine::{Ownership, ParameterGroup, StepSpec};
 use crate::pattern::WeightNames;
-use crate::{Error, Loss, Model, Optimizer, Schedule};
+use crate::{Error, Loss, Model, Optimizer, Precision, Schedule};
 
 /// How a model is trained. Start from [`new`](Self::new), and set fields.
 ///
@@ -18,6 +18,8 @@ pub struct Recipe {
     pub schedule: Schedule,
     /// For cross-entropy, the output's axis of classes, where neither the model nor the target shows it.
     pub class_axis: Option<i64>,
+    /// With `BF16`, parameters, optimizer state and evaluation stay in `f32`.
+    pub precision: Precision,
     /// Every step of this many makes an update, with their mean gradient. With cross-entropy, each counts
     /// as often as it has labels.
     pub accumulate: usize,
@@ -36,6 +38,7 @@ impl Recipe {
         Self {
             loss,
             class_axis: None,
+            precision: Precision::F32,
             optimizer,
             schedule: Schedule::default(),
             accumulate: 1,
@@ -79,6 +82,7 @@ impl Recipe {
         Ok(Method {
             loss: self.loss,
             class_axis: self.class_axis,
+            precision: self.precision,
             optimizers: vec![self.optimizer.clone()],
             parts,
             schedule: self.schedule.checked()?,
@@ -103,6 +107,7 @@ pub(crate) struct ParameterSet {
 pub(crate) struct Method {
     pub loss: Loss,
     pub class_axis: Option<i64>,
+    pub precision: Precision,
     /// At least one. The first says how gradients are clipped.
     pub optimizers: Vec<Optimizer>,
     /// Empty if the model is a whole step, with an optimizer of its own.
@@ -123,6 +128,7 @@ impl Method {
             clips: self.optimizers[0].get("max_grad_norm").is_some(),
             micro_batches: self.accumulate,
             requires_finite_loss: true,
+            precision: self.precision,
             rank: None,
         }
     }

@@ -26,7 +26,7 @@ use crate::objective::{Objective, spare_axis};
 use crate::rebuild::written_weights;
 use crate::recipe::Method;
 use crate::saved::Progress;
-use crate::{DType, Error, Loss, Model, Optimizer, Port, Recipe, Schedule, Tensor};
+use crate::{DType, Error, Loss, Model, Optimizer, Port, Precision, Recipe, Schedule, Tensor};
 
 /// A compiled training step. It updates the weights of its model in place.
 pub struct Trainer {
@@ -74,6 +74,7 @@ impl Trainer {
             Method {
                 loss: Loss::Output,
                 class_axis: None,
+                precision: Precision::F32,
                 optimizers,
                 parts: Vec::new(),
                 schedule,

@@ -45,6 +45,7 @@ impl<'a> Learner<'a> {
         if saved.is_some()
             && (loss != own_loss
                 || training.class_axis.is_some()
+                || training.precision.is_some()
                 || training.choice != WeightChoice::default())
         {
             return Err(Error::Usage(

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use anfora::{Decay, Error, Loss, Model, Optimizer, Recipe, Schedule, Trainer};
+use anfora::{Decay, Error, Loss, Model, Optimizer, Precision, Recipe, Schedule, Trainer};
 use clap::Args;
 
 use crate::dataset::Dataset;
@@ -18,6 +18,9 @@ pub struct Training {
     /// For cross-entropy, the output's axis of classes [default: the one that the target lacks]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub class_axis: Option<i64>,
+    /// The operands of matmuls: f32, or bf16 with f32 parameters [default: f32]
+    #[arg(long, value_name = "TYPE")]
+    pub precision: Option<Precision>,
     #[arg(long, value_name = "NAME", help = optimizer_help())]
     pub optimizer: Option<String>,
     /// Learning rate [default: the optimizer's; for adam and adamw on pretrained weights, 5e-5 with text and 1e-4 with --new-head]
@@ -104,6 +107,7 @@ impl Training {
         (recipe.train, recipe.freeze, recipe.no_decay) = (train.clone(), freeze.clone(), no_decay.clone());
         (recipe.accumulate, recipe.class_axis) =
             (self.choice.accumulate.map_or(1, NonZero::get), self.class_axis);
+        recipe.precision = self.precision.unwrap_or_default();
         Ok(recipe)
     }
 

@@ -1,6 +1,6 @@
 //! Attention, forward and backward, for the back ends that claim it.
 
-use anfora_core::DType::{Bool, F32, I64};
+use anfora_core::DType::{self, BF16, Bool, F16, F32, I64};
 use anfora_core::{Scalar, Tensor, contiguous_strides};
 use anfora_program::{Attention, AttentionGradients, Dropout, Role, Step, View};
 
@@ -17,9 +17,9 @@ fn shuffled_strides(rng: &mut Rng, extents: &[usize]) -> Vec<isize> {
     strides
 }
 
-fn array(builder: &mut ProgramBuilder, role: Role, extents: &[usize]) -> View {
+fn array(builder: &mut ProgramBuilder, role: Role, dtype: DType, extents: &[usize]) -> View {
     let strides = shuffled_strides(&mut builder.rng, extents);
-    builder.strided(role, F32, extents, &strides)
+    builder.strided(role, dtype, extents, &strides)
 }
 
 /// A mask that repeats along some axes, and hides scattered scores, whole rows, or whole blocks.
@@ -48,7 +48,7 @@ fn mask(builder: &mut ProgramBuilder, extents: &[usize]) -> View {
     View { buffer: builder.argument(Role::Input, tensor), offset: 0, strides: strides.collect() }
 }
 
-/// A forward step and its backward step, with random sizes, layouts, masks and dropout.
+/// A forward step and its backward step, with random sizes, types, layouts, masks and dropout.
 pub fn random(seed: u64) -> Case {
     let mut builder = ProgramBuilder { rng: Rng(seed), ..ProgramBuilder::default() };
     let rng = &mut builder.rng;
@@ -67,9 +67,11 @@ pub fn random(seed: u64) -> Case {
     .map(|(outer, last)| [outer, &[last]].concat());
     let of_output = [&rows[..], &[value_width]].concat();
     let (causal, has_mask, has_dropout) = (rng.one_in(2), rng.one_in(2), rng.one_in(3));
+    let input = rng.pick(&[F32, F32, BF16, F16]);
     let scale = rng.pick(&[1.0, 1.0, 4.0, -1.0]) / (width as f64).sqrt();
 
-    let [query, key, value] = extents.each_ref().map(|extents| array(&mut builder, Role::Input, extents));
+    let [query, key, value] =
+        extents.each_ref().map(|extents| array(&mut builder, Role::Input, input, extents));
     let forward = Attention {
         mask: has_mask.then(|| mask(&mut builder, &[&rows[..], &[keys]].concat())),
         dropout: has_dropout.then(|| Dropout {
@@ -77,8 +79,8 @@ pub fn random(seed: u64) -> Case {
             site: seed as i64,
             ratio: 0.3,
         }),
-        output: array(&mut builder, Role::Output, &of_output),
-        log_sum_exp: [(); 2].map(|()| array(&mut builder, Role::Output, &rows)),
+        output: array(&mut builder, Role::Output, F32, &of_output),
+        log_sum_exp: [(); 2].map(|()| array(&mut builder, Role::Output, F32, &rows)),
         gradients: None,
         zero_if_masked: true,
         batch,
@@ -93,9 +95,10 @@ pub fn random(seed: u64) -> Case {
         key,
         value,
     };
-    let [query, key, value] = extents.each_ref().map(|extents| array(&mut builder, Role::State, extents));
+    let [query, key, value] =
+        extents.each_ref().map(|extents| array(&mut builder, Role::State, F32, extents));
     let gradients =
-        AttentionGradients { output: array(&mut builder, Role::Input, &of_output), query, key, value };
+        AttentionGradients { output: array(&mut builder, Role::Input, input, &of_output), query, key, value };
     let backward = Attention { gradients: Some(gradients), ..forward.clone() };
     let steps = Vec::from([forward, backward].map(|step| Step::Attention(Box::new(step))));
     let name = format!("seed {seed}: {}", steps[0].summary());

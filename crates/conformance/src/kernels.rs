@@ -99,7 +99,7 @@ pub fn layouts() -> impl Iterator<Item = Case> {
             Case::of_kernel(name, 1.0, &extents, row_axis, body)
         };
         let mut cases = Vec::new();
-        for dtype in [F32, Bool, I64, F16] {
+        for dtype in [F32, Bool, I64, F16, BF16] {
             cases.push(case(format!("transpose {dtype}"), &|k| k.input(dtype, &[b * c, 1, b]).output()));
             cases.push(case(format!("strided {dtype}"), &|k| {
                 k.input(dtype, &[-1, 2 * a * c, -2 * a]).store(&[1, -a, a * b]);

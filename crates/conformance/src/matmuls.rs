@@ -1,6 +1,6 @@
 //! Fixed cases of one matmul each.
 
-use anfora_core::DType::{self, F32, F64};
+use anfora_core::DType::{self, BF16, F16, F32, F64};
 use anfora_core::{Binary, contiguous_strides};
 use anfora_program::{Destination, Inst, Matmul, Role, Step};
 
@@ -19,6 +19,8 @@ pub fn matrix_strides(batch: &[usize], rows: usize, columns: usize, transposed: 
 /// A matmul to be built into a case.
 pub struct MatmulCase {
     pub dtype: DType,
+    /// The types of `a` and `b`.
+    pub operands: [DType; 2],
     pub batch: Vec<usize>,
     pub mnk: [usize; 3],
     /// Of `a`, `b` and the result.
@@ -30,7 +32,7 @@ impl MatmulCase {
         let [m, n, k] = mnk;
         let sizes = [(m, k), (k, n), (m, n)];
         let strides = [0, 1, 2].map(|at| matrix_strides(batch, sizes[at].0, sizes[at].1, transposed[at]));
-        Self { dtype, batch: batch.to_vec(), mnk, strides }
+        Self { dtype, operands: [dtype; 2], batch: batch.to_vec(), mnk, strides }
     }
 
     pub fn stored(&self) -> Case {
@@ -51,15 +53,15 @@ impl MatmulCase {
         name: &str,
         destination: impl FnOnce(&mut ProgramBuilder, &[usize]) -> Destination,
     ) -> Case {
-        let Self { dtype, batch, mnk: [m, n, k], strides } = self;
+        let Self { dtype, operands, batch, mnk: [m, n, k], strides } = self;
         let extents = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
         let mut builder = ProgramBuilder::default();
-        let a = builder.strided(Role::Input, *dtype, &extents(*m, *k), &strides[0]);
-        let b = builder.strided(Role::Frozen, *dtype, &extents(*k, *n), &strides[1]);
+        let a = builder.strided(Role::Input, operands[0], &extents(*m, *k), &strides[0]);
+        let b = builder.strided(Role::Frozen, operands[1], &extents(*k, *n), &strides[1]);
         let destination = destination(&mut builder, &extents(*m, *n));
         let matmul =
             Matmul { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, accumulator: *dtype, destination };
-        let name = format!("{name} {dtype} {batch:?} {m}x{n}x{k} {strides:?}");
+        let name = format!("{name} {operands:?} {batch:?} {m}x{n}x{k} {strides:?}");
         builder.finish(name, (*k as f64).sqrt(), vec![Step::Matmul(matmul)])
     }
 }
@@ -87,6 +89,7 @@ pub fn shapes() -> impl Iterator<Item = Case> {
     });
     let strided = |batch: &[usize], mnk, strides: [&[isize]; 3]| MatmulCase {
         dtype: F32,
+        operands: [F32; 2],
         batch: batch.to_vec(),
         mnk,
         strides: strides.map(<[isize]>::to_vec),
@@ -137,5 +140,18 @@ pub fn epilogues() -> impl Iterator<Item = Case> {
                     .with_epilogue("bias and gelu", formulas::bias_gelu),
             ]
         })
+    })
+}
+
+/// Half operands, also beside `F32` ones, for the back ends that widen them.
+pub fn halves() -> impl Iterator<Item = Case> {
+    let sizes =
+        [[1, 40, 30], [3, 5, 900], [7, 9, 11], [50, 70, 300], [101, 37, 17], [9, 600, 41], [16, 27, 2100]];
+    let types = [[BF16, BF16], [F16, F16], [BF16, F32], [F32, F16], [F16, BF16]];
+    let shapes = sizes.into_iter().flat_map(|mnk| transposes().map(move |layout| (mnk, layout)));
+    shapes.zip(types.into_iter().cycle()).enumerate().flat_map(|(at, ((mnk, layout), operands))| {
+        let batch = if at % 3 == 0 { &[2][..] } else { &[] };
+        let case = MatmulCase { operands, ..MatmulCase::new(F32, batch, mnk, layout) };
+        [case.stored(), case.with_epilogue("narrowed", |_, matmul| matmul.cast(BF16).output())]
     })
 }

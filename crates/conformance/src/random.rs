@@ -219,7 +219,8 @@ pub fn matmul(seed: u64) -> Case {
     let strides = [([m, k], shared == 0), ([k, n], shared == 1), ([m, n], false)].map(|(matrix, shared)| {
         layout(&mut rng, &[&batch[..], &matrix].concat(), |axis| !shared || axis >= rank)
     });
-    let shape = MatmulCase { dtype: if rng.one_in(8) { F64 } else { F32 }, batch, mnk, strides };
+    let dtype = if rng.one_in(8) { F64 } else { F32 };
+    let shape = MatmulCase { dtype, operands: [dtype; 2], batch, mnk, strides };
     if rng.one_in(2) || m * n > 40_000 {
         return shape.stored();
     }

@@ -47,6 +47,10 @@ impl DType {
         }
     }
 
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
@@ -57,7 +61,7 @@ impl DType {
 
     /// The type in which arithmetic on this one is done.
     pub fn computed_as(self) -> Self {
-        if matches!(self, Self::F16 | Self::BF16) { Self::F32 } else { self }
+        if self.is_half() { Self::F32 } else { self }
     }
 
     /// Whether a cast from `other` to this type loses nothing.

@@ -28,7 +28,8 @@ impl Isa {
 
 fn widest() -> Vectors {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+    {
         let wide = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
         return if wide { Vectors::Avx512 } else { Vectors::Avx2 };
     }

@@ -23,6 +23,7 @@ mod nest;
 mod pool;
 mod scatter;
 mod sweep;
+mod widen;
 
 use std::sync::Arc;
 
@@ -101,10 +102,11 @@ impl Default for Cpu {
 impl Device for Cpu {
     fn target(&self) -> Target {
         let floats = vec![DType::F32, DType::F64];
-        let microkernel = |&dtype: &DType| MatrixUnit {
-            operand: dtype,
-            accumulator: dtype,
-            tile: [gemm::ROWS, gemm::Loops::new(self.isa, dtype).panel()],
+        let microkernel = |operand: DType| MatrixUnit {
+            operand,
+            accumulator: operand.computed_as(),
+            tile: [gemm::ROWS, gemm::Loops::new(self.isa, operand.computed_as()).panel()],
+            widens: operand.is_half(),
         };
         let attention = Claim::Attention {
             dtype: DType::F32,
@@ -113,7 +115,7 @@ impl Device for Cpu {
         };
         Target {
             cores: self.threads,
-            matrix: floats.iter().map(microkernel).collect(),
+            matrix: [DType::F16, DType::BF16, DType::F32, DType::F64].map(microkernel).into(),
             vector: VectorUnit { lanes: self.isa.lanes(), floats },
             caches: self.caches,
             overlaps_steps: false,

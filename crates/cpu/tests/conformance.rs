@@ -1,9 +1,9 @@
 //! Every case against the reference, on each executor, with the same bits at any thread count.
 
 use anfora_conformance::matmuls::MatmulCase;
-use anfora_conformance::{Case, attention, control, formulas, kernels, matmuls, random};
-use anfora_core::DType::F32;
-use anfora_core::Reduction;
+use anfora_conformance::{Case, RunResult, attention, control, formulas, kernels, matmuls, random};
+use anfora_core::DType::{BF16, F16, F32};
+use anfora_core::{Reduction, Tensor};
 use anfora_cpu::{Cpu, Options, Vectors};
 use anfora_program::Role;
 
@@ -126,6 +126,40 @@ fn reductions() {
 #[test]
 fn matmul_shapes() {
     check(matmuls::shapes());
+}
+
+#[test]
+fn half_matmuls() {
+    check(matmuls::halves());
+}
+
+/// Every half float, and the `f32` on either side of each tie between two of them.
+#[test]
+fn halves_are_converted_exactly() {
+    for dtype in [F16, BF16] {
+        let halves: Vec<_> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+        let halves: Vec<_> = Tensor::from_bytes(dtype, &[1 << 16], &halves).unwrap().scalars().collect();
+        let ties = halves.windows(2).map(|pair| ((pair[0].as_f64() + pair[1].as_f64()) / 2.0) as f32);
+        let others = [65519.0, 65520.0, f32::MAX, f32::from_bits(!0 >> 1), f32::from_bits(0x7f80_0001)];
+        let floats = ties.flat_map(|tie| [tie.next_down(), tie, tie.next_up()]).chain(others);
+        let floats: Vec<_> = floats.map(|x| f64::from(x).into()).collect();
+        for (from, to, values) in [(dtype, F32, halves), (F32, dtype, floats)] {
+            let case = Case::of_kernel("cast", 0.0, &[values.len()], 0, |k| {
+                k.listed(from, &values, &[1]).cast(to).output()
+            });
+            let bits = |result: RunResult| -> Vec<_> {
+                let values = result.arguments.last().unwrap().scalars().map(|x| x.as_f64());
+                values.map(|x| (!x.is_nan()).then_some(x.to_bits())).collect()
+            };
+            let expected = bits(case.expected());
+            for options in executors() {
+                assert!(
+                    bits(case.run(&Cpu::new(options)).unwrap()) == expected,
+                    "{from} to {to}, {options:?}"
+                );
+            }
+        }
+    }
 }
 
 #[test]

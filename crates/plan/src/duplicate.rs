@@ -41,6 +41,10 @@ fn is_worth_repeating(graph: &ArrayGraph, id: OpId, users: &FxHashMap<OpId, Vec<
     if let Kind::Map(Map::Gather { .. }) = node.kind {
         return 4 * graph[node.operands[0].node].len() <= node.len() && users[&id].iter().all(is_kernel);
     }
+    // What is kept for later users is then the half float.
+    if node.kind == Kind::Map(Map::Cast) && graph[node.operands[0].node].dtype.is_half() {
+        return users[&id].iter().all(is_kernel);
+    }
     let mut streams = node.operands.iter().filter(|operand| !operand.layout.repeats());
     let (Some(stream), None) = (streams.next(), streams.next()) else { return false };
     // A matmul is in memory if anything else uses it, and so is whatever a matmul reads.

@@ -100,6 +100,11 @@ impl Attention {
         all
     }
 
+    /// The inputs of its matmuls. They may be half floats where the results are `F32`.
+    pub fn multiplied(&self) -> impl Iterator<Item = &View> {
+        [&self.query, &self.key, &self.value].into_iter().chain(self.gradients.iter().map(|it| &it.output))
+    }
+
     /// The views read, and then those written.
     pub fn views_mut(&mut self) -> Vec<&mut View> {
         let mut all = vec![&mut self.query, &mut self.key, &mut self.value];

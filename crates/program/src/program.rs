@@ -97,7 +97,7 @@ pub struct InductionPointer {
     pub advance: isize,
 }
 
-/// A batch of matmuls, whose operands have one float type. No extent is zero, and nothing that is written
+/// A batch of matmuls of floats. No extent is zero, and nothing that is written
 /// overlaps `a` or `b`. Any strides may occur; in practice each matrix has a unit stride.
 #[derive(Clone, Debug)]
 pub struct Matmul {

@@ -2,7 +2,7 @@
 
 use anfora_core::DType;
 
-use crate::{Program, RunError, Step};
+use crate::{Matmul, Program, RunError, Step, View};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -34,6 +34,9 @@ pub struct MatrixUnit {
     pub accumulator: DType,
     /// The rows and columns of the results that it holds at once.
     pub tile: [usize; 2],
+    /// Whether it widens its operands to the accumulator's type as it reads them. Each operand of a matmul,
+    /// or of attention, may then have either type.
+    pub widens: bool,
 }
 
 /// In bytes.
@@ -63,7 +66,8 @@ pub enum Claim {
 impl Default for Target {
     fn default() -> Self {
         let floats = vec![DType::F32, DType::F64];
-        let unit = |&dtype: &DType| MatrixUnit { operand: dtype, accumulator: dtype, tile: [4, 4] };
+        let unit =
+            |&dtype: &DType| MatrixUnit { operand: dtype, accumulator: dtype, tile: [4, 4], widens: false };
         Self {
             cores: 1,
             matrix: floats.iter().map(unit).collect(),
@@ -78,6 +82,10 @@ impl Default for Target {
 impl Target {
     pub fn matrix_unit(&self, operand: DType) -> Option<&MatrixUnit> {
         self.matrix.iter().find(|unit| unit.operand == operand)
+    }
+
+    pub fn widens(&self, operand: DType) -> bool {
+        self.matrix_unit(operand).is_some_and(|unit| unit.widens)
     }
 
     pub fn claims_attention(&self, wanted: DType, width: usize, length: usize) -> bool {
@@ -96,17 +104,20 @@ impl Target {
     }
 
     fn accept_steps(&self, program: &Program, steps: &[Step]) -> Result<(), RunError> {
-        let dtype = |view: &crate::View| program.buffer(view.buffer).dtype;
+        let dtype = |view: &View| program.buffer(view.buffer).dtype;
+        let reads_as = |view: &View, wanted: DType| dtype(view) == wanted || self.widens(dtype(view));
         for step in steps {
             let is_claimed = match step {
-                Step::Matmul(matmul) => self
-                    .matrix_unit(dtype(&matmul.a))
-                    .is_some_and(|unit| unit.accumulator == matmul.accumulator),
-                Step::Attention(attention) => self.claims_attention(
-                    dtype(&attention.query),
-                    attention.width.max(attention.value_width),
-                    usize::MAX,
-                ),
+                Step::Matmul(Matmul { a, b, accumulator, .. }) => {
+                    let is_native = dtype(a) == dtype(b) && self.matrix_unit(dtype(a)).is_some();
+                    is_native || [a, b].iter().all(|view| reads_as(view, *accumulator))
+                }
+                Step::Attention(attention) => {
+                    let (wanted, width) =
+                        (dtype(&attention.output), attention.width.max(attention.value_width));
+                    self.claims_attention(wanted, width, usize::MAX)
+                        && attention.multiplied().all(|view| reads_as(view, wanted))
+                }
                 Step::Conv(conv) => self.claims.contains(&Claim::Conv { dtype: dtype(&conv.x) }),
                 _ => true,
             };

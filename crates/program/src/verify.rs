@@ -131,9 +131,11 @@ impl<'p> Verifier<'p> {
                 let dtype = self.operands(step, |view| {
                     let is_mask = attention.mask.as_ref().is_some_and(|mask| std::ptr::eq(mask, view));
                     let is_key = attention.dropout.as_ref().is_some_and(|it| std::ptr::eq(&it.key, view));
-                    is_mask || is_key
+                    is_mask || is_key || attention.multiplied().any(|other| std::ptr::eq(other, view))
                 })?;
                 let dtype_of = |view: &View| self.program.buffer(view.buffer).dtype;
+                let fits = |view: &View| [dtype_of(view), dtype_of(view).computed_as()].contains(&dtype);
+                require(attention.multiplied().all(fits), "attention's types differ")?;
                 let has_bad_mask =
                     attention.mask.iter().any(|mask| ![dtype, DType::Bool].contains(&dtype_of(mask)));
                 let has_bad_dropout = (attention.dropout.iter())
@@ -239,9 +241,10 @@ impl<'p> Verifier<'p> {
 
     fn matmul(&mut self, Matmul { batch, m, n, k, a, b, accumulator, destination }: &Matmul) -> Verified {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
-        let (operand, dtype) = (self.read(a, &extents(*m, *k))?, *accumulator);
-        require(operand.is_float() && operand.computed_as() == dtype, "a matmul's accumulator does not fit")?;
-        require(self.read(b, &extents(*k, *n))? == operand, "a matmul's types differ")?;
+        let (operands, dtype) =
+            ([self.read(a, &extents(*m, *k))?, self.read(b, &extents(*k, *n))?], *accumulator);
+        let fits = |operand: &DType| operand.is_float() && operand.computed_as() == dtype;
+        require(operands.iter().all(fits), "a matmul's accumulator does not fit")?;
         match destination {
             Destination::Store(view) => {
                 require(self.write(view, &extents(*m, *n))? == dtype, "a matmul's types differ")

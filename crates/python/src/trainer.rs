@@ -53,20 +53,21 @@ impl PyTrainer {
     /// `patterns` are those to train, to freeze and to spare decay.
     #[new]
     fn new(
-        py: Python<'_>,
-        model: &PyModel,
+        model: &Bound<'_, PyModel>,
         loss: &str,
         hyperparameters: Hyperparameters,
         accumulate: usize,
         patterns: (Vec<String>, Vec<String>, Vec<String>),
         class_axis: Option<i64>,
+        precision: &str,
     ) -> PyResult<Self> {
+        let (py, model) = (model.py(), model.get());
         let build = || {
             let first =
                 hyperparameters.0.first().ok_or_else(|| Error::Usage("there is no optimizer".into()))?;
             let mut recipe = Recipe::new(loss.parse()?, optimizer(first)?);
             (recipe.accumulate, (recipe.train, recipe.freeze, recipe.no_decay)) = (accumulate, patterns);
-            recipe.class_axis = class_axis;
+            (recipe.class_axis, recipe.precision) = (class_axis, precision.parse()?);
             let mut trainer = anfora::Trainer::with_recipe(&model.0, &recipe)?;
             set_hyperparameters(&mut trainer, &hyperparameters).map(|()| Self(trainer.into()))
         };

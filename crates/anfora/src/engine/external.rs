@@ -73,6 +73,7 @@ impl ExternalStep {
             lag: updates - part.updates,
         };
         let method = Method {
+            precision: crate::Precision::F32,
             loss: Loss::Output,
             class_axis: None,
             optimizers: self.optimizers,

@@ -8,6 +8,7 @@ use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Va
 use super::compiled::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
 use super::{Compiler, OptimizerForm};
 use crate::Error;
+use crate::mixed_precision::{Precision, autocast};
 use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
 use crate::ranks::{Digest, Share};
 use crate::rebuild::written_weights;
@@ -45,6 +46,7 @@ pub struct StepSpec {
     pub micro_batches: usize,
     /// Whether a loss or a gradient that is infinite or NaN fails the step.
     pub requires_finite_loss: bool,
+    pub precision: Precision,
     /// This process's number, if others take the step with it. The loss and the gradients are then those
     /// of all their rows, and what the model writes ends as the leader's.
     pub rank: Option<usize>,
@@ -85,7 +87,8 @@ pub(crate) fn owned_step(
     compiler: &Compiler,
 ) -> Result<(TrainingStep, Option<Module>), Error> {
     let identity = spec.rank.map(|_| Digest::of_model(&model));
-    let (mut model, mut buffers) = (anfora_passes::prepare(model, &compiler.passes)?, Vec::new());
+    let (mut model, mut buffers) =
+        (autocast(anfora_passes::prepare(model, &compiler.passes)?, spec.precision)?, Vec::new());
     if let Some(rank) = spec.rank {
         model = with_own_stream(&model, rank)?;
         buffers.extend(written_weights(&model));
@@ -310,7 +313,7 @@ impl<'g> StepBuilder<'g> {
 
     /// A hash of all that decides what ranks all-reduce, and what they do with the sums.
     fn digest(&self) -> u64 {
-        let (module, StepSpec { groups, clips, micro_batches, .. }) = (self.b.module(), self.spec);
+        let (module, StepSpec { groups, clips, micro_batches, precision, .. }) = (self.b.module(), self.spec);
         let mut trained = self.trained.clone();
         trained.sort_unstable();
         let describe = |weights: &[Weight]| -> Vec<_> {
@@ -320,6 +323,7 @@ impl<'g> StepBuilder<'g> {
         digest((
             groups.collect::<Vec<_>>(),
             describe(&trained),
+            precision,
             describe(&self.buffers),
             clips,
             micro_batches,

@@ -94,6 +94,8 @@ pub(crate) struct MethodRecord {
     loss: String,
     #[serde(default)]
     class_axis: Option<i64>,
+    #[serde(default)]
+    precision: Option<String>,
     optimizers: Vec<(String, BTreeMap<String, Exact>)>,
     parts: Vec<PartRecord>,
     schedule: ScheduleRecord,
@@ -133,6 +135,7 @@ impl MethodRecord {
         Self {
             loss: method.loss.to_string(),
             class_axis: method.class_axis,
+            precision: Some(method.precision.to_string()),
             optimizers: method.optimizers.iter().map(optimizer).collect(),
             parts: method.parts.iter().map(part).collect(),
             schedule: ScheduleRecord { decay: decay.to_string(), warmup, steps, floor: Exact(floor), start },
@@ -156,6 +159,7 @@ impl MethodRecord {
         let method = Method {
             loss: self.loss.parse()?,
             class_axis: self.class_axis,
+            precision: self.precision.as_deref().map(str::parse).transpose()?.unwrap_or_default(),
             optimizers: self.optimizers.iter().map(optimizer).collect::<Result<_, _>>()?,
             parts: self.parts.iter().map(part).collect(),
             schedule: Schedule { decay: decay.parse()?, warmup, steps, floor: floor.0, start }.checked()?,

@@ -175,6 +175,9 @@ fn difference(saved: &Method, ours: &Method) -> Option<String> {
     Some(match () {
         () if saved.loss != ours.loss => format!("the loss {}, and not {}", saved.loss, ours.loss),
         () if saved.class_axis != ours.class_axis => "another class axis".into(),
+        () if saved.precision != ours.precision => {
+            format!("the precision {}, and not {}", saved.precision, ours.precision)
+        }
         () if names[0] != names[1] => format!("the optimizer {}, and not {}", names[0], names[1]),
         () if saved.accumulate != ours.accumulate => {
             format!("accumulation over {}, and not {}", saved.accumulate, ours.accumulate)

@@ -23,7 +23,7 @@ struct Interpreted(Program);
 impl Device for Omnivore {
     fn target(&self) -> Target {
         let mut target = Target::default();
-        let unit = |operand| MatrixUnit { operand, accumulator: DType::F32, tile: [16, 16] };
+        let unit = |operand| MatrixUnit { operand, accumulator: DType::F32, tile: [16, 16], widens: false };
         target.matrix.extend([DType::F16, DType::BF16].map(unit));
         target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns];
         for dtype in [DType::F32, DType::F64] {
@@ -111,9 +111,11 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
     let native =
         check_planned(&module, &inputs, &options(&[]).compiler_on(Arc::new(Omnivore)).unwrap()).unwrap();
     assert_eq!(operands(&native), [(DType::BF16, DType::F32); 2]);
-    let cpu = compiler(&[], 2);
+    let mut cpu = compiler(&[], 2);
+    assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::BF16, DType::F32); 2]);
+    cpu.passes.target.matrix.retain(|unit| !unit.operand.is_half());
     assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::F32, DType::F32); 2]);
-    let refusal = cpu.device.load(native.program).err().unwrap().to_string();
+    let refusal = cpu.passes.target.accept(&native.program).unwrap_err().to_string();
     assert!(refusal.contains("does not claim `matmul"), "{refusal}");
 }
 

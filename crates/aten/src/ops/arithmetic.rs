@@ -80,11 +80,13 @@ pub const TABLE: AtenTable = &[
     ("asinh", |c| {
         let x = c.operand(0, DType::F64);
         let sign = x.less(0).select(-1, c.b.scalar(DType::F64, 1));
-        sign * (sign * x + x.square() / ((x.square() + 1).sqrt() + 1)).log1p()
+        let root = (x.square() + 1).sqrt();
+        with_slope(sign * (sign * x + x.square() / (root + 1)).log1p(), x, 1.0 / root)
     }),
     ("acosh", |c| {
         let x = c.operand(0, DType::F64);
-        (x + (x.square() - 1).sqrt()).log()
+        let root = (x.square() - 1).sqrt();
+        with_slope((x + root).log(), x, 1.0 / root)
     }),
     ("atanh", |c| (c.number(0).log1p() - (-c.number(0)).log1p()) * 0.5),
     ("eq", |c| compare(c, Val::equal)),
@@ -147,7 +149,15 @@ pub fn atan2<'g>(y: Val<'g>, x: Val<'g>) -> Val<'g> {
 }
 
 fn arcsine(x: Val<'_>) -> Val<'_> {
-    x.binary(Binary::Atan2, ((1.0 - x) * (x + 1)).sqrt())
+    let cosine = ((1.0 - x) * (x + 1)).sqrt();
+    with_slope(x.binary(Binary::Atan2, cosine), x, 1.0 / cosine)
+}
+
+/// `y`, with this derivative by `x`. That of its formula would be NaN where the true one is infinite or zero.
+pub(super) fn with_slope<'g>(y: Val<'g>, x: Val<'g>, slope: Val<'g>) -> Val<'g> {
+    let b = y.builder();
+    let backward = b.lambda("slope", &[y.ty()], |dy| b.tuple(&[dy[0] * slope]));
+    b.apply(anfora_ir::ops::CustomGradient {}, &[y, backward, x])
 }
 
 /// Whether the truncated quotient that leaves `rest` lies above the floored one.

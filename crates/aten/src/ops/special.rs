@@ -60,5 +60,6 @@ fn inverse_erf(y: Val<'_>) -> Val<'_> {
     let refined = [fixed, fixed, y, y]
         .into_iter()
         .fold(guess, |x, y| x - (x.erf() - y) * x.square().exp() / FRAC_2_SQRT_PI);
-    fixed.abs().equal(1).select(fixed * f64::INFINITY, refined)
+    let x = fixed.abs().equal(1).select(fixed * f64::INFINITY, refined);
+    super::arithmetic::with_slope(x, y, x.square().exp() / FRAC_2_SQRT_PI)
 }

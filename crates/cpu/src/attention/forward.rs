@@ -78,11 +78,7 @@ impl FlashAttention {
                 if range.len() < LANES {
                     tile.fill(0.0);
                 }
-                (loops.copy)(
-                    query.at(range.start, 0).transposed(),
-                    Strided::of(tile, LANES),
-                    [width, range.len()],
-                );
+                self.load(tile, LANES, query.at(range.start, 0).transposed(), [width, range.len()]);
                 (loops.scale)(tile, step.scale as f32);
             }
             for block in blocks(0..if step.causal { step.keys.min(own.end) } else { step.keys }, self.rows) {

@@ -152,5 +152,9 @@ unsafe fn widen(mask: Strided, extents: [usize; 2], floats: &mut [f32]) -> Strid
         }
     }
     let dense = Strided::of(floats, columns);
-    Strided { steps: [0, 1].map(|axis| if mask.steps[axis] == 0 { 0 } else { dense.steps[axis] }), ..dense }
+    Strided {
+        widen: None,
+        steps: [0, 1].map(|axis| if mask.steps[axis] == 0 { 0 } else { dense.steps[axis] }),
+        ..dense
+    }
 }

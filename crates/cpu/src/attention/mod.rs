@@ -14,11 +14,12 @@ mod rows;
 mod tile;
 
 use anfora_core::{DType, random_stream};
-use anfora_program::{Attention, Program, View};
+use anfora_program::{Attention, BufferId, Program, View};
 
 use crate::gemm::{Loops, TASK_WORK};
 use crate::memory::Context;
 use crate::nest::Planner;
+use crate::widen::{self, Widen};
 use rows::{Draws, RowLoops};
 use tile::Strided;
 
@@ -30,6 +31,8 @@ pub const MIN_LENGTH: usize = 32;
 pub struct FlashAttention {
     step: Attention,
     has_bool_mask: bool,
+    /// The inputs that are half floats.
+    halves: Vec<(BufferId, Widen)>,
     loops: &'static Loops,
     row_loops: &'static RowLoops,
     /// The rows of a tile.
@@ -50,6 +53,11 @@ impl FlashAttention {
         let mut this = Self {
             step: step.clone(),
             has_bool_mask,
+            halves: (step.multiplied())
+                .filter_map(|view| {
+                    Some((view.buffer, widen::for_type(program.buffer(view.buffer).dtype, isa)?))
+                })
+                .collect(),
             loops: Loops::new(isa, DType::F32),
             row_loops: RowLoops::new(isa),
             rows: tile::rows_that_fit(planner.cpu.caches.first),
@@ -121,12 +129,14 @@ impl FlashAttention {
         Strided {
             start: context.address(view.buffer).wrapping_offset(offset * size as isize),
             steps: [step(0), step(1)],
+            widen: None,
         }
     }
 
     /// One head of an operand that has a row for each query or key.
     fn floats(&self, view: &View, head: usize, context: &Context) -> Strided {
-        self.matrix(view, 2, head, size_of::<f32>(), context)
+        let widen = self.halves.iter().find(|(buffer, _)| *buffer == view.buffer).map(|&(_, widen)| widen);
+        Strided { widen, ..self.matrix(view, 2, head, if widen.is_some() { 2 } else { 4 }, context) }
     }
 
     /// The two terms of the log-sum-exp of one head, each as a column.

@@ -25,7 +25,7 @@ pub struct NextRows {
 
 impl NextRows {
     pub fn of(matrix: Strided, columns: usize) -> Self {
-        let bytes = if matrix.steps[1] == 4 { 4 * columns } else { 0 };
+        let bytes = if let size @ (2 | 4) = matrix.steps[1] { size as usize * columns } else { 0 };
         Self { first: matrix.start, step: matrix.steps[0], bytes }
     }
 

@@ -1,7 +1,10 @@
 //! Small matrices in a thread's scratch: how they are filled, emptied and multiplied.
 
-use super::FlashAttention;
+use std::mem::MaybeUninit;
+
+use super::{FlashAttention, blocks};
 use crate::gemm::{GemmBlock, Matrix, ROWS, Series, Vector};
+use crate::widen::{Rows, Widen};
 
 /// The columns of a tile of scores: whole register tiles for every vector width.
 pub const LANES: usize = 64;
@@ -27,12 +30,14 @@ pub struct Strided {
     pub start: *mut u8,
     /// In bytes, to the next row and the next column.
     pub steps: [isize; 2],
+    /// If its elements are half floats. Only [`FlashAttention::load`] reads those.
+    pub widen: Option<Widen>,
 }
 
 impl Strided {
     /// Floats in rows of `stride`.
     pub fn of(floats: &mut [f32], stride: usize) -> Self {
-        Self { start: floats.as_mut_ptr().cast(), steps: [stride as isize * 4, 4] }
+        Self { start: floats.as_mut_ptr().cast(), steps: [stride as isize * 4, 4], widen: None }
     }
 
     #[inline(always)]
@@ -46,6 +51,10 @@ impl Strided {
     #[inline(always)]
     pub fn transposed(self) -> Self {
         Self { steps: [self.steps[1], self.steps[0]], ..self }
+    }
+
+    fn widened_to(self, to: Self, extents: [usize; 2]) -> Rows {
+        Rows { from: self.start, from_steps: self.steps, to: to.start, to_step: to.steps[0], extents }
     }
 
     #[inline(always)]
@@ -122,7 +131,34 @@ impl FlashAttention {
             tile.fill(0.0);
         }
         // SAFETY: the caller's promise. The tile has these rows, and no caller's rows are longer than its stride.
-        unsafe { (self.row_loops.copy)(from, Strided::of(tile, stride), [rows, columns]) }
+        unsafe {
+            let to = Strided::of(tile, stride);
+            match from.widen {
+                None => (self.row_loops.copy)(from, to, [rows, columns]),
+                Some(widen) if from.steps[0] == 2 => self.widen_transposed(widen, from, to, [rows, columns]),
+                Some(widen) => widen(from.widened_to(to, [rows, columns])),
+            }
+        }
+    }
+
+    /// Half floats that lie by columns are widened along them, a strip at a time, and then transposed.
+    ///
+    /// # Safety
+    /// Both matrices must be valid for these extents, and `widen` suit `from`.
+    unsafe fn widen_transposed(&self, widen: Widen, from: Strided, to: Strided, [rows, columns]: [usize; 2]) {
+        let mut floats = MaybeUninit::<[[f32; LANES]; GRANULE]>::uninit();
+        let strip =
+            Strided { start: floats.as_mut_ptr().cast(), steps: [4 * LANES as isize, 4], widen: None };
+        for across in blocks(0..columns, GRANULE) {
+            for down in blocks(0..rows, LANES) {
+                let (from, to) = (from.at(down.start, across.start), to.at(down.start, across.start));
+                // SAFETY: the caller's promise. The part of the strip that is read has just been written.
+                unsafe {
+                    widen(from.transposed().widened_to(strip, [across.len(), down.len()]));
+                    (self.row_loops.copy)(strip.transposed(), to, [down.len(), across.len()]);
+                }
+            }
+        }
     }
 
     /// `result = tall @ wide`, or `+=` if it `accumulates`.

@@ -169,8 +169,9 @@ impl Problem {
         };
         let is_spread =
             |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(depth) > NEAR_BYTES;
-        let has_whole_vectors =
-            wide.strides[column_axis] == self.dtype.size() as isize && n.is_multiple_of(loops.lanes);
+        let has_whole_vectors = wide.dtype == self.dtype
+            && wide.strides[column_axis] == self.dtype.size() as isize
+            && n.is_multiple_of(loops.lanes);
         let packs_wide = !has_whole_vectors || m > GROUP / 2 && is_spread(wide);
         Blocking {
             row_axis,
@@ -181,7 +182,11 @@ impl Problem {
             bands: self.bands([m, n], cpu.threads),
             depth,
             stripe: stripe.min(rows),
-            packs_tall: is_spread(tall) && columns > 2 * panel,
+            packs_tall: if tall.dtype == self.dtype {
+                is_spread(tall) && columns > 2 * panel
+            } else {
+                tall.is_apart(k_axis)
+            },
             packs_wide,
             keeps_wide: packs_wide && can_keep && (rows < m || depth == self.k),
             prefetches_tall: m * self.k * self.dtype.size() > 4 * NEAR_BYTES,

@@ -14,6 +14,10 @@ use crate::executable::Action;
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::nest::{Access, Base, MAX_RANK, NestLaunch, Planner, Span};
 use crate::sweep::SweepOperand;
+use crate::widen::{self, Widen};
+
+/// A half operand is widened about this many elements at a time, which stay in the first-level cache.
+const WIDENED: usize = 2048;
 
 enum Sink {
     /// Register tiles are stored straight into the destination.
@@ -26,7 +30,7 @@ pub struct Gemm {
     extents: Vec<usize>,
     k: usize,
     last_k: Option<usize>,
-    /// Bytes per element.
+    /// Bytes per sum.
     size: usize,
     tall: Access,
     wide: Access,
@@ -36,7 +40,11 @@ pub struct Gemm {
     written_streams: usize,
     blocking: Blocking,
     loops: &'static Loops,
+    /// For an operand of half floats.
+    widen_tall: Option<Widen>,
+    widen_wide: Option<Widen>,
     /// Offsets in the thread's scratch.
+    widened: usize,
     packed_tall: usize,
     packed_wide: usize,
     /// The bytes of a packed panel of the wide operand, and of a block of panels.
@@ -99,6 +107,9 @@ impl Gemm {
         let block_bytes = panel_bytes * columns.div_ceil(loops.panel());
         let packed_tall = local.reserve(GROUP * depth, size);
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
+        let [widen_tall, widen_wide] = [&tall, &wide].map(|x| widen::for_type(x.dtype, planner.cpu.isa));
+        let most_widened = (GROUP.max(loops.panel()) * depth).max(WIDENED + columns);
+        let widened = local.reserve(widen_tall.or(widen_wide).map_or(0, |_| most_widened), size);
         planner.local = planner.local.max(local);
 
         let Problem { k, last_k, .. } = problem;
@@ -114,6 +125,9 @@ impl Gemm {
             written_streams,
             blocking,
             loops,
+            widen_tall,
+            widen_wide,
+            widened,
             packed_tall,
             packed_wide,
             panel_bytes,
@@ -212,7 +226,8 @@ impl Gemm {
                     written_streams: self.written_streams,
                 };
                 let next_tall = if is_last { tall.at(rows.len, 0) } else { tall.at(0, done + depth) };
-                let ahead = next_wide.map(|next| self.ahead(next, columns.len, rows.len, columns.len));
+                let ahead =
+                    next_wide.map(|next| self.ahead(next, &self.wide, columns.len, [rows.len, columns.len]));
                 prefetches.ahead = [Ahead::default(), ahead.unwrap_or_default()];
                 self.slivers(&block, rows.len, local, next_tall, prefetches, |first, len, matmuls| {
                     if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
@@ -225,9 +240,9 @@ impl Gemm {
     }
 
     /// A block of either operand, to be prefetched while so many rows and columns are multiplied.
-    fn ahead(&self, block: Matrix, count: usize, rows: usize, columns: usize) -> Ahead {
+    fn ahead(&self, block: Matrix, operand: &Access, count: usize, [rows, columns]: [usize; 2]) -> Ahead {
         let strips = rows.div_ceil(ROWS) * (columns * self.size).div_ceil(PIECE);
-        Ahead::new(block, count, self.blocking.depth, self.size, strips)
+        Ahead::new(block, count, self.blocking.depth, operand.dtype.size(), strips)
     }
 
     /// A block of the wide operand as the microkernel reads it, packed now if need be.
@@ -249,9 +264,31 @@ impl Gemm {
             Matrix { start: local.wrapping_add(offset), step: self.panel_bytes as isize, k_step: row_bytes };
         if !is_packed {
             // SAFETY: the scratch was reserved for whole panels, and `loops` suits the processor.
-            unsafe { (self.loops.pack_wide)(wide, columns, depth, panels) };
+            unsafe { self.pack_wide(wide, [columns, depth], panels, local.wrapping_add(self.widened)) };
         }
         panels
+    }
+
+    /// Half floats pass through `widened` in pieces: whole rows if those are contiguous, or else whole panels.
+    unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, widened: *mut u8) {
+        let (pack, panel) = (self.loops.pack_wide, self.loops.panel());
+        // SAFETY: the caller's promise. The scratch was reserved for either kind of piece.
+        unsafe {
+            let Some(widen) = self.widen_wide else { return pack(wide, columns, depth, panels) };
+            let [across, down] =
+                if wide.step == 2 { [columns, WIDENED.div_ceil(columns)] } else { [panel, depth] };
+            for column in (0..columns).step_by(across) {
+                for k in (0..depth).step_by(down) {
+                    let piece @ [count, terms] = [across.min(columns - column), down.min(depth - k)];
+                    pack(
+                        wide.at(column, k).widened(widen, piece, widened),
+                        count,
+                        terms,
+                        panels.at(column / panel, k),
+                    );
+                }
+            }
+        }
     }
 
     /// Multiplies a block sliver by sliver. `finish` gets each stripe's first row, its rows and its results.
@@ -270,9 +307,9 @@ impl Gemm {
         let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
         let (mut first, mut stripe_start) = (0, block.result);
         // Rows that share their cache lines are prefetched a group at a time.
-        let prefetched_rows = if block.tall.k_step == size { ROWS } else { GROUP };
+        let prefetched_rows = if block.tall.k_step == self.tall.dtype.size() as isize { ROWS } else { GROUP };
         let first_rows = if prefetches_tall {
-            self.ahead(block.tall, prefetched_rows, prefetched_rows.min(rows), block.columns)
+            self.ahead(block.tall, &self.tall, prefetched_rows, [prefetched_rows.min(rows), block.columns])
         } else {
             Ahead::default()
         };
@@ -289,9 +326,16 @@ impl Gemm {
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
             // suits the processor.
             unsafe {
-                if packs_tall {
+                let widened = |count: usize| {
+                    let to = local.add(self.widened);
+                    self.widen_tall.map_or(tall, |widen| tall.widened(widen, [count, block.depth], to))
+                };
+                if !packs_tall {
+                    tall = widened(end - row);
+                } else {
                     if row % GROUP == 0 {
-                        (self.loops.pack_tall)(tall, GROUP.min(rows - row), block.depth, packed);
+                        let count = GROUP.min(rows - row);
+                        (self.loops.pack_tall)(widened(count), count, block.depth, packed);
                     }
                     let start = packed.add(row % GROUP * block.depth * self.size);
                     tall = Matrix { start, step: size, k_step: ROWS as isize * size };

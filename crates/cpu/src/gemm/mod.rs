@@ -27,6 +27,7 @@ pub use vector::{Loops, Vector};
 /// A matmul over a box whose last two axes are `m` and `n`.
 #[derive(Clone)]
 struct Problem {
+    /// The type of the sums. An operand may be a half float instead.
     dtype: DType,
     /// The box, and what becomes of each result, which it loads from [`Base::Matmul`].
     sink: Nest,
@@ -61,7 +62,7 @@ fn store_into(target: Access, extents: Vec<usize>) -> Nest {
 
 impl Problem {
     fn new(matmul: &Matmul, program: &Program) -> Self {
-        let Matmul { batch, m, n, k, a, b, destination, .. } = matmul;
+        let Matmul { batch, m, n, k, a, b, accumulator, destination } = matmul;
         let extents = [&batch[..], &[*m, *n]].concat();
         let operand = |view: &View, [along_m, along_n, along_k]: [Option<usize>; 3]| {
             let stride = |axis: Option<usize>| axis.map_or(0, |axis| view.strides[batch.len() + axis]);
@@ -78,7 +79,7 @@ impl Problem {
             }
         };
         let (a, b) = (operand(a, [Some(0), None, Some(1)]), operand(b, [None, Some(1), Some(0)]));
-        Self { dtype: a.dtype, sink, a, b, k: *k, last_k: None }
+        Self { dtype: *accumulator, sink, a, b, k: *k, last_k: None }
     }
 
     /// Where the matmul goes, if nothing else is done with it.
@@ -118,7 +119,14 @@ impl Problem {
     /// A matmul too thin to fill register tiles is an ordinary reduction, whose vectors may run along `k`.
     fn by_reduction(self, planner: &mut Planner) -> Vec<Action> {
         let mut sums = Nest::flat([&self.sink.extents[..], &[self.k]].concat());
-        let (a, b) = (sums.add_load(self.a.clone()), sums.add_load(self.b.clone()));
+        let [a, b] = [&self.a, &self.b].map(|operand| {
+            let loaded = sums.add_load(operand.clone());
+            if operand.dtype == self.dtype {
+                loaded
+            } else {
+                sums.add_node(SweepOp::Cast(loaded), self.dtype)
+            }
+        });
         let term = sums.add_node(SweepOp::Binary(Binary::Mul, a, b), self.dtype);
         self.sum_into_sink(sums, term, planner)
     }

@@ -2,6 +2,7 @@
 
 use super::micro::ROWS;
 use super::vector::Vector;
+use crate::widen::{Rows, Widen};
 
 /// The rows of the tall operand that are packed at once: whole slivers, and whole cache lines of it.
 pub const GROUP: usize = 8 * ROWS;
@@ -24,6 +25,31 @@ impl Matrix {
     #[inline(always)]
     pub fn moved(self, bytes: isize) -> Self {
         Self { start: self.start.wrapping_offset(bytes), ..self }
+    }
+
+    /// Widens `count` by `depth` half floats into dense scratch, in the order in which they lie.
+    ///
+    /// # Safety
+    /// The matrix must be valid for these extents, `to` for as many floats, and `widen` suit both.
+    #[inline(always)]
+    pub unsafe fn widened(self, widen: Widen, [count, depth]: [usize; 2], to: *mut u8) -> Self {
+        let (from_steps, extents, wide) = match self.step {
+            2 => (
+                [self.k_step, self.step],
+                [depth, count],
+                Self { start: to, step: 4, k_step: 4 * count as isize },
+            ),
+            _ => (
+                [self.step, self.k_step],
+                [count, depth],
+                Self { start: to, step: 4 * depth as isize, k_step: 4 },
+            ),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            widen(Rows { from: self.start, from_steps, to, to_step: 4 * extents[1] as isize, extents })
+        };
+        wide
     }
 
     #[inline(always)]

@@ -31,6 +31,7 @@ impl Small {
             |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(*k) <= NEAR_BYTES;
         let work = (m * n).saturating_mul(*k);
         (count > 1
+            && [a, b].iter().all(|operand| operand.dtype == *dtype)
             && *k <= MAX_DEPTH
             && work <= 4 * TASK_WORK
             && n.is_multiple_of(loops.lanes)

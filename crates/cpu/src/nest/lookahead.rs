@@ -7,7 +7,7 @@ use anfora_program::{BufferId, Program, Step};
 use rustc_hash::FxHashMap;
 
 use super::{Access, Base, Nest};
-use crate::sweep::SweepOp;
+use crate::sweep::{Prefetched, SweepOp};
 
 /// A smaller array is taken to be in this core's cache.
 const DISTANT_BYTES: usize = 128 << 10;
@@ -52,10 +52,10 @@ impl Lookaheads {
     }
 
     /// The accesses to prefetch and their distances in bytes, for a sweep with so many lanes in a row.
-    pub fn of_sweep(&self, nest: &Nest, row: Option<usize>, lane: usize, lanes: usize) -> Vec<(usize, i32)> {
-        let row_bytes = lanes.saturating_mul(4);
+    pub fn of_sweep(&self, nest: &Nest, row: Option<usize>, lane: usize, lanes: usize) -> Vec<Prefetched> {
         let distance = |access: &Access| {
             let Base::Buffer(buffer) = access.base else { return None };
+            let row_bytes = lanes.saturating_mul(access.dtype.size());
             Some(match (self.0.get(&buffer)?, row.map(|row| access.strides[row])) {
                 (&Lookahead::NextIteration(advance), _) => advance,
                 (_, Some(step)) if row_bytes <= STREAM_BYTES && step != row_bytes as isize => {
@@ -64,14 +64,21 @@ impl Lookaheads {
                 _ => STREAM_BYTES as isize,
             })
         };
-        let is_run_of_words = |&(at, access): &(usize, &Access)| {
-            (access.dtype.size(), access.strides[lane]) == (4, 4)
+        let is_adjacent = |&(at, access): &(usize, &Access)| {
+            matches!((access.dtype.size(), access.strides[lane]), (2, 2) | (4, 4))
                 && !nest.accesses[..at].contains(access)
                 && !nest.body.iter().any(|node| matches!(node.op, SweepOp::Gather(own, _) if own == at))
         };
-        let runs = nest.accesses.iter().enumerate().filter(is_run_of_words);
+        let runs = nest.accesses.iter().enumerate().filter(is_adjacent);
         let distances = runs.filter_map(|(at, access)| Some((at, distance(access)?)));
         let is_near = |&(_, distance): &(usize, isize)| (1..1 << 29).contains(&distance.unsigned_abs());
-        distances.filter(is_near).map(|(at, distance)| (at, distance as i32)).collect()
+        distances
+            .filter(is_near)
+            .map(|(operand, distance)| Prefetched {
+                operand,
+                size: nest.accesses[operand].dtype.size(),
+                distance: distance as i32,
+            })
+            .collect()
     }
 }

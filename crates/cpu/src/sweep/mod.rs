@@ -125,6 +125,14 @@ pub struct Follower {
     pub distance: usize,
 }
 
+/// An operand of adjacent elements of this size, whose memory is prefetched so many bytes ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Prefetched {
+    pub operand: usize,
+    pub size: usize,
+    pub distance: i32,
+}
+
 /// The operands that machine code has registers for.
 pub const POINTER_REGISTERS: usize = 8;
 
@@ -138,8 +146,7 @@ pub struct Sweep {
     /// Operands that always lie so many bytes past another, which is not itself one of them. They are
     /// adjacent words, loaded or stored in place, and need no pointer of their own.
     pub followers: Vec<Follower>,
-    /// Operands of adjacent words, each with how many bytes ahead its memory is prefetched.
-    pub prefetched: Vec<(usize, i32)>,
+    pub prefetched: Vec<Prefetched>,
     pub body: Vec<SweepNode>,
     pub stores: Vec<Store>,
 }

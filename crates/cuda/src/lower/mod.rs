@@ -74,7 +74,12 @@ impl Limits {
 
     pub fn target(&self) -> Target {
         let floats = vec![DType::F32, DType::F64];
-        let unit = |&dtype: &DType| MatrixUnit { operand: dtype, accumulator: dtype, tile: TILES[0].0.block };
+        let unit = |&dtype: &DType| MatrixUnit {
+            operand: dtype,
+            accumulator: dtype,
+            tile: TILES[0].0.block,
+            widens: false,
+        };
         Target {
             cores: self.multiprocessors,
             matrix: floats.iter().map(unit).collect(),

@@ -3,7 +3,7 @@
 use crate::error::ensure;
 use crate::eval::ExactArray;
 use crate::operator::{operator, tensors};
-use crate::{Axis, Backward, Binary, Builder, Dim, Gradients, Operator, TensorType, Type, Val};
+use crate::{Axis, Backward, Binary, Builder, DType, Dim, Gradients, Operator, TensorType, Type, Val};
 
 operator! {
     /// Its operand, after checking that every element lies in `low..high`. If one does not, the run
@@ -91,7 +91,7 @@ impl Operator for ScatterAdd {
         let types = tensors(inputs)?;
         let expected = gathered(types[0], types[1], self.axis)?;
         ensure!(expected.may_equal(types[2]), "the updates must be {expected}");
-        ensure!(expected.dtype.size() >= 4, "it is not defined for {}", expected.dtype);
+        ensure!(expected.dtype != DType::Bool, "it is not defined for bool");
         Ok(inputs[0].clone())
     }
 

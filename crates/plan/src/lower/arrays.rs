@@ -112,6 +112,15 @@ impl Arrays {
         }
     }
 
+    /// The array that `x` is a cast of, if that has the same order in memory.
+    pub fn before_cast(&self, x: &Array) -> Option<Array> {
+        let node = &self.graph[x.node];
+        let source = node.operands.first().filter(|_| node.kind == Kind::Map(Map::Cast))?;
+        let is_dense = Layout { offset: 0, ..source.layout.clone() }.sweeps(node.len(), 1);
+        let layout = Layout { offset: x.layout.offset + source.layout.offset, ..x.layout.clone() };
+        is_dense.then_some(Array { node: source.node, layout })
+    }
+
     /// Applies a function to operands that broadcast to `shape`.
     pub fn map(&mut self, function: Map, operands: &[Array], dtype: DType, shape: &[usize]) -> Array {
         if let Some(value) = self.fold(function, operands) {

@@ -8,6 +8,7 @@ use anfora_program::{
 };
 
 use super::arrays::Arrays;
+use super::primitive::matmul_operand;
 use super::{LoweredValue, Lowerer, sizes};
 use crate::emit::view;
 use crate::graph::{Array, Kind};
@@ -82,6 +83,10 @@ impl<'g> Lowerer<'g> {
 
     /// The backward pass has four more operands.
     fn attention(&mut self, op: &FusedAttention, mask: Val<'g>, inputs: &[Array]) -> LoweredValue {
+        let mut multiplied = inputs.to_vec();
+        for at in [0, 1, 2, 5].into_iter().filter(|&at| at < inputs.len()) {
+            multiplied[at] = matmul_operand(&self.arrays, &inputs[at], self.target);
+        }
         let (mut step, whole) = (self.step_builder(), Layout::clone);
         let (query, value, rank) = (&inputs[0], &inputs[2], inputs[0].shape().len());
         let (batch, rows) = (&query.shape()[..rank - 3], &query.shape()[..rank - 1]);
@@ -90,10 +95,11 @@ impl<'g> Lowerer<'g> {
         let rows_by = |last: usize| [rows, &[last]].concat();
         let per_row = |layout: &Layout| layout.splice(rank - 1..rank, []);
         let (output, log_sum_exp, gradients) = match &inputs[5..] {
-            [dy, y, largest, rest] => {
+            [_, y, largest, rest] => {
                 let [query, key, value] =
                     [0, 1, 2].map(|at| step.write(inputs[at].shape(), &inputs[at], whole));
-                let gradients = AttentionGradients { output: step.read(dy, whole), query, key, value };
+                let gradients =
+                    AttentionGradients { output: step.read(&multiplied[5], whole), query, key, value };
                 (step.read(y, whole), [largest, rest].map(|term| step.read(term, per_row)), Some(gradients))
             }
             _ => {
@@ -112,9 +118,9 @@ impl<'g> Lowerer<'g> {
             scale: op.scale.map_or((width as f64).sqrt().recip(), |scale| scale.0),
             causal: op.causal,
             zero_if_masked: op.zero_if_masked,
-            query: step.read(query, whole),
-            key: step.read(&inputs[1], whole),
-            value: step.read(value, whole),
+            query: step.read(&multiplied[0], whole),
+            key: step.read(&multiplied[1], whole),
+            value: step.read(&multiplied[2], whole),
             mask: (!ops::hides_nothing(mask)).then(|| {
                 // A mask that is broadcast stays so, even if it has to be computed.
                 let distinct = inputs[3].view(Layout::without_repeats);

@@ -1,10 +1,23 @@
 //! The IR's primitives as array operations.
 
-use anfora_ir::{Dim, Op, Type};
+use anfora_ir::{DType, Dim, Op, Type};
+use anfora_program::Target;
 
+use super::arrays::Arrays;
 use super::{Lowerer, sizes};
 use crate::CheckSite;
 use crate::graph::{Array, Kind, Map};
+
+/// Where the matrix unit widens half floats itself, no cast is made for it. It reads a half float before that
+/// is widened, and an `f32` weight before that is narrowed, which only makes the result more exact.
+pub(super) fn matmul_operand(arrays: &Arrays, x: &Array, target: &Target) -> Array {
+    let source = arrays.before_cast(x).filter(|source| match (arrays.dtype(source), arrays.dtype(x)) {
+        (DType::F32, narrow) => target.widens(narrow) && arrays.graph[source.node].kind == Kind::Given,
+        (narrow, DType::F32) => target.widens(narrow),
+        _ => false,
+    });
+    source.map_or_else(|| x.clone(), |source| matmul_operand(arrays, &source, target))
+}
 
 impl Lowerer<'_> {
     pub(super) fn primitive(&mut self, op: &Op, inputs: &[Array], ty: &Type) -> Result<Array, String> {
@@ -49,7 +62,8 @@ impl Lowerer<'_> {
             (Op::MatMul(_), [a, b]) => {
                 let unit =
                     self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
-                let sums = arrays.matmul(a, b, unit.accumulator, shape);
+                let [a, b] = [a, b].map(|x| matmul_operand(arrays, x, self.target));
+                let sums = arrays.matmul(&a, &b, unit.accumulator, shape);
                 arrays.cast(&sums, dtype)
             }
             (Op::CheckRange(check), [x]) => {

@@ -37,6 +37,7 @@ fn settings(random: &mut Random, is_special: bool) -> Compiler {
     }
     let inexact = passes.flat_map(|pass| pass.rules()).filter(|rule| rule.accuracy() != Accuracy::Exact);
     off.extend(inexact.filter(|_| is_special).map(|rule| rule.name()));
+    off.extend(is_special.then_some("skip_masked_blocks"));
     let options = options(&off);
     #[cfg(feature = "emulator")]
     if std::env::var_os("ANFORA_EMULATE").is_some() {

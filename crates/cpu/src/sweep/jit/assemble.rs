@@ -41,6 +41,9 @@ opcodes! {
     STORE = VEX_Vmovups_ymmm256_ymm, EVEX_Vmovups_zmmm512_k1z_zmm;
     SPLAT = VEX_Vbroadcastss_ymm_m32, EVEX_Vbroadcastss_zmm_k1z_xmmm32;
     LOAD_BYTES = VEX_Vpmovzxbd_ymm_xmmm64, EVEX_Vpmovzxbd_zmm_k1z_xmmm128;
+    LOAD_SHORTS = VEX_Vpmovzxwd_ymm_xmmm128, EVEX_Vpmovzxwd_zmm_k1z_ymmm256;
+    FROM_F16 = VEX_Vcvtph2ps_ymm_xmmm128, EVEX_Vcvtph2ps_zmm_k1z_ymmm256_sae;
+    TO_F16 = VEX_Vcvtps2ph_xmmm128_ymm_imm8, EVEX_Vcvtps2ph_ymmm256_k1z_zmm_imm8_sae;
     PERMUTE = VEX_Vpermilps_ymm_ymmm256_imm8, EVEX_Vpermilps_zmm_k1z_zmmm512b32_imm8;
     MUL_ADD_132 = VEX_Vfmadd132ps_ymm_ymm_ymmm256, EVEX_Vfmadd132ps_zmm_k1z_zmm_zmmm512b32_er;
     MUL_ADD_213 = VEX_Vfmadd213ps_ymm_ymm_ymmm256, EVEX_Vfmadd213ps_zmm_k1z_zmm_zmmm512b32_er;
@@ -325,6 +328,43 @@ impl Assembler {
         self.emit(VEX_Vpackssdw_xmm_xmm_xmmm128, &[spare, register.low(), spare]);
         self.emit(VEX_Vpacksswb_xmm_xmm_xmmm128, &[spare; 3]);
         self.emit(VEX_Vmovq_xmmm64_xmm, &[to, spare]);
+    }
+
+    /// The lower half of the first spare.
+    fn half_spare(&self) -> Arg {
+        Arg::Register(if self.is_wide { Register::YMM0 } else { Register::XMM0 })
+    }
+
+    /// Puts a register's lanes, each below 2¹⁶, side by side in the lower half of the first spare.
+    fn pack_shorts(&mut self, register: Arg) -> Arg {
+        let spare = self.half_spare();
+        if self.is_wide {
+            self.emit(EVEX_Vpmovdw_ymmm256_k1z_zmm, &[spare, register]);
+        } else {
+            self.emit(VEX_Vextracti128_xmmm128_ymm_imm8, &[spare, register, Arg::Immediate(1)]);
+            self.emit(VEX_Vpackusdw_xmm_xmm_xmmm128, &[spare, register.low(), spare]);
+        }
+        spare
+    }
+
+    /// Stores the low 16 bits of each lane. This and the next two change the first spare.
+    pub fn store_shorts(&mut self, to: Arg, register: Arg) {
+        let packed = self.pack_shorts(register);
+        self.emit(
+            if self.is_wide { VEX_Vmovups_ymmm256_ymm } else { VEX_Vmovups_xmmm128_xmm },
+            &[to, packed],
+        );
+    }
+
+    pub fn widen_f16(&mut self, result: Arg, register: Arg) {
+        let packed = self.pack_shorts(register);
+        self.vector(FROM_F16, &[result, packed]);
+    }
+
+    /// Rounds to the nearest, with ties to even.
+    pub fn narrow_f16(&mut self, result: Arg, register: Arg) {
+        self.vector(TO_F16, &[self.half_spare(), register, Arg::Immediate(0)]);
+        self.vector(LOAD_SHORTS, &[result, self.half_spare()]);
     }
 
     /// `code` is a jump with a 32-bit distance.

@@ -309,7 +309,11 @@ impl<'s> CodeEmitter<'s> {
             }
             InstructionKind::Select => asm.select(out, args[0], args[1], args[2]),
             InstructionKind::Load(operand, offsets) => operands.load(asm, out, operand, offsets, place),
-            InstructionKind::LoadBytes(operand) => operands.load_bytes(asm, out, operand, place),
+            InstructionKind::LoadNarrow(operand, offsets, dtype) => {
+                operands.load_narrow(asm, out, operand, offsets, dtype, place)
+            }
+            InstructionKind::WidenF16 => asm.widen_f16(out, args[0]),
+            InstructionKind::NarrowF16 => asm.narrow_f16(out, args[0]),
             InstructionKind::LoadApart(operand) if is_by_lanes => {
                 operands.load_apart(asm, out, operand, place)
             }

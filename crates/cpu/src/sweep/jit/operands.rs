@@ -5,15 +5,15 @@ use std::mem::offset_of;
 use anfora_core::DType;
 use iced_x86::Code::*;
 use iced_x86::Register::{
-    self, EAX, R8, R9, R10, R11, R11D, R11L, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI,
+    self, EAX, R8, R9, R10, R11, R11D, R11L, R11W, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI,
 };
 
 use super::allocate::frame_slot;
 use super::assemble::Arg::{self, Immediate, Register as R};
-use super::assemble::{Assembler, LOAD_BYTES, SPARE, SPLAT, indexed, memory};
+use super::assemble::{Assembler, LOAD_BYTES, LOAD_SHORTS, SPARE, SPLAT, indexed, memory};
 use super::select::Fixed;
 use crate::memory::{CACHE_LINE, Scratch};
-use crate::sweep::{POINTER_REGISTERS, Spacing, Sweep, SweepOperand};
+use crate::sweep::{POINTER_REGISTERS, Prefetched, Spacing, Sweep, SweepOperand};
 
 // The function's arguments.
 const TABLE: Register = RDI;
@@ -43,7 +43,7 @@ pub struct VectorPosition {
 pub struct Operands<'s> {
     spacings: &'s [Spacing],
     is_still: &'s [bool],
-    prefetched: &'s [(usize, i32)],
+    prefetched: &'s [Prefetched],
     /// A register, or a word of the frame.
     pointers: Vec<Arg>,
     /// The operands that have pointers of their own.
@@ -144,13 +144,29 @@ impl<'s> Operands<'s> {
         indexed(self.pointer(asm, operand), LANE, size, self.distances[operand] + place.ahead * size)
     }
 
+    /// Adjacent elements, moved on by as many as the operand `offsets` has for this row. May change `RAX`.
+    fn moved(
+        &self,
+        asm: &mut Assembler,
+        operand: usize,
+        offsets: Option<usize>,
+        size: usize,
+        place: VectorPosition,
+    ) -> Arg {
+        let Some(offsets) = offsets else { return self.adjacent(asm, operand, size, place) };
+        let offset = self.first(asm, offsets);
+        asm.emit(Movsxd_r64_rm32, &[R(RAX), offset]);
+        asm.emit(Add_r64_rm64, &[R(RAX), R(LANE)]);
+        indexed(self.pointer(asm, operand), RAX, size, place.ahead * size)
+    }
+
     /// Asks for what later iterations will need, as much as an iteration of so many vectors uses.
     pub fn prefetch(&self, asm: &mut Assembler, vectors: usize) {
-        for &(operand, distance) in self.prefetched {
+        for &Prefetched { operand, size, distance } in self.prefetched {
             let pointer = self.pointer(asm, operand);
-            for line in (0..4 * vectors * asm.lanes()).step_by(CACHE_LINE) {
+            for line in (0..size * vectors * asm.lanes()).step_by(CACHE_LINE) {
                 let offset = (self.distances[operand] + line).wrapping_add_signed(distance as isize);
-                asm.emit(Prefetcht0_m8, &[indexed(pointer, LANE, 4, offset)]);
+                asm.emit(Prefetcht0_m8, &[indexed(pointer, LANE, size, offset)]);
             }
         }
     }
@@ -175,7 +191,10 @@ impl<'s> Operands<'s> {
 
     pub fn changes_with_the_row(&self, fixed: Fixed) -> bool {
         match fixed {
-            Fixed::Word(operand) | Fixed::Truth(operand) | Fixed::Address(operand) => !self.is_still[operand],
+            Fixed::Word(operand)
+            | Fixed::Short(operand)
+            | Fixed::Truth(operand)
+            | Fixed::Address(operand) => !self.is_still[operand],
             Fixed::Bits(_) | Fixed::Ramp(..) => false,
         }
     }
@@ -186,6 +205,10 @@ impl<'s> Operands<'s> {
             Fixed::Word(operand) => {
                 let word = self.first(asm, operand);
                 return asm.vector(SPLAT, &[register, word]);
+            }
+            Fixed::Short(operand) => {
+                let short = self.first(asm, operand);
+                asm.emit(Movzx_r32_rm16, &[R(EAX), short]);
             }
             Fixed::Truth(operand) => {
                 let byte = self.first(asm, operand);
@@ -216,14 +239,7 @@ impl<'s> Operands<'s> {
         offsets: Option<usize>,
         place: VectorPosition,
     ) {
-        let from = if let Some(offsets) = offsets {
-            let offset = self.first(asm, offsets);
-            asm.emit(Movsxd_r64_rm32, &[R(RAX), offset]);
-            asm.emit(Add_r64_rm64, &[R(RAX), R(LANE)]);
-            indexed(self.pointer(asm, operand), RAX, 4, place.ahead * 4)
-        } else {
-            self.adjacent(asm, operand, 4, place)
-        };
+        let from = self.moved(asm, operand, offsets, 4, place);
         if place.is_tail { asm.load_tail(register, from) } else { asm.copy(register, from) }
     }
 
@@ -258,13 +274,28 @@ impl<'s> Operands<'s> {
         }
     }
 
-    pub fn load_bytes(&self, asm: &mut Assembler, register: Arg, operand: usize, place: VectorPosition) {
-        if self.spacings[operand] == Spacing::Adjacent && !place.is_tail {
-            let from = self.adjacent(asm, operand, 1, place);
-            return asm.vector(LOAD_BYTES, &[register, from]);
+    pub fn load_narrow(
+        &self,
+        asm: &mut Assembler,
+        register: Arg,
+        operand: usize,
+        offsets: Option<usize>,
+        dtype: DType,
+        place: VectorPosition,
+    ) {
+        let (whole, single) =
+            if dtype.is_half() { (LOAD_SHORTS, Movzx_r32_rm16) } else { (LOAD_BYTES, Movzx_r32_rm8) };
+        if self.spacings[operand] == Spacing::Adjacent {
+            let from = self.moved(asm, operand, offsets, dtype.size(), place);
+            if !place.is_tail {
+                return asm.vector(whole, &[register, from]);
+            }
+            asm.emit(Lea_r64_m, &[R(RAX), from]);
+        } else {
+            self.locate(asm, operand, place);
         }
         self.each_lane(asm, operand, place, |asm, element, lane| {
-            asm.emit(Movzx_r32_rm8, &[R(R11D), element]);
+            asm.emit(single, &[R(R11D), element]);
             asm.emit(Mov_rm32_r32, &[lane, R(R11D)]);
         });
         asm.copy(register, memory(FRAME, self.transfer));
@@ -278,19 +309,24 @@ impl<'s> Operands<'s> {
         register: Arg,
         place: VectorPosition,
     ) {
-        let is_bool = dtype == DType::Bool;
-        if self.spacings[operand] == Spacing::Adjacent && !(is_bool && place.is_tail) {
+        if self.spacings[operand] == Spacing::Adjacent && (dtype.size() == 4 || !place.is_tail) {
             let to = self.adjacent(asm, operand, dtype.size(), place);
-            return match (is_bool, place.is_tail) {
-                (true, _) => asm.store_bytes(to, register),
-                (_, true) => asm.store_tail(to, register, LIMIT),
+            return match dtype.size() {
+                1 => asm.store_bytes(to, register),
+                2 => asm.store_shorts(to, register),
+                _ if place.is_tail => asm.store_tail(to, register, LIMIT),
                 _ => asm.copy(to, register),
             };
         }
+        let (code, part) = match dtype.size() {
+            1 => (Mov_rm8_r8, R11L),
+            2 => (Mov_rm16_r16, R11W),
+            _ => (Mov_rm32_r32, R11D),
+        };
         asm.copy(memory(FRAME, self.transfer), register);
+        self.locate(asm, operand, place);
         self.each_lane(asm, operand, place, |asm, element, lane| {
             asm.emit(Mov_r32_rm32, &[R(R11D), lane]);
-            let (code, part) = if is_bool { (Mov_rm8_r8, R11L) } else { (Mov_rm32_r32, R11D) };
             asm.emit(code, &[element, R(part)]);
         });
     }
@@ -301,7 +337,7 @@ impl<'s> Operands<'s> {
         asm.emit(VEX_Vmovss_m32_xmm, &[to, SPARE[1].low()]);
     }
 
-    /// Gives `visit` each lane's element and its place in the transfer vector.
+    /// Gives `visit` each lane's element and its place in the transfer vector. `RAX` must point at the first.
     fn each_lane(
         &self,
         asm: &mut Assembler,
@@ -309,7 +345,6 @@ impl<'s> Operands<'s> {
         place: VectorPosition,
         visit: impl Fn(&mut Assembler, Arg, Arg),
     ) {
-        self.locate(asm, operand, place);
         let mut exits = Vec::new();
         for lane in 0..asm.lanes() {
             if lane > 0 {

@@ -1,6 +1,8 @@
 //! Picks the vector instructions for one vector of a sweep's points.
+//!
+//! Every lane has 32 bits. A half float is its own 16 with zeros above, until it is cast.
 
-use anfora_core::DType::{self, Bool, F32, I32};
+use anfora_core::DType::{self, BF16, Bool, F16, F32, I32};
 use anfora_core::{Binary, Reduction, Scalar, Unary};
 
 use super::assemble::*;
@@ -11,6 +13,7 @@ use crate::sweep::{Id, Signs, Spacing, Store, Sweep, SweepNode, SweepOp};
 pub enum Fixed {
     Bits(u32),
     Word(usize),
+    Short(usize),
     Truth(usize),
     /// An index that does not move along the row.
     Address(usize),
@@ -35,7 +38,11 @@ pub enum InstructionKind {
     Fused(Signs),
     /// Adjacent words, moved on by the word that a second operand, if any, has for this row.
     Load(usize, Option<usize>),
-    LoadBytes(usize),
+    /// Elements of this type, which is narrower than a word, with zeros above. They may be moved on likewise.
+    LoadNarrow(usize, Option<usize>, DType),
+    /// From `F16` to `F32`, and back.
+    WidenF16,
+    NarrowF16,
     /// Words that are evenly spaced. The source has their offsets.
     LoadApart(usize),
     /// Words at the source's offsets from the first lane's address.
@@ -74,9 +81,7 @@ pub struct LoopBody {
 
 /// The instructions for a sweep, if there are any for all that it does.
 pub fn body(sweep: &Sweep) -> Option<LoopBody> {
-    if sweep.operands.contains(&Spacing::Far)
-        || sweep.body.iter().any(|node| !matches!(node.dtype, Bool | I32 | F32))
-    {
+    if sweep.operands.contains(&Spacing::Far) || sweep.body.iter().any(|node| node.dtype.size() > 4) {
         return None;
     }
     let mut selector = Selector { sweep, body: LoopBody::default(), sources: vec![None; sweep.body.len()] };
@@ -129,6 +134,11 @@ impl Sweep {
 fn bits(dtype: DType, value: Scalar) -> u32 {
     match dtype {
         F32 => (value.as_f64() as f32).to_bits(),
+        F16 | BF16 => {
+            let mut bytes = [0; 4];
+            value.write(dtype, &mut bytes[..2]);
+            u32::from_le_bytes(bytes)
+        }
         Bool => u32::from(value.is_true()).wrapping_neg(),
         _ => value.as_i64() as u32,
     }
@@ -204,7 +214,12 @@ impl Selector<'_> {
             && (operands[operand], operands[offsets]) == (Spacing::Adjacent, Spacing::Same)
             && dtype != Bool
         {
-            return Some(self.step(InstructionKind::Load(operand, Some(offsets)), &[]));
+            let kind = if dtype.is_half() {
+                InstructionKind::LoadNarrow(operand, Some(offsets), dtype)
+            } else {
+                InstructionKind::Load(operand, Some(offsets))
+            };
+            return Some(self.step(kind, &[]));
         }
         let inputs = op.inputs().map(|input| self.source(input)).collect::<Option<Vec<_>>>()?;
         Some(match op {
@@ -218,7 +233,7 @@ impl Selector<'_> {
                 self.plain(INT_ADD, &sources)
             }
             SweepOp::Load(operand) => self.load(operand, dtype),
-            SweepOp::Gather(operand, _) if dtype != Bool => {
+            SweepOp::Gather(operand, _) if dtype.size() == 4 => {
                 let ramp = self.fixed(Fixed::Ramp(operand, 2));
                 let offsets = self.plain(INT_ADD, &[inputs[0], ramp]);
                 self.step(InstructionKind::Gather(operand), &[offsets])
@@ -240,9 +255,11 @@ impl Selector<'_> {
     fn load(&mut self, operand: usize, dtype: DType) -> InstructionInput {
         match (self.sweep.operands[operand], dtype) {
             (Spacing::Same, Bool) => self.fixed(Fixed::Truth(operand)),
+            (Spacing::Same, F16 | BF16) => self.fixed(Fixed::Short(operand)),
+            (_, F16 | BF16) => self.step(InstructionKind::LoadNarrow(operand, None, dtype), &[]),
             (Spacing::Same, _) => self.fixed(Fixed::Word(operand)),
             (_, Bool) => {
-                let bytes = self.step(InstructionKind::LoadBytes(operand), &[]);
+                let bytes = self.step(InstructionKind::LoadNarrow(operand, None, Bool), &[]);
                 self.with(INT_GREATER, bytes, 0)
             }
             (Spacing::Adjacent, _) => self.step(InstructionKind::Load(operand, None), &[]),
@@ -364,9 +381,30 @@ impl Selector<'_> {
         })
     }
 
+    /// To the nearest, with ties to even. A NaN becomes all ones, since the carry could make a number of it.
+    fn round_to_bf16(&mut self, a: InstructionInput) -> InstructionInput {
+        let upper = self.with(SHIFT_RIGHT, a, 16);
+        let sources = [self.with(AND, upper, 1), self.with(INT_ADD, a, 0x7fff)];
+        let sources = [self.plain(INT_ADD, &sources), self.compare(predicate::UNORDERED, a, a)];
+        let rounded = self.plain(OR, &sources);
+        self.with(SHIFT_RIGHT, rounded, 16)
+    }
+
     fn cast(&mut self, from: DType, to: DType, a: InstructionInput) -> Option<InstructionInput> {
         Some(match (from, to) {
             (Bool, _) => self.with(AND, a, bits(to, Scalar::Int(1))),
+            (F16 | BF16, _) => {
+                let wide = if from == F16 {
+                    self.step(InstructionKind::WidenF16, &[a])
+                } else {
+                    self.with(SHIFT_LEFT, a, 16)
+                };
+                return if to == F32 { Some(wide) } else { self.cast(F32, to, wide) };
+            }
+            // By way of `F32` it would round twice.
+            (I32, F16 | BF16) => return None,
+            (_, F16) => self.step(InstructionKind::NarrowF16, &[a]),
+            (_, BF16) => self.round_to_bf16(a),
             (_, Bool) => {
                 let zero = self.fixed(Fixed::Bits(0));
                 self.binary(Binary::Ne, from, a, zero)?

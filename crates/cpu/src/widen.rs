@@ -1,0 +1,75 @@
+//! Widens blocks of half floats to `f32`, for the microkernels that multiply only those.
+
+use anfora_core::DType;
+use half::{bf16, f16};
+
+use crate::isa::Isa;
+
+/// Rows of half floats, and the rows of `f32` that they become. Steps are in bytes.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub from: *const u8,
+    /// To the next row, and to the next element of a row.
+    pub from_steps: [isize; 2],
+    pub to: *mut u8,
+    pub to_step: isize,
+    pub extents: [usize; 2],
+}
+
+/// # Safety
+/// Both matrices must be valid for the extents, and the processor the one that [`for_type`] was told of.
+pub type Widen = unsafe fn(Rows);
+
+/// `None` unless the type is a half float.
+pub fn for_type(dtype: DType, isa: Isa) -> Option<Widen> {
+    Some(match (dtype, isa.vectors()) {
+        (DType::BF16, crate::Vectors::Portable) => portable::<true>,
+        (DType::F16, crate::Vectors::Portable) => portable::<false>,
+        #[cfg(target_arch = "x86_64")]
+        (DType::BF16, _) => avx2::<true>,
+        #[cfg(target_arch = "x86_64")]
+        (DType::F16, _) => avx2::<false>,
+        _ => return None,
+    })
+}
+
+#[inline(always)]
+fn one<const IS_BF16: bool>(bits: u16) -> f32 {
+    if IS_BF16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() }
+}
+
+/// `eight` widens that many adjacent elements.
+#[inline(always)]
+unsafe fn in_eights<const IS_BF16: bool>(rows: Rows, eight: impl Fn([u16; 8]) -> [f32; 8]) {
+    let Rows { from, from_steps: [row_step, step], to, to_step, extents: [count, length] } = rows;
+    let whole = if step == 2 { length / 8 } else { 0 };
+    for row in 0..count as isize {
+        let (from, to) = (from.wrapping_offset(row * row_step), to.wrapping_offset(row * to_step));
+        // SAFETY: the promise of `Widen`.
+        unsafe {
+            for at in 0..whole {
+                *to.cast::<[f32; 8]>().add(at) = eight(*from.cast::<[u16; 8]>().add(at));
+            }
+            for at in 8 * whole..length {
+                *to.cast::<f32>().add(at) = one::<IS_BF16>(*from.offset(at as isize * step).cast());
+            }
+        }
+    }
+}
+
+unsafe fn portable<const IS_BF16: bool>(rows: Rows) {
+    // SAFETY: the caller makes the same promise.
+    unsafe { in_eights::<IS_BF16>(rows, |halves| halves.map(one::<IS_BF16>)) }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn avx2<const IS_BF16: bool>(rows: Rows) {
+    use std::arch::x86_64::*;
+    let eight = |halves: [u16; 8]| match IS_BF16 {
+        true => bytemuck::cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bytemuck::cast(halves)))),
+        false => bytemuck::cast(_mm256_cvtph_ps(bytemuck::cast(halves))),
+    };
+    // SAFETY: the caller makes the same promise.
+    unsafe { in_eights::<IS_BF16>(rows, eight) }
+}
