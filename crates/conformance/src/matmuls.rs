@@ -155,3 +155,19 @@ pub fn halves() -> impl Iterator<Item = Case> {
         [case.stored(), case.with_epilogue("narrowed", |_, matmul| matmul.cast(BF16).output())]
     })
 }
+
+/// Two operands of `BF16`, with even and odd depths and strides, which decide how their pairs are read.
+pub fn of_bf16() -> impl Iterator<Item = Case> {
+    let sizes =
+        [[7, 9, 2], [7, 9, 11], [50, 70, 600], [13, 130, 513], [101, 38, 18], [9, 600, 40], [16, 28, 2101]];
+    let shapes = sizes.into_iter().flat_map(|mnk| transposes().map(move |layout| (mnk, layout)));
+    shapes.enumerate().map(|(at, (mnk, layout))| {
+        let batch = if at % 5 == 0 { &[2][..] } else { &[] };
+        let case = MatmulCase { operands: [BF16; 2], ..MatmulCase::new(F32, batch, mnk, layout) };
+        if at % 3 == 0 {
+            case.with_epilogue("doubled", |_, matmul| (matmul * 2.0).output())
+        } else {
+            case.stored()
+        }
+    })
+}

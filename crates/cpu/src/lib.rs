@@ -82,6 +82,11 @@ impl Cpu {
         }
     }
 
+    /// Multiplies `bf16` in a model of AVX512-BF16, so that any processor can test that code.
+    pub fn with_modelled_bf16_unit(self) -> Self {
+        Self { isa: self.isa.with_modelled_pairs(), ..self }
+    }
+
     /// The most threads that a step uses.
     pub fn threads(&self) -> usize {
         self.threads
@@ -107,6 +112,7 @@ impl Device for Cpu {
             accumulator: operand.computed_as(),
             tile: [gemm::ROWS, gemm::Loops::new(self.isa, operand.computed_as()).panel()],
             widens: operand.is_half(),
+            is_native: !operand.is_half() || operand == DType::BF16 && self.isa.pairs().is_some(),
         };
         let attention = Claim::Attention {
             dtype: DType::F32,

@@ -130,7 +130,19 @@ fn matmul_shapes() {
 
 #[test]
 fn half_matmuls() {
-    check(matmuls::halves());
+    check(matmuls::halves().chain(matmuls::of_bf16()));
+}
+
+#[test]
+fn bf16_matmuls_in_a_model_of_their_instruction() {
+    let modelled = |threads| {
+        Cpu::new(Options { threads: Some(threads), ..Options::default() }).with_modelled_bf16_unit()
+    };
+    for case in matmuls::of_bf16() {
+        let alone = case.run(&modelled(1)).unwrap();
+        case.compare(&alone, &case.expected()).unwrap();
+        assert!(case.run(&modelled(3)).unwrap() == alone, "{}: threads change bits", case.name);
+    }
 }
 
 /// Every half float, and the `f32` on either side of each tie between two of them.

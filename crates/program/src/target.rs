@@ -34,9 +34,11 @@ pub struct MatrixUnit {
     pub accumulator: DType,
     /// The rows and columns of the results that it holds at once.
     pub tile: [usize; 2],
-    /// Whether it widens its operands to the accumulator's type as it reads them. Each operand of a matmul,
+    /// Whether it can widen its operands to the accumulator's type as it reads them. Each operand of a matmul,
     /// or of attention, may then have either type.
     pub widens: bool,
+    /// Whether it has instructions for this type. If not, narrowing an operand gains no time.
+    pub is_native: bool,
 }
 
 /// In bytes.
@@ -66,8 +68,13 @@ pub enum Claim {
 impl Default for Target {
     fn default() -> Self {
         let floats = vec![DType::F32, DType::F64];
-        let unit =
-            |&dtype: &DType| MatrixUnit { operand: dtype, accumulator: dtype, tile: [4, 4], widens: false };
+        let unit = |&dtype: &DType| MatrixUnit {
+            operand: dtype,
+            accumulator: dtype,
+            tile: [4, 4],
+            widens: false,
+            is_native: true,
+        };
         Self {
             cores: 1,
             matrix: floats.iter().map(unit).collect(),

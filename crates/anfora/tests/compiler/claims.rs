@@ -23,7 +23,13 @@ struct Interpreted(Program);
 impl Device for Omnivore {
     fn target(&self) -> Target {
         let mut target = Target::default();
-        let unit = |operand| MatrixUnit { operand, accumulator: DType::F32, tile: [16, 16], widens: false };
+        let unit = |operand| MatrixUnit {
+            operand,
+            accumulator: DType::F32,
+            tile: [16, 16],
+            widens: false,
+            is_native: true,
+        };
         target.matrix.extend([DType::F16, DType::BF16].map(unit));
         target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns];
         for dtype in [DType::F32, DType::F64] {

@@ -120,10 +120,11 @@ impl Problem {
     }
 
     /// The rows and columns of a task in an `m` by `n` matrix, and whether its packed columns fit for all of `k`.
+    /// The depths count packed words.
     fn task_size(
         &self,
         [m, n]: [usize; 2],
-        depth: usize,
+        [depth, k]: [usize; 2],
         [panel, least_columns]: [usize; 2],
         cpu: &Cpu,
     ) -> (usize, usize, bool) {
@@ -139,7 +140,7 @@ impl Problem {
             let column_tasks = wanted.min(threads).max(wanted * GROUP / m.max(GROUP)).next_power_of_two();
             columns = columns.min(piece(n, n.div_ceil(column_tasks).max(least_columns), panel));
         }
-        let fitting = KEPT_BYTES / (self.k * size);
+        let fitting = KEPT_BYTES / (k * size);
         let can_keep = fitting >= columns.min(4 * panel);
         if can_keep {
             columns = piece(n, columns.min(fitting / panel * panel), panel);
@@ -158,10 +159,15 @@ impl Problem {
         let [row_axis, column_axis] = if swaps { swapped } else { straight };
         let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
 
-        let depth = piece(self.k, MAX_DEPTH, 1);
+        let depth = piece(self.k, MAX_DEPTH * loops.terms, loops.terms);
         // A transposed operand costs more to read again for each task.
         let least_columns = if tall.is_apart(k_axis) { 2 * panel } else { panel };
-        let (rows, columns, can_keep) = self.task_size([m, n], depth, [panel, least_columns], cpu);
+        let (rows, columns, can_keep) = self.task_size(
+            [m, n],
+            [depth, self.k].map(|k| k.div_ceil(loops.terms)),
+            [panel, least_columns],
+            cpu,
+        );
         // A sink that crosses the columns runs its vectors down the rows, so it needs whole vectors of them.
         let (rows, stripe) = match self.crossings(row_axis, column_axis) {
             0 => (rows, (STRIPE_POINTS / columns).max(1).next_multiple_of(ROWS)),
@@ -188,7 +194,7 @@ impl Problem {
                 tall.is_apart(k_axis)
             },
             packs_wide,
-            keeps_wide: packs_wide && can_keep && (rows < m || depth == self.k),
+            keeps_wide: packs_wide && can_keep && (rows < m || depth >= self.k),
             prefetches_tall: m * self.k * self.dtype.size() > 4 * NEAR_BYTES,
             prefetches_wide: n * self.k * self.dtype.size() > 4 * NEAR_BYTES,
         }

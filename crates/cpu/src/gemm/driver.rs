@@ -4,6 +4,8 @@
 //! into the second-level cache, and each sliver of the tall operand is multiplied by all of that. After the
 //! last block, each stripe of finished rows goes to the epilogue while it is still in the first-level cache.
 
+use anfora_core::DType;
+
 use super::Problem;
 use super::ahead::{Ahead, PIECE, Prefetches};
 use super::blocking::{Blocking, MAX_STREAMS};
@@ -16,8 +18,8 @@ use crate::nest::{Access, Base, MAX_RANK, NestLaunch, Planner, Span};
 use crate::sweep::SweepOperand;
 use crate::widen::{self, Widen};
 
-/// A half operand is widened about this many elements at a time, which stay in the first-level cache.
-const WIDENED: usize = 2048;
+/// A half operand is staged about this many words at a time, which stay in the first-level cache.
+const STAGED: usize = 2048;
 
 enum Sink {
     /// Register tiles are stored straight into the destination.
@@ -44,7 +46,7 @@ pub struct Gemm {
     widen_tall: Option<Widen>,
     widen_wide: Option<Widen>,
     /// Offsets in the thread's scratch.
-    widened: usize,
+    staged: usize,
     packed_tall: usize,
     packed_wide: usize,
     /// The bytes of a packed panel of the wide operand, and of a block of panels.
@@ -71,12 +73,14 @@ impl Problem {
 
 impl Gemm {
     pub(super) fn plan(mut problem: Problem, planner: &mut Planner) -> Vec<Action> {
-        let (loops, size) = (Loops::new(planner.cpu.isa, problem.dtype), problem.dtype.size());
+        let (isa, size) = (planner.cpu.isa, problem.dtype.size());
+        let pairs = Loops::of_pairs(isa).filter(|_| [problem.a.dtype, problem.b.dtype] == [DType::BF16; 2]);
+        let loops = pairs.unwrap_or_else(|| Loops::new(isa, problem.dtype));
         let blocking = problem.blocking(loops, &planner.cpu);
         let Blocking { row_axis, column_axis, rows, columns, depth, stripe, most_joined, .. } = blocking;
         let [tall, wide] = problem.operands(column_axis).map(Access::clone);
         let extents = problem.sink.extents.clone();
-        let blocks = problem.k.div_ceil(depth);
+        let (blocks, words) = (problem.k.div_ceil(depth), depth / loops.terms);
 
         let (mut streams, written_streams) = problem.streams(row_axis, column_axis);
         let fits_vectors = |target: &&Access| {
@@ -103,13 +107,13 @@ impl Gemm {
             // The microkernel prefetches its own results.
             streams.clear();
         }
-        let panel_bytes = depth * loops.panel() * size + CACHE_LINE;
+        let panel_bytes = words * loops.panel() * size + CACHE_LINE;
         let block_bytes = panel_bytes * columns.div_ceil(loops.panel());
-        let packed_tall = local.reserve(GROUP * depth, size);
+        let packed_tall = local.reserve(GROUP * words, size);
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
-        let [widen_tall, widen_wide] = [&tall, &wide].map(|x| widen::for_type(x.dtype, planner.cpu.isa));
-        let most_widened = (GROUP.max(loops.panel()) * depth).max(WIDENED + columns);
-        let widened = local.reserve(widen_tall.or(widen_wide).map_or(0, |_| most_widened), size);
+        let [widen_tall, widen_wide] = [&tall, &wide].map(|x| widen::for_type(x.dtype, isa));
+        let most_staged = (GROUP.max(loops.panel()) * words).max(STAGED + columns);
+        let staged = local.reserve(widen_tall.or(widen_wide).map_or(0, |_| most_staged), size);
         planner.local = planner.local.max(local);
 
         let Problem { k, last_k, .. } = problem;
@@ -127,7 +131,7 @@ impl Gemm {
             loops,
             widen_tall,
             widen_wide,
-            widened,
+            staged,
             packed_tall,
             packed_wide,
             panel_bytes,
@@ -220,7 +224,7 @@ impl Gemm {
                     result_step,
                     prefetches_result: matches!(self.sink, Sink::Direct(_)),
                     columns: columns.len,
-                    depth,
+                    depth: depth.div_ceil(self.loops.terms),
                     accumulates: block > 0,
                     streams: &streams[..if is_last { self.streams.len() } else { 0 }],
                     written_streams: self.written_streams,
@@ -229,12 +233,19 @@ impl Gemm {
                 let ahead =
                     next_wide.map(|next| self.ahead(next, &self.wide, columns.len, [rows.len, columns.len]));
                 prefetches.ahead = [Ahead::default(), ahead.unwrap_or_default()];
-                self.slivers(&block, rows.len, local, next_tall, prefetches, |first, len, matmuls| {
-                    if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
-                        spans[row_axis] = Span { start: rows.start + first, len };
-                        epilogue.run_tile(context, local, spans, matmuls);
-                    }
-                });
+                self.slivers(
+                    &block,
+                    [rows.len, depth],
+                    local,
+                    next_tall,
+                    prefetches,
+                    |first, len, matmuls| {
+                        if let (Sink::Epilogue { epilogue, .. }, true) = (&self.sink, is_last) {
+                            spans[row_axis] = Span { start: rows.start + first, len };
+                            epilogue.run_tile(context, local, spans, matmuls);
+                        }
+                    },
+                );
             }
         }
     }
@@ -264,29 +275,52 @@ impl Gemm {
             Matrix { start: local.wrapping_add(offset), step: self.panel_bytes as isize, k_step: row_bytes };
         if !is_packed {
             // SAFETY: the scratch was reserved for whole panels, and `loops` suits the processor.
-            unsafe { self.pack_wide(wide, [columns, depth], panels, local.wrapping_add(self.widened)) };
+            unsafe { self.pack_wide(wide, [columns, depth], panels, local) };
         }
         panels
     }
 
-    /// Half floats pass through `widened` in pieces: whole rows if those are contiguous, or else whole panels.
-    unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, widened: *mut u8) {
-        let (pack, panel) = (self.loops.pack_wide, self.loops.panel());
-        // SAFETY: the caller's promise. The scratch was reserved for either kind of piece.
-        unsafe {
-            let Some(widen) = self.widen_wide else { return pack(wide, columns, depth, panels) };
-            let [across, down] =
-                if wide.step == 2 { [columns, WIDENED.div_ceil(columns)] } else { [panel, depth] };
-            for column in (0..columns).step_by(across) {
-                for k in (0..depth).step_by(down) {
-                    let piece @ [count, terms] = [across.min(columns - column), down.min(depth - k)];
-                    pack(
-                        wide.at(column, k).widened(widen, piece, widened),
-                        count,
-                        terms,
-                        panels.at(column / panel, k),
+    /// Half floats are staged in pieces: whole rows if those are contiguous, or else whole panels.
+    unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
+        let (Loops { pack_wide, terms, .. }, panel) = (self.loops, self.loops.panel());
+        let [across, down] = match (self.widen_wide, wide.step) {
+            (None, _) => [columns, depth],
+            (_, 2) => [columns, STAGED.div_ceil(columns) * terms],
+            _ => [panel, depth],
+        };
+        for column in (0..columns).step_by(across) {
+            for k in (0..depth).step_by(down) {
+                let piece = [across.min(columns - column), down.min(depth - k)];
+                // SAFETY: the caller's promise. The scratch was reserved for either kind of piece.
+                unsafe {
+                    let words = self.stage(wide.at(column, k), self.widen_wide, piece, local);
+                    pack_wide(
+                        words,
+                        piece[0],
+                        piece[1].div_ceil(*terms),
+                        panels.at(column / panel, k / terms),
                     );
                 }
+            }
+        }
+    }
+
+    /// A piece of an operand in the elements that the microkernel takes. Half floats may go through the scratch.
+    #[inline(always)]
+    unsafe fn stage(
+        &self,
+        piece: Matrix,
+        widen: Option<Widen>,
+        extents: [usize; 2],
+        local: *mut u8,
+    ) -> Matrix {
+        let to = local.wrapping_add(self.staged);
+        // SAFETY: the caller's promise that the piece fits the scratch, and the loops suit the processor.
+        unsafe {
+            match widen {
+                None => piece,
+                Some(_) if self.loops.terms == 2 => (self.loops.paired)(piece, extents, to),
+                Some(widen) => piece.widened(widen, extents, to),
             }
         }
     }
@@ -295,7 +329,7 @@ impl Gemm {
     unsafe fn slivers(
         &self,
         block: &GemmBlock,
-        rows: usize,
+        [rows, depth]: [usize; 2],
         local: *mut u8,
         next_tall: Matrix,
         prefetches: &mut Prefetches,
@@ -303,7 +337,7 @@ impl Gemm {
     ) {
         let Blocking { stripe, packs_tall, prefetches_tall, .. } = self.blocking;
         // With a single block, each stripe can take the place of the last.
-        let reuses_rows = self.blocking.depth == self.k && matches!(self.sink, Sink::Epilogue { .. });
+        let reuses_rows = self.blocking.depth >= self.k && matches!(self.sink, Sink::Epilogue { .. });
         let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
         let (mut first, mut stripe_start) = (0, block.result);
         // Rows that share their cache lines are prefetched a group at a time.
@@ -326,16 +360,13 @@ impl Gemm {
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
             // suits the processor.
             unsafe {
-                let widened = |count: usize| {
-                    let to = local.add(self.widened);
-                    self.widen_tall.map_or(tall, |widen| tall.widened(widen, [count, block.depth], to))
-                };
+                let staged = |count: usize| self.stage(tall, self.widen_tall, [count, depth], local);
                 if !packs_tall {
-                    tall = widened(end - row);
+                    tall = staged(end - row);
                 } else {
                     if row % GROUP == 0 {
                         let count = GROUP.min(rows - row);
-                        (self.loops.pack_tall)(widened(count), count, block.depth, packed);
+                        (self.loops.pack_tall)(staged(count), count, block.depth, packed);
                     }
                     let start = packed.add(row % GROUP * block.depth * self.size);
                     tall = Matrix { start, step: size, k_step: ROWS as isize * size };

@@ -2,12 +2,14 @@
 //!
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
+//! Half floats are widened on their way to those loops, or put in `pairs`.
 
 mod ahead;
 mod blocking;
 mod driver;
 mod micro;
 mod pack;
+mod pairs;
 mod small;
 mod vector;
 

@@ -7,7 +7,8 @@ use anfora_core::DType;
 use super::ahead::Prefetches;
 use super::micro::{self, GemmBlock, Series, Sliver};
 use super::pack::{self, Matrix};
-use crate::isa::Isa;
+use super::pairs::{self, Paired};
+use crate::isa::{Isa, Pairs};
 
 /// # Safety
 /// Each method may be called only on a processor that has the type's instructions, and with addresses
@@ -19,6 +20,8 @@ pub trait Vector: Copy {
     const WIDTH: usize;
     /// The side of the square that `transpose` moves. It divides `LANES`.
     const SQUARE: usize;
+    /// The terms of a sum that one element of an operand holds.
+    const TERMS: usize = 1;
 
     unsafe fn zero() -> Self;
     unsafe fn splat(element: *const u8) -> Self;
@@ -45,10 +48,12 @@ pub trait Vector: Copy {
 pub struct Loops {
     pub lanes: usize,
     width: usize,
+    pub terms: usize,
     pub multiply: unsafe fn(&GemmBlock, Sliver, &mut Prefetches),
     pub multiply_series: unsafe fn(&GemmBlock, &Series),
     pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
+    pub paired: unsafe fn(Matrix, [usize; 2], *mut u8) -> Matrix,
 }
 
 macro_rules! loops {
@@ -68,8 +73,14 @@ macro_rules! loops {
             // SAFETY: the caller makes the same promise.
             unsafe { pack::wide::<$V>(source, columns, depth, panels) }
         }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn paired(source: Matrix, extents: [usize; 2], to: *mut u8) -> Matrix {
+            // SAFETY: the caller makes the same promise.
+            unsafe { pairs::paired(source, extents, to) }
+        }
+        let (lanes, width, terms) = (<$V>::LANES, <$V>::WIDTH, <$V>::TERMS);
         let pack_tall = pack::tall::<<$V as Vector>::Element>;
-        Loops { lanes: <$V>::LANES, width: <$V>::WIDTH, multiply, multiply_series, pack_wide, pack_tall }
+        Loops { lanes, width, terms, multiply, multiply_series, pack_wide, pack_tall, paired }
     }};
 }
 
@@ -87,6 +98,17 @@ impl Loops {
             (_, DType::F32) => &const { loops!([f32; 4]) },
             _ => &const { loops!([f64; 2]) },
         }
+    }
+
+    /// For two operands of `bf16`, if the processor multiplies pairs of those.
+    pub fn of_pairs(isa: Isa) -> Option<&'static Self> {
+        Some(match isa.pairs()? {
+            #[cfg(target_arch = "x86_64")]
+            Pairs::Avx512 => {
+                &const { loops!(Paired<std::arch::x86_64::__m512>, "avx512f,avx512bf16,avx2,fma") }
+            }
+            Pairs::Model => &const { loops!(Paired<[f32; 16]>) },
+        })
     }
 
     /// The columns of a register tile.

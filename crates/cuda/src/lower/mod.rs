@@ -79,6 +79,7 @@ impl Limits {
             accumulator: dtype,
             tile: TILES[0].0.block,
             widens: false,
+            is_native: true,
         };
         Target {
             cores: self.multiprocessors,

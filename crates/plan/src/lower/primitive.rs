@@ -8,11 +8,14 @@ use super::{Lowerer, sizes};
 use crate::CheckSite;
 use crate::graph::{Array, Kind, Map};
 
-/// Where the matrix unit widens half floats itself, no cast is made for it. It reads a half float before that
-/// is widened, and an `f32` weight before that is narrowed, which only makes the result more exact.
+/// Where the matrix unit widens half floats itself, it reads them before they are cast. If that is all that it
+/// does with them, it also reads an `f32` weight before that is narrowed, which only makes the result more exact.
 pub(super) fn matmul_operand(arrays: &Arrays, x: &Array, target: &Target) -> Array {
     let source = arrays.before_cast(x).filter(|source| match (arrays.dtype(source), arrays.dtype(x)) {
-        (DType::F32, narrow) => target.widens(narrow) && arrays.graph[source.node].kind == Kind::Given,
+        (DType::F32, narrow) => {
+            target.matrix_unit(narrow).is_some_and(|unit| unit.widens && !unit.is_native)
+                && arrays.graph[source.node].kind == Kind::Given
+        }
         (narrow, DType::F32) => target.widens(narrow),
         _ => false,
     });
