@@ -1,3 +1,4 @@
+use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
@@ -13,6 +14,17 @@ use crate::DType;
 pub enum Scalar {
     Int(i64),
     Float(f64),
+}
+
+/// The `f32` next to `x` whose last bit is set, unless one equals `x`. Rounding that to a half float gives what
+/// a single rounding would, where `half`'s own conversion ignores the low bits of an `f64`.
+fn rounded_to_odd(x: f64) -> f32 {
+    let nearest = x as f32;
+    match x.partial_cmp(&nearest.into()).filter(|_| nearest.to_bits() & 1 == 0) {
+        Some(Ordering::Less) => nearest.next_down(),
+        Some(Ordering::Greater) => nearest.next_up(),
+        _ => nearest,
+    }
 }
 
 impl Scalar {
@@ -43,8 +55,8 @@ impl Scalar {
             (DType::I32, Self::Int(value)) => Self::Int(i64::from(value as i32)),
             (DType::I32, Self::Float(value)) => Self::Int(i64::from(value as i32)),
             (DType::I64, _) => Self::Int(self.as_i64()),
-            (DType::F16, _) => Self::Float(f16::from_f64(self.as_f64()).to_f64()),
-            (DType::BF16, _) => Self::Float(bf16::from_f64(self.as_f64()).to_f64()),
+            (DType::F16, _) => Self::Float(f16::from_f32(rounded_to_odd(self.as_f64())).to_f64()),
+            (DType::BF16, _) => Self::Float(bf16::from_f32(rounded_to_odd(self.as_f64())).to_f64()),
             (DType::F32, _) => Self::Float(f64::from(self.as_f64() as f32)),
             (DType::F64, _) => Self::Float(self.as_f64()),
         }

@@ -165,10 +165,11 @@ fn halves_are_converted_exactly() {
             };
             let expected = bits(case.expected());
             for options in executors() {
-                assert!(
-                    bits(case.run(&Cpu::new(options)).unwrap()) == expected,
-                    "{from} to {to}, {options:?}"
-                );
+                let found = bits(case.run(&Cpu::new(options)).unwrap());
+                let wrong = (0..values.len()).filter(|&at| found[at] != expected[at]);
+                let wrong: Vec<_> =
+                    wrong.map(|at| (values[at], found[at].map(f64::from_bits))).take(8).collect();
+                assert!(wrong.is_empty(), "{from} to {to}, {options:?}: {wrong:?}");
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anfora_ir::eval::{Evaluator, ExactValue};
 use anfora_ir::{Builder, DType, Module, Op, Scalar, text};
 
-use crate::support::{Random, check_compiled, options, values};
+use crate::support::{Planned, Random, check_compiled, expected, options, values};
 
 /// Operators that hold no arithmetic of their own: effects, and the ways to ask for a gradient.
 const TESTED_ELSEWHERE: &[&str] = &[
@@ -29,8 +29,14 @@ const TESTED_ELSEWHERE: &[&str] = &[
     "with_keywords",
 ];
 
+const SOURCE: &str = include_str!("operators.anf");
+
 pub fn cases() -> Vec<(String, Module)> {
-    let mut module = text::parse("operators.anf", include_str!("operators.anf")).unwrap();
+    cases_in(SOURCE)
+}
+
+fn cases_in(source: &str) -> Vec<(String, Module)> {
+    let mut module = text::parse("operators.anf", source).unwrap();
     let graphs: Vec<_> = module.graphs().filter(|&graph| module[graph].name != "closure").collect();
     let case = |graph| {
         module.entry = graph;
@@ -138,6 +144,34 @@ fn compiled_values_and_gradients_match_the_reference() {
             .iter()
             .try_for_each(|disable| check_compiled(&gradients, &inputs, &options(disable)))
     });
+}
+
+/// The error may be a few times what rounding each operator's result does to the reference.
+#[test]
+fn every_operator_and_gradient_takes_half_floats() {
+    let mut failures = Vec::new();
+    for (dtype, epsilon) in [(DType::BF16, 2f64.powi(-8)), (DType::F16, 2f64.powi(-11))] {
+        for (name, module) in cases_in(&SOURCE.replace("f32", dtype.name())) {
+            let module = with_gradients(&module, DType::F32);
+            let inputs = Random(1).inputs(&module);
+            let [exact, rounded] =
+                [false, true].map(|rounds| expected(&module, &inputs, rounds).unwrap().remove(0));
+            let planned = Planned::new(&module, &inputs, &options(&[]).compiler().unwrap()).unwrap();
+            // The first output is a sum whose terms may cancel.
+            for (at, found) in planned.outputs[0].iter().enumerate().skip(1) {
+                let (exact, found) = (exact[at].to_f64(), found.scalars().map(Scalar::as_f64).collect());
+                let distance =
+                    |x: Vec<f64>| x.iter().zip(&exact).map(|(x, y)| (x - y).powi(2)).sum::<f64>().sqrt();
+                let allowed =
+                    3.0 * distance(rounded[at].to_f64()) + 2.0 * epsilon * distance(vec![0.0; exact.len()]);
+                let error = distance(found);
+                if error > allowed || error.is_nan() {
+                    failures.push(format!("{name} in {dtype}, output {at}: {error} over {allowed}"));
+                }
+            }
+        }
+    }
+    assert_eq!(failures, [""; 0]);
 }
 
 #[test]
