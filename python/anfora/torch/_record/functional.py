@@ -87,10 +87,10 @@ def _accumulates_elsewhere(x: Tensor, leaves: Sequence[Tensor]) -> bool:
     own = {id(real(leaf)) for leaf in leaves}
     seen, pending = set[Any](), [torch.autograd.graph.get_gradient_edge(x).node]
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        if (node := pending.pop()) not in seen:
             # A compiled program's node has an empty leaf of its own.
             if hasattr(node, "variable") and id(node.variable) not in own and node.variable.numel():
                 return True
             seen.add(node)
-            pending += [following for following, _ in node.next_functions]
+            pending += [following for following, _ in node.next_functions if following is not None]
     return False

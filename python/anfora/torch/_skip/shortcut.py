@@ -112,7 +112,9 @@ class Shortcut:
         require(id(tensor) in self._by_id)
         return self._by_id[id(tensor)]
 
-    def _source(self, tensor: Tensor) -> Source:
+    def _source(self, tensor: Tensor | int) -> Source:
+        if isinstance(tensor, int):
+            return True, tensor
         return (True, tensor._slot) if isinstance(tensor, StandIn) else (False, self._place(tensor))
 
     def _guard_optimizers(self, actions: list[Any]) -> list[Tensor]:
