@@ -218,6 +218,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     engines = list(dict.fromkeys(["eager", *args.engines.split(",")]))
+    if unknown := set(engines) - {"eager", "inductor", "jax", "anfora", "anfora-module", "anfora-loop"}:
+        parser.error(f"there is no engine called {', '.join(sorted(unknown))}")
     if args.suite != "workloads" or args.bf16:  # JAX has twins of the small f32 steps only
         engines = [engine for engine in engines if engine != "jax"]
     if args.busy:

@@ -115,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=race.NAMES)
     parser.add_argument("--engines", default="eager,inductor,captured,jax,anfora")
-    parser.add_argument("--precision", choices=["float32", "tf32"], default="float32", help="of products")
+    parser.add_argument("--precision", choices=["float32", "tf32"], default="float32", help="of matmuls")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--patience", type=float, default=900, help="seconds for all engines to compile")
     parser.add_argument("--warm", action="store_true", help="keep the engines' compile caches")

@@ -1,4 +1,4 @@
-"""What more threads gain a step, beside what they gain a large matrix product in the same rounds.
+"""What more threads gain a step, beside what they gain a large matmul in the same rounds.
 
 python bench/threads.py [WORKLOAD ...] [--threads 2] [--rounds 15]
 """
@@ -27,10 +27,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     layer = anfora.torch.eval_step(torch.nn.Linear(SIDE, SIDE, bias=False), lambda layer, x: layer(x).sum())
-    product = functools.partial(layer, torch.randn(SIDE, SIDE))
-    print("| Workload | Its gain | The product's gain | Share |\n|---|---|---|---|")
+    matmul = functools.partial(layer, torch.randn(SIDE, SIDE))
+    print("| Workload | Its gain | The matmul's gain | Share |\n|---|---|---|---|")
     for name in args.workloads:
-        pair = [turns.compiled(workloads.build(workloads.WORKLOADS[name])), product]
+        pair = [turns.compiled(workloads.build(workloads.WORKLOADS[name])), matmul]
         steps = [functools.partial(on, threads, step) for step in pair for threads in (1, args.threads)]
         times = turns.take_turns(steps, args.rounds, seconds=0.15)
         own, best = turns.ratio(*times[:2]), turns.ratio(*times[2:])
