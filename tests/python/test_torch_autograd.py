@@ -339,6 +339,35 @@ class Recomputed(torch.autograd.Function):
         return x.grad, None
 
 
+class Logged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, log):
+        ctx.log = log
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        ctx.log.append(dy.sin().cos() * 2)
+        return ctx.log[-1], None
+
+
+@as_eager
+def test_a_gradient_that_a_custom_function_keeps_is_not_the_parameters_own(lib):
+    weights, log = [nn.Parameter(torch.randn(3)) for _ in range(12)], []
+
+    @lib.compile
+    def step(x):
+        sum((Logged.apply(w, log) * x).sum() for w in weights).backward()
+        for w in weights:
+            w.grad.zero_()
+            w.grad = None
+
+    for x in torch.randn(6, 3):
+        step(x)
+    assert getattr(step, "captures", 1) == 1
+    return log
+
+
 def second_derivative(m, h):
     (slope,) = torch.autograd.grad(Exp.apply(h).sin().sum(), h, create_graph=True)
     return slope + h

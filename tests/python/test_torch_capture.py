@@ -1,7 +1,5 @@
 """What Python code does to tensors is honoured. What runs in PyTorch is named."""
 
-import gc
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -198,15 +196,6 @@ HONOURED = [
 ]  # fmt: skip
 
 
-@pytest.fixture
-def no_collections():
-    """A tensor in a dead cycle counts as kept, so a collection inside a call can cost another program."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize("loss", HONOURED)
 def test_honoured(loss):
     twins = Twins(holding({"average": torch.zeros(3, 4)}, w=randn(3, 4)), loss, strict=True)

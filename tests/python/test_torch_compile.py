@@ -2,12 +2,14 @@
 
 import copy
 import importlib.metadata
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
+from torch_loops import is_skipped
 from torch_support import weighted
 
 import anfora.torch
@@ -100,6 +102,18 @@ def test_an_operator_that_anfora_lacks_runs_in_pytorch():
         torch.testing.assert_close(compiled(lambda x: torch.linalg.det(x * 2))(x), torch.linalg.det(x * 2))
     with pytest.raises(anfora.Error, match="strict"):
         compiled(lambda x: torch.linalg.det(x), options={"strict": True})(x)
+
+
+def test_dynamos_table_of_modules_leads_a_step_to_no_other_model():
+    torch.compile(torch.sin, backend="eager")(randn(3))
+    other = nn.Linear(2, 2)
+    other.reduction, is_alive = iter([]), weakref.ref(other)
+    step = anfora.torch.compile(lambda x, y: nn.MSELoss()(x, y))
+    for x, y in randn(9, 2, 3):
+        torch.testing.assert_close(step(x, y), F.mse_loss(x, y))
+    del other
+    assert is_skipped(step)
+    assert is_alive() is None
 
 
 def test_a_function_that_dynamo_compiles_may_be_called_inside():

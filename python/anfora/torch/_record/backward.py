@@ -78,16 +78,17 @@ class _Pass:
     def __init__(self, recorder: Recorder, route: _Route, retains: bool) -> None:
         self._recorder, self._route, self._retains = recorder, route, retains
         self.gradients: dict[Name, Tensor] = {}
-        # The `id` of each that nothing else holds.
-        self.fresh: set[int] = set()
+        # The names of those that the user's code may hold too.
+        self.shared: set[Name] = set()
         # A flush midway gives the edges of these in PyTorch's graph, where the pass must then go on.
         self.names: list[Name] = []
         self.edges: dict[Name, GradientEdge] | None = None
 
-    def _add(self, name: Name, gradient: Tensor) -> None:
+    def _add(self, name: Name, gradient: Tensor, is_shared: bool = True) -> None:
         if name in self._route.useful:
             earlier = self.gradients.get(name)
             self.gradients[name] = gradient if earlier is None else earlier + gradient
+            (self.shared.add if is_shared and earlier is None else self.shared.discard)(name)
 
     def run(self, seeds: Sequence[Tensor]) -> None:
         recorder, route = self._recorder, self._route
@@ -136,8 +137,7 @@ class _Pass:
             Kind.GRAD, Grad(roots, variables, bool(floor), self._retains), seeds, len(variables)
         )
         for name, gradient in zip(variables, found, strict=True):
-            self._add(name, gradient)
-            self.fresh.add(id(self.gradients[name]))
+            self._add(name, gradient, is_shared=False)
 
 
 def _sources(custom: Call, tape: Tape) -> list[Name | None]:
@@ -254,7 +254,7 @@ def backward(
                 reversed(list(zip(route.targets, leaves, strict=True))) if done.edges is None else ()
             ):
                 if leaf is not None and (gradient := done.gradients.pop(name, None)) is not None:
-                    _accumulate(recorder, leaf, gradient, id(gradient) in done.fresh)
+                    _accumulate(recorder, leaf, gradient, name not in done.shared)
         if done.edges is None:
             return
         tensors, grad_tensors = _rest(done)

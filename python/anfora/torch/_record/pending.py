@@ -43,8 +43,8 @@ class Pending:
         self.undo: list[Callable[[], None]] = []
         # The conditions that the program checks, and Python takes for true.
         self.truths: set[int] = set()
-        # The `id` of each optimizer that has stepped.
-        self.stepped: set[int] = set()
+        # The optimizers that have stepped, by `id`.
+        self.stepped: dict[int, Any] = {}
         self.unchecked_writes: list[int] = []
         self._written: dict[int, set[int]] = {}
         self._tape: Tape | None = None

@@ -159,7 +159,7 @@ def keep_state(optimizer: Optimizer, *_: Any) -> None:
     # A loop inside the call then gives the same tape again and again.
     if id(optimizer) in recorder.pending.stepped:
         recorder.flush()
-    recorder.pending.stepped.add(id(optimizer))
+    recorder.pending.stepped[id(optimizer)] = optimizer
     dictionaries = [optimizer.state, *(own for own in optimizer.state.values() if isinstance(own, dict))]
     copies = list(map(dict, dictionaries))
 

@@ -13,16 +13,21 @@ from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.tensor_api import TensorApi
 from anfora.torch._skip.copies import Change
 from anfora.torch._skip.lines import Line, lines_of
-from anfora.torch._skip.purity import SYMBOLIC, UNSEEN_MODULES
+from anfora.torch._skip.purity import MODULE_REGISTRY, SYMBOLIC, UNSEEN_MODULES
 from anfora.torch._skip.snapshot import Snapshot
 
 _SYMBOLIC = tuple(f"{kind.__name__}." for kind in SYMBOLIC)
-# What these call is the user's code again.
 _RELAYS = (Recorder.relay.__code__, TensorApi.__torch_function__.__code__)
 # C++ looks these up.
 _IMPLICIT = ("forward", "backward", "setup_context", "vjp")
 # Builtins are replaced, so there is one observer at a time.
 lock = threading.RLock()
+
+
+def _is_relay(frame: FrameType) -> bool:
+    """Whether what it calls is the user's code again."""
+    is_registry = frame.f_globals.get("__name__") == MODULE_REGISTRY
+    return frame.f_code in _RELAYS or (is_registry and frame.f_code.co_name.startswith("patched_"))
 
 
 class Observer:
@@ -80,7 +85,7 @@ class Observer:
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
         caller = frame.f_back
-        is_seen = caller is not None and (caller.f_trace is not None or caller.f_code in _RELAYS)
+        is_seen = caller is not None and (caller.f_trace is not None or _is_relay(caller))
         if not (is_seen and self.is_on) or str(frame.f_globals.get("__name__")).startswith(UNSEEN_MODULES):
             return None
         if frame.f_code.co_qualname.startswith(_SYMBOLIC):

@@ -40,11 +40,13 @@ KNOWN = {
     contextvars.ContextVar, weakref.ref, torch._C.TensorBase, CACHE, *HOLDERS,
 }  # fmt: skip
 
+# Once Dynamo has run, each new `nn.Module` enters a table there, which leads to all the others.
+MODULE_REGISTRY = "torch._dynamo.mutation_guard"
 # Their state is no part of what the code computes: Anfora's own, and that behind operators and symbols.
 UNSEEN_MODULES = (
     *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape", "_compiled", "_distributed")),
     "torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy",
-    "sympy",
+    "sympy", MODULE_REGISTRY,
 )  # fmt: skip
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 
