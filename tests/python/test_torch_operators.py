@@ -40,6 +40,18 @@ def test_values_and_gradients_agree(name):
     assert [(why, sample.summary()) for outcome, why, sample in results if outcome != AGREES] == []
 
 
+AT_ZEROS = """
+    clamp clamp_min clamp_max div.floor_rounding div.trunc_rounding fmax fmin lgamma logit polar sinc
+    special.entr special.xlog1py xlogy
+"""
+
+
+@pytest.mark.parametrize("name", AT_ZEROS.split())
+def test_gradients_agree_at_zeros(name):
+    results = outcomes(INFOS[name], limit=4, zeros=2)
+    assert [(why, sample.summary()) for outcome, why, sample in results if outcome != AGREES] == []
+
+
 @pytest.mark.parametrize(("name", "dtype"), HALF_CASES)
 def test_half_floats_are_as_accurate_as_eagers(name, dtype):
     results = outcomes(INFOS[name], 2, dtype)
@@ -67,6 +79,29 @@ def test_slopes_at_the_ends_of_a_domain_and_curvatures_inside(function):
             return slope.detach(), torch.autograd.grad(slope.sum(), x)[0][:3]
 
     agree(derivatives, torch.tensor([0.3, -0.8, 1.5, 1, -1, torch.inf]), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("bounds", [(0, 1), (0, None), (None, 1), (1, 1), (1, 0)])
+@pytest.mark.parametrize("are_tensors", [False, True])
+def test_the_gradient_of_clamp_at_its_bounds(bounds, are_tensors):
+    def gradients(x):
+        with torch.enable_grad():
+            x, *own = [b if b is None else (x * 0 + b).requires_grad_() for b in (x, *bounds)]
+            y = x.clamp(*own if are_tensors else bounds)
+            variables = [v for v in [x, *own] if v is not None]
+            return y.detach(), torch.autograd.grad(y.sum(), variables, materialize_grads=True)
+
+    agree(gradients, torch.tensor([-1, 0, 0.5, 1, 2]))
+
+
+@pytest.mark.parametrize("margin", [None, 0.0, 0.25, 0.75])
+def test_logit_at_and_beyond_its_ends(margin):
+    def gradient(x):
+        with torch.enable_grad():
+            y = (x := x.detach().requires_grad_()).logit(margin)
+            return y.detach(), torch.autograd.grad(y.sum(), x)
+
+    agree(gradient, torch.tensor([-1, 0, 0.1, 0.25, 0.5, 0.75, 1, 2]))
 
 
 def with_ties(*shape, dtype=torch.float32):

@@ -1,6 +1,7 @@
 """Runs PyTorch's own OpInfo samples through Anfora, and compares values and gradients with eager.
 
-python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--part I/N] [--helped] [OPERATOR ...]
+python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--zeros N] [--part I/N] [--helped]
+    [OPERATOR ...]
 """
 
 import argparse
@@ -131,12 +132,25 @@ def in_single(x):
     return x.float() if x.dtype == torch.float64 else x
 
 
-def outcomes(info, limit=None, dtype=torch.float32, strict=True):
+def with_zeros(sample, every):
+    """Zeros are common after a ReLU and in padding, and the derivative of a formula often fails there."""
+
+    def zeroed(x):
+        if not (isinstance(x, torch.Tensor) and x.requires_grad and x.layout == torch.strided):
+            return x
+        is_zero = torch.arange(x.numel()).reshape(x.shape) % every == 0
+        return x.detach().masked_fill(is_zero, 0).requires_grad_()
+
+    return sample.transform(zeroed)
+
+
+def outcomes(info, limit=None, dtype=torch.float32, strict=True, zeros=None):
     torch.manual_seed(0)
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
     if limit and len(samples) > limit:
         samples = [samples[at * (len(samples) - 1) // max(limit - 1, 1)] for at in range(limit)]
+    samples = [with_zeros(sample, zeros) for sample in samples] if zeros else samples
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return [(*check(info, sample, strict), sample) for sample in samples]
@@ -152,6 +166,7 @@ def main():
     parser.add_argument("operators", nargs="*")
     parser.add_argument("--samples", type=int, help="at most this many of each operator's, evenly spread")
     parser.add_argument("--dtype", default=torch.float32, type=lambda name: getattr(torch, name))
+    parser.add_argument("--zeros", type=int, help="make every Nth element of each variable zero")
     parser.add_argument("--part", default="1/1", help="every Nth operator, from the Ith")
     parser.add_argument("--verbose", action="store_true", help="show refusals too")
     parser.add_argument("--helped", action="store_true", help="let PyTorch run what Anfora lacks")
@@ -160,7 +175,7 @@ def main():
     samples, operators = collections.Counter(), collections.Counter()
     first, stride = map(int, args.part.split("/"))
     for info in entries(args.operators, args.dtype)[first - 1 :: stride]:
-        results = outcomes(info, args.samples, args.dtype, not args.helped)
+        results = outcomes(info, args.samples, args.dtype, not args.helped, args.zeros)
         counts = collections.Counter(outcome for outcome, *_ in results)
         samples.update(counts)
         operators["agree in every sample" if set(counts) - {UNDEFINED} == {AGREES} else "do not"] += 1

@@ -31,6 +31,16 @@ pub fn with_gradient_of<'g>(old: Val<'g>, new: Val<'g>) -> Val<'g> {
     b.apply(CustomGradient {}, &[new.stop_gradient(), pass_on, old])
 }
 
+/// `y`, with this derivative by each operand. That of its formula would be NaN at some point.
+pub fn with_slopes<'g>(y: Val<'g>, slopes: &[(Val<'g>, Val<'g>)]) -> Val<'g> {
+    let b = y.builder();
+    let backward = b.lambda("slopes", &[y.ty()], |dy| {
+        b.tuple(&slopes.iter().map(|&(x, slope)| (dy[0] * slope).sum_to(&x.shape())).collect::<Vec<_>>())
+    });
+    let inputs = [y, backward].into_iter().chain(slopes.iter().map(|&(x, _)| x));
+    b.apply(CustomGradient {}, &inputs.collect::<Vec<_>>())
+}
+
 /// The closure that computes `y` from `variables`: a `partial` that binds every other value that it uses.
 ///
 /// It holds copies of the nodes on the way. So there is none if another gradient starts or ends at one of

@@ -2,9 +2,10 @@
 
 use std::f64::consts::{FRAC_PI_2, LN_2, LN_10};
 
-use anfora_ir::{Binary, DType, Reduction, Unary, Val};
+use anfora_ir::{Binary, DType, Unary, Val};
 
 use super::AtenTable;
+use crate::autograd::with_slopes;
 use crate::call::{AtenCall, AtenValue};
 
 pub const TABLE: AtenTable = &[
@@ -13,8 +14,8 @@ pub const TABLE: AtenTable = &[
     ("rsub", |c| c.number(1) - c.scaled(c.number(0), "alpha")),
     ("mul", |c| c.number(0) * c.number(1)),
     ("div true_divide", |c| match c.text("rounding_mode") {
-        "floor" => floor_divide(c.number(0), c.number(1)),
-        "trunc" => rounded(c.number(0) / c.number(1), Unary::Trunc),
+        "floor" => floor_divide(flat(c.number(0)), flat(c.number(1))),
+        "trunc" => rounded(flat(c.number(0)) / flat(c.number(1)), Unary::Trunc),
         _ => c.number(0) / c.number(1),
     }),
     ("floor_divide", |c| floor_divide(c.number(0), c.number(1))),
@@ -29,17 +30,7 @@ pub const TABLE: AtenTable = &[
         let (start, end, weight) = (c.number(0), c.number(1), c.number(2));
         weight.abs().less(0.5).select(start + weight * (end - start), end - (end - start) * (1.0 - weight))
     }),
-    ("maximum max.other", |c| c.number(0).max(c.number(1))),
-    ("minimum min.other", |c| c.number(0).min(c.number(1))),
-    ("fmax", |c| (c.number(0).at_least(c.number(1)) | is_nan(c.number(1))).select(c.number(0), c.number(1))),
-    ("fmin", |c| (c.number(0).at_most(c.number(1)) | is_nan(c.number(1))).select(c.number(0), c.number(1))),
     ("copysign", |c| sign_bit(c.number(1)).select(-c.number(0).abs(), c.number(0).abs())),
-    ("clamp clip clamp_min clamp_max", |c| {
-        let bound = |key, none: Reduction| {
-            if c.has(key) { c.number(key) } else { c.b.scalar(c.dtype(), none.identity(c.dtype())) }
-        };
-        c.number(0).clamp(bound("min", Reduction::Max), bound("max", Reduction::Min))
-    }),
     ("neg", |c| -c.number(0)),
     ("abs", |c| c.number(0).abs()),
     ("sign sgn", |c| c.number(0).sign()),
@@ -81,12 +72,12 @@ pub const TABLE: AtenTable = &[
         let x = c.operand(0, DType::F64);
         let sign = x.less(0).select(-1, c.b.scalar(DType::F64, 1));
         let root = (x.square() + 1).sqrt();
-        with_slope(sign * (sign * x + x.square() / (root + 1)).log1p(), x, 1.0 / root)
+        with_slopes(sign * (sign * x + x.square() / (root + 1)).log1p(), &[(x, 1.0 / root)])
     }),
     ("acosh", |c| {
         let x = c.operand(0, DType::F64);
         let root = (x.square() - 1).sqrt();
-        with_slope((x + root).log(), x, 1.0 / root)
+        with_slopes((x + root).log(), &[(x, 1.0 / root)])
     }),
     ("atanh", |c| (c.number(0).log1p() - (-c.number(0)).log1p()) * 0.5),
     ("eq", |c| compare(c, Val::equal)),
@@ -125,7 +116,7 @@ fn float_for(x: Val<'_>) -> DType {
     if x.dtype().is_float() { x.dtype() } else { DType::F32 }
 }
 
-fn is_nan(x: Val<'_>) -> Val<'_> {
+pub(super) fn is_nan(x: Val<'_>) -> Val<'_> {
     x.not_equal(x)
 }
 
@@ -141,6 +132,11 @@ fn rounded(x: Val<'_>, how: Unary) -> Val<'_> {
     if x.dtype().is_float() { x.apply(how) } else { x }
 }
 
+/// An operand whose gradient is zero, even where the result is not finite.
+fn flat(x: Val<'_>) -> Val<'_> {
+    if x.dtype().is_float() { x.stop_gradient() } else { x }
+}
+
 /// At the origin, the gradient is zero.
 pub fn atan2<'g>(y: Val<'g>, x: Val<'g>) -> Val<'g> {
     let at_origin = y.equal(0) & x.equal(0);
@@ -150,14 +146,7 @@ pub fn atan2<'g>(y: Val<'g>, x: Val<'g>) -> Val<'g> {
 
 fn arcsine(x: Val<'_>) -> Val<'_> {
     let cosine = ((1.0 - x) * (x + 1)).sqrt();
-    with_slope(x.binary(Binary::Atan2, cosine), x, 1.0 / cosine)
-}
-
-/// `y`, with this derivative by `x`. That of its formula would be NaN where the true one is infinite or zero.
-pub(super) fn with_slope<'g>(y: Val<'g>, x: Val<'g>, slope: Val<'g>) -> Val<'g> {
-    let b = y.builder();
-    let backward = b.lambda("slope", &[y.ty()], |dy| b.tuple(&[dy[0] * slope]));
-    b.apply(anfora_ir::ops::CustomGradient {}, &[y, backward, x])
+    with_slopes(x.binary(Binary::Atan2, cosine), &[(x, 1.0 / cosine)])
 }
 
 /// Whether the truncated quotient that leaves `rest` lies above the floored one.

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::arithmetic::atan2;
 use super::reduce::{axes, norm};
 use super::{AtenLowering, AtenTable, LowerViews, base_name};
+use crate::autograd::with_gradient_of;
 use crate::call::{AtenCall, AtenValue};
 use crate::view::ViewStep;
 
@@ -29,7 +30,12 @@ const TABLE: AtenTable = &[
         false => c.b.full(c.dtype(), c.shape(), 1),
     }),
     ("complex", |c| pairs(c, ComplexParts::new(c.number(0), c.number(1)))),
-    ("polar", |c| pairs(c, polar(c.number(0), c.number(1)))),
+    ("polar", |c| {
+        pairs(c, {
+            // PyTorch's gradient takes its direction from the result.
+            polar(with_gradient_of(c.number(0).abs(), c.number(0)), c.number(1))
+        })
+    }),
     ("mul", |c| pairs(c, c.parts(0).times(c.parts(1), |a, b| a * b))),
     ("matmul mm bmm mv dot", |c| pairs(c, c.parts(0).times(c.parts(1), Val::matmul))),
     ("div", |c| match c.parts(1) {

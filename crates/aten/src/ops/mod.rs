@@ -5,6 +5,7 @@
 
 mod activation;
 mod arithmetic;
+mod bounds;
 pub mod complex;
 mod convolution;
 mod create;
@@ -52,6 +53,7 @@ static LOWERINGS: LazyLock<FxHashMap<&str, AtenLowering>> = LazyLock::new(|| {
     let tables = [
         activation::TABLE,
         arithmetic::TABLE,
+        bounds::TABLE,
         convolution::TABLE,
         create::TABLE,
         ctc::TABLE,

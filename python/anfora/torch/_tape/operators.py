@@ -66,6 +66,16 @@ _LINEAR = {
 _BILINEAR = {"mul", "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "clamp", "abs"}
 
 
+@torch.inference_mode(False)
+def _gives_ties_to_first(name: str) -> bool:
+    x = torch.zeros((), device="cpu", requires_grad=True)
+    return bool(getattr(torch, name)(x, x.detach()).grad_fn(torch.ones_like(x))[0] == 1)
+
+
+# `crates/aten/src/ops/bounds.rs` says why.
+_FIRST_WINS = set(filter(_gives_ties_to_first, ["clamp", "clip", "clamp_min", "clamp_max", "fmax", "fmin"]))
+
+
 def has_complex(args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether any argument is a complex tensor, number or type."""
 
@@ -174,6 +184,7 @@ class Aten(Operator):
         reals = [at for at, x in enumerate(positional) if type(x) is float and self.lifts[at]]
         self.padding = positional[: max(reals, default=-1) + 1]
         self.positions = {name: at for at, (name, _) in enumerate(self.defaults)}
+        self.defaults += [("first_wins", True)] if self.base_name in _FIRST_WINS else []
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         return _SHORTCUTS.get(self.overload, self.overload)(*args, **kwargs)
