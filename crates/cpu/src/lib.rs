@@ -96,6 +96,10 @@ impl Cpu {
     pub fn vectors(&self) -> Vectors {
         self.isa.vectors()
     }
+
+    fn compiles(&self) -> bool {
+        self.jit && self.vectors() != Vectors::Portable
+    }
 }
 
 impl Default for Cpu {

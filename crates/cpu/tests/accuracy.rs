@@ -1,21 +1,23 @@
 //! The error bounds of the expanded functions.
 
-use anfora_conformance::ProgramBuilder;
+use anfora_conformance::{Case, ProgramBuilder};
 use anfora_core::DType::F32;
-use anfora_core::{Tensor, Unary};
+use anfora_core::{Binary, Scalar, Tensor, Unary};
 use anfora_cpu::Cpu;
 use anfora_program::{Device, Role, Step, Storage};
 
 use crate::conformance::executors;
 
 /// In units in the last place.
-const BOUNDS: [(Unary, f64); 6] = [
+const BOUNDS: [(Unary, f64); 8] = [
     (Unary::Exp, 1.5),
     (Unary::Expm1, 2.0),
     (Unary::Log, 1.5),
     (Unary::Log1p, 2.0),
     (Unary::Tanh, 3.0),
     (Unary::Erf, 6.5),
+    (Unary::Sin, 1.6),
+    (Unary::Cos, 1.6),
 ];
 
 const BATCH: usize = 1 << 16;
@@ -88,12 +90,56 @@ fn errors_stay_within_their_bounds() {
 fn special_values_are_exact() {
     let inputs = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MIN, -200.0];
     for (function, _) in BOUNDS {
-        for (x, found) in inputs.into_iter().zip(evaluator(function)(&inputs)) {
+        // The last is beyond the range of the others, but an ordinary angle.
+        let inputs = &inputs[..inputs.len() - usize::from(matches!(function, Unary::Sin | Unary::Cos))];
+        for (&x, found) in inputs.iter().zip(evaluator(function)(inputs)) {
             let expected = exact(function, x) as f32;
             assert!(
                 found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan(),
                 "{function:?}({x}) is {found}"
             );
         }
+    }
+}
+
+/// The base, the exponent, the result and the exact power, on each executor.
+fn powers(bases: &[f32], exponents: &[f32]) -> Vec<(f32, f32, f32, f64)> {
+    let listed = |values: &[f32]| values.iter().map(|&x| f64::from(x).into()).collect::<Vec<Scalar>>();
+    let case = Case::of_kernel("pow", 0.0, &[exponents.len(), bases.len()], 1, |k| {
+        k.listed(F32, &listed(bases), &[0, 1])
+            .binary(Binary::Pow, k.listed(F32, &listed(exponents), &[1, 0]))
+            .output()
+    });
+    let on = |options| {
+        let results = case.run(&Cpu::new(options)).unwrap().arguments.pop().unwrap();
+        let pairs = exponents.iter().flat_map(|&y| bases.iter().map(move |&x| (x, y)));
+        let found = pairs.zip(results.as_slice::<f32>().unwrap());
+        found.map(|((x, y), &found)| (x, y, found, f64::from(x).powf(y.into()))).collect::<Vec<_>>()
+    };
+    executors().into_iter().flat_map(on).collect()
+}
+
+#[test]
+fn powers_stay_within_their_bound() {
+    let bases = (0..=u32::MAX).step_by(1_000_003).map(f32::from_bits);
+    let bases: Vec<_> = bases.chain((1..4000).map(|at| at as f32 / 1999.0)).collect();
+    let exponents: Vec<_> = (-45..=45).map(|at| at as f32 * 0.2).chain([0.5, 1e-3, 70.3]).collect();
+    let error = |&(_, _, found, exact): &(f32, f32, f32, f64)| match exact as f32 {
+        rounded if found == rounded || found.is_nan() && rounded.is_nan() => 0.0,
+        rounded => ((f64::from(found) - exact) / f64::from(rounded.abs().next_up() - rounded.abs())).abs(),
+    };
+    let worst = powers(&bases, &exponents).into_iter().max_by(|a, b| error(a).total_cmp(&error(b))).unwrap();
+    println!("{:.2} ulp at {worst:?}", error(&worst));
+    assert!(error(&worst) <= 3.0, "{worst:?} is off by {} ulp", error(&worst));
+}
+
+#[test]
+fn special_and_whole_powers_are_exact() {
+    let sizes = [0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 10.0, 100.0, f32::INFINITY, f32::NAN];
+    let values: Vec<_> = sizes.into_iter().flat_map(|x| [x, -x]).collect();
+    for (x, y, found, exact) in powers(&values, &values) {
+        let is_representable = f64::from(exact as f32) == exact;
+        let is_right = found.to_bits() == (exact as f32).to_bits();
+        assert!(found.is_nan() == exact.is_nan() && (is_right || !is_representable), "{x}^{y} is {found}");
     }
 }

@@ -17,13 +17,13 @@ use anfora_core::DType::{F32, I32};
 use anfora_core::Unary;
 
 use super::builder::NestBuilder;
-use crate::sweep::{Id, Signs, SweepOp};
+use crate::sweep::{Id, Libm, Signs, SweepOp};
 
 /// `(eʳ - 1 - r) / r²` for `|r| ≤ ln 2 / 2`.
 pub const EXP: [f32; 5] = [0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518];
 
 /// `(ln(1 + f) - f) / f²` for `√½ ≤ 1 + f ≤ √2`.
-const LOG: [f32; 8] =
+pub(super) const LOG: [f32; 8] =
     [-0.4999999, 0.3333395, -0.25001755, 0.19962072, -0.16570508, 0.14917974, -0.14307521, 0.08734843];
 
 /// `erf(x) / x`, as a ratio of polynomials in `x²`. The product with `x` reaches 1 at [`ERF_LIMIT`].
@@ -38,7 +38,7 @@ const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
 const FRACTION_BITS: i32 = 23;
 
 /// Adding this to `n` leaves it, plus the bias of `2ⁿ⁻¹`, in the lowest bits.
-const SHIFTER: f32 = (3 << (FRACTION_BITS - 1)) as f32 + 126.0;
+pub(super) const SHIFTER: f32 = (3 << (FRACTION_BITS - 1)) as f32 + 126.0;
 
 /// Two to this power makes any subnormal number a normal one.
 const HEADROOM: i32 = 25;
@@ -54,24 +54,26 @@ impl NestBuilder {
             Unary::Log1p => self.log1p(x),
             Unary::Tanh => self.tanh(x),
             Unary::Erf => self.erf(x),
+            Unary::Sin => self.sin_or_cos(Libm::Sin, x),
+            Unary::Cos => self.sin_or_cos(Libm::Cos, x),
             _ => self.unary(function, x),
         }
     }
 
-    fn float(&mut self, value: f32) -> Id {
+    pub(super) fn float(&mut self, value: f32) -> Id {
         self.constant(F32, f64::from(value))
     }
 
-    fn mul_add(&mut self, a: Id, b: Id, c: Id) -> Id {
+    pub(super) fn mul_add(&mut self, a: Id, b: Id, c: Id) -> Id {
         self.push(SweepOp::Fused(Signs::Add, a, b, c), F32)
     }
 
-    fn scale_add(&mut self, a: Id, scale: f32, c: Id) -> Id {
+    pub(super) fn scale_add(&mut self, a: Id, scale: f32, c: Id) -> Id {
         let scale = self.float(scale);
         self.mul_add(a, scale, c)
     }
 
-    fn polynomial(&mut self, x: Id, coefficients: &[f32]) -> Id {
+    pub(super) fn polynomial(&mut self, x: Id, coefficients: &[f32]) -> Id {
         let lowest = self.float(coefficients[0]);
         if coefficients.len() == 1 {
             return lowest;
@@ -92,9 +94,22 @@ impl NestBuilder {
         let shifted = self.scale_add(x, LOG2_E, shifter);
         let n = self.binary(Sub, shifted, shifter);
         let rough = self.scale_add(n, -LN_2, x);
+        let half_power = self.half_power(shifted);
+        (self.scale_add(n, -LN_2_REST, rough), half_power)
+    }
+
+    /// `2ⁿ⁻¹`, from the sum of `n` and [`SHIFTER`].
+    pub(super) fn half_power(&mut self, shifted: Id) -> Id {
         let bits = self.push(SweepOp::Reinterpret(shifted), I32);
         let exponent = self.with(ShiftLeft, bits, FRACTION_BITS);
-        (self.scale_add(n, -LN_2_REST, rough), self.push(SweepOp::Reinterpret(exponent), F32))
+        self.push(SweepOp::Reinterpret(exponent), F32)
+    }
+
+    /// `2ⁿ · eʳ`.
+    pub(super) fn scaled_exp(&mut self, r: Id, half_power: Id) -> Id {
+        let doubled: Vec<_> = [1.0, 1.0].iter().chain(&EXP).map(|coefficient| 2.0 * coefficient).collect();
+        let doubled = self.polynomial(r, &doubled);
+        self.binary(Mul, doubled, half_power)
     }
 
     fn either(&mut self, condition: Id, yes: f32, no: f32) -> Id {
@@ -108,10 +123,8 @@ impl NestBuilder {
         let (x, is_small) = (self.clamp(x, -104.7, 89.0), self.with(Lt, x, 0.0));
         let shifter = self.either(is_small, SHIFTER + HEADROOM as f32, SHIFTER);
         let (r, half_power) = self.reduce(x, shifter);
-        let doubled: Vec<_> = [1.0, 1.0].iter().chain(&EXP).map(|coefficient| 2.0 * coefficient).collect();
-        let doubled = self.polynomial(r, &doubled);
         let (scaled, scale) =
-            (self.binary(Mul, doubled, half_power), self.either(is_small, 0.5_f32.powi(HEADROOM), 1.0));
+            (self.scaled_exp(r, half_power), self.either(is_small, 0.5_f32.powi(HEADROOM), 1.0));
         self.binary(Mul, scaled, scale)
     }
 
@@ -124,7 +137,7 @@ impl NestBuilder {
     }
 
     /// `x` where it is so near zero that halving it could round, and `y` elsewhere.
-    fn keep_tiny(&mut self, x: Id, y: Id) -> Id {
+    pub(super) fn keep_tiny(&mut self, x: Id, y: Id) -> Id {
         let size = self.unary(Unary::Abs, x);
         let is_tiny = self.with(Lt, size, 1e-30);
         self.select(is_tiny, x, y)
@@ -138,7 +151,7 @@ impl NestBuilder {
     }
 
     /// `y`, which is not negative, with the sign of `x`.
-    fn copy_sign(&mut self, y: Id, x: Id) -> Id {
+    pub(super) fn copy_sign(&mut self, y: Id, x: Id) -> Id {
         let (y, x) = (self.push(SweepOp::Reinterpret(y), I32), self.push(SweepOp::Reinterpret(x), I32));
         let sign = self.with(And, x, i32::MIN);
         let signed = self.binary(Or, y, sign);
@@ -164,9 +177,8 @@ impl NestBuilder {
         self.clamp(ratio, -1.0, 1.0)
     }
 
-    /// `ln(x) + correction`, where `x` is positive and finite.
-    fn log(&mut self, x: Id, correction: Option<Id>) -> Id {
-        // Splits `x` into `2ⁿ · (1 + f)`.
+    /// Splits `x`, which is positive and finite, into `2ⁿ · (1 + f)`.
+    pub(super) fn exponent_and_fraction(&mut self, x: Id) -> (Id, Id) {
         let (one, least) = (1f32.to_bits() as i32, FRAC_1_SQRT_2.to_bits() as i32);
         let is_subnormal = self.with(Lt, x, f64::from(f32::MIN_POSITIVE));
         let scale = self.either(is_subnormal, 2_f32.powi(HEADROOM), 1.0);
@@ -181,8 +193,12 @@ impl NestBuilder {
         let fraction = self.with(And, bits, (1 << FRACTION_BITS) - 1);
         let fraction = self.with(Add, fraction, least);
         let fraction = self.push(SweepOp::Reinterpret(fraction), F32);
-        let f = self.with(Sub, fraction, 1.0);
+        (n, self.with(Sub, fraction, 1.0))
+    }
 
+    /// `ln(x) + correction`.
+    fn log(&mut self, x: Id, correction: Option<Id>) -> Id {
+        let (n, f) = self.exponent_and_fraction(x);
         let small = self.near_identity(f, &LOG);
         let small = correction.map_or(small, |correction| self.binary(Add, small, correction));
         let small = self.scale_add(n, LN_2_REST, small);

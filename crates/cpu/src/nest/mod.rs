@@ -10,6 +10,7 @@ mod launch;
 mod lookahead;
 mod lower;
 mod math;
+mod math_with_fallback;
 mod planner;
 mod split;
 mod stages;

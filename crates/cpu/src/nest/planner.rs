@@ -32,7 +32,7 @@ impl Planner {
         if nest.outputs.is_empty() {
             return Vec::new();
         }
-        let (before, nest) = nest.normalised().hoisted(&mut self.shared);
+        let (before, nest) = self.preludes(nest.normalised());
         let mut actions = self.plan_all(before);
         let mut nest = nest.normalised();
         if let Some(nests) = nest.widened(&mut self.shared) {
@@ -55,6 +55,14 @@ impl Planner {
         actions
     }
 
+    /// The nests to run first, and what is left.
+    fn preludes(&mut self, nest: Nest) -> (Vec<Nest>, Nest) {
+        let (repeated, nest) = nest.hoisted(&mut self.shared);
+        let (wide, nest) =
+            if self.cpu.compiles() { nest.narrowed(&mut self.shared) } else { (Vec::new(), nest) };
+        ([repeated, wide].concat(), nest)
+    }
+
     fn plan_all(&mut self, nests: Vec<Nest>) -> Vec<Action> {
         nests.into_iter().flat_map(|nest| self.plan(nest)).collect()
     }
@@ -63,7 +71,7 @@ impl Planner {
     /// Gives what must run before the first block, the epilogue, and what must run after the last.
     pub fn epilogue(&mut self, nest: Nest, block: Vec<usize>) -> (Vec<Action>, NestLaunch, Vec<Action>) {
         let (_, points, rows) = nest.flattened(&mut self.shared);
-        let (before, nest) = points.hoisted(&mut self.shared);
+        let (before, nest) = self.preludes(points);
         let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
         let tiling = Tiling { tile: block.clone(), block, lane, second: None };
         // The matmul does the prefetching.

@@ -5,7 +5,7 @@ use anfora_core::{DType, Reduction};
 
 use super::{Access, Axes, Base, Nest, NestOutput, contains};
 use crate::memory::Scratch;
-use crate::sweep::{Id, SweepOp};
+use crate::sweep::{Id, SweepNode, SweepOp};
 
 impl Access {
     /// New scratch for a row-major array over some axes of a box.
@@ -52,7 +52,7 @@ impl Nest {
 
     /// Computes beforehand the values that would otherwise be computed over and over: a bias correction,
     /// a row's clamped index, an attention mask. Gives the nests to run first, and what is left.
-    pub(super) fn hoisted(mut self, shared: &mut Scratch) -> (Vec<Self>, Self) {
+    pub(super) fn hoisted(self, shared: &mut Scratch) -> (Vec<Self>, Self) {
         let (varying, depths, total) = (self.varying_axes(), self.depths(), self.points(self.all_axes()));
         let is_repeated = |id: Id| {
             let points = self.points(varying[id]);
@@ -61,10 +61,40 @@ impl Nest {
             total / points >= least_repeats && depths[id] == 0 && !self.body[id].op.is_leaf()
         };
         let repeated: Vec<_> = (0..self.body.len()).map(is_repeated).collect();
-        let stayers = self.body.iter().zip(&repeated).filter(|&(_, &repeated)| !repeated);
+        self.without(&repeated, shared)
+    }
+
+    /// Computes beforehand what comes of 64-bit values, such as a gather's offsets, if all the rest of the work
+    /// then fits the JIT's lanes. The results take no more room than the largest operand.
+    pub(super) fn narrowed(self, shared: &mut Scratch) -> (Vec<Self>, Self) {
+        /// Less than this gains nothing over the interpreter.
+        const LEAST_WORK: usize = 16;
+        let is_wide = |node: &SweepNode| node.dtype.size() > 4;
+        if !self.body.iter().any(is_wide) {
+            return (Vec::new(), self);
+        }
+        let (varying, depths) = (self.varying_axes(), self.depths());
+        let largest = self.accesses.iter().map(|access| self.points(access.axes())).max().unwrap_or(0);
+        let narrows = |(id, node): (usize, &SweepNode)| {
+            let is_early = depths[id] == 0 && self.points(varying[id]) <= largest;
+            is_early && !is_wide(node) && node.op.inputs().any(|input| is_wide(&self.body[input]))
+        };
+        let chosen: Vec<_> = self.body.iter().enumerate().map(narrows).collect();
+        let (_, rest) = self.clone().without(&chosen, &mut Scratch::default());
+        let only_copies = rest.body.iter().all(|node| node.op.is_leaf());
+        match only_copies || rest.body.iter().any(is_wide) || rest.work() < LEAST_WORK {
+            true => (Vec::new(), self),
+            false => self.without(&chosen, shared),
+        }
+    }
+
+    /// Nests that compute the chosen values, and one that loads those which it needs.
+    fn without(mut self, chosen: &[bool], shared: &mut Scratch) -> (Vec<Self>, Self) {
+        let varying = self.varying_axes();
+        let stayers = self.body.iter().zip(chosen).filter(|&(_, &is_chosen)| !is_chosen);
         let needed =
             stayers.flat_map(|(node, _)| node.op.inputs()).chain(self.outputs.iter().map(|out| out.value));
-        let mut hoisted: Vec<_> = needed.filter(|&id| repeated[id]).map(|id| (varying[id], id)).collect();
+        let mut hoisted: Vec<_> = needed.filter(|&id| chosen[id]).map(|id| (varying[id], id)).collect();
         // A subset of axes is a smaller number, so each group can read the results that it needs.
         hoisted.sort_unstable();
         hoisted.dedup();

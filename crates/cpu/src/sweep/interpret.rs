@@ -106,6 +106,9 @@ impl Interpreter {
                     SweepOp::Select(test, a, b) => {
                         vectorised!(arch, tile::select(out, [slot(test), slot(a), slot(b)]))
                     }
+                    SweepOp::Fallback(function, usual, a, b) => {
+                        tile::fallback(function, out, [slot(usual), slot(a), slot(b)])
+                    }
                     SweepOp::Cast(a) => vectorised!(arch, tile::cast(out, slot(a))),
                     SweepOp::Reinterpret(a) => tile::reinterpret(out, slot(a)),
                     SweepOp::ReduceRow(..) => unreachable!("a sweep has no rows to reduce"),

@@ -31,6 +31,8 @@ pub enum SweepOp {
     /// A product and a third value, added with one rounding.
     Fused(Signs, Id, Id, Id),
     Select(Id, Id, Id),
+    /// The first value, or where that is NaN, the function of the others.
+    Fallback(Libm, Id, Id, Id),
     Cast(Id),
     /// The same bits, as `F32` or `I32`.
     Reinterpret(Id),
@@ -48,6 +50,31 @@ pub enum Signs {
     SubtractFrom,
 }
 
+/// A function of the C library. Those of one operand ignore the second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Libm {
+    Sin,
+    Cos,
+    Pow,
+}
+
+impl Libm {
+    #[cfg(target_arch = "x86_64")]
+    const ALL: [Self; 3] = [Self::Sin, Self::Cos, Self::Pow];
+
+    /// Replaces each result that is NaN.
+    fn fill_in(self, results: &mut [f32], a: &[f32], b: &[f32]) {
+        for ((result, &a), &b) in results.iter_mut().zip(a).zip(b).filter(|((result, _), _)| result.is_nan())
+        {
+            *result = match self {
+                Self::Sin => a.sin(),
+                Self::Cos => a.cos(),
+                Self::Pow => a.powf(b),
+            };
+        }
+    }
+}
+
 impl SweepOp {
     pub fn map_inputs(self, mut new: impl FnMut(Id) -> Id) -> Self {
         match self {
@@ -57,6 +84,7 @@ impl SweepOp {
             Self::Binary(function, a, b) => Self::Binary(function, new(a), new(b)),
             Self::Fused(signs, a, b, c) => Self::Fused(signs, new(a), new(b), new(c)),
             Self::Select(a, b, c) => Self::Select(new(a), new(b), new(c)),
+            Self::Fallback(function, a, b, c) => Self::Fallback(function, new(a), new(b), new(c)),
             Self::Cast(a) => Self::Cast(new(a)),
             Self::Reinterpret(a) => Self::Reinterpret(new(a)),
             Self::ReduceRow(reduction, a) => Self::ReduceRow(reduction, new(a)),
@@ -186,8 +214,7 @@ pub enum Routine {
 
 impl Routine {
     fn new(sweep: &Sweep, cpu: &Cpu) -> Self {
-        let compiled =
-            (cpu.jit && cpu.vectors() != Vectors::Portable).then(|| Self::compile(sweep, cpu.vectors()));
+        let compiled = cpu.compiles().then(|| Self::compile(sweep, cpu.vectors()));
         compiled.flatten().unwrap_or_else(|| Self::Interpreted(Interpreter::new(sweep)))
     }
 

@@ -6,7 +6,7 @@ use std::slice;
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary};
 use half::{bf16, f16};
 
-use super::{Signs, SweepOperand};
+use super::{Libm, Signs, SweepOperand};
 
 /// Runs `$body` with `$T` as the first listed type whose pattern matches.
 macro_rules! with_type {
@@ -138,10 +138,8 @@ pub fn unary(function: Unary, out: Slot, a: Slot) {
         Round => with_float!(a, T, map(out, a, T::round_ties_even)),
         Trunc => with_float!(a, T, map(out, a, T::trunc)),
         Sqrt => with_float!(a, T, map(out, a, T::sqrt)),
-        Sin => with_float!(a, T, map(out, a, T::sin)),
-        Cos => with_float!(a, T, map(out, a, T::cos)),
         // In f32 these have been expanded.
-        Exp | Expm1 | Log | Log1p | Tanh | Erf => {
+        Exp | Expm1 | Log | Log1p | Tanh | Erf | Sin | Cos => {
             map(out, a, |x: f64| function.apply(a.dtype, x.into()).as_f64())
         }
     }
@@ -159,7 +157,7 @@ pub fn binary(function: Binary, out: Slot, a: Slot, b: Slot) {
         Sub if float => with_float!(a, T, zip(out, a, b, |x: T, y| x - y)),
         Div if float => with_float!(a, T, zip(out, a, b, |x: T, y| x / y)),
         Rem if float => with_float!(a, T, zip(out, a, b, |x: T, y| x % y)),
-        Pow => with_float!(a, T, zip(out, a, b, T::powf)),
+        Pow => zip(out, a, b, f64::powf),
         Atan2 => with_float!(a, T, zip(out, a, b, T::atan2)),
         Sub => with_integer!(a, T, zip(out, a, b, T::wrapping_sub)),
         Div => with_integer!(a, T, zip(out, a, b, |x: T, y| if y == 0 { 0 } else { x.wrapping_div(y) })),
@@ -190,6 +188,11 @@ pub fn fused(signs: Signs, out: Slot, inputs: [Slot; 3]) {
 #[inline(always)]
 pub fn select(out: Slot, inputs: [Slot; 3]) {
     with_bits!(out, T, zip3(out, inputs, |test: u8, a: T, b| if test != 0 { a } else { b }));
+}
+
+pub fn fallback(function: Libm, out: Slot, [usual, a, b]: [Slot; 3]) {
+    reinterpret(out, usual);
+    function.fill_in(out.set(), a.get(), b.get());
 }
 
 #[inline(always)]

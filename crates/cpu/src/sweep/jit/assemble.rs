@@ -242,6 +242,30 @@ impl Assembler {
         }
     }
 
+    /// With AVX2, the tail's lanes are marked in memory, where no call can change them.
+    pub fn save_tail(&mut self, to: Arg) {
+        if self.is_wide {
+            self.emit(VEX_Kmovw_m16_kr, &[to, Arg::Register(TAIL_MASK)]);
+        }
+    }
+
+    pub fn restore_tail(&mut self, from: Arg) {
+        if self.is_wide {
+            self.emit(VEX_Kmovw_kr_km16, &[Arg::Register(TAIL_MASK), from]);
+        }
+    }
+
+    /// Sets the zero flag if no lane of a register is NaN. May change the first spare.
+    pub fn test_for_nan(&mut self, register: Arg) {
+        let (found, test) = match self.is_wide {
+            true => (Arg::Register(SPARE_MASK), VEX_Kortestw_kr_kr),
+            false => (SPARE[0], VEX_Vtestps_ymm_ymmm256),
+        };
+        let compare = COMPARE[usize::from(self.is_wide)];
+        self.emit(compare, &[found, register, register, Arg::Immediate(predicate::UNORDERED)]);
+        self.emit(test, &[found, found]);
+    }
+
     /// Keeps the tail's lanes of a register, and takes the others from `padding`. This and the next two may
     /// change the first spare.
     pub fn pad_tail(&mut self, result: Arg, register: Arg, padding: Arg) {

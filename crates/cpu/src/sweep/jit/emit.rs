@@ -12,6 +12,7 @@ use iced_x86::Register::{EAX, RAX};
 use super::allocate::{Allocator, VirtualRegister, frame_slot};
 use super::assemble::Arg::{Immediate, Register as R};
 use super::assemble::*;
+use super::fallback::Fallback;
 use super::operands::{LANE, LANES, LIMIT, Operands, PLANE_STEPS, PLANES, ROWS, VectorPosition};
 use super::select::{Fixed, InstructionInput, InstructionKind, LoopBody, VectorInstruction};
 use crate::memory::Scratch;
@@ -97,6 +98,7 @@ struct CodeEmitter<'s> {
     working: Range<u32>,
     /// Words of the frame.
     counters: [Arg; 4],
+    fallback: Option<Fallback>,
     frame: Scratch,
     frame_with_spills: Scratch,
 }
@@ -136,6 +138,8 @@ impl<'s> CodeEmitter<'s> {
         let lane_numbers = asm.constant(|lane| lane as u32);
         let operands = Operands::new(sweep, &mut frame);
         let counters = std::array::from_fn(|_| frame_slot(&mut frame));
+        let falls_back = body.steps.iter().any(|step| matches!(step.kind, InstructionKind::Fallback(_)));
+        let fallback = falls_back.then(|| Fallback::new(&mut asm, &mut frame));
         Self {
             asm,
             body,
@@ -146,6 +150,7 @@ impl<'s> CodeEmitter<'s> {
             fixed,
             working,
             counters,
+            fallback,
             frame,
             frame_with_spills: frame,
         }
@@ -308,6 +313,9 @@ impl<'s> CodeEmitter<'s> {
                 );
             }
             InstructionKind::Select => asm.select(out, args[0], args[1], args[2]),
+            InstructionKind::Fallback(function) => {
+                self.fallback.iter().for_each(|fallback| fallback.call_where_nan(asm, function, out, &args))
+            }
             InstructionKind::Load(operand, offsets) => operands.load(asm, out, operand, offsets, place),
             InstructionKind::LoadNarrow(operand, offsets, dtype) => {
                 operands.load_narrow(asm, out, operand, offsets, dtype, place)

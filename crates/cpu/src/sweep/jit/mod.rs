@@ -1,11 +1,13 @@
 //! Compiles a sweep to x86-64 machine code, for AVX2 or AVX-512.
 //!
 //! `select` picks vector instructions, `emit` lays out the loops around them, `allocate` gives their
-//! values registers, `operands` reads and writes memory, and `assemble` encodes it all at either width.
+//! values registers, `operands` reads and writes memory, `fallback` calls the C library, and `assemble`
+//! encodes it all at either width.
 
 mod allocate;
 mod assemble;
 mod emit;
+mod fallback;
 mod operands;
 mod select;
 

@@ -6,7 +6,7 @@ use anfora_core::DType::{self, BF16, Bool, F16, F32, I32};
 use anfora_core::{Binary, Reduction, Scalar, Unary};
 
 use super::assemble::*;
-use crate::sweep::{Id, Signs, Spacing, Store, Sweep, SweepNode, SweepOp};
+use crate::sweep::{Id, Libm, Signs, Spacing, Store, Sweep, SweepNode, SweepOp};
 
 /// A vector that stays the same along a row: a constant, or one made from the operand at this position.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +36,7 @@ pub enum InstructionKind {
     Plain(Opcode, Option<i32>),
     Select,
     Fused(Signs),
+    Fallback(Libm),
     /// Adjacent words, moved on by the word that a second operand, if any, has for this row.
     Load(usize, Option<usize>),
     /// Elements of this type, which is narrower than a word, with zeros above. They may be moved on likewise.
@@ -241,6 +242,7 @@ impl Selector<'_> {
             SweepOp::Unary(function, _) => self.unary(function, dtype, inputs[0])?,
             SweepOp::Binary(function, a, _) => self.binary(function, body[a].dtype, inputs[0], inputs[1])?,
             SweepOp::Fused(signs, ..) => self.step(InstructionKind::Fused(signs), &inputs),
+            SweepOp::Fallback(function, ..) => self.step(InstructionKind::Fallback(function), &inputs),
             SweepOp::Select(..) if self.constant_of(inputs[2]) == Some(0) => self.plain(AND, &inputs[..2]),
             SweepOp::Select(..) if self.constant_of(inputs[1]) == Some(0) => {
                 self.plain(AND_NOT, &[inputs[0], inputs[2]])
