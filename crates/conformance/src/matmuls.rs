@@ -158,8 +158,16 @@ pub fn halves() -> impl Iterator<Item = Case> {
 
 /// Two operands of `BF16`, with even and odd depths and strides, which decide how their pairs are read.
 pub fn of_bf16() -> impl Iterator<Item = Case> {
-    let sizes =
-        [[7, 9, 2], [7, 9, 11], [50, 70, 600], [13, 130, 513], [101, 38, 18], [9, 600, 40], [16, 28, 2101]];
+    let sizes = [
+        [7, 9, 2],
+        [7, 9, 11],
+        [50, 70, 600],
+        [13, 130, 513],
+        [101, 38, 18],
+        [9, 600, 40],
+        [16, 28, 2101],
+        [290, 35, 530],
+    ];
     let shapes = sizes.into_iter().flat_map(|mnk| transposes().map(move |layout| (mnk, layout)));
     shapes.enumerate().map(|(at, (mnk, layout))| {
         let batch = if at % 5 == 0 { &[2][..] } else { &[] };

@@ -12,7 +12,7 @@ use anfora_program::{
 use crate::Cpu;
 use crate::attention::FlashAttention;
 use crate::float_mode::StandardMode;
-use crate::gemm::{self, Gemm, Small};
+use crate::gemm::{self, AmxGemm, Gemm, Small};
 use crate::iterations::{Iterations, Spread};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Lookaheads, Nest, NestLaunch, Planner};
@@ -23,6 +23,7 @@ use crate::scatter::ScatterLoop;
 pub enum Action {
     Launch(NestLaunch),
     Gemm(Box<Gemm>),
+    Amx(Box<AmxGemm>),
     Small(Box<Small>),
     Attention(Box<FlashAttention>),
     Scatter(ScatterLoop),
@@ -300,6 +301,7 @@ pub unsafe fn perform(actions: &[Action], context: &mut Context) -> Result<(), R
             match action {
                 Action::Launch(launch) => launch.run(context),
                 Action::Gemm(gemm) => gemm.run(context),
+                Action::Amx(gemm) => gemm.run(context),
                 Action::Small(small) => small.run(context),
                 Action::Attention(attention) => attention.run(context),
                 Action::Scatter(scatter) => scatter.run(context),

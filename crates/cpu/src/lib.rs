@@ -32,6 +32,7 @@ use anfora_program::{
     Caches, Claim, Device, Executable, MatrixUnit, Program, RunError, Storage, Target, VectorUnit,
 };
 
+pub use isa::Bf16Unit;
 use isa::Isa;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,9 +83,9 @@ impl Cpu {
         }
     }
 
-    /// Multiplies `bf16` in a model of AVX512-BF16, so that any processor can test that code.
-    pub fn with_modelled_bf16_unit(self) -> Self {
-        Self { isa: self.isa.with_modelled_pairs(), ..self }
+    /// Multiplies `bf16` in this unit, and not in the fastest. `None` if the processor lacks it.
+    pub fn with_bf16_unit(self, unit: Bf16Unit) -> Option<Self> {
+        Some(Self { isa: self.isa.with_bf16_unit(unit)?, ..self })
     }
 
     /// The most threads that a step uses.
@@ -116,7 +117,7 @@ impl Device for Cpu {
             accumulator: operand.computed_as(),
             tile: [gemm::ROWS, gemm::Loops::new(self.isa, operand.computed_as()).panel()],
             widens: operand.is_half(),
-            is_native: !operand.is_half() || operand == DType::BF16 && self.isa.pairs().is_some(),
+            speed: self.isa.bf16_unit().filter(|_| operand == DType::BF16).map_or(1, Bf16Unit::speed),
         };
         let attention = Claim::Attention {
             dtype: DType::F32,

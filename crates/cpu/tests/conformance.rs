@@ -4,7 +4,7 @@ use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, RunResult, attention, control, formulas, kernels, matmuls, random};
 use anfora_core::DType::{BF16, F16, F32};
 use anfora_core::{Reduction, Tensor};
-use anfora_cpu::{Cpu, Options, Vectors};
+use anfora_cpu::{Bf16Unit, Cpu, Options, Vectors};
 use anfora_program::Role;
 
 /// The JIT at each width that this processor has, and the portable code. With `ANFORA_WIDEST` set, only
@@ -133,16 +133,25 @@ fn half_matmuls() {
     check(matmuls::halves().chain(matmuls::of_bf16()));
 }
 
-#[test]
-fn bf16_matmuls_in_a_model_of_their_instruction() {
-    let modelled = |threads| {
-        Cpu::new(Options { threads: Some(threads), ..Options::default() }).with_modelled_bf16_unit()
-    };
+fn check_bf16_matmuls(unit: Bf16Unit) {
+    let cpu =
+        |threads| Cpu::new(Options { threads: Some(threads), ..Options::default() }).with_bf16_unit(unit);
+    let (Some(one), Some(three)) = (cpu(1), cpu(3)) else { return println!("there is no {unit:?} here") };
     for case in matmuls::of_bf16() {
-        let alone = case.run(&modelled(1)).unwrap();
-        case.compare(&alone, &case.expected()).unwrap();
-        assert!(case.run(&modelled(3)).unwrap() == alone, "{}: threads change bits", case.name);
+        let alone = case.run(&one).unwrap();
+        case.compare(&alone, &case.expected()).unwrap_or_else(|why| panic!("{unit:?}: {why}"));
+        assert!(case.run(&three).unwrap() == alone, "{unit:?}: {}: threads change bits", case.name);
     }
+}
+
+#[test]
+fn bf16_matmuls_in_models_of_their_units() {
+    [Bf16Unit::ModelOfAvx512, Bf16Unit::ModelOfAmx].into_iter().for_each(check_bf16_matmuls);
+}
+
+#[test]
+fn bf16_matmuls_in_the_units_at_hand() {
+    [Bf16Unit::Avx512, Bf16Unit::Amx].into_iter().for_each(check_bf16_matmuls);
 }
 
 /// Every half float, and the `f32` on either side of each tie between two of them.

@@ -37,8 +37,8 @@ pub struct MatrixUnit {
     /// Whether it can widen its operands to the accumulator's type as it reads them. Each operand of a matmul,
     /// or of attention, may then have either type.
     pub widens: bool,
-    /// Whether it has instructions for this type. If not, narrowing an operand gains no time.
-    pub is_native: bool,
+    /// Its rate, as a multiple of that in the accumulator's type. At 1, narrowing an operand gains no time.
+    pub speed: usize,
 }
 
 /// In bytes.
@@ -73,7 +73,7 @@ impl Default for Target {
             accumulator: dtype,
             tile: [4, 4],
             widens: false,
-            is_native: true,
+            speed: 1,
         };
         Self {
             cores: 1,

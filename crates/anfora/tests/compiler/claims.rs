@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anfora::Tensor;
+use anfora_cpu::{Bf16Unit, Cpu, Vectors};
 use anfora_ir::{Bindings, DType, text};
 use anfora_passes::Pipeline;
 use anfora_program::{
@@ -28,7 +29,7 @@ impl Device for Omnivore {
             accumulator: DType::F32,
             tile: [16, 16],
             widens: false,
-            is_native: true,
+            speed: 1,
         };
         target.matrix.extend([DType::F16, DType::BF16].map(unit));
         target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns];
@@ -123,6 +124,29 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
     assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::F32, DType::F32); 2]);
     let refusal = cpu.passes.target.accept(&native.program).unwrap_err().to_string();
     assert!(refusal.contains("does not claim `matmul"), "{refusal}");
+}
+
+#[test]
+fn a_convolution_stays_in_bf16_where_a_unit_makes_that_faster() {
+    let operands = |unit: Option<Bf16Unit>, window: usize| {
+        let source = format!(
+            "fn main(x: bf16[2, 16, 16, 16], w: bf16[16, 16, {window}, {window}]) {{ conv(x, w) * 0.1 }}"
+        );
+        let module = with_gradients(&text::parse("case", &source).unwrap(), DType::BF16);
+        let cpu = Cpu::new(anfora_cpu::Options { vectors: Vectors::Avx2, ..Default::default() });
+        let cpu = unit.and_then(|unit| cpu.clone().with_bf16_unit(unit)).unwrap_or(cpu);
+        let compiler = options(&["blocks"]).compiler_on(Arc::new(cpu)).unwrap();
+        let program = check_planned(&module, &Random(1).inputs(&module), &compiler).unwrap().program;
+        let of_step = |step: &Step| match step {
+            Step::Matmul(matmul) => Some([&matmul.a, &matmul.b].map(|x| program.buffer(x.buffer).dtype)),
+            _ => None,
+        };
+        program.steps.iter().filter_map(of_step).all(|pair| pair == [DType::BF16; 2])
+    };
+    // Winograd's transform gains more than AVX512-BF16 does, and less than AMX.
+    let units = [None, Some(Bf16Unit::ModelOfAvx512), Some(Bf16Unit::ModelOfAmx)];
+    assert_eq!(units.map(|unit| operands(unit, 2)), [false, true, true]);
+    assert_eq!(units.map(|unit| operands(unit, 3)), [false, false, true]);
 }
 
 #[test]

@@ -72,7 +72,7 @@ pub struct Blocking {
 }
 
 /// The size of the fewest equal pieces of at most about `limit`, as a multiple of `granule`.
-fn piece(extent: usize, limit: usize, granule: usize) -> usize {
+pub fn piece(extent: usize, limit: usize, granule: usize) -> usize {
     extent.div_ceil(extent.div_ceil(limit.max(1))).next_multiple_of(granule)
 }
 
@@ -83,7 +83,7 @@ impl Problem {
     }
 
     /// How many of the sink's full-sized operands do not run along `column_axis`.
-    fn crossings(&self, row_axis: usize, column_axis: usize) -> usize {
+    pub fn crossings(&self, row_axis: usize, column_axis: usize) -> usize {
         let is_crossing = |access: &&Access| {
             matches!(access.base, Base::Buffer(_) | Base::Shared)
                 && access.strides[row_axis] != 0

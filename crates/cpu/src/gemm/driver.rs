@@ -6,12 +6,12 @@
 
 use anfora_core::DType;
 
-use super::Problem;
 use super::ahead::{Ahead, PIECE, Prefetches};
 use super::blocking::{Blocking, MAX_STREAMS};
 use super::micro::{GemmBlock, ROWS, Sliver, next_rows};
 use super::pack::{GROUP, Matrix};
 use super::vector::Loops;
+use super::{AmxGemm, Problem};
 use crate::executable::Action;
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::nest::{Access, Base, MAX_RANK, NestLaunch, Planner, Span};
@@ -28,6 +28,14 @@ enum Sink {
     Epilogue { epilogue: Box<NestLaunch>, offset: usize, row_step: isize },
 }
 
+/// How an operand comes to be in the elements that the microkernel takes.
+#[derive(Clone, Copy)]
+enum Staging {
+    AsItIs,
+    Widened(Widen),
+    Paired,
+}
+
 pub struct Gemm {
     extents: Vec<usize>,
     k: usize,
@@ -42,9 +50,8 @@ pub struct Gemm {
     written_streams: usize,
     blocking: Blocking,
     loops: &'static Loops,
-    /// For an operand of half floats.
-    widen_tall: Option<Widen>,
-    widen_wide: Option<Widen>,
+    tall_staging: Staging,
+    wide_staging: Staging,
     /// Offsets in the thread's scratch.
     staged: usize,
     packed_tall: usize,
@@ -72,7 +79,11 @@ impl Problem {
 }
 
 impl Gemm {
-    pub(super) fn plan(mut problem: Problem, planner: &mut Planner) -> Vec<Action> {
+    pub(super) fn plan(problem: Problem, planner: &mut Planner) -> Vec<Action> {
+        let mut problem = match AmxGemm::plan(problem, planner) {
+            Ok(actions) => return actions,
+            Err(problem) => *problem,
+        };
         let (isa, size) = (planner.cpu.isa, problem.dtype.size());
         let pairs = Loops::of_pairs(isa).filter(|_| [problem.a.dtype, problem.b.dtype] == [DType::BF16; 2]);
         let loops = pairs.unwrap_or_else(|| Loops::new(isa, problem.dtype));
@@ -111,9 +122,13 @@ impl Gemm {
         let block_bytes = panel_bytes * columns.div_ceil(loops.panel());
         let packed_tall = local.reserve(GROUP * words, size);
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
-        let [widen_tall, widen_wide] = [&tall, &wide].map(|x| widen::for_type(x.dtype, isa));
+        let [tall_staging, wide_staging] = [&tall, &wide].map(|x| match pairs {
+            Some(_) => Staging::Paired,
+            None => widen::for_type(x.dtype, isa).map_or(Staging::AsItIs, Staging::Widened),
+        });
         let most_staged = (GROUP.max(loops.panel()) * words).max(STAGED + columns);
-        let staged = local.reserve(widen_tall.or(widen_wide).map_or(0, |_| most_staged), size);
+        let staged =
+            local.reserve(if tall.dtype.is_half() || wide.dtype.is_half() { most_staged } else { 0 }, size);
         planner.local = planner.local.max(local);
 
         let Problem { k, last_k, .. } = problem;
@@ -129,8 +144,8 @@ impl Gemm {
             written_streams,
             blocking,
             loops,
-            widen_tall,
-            widen_wide,
+            tall_staging,
+            wide_staging,
             staged,
             packed_tall,
             packed_wide,
@@ -282,9 +297,9 @@ impl Gemm {
 
     /// Half floats are staged in pieces: whole rows if those are contiguous, or else whole panels.
     unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
-        let (Loops { pack_wide, terms, .. }, panel) = (self.loops, self.loops.panel());
-        let [across, down] = match (self.widen_wide, wide.step) {
-            (None, _) => [columns, depth],
+        let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
+        let [across, down] = match (self.wide_staging, wide.step) {
+            (Staging::AsItIs, _) => [columns, depth],
             (_, 2) => [columns, STAGED.div_ceil(columns) * terms],
             _ => [panel, depth],
         };
@@ -293,8 +308,8 @@ impl Gemm {
                 let piece = [across.min(columns - column), down.min(depth - k)];
                 // SAFETY: the caller's promise. The scratch was reserved for either kind of piece.
                 unsafe {
-                    let words = self.stage(wide.at(column, k), self.widen_wide, piece, local);
-                    pack_wide(
+                    let words = self.stage(wide.at(column, k), self.wide_staging, piece, local);
+                    (packing.wide)(
                         words,
                         piece[0],
                         piece[1].div_ceil(*terms),
@@ -307,20 +322,14 @@ impl Gemm {
 
     /// A piece of an operand in the elements that the microkernel takes. Half floats may go through the scratch.
     #[inline(always)]
-    unsafe fn stage(
-        &self,
-        piece: Matrix,
-        widen: Option<Widen>,
-        extents: [usize; 2],
-        local: *mut u8,
-    ) -> Matrix {
+    unsafe fn stage(&self, piece: Matrix, staging: Staging, extents: [usize; 2], local: *mut u8) -> Matrix {
         let to = local.wrapping_add(self.staged);
         // SAFETY: the caller's promise that the piece fits the scratch, and the loops suit the processor.
         unsafe {
-            match widen {
-                None => piece,
-                Some(_) if self.loops.terms == 2 => (self.loops.paired)(piece, extents, to),
-                Some(widen) => piece.widened(widen, extents, to),
+            match staging {
+                Staging::AsItIs => piece,
+                Staging::Widened(widen) => piece.widened(widen, extents, to),
+                Staging::Paired => (self.loops.packing.paired)(piece, extents, to),
             }
         }
     }
@@ -360,7 +369,7 @@ impl Gemm {
             // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
             // suits the processor.
             unsafe {
-                let staged = |count: usize| self.stage(tall, self.widen_tall, [count, depth], local);
+                let staged = |count: usize| self.stage(tall, self.tall_staging, [count, depth], local);
                 if !packs_tall {
                     tall = staged(end - row);
                 } else {

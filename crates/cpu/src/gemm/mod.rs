@@ -2,9 +2,10 @@
 //!
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
-//! Half floats are widened on their way to those loops, or put in `pairs`.
+//! Half floats are widened on their way to those loops, or put in `pairs`. `amx` has loops of its own.
 
 mod ahead;
+mod amx;
 mod blocking;
 mod driver;
 mod micro;
@@ -19,6 +20,7 @@ use anfora_program::{Destination, Matmul, Program, View};
 use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
 use crate::sweep::{Id, SweepOp};
+pub use amx::AmxGemm;
 pub use blocking::TASK_WORK;
 pub use driver::Gemm;
 pub use micro::{GemmBlock, ROWS, Series};

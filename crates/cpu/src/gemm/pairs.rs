@@ -42,11 +42,11 @@ impl PairDot for [f32; 16] {
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Paired<V>(V);
+pub struct Paired<V, const WIDTH: usize = 4>(V);
 
-impl<V: PairDot> Vector for Paired<V> {
+impl<V: PairDot, const WIDTH: usize> Vector for Paired<V, WIDTH> {
     type Element = f32;
-    const WIDTH: usize = 4;
+    const WIDTH: usize = WIDTH;
     const SQUARE: usize = V::SQUARE;
     const TERMS: usize = 2;
 

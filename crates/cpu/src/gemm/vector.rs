@@ -8,7 +8,7 @@ use super::ahead::Prefetches;
 use super::micro::{self, GemmBlock, Series, Sliver};
 use super::pack::{self, Matrix};
 use super::pairs::{self, Paired};
-use crate::isa::{Isa, Pairs};
+use crate::isa::{Bf16Unit, Isa};
 
 /// # Safety
 /// Each method may be called only on a processor that has the type's instructions, and with addresses
@@ -51,9 +51,41 @@ pub struct Loops {
     pub terms: usize,
     pub multiply: unsafe fn(&GemmBlock, Sliver, &mut Prefetches),
     pub multiply_series: unsafe fn(&GemmBlock, &Series),
-    pub pack_wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
+    pub packing: Packing,
+}
+
+/// The loops that AMX needs too.
+pub struct Packing {
+    pub wide: unsafe fn(Matrix, usize, usize, Matrix),
     pub paired: unsafe fn(Matrix, [usize; 2], *mut u8) -> Matrix,
+}
+
+macro_rules! packing {
+    ($V:ty $(, $features:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn wide(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
+            // SAFETY: the caller makes the same promise.
+            unsafe { pack::wide::<$V>(source, columns, depth, panels) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn paired(source: Matrix, extents: [usize; 2], to: *mut u8) -> Matrix {
+            // SAFETY: the caller makes the same promise.
+            unsafe { pairs::paired(source, extents, to) }
+        }
+        Packing { wide, paired }
+    }};
+}
+
+impl Packing {
+    /// Into panels of 32 words.
+    pub fn for_tiles(isa: Isa) -> Self {
+        match isa.vectors() {
+            #[cfg(target_arch = "x86_64")]
+            crate::Vectors::Avx512 => packing!(Paired<std::arch::x86_64::__m512, 2>, "avx512f,avx2,fma"),
+            _ => packing!(Paired<[f32; 16], 2>),
+        }
+    }
 }
 
 macro_rules! loops {
@@ -68,19 +100,9 @@ macro_rules! loops {
             // SAFETY: the caller makes the same promise.
             unsafe { micro::multiply_series::<$V>(first, series) }
         }
-        $(#[target_feature(enable = $features)])?
-        unsafe fn pack_wide(source: Matrix, columns: usize, depth: usize, panels: Matrix) {
-            // SAFETY: the caller makes the same promise.
-            unsafe { pack::wide::<$V>(source, columns, depth, panels) }
-        }
-        $(#[target_feature(enable = $features)])?
-        unsafe fn paired(source: Matrix, extents: [usize; 2], to: *mut u8) -> Matrix {
-            // SAFETY: the caller makes the same promise.
-            unsafe { pairs::paired(source, extents, to) }
-        }
         let (lanes, width, terms) = (<$V>::LANES, <$V>::WIDTH, <$V>::TERMS);
         let pack_tall = pack::tall::<<$V as Vector>::Element>;
-        Loops { lanes, width, terms, multiply, multiply_series, pack_wide, pack_tall, paired }
+        Loops { lanes, width, terms, multiply, multiply_series, pack_tall, packing: packing!($V $(, $features)?) }
     }};
 }
 
@@ -102,12 +124,13 @@ impl Loops {
 
     /// For two operands of `bf16`, if the processor multiplies pairs of those.
     pub fn of_pairs(isa: Isa) -> Option<&'static Self> {
-        Some(match isa.pairs()? {
+        Some(match isa.bf16_unit()? {
             #[cfg(target_arch = "x86_64")]
-            Pairs::Avx512 => {
+            Bf16Unit::Avx512 => {
                 &const { loops!(Paired<std::arch::x86_64::__m512>, "avx512f,avx512bf16,avx2,fma") }
             }
-            Pairs::Model => &const { loops!(Paired<[f32; 16]>) },
+            Bf16Unit::ModelOfAvx512 => &const { loops!(Paired<[f32; 16]>) },
+            _ => return None,
         })
     }
 

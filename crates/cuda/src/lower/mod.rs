@@ -79,7 +79,7 @@ impl Limits {
             accumulator: dtype,
             tile: TILES[0].0.block,
             widens: false,
-            is_native: true,
+            speed: 1,
         };
         Target {
             cores: self.multiprocessors,

@@ -164,10 +164,12 @@ impl<'g> Convolution<'_, 'g> {
         let by_phases = (self.form != ConvMethod::ChannelsFirst)
             .then(|| self.sliding.by_phases(&self.x.shape(), &[dy], phase));
         by_phases.flatten().unwrap_or_else(|| {
+            // Half floats would be rounded before the fold as well as after it.
+            let [x, weight, dy] = [self.x, weight, dy].map(|x| x.cast(x.dtype().computed_as()));
             let forward = |x: &[Val<'g>]| {
-                (Convolution { x: x[0], sliding: Sliding { ..self.sliding }, ..*self }.result(), dy)
+                (Convolution { x: x[0], weight, sliding: Sliding { ..self.sliding }, ..*self }.result(), dy)
             };
-            b.vjp(&[self.x], |_| true, forward)[0].unwrap_or_else(|| self.x.zeros_like())
+            b.vjp(&[x], |_| true, forward)[0].unwrap_or_else(|| x.zeros_like()).cast(self.x.dtype())
         })
     }
 }

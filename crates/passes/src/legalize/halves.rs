@@ -1,9 +1,12 @@
 //! The policy on half floats. An operator that only moves elements keeps them as they are, and so does a
-//! matmul that a matrix unit takes. Any other computes in `f32`, and rounds once, at its results.
+//! matmul that a matrix unit takes, or a convolution that gains by one. Any other computes in `f32`, and rounds
+//! once, at its results.
 
 use anfora_ir::{Class, DType, Op, Type, Val};
 use anfora_program::Target;
 use anfora_rewrite::Site;
+
+use super::winograd;
 
 fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
     let only_moves = matches!(
@@ -27,7 +30,15 @@ fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
 }
 
 pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
-    let multiplies = |dtype: DType| matches!(site.op, Op::MatMul(_)) && target.matrix_unit(dtype).is_some();
+    let multiplies = |dtype: DType| {
+        target.matrix_unit(dtype).is_some_and(|unit| match site.op {
+            // A depthwise one has no matmul, and Winograd's transforms need `f32`.
+            Op::Conv(_) | Op::ConvGrad(_) if site.inputs[1].dim(1) != 1 => {
+                unit.speed > if winograd::applies(site.op, site.inputs) { winograd::GAIN } else { 1 }
+            }
+            _ => matches!(site.op, Op::MatMul(_)),
+        })
+    };
     let is_narrow = |x: &Val<'g>| {
         matches!(x.ty(), Type::Tensor(ty) if ty.dtype.is_float()
             && !target.vector.floats.contains(&ty.dtype)

@@ -5,7 +5,7 @@
 //! convolution is 36 matmuls over the channels. Legal with no strides, dilations or groups, and
 //! equal for finite values only.
 
-use anfora_core::{DType, Scalar, Tensor};
+use anfora_core::{Scalar, Tensor};
 use anfora_ir::ops::{Conv, Slice};
 use anfora_ir::{Dim, Op, Val};
 
@@ -20,8 +20,20 @@ const POINTS: usize = 6;
 const LEAST_CHANNELS: usize = 16;
 const LEAST_TILES: usize = 24;
 
+/// How many times fewer multiplications it needs.
+pub const GAIN: usize = 4;
+
+pub fn applies(op: &Op, inputs: &[Val<'_>]) -> bool {
+    match op {
+        Op::Conv(conv) => WinogradTiling::new(conv, inputs[0], inputs[1]).is_some(),
+        Op::ConvGrad(gradient) => WinogradTiling::new(&gradient.forward(), inputs[0], inputs[1]).is_some(),
+        _ => false,
+    }
+}
+
 pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
     match (op, inputs) {
+        (_, [x, ..]) if x.dtype().is_half() => None,
         (Op::Conv(conv), &[x, weight]) => {
             let tiling = WinogradTiling::new(conv, x, weight)?;
             Some(tiling.results(tiling.windows(x).matmul(filters(weight.swap_axes(0, 1), false))))
@@ -124,7 +136,7 @@ impl WinogradTiling {
         let pays = inputs.min(outputs) >= LEAST_CHANNELS
             && batch * tiles[0] * tiles[1] >= LEAST_TILES
             && 2 * POINTS * POINTS * tiles[0] * tiles[1] <= 9 * results[0] * results[1];
-        (is_plain && pays && matches!(x.dtype(), DType::F32 | DType::F64)).then_some(Self {
+        (is_plain && pays && x.dtype().is_float()).then_some(Self {
             batch,
             pads: [pad(0)?, pad(1)?],
             results,

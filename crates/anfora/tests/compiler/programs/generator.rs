@@ -135,7 +135,7 @@ impl<'g> Generator<'_, 'g> {
             15 if self.depth < 2 => self.closure(x, other),
             16 => self.attention(&[1, 2, 3, 5, 9, 17]),
             // What has been through a snippet's `f32` would not meet the tolerance of `f64`.
-            _ if self.dtype == DType::F32 => {
+            _ if self.dtype != DType::F64 => {
                 let results = self.snippet();
                 if results.is_empty() {
                     x.apply(ops::Cast { to: self.dtype })
@@ -352,9 +352,8 @@ impl<'g> Generator<'_, 'g> {
 }
 
 /// A module, and the inputs for each run of it. With `is_special`, some of them are NaN or infinite.
-pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Vec<Tensor>>) {
-    let (b, dtype, differentiates) =
-        (Builder::default(), random.pick(&[DType::F32, DType::F32, DType::F64]), random.below(2) == 0);
+pub fn program(random: &mut Random, dtypes: &[DType], is_special: bool) -> (Module, Vec<Vec<Tensor>>) {
+    let (b, dtype, differentiates) = (Builder::default(), random.pick(dtypes), random.below(2) == 0);
     let sizes = Sizes::draw(random);
     let types = [(); 5].map(|()| TensorType::new(dtype, random.pick(&sizes.shapes)));
     let weights = [("v", &types[3]), ("w", &types[4])].map(|(name, ty)| {
@@ -396,7 +395,7 @@ pub fn program(random: &mut Random, is_special: bool) -> (Module, Vec<Vec<Tensor
         match generator.random.below(1000) {
             ..12 => results.push(generator.attention(&[63, 64, 65, 129, 257, 300])),
             12..60 => results.push(generator.attention(&[1, 7, 16, 17, 33])),
-            ..400 if dtype == DType::F32 => results.extend(generator.snippet()),
+            ..400 if dtype != DType::F64 => results.extend(generator.snippet()),
             _ => {}
         }
         if differentiates {

@@ -11,13 +11,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anfora::engine::{Compiled, Compiler};
-use anfora::{Scalar, Tensor};
-use anfora_cpu::{Cpu, Vectors};
+use anfora::{DType, Scalar, Tensor};
+use anfora_cpu::{Bf16Unit, Cpu, Vectors};
 use anfora_ir::Module;
 use anfora_passes::Pipeline;
 use anfora_rewrite::Accuracy;
 
 use crate::support::{Planned, Random, check_outputs, compare, expected, in_tiny_blocks, options};
+
+const FULL_FLOATS: &[DType] = &[DType::F32, DType::F32, DType::F64];
 
 enum Verdict {
     Agrees,
@@ -26,7 +28,7 @@ enum Verdict {
     Wrong(String),
 }
 
-fn settings(random: &mut Random, is_special: bool) -> Compiler {
+fn settings(random: &mut Random, unit: Option<Bf16Unit>, is_special: bool) -> Compiler {
     let mut off =
         random.pick(&[&[][..], &[], &[], &["jit"], &["fusion"], &["epilogues"], &["in_place"]]).to_vec();
     let passes = anfora_passes::passes().iter();
@@ -47,8 +49,9 @@ fn settings(random: &mut Random, is_special: bool) -> Compiler {
     }
     let vectors = random.pick(&[Vectors::Portable, Vectors::Avx2, Vectors::Avx2, Vectors::Avx512]);
     let (threads, jit) = (Some(1 + random.below(3)), !off.contains(&"jit"));
-    let mut compiler =
-        options.compiler_on(Arc::new(Cpu::new(anfora_cpu::Options { threads, jit, vectors }))).unwrap();
+    let cpu = Cpu::new(anfora_cpu::Options { threads, jit, vectors });
+    let cpu = unit.and_then(|unit| cpu.clone().with_bf16_unit(unit)).unwrap_or(cpu);
+    let mut compiler = options.compiler_on(Arc::new(cpu)).unwrap();
     // Verifying the module after each pass would take most of the time.
     compiler.passes.verify = random.below(8) == 0;
     if random.below(2) == 0 { in_tiny_blocks(compiler) } else { compiler }
@@ -60,7 +63,12 @@ fn is_ill_conditioned(module: &Module, inputs: &[Tensor]) -> bool {
     let (Ok(exact), mut random) = (expected(module, inputs, false), Random(0)) else { return false };
     (0..6).any(|attempt| {
         let nudge = |x: &Tensor| {
-            let unit = if x.dtype().size() == 8 { f64::EPSILON } else { f32::EPSILON.into() };
+            let unit = match x.dtype() {
+                DType::F64 => f64::EPSILON,
+                DType::F16 => 0.5_f64.powi(10),
+                DType::BF16 => 0.5_f64.powi(7),
+                _ => f32::EPSILON.into(),
+            };
             let element = |at| match x.get(at) {
                 Scalar::Float(value) if attempt > 0 => {
                     Scalar::Float(value * (1.0 + unit * random.pick(&[-1.0, 1.0])))
@@ -119,15 +127,26 @@ fn judge(module: &Module, runs: &[Vec<Tensor>], compiler: &Compiler) -> (usize, 
 
 #[test]
 fn random_programs_match_the_reference() {
+    check_programs(FULL_FLOATS, &[None], 1000, 50);
+}
+
+#[test]
+fn random_programs_of_half_floats_match_the_reference() {
+    let units = [None, Some(Bf16Unit::ModelOfAvx512), Some(Bf16Unit::ModelOfAmx)];
+    check_programs(&[DType::BF16, DType::BF16, DType::F16], &units, 400, 8);
+}
+
+/// At most one program in `odds` may be too ill-conditioned to judge.
+fn check_programs(dtypes: &[DType], units: &[Option<Bf16Unit>], count: u64, odds: u64) {
     let setting =
         |name: &str, default: u64| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (first, count) = (setting("ANFORA_SEED", 0), setting("ANFORA_PROGRAMS", 1000));
+    let (first, count) = (setting("ANFORA_SEED", 0), setting("ANFORA_PROGRAMS", count));
     let (mut faults, mut undecided) = (0, 0);
     for seed in first..first + count {
         let mut random = Random(seed);
         let is_special = random.below(6) == 0;
-        let ((module, mut runs), compiler) =
-            (generator::program(&mut random, is_special), settings(&mut random, is_special));
+        let (module, mut runs) = generator::program(&mut random, dtypes, is_special);
+        let compiler = settings(&mut random, units[seed as usize % units.len()], is_special);
         match judge(&module, &runs, &compiler) {
             (_, Verdict::Agrees) => {}
             (_, Verdict::IllConditioned) => undecided += 1,
@@ -153,7 +172,7 @@ fn random_programs_match_the_reference() {
         }
     }
     println!("{count} programs: {faults} wrong, {undecided} too ill-conditioned to judge");
-    assert!(faults == 0 && undecided <= 2 + count / 50);
+    assert!(faults == 0 && undecided <= 2 + count / odds);
 }
 
 #[test]
@@ -169,7 +188,9 @@ fn random_programs_fire_every_rule() {
     for seed in 0..40_000 {
         let mut note =
             |step: anfora_passes::PassRun<'_>| step.trace.counts().for_each(|it| _ = unfired.remove(it.0));
-        pipeline.observe(generator::program(&mut Random(seed), false).0, &options, &mut note).unwrap();
+        pipeline
+            .observe(generator::program(&mut Random(seed), FULL_FLOATS, false).0, &options, &mut note)
+            .unwrap();
         if unfired.is_empty() {
             return;
         }
