@@ -109,7 +109,8 @@ impl Report {
         };
         let report = json!({
             "title": title, "runs": RUNS, "texts": self.texts, "passes": self.passes,
-            "kernels": kernels(plan, &times), "arena": plan.program.arena_bytes,
+            "kernels": kernels(plan, &times), "peak": super::peak::measure(&*compiler.device, &plan.program)?,
+            "arena": plan.program.arena_bytes,
             "weights": bytes_of([Role::State, Role::Frozen]), "batch": bytes_of([Role::Input, Role::Output]),
         });
         // With no `<` in it, nothing in the data can end its script element.

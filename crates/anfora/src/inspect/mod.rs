@@ -1,6 +1,7 @@
 //! Shows what the compiler does to a model, and checks it. All of it works on copies of the weights.
 
 mod explain;
+mod peak;
 mod tolerance;
 mod verify;
 

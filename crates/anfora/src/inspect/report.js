@@ -29,6 +29,7 @@ const time = (seconds) => scaled(seconds * 1e6, 1000, ["µs", "ms", "s"]);
 const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"]);
 const speed = (flops, seconds) => (flops ? scaled(flops / seconds / 1e6, 1000, ["MFLOP/s", "GFLOP/s", "TFLOP/s"]) : "");
 const share = (seconds) => `${((100 * seconds) / (stepTime || 1)).toFixed(1)}%`;
+const ofPeak = (flops, seconds) => (flops && seconds ? `${((100 * flops) / seconds / report.peak).toFixed(0)}%` : "");
 // An origin is an ONNX node, or a line of Python "in" its module, or a few plain words.
 const brief = (origin) => origin.replaceAll("the gradient of ", "∇ ")
   .replace(/^((?:∇ )*).*?, node `(.*)` \(\w+\)$/, "$1$2")
@@ -64,6 +65,7 @@ const columns = [
   ["Time", (kernel) => kernel.seconds, (kernel) => time(kernel.seconds)],
   ["Share", (kernel) => kernel.seconds, (kernel) => share(kernel.seconds)],
   ["Speed", (kernel) => kernel.flops / kernel.seconds || 0, (kernel) => speed(kernel.flops, kernel.seconds)],
+  ["Of peak", (kernel) => kernel.flops / kernel.seconds || 0, (kernel) => ofPeak(kernel.flops, kernel.seconds)],
   ["Bytes", (kernel) => kernel.bytes, (kernel) => size(kernel.bytes)],
 ];
 let sortKey = columns[3][1];
@@ -224,6 +226,7 @@ replace($("figures"), [
   [time(stepTime), `in kernels, each the least of ${report.runs} runs`],
   [kernels.length, "kernels"],
   [speed(total(kernels, "flops"), stepTime) || "0", "overall"],
+  [speed(report.peak, 1), "peak, that of a large matmul"],
   [size(report.arena), "arena"],
   [size(report.weights), "parameters, buffers and optimizer state"],
   [size(report.batch), "inputs and outputs"],
