@@ -141,7 +141,7 @@ class Model:
         """A new model with LoRA on each weight of a matmul that a pattern matches.
 
         Its factors count `alpha / rank` times, by default once. A trainer trains only them, unless told
-        otherwise, and `save` merges them into their weights.
+        otherwise, and `save` merges them into their weights, or writes them beside those that are quantised.
         """
         rank = count("rank", rank, 1)
         return Model(self._native.with_lora(patterns_in(patterns), rank, rank if alpha is None else alpha))

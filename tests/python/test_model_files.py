@@ -218,13 +218,13 @@ def test_the_last_line_says_if_the_loss_has_not_fallen(scale, rate, advice):
 
 @pytest.mark.parametrize("adapter", ["", "--lora w"])
 def test_a_model_with_a_head_is_written_as_onnx_and_keeps_its_warnings(adapter):
-    dense(ending="q, s, p = DynamicQuantizeLinear(z)  r = DequantizeLinear(q, s, p)  y = Add(z, r)")
+    dense(ending="q, s, p = DynamicQuantizeLinear(z)  r = Cast<to = 1>(q)  t = Mul(r, s)  y = Add(z, t)")
     np.savez("d.npz", x=X[:32], y=LABELS[:32])
     Path("h.anf").write_text(HEAD)
     said = anfora(
         "train m.onnx --head h.anf --data d.npz --validation d.npz --lr 0.1 --steps 3 --out run", adapter
     )
-    assert "no gradient passes through quantization" in said
+    assert "no gradient passes through an operator on quantised values" in said
     onnx.checker.check_model("run/model.onnx", full_check=True)
     loss = F.cross_entropy(torch.tensor(in_onnxruntime("run/model.onnx", X[:32])), torch.tensor(LABELS[:32]))
     assert metrics()[-1]["validation_loss"] == pytest.approx(loss.item(), 1e-4)

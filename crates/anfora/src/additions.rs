@@ -1,6 +1,6 @@
 //! What heads, LoRA and a model's file add to its graph and weights.
 
-use anfora_formats::onnx::Head;
+use anfora_formats::onnx::{Branch, Head};
 use anfora_ir::{Module, Weight};
 
 use crate::lora::Adapter;
@@ -12,6 +12,8 @@ pub(crate) struct Additions {
     /// The graph outside training, where that is another. It has the same inputs and weights.
     pub inference: Option<Module>,
     pub adapters: Vec<Adapter>,
+    /// LoRA on quantised matrices.
+    pub branches: Vec<Branch>,
     /// Weights that were added to a pretrained model, and so are trained whichever others are.
     pub fresh: Vec<Weight>,
     /// Whether a plain call runs the graph of training all the same, as its file says.
@@ -30,6 +32,10 @@ pub(crate) struct Additions {
 }
 
 impl Additions {
+    pub fn has_lora(&self) -> bool {
+        !(self.adapters.is_empty() && self.branches.is_empty())
+    }
+
     /// Whether the graph outside training takes and gives what `module` does.
     pub fn is_like(&self, module: &Module) -> bool {
         let types = |module: &Module| {

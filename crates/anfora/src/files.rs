@@ -105,7 +105,7 @@ impl Model {
 
     /// Writes the weights alone to a `.safetensors` file, the model with them to an `.anf` file, or
     /// the ONNX file that the model came from, with them, to an `.onnx` file. In the first and the
-    /// last, LoRA is merged into the weights that it adapts.
+    /// last, LoRA is merged into the weights that it adapts, unless those are quantised.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         let fail = |why: &str| Err(Error::Usage(format!("{}: {why}", path.display())));
@@ -148,9 +148,16 @@ impl Model {
         &self,
         call: impl FnOnce(onnx::Changes<'_>) -> Result<(), anfora_formats::FormatError>,
     ) -> Result<(), Error> {
-        let (Additions { heads, is_unrepaired, .. }, layout) = (&self.definition.additions, self.layout());
+        let (Additions { heads, branches, is_unrepaired, .. }, layout) =
+            (&self.definition.additions, self.layout());
         let weights = &self.merged_weights()?;
-        Ok(call(onnx::Changes { weights, is_unrepaired: *is_unrepaired, heads, layout: layout.as_deref() })?)
+        Ok(call(onnx::Changes {
+            weights,
+            is_unrepaired: *is_unrepaired,
+            heads,
+            branches,
+            layout: layout.as_deref(),
+        })?)
     }
 
     /// The weights as the user's own model has them.
@@ -174,7 +181,7 @@ impl Model {
         let path = path.as_ref();
         let (mut weights, layout) = if saved::is_saved(path) {
             let other = Saved::read(path)?.model(&Options::default())?;
-            let merges = self.definition.additions.adapters.is_empty();
+            let merges = !self.definition.additions.has_lora();
             (if merges { other.merged_weights() } else { other.weights() }?, other.layout())
         } else if extension(path) == "safetensors" {
             (safetensors::read(path)?, safetensors::read_notes(path)?.remove(LAYOUT_KEY))

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use anfora_ir::{Builder, Initializer, Module, Node, NodeData, Op, TensorType, Val, Weight, WeightData};
+use anfora_formats::onnx::Branch;
+use anfora_ir::{Builder, Initializer, Module, Node, NodeData, Op, TensorType, Val, Weight, WeightData, ops};
 
-use crate::pattern::{WeightNames, live_nodes, viewed_weight};
+use crate::pattern::{WeightNames, label_of, live_nodes, viewed_weight};
 use crate::rebuild::{builder_with, rebuild, written_weights};
 use crate::{DType, Error, Model, Tensor};
 
@@ -25,7 +26,7 @@ impl Model {
     ///
     /// A weight `w` gets the factors `w.lora_a` and `w.lora_b`, whose product counts `alpha / rank`
     /// times and starts at zero. Trainers then train only those, unless told otherwise, and
-    /// [`save`](Self::save) merges them into `w`.
+    /// [`save`](Self::save) merges them into `w`, or writes them beside it if it is quantised.
     pub fn with_lora(&self, patterns: &[impl AsRef<str>], rank: usize, alpha: f64) -> Result<Self, Error> {
         if patterns.is_empty() || rank == 0 || !(alpha > 0.0 && alpha.is_finite()) {
             return Err(Error::Usage("LoRA needs a pattern, and a rank and an alpha above 0".into()));
@@ -33,18 +34,34 @@ impl Model {
         let (old, known) = (self.specialised()?, &self.definition.additions);
         let (mut matrices, written) = (matrices(&old), written_weights(&old));
         matrices.retain(|weight, _| !written.contains(weight) && !known.fresh.contains(weight));
-        let names = WeightNames::new(&old, old.weights.keys().filter(|weight| matrices.contains_key(weight)));
-        let (mut weights, mut adapters) = (old.weights.clone(), Vec::new());
+        let floats =
+            WeightNames::new(&old, old.weights.keys().filter(|weight| matrices.contains_key(weight)));
+        let floats = floats.0.into_iter().map(|(weight, name)| (Base::Float(weight), name));
+        let names = WeightNames(floats.chain(quantised_matrices(&old)).collect());
+        let (mut weights, mut adapters, mut branches) = (old.weights.clone(), Vec::new(), Vec::new());
+        let scale = alpha / rank as f64;
         for base in names.pick(patterns, "weight of a matmul")? {
-            let (WeightData { name, ty, .. }, is_transposed) = (&old[base], matrices[&base]);
+            let (name, dtype, [outputs, inputs]) = match base {
+                Base::Float(weight) => {
+                    let (WeightData { name, ty, .. }, is_transposed) = (&old[weight], matrices[&weight]);
+                    (
+                        &**name,
+                        ty.dtype,
+                        [is_transposed, !is_transposed].map(|at| ty.shape[usize::from(at)].clone()),
+                    )
+                }
+                Base::Quantised(name, node) => {
+                    let [y, x] = [0, 1].map(|at| old[old[node].inputs[at]].ty.as_tensor());
+                    let [y, x] = [y.map_err(Error::Usage)?, x.map_err(Error::Usage)?];
+                    (name, y.dtype, [y, x].map(|ty| ty.shape[ty.rank() - 1].clone()))
+                }
+            };
             if ["a", "b"].iter().any(|factor| old.weight_named(&format!("{name}.lora_{factor}")).is_some()) {
                 return Err(Error::Usage(format!("`{name}` has LoRA already")));
             }
-            let [outputs, inputs] =
-                [is_transposed, !is_transposed].map(|axis| ty.shape[usize::from(axis)].clone());
             let bound = 1.0 / (inputs.size().unwrap_or(1) as f64).sqrt();
             let mut add = |factor: &str, shape, initial| {
-                let ty = TensorType::new(ty.dtype.computed_as(), shape);
+                let ty = TensorType::new(dtype.computed_as(), shape);
                 weights.push(WeightData {
                     name: format!("{name}.lora_{factor}"),
                     ty,
@@ -54,20 +71,51 @@ impl Model {
             };
             let a = add("a", [rank.into(), inputs], Initializer::Uniform { low: -bound, high: bound });
             let b = add("b", [outputs, rank.into()], Initializer::Fill(0.into()));
-            adapters.push(Adapter { base, a, b, scale: alpha / rank as f64, is_transposed });
+            match base {
+                Base::Float(base) => {
+                    adapters.push(Adapter { base, a, b, scale, is_transposed: matrices[&base] })
+                }
+                Base::Quantised(..) => branches.push((Branch { matrix: name.into(), scale, dtype }, [a, b])),
+            }
         }
         let adapted = |module: Module| {
             let b = builder_with(weights.values());
-            let mut rewriter =
-                LoraRewriter { b: &b, old: &module, adapters: &adapters, sums: HashMap::new() };
+            let mut rewriter = LoraRewriter {
+                b: &b,
+                old: &module,
+                adapters: &adapters,
+                branches: &branches,
+                sums: HashMap::new(),
+            };
             rebuild(&module, &b, |data, inputs| rewriter.replace(data, inputs));
             Ok(b.finish()?.compact())
         };
-        let (module, mut additions) = (adapted(old)?, self.additions_after(adapted)?);
+        let (module, mut additions) = (adapted(old.clone())?, self.additions_after(adapted)?);
         additions.fresh.extend(adapters.iter().flat_map(|adapter| [adapter.a, adapter.b]));
+        additions.fresh.extend(branches.iter().flat_map(|(_, factors)| factors));
         additions.adapters.extend(adapters);
+        additions.branches.extend(branches.into_iter().map(|(branch, _)| branch));
         Self::from_parts(module, self.definition.onnx.clone(), additions, &self.definition.options)
     }
+}
+
+/// A matrix that LoRA can adapt. A quantised one has its name, and the first place where it is used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Base<'m> {
+    Float(Weight),
+    Quantised(&'m str, Node),
+}
+
+/// Each under its own name, and under those of its layers' nodes.
+fn quantised_matrices(module: &Module) -> Vec<(Base<'_>, String)> {
+    let (mut firsts, mut names) = (HashMap::new(), Vec::new());
+    for node in live_nodes(module) {
+        if let Op::Adaptable(ops::Adaptable { name }) = &module[node].op {
+            let base = *firsts.entry(name).or_insert(Base::Quantised(name, node));
+            names.extend(label_of(module, node).into_iter().chain([name.clone()]).map(|name| (base, name)));
+        }
+    }
+    names
 }
 
 /// Each trainable matrix that a matmul takes, and whether its first axis is the one summed over.
@@ -106,6 +154,7 @@ struct LoraRewriter<'a, 'g> {
     b: &'g Builder,
     old: &'a Module,
     adapters: &'a [Adapter],
+    branches: &'a [(Branch, [Weight; 2])],
     sums: HashMap<Node, Sum<'g>>,
 }
 
@@ -127,6 +176,12 @@ impl<'g> LoraRewriter<'_, 'g> {
                 let [down, up] = [adapter.a, adapter.b].map(|factor| b.weight(factor).loaded());
                 let (left, right) = if adapter.is_transposed { (down.t(), up.t()) } else { (up, down) };
                 Sum { base: b.apply_exact(data.op.clone(), inputs), left, right, scale: adapter.scale }
+            }
+            (Op::Adaptable(op), ..) => {
+                let (branch, factors) = self.branches.iter().find(|(branch, _)| branch.matrix == op.name)?;
+                let [down, up] = factors.map(|factor| b.weight(factor).loaded());
+                let term = inputs[1].cast(down.dtype()).matmul(down.t()).matmul(up.t()) * branch.scale;
+                return Some(b.apply_exact(data.op.clone(), inputs) + term.cast(branch.dtype));
             }
             (Op::Transpose(op), Some(sum), _) if op.axes[0].0 == 1 => {
                 Sum { base: sum.base.t(), left: sum.right.t(), right: sum.left.t(), ..sum }

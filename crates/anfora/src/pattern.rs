@@ -32,8 +32,13 @@ pub(crate) fn live_nodes(module: &Module) -> impl Iterator<Item = Node> {
     module.reachable_graphs(module.entry).into_iter().flat_map(|graph| module.body(graph))
 }
 
-/// Some weights, under each name that they answer to.
-pub(crate) struct WeightNames(Vec<(Weight, String)>);
+/// What messages call the node of a model's file that an IR node comes from.
+pub(crate) fn label_of(module: &Module, node: Node) -> Option<String> {
+    module[node].origin.source.rsplit('`').nth(1).map(String::from)
+}
+
+/// Some weights, or other things, under each name that they answer to.
+pub(crate) struct WeightNames<T = Weight>(pub Vec<(T, String)>);
 
 impl WeightNames {
     /// PyTorch's exporter calls a transposed weight `onnx::MatMul_7`, and keeps the layer's name only
@@ -46,14 +51,16 @@ impl WeightNames {
         for node in live_nodes(module).filter(|_| !nameless.is_empty()) {
             let operands = module[node].inputs.iter().filter_map(|&input| viewed_weight(module, input));
             for (weight, _) in operands.filter(|(weight, _)| nameless.contains(weight)) {
-                names.extend(module[node].origin.source.rsplit('`').nth(1).map(|name| (weight, name.into())));
+                names.extend(label_of(module, node).map(|name| (weight, name)));
             }
         }
         Self(names)
     }
+}
 
+impl<T: Copy + Ord> WeightNames<T> {
     /// The weights that any pattern matches, in order. Each pattern must match some.
-    pub fn pick(&self, patterns: &[impl AsRef<str>], what: &str) -> Result<Vec<Weight>, Error> {
+    pub fn pick(&self, patterns: &[impl AsRef<str>], what: &str) -> Result<Vec<T>, Error> {
         let mut picked = Vec::new();
         for pattern in patterns.iter().map(AsRef::as_ref) {
             let before = picked.len();

@@ -57,7 +57,7 @@ impl Recipe {
         let names = WeightNames::new(module, trainable());
         let pick = |patterns| names.pick(patterns, "trainable parameter");
         let (chosen, frozen, spared) = (pick(&self.train)?, pick(&self.freeze)?, pick(&self.no_decay)?);
-        let takes_all = self.train.is_empty() && additions.adapters.is_empty();
+        let takes_all = self.train.is_empty() && !additions.has_lora();
         let (spared, decayed): (Vec<_>, Vec<_>) = trainable()
             .filter(|weight| {
                 takes_all && !additions.doubtful.contains(weight)

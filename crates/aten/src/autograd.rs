@@ -21,16 +21,6 @@ fn flag(record: &CallRecord, position: usize) -> bool {
     matches!(record.arguments.get(position), Some((_, TapeArgument::Bool(true))))
 }
 
-/// `new`, whose gradient goes to `old` unchanged.
-pub fn with_gradient_of<'g>(old: Val<'g>, new: Val<'g>) -> Val<'g> {
-    if !old.dtype().is_float() {
-        return new;
-    }
-    let b = old.builder();
-    let pass_on = b.lambda("pass_on", &[old.ty()], |dy| b.tuple(dy));
-    b.apply(CustomGradient {}, &[new.stop_gradient(), pass_on, old])
-}
-
 /// `y`, with this derivative by each operand. That of its formula would be NaN at some point.
 pub fn with_slopes<'g>(y: Val<'g>, slopes: &[(Val<'g>, Val<'g>)]) -> Val<'g> {
     let b = y.builder();

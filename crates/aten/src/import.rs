@@ -9,7 +9,7 @@ use crate::call::{AtenCall, AtenValue};
 use crate::memory::{Link, TapeMemory};
 use crate::numbers::RunScalars;
 use crate::ops::{self, AtenLowering};
-use crate::tape::{CallRecord, PlacedTensor, ResultKind, Tape, TapeArgument, TensorId};
+use crate::tape::{CallRecord, PlacedTensor, ResultKind, Tape, TapeArgument, TensorId, TorchDType};
 use crate::view::ViewStep;
 
 /// Starts the name of a call that is none of PyTorch's, and that the caller of [`import`] lowers.
@@ -135,7 +135,9 @@ impl<'g> TapeImporter<'_, 'g> {
     /// The type with its axes in the order of its memory, in which it is contiguous.
     fn stored(&self, placed: &PlacedTensor) -> TensorType {
         let ty = self.ty(placed.tensor);
-        ty.with_shape(placed.order.iter().filter_map(|&axis| ty.shape.get(axis)))
+        let mut shape: Vec<_> = placed.order.iter().filter_map(|&axis| ty.shape.get(axis).cloned()).collect();
+        shape.last_mut().filter(|_| placed.packed).into_iter().for_each(|last| *last = &*last / 4);
+        ty.with_shape(&shape)
     }
 
     fn declare_weights(&self) -> Vec<anfora_ir::Weight> {
@@ -154,6 +156,8 @@ impl<'g> TapeImporter<'_, 'g> {
         let (b, tape) = (self.b, self.tape);
         self.numbers.key = arguments.last().copied();
         for (input, &value) in tape.inputs.iter().zip(arguments) {
+            let is_signed = tape.tensors.get(input.tensor).is_some_and(|x| x.dtype == TorchDType::Int8);
+            let value = if input.packed { value.unpack(8, is_signed) } else { value };
             self.memory.define(input.tensor, from_memory(value, input));
         }
         for (placed, &weight) in tape.weights.iter().zip(weights) {

@@ -3,10 +3,10 @@
 //! Tensors that share memory form a tree. A write travels up to the root at once, and down to the
 //! other views when they are next read.
 
+use anfora_ir::ops::with_gradient_of;
 use anfora_ir::{Builder, Val};
 use rustc_hash::FxHashMap;
 
-use crate::autograd::with_gradient_of;
 use crate::tape::{Description, TensorId};
 use crate::view::{self, ViewStep};
 

@@ -90,6 +90,9 @@ pub struct PlacedTensor {
     pub tensor: TensorId,
     #[serde(default)]
     pub trainable: bool,
+    /// Whether an input of bytes comes as it lies, four to a word.
+    #[serde(default)]
+    pub packed: bool,
     /// The axes as they lie in memory, outermost first.
     pub order: Vec<usize>,
 }

@@ -103,7 +103,9 @@ impl<'a> Clusters<'a> {
         data.streams.remove(&id);
         // An array that is read over and over, by broadcasting or im2col, is small beside the kernel's results.
         let is_swept = |x: &&Array| !x.layout.repeats() && x.layout.count() / 2 < graph[x.node].len();
-        let swept = graph[id].operands.iter().filter(is_swept).map(|operand| operand.node);
+        // Sweeping the same weight is no reason for two of its decoders to merge.
+        let is_own = |x: &&Array| !graph.decoded.contains_key(&id) || graph.decoded.contains_key(&x.node);
+        let swept = graph[id].operands.iter().filter(is_swept).filter(is_own).map(|operand| operand.node);
         data.streams
             .extend(swept.filter(|node| graph[*node].len() > 1 && self.group_of.get(node) != Some(&group)));
         self.group_of.insert(id, group);

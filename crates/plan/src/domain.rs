@@ -50,7 +50,12 @@ impl Domain {
             _ => return None,
         };
         let (points, cuts) = (layouts[0].count(), layouts.into_iter().flat_map(cuts).chain(row).collect());
-        Self { points, row, matrix: None, cuts }.checked()
+        let domain = Self { points, row, matrix: None, cuts }.checked()?;
+        // With the axes of its matrix, a decoder can be blocked along either.
+        let matrix_row =
+            graph.decoded.get(&id).filter(|&&rows| points.is_multiple_of(rows)).map(|rows| points / rows);
+        let cuts = domain.cuts.iter().copied().chain(matrix_row).collect();
+        Self { cuts, ..domain }.checked().or(Some(domain))
     }
 
     /// The domain in which each point of this one is a row.

@@ -5,7 +5,7 @@ use anfora_program::{
     BufferId, Check, Collective, CollectiveHalf, InductionPointer, Inst, Kernel, Output, Place, Program,
     Role, Scatter, Step, Value, View,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
 use crate::cluster::Clusters;
@@ -14,20 +14,24 @@ use crate::kernel::kernel_step;
 use crate::layout::Layout;
 use crate::schedule::schedule;
 
-/// The program, whose arena is not laid out yet, and the origins of its outermost steps.
-pub fn emit(
-    graph: &ArrayGraph,
-    entry: &Region,
-    arguments: &[(OpId, Role)],
-    options: Options,
-) -> (Program, Vec<Vec<Origin>>) {
+pub struct Emitted {
+    /// Its arena is not laid out yet.
+    pub program: Program,
+    /// Those of each outermost step.
+    pub origins: Vec<Vec<Origin>>,
+    /// The buffers that the decoders of quantised weights write.
+    pub decoded: FxHashSet<BufferId>,
+}
+
+pub fn emit(graph: &ArrayGraph, entry: &Region, arguments: &[(OpId, Role)], options: Options) -> Emitted {
     let mut emitter = Emitter { graph, options, program: Program::default(), buffers: FxHashMap::default() };
     arguments.iter().for_each(|&(node, role)| _ = emitter.place(node, Place::Argument(role)));
     let starts =
         graph.nodes.iter().filter(|node| matches!(node.kind, Kind::Collective(_, CollectiveHalf::Start)));
     starts.for_each(|send| _ = emitter.place(send.home, Place::Bucket));
     let (steps, origins) = emitter.block(entry).into_iter().unzip();
-    (Program { steps, ..emitter.program }, origins)
+    let decoded = graph.decoded.keys().filter_map(|node| emitter.buffers.get(node)).copied().collect();
+    Emitted { program: Program { steps, ..emitter.program }, origins, decoded }
 }
 
 pub struct Emitter<'a> {

@@ -156,6 +156,8 @@ pub struct ArrayGraph {
     pub controls: Vec<Control>,
     /// Attention and convolutions. The buffers of their views are nodes.
     pub claimed: Vec<Step>,
+    /// The operations that decode a weight for one matmul, each with the number of the matrix's rows.
+    pub decoded: rustc_hash::FxHashMap<OpId, usize>,
 }
 
 impl std::ops::Index<OpId> for ArrayGraph {

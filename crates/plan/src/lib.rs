@@ -3,8 +3,8 @@
 //!
 //! 1. [`lower`] makes a graph of array operations, where views are strides and
 //!    effects are stores.
-//! 2. [`cluster`] groups the operations that can share one sweep over memory, after [`duplicate`] has
-//!    copied those that are cheaper to repeat than to store.
+//! 2. [`cluster`] groups the operations that can share one sweep over memory, after [`duplicate`] and
+//!    [`decode`] have copied those that are cheaper to repeat than to store.
 //! 3. [`schedule`] orders the groups so that updates happen in place, and [`emit`] writes a step for each.
 //! 4. [`block`] turns chains of steps into loops over blocks, and [`recompute`] repeats steps to save memory.
 //! 5. [`in_place`] lets results replace operands, [`memory`] packs the buffers into one arena, and
@@ -13,6 +13,7 @@
 mod block;
 mod check;
 mod cluster;
+mod decode;
 mod domain;
 mod duplicate;
 mod emit;
@@ -28,9 +29,10 @@ mod schedule;
 
 use anfora_ir::ops::CheckRange;
 use anfora_ir::{Error, Module, Origin, TensorType};
-use anfora_program::{Program, Target};
+use anfora_program::{BufferId, Program, Target};
 pub use block::Blocks;
 use recompute::Recomputation;
+use rustc_hash::FxHashSet;
 
 /// A program and what its caller needs to know.
 pub struct Plan {
@@ -100,13 +102,15 @@ pub fn plan(module: &Module, target: &Target, options: Options) -> Result<Plan, 
     require_room(module.node_count())?;
     let mut lowered = lower::lower(module, target, options)?;
     require_room(lowered.graph.nodes.len())?;
+    decode::decode_for_each_matmul(&mut lowered.graph, &lowered.entry);
     if options.fuse {
         duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
     }
-    let (program, origins) = emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);
+    let emit::Emitted { program, origins, decoded } =
+        emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);
     let mut plan = Plan { program, outputs: lowered.outputs, checks: lowered.checks, origins };
     if let Some(sizes) = options.blocks {
-        plan.block(sizes);
+        plan.block(sizes, &decoded);
     }
     match options.memory_budget {
         Some(budget) => plan.fit(budget, options)?,
@@ -139,8 +143,8 @@ impl Plan {
         self.program = program;
     }
 
-    fn block(&mut self, sizes: Blocks) {
-        let steps = block::block(std::mem::take(&mut self.program.steps), &mut self.program, sizes);
+    fn block(&mut self, sizes: Blocks, decoded: &FxHashSet<BufferId>) {
+        let steps = block::block(std::mem::take(&mut self.program.steps), &mut self.program, sizes, decoded);
         let origins = |sources: Vec<usize>| {
             let mut origins: Vec<_> = sources.into_iter().flat_map(|at| &self.origins[at]).cloned().collect();
             origins.dedup();

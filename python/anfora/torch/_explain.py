@@ -8,7 +8,7 @@ from anfora._native import Error, explain_recording
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.plan import Plan
 from anfora.torch._run.segment import Run, Values
-from anfora.torch._tape.meta import bytes_of
+from anfora.torch._tape.meta import as_words, bytes_of
 
 
 class Explanation(str):
@@ -45,7 +45,10 @@ def explanation(cache: Cache, plans: list[tuple[Plan, Values, Run]], unskipped: 
             values[slot] if slot in values else meta.empty().zero_()
             for slot, meta in zip(segment.slots, metas, strict=True)
         ]
-        copies = [bytes_of(x, meta.order) for x, meta in zip(tensors, metas, strict=True)]
+        orders = [meta.order for meta in metas]
+        for at, words, order in segment.packed:
+            tensors[at], orders[at] = as_words(tensors[at], words, order), words.order
+        copies = list(map(bytes_of, tensors, orders))
         numbers, is_training = [run.numbers[at] for at in segment.taken], bool(segment.tape.covered)
         return explain_recording(
             segment.model, cache.device(segment.device), is_training, numbers, (), copies

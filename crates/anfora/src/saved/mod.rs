@@ -9,7 +9,7 @@ mod records;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use anfora_formats::onnx::Head;
+use anfora_formats::onnx::{Branch, Head};
 use anfora_formats::{Named, file, safetensors};
 use anfora_ir::{Module, WeightData};
 pub(crate) use graph::parse_attribute;
@@ -18,7 +18,7 @@ use records::{AdapterRecord, FileRecord, ModelRecord, SavedContents};
 pub(crate) use records::{Exact, Kept, MethodRecord, Progress};
 
 use crate::additions::Additions;
-use crate::{Error, Model, Options, Tensor};
+use crate::{DType, Error, Model, Options, Tensor};
 
 const VERSION: u32 = 2;
 const VERSION_KEY: &str = "anfora.version";
@@ -87,6 +87,11 @@ fn describe(model: &Model) -> (ModelRecord, NodeTables) {
                 .heads
                 .iter()
                 .map(|head| (table.describe(&head.module), numbers(&head.weights)))
+                .collect(),
+            branches: additions
+                .branches
+                .iter()
+                .map(|x| (x.matrix.clone(), x.scale, x.dtype.to_string()))
                 .collect(),
             doubtful: numbers(&additions.doubtful),
             parted: additions.parted.clone(),
@@ -241,9 +246,14 @@ impl<'p> Saved<'p> {
             true => Ok(Head { module: build(program)?, weights: handles(own) }),
             false => Err(self.damaged("a head has a weight that the model lacks")),
         };
+        let branch = |(matrix, scale, dtype): &(String, f64, String)| match DType::from_name(dtype) {
+            Some(dtype) => Ok(Branch { matrix: matrix.clone(), scale: *scale, dtype }),
+            None => Err(self.damaged("LoRA has an unknown type")),
+        };
         let additions = Additions {
             calls_as_stated: file.calls_as_stated,
             heads: file.heads.iter().map(head).collect::<Result<_, _>>()?,
+            branches: file.branches.iter().map(branch).collect::<Result<_, _>>()?,
             doubtful: handles(&file.doubtful),
             parted: file.parted.clone(),
             is_unrepaired: file.is_unrepaired,

@@ -61,6 +61,9 @@ pub(super) struct ModelRecord {
 pub(super) struct FileRecord {
     pub calls_as_stated: bool,
     pub heads: Vec<(SavedProgram, Vec<u32>)>,
+    /// Each one's matrix, scale and type.
+    #[serde(default)]
+    pub branches: Vec<(String, f64, String)>,
     pub doubtful: Vec<u32>,
     pub parted: Vec<(String, String)>,
     pub is_unrepaired: bool,

@@ -3,14 +3,13 @@
 
 use std::sync::LazyLock;
 
-use anfora_ir::ops::ComplexParts;
+use anfora_ir::ops::{ComplexParts, with_gradient_of};
 use anfora_ir::{DType, Dim, Val};
 use rustc_hash::FxHashMap;
 
 use super::arithmetic::atan2;
 use super::reduce::{axes, norm};
 use super::{AtenLowering, AtenTable, LowerViews, base_name};
-use crate::autograd::with_gradient_of;
 use crate::call::{AtenCall, AtenValue};
 use crate::view::ViewStep;
 

@@ -1,11 +1,10 @@
 //! The loss of connectionist temporal classification.
 
-use anfora_ir::ops::CumSum;
+use anfora_ir::ops::{CumSum, with_gradient_of};
 use anfora_ir::{DType, Dim, Val};
 
 use super::AtenTable;
 use super::loss::{MEAN, reduce};
-use crate::autograd::with_gradient_of;
 use crate::call::{AtenCall, AtenValue};
 
 pub const TABLE: AtenTable = &[("ctc_loss", ctc_loss)];

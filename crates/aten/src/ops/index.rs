@@ -1,10 +1,9 @@
 //! Reads and writes at positions that are data.
 
-use anfora_ir::ops::{Combine, CumSum};
+use anfora_ir::ops::{Combine, CumSum, with_gradient_of};
 use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
 
 use super::AtenTable;
-use crate::autograd::with_gradient_of;
 use crate::call::{AtenCall, AtenValue, with_an_axis};
 
 const ADD: Combine = Combine::By(Reduction::Sum);

@@ -1,10 +1,10 @@
 //! Linear systems, as loops that eliminate one column in each round, in `f64`. Their derivatives of every
 //! order are those of the loops.
 
+use anfora_ir::ops::with_gradient_of;
 use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
 
 use super::{AtenTable, Lower};
-use crate::autograd::with_gradient_of;
 use crate::call::AtenCall;
 
 pub const TABLE: AtenTable = &[

@@ -1,11 +1,10 @@
 //! Reductions, running totals and sorting.
 
-use anfora_ir::ops::CumSum;
+use anfora_ir::ops::{CumSum, with_gradient_of};
 use anfora_ir::{DType, Dim, Reduction, Val};
 
 use super::AtenTable;
 use super::arithmetic::log_add_exp;
-use crate::autograd::with_gradient_of;
 use crate::call::{AtenCall, with_an_axis};
 
 pub const TABLE: AtenTable = &[

@@ -41,7 +41,7 @@ impl Nest {
         for node in &self.body {
             match node.op {
                 SweepOp::Gather(_, offset) if contains(varying[offset], axis) => per_vector += 4 * lanes,
-                SweepOp::Load(access) | SweepOp::Gather(access, _) => {
+                SweepOp::Load(access) | SweepOp::Byte(access) | SweepOp::Gather(access, _) => {
                     per_vector += apart(access, 3);
                     per_run += 1 + usize::from(ragged);
                 }

@@ -1,7 +1,7 @@
 //! From a kernel to a nest.
 
-use anfora_core::Binary;
 use anfora_core::DType::{self, F32, I32, I64};
+use anfora_core::{Binary, Scalar};
 use anfora_program::{Inst, Kernel, Level, Program, Value, View};
 
 use super::builder::{Bounds, NestBuilder, fits_i32};
@@ -85,7 +85,30 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
+    /// The bytes that an instruction takes out of words. Read as they lie, they fill whole vectors.
+    fn bytes(&self, inst: &Inst) -> Option<Access> {
+        let (Kernel { body, extents, .. }, &Inst::Binary(Binary::And, shifted, mask)) = (self.kernel, inst)
+        else {
+            return None;
+        };
+        let Inst::Binary(Binary::ShiftRight, words, shifts) = body[shifted.index()] else { return None };
+        let (Inst::Load(view), Inst::Index { start: 0, strides, .. }, Inst::Const(I32, Scalar::Int(255))) =
+            (&body[words.index()], &body[shifts.index()], &body[mask.index()])
+        else {
+            return None;
+        };
+        let axis = strides.iter().position(|&stride| stride == 8)?;
+        let is_alone = strides.iter().filter(|&&stride| stride != 0).count() == 1;
+        let mut access = Access { dtype: DType::Bool, ..Access::of_view(view, extents, self.program) };
+        (is_alone && extents[axis] == 4 && std::mem::replace(&mut access.strides[axis], 1) == 0)
+            .then_some(access)
+    }
+
     fn inst(&mut self, inst: &Inst) -> Id {
+        if let Some(bytes) = self.bytes(inst) {
+            let access = self.builder.access(bytes);
+            return self.builder.push(SweepOp::Byte(access), I32);
+        }
         let (extents, builder) = (&self.kernel.extents, &mut self.builder);
         let id = |value: &Value| self.ids[value.index()];
         match inst {

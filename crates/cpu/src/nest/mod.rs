@@ -222,7 +222,7 @@ fn cost(op: SweepOp) -> usize {
     use anfora_core::{Binary::*, Unary::*};
     match op {
         SweepOp::Const(_) | SweepOp::Reinterpret(_) => 0,
-        SweepOp::Load(_) | SweepOp::Index(_) => 2,
+        SweepOp::Load(_) | SweepOp::Byte(_) | SweepOp::Index(_) => 2,
         SweepOp::Gather(..) | SweepOp::Unary(Sqrt, _) | SweepOp::Binary(Div, ..) => 8,
         SweepOp::Unary(Exp | Expm1 | Log | Log1p | Tanh | Erf | Sin | Cos, _)
         | SweepOp::Binary(Rem | Pow | Atan2, ..) => 300,

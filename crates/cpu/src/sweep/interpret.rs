@@ -95,6 +95,7 @@ impl Interpreter {
                     SweepOp::Const(_) => {}
                     SweepOp::Index(operand) => vectorised!(arch, tile.index(out, operands[operand])),
                     SweepOp::Load(operand) => vectorised!(arch, tile.load(out, operands[operand])),
+                    SweepOp::Byte(operand) => vectorised!(arch, tile.load_bytes(out, operands[operand])),
                     SweepOp::Gather(operand, offset) => tile.gather(out, operands[operand], slot(offset)),
                     SweepOp::Unary(function, a) => vectorised!(arch, tile::unary(function, out, slot(a))),
                     SweepOp::Binary(function, a, b) => {

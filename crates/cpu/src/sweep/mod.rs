@@ -17,13 +17,15 @@ use interpret::Interpreter;
 /// The result of the node at this position of a body.
 pub type Id = usize;
 
-/// What a node computes. The first field of `Index`, `Load` and `Gather` numbers an operand.
+/// What a node computes. The first field of `Index`, `Load`, `Byte` and `Gather` numbers an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SweepOp {
     Const(Scalar),
     /// The operand's "address" itself.
     Index(usize),
     Load(usize),
+    /// Loads a byte, as an `I32`.
+    Byte(usize),
     /// Loads this many elements past the operand's address. The offset is known to be in bounds.
     Gather(usize, Id),
     Unary(Unary, Id),
@@ -78,7 +80,7 @@ impl Libm {
 impl SweepOp {
     pub fn map_inputs(self, mut new: impl FnMut(Id) -> Id) -> Self {
         match self {
-            Self::Const(_) | Self::Index(_) | Self::Load(_) => self,
+            Self::Const(_) | Self::Index(_) | Self::Load(_) | Self::Byte(_) => self,
             Self::Gather(operand, a) => Self::Gather(operand, new(a)),
             Self::Unary(function, a) => Self::Unary(function, new(a)),
             Self::Binary(function, a, b) => Self::Binary(function, new(a), new(b)),
@@ -101,12 +103,14 @@ impl SweepOp {
     }
 
     pub fn is_leaf(self) -> bool {
-        matches!(self, Self::Const(_) | Self::Index(_) | Self::Load(_))
+        matches!(self, Self::Const(_) | Self::Index(_) | Self::Load(_) | Self::Byte(_))
     }
 
     pub fn operand_mut(&mut self) -> Option<&mut usize> {
         match self {
-            Self::Index(operand) | Self::Load(operand) | Self::Gather(operand, _) => Some(operand),
+            Self::Index(operand) | Self::Load(operand) | Self::Byte(operand) | Self::Gather(operand, _) => {
+                Some(operand)
+            }
             _ => None,
         }
     }

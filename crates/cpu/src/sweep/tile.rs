@@ -284,6 +284,18 @@ impl Tile {
     }
 
     /// # Safety
+    /// The operand must be valid for reading a byte at every point.
+    #[inline(always)]
+    pub unsafe fn load_bytes(self, out: Slot, operand: SweepOperand) {
+        for (row, out) in out.set::<u32>().chunks_exact_mut(self.lanes).enumerate() {
+            for (lane, out) in out.iter_mut().enumerate() {
+                // SAFETY: the caller's promise.
+                *out = unsafe { *self.at::<u8>(operand, row, lane) }.into();
+            }
+        }
+    }
+
+    /// # Safety
     /// The operand must be valid for reading at every point's offset.
     #[inline(always)]
     pub unsafe fn gather(self, out: Slot, operand: SweepOperand, offsets: Slot) {

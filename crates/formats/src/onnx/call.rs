@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use super::import::{NameScope, OnnxImporter};
 use super::narrow::{self, Narrow, NarrowRule, element_of_code};
-use super::{is_standard, ops, proto};
+use super::{ops, proto};
 use crate::Statistics;
 use crate::element::dtype_of_code;
 use crate::error::{Fallible, ensure};
@@ -72,8 +72,7 @@ impl<'a, 'g> OnnxCall<'a, 'g> {
     }
 
     pub fn lower(mut self) -> Fallible<Vec<Val<'g>>> {
-        let operator = ops::lookup(&self.node.op_type).filter(|_| is_standard(&self.node.domain));
-        let operator = operator.ok_or(UNKNOWN_OPERATOR)?;
+        let operator = ops::lookup(&self.node.domain, &self.node.op_type).ok_or(UNKNOWN_OPERATOR)?;
         let carried: Vec<_> = self.inputs.iter().map(|input| self.importer.narrow((*input)?)).collect();
         let ruled =
             carried.iter().flatten().next().and_then(|&ty| Some((ty, narrow::rule(&self.node.op_type, ty)?)));
@@ -121,6 +120,18 @@ impl<'a, 'g> OnnxCall<'a, 'g> {
     pub fn narrow(&self, at: usize) -> Option<Narrow> {
         self.asked_types.borrow_mut().insert(at);
         self.importer.narrow(self.place(at)?)
+    }
+
+    /// An input of quantised integers as floats. Where they were floats before, those get its gradient.
+    pub fn levels(&self, at: usize, dtype: DType) -> Fallible<Val<'g>> {
+        let x = self.input(at)?;
+        Ok(self.importer.levels.borrow().get(&x.node()).unwrap_or(&x).cast(dtype))
+    }
+
+    /// `integers`, which have the same values as `levels`.
+    pub fn with_levels(&self, integers: Val<'g>, levels: Val<'g>) -> Val<'g> {
+        self.importer.levels.borrow_mut().insert(integers.node(), levels);
+        integers
     }
 
     /// Marks a result as carrying `narrow`, in whose range it must lie.

@@ -43,8 +43,14 @@ pub fn warnings(model: &proto::Model, options: &ImportOptions) -> Vec<String> {
         let what = "batch norm is in inference mode, so its statistics stay as they are";
         warn(those(&is_fixed), what, "--update-batch-norm trains it on the statistics of each batch");
     }
-    let rounds = |node: &proto::Node| matches!(&*node.op_type, "QuantizeLinear" | "DynamicQuantizeLinear");
-    warn(those(&rounds), "no gradient passes through quantization", "the weights before it will not learn");
+    let is_rounding = |node: &&&proto::Node| node.op_type.ends_with("QuantizeLinear");
+    let rounded: FxHashSet<_> = nodes.iter().filter(is_rounding).filter_map(|x| x.outputs.first()).collect();
+    let stops = |node: &proto::Node| {
+        let passes = ["DequantizeLinear", "MatMulInteger", "ConvInteger"].contains(&&*node.op_type);
+        !passes && node.inputs.iter().any(|input| rounded.contains(input))
+    };
+    let what = "no gradient passes through an operator on quantised values";
+    warn(those(&stops), what, "the weights before it will not learn");
     warnings
 }
 

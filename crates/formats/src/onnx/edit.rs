@@ -25,6 +25,8 @@ pub struct Edits {
     /// The new inputs of nodes, by their positions.
     pub rewired: FxHashMap<usize, Vec<String>>,
     pub dropped_nodes: FxHashSet<usize>,
+    /// By a node's position: a new name for its first output, and nodes that come right after it.
+    pub followed: FxHashMap<usize, (String, Vec<proto::Node>)>,
     /// Nodes that go before all others, and after them.
     pub first: Vec<proto::Node>,
     pub last: Vec<proto::Node>,
@@ -77,7 +79,12 @@ impl Edits {
             match (number, contents) {
                 (NODE, Some(node)) => {
                     if let Some(at) = positions.next().filter(|at| !self.dropped_nodes.contains(at)) {
-                        copy.push_message(NODE, self.node(node, self.rewired.get(&at))?);
+                        let (output, after) = self.followed.get(&at).map(|(x, y)| (x, y)).unzip();
+                        copy.push_message(NODE, self.node(node, self.rewired.get(&at), output)?);
+                        after
+                            .into_iter()
+                            .flatten()
+                            .for_each(|node| copy.push_field(NODE, node.encode_to_vec()));
                     }
                 }
                 (INITIALIZER, Some(tensor)) => {
@@ -111,7 +118,12 @@ impl Edits {
         Ok(copy)
     }
 
-    fn node(&self, node: Bytes, inputs: Option<&Vec<String>>) -> Result<Pieces, DecodeError> {
+    fn node(
+        &self,
+        node: Bytes,
+        inputs: Option<&Vec<String>>,
+        mut output: Option<&String>,
+    ) -> Result<Pieces, DecodeError> {
         let mut copy = Pieces::default();
         inputs
             .into_iter()
@@ -120,6 +132,7 @@ impl Edits {
         for Field { number, whole, contents } in fields(node)? {
             match (number, contents) {
                 (NODE_INPUT, _) if inputs.is_some() => {}
+                (NODE_OUTPUT, _) if let Some(name) = output.take() => copy.push_field(number, name.clone()),
                 (NODE_INPUT | NODE_OUTPUT, Some(name)) => copy.push_field(number, self.name(name)),
                 (ATTRIBUTE, Some(attribute)) => {
                     let graph = |graph| self.subgraph(graph);
@@ -136,7 +149,7 @@ impl Edits {
         let mut copy = Pieces::default();
         for Field { number, whole, contents } in fields(graph)? {
             match (number, contents) {
-                (NODE, Some(node)) => copy.push_message(NODE, self.node(node, None)?),
+                (NODE, Some(node)) => copy.push_message(NODE, self.node(node, None, None)?),
                 (OUTPUT, Some(value)) => {
                     let name = |name| {
                         let mut new = Pieces::default();

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::edit::Edits;
 use super::import::standard_opset;
-use super::proto;
+use super::proto::{self, int};
 use crate::element::code_of;
 use crate::error::{Fallible, ensure};
 
@@ -93,10 +93,6 @@ fn dimension(size: &Dim) -> proto::Dimension {
         value: size.known(),
         name: size.as_symbol().map(|name| name.to_string()).unwrap_or_default(),
     }
-}
-
-fn int(name: &str, int: i64) -> proto::Attribute {
-    proto::Attribute { name: name.into(), int, kind: 2, ..Default::default() }
 }
 
 fn ints(name: &str, values: impl IntoIterator<Item = i64>) -> proto::Attribute {

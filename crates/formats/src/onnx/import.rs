@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call::OnnxCall;
 use super::narrow::{Narrow, UINT64, element_of_code};
+use super::quantised::{self, QuantisedLayer};
 use super::record::{Detached, ExporterRecord};
 use super::roles::{InitializerRole, Roles};
 use super::support::{self, SupportSurvey};
@@ -43,6 +44,7 @@ pub fn import(
         stated_batch: first.filter(|_| options.free_batch).and_then(|(ty, _)| ty.shape.first()?.known()),
         folder: ConstantFolder::default(),
         narrow: RefCell::default(),
+        levels: RefCell::default(),
         roles: Roles::new(graph, &functions),
         detached: Detached::of(graph),
         doubtful: RefCell::default(),
@@ -132,6 +134,8 @@ pub struct OnnxImporter<'g> {
     pub folder: ConstantFolder,
     /// The values that carry integers of another type.
     narrow: RefCell<FxHashMap<Node, Narrow>>,
+    /// For integers that quantisation has made, the same numbers as floats, through which gradients pass.
+    pub levels: RefCell<FxHashMap<Node, Val<'g>>>,
     functions: proto::Functions<'g>,
     roles: Roles<'g>,
     detached: Detached<'g>,
@@ -175,11 +179,15 @@ impl<'g> OnnxImporter<'g> {
         let mut doubtful: FxHashSet<_> = given.filter(|name| scope.get(name).is_none()).collect();
         let unknown = self.b.scalar(DType::F32, 0);
         scope.values.extend(doubtful.iter().map(|name| (name.as_str(), unknown)));
-        for node in &graph.nodes {
+        let layers: FxHashMap<_, _> = quantised::layers(graph).into_iter().map(|x| (x.node, x)).collect();
+        for (position, node) in graph.nodes.iter().enumerate() {
             // Whatever a subgraph reads may be a stand-in.
             let mut is_doubtful = node.inputs.iter().any(|name| doubtful.contains(name))
                 || !doubtful.is_empty() && node.subgraphs().next().is_some();
             let mut results = self.placed(node, &scope).unwrap_or_default();
+            if let (Some(layer), [y], false) = (layers.get(&position), &mut results[..], is_doubtful) {
+                *y = self.adaptable(*y, node, layer, &scope).unwrap_or(*y);
+            }
             if let Err(fault) = self.b.check() {
                 let is_listed = lacks_operators && fault.message == super::call::UNKNOWN_OPERATOR;
                 if !is_listed && (!is_doubtful || support::is_about_a_setting(&fault.message)) {
@@ -208,6 +216,19 @@ impl<'g> OnnxImporter<'g> {
             .collect()
     }
 
+    fn adaptable(
+        &self,
+        y: Val<'g>,
+        node: &proto::Node,
+        layer: &QuantisedLayer<'_>,
+        scope: &NameScope<'_, 'g>,
+    ) -> Option<Val<'g>> {
+        let x = scope.get(layer.input).filter(|_| !self.b.has_failed())?.loaded();
+        let mark = || self.b.apply(anfora_ir::ops::Adaptable { name: layer.matrix.into() }, &[y, x]);
+        let is_layer = x.rank() == y.rank() && x.rank() > 0 && x.dtype().is_float() && y.dtype().is_float();
+        is_layer.then(|| self.b.with_origin(self.origin(node, scope), mark))
+    }
+
     /// The outputs of a subgraph whose inputs are in `scope`.
     pub fn graph<'a>(&self, graph: &'a proto::Graph, mut scope: NameScope<'a, 'g>) -> Fallible<Vec<Val<'g>>> {
         self.store(graph, &mut scope).into_iter().next().map_or(Ok(()), Err)?;
@@ -221,11 +242,19 @@ impl<'g> OnnxImporter<'g> {
         let (mut complaints, mut names) = (Vec::from_iter(sparse.map(String::from)), FxHashSet::default());
         for stored in &graph.initializers {
             let name = &stored.name;
-            let value =
-                if names.insert(name) { stored.value(self.path) } else { Err("it is stored twice".into()) };
+            let words = stored.words(self.path);
+            let packed = stored.narrow().filter(|_| words.is_some());
+            let value = match names.insert(name) {
+                true => words.unwrap_or_else(|| stored.value(self.path)),
+                false => Err("it is stored twice".into()),
+            };
             let value = match value.map(|value| (self.roles.of(name, &value), value)) {
                 Ok((InitializerRole::Constant, value)) => {
-                    self.tagged(self.b.constant(value), stored.narrow())
+                    let value = self.b.constant(value);
+                    self.tagged(
+                        packed.map_or(value, |ty| value.unpack(ty.bits as usize, ty.is_signed)),
+                        stored.narrow(),
+                    )
                 }
                 Ok((role, value)) => {
                     let weight = self.weight(WeightData::new(name, value, role != InitializerRole::Frozen));
@@ -263,11 +292,14 @@ impl<'g> OnnxImporter<'g> {
             .collect()
     }
 
+    fn origin(&self, node: &proto::Node, scope: &NameScope<'_, 'g>) -> Origin {
+        let names: Vec<_> = scope.callers.iter().copied().chain([node.label()]).collect();
+        Origin::new(format!("{}, node `{}` ({})", self.path.display(), names.join(" > "), node.op_type))
+    }
+
     /// A node's outputs. A fault is also left with the builder, under the node's name.
     fn placed<'a>(&self, node: &'a proto::Node, scope: &'a NameScope<'a, 'g>) -> Fallible<Vec<Val<'g>>> {
-        let names: Vec<_> = scope.callers.iter().copied().chain([node.label()]).collect();
-        let place = format!("{}, node `{}` ({})", self.path.display(), names.join(" > "), node.op_type);
-        self.b.with_origin(Origin::new(place), || {
+        self.b.with_origin(self.origin(node, scope), || {
             self.node(node, scope).inspect_err(|why| _ = self.b.fail(why))
         })
     }

@@ -8,6 +8,7 @@ mod import;
 mod narrow;
 mod ops;
 mod proto;
+mod quantised;
 mod record;
 mod repair;
 mod roles;
@@ -23,6 +24,7 @@ pub use head::Head;
 pub use ops::operator_names;
 use prost::Message;
 use prost::bytes::Bytes;
+pub use quantised::Branch;
 pub use write::{Changes, check_heads, write};
 
 use crate::{FormatError, ImportOptions, LAYOUT_KEY, Statistics, file};

@@ -122,6 +122,11 @@ impl Node {
     }
 }
 
+pub fn int(name: &str, int: i64) -> Attribute {
+    const INT: i32 = 2;
+    Attribute { name: name.into(), int, kind: INT, ..Attribute::default() }
+}
+
 /// `nodes`, and the nodes of their subgraphs at any depth.
 pub fn nested(nodes: &[Node]) -> Vec<&Node> {
     let inner = nodes.iter().flat_map(Node::subgraphs).flat_map(|graph| nested(&graph.nodes));

@@ -235,7 +235,9 @@ impl<'a, 'm> DataFlow<'a, 'm> {
             ("Mul", _) if is_quantised() => Some(OperandUse::Scale),
             ("Mul", _) => self.is_normalised(other).then_some(OperandUse::Bias),
             ("Add", maker) => match &*maker.op_type {
-                "MatMul" | "Einsum" | "Gemm" | "Conv" | "ConvTranspose" => Some(OperandUse::Bias),
+                "MatMul" | "MatMulNBits" | "Einsum" | "Gemm" | "Conv" | "ConvTranspose" => {
+                    Some(OperandUse::Bias)
+                }
                 "Mul" => maker.inputs.iter().any(|name| self.is_normalised(name)).then_some(OperandUse::Bias),
                 _ => None,
             },
@@ -264,7 +266,9 @@ fn only_moves(op_type: &str, operand: usize) -> bool {
 fn direct_use(op_type: &str, operand: usize) -> OperandUse {
     match (op_type, operand) {
         ("BatchNormalization", 3 | 4) => OperandUse::Statistic,
-        ("QuantizeLinear" | "DequantizeLinear" | "QLinearConv" | "QLinearMatMul", 1..) => OperandUse::Scale,
+        ("QuantizeLinear" | "DequantizeLinear" | "QLinearConv" | "QLinearMatMul", 1..)
+        | ("MatMulNBits", 1..=4) => OperandUse::Scale,
+        ("MatMulNBits", 5) => OperandUse::Bias,
         ("MatMul" | "Gemm" | "Einsum", _)
         | ("Gather", 0)
         | ("Conv" | "ConvTranspose" | "PRelu", 1..)

@@ -47,10 +47,10 @@ impl<'a, 'm> SupportSurvey<'a, 'm> {
                 let extent = known.map_or_else(|| self.walk(&function.nodes, above + 1), Ok)?;
                 self.extents.insert(node.key(), extent);
                 inner.push(extent);
-            } else if !is_standard(&node.domain) {
-                self.missing.push((format!("{}.{}", node.domain, node.op_type), node.label()));
-            } else if ops::lookup(&node.op_type).is_none() {
-                self.missing.push((node.op_type.clone(), node.label()));
+            } else if ops::lookup(&node.domain, &node.op_type).is_none() {
+                let domain =
+                    if is_standard(&node.domain) { String::new() } else { format!("{}.", node.domain) };
+                self.missing.push((domain + &node.op_type, node.label()));
             }
             for (inner_count, inner_depth) in inner {
                 (count, depth) = (count + inner_count, depth.max(inner_depth + 1));

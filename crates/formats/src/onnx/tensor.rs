@@ -70,6 +70,21 @@ impl proto::Tensor {
         }
     }
 
+    /// The bytes of a large tensor of 4 or 8 bits, as words for [`Unpack`](anfora_ir::ops::Unpack).
+    pub fn words(&self, model: &Path) -> Option<Fallible<Tensor>> {
+        /// A smaller one may be a shape or a setting, whose elements the importer must know.
+        const LEAST_ELEMENTS: usize = 2048;
+        let per_word = 32 / self.narrow().filter(|ty| ty.bits <= 8)?.bits as usize;
+        let mut shape =
+            shape_of(&self.dims).ok().filter(|shape| element_count(shape) >= Some(LEAST_ELEMENTS))?;
+        *shape.last_mut().filter(|last| last.is_multiple_of(per_word))? /= per_word;
+        let decode = |bytes: &[u8]| StoredType::Native(DType::I32).decode(&shape, bytes);
+        match self.is_external {
+            true => Some(self.external_bytes(model).and_then(|bytes| decode(&bytes))),
+            false => decode(&self.raw).ok().map(Ok),
+        }
+    }
+
     pub fn narrow(&self) -> Option<Narrow> {
         element_of_code(self.data_type).ok()?.1
     }

@@ -1,6 +1,6 @@
 //! Writes a model again with new weights.
 //!
-//! It copies the original field by field. Apart from repairs and new heads it changes only the data of
+//! It copies the original field by field. Apart from repairs, new heads and branches it changes only the data of
 //! tensors, so that it keeps whatever else the file holds, known here or not.
 
 use std::hash::{DefaultHasher, Hasher};
@@ -13,6 +13,7 @@ use prost::bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::head::{self, Head};
+use super::quantised::{self, Branch};
 use super::tensor::raw;
 use super::wire::{MAX_NESTING, Pieces, fields};
 use super::{SourceFile, damaged, proto, repair};
@@ -39,6 +40,7 @@ pub struct Changes<'a> {
     pub is_unrepaired: bool,
     /// What follows the source's outputs, in order.
     pub heads: &'a [Head],
+    pub branches: &'a [Branch],
     pub layout: Option<&'a str>,
 }
 
@@ -68,6 +70,8 @@ fn write_within(
     if !changes.is_unrepaired {
         edited.edit(&repair::repair(source, &edited.model).edits)?;
     }
+    let branches = quantised::branch_off(&edited.model, changes.branches, changes.weights);
+    edited.edit(&branches.map_err(|why| FormatError::new(source, why))?)?;
     let mut edits = head::append(&edited.model, changes.heads, changes.weights)
         .map_err(|why| FormatError::new(source, why))?;
     edits

@@ -182,6 +182,16 @@ impl Operator for CustomGradient {
     }
 }
 
+/// `new`, whose gradient goes to `old` unchanged.
+pub fn with_gradient_of<'g>(old: Val<'g>, new: Val<'g>) -> Val<'g> {
+    if !old.dtype().is_float() {
+        return new;
+    }
+    let b = old.builder();
+    let pass_on = b.lambda("pass_on", &[old.ty()], |dy| b.tuple(dy));
+    b.apply(CustomGradient {}, &[new.stop_gradient(), pass_on, old])
+}
+
 impl Val<'_> {
     /// The gradient function of this function, also by `weights`.
     pub fn grad(self, options: Grad, weights: &[Self]) -> Self {

@@ -20,6 +20,7 @@ mod loss;
 mod matmul;
 mod optimizer;
 mod pooling;
+mod quantised;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -40,8 +41,8 @@ use rustc_hash::FxHashMap;
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
     differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*,
-    matmul::*, optimizer::*, pooling::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*, sliding::*,
-    softmax::*, sort::*, structure::*, view::*,
+    matmul::*, optimizer::*, pooling::*, quantised::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*,
+    sliding::*, softmax::*, sort::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};
@@ -120,6 +121,8 @@ registry! {
     Gather ScatterAdd CheckRange
 
     MatMul Linear
+
+    Unpack Adaptable
 
     Relu Sigmoid Silu Softplus Gelu GeluGrad
 

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod fold;
+mod integers;
 mod sums;
 mod views;
 
@@ -16,7 +17,7 @@ pub fn canonical() -> Vec<Rule> {
 
 /// Every rule, for graphs that will not be differentiated again.
 pub fn all() -> Vec<Rule> {
-    [canonical(), arithmetic::after_differentiation(), sums::rules()].concat()
+    [canonical(), arithmetic::after_differentiation(), integers::rules(), sums::rules()].concat()
 }
 
 pub fn structure() -> Vec<Rule> {

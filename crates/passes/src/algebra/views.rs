@@ -11,6 +11,7 @@ pub fn rules() -> Vec<Rule> {
         Rule::visitor("drop_idle_view", &["reshape", "broadcast", "sum_to", "cast"], |site| {
             Some(site.inputs[0])
         }),
+        Rule::visitor("drop_adaptable", &["adaptable"], |site| Some(site.inputs[0])),
         Rule::visitor("drop_whole_slice", &["slice", "unslice"], |site| match site.op {
             Op::Slice(ops::Slice { step: 1, start, .. })
             | Op::Unslice(ops::Unslice { step: 1, start, .. }) => (*start == 0).then_some(site.inputs[0]),

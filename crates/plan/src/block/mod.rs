@@ -68,13 +68,19 @@ const ENOUGH_ITERATIONS: usize = 32;
 const SEED_SHARE: usize = 4;
 
 /// Gives the new steps, each with the positions of the old ones that it stands for.
-pub fn block(steps: Vec<Step>, program: &mut Program, sizes: Blocks) -> Vec<(Step, Vec<usize>)> {
+pub fn block(
+    steps: Vec<Step>,
+    program: &mut Program,
+    sizes: Blocks,
+    decoded: &FxHashSet<BufferId>,
+) -> Vec<(Step, Vec<usize>)> {
     let in_bands = |step: Step| bands::in_bands(&step, program, sizes).unwrap_or(step);
     let steps = steps.into_iter().map(in_bands).collect();
     Blocker {
         own: 0..program.buffers.len(),
         program,
         sizes,
+        decoded,
         outer_iterations: 1,
         rejected: FxHashSet::default(),
     }
@@ -84,6 +90,8 @@ pub fn block(steps: Vec<Step>, program: &mut Program, sizes: Blocks) -> Vec<(Ste
 struct Blocker<'p> {
     program: &'p mut Program,
     sizes: Blocks,
+    /// The buffers that the decoders of quantised weights write.
+    decoded: &'p FxHashSet<BufferId>,
     /// The iterations of the loops around these steps.
     outer_iterations: usize,
     /// The buffers that nothing outside these steps uses.
@@ -104,7 +112,10 @@ impl Blocker<'_> {
         let mut sequence = Sequence::new(steps, self.program);
         // For each number of the sequence: the steps that replace it, and the old steps that they stand for.
         let mut replaced: Vec<_> = (0..count).map(|at| (None, vec![at])).collect();
-        for seed in 0..count {
+        // No other chain may take a decoder in.
+        let (decoding, others): (Vec<_>, Vec<_>) =
+            (0..count).partition(|&at| self.decodes(&sequence.steps[at]));
+        for seed in decoding.into_iter().chain(others) {
             let Some((chain, BlockedLoop { mut before, repeat, after })) = self.loop_from(&sequence, seed)
             else {
                 continue;
@@ -138,9 +149,16 @@ impl Blocker<'_> {
         self.own.contains(&id.index()) && matches!(self.program.buffer(id).place, Place::Arena(_))
     }
 
+    fn decodes(&self, step: &Step) -> bool {
+        matches!(step, Step::Matmul(Matmul { a, b, .. }) if [a, b].iter().any(|x| self.decoded.contains(&x.buffer)))
+    }
+
     fn loop_from(&mut self, sequence: &Sequence, seed: usize) -> Option<(Chain, BlockedLoop)> {
         let step = &sequence.steps[seed];
         let (Step::Matmul(matmul), false) = (step, sequence.is_taken[seed]) else { return None };
+        if self.decodes(step) {
+            return self.decoding_loop(sequence, seed, matmul);
+        }
         let largest =
             step.footprint().buffers().filter(|&id| self.is_own(id)).map(|id| self.bytes(id)).max()?;
         let tiled = self.row_tiling(sequence, seed, matmul, largest);
@@ -148,6 +166,38 @@ impl Blocker<'_> {
             let chains = self.chains(sequence, seed, matmul, largest);
             chains.into_iter().find_map(|chain| self.try_loop(sequence, chain))
         })
+    }
+
+    /// Decodes about as much of a weight at a time as the matmul packs. It is never cut along the sum, whose
+    /// partial results would cost more than the other operand does to read again.
+    fn decoding_loop(
+        &mut self,
+        sequence: &Sequence,
+        seed: usize,
+        matmul: &Matmul,
+    ) -> Option<(Chain, BlockedLoop)> {
+        let is_right = self.decoded.contains(&matmul.b.buffer);
+        let (extent, weight) = if is_right { (matmul.n, &matmul.b) } else { (matmul.m, &matmul.a) };
+        let axis = matmul.batch.len() + usize::from(is_right);
+        let is_large = |id: BufferId| SEED_SHARE * self.bytes(id) >= self.bytes(weight.buffer);
+        let chain = sequence.grow(seed, axis, |id| self.decoded.contains(&id) && is_large(id))?;
+        let allowed = || {
+            let most = extent / (2 * self.sizes.least_rows);
+            (1..=most).filter(|&parts| chain.parts.is_multiple_of(parts))
+        };
+        let fits = |&parts: &usize| self.bytes(weight.buffer) / parts <= 2 * self.sizes.weight_bytes;
+        let parts = allowed().find(fits).or_else(|| allowed().next_back()).filter(|&parts| parts > 1)?;
+        let cut::Cut { before, inductions, body, after, .. } =
+            cut::cut(sequence, &chain, parts, false, self.program);
+        let independent = self.inner_bytes(&chain) / parts <= self.sizes.most_bytes;
+        Some((
+            chain,
+            BlockedLoop {
+                before,
+                repeat: Step::Repeat { count: parts, inductions, body, independent },
+                after,
+            },
+        ))
     }
 
     /// The many narrow layers that start at a matmul, whose largest temporary has this size.
@@ -221,6 +271,7 @@ impl Blocker<'_> {
         let body = Blocker {
             program: self.program,
             sizes,
+            decoded: self.decoded,
             outer_iterations,
             own: shrunk,
             rejected: FxHashSet::default(),

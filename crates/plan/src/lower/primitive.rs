@@ -13,7 +13,7 @@ use crate::graph::{Array, Kind, Map};
 pub(super) fn matmul_operand(arrays: &Arrays, x: &Array, target: &Target) -> Array {
     let source = arrays.before_cast(x).filter(|source| match (arrays.dtype(source), arrays.dtype(x)) {
         (DType::F32, narrow) => {
-            target.matrix_unit(narrow).is_some_and(|unit| unit.widens && !unit.is_native)
+            target.matrix_unit(narrow).is_some_and(|unit| unit.widens && unit.speed == 1)
                 && arrays.graph[source.node].kind == Kind::Given
         }
         (narrow, DType::F32) => target.widens(narrow),

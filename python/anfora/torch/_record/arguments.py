@@ -49,6 +49,11 @@ def check_plain(tensor: Tensor) -> None:
         raise Foreign("")
 
 
+def is_frozen_wrapper(value: Any) -> bool:
+    """Whether it is a subclass that holds plain tensors and gets no gradient, as a quantised weight does."""
+    return hasattr(type(value), "__tensor_flatten__") and not value.requires_grad
+
+
 def _is_inert(kind: Any) -> bool:
     return kind.__torch_function__ is torch._C._disabled_torch_function_impl
 

@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction, Function, FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
 from anfora._native import Error
-from anfora.torch._record.arguments import Foreign
+from anfora.torch._record.arguments import Foreign, is_frozen_wrapper
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.stand_in import StandIn
 from anfora.torch._run.differentiable import SECOND_TIME
@@ -106,11 +106,13 @@ class _Application:
         if not is_tracked or kind.__module__ == CheckpointFunction.__module__:
             return result
         items = list(result) if isinstance(result, tuple) else [result]
-        values, inputs = ([x for x in group if isinstance(x, Tensor)] for group in (items, args))
+        self._positions = [
+            at for at, x in enumerate(args) if isinstance(x, Tensor) and not is_frozen_wrapper(x)
+        ]
+        values, inputs = [y for y in items if isinstance(y, Tensor)], [args[at] for at in self._positions]
         self._inputs, self._outputs = (
             [Meta.of(x) if _is_dense(x) else None for x in group] for group in (args, items)
         )
-        self._positions = [at for at, x in enumerate(args) if isinstance(x, Tensor)]
         self._is_tracked = tuple(
             Meta.of(y).is_differentiable and _among(y, context.non_differentiable) is None for y in values
         )

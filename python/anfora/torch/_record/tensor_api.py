@@ -9,6 +9,7 @@ from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 
 from anfora.torch._record import backward, direct
+from anfora.torch._record.arguments import is_frozen_wrapper
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import NEED_VALUES, StandIn, real
 from anfora.torch._record.threads import autocast_devices
@@ -58,9 +59,7 @@ class TensorApi(TorchFunctionMode):
                 kind not in _ORDINARY
                 and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
             ):
-                return recorder.help(
-                    func, args, kwargs or {}, Refusal(f"{func.__name__} on a {kind.__name__}")
-                )
+                return _on_subclass(recorder, kind, func, types, args, kwargs or {})
         if kwargs and kwargs.get("requires_grad") is True:
             return recorder.set_requires_grad(func(*args, **{**kwargs, "requires_grad": False}))
         # A function mode around the call must see each function.
@@ -74,6 +73,22 @@ class TensorApi(TorchFunctionMode):
         else:
             result = direct.call(recorder, func, args, kwargs or {})
         return result._value if type(result) is StandIn and result._value is not None else result
+
+
+def _on_subclass(
+    recorder: Recorder, kind: Any, func: Any, types: Any, args: Sequence[Any], kwargs: Any
+) -> Any:
+    """What a frozen wrapper does with the tensors inside it is recorded like any other code."""
+    with torch._C.DisableTorchFunction():
+        others = [x for x in tensors_in([args, list(kwargs.values())]) if type(x) not in _ORDINARY]
+        is_open = all(type(x) is kind and is_frozen_wrapper(x) for x in others)
+    if (
+        is_open
+        and (result := recorder.relay(kind.__torch_function__, func, types, args, kwargs))
+        is not NotImplemented
+    ):
+        return result
+    return recorder.help(func, args, kwargs, Refusal(f"{func.__name__} on a {kind.__name__}"))
 
 
 def _looking(function: Any) -> Callable[..., Any]:

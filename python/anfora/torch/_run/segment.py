@@ -13,7 +13,7 @@ from anfora.torch._run.differentiable import Differentiable
 from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_it_is
 from anfora.torch._tape.call import Call, Kind
 from anfora.torch._tape.encoding import Encoder
-from anfora.torch._tape.meta import as_stored
+from anfora.torch._tape.meta import as_stored, as_words
 from anfora.torch._tape.sizes import Size, Sizes
 from anfora.torch._tape.tape import Tape, history
 
@@ -107,14 +107,20 @@ class Segment:
         self.slots = inputs + weights
         names = {slot: tape.makers[slot].origin or f"tensor{at}" for at, slot in enumerate(self.slots)}
         encoder = Encoder(run.sizes, run.numbers, varying)
-        self.model = encoder.model(tape, inputs, weights, outputs, names)
+        # Quantised weights would otherwise be widened to four times their size at every call.
+        words = {
+            s: w for s in inputs if s not in tape.writes and s not in outputs and (w := metas[s].in_words())
+        }
+        self.packed = [(at, words[s], metas[s].order) for at, s in enumerate(inputs) if s in words]
+        given = [words.get(s, metas[s]) for s in inputs]
+        self.model = encoder.model(tape, inputs, weights, outputs, names, packed=words)
         self.taken = encoder.taken
         # The positions of the numbers for whose recorded values alone it holds.
         self.fixed = encoder.fixed + [encoder.taken[at] for at in self.model.pinned]
 
         self.overlaps = Overlaps(tape, self.slots)
         self._converted = [
-            (at, metas[s].order) for at, s in enumerate(inputs) if not crosses_as_it_is(metas[s], device)
+            (at, meta.order) for at, meta in enumerate(given) if not crosses_as_it_is(meta, device)
         ]
         rewritten = [inputs[at] for at in self.model.written_inputs]
         self._rewritten = (
@@ -144,9 +150,7 @@ class Segment:
                 for at, nodes in earlier.items()
             }
             reusable = {at for at, nodes in earlier.items() if not any(node.saves for node in nodes)}
-            self.module = Differentiable(
-                self.model, cache, device, [metas[s] for s in inputs], results, reach, reusable
-            )
+            self.module = Differentiable(self.model, cache, device, given, results, reach, reusable)
             self._inputs = inputs
         else:
             target = cache.device(device)
@@ -165,12 +169,15 @@ class Segment:
     @property
     def is_plain(self) -> bool:
         """Whether its program alone does all, on the tensors as they are."""
-        return not (self.module or self._converted or self._rewritten) and self._share is None
+        return not (self.module or self._converted or self.packed or self._rewritten) and self._share is None
 
     def run(self, values: Values, run: Run) -> None:
         tensors = list(map(values.__getitem__, self.slots))
         addresses, numbers = list(map(address_of, tensors)), list(map(run.numbers.__getitem__, self.taken))
         self.overlaps.check(tensors, addresses, run.bindings)
+        for at, words, order in self.packed:
+            tensors[at] = as_words(tensors[at], words, order)
+            addresses[at] = address_of(tensors[at])
         if self.module:
             with torch.enable_grad():
                 # The backward pass needs them as they are now.

@@ -118,9 +118,12 @@ class Encoder:
 
     def model(
         self, tape: "Tape", inputs: Iterable[int], weights: Iterable[int], results: Iterable[int],
-        names: dict[int, str], is_contiguous: bool = False,
+        names: dict[int, str], is_contiguous: bool = False, packed: Collection[int] = (),
     ) -> TorchModel:  # fmt: skip
-        """Each tensor lies in memory as its strides say, unless inputs and results must be contiguous."""
+        """Each tensor lies in memory as its strides say, unless inputs and results must be contiguous.
+
+        The `packed` inputs are bytes that come four to a word.
+        """
         tracked = {tape.roots[slot] for _, slot in tape.named}
         for slot, meta in tape.metas.items():
             self._define(slot, meta, tape.roots[slot] in tracked)
@@ -152,6 +155,7 @@ class Encoder:
                 "tensor": self._ids[slot],
                 "order": order,
                 "trainable": trainable,
+                "packed": slot in packed,
             }
 
         calls = records(call for call in tape.calls if call not in inner)

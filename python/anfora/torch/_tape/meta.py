@@ -86,6 +86,17 @@ class Meta(NamedTuple):
         """The layout that a copy of the tensor has."""
         return self if self.is_dense else self._replace(strides=dense_strides(self.shape, self.order))
 
+    def in_words(self) -> "Meta | None":
+        """What `as_words` gives, if it holds bytes that can be read so."""
+        if self.dtype not in (torch.int8, torch.uint8) or not (
+            self.shape and self.is_static and self.is_dense
+        ):
+            return None
+        *outer, last = (self.shape[axis] for axis in self.order)
+        shape = *outer, last // 4
+        words = Meta(shape, dense_strides(shape, range(len(shape))), torch.int32, self.device)
+        return words if self.count and last % 4 == 0 else None
+
     def hinted(self) -> "Meta":
         return self._replace(shape=tuple(map(hint, self.shape)), strides=tuple(map(hint, self.strides)))
 
@@ -109,6 +120,13 @@ def as_stored(tensor: Tensor, order: Sequence[int], device: torch.device | str) 
     """The elements as a program takes them."""
     ordered = as_real(tensor.detach().permute(tuple(order))).resolve_neg()
     return ordered.to(device, STORED_AS[tensor.dtype]).contiguous()
+
+
+def as_words(tensor: Tensor, words: Meta, order: Sequence[int]) -> Tensor:
+    """The same memory, unless it is not aligned."""
+    flat = tensor.permute(tuple(order)).reshape(-1)
+    is_aligned = flat.data_ptr() % 4 == flat.storage_offset() % 4 == 0
+    return (flat if is_aligned else flat.clone()).view(torch.int32).view(words.shape)
 
 
 def bytes_of(tensor: Tensor, order: Sequence[int] | None = None) -> bytes:

@@ -88,7 +88,7 @@ pub fn body(sweep: &Sweep) -> Option<LoopBody> {
     let mut selector = Selector { sweep, body: LoopBody::default(), sources: vec![None; sweep.body.len()] };
     let reads_lanes = |node: &SweepNode| match node.op {
         SweepOp::Load(operand) => sweep.operands[operand] != Spacing::Same,
-        op => matches!(op, SweepOp::Gather(..)),
+        op => matches!(op, SweepOp::Gather(..) | SweepOp::Byte(_)),
     };
     let mut loads: Vec<_> = (0..sweep.body.len()).filter(|&id| reads_lanes(&sweep.body[id])).collect();
     // To spare registers, leaves wait for their first use and stores come as early as they may.
@@ -234,6 +234,7 @@ impl Selector<'_> {
                 self.plain(INT_ADD, &sources)
             }
             SweepOp::Load(operand) => self.load(operand, dtype),
+            SweepOp::Byte(operand) => self.step(InstructionKind::LoadNarrow(operand, None, Bool), &[]),
             SweepOp::Gather(operand, _) if dtype.size() == 4 => {
                 let ramp = self.fixed(Fixed::Ramp(operand, 2));
                 let offsets = self.plain(INT_ADD, &[inputs[0], ramp]);

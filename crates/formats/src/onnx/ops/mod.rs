@@ -74,8 +74,13 @@ static OPERATORS: LazyLock<FxHashMap<&str, OnnxOperator>> = LazyLock::new(|| {
     rows(ARITHMETIC, true).chain(rows(OTHERS, false)).collect()
 });
 
-pub(super) fn lookup(name: &str) -> Option<OnnxOperator> {
-    OPERATORS.get(name).copied()
+pub(super) fn lookup(domain: &str, name: &str) -> Option<OnnxOperator> {
+    match (domain, name) {
+        ("com.microsoft", "MatMulNBits") => {
+            Some(OnnxOperator { lowering: quantize::matmul_n_bits, widens: false })
+        }
+        _ => OPERATORS.get(name).copied().filter(|_| super::is_standard(domain)),
+    }
 }
 
 /// The standard operators that can be imported, sorted.

@@ -77,7 +77,9 @@ pub const TABLE: OnnxTable = &[
 fn cast<'g>(n: &OnnxCall<'_, 'g>, to: (DType, Option<Narrow>)) -> Fallible<Val<'g>> {
     // These two concern 8-bit floats.
     n.ignore(&["saturate", "round_mode"]);
-    Ok(n.tagged(narrow::convert(n.x()?, n.narrow(0), to), to.1))
+    let is_level = n.x()?.dtype() == DType::I32 && to.0.is_float() && to.0 != DType::F64;
+    let x = if is_level { n.levels(0, to.0)? } else { n.x()? };
+    Ok(n.tagged(narrow::convert(x, n.narrow(0), to), to.1))
 }
 
 /// The axes before `axis` as rows, and the others as columns.
