@@ -1,9 +1,8 @@
 """LoRA over quantised weights: ONNX Runtime's three kinds of file, and torchao's tensors."""
 
 import copy
-from functools import partial
-
 import re
+from functools import partial
 
 import numpy as np
 import onnx
