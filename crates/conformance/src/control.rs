@@ -11,19 +11,20 @@ use crate::{Case, KernelBuilder, ProgramBuilder};
 
 pub fn cases() -> impl Iterator<Item = Case> {
     let sizes = [[1, 1, 1, 1], [1, 300, 130, 15], [3, 50, 1, 9], [40, 30, 33, 25], [1, 5000, 4, 30]];
-    let scatters = [F32, F64, I32, I64]
-        .map(|dtype| (Reduction::Sum, dtype))
-        .into_iter()
-        .chain([(Reduction::Max, I32)])
-        .flat_map(move |(how, dtype)| {
-            sizes
-                .into_iter()
-                .flat_map(move |size| [false, true].map(|strided| scatter(how, dtype, size, strided)))
-        });
+    let sums =
+        [F32, F64, I32, I64].map(|dtype| (Reduction::Sum, dtype)).into_iter().chain([(Reduction::Max, I32)]);
+    let scatters = sums.flat_map(move |(how, dtype)| {
+        sizes
+            .into_iter()
+            .flat_map(move |size| [false, true].map(|strided| scatter(how, dtype, size, strided)))
+    });
+    let others = [Reduction::Max, Reduction::Min, Reduction::Product].into_iter().flat_map(move |how| {
+        [(F32, 3), (F64, 2), (I32, 2), (I64, 3)].map(|(dtype, at)| scatter(how, dtype, sizes[at], at == 2))
+    });
     let checks =
         [I32, I64].into_iter().flat_map(|dtype| [check(dtype, 0, 9), check(dtype, 1, 9), check(dtype, 0, 8)]);
     let loops = [count_to(0), count_to(7), recurrence()].into_iter().chain([1, 2, 3, 7].map(side_by_side));
-    scatters.chain(checks).chain([branch(true), branch(false)]).chain(loops)
+    scatters.chain(others).chain(checks).chain([branch(true), branch(false)]).chain(loops)
 }
 
 fn view(buffer: BufferId, strides: &[isize]) -> View {
@@ -120,7 +121,17 @@ fn recurrence() -> Case {
     let add_row =
         flat(&mut builder, 24, |k| (k.load(&total) + k.load(&view(row.buffer, &[1]))).write(&total, None));
     let body = vec![
-        Step::Matmul(Matmul { batch: Vec::new(), m: 4, n: 24, k: 24, a, b, accumulator: F32, destination }),
+        Step::Matmul(Matmul {
+            batch: Vec::new(),
+            m: 4,
+            n: 24,
+            k: 24,
+            a,
+            b,
+            ragged: None,
+            accumulator: F32,
+            destination,
+        }),
         Step::Repeat { count: 4, inductions: vec![row], body: vec![add_row], independent: false },
     ];
     builder.finish(
@@ -157,6 +168,7 @@ fn side_by_side(count: usize) -> Case {
             k,
             a,
             b,
+            ragged: None,
             accumulator: F32,
             destination: Destination::Store(to),
         }),

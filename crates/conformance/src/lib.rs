@@ -9,6 +9,7 @@ pub mod control;
 pub mod formulas;
 pub mod kernels;
 pub mod matmuls;
+pub mod ragged;
 pub mod random;
 
 use anfora_program::Device;

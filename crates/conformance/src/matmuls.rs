@@ -59,14 +59,23 @@ impl MatmulCase {
         let a = builder.strided(Role::Input, operands[0], &extents(*m, *k), &strides[0]);
         let b = builder.strided(Role::Frozen, operands[1], &extents(*k, *n), &strides[1]);
         let destination = destination(&mut builder, &extents(*m, *n));
-        let matmul =
-            Matmul { batch: batch.clone(), m: *m, n: *n, k: *k, a, b, accumulator: *dtype, destination };
+        let matmul = Matmul {
+            batch: batch.clone(),
+            m: *m,
+            n: *n,
+            k: *k,
+            a,
+            b,
+            ragged: None,
+            accumulator: *dtype,
+            destination,
+        };
         let name = format!("{name} {operands:?} {batch:?} {m}x{n}x{k} {strides:?}");
         builder.finish(name, (*k as f64).sqrt(), vec![Step::Matmul(matmul)])
     }
 }
 
-fn transposes() -> impl Iterator<Item = [bool; 3]> {
+pub(crate) fn transposes() -> impl Iterator<Item = [bool; 3]> {
     (0..8).map(|bits| [bits & 1 != 0, bits & 2 != 0, bits & 4 != 0])
 }
 

@@ -131,7 +131,13 @@ impl Device for Cpu {
             caches: self.caches,
             overlaps_steps: false,
             // LayerNorm's column half is left to join the row half, while its operands are in the cache.
-            claims: vec![attention, Claim::SoftmaxGrad, Claim::LayerNormRows],
+            claims: vec![
+                attention,
+                Claim::GroupedMatmul,
+                Claim::LiveRows { min_work: gemm::MIN_LIVE_WORK },
+                Claim::SoftmaxGrad,
+                Claim::LayerNormRows,
+            ],
         }
     }
 

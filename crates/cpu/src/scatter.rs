@@ -1,4 +1,4 @@
-//! Scatter-add. Threads divide the destination, so each element gets its updates in order.
+//! Scatters. Threads divide the destination, so each element gets its updates in order.
 
 use anfora_core::{DType, Reduction};
 use anfora_program::{Program, Scatter};
@@ -10,6 +10,10 @@ const TASK_ELEMENTS: usize = 1 << 16;
 
 /// How many indices ahead a row is prefetched.
 const AHEAD: usize = 24;
+
+fn is_nan(x: impl PartialOrd) -> bool {
+    x.partial_cmp(&x).is_none()
+}
 
 pub struct ScatterLoop {
     step: Scatter,
@@ -26,19 +30,32 @@ impl ScatterLoop {
     /// # Safety
     /// `context` must be that of this step's program.
     pub unsafe fn run(&self, context: &Context) {
+        macro_rules! by {
+            ($T:ty, $add:expr, $multiply:expr) => {
+                match self.step.how {
+                    Reduction::Sum => self.combine::<$T>(context, $add),
+                    Reduction::Product => self.combine::<$T>(context, $multiply),
+                    Reduction::Max => {
+                        self.combine::<$T>(context, |a, b| if a > b || is_nan(a) { a } else { b })
+                    }
+                    Reduction::Min => {
+                        self.combine::<$T>(context, |a, b| if a < b || is_nan(a) { a } else { b })
+                    }
+                }
+            };
+        }
         // SAFETY: the caller's promise, with the target's own type.
         unsafe {
             match self.dtype {
-                DType::F32 => self.add(context, |a: f32, b| a + b),
-                DType::F64 => self.add(context, |a: f64, b| a + b),
-                DType::I32 if self.step.how == Reduction::Max => self.add(context, i32::max),
-                DType::I32 => self.add(context, i32::wrapping_add),
-                _ => self.add(context, i64::wrapping_add),
+                DType::F32 => by!(f32, |a, b| a + b, |a, b| a * b),
+                DType::F64 => by!(f64, |a, b| a + b, |a, b| a * b),
+                DType::I32 => by!(i32, i32::wrapping_add, i32::wrapping_mul),
+                _ => by!(i64, i64::wrapping_add, i64::wrapping_mul),
             }
         }
     }
 
-    unsafe fn add<T: Copy>(&self, context: &Context, sum: impl Fn(T, T) -> T + Sync) {
+    unsafe fn combine<T: Copy>(&self, context: &Context, sum: impl Fn(T, T) -> T + Sync) {
         let Scatter { outer, count, inner, extent, ref target, ref indices, ref updates, .. } = self.step;
         let tasks = (outer * count * inner / TASK_ELEMENTS).clamp(1, 4 * context.threads);
         let slab = outer.div_ceil(tasks);

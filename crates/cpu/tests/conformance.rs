@@ -1,7 +1,7 @@
 //! Every case against the reference, on each executor, with the same bits at any thread count.
 
 use anfora_conformance::matmuls::MatmulCase;
-use anfora_conformance::{Case, RunResult, attention, control, formulas, kernels, matmuls, random};
+use anfora_conformance::{Case, RunResult, attention, control, formulas, kernels, matmuls, ragged, random};
 use anfora_core::DType::{BF16, F16, F32};
 use anfora_core::{Reduction, Tensor};
 use anfora_cpu::{Bf16Unit, Cpu, Options, Vectors};
@@ -133,15 +133,24 @@ fn half_matmuls() {
     check(matmuls::halves().chain(matmuls::of_bf16()));
 }
 
+#[test]
+fn ragged_matmuls() {
+    check([F32, F16].into_iter().flat_map(|dtype| ragged::grouped(dtype).chain(ragged::live(dtype))));
+}
+
 fn check_bf16_matmuls(unit: Bf16Unit) {
     let cpu =
         |threads| Cpu::new(Options { threads: Some(threads), ..Options::default() }).with_bf16_unit(unit);
     let (Some(one), Some(three)) = (cpu(1), cpu(3)) else { return println!("there is no {unit:?} here") };
-    for case in matmuls::of_bf16() {
+    let failure = |case: Case| {
         let alone = case.run(&one).unwrap();
-        case.compare(&alone, &case.expected()).unwrap_or_else(|why| panic!("{unit:?}: {why}"));
-        assert!(case.run(&three).unwrap() == alone, "{unit:?}: {}: threads change bits", case.name);
-    }
+        let bits =
+            || (case.run(&three).unwrap() != alone).then(|| format!("{}: threads change bits", case.name));
+        case.compare(&alone, &case.expected()).err().or_else(bits)
+    };
+    let cases = matmuls::of_bf16().chain(ragged::grouped(BF16)).chain(ragged::live(BF16));
+    let failures: Vec<_> = cases.filter_map(failure).collect();
+    assert!(failures.is_empty(), "{unit:?}: {} failed:\n{}", failures.len(), failures.join("\n"));
 }
 
 #[test]
@@ -150,8 +159,13 @@ fn bf16_matmuls_in_models_of_their_units() {
 }
 
 #[test]
-fn bf16_matmuls_in_the_units_at_hand() {
-    [Bf16Unit::Avx512, Bf16Unit::Amx].into_iter().for_each(check_bf16_matmuls);
+fn bf16_matmuls_in_avx512_if_it_is_at_hand() {
+    check_bf16_matmuls(Bf16Unit::Avx512);
+}
+
+#[test]
+fn bf16_matmuls_in_amx_if_it_is_at_hand() {
+    check_bf16_matmuls(Bf16Unit::Amx);
 }
 
 /// Every half float, and the `f32` on either side of each tie between two of them.

@@ -12,6 +12,7 @@ mod differentiate;
 mod fuse;
 mod grad_partial;
 mod legalize;
+mod live_rows;
 mod pipeline;
 mod push_slices;
 mod recognise;

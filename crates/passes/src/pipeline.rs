@@ -32,6 +32,8 @@ pub(crate) enum PassBody {
     UserRules(&'static [&'static str]),
     /// The rules that the target in the options calls for.
     Legalize,
+    /// It runs if that target can leave rows out.
+    LiveRows,
 }
 
 impl Pass {
@@ -106,6 +108,9 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
             optional("split_assign", Rules(fuse::split::split_assign()), "moves an assignment's token onto its weight"),
         ],
         vec![optional("expand_updates", Rules(fuse::split::expand_updates()), "opens optimizers into loads, arithmetic and assignments")],
-        vec![required("legalize", PassBody::Legalize, "keeps what the target claims, expands the rest, and widens half floats")],
+        vec![
+            required("legalize", PassBody::Legalize, "keeps what the target claims, expands the rest, and widens half floats"),
+            optional("live_rows", PassBody::LiveRows, "lets matmuls skip the rows that masks and labels keep from every result"),
+        ],
     ]
 }

@@ -7,7 +7,7 @@ use anfora_program::Target;
 use anfora_rewrite::{Rewriter, Rule, Trace};
 
 use crate::pipeline::PassBody;
-use crate::{Pass, STAGES, legalize, passes};
+use crate::{Pass, STAGES, legalize, live_rows, passes};
 
 /// The name under which the merging of common subexpressions is switched off.
 const CSE: &str = "cse";
@@ -111,8 +111,8 @@ impl Pipeline {
                 let rules = legalize::rules(&Target::default(), |_| true)
                     .into_iter()
                     .filter(|rule| rule.name() == name);
-                let last = passes()[passes().len() - 1].clone();
-                Ok(Pass { action: PassBody::Rules(rules.collect()), ..last })
+                let whole = Self::named(&["legalize"])?.0.remove(0);
+                Ok(Pass { action: PassBody::Rules(rules.collect()), ..whole })
             }
             None => single(name).ok_or_else(|| unknown_pass(name)),
         };
@@ -162,6 +162,10 @@ impl Pipeline {
                     rewriter(&legalize::rules(&options.target, |name| options.allows(name)))
                         .with_budget(usize::MAX)
                         .run_surveyed(module, &mut survey, &mut trace)
+                }
+                PassBody::LiveRows => {
+                    survey = None;
+                    live_rows::run(module, &options.target, &mut trace)
                 }
                 PassBody::UserRules(_) if options.rules.is_empty() => continue,
                 PassBody::UserRules(except) => {

@@ -61,7 +61,7 @@ impl<'a> Clusters<'a> {
             }
         }
         for (position, &id) in order.iter().enumerate().rev() {
-            let may_join = options.fuse && (options.epilogues || graph[id].kind != Kind::Matmul);
+            let may_join = options.fuse && (options.epilogues || !graph[id].is_matmul());
             let joined = may_join.then(|| clusters.join_earliest_user(id, rows.get(&id).copied())).flatten();
             let group = joined.unwrap_or_else(|| {
                 clusters.groups.push(Group { domain: Domain::of(graph, id), position, ..Group::default() });
@@ -135,13 +135,13 @@ impl<'a> Clusters<'a> {
         let is_in_step = |user: OpId, (at, operand): (usize, &Array)| {
             let needs_memory = match self.graph[user].kind {
                 Kind::Map(Map::Gather { .. }) => at == 0,
-                ref kind => *kind == Kind::Matmul,
+                ref kind => matches!(kind, Kind::Matmul(_)),
             };
             operand.node != id
                 || !needs_memory && operand.layout.sweeps(node.len(), operand.layout.count() / node.len())
         };
         // A reduction of everything stays apart from its users, so that threads can share its one row.
-        let is_value = matches!(node.kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::Matmul)
+        let is_value = matches!(node.kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::Matmul(_))
             && (node.len() > 1 || domain.points == 1);
         let mut users = self.users(id).filter(|user| self.group_of[user] == group);
         users.all(|user| {
@@ -169,7 +169,7 @@ impl<'a> Clusters<'a> {
                 let readers = sweepers.entry(array).or_default();
                 let writer = array.filter(|array| {
                     self.group_of.contains_key(array)
-                        && (options.epilogues || self.graph[*array].kind != Kind::Matmul)
+                        && (options.epilogues || !self.graph[*array].is_matmul())
                 });
                 for other in writer.into_iter().chain(readers.iter().rev().take(4).copied()) {
                     self.try_merge(self.group_of[&other], self.group_of[&member]);

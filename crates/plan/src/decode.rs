@@ -13,7 +13,7 @@ const MAX_OPERATIONS: usize = 64;
 
 pub fn decode_for_each_matmul(graph: &mut ArrayGraph, block: &Region) {
     for matmul in graph.live(block) {
-        for at in (0..2).filter(|_| graph[matmul].kind == Kind::Matmul).collect::<Vec<_>>() {
+        for at in (0..2).filter(|_| graph[matmul].is_matmul()).collect::<Vec<_>>() {
             let operand = &graph[matmul].operands[at];
             let row = operand.layout.strides.iter().rev().take(2).map(|stride| stride.unsigned_abs()).max();
             let rows = graph[operand.node].len() / row.unwrap_or(1).max(1);

@@ -40,10 +40,11 @@ impl Domain {
                 layouts.push(target);
                 None
             }
-            Kind::Matmul => {
+            Kind::Matmul(_) => {
                 let rank = node.shape.len();
                 let (m, n) = (node.shape[rank - 2], node.shape[rank - 1]);
-                let batches = layouts.iter().flat_map(|layout| cuts(&layout.splice(rank - 2..rank, [])));
+                let batches =
+                    layouts.iter().flat_map(|layout| cuts(&layout.splice(rank - 2..layout.shape.len(), [])));
                 let cuts = batches.map(|cut| cut * m * n).chain([n, m * n]).collect();
                 return Self { points: node.len(), row: None, matrix: Some((m, n)), cuts }.checked();
             }

@@ -48,9 +48,9 @@ fn is_worth_repeating(graph: &ArrayGraph, id: OpId, users: &FxHashMap<OpId, Vec<
     let mut streams = node.operands.iter().filter(|operand| !operand.layout.repeats());
     let (Some(stream), None) = (streams.next(), streams.next()) else { return false };
     // A matmul is in memory if anything else uses it, and so is whatever a matmul reads.
-    let feeds_matmul = users[&stream.node].iter().any(|&user| graph[user].kind == Kind::Matmul);
+    let feeds_matmul = users[&stream.node].iter().any(|&user| graph[user].is_matmul());
     let is_in_memory = match graph[stream.node].kind {
-        Kind::Matmul => users[&stream.node].len() > 1,
+        Kind::Matmul(_) => users[&stream.node].len() > 1,
         Kind::Map(_) | Kind::ReduceRows { .. } => feeds_matmul,
         _ => true,
     };

@@ -39,6 +39,14 @@ pub enum Map {
     },
 }
 
+/// The kinds of [`Ragged`](anfora_program::Ragged).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Raggedness {
+    Live,
+    Groups { stride: isize },
+    Ranges,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// Memory that is ready before the block starts: an input, a weight, a loop's carried value.
@@ -70,8 +78,8 @@ pub enum Kind {
         target: Layout,
         into: OpId,
     },
-    /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`.
-    Matmul,
+    /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`, and if it is ragged, what says which rows count.
+    Matmul(Option<Raggedness>),
 
     /// The array that its operands have stored, piece by piece, in its buffer. It needs no step.
     Join,
@@ -107,6 +115,10 @@ pub struct ArrayOp {
 impl ArrayOp {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    pub fn is_matmul(&self) -> bool {
+        matches!(self.kind, Kind::Matmul(_))
     }
 
     /// Whether the value exists without being computed.

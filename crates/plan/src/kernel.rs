@@ -1,13 +1,13 @@
 //! Translates a group of operations into a kernel, or into a matmul with its epilogue.
 
 use anfora_core::Reduction;
-use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Step, Value, View};
+use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Ragged, Step, Value, View};
 use rustc_hash::FxHashMap;
 
 use crate::cluster::Clusters;
 use crate::domain::Domain;
 use crate::emit::{Emitter, view};
-use crate::graph::{Array, ArrayGraph, Kind, Map, OpId};
+use crate::graph::{Array, ArrayGraph, Kind, Map, OpId, Raggedness};
 use crate::layout::Layout;
 
 pub fn kernel_step(
@@ -23,8 +23,7 @@ pub fn kernel_step(
     members.iter().for_each(|&member| writer.member(member, clusters.escapes(member)));
     let kernel = writer.kernel;
 
-    let Some(matmul) = members.iter().map(|&member| &graph[member]).find(|node| node.kind == Kind::Matmul)
-    else {
+    let Some(matmul) = members.iter().map(|&member| &graph[member]).find(|node| node.is_matmul()) else {
         return Step::Kernel(kernel);
     };
     let (batch, matrix) = kernel.extents.split_at(row_axis - 1);
@@ -33,12 +32,27 @@ pub fn kernel_step(
         let operand = &matmul.operands[at];
         view(emitter.buffer(operand.node), &refine(&operand.layout, &[batch, &matrix].concat()))
     });
+    let ragged = match (&matmul.kind, &matmul.operands[..]) {
+        (&Kind::Matmul(Some(raggedness)), [_, _, rows]) => {
+            let mut over = |extents: &[usize]| {
+                view(emitter.buffer(rows.node), &refine(&rows.layout, &[batch, extents].concat()))
+            };
+            Some(match raggedness {
+                Raggedness::Live => Ragged::Live(over(&[m, k])),
+                Raggedness::Groups { stride } => {
+                    Ragged::Groups { ends: over(rows.shape()), count: rows.shape()[0], stride }
+                }
+                Raggedness::Ranges => Ragged::Ranges(over(&[2])),
+            })
+        }
+        _ => None,
+    };
     let batch = batch.to_vec();
     let destination = match (&kernel.body[..], &kernel.outputs[..]) {
         ([_], [only]) => Destination::Store(only.view.clone()),
         _ => Destination::Epilogue(kernel),
     };
-    Step::Matmul(Matmul { batch, m, n, k, a, b, accumulator: matmul.dtype, destination })
+    Step::Matmul(Matmul { batch, m, n, k, a, b, ragged, accumulator: matmul.dtype, destination })
 }
 
 /// A layout over a domain's axes, which have all of its cuts.

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::{
-    Attention, Collective, CollectiveHalf, Destination, Inst, Kernel, Matmul, Place, Program, Scatter, Step,
-    Value, View,
+    Attention, Collective, CollectiveHalf, Destination, Inst, Kernel, Matmul, Place, Program, Ragged,
+    Scatter, Step, Value, View,
 };
 
 impl Display for Value {
@@ -60,12 +60,18 @@ impl Step {
                 let (rows, row) = kernel.extents.split_at(kernel.row_axis);
                 format!("kernel {rows:?} x {row:?}: {}", traffic(kernel))
             }
-            Self::Matmul(Matmul { batch, m, n, k, a, b, accumulator, destination }) => {
+            Self::Matmul(Matmul { batch, m, n, k, a, b, ragged, accumulator, destination }) => {
                 let destination = match destination {
                     Destination::Store(view) => view.to_string(),
                     Destination::Epilogue(kernel) => traffic(kernel),
                 };
-                format!("matmul {batch:?} x {m}x{n}x{k} of {a} and {b} in {accumulator}: {destination}")
+                let rows = match ragged {
+                    None => String::new(),
+                    Some(Ragged::Live(live)) => format!(" where {live}"),
+                    Some(Ragged::Groups { ends, count, .. }) => format!(" in {count} groups up to {ends}"),
+                    Some(Ragged::Ranges(ranges)) => format!(" over {ranges}"),
+                };
+                format!("matmul {batch:?} x {m}x{n}x{k} of {a} and {b}{rows} in {accumulator}: {destination}")
             }
             Self::Attention(attention) => {
                 let Attention { batch, group, queries, keys, width, value_width, .. } = &**attention;

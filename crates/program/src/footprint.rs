@@ -1,6 +1,6 @@
 //! What a step touches and costs, with the steps nested in it.
 
-use crate::{BufferId, Destination, Inst, Kernel, Program, Step, View};
+use crate::{BufferId, Destination, Inst, Kernel, Program, Ragged, Step, View};
 
 /// The buffers that a step uses. An induction pointer of its own stands for the buffer that it moves over.
 #[derive(Clone, Debug, Default)]
@@ -88,6 +88,12 @@ impl Step {
             Self::Matmul(matmul) => {
                 let with = |matrix: [usize; 2]| [&matmul.batch[..], &matrix].concat();
                 let (m, n, k) = (matmul.m, matmul.n, matmul.k);
+                // The ranges of a batch usually share out the terms.
+                let k = if matches!(matmul.ragged, Some(Ragged::Ranges(_))) {
+                    k.div_ceil(count(&matmul.batch) as usize)
+                } else {
+                    k
+                };
                 let sink = match &matmul.destination {
                     Destination::Store(view) => Work { operations: 0.0, bytes: bytes(view, &with([m, n])) },
                     Destination::Epilogue(kernel) => of_kernel(kernel),

@@ -13,6 +13,7 @@ mod device;
 mod display;
 mod footprint;
 mod kernel;
+mod matmul;
 mod program;
 pub mod reference;
 pub mod simplify;
@@ -24,8 +25,9 @@ pub use conv::{Conv, ConvAxis, ConvResult};
 pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, Peers, RunError, Storage};
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
+pub use matmul::{Destination, Matmul, Ragged};
 pub use program::{
-    ARENA_ALIGNMENT, Buffer, BufferId, Check, Collective, CollectiveHalf, CollectiveKind, Destination,
-    InductionPointer, Matmul, Place, Program, Role, Scatter, Step, StepOperand,
+    ARENA_ALIGNMENT, Buffer, BufferId, Check, Collective, CollectiveHalf, CollectiveKind, InductionPointer,
+    Place, Program, Role, Scatter, Step, StepOperand,
 };
 pub use target::{Caches, Claim, MatrixUnit, Target, VectorUnit};

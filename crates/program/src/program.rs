@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use anfora_core::{DType, Reduction, Tensor};
 
-use crate::{Attention, Conv, Kernel, View};
+use crate::{Attention, Conv, Destination, Kernel, Matmul, View};
 
 /// Every buffer of the arena starts at a multiple of this many bytes.
 pub const ARENA_ALIGNMENT: usize = 64;
@@ -97,37 +97,11 @@ pub struct InductionPointer {
     pub advance: isize,
 }
 
-/// A batch of matmuls of floats. No extent is zero, and nothing that is written
-/// overlaps `a` or `b`. Any strides may occur; in practice each matrix has a unit stride.
-#[derive(Clone, Debug)]
-pub struct Matmul {
-    pub batch: Vec<usize>,
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    /// Axes: the batch, `m`, `k`.
-    pub a: View,
-    /// Axes: the batch, `k`, `n`.
-    pub b: View,
-    /// The type of the sums, and so of the result: `F32`, or `F64` for operands of that type.
-    pub accumulator: DType,
-    pub destination: Destination,
-}
-
-#[derive(Clone, Debug)]
-pub enum Destination {
-    /// Axes: the batch, `m`, `n`.
-    Store(View),
-    /// A kernel with the extents of the batch, `m` and `n`, whose rows span `n`. It gets the matmul
-    /// from [`Inst::Matmul`](crate::Inst::Matmul), and has no reductions of either kind.
-    Epilogue(Kernel),
-}
-
 /// `target[o, indices[i], j] += updates[o, i, j]` for all `o < outer`, `i < count` and `j < inner`.
 /// No extent is zero. The back end clamps each index, an `I32` or an `I64`, to `0..extent`.
 #[derive(Clone, Debug)]
 pub struct Scatter {
-    /// `Sum`, or for an `I32` target `Max`, which keeps the largest in place of adding.
+    /// What takes the place of `+`.
     pub how: Reduction,
     pub outer: usize,
     pub count: usize,
@@ -272,10 +246,7 @@ impl Step {
     pub fn views_mut(&mut self) -> Vec<&mut View> {
         match self {
             Self::Kernel(kernel) => kernel.views_mut().collect(),
-            Self::Matmul(Matmul { a, b, destination, .. }) => match destination {
-                Destination::Store(view) => vec![a, b, view],
-                Destination::Epilogue(kernel) => [a, b].into_iter().chain(kernel.views_mut()).collect(),
-            },
+            Self::Matmul(matmul) => matmul.views_mut(),
             Self::Attention(attention) => attention.views_mut(),
             Self::Conv(conv) => conv.views_mut(),
             Self::Scatter(Scatter { target, indices, updates, .. }) => vec![indices, updates, target],
@@ -308,10 +279,9 @@ impl Step {
     pub fn reads(&self) -> Vec<&View> {
         match self {
             Self::Kernel(kernel) => kernel.reads().collect(),
-            Self::Matmul(Matmul { a, b, destination: Destination::Epilogue(kernel), .. }) => {
-                [a, b].into_iter().chain(kernel.reads()).collect()
+            Self::Matmul(matmul) => {
+                matmul.operands().chain(self.kernel().into_iter().flat_map(Kernel::reads)).collect()
             }
-            Self::Matmul(matmul) => vec![&matmul.a, &matmul.b],
             Self::Attention(_) | Self::Conv(_) => {
                 self.operands().into_iter().filter(|x| !x.is_written).map(|x| x.view).collect()
             }

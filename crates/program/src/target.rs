@@ -56,6 +56,10 @@ pub enum Claim {
     Attention { dtype: DType, max_width: usize, min_length: usize },
     /// [`Step::Conv`], forward and backward.
     Conv { dtype: DType },
+    /// Matmuls with [groups or ranges](crate::Ragged).
+    GroupedMatmul,
+    /// It leaves out the rows that are not [live](crate::Ragged::Live). That pays from so many multiplications on.
+    LiveRows { min_work: usize },
     /// `softmax_grad_ext`, as one kernel, wherever its axes lie in memory.
     SoftmaxGrad,
     /// `layer_norm_x_backprop`, in the same way.
@@ -115,6 +119,11 @@ impl Target {
         let reads_as = |view: &View, wanted: DType| dtype(view) == wanted || self.widens(dtype(view));
         for step in steps {
             let is_claimed = match step {
+                Step::Matmul(matmul)
+                    if matmul.is_grouped() && !self.claims.contains(&Claim::GroupedMatmul) =>
+                {
+                    false
+                }
                 Step::Matmul(Matmul { a, b, accumulator, .. }) => {
                     let is_native = dtype(a) == dtype(b) && self.matrix_unit(dtype(a)).is_some();
                     is_native || [a, b].iter().all(|view| reads_as(view, *accumulator))

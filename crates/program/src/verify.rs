@@ -1,11 +1,11 @@
 //! Proves that a program is well typed and stays inside its buffers, which back ends rely on for
 //! memory safety.
 
-use anfora_core::{DType, Reduction, element_count};
+use anfora_core::{DType, element_count};
 
 use crate::{
     ARENA_ALIGNMENT, Buffer, BufferId, Collective, CollectiveHalf, Destination, Footprint, InductionPointer,
-    Inst, Kernel, Level, Matmul, Place, Program, Role, RunError, Scatter, Step, StepOperand, View,
+    Inst, Kernel, Level, Matmul, Place, Program, Ragged, Role, RunError, Scatter, Step, StepOperand, View,
 };
 
 type Verified<T = ()> = Result<T, String>;
@@ -143,12 +143,10 @@ impl<'p> Verifier<'p> {
                 require(!has_bad_mask && !has_bad_dropout, "attention's mask or dropout is wrong")
             }
             Step::Conv(_) => self.operands(step, |_| false).map(drop),
-            Step::Scatter(Scatter { how, outer, count, inner, extent, target, indices, updates }) => {
+            Step::Scatter(Scatter { outer, count, inner, extent, target, indices, updates, .. }) => {
                 let dtype = self.write(target, &[*outer, *extent, *inner])?;
                 require(
-                    (*how == Reduction::Sum && dtype.size() >= 4
-                        || (*how, dtype) == (Reduction::Max, DType::I32))
-                        && self.read(indices, &[*count])?.is_integer(),
+                    dtype.size() >= 4 && self.read(indices, &[*count])?.is_integer(),
                     "a scatter's types are wrong",
                 )?;
                 require(self.read(updates, &[*outer, *count, *inner])? == dtype, "a scatter's types differ")
@@ -239,12 +237,30 @@ impl<'p> Verifier<'p> {
         Ok(dtypes[0])
     }
 
-    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, accumulator, destination }: &Matmul) -> Verified {
+    fn matmul(
+        &mut self,
+        Matmul { batch, m, n, k, a, b, ragged, accumulator, destination }: &Matmul,
+    ) -> Verified {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let (operands, dtype) =
             ([self.read(a, &extents(*m, *k))?, self.read(b, &extents(*k, *n))?], *accumulator);
         let fits = |operand: &DType| operand.is_float() && operand.computed_as() == dtype;
         require(operands.iter().all(fits), "a matmul's accumulator does not fit")?;
+        let is_well_ragged = match ragged {
+            None => true,
+            Some(Ragged::Live(live)) => {
+                self.read(live, &extents(*m, *k))? == DType::Bool && live.strides[batch.len()..].contains(&0)
+            }
+            Some(Ragged::Groups { ends, count, stride }) => {
+                let all = View { strides: [&[*stride], &b.strides[..]].concat(), ..b.clone() };
+                self.read(&all, &[*count, *k, *n])?;
+                self.read(ends, &[*count])? == DType::I32 && *m.min(n) > 1
+            }
+            Some(Ragged::Ranges(ranges)) => {
+                self.read(ranges, &[batch, &[2][..]].concat())? == DType::I32 && *m.min(n) > 1
+            }
+        };
+        require(is_well_ragged, "a ragged matmul's rows do not fit it")?;
         match destination {
             Destination::Store(view) => {
                 require(self.write(view, &extents(*m, *n))? == dtype, "a matmul's types differ")

@@ -7,7 +7,7 @@ use anfora_core::{DType, Tensor};
 use anfora_ir::ops::CheckRange;
 use anfora_ir::{Bindings, Module, TensorType, Type};
 use anfora_plan::Plan;
-use anfora_program::{Argument, Arguments, Device, Executable, Peers, Role, RunError, Storage};
+use anfora_program::{Argument, Arguments, Device, Executable, Peers, Place, Role, RunError, Storage};
 
 use crate::Error;
 
@@ -101,7 +101,7 @@ impl Compiled {
             inputs,
             outputs,
             weight_roles,
-            executable: self.compiler.device.load(plan.program.clone())?,
+            executable: self.compiler.device.load(plan.program.clone()).map_err(|why| blame(why, &plan))?,
             plan,
         })
     }
@@ -129,6 +129,25 @@ impl Compiled {
             }
         }
         Ok(bindings)
+    }
+}
+
+/// A shortage of memory is put down to the step that makes the largest temporary.
+fn blame(why: RunError, plan: &Plan) -> Error {
+    let temporaries = plan.program.steps.iter().zip(&plan.origins).flat_map(|(step, origins)| {
+        let written = step.footprint().writes.into_iter().map(|id| plan.program.buffer(id));
+        written
+            .filter(|buffer| matches!(buffer.place, Place::Arena(_)))
+            .map(move |buffer| (buffer, step, origins))
+    });
+    match (&why, temporaries.min_by_key(|(buffer, ..)| std::cmp::Reverse(buffer.bytes()))) {
+        (RunError::OutOfMemory { .. }, Some((buffer, step, origins)))
+            if let Some(origin) = origins.last() =>
+        {
+            let why = format!("{why}, {} of them for the result of `{}`", buffer.bytes(), step.summary());
+            anfora_ir::Error::new(origin, why).into()
+        }
+        _ => why.into(),
     }
 }
 

@@ -41,7 +41,16 @@ fn square_matmul(dtype: DType, side: usize) -> Result<Program, RunError> {
     };
     let (a, sums) = (matrix(dtype, Place::Constant(zeros)), matrix(DType::F32, Place::Arena(0)));
     let (b, destination) = (a.clone(), Destination::Store(sums));
-    let matmul =
-        Matmul { batch: Vec::new(), m: side, n: side, k: side, a, b, accumulator: DType::F32, destination };
+    let matmul = Matmul {
+        batch: Vec::new(),
+        m: side,
+        n: side,
+        k: side,
+        a,
+        b,
+        ragged: None,
+        accumulator: DType::F32,
+        destination,
+    };
     Ok(Program { steps: vec![Step::Matmul(matmul)], arena_bytes: 4 * len, ..program })
 }

@@ -64,11 +64,13 @@ pub fn compare(got: &Tensor, expected: &ExactArray, share: f64) -> Result<(), St
     }
 }
 
-/// Has even the smallest steps run in blocks, and the shortest attention stay whole.
+/// Has even the smallest steps run in blocks and skip rows, and the shortest attention stay whole.
 pub fn in_tiny_blocks(mut compiler: Compiler) -> Compiler {
     for claim in &mut compiler.passes.target.claims {
-        if let anfora_program::Claim::Attention { min_length, .. } = claim {
-            *min_length = 1;
+        if let anfora_program::Claim::Attention { min_length: least, .. }
+        | anfora_program::Claim::LiveRows { min_work: least } = claim
+        {
+            *least = 1;
         }
     }
     compiler.plan.blocks = Some(Blocks {

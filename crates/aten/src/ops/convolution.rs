@@ -125,11 +125,12 @@ fn average_pool<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     cropped(c, x.average_pool(pool, &counted), rank)
 }
 
-/// For each of `size` windows that together span `extent`, which positions it holds.
-fn adaptive_windows<'g>(c: &AtenCall<'_, 'g>, extent: &Dim, size: &Dim) -> Val<'g> {
-    let (window, position) = (c.b.iota(DType::I64, size).unsqueeze(1), c.b.iota(DType::I64, extent));
+/// A row of positions for each window, and which of them it holds. Those come first.
+fn adaptive_windows<'g>(c: &AtenCall<'_, 'g>, extent: &Dim, size: &Dim) -> (Val<'g>, Val<'g>) {
+    let (window, taps) = (c.b.iota(DType::I64, size).unsqueeze(1), c.b.iota(DType::I64, extent / size + 2));
     let [extent, size] = [extent, size].map(|dim| c.b.size(DType::I64, dim));
-    (window * extent).less((position + 1) * size) & (position * size).less((window + 1) * extent)
+    let positions = window * extent / size + taps;
+    (positions, (positions * size).less((window + 1) * extent))
 }
 
 fn adaptive_average<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
@@ -142,8 +143,8 @@ fn adaptive_average<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
         if &width * size == extent {
             return x.reshape_axes(axis..axis + 1, &[size.clone(), width]).mean([axis + 1], false);
         }
-        let holds = adaptive_windows(c, &extent, size);
-        let sums = holds.select(x.move_axis(axis, -1).unsqueeze(-2), 0).sum([-1], false);
+        let (positions, holds) = adaptive_windows(c, &extent, size);
+        let sums = holds.select(x.move_axis(axis, -1).gather_clamped(positions, -1), 0).sum([-1], false);
         (sums / holds.cast(x.dtype()).sum([-1], false)).move_axis(-1, axis)
     })
 }
@@ -153,12 +154,10 @@ fn adaptive_max<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     let pooled =
         extents(c, rank).iter().enumerate().rev().fold([x, spatial_positions(x)], |both, (at, size)| {
-            let spread = both.map(|x| x.move_axis(at + 2, -1).unsqueeze(-2));
-            let holds = adaptive_windows(c, &both[0].dim(at + 2), size);
+            let (positions, holds) = adaptive_windows(c, &both[0].dim(at + 2), size);
+            let spread = both.map(|x| x.move_axis(at + 2, -1).gather_clamped(positions, -1));
             let candidates = holds.select(spread[0], f64::NEG_INFINITY);
-            let first = holds.cast(DType::I32).argmax(-1, true);
-            let is_chosen =
-                candidates.coordinates(-1, DType::I64).equal(candidates.argmax(-1, true).max(first));
+            let is_chosen = candidates.coordinates(-1, DType::I64).equal(candidates.argmax(-1, true));
             spread.map(|x| is_chosen.select(x, 0).sum([-1], false).move_axis(-1, at + 2))
         });
     c.b.tuple(&pooled)

@@ -69,23 +69,39 @@ fn embedding_bag<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
         rows = rows * weights.unsqueeze(1);
     }
     // Each offset that an id has reached starts a bag. One more bag takes the ids that do not count.
-    let reached = c.b.iota(offsets.dtype(), ids.dim(0)).unsqueeze(1).at_least(offsets);
-    let mut bag = reached.cast(DType::I64).sum([1], false) - 1;
+    let (starts, count) = (offsets.check_range(0, ids.dim(0) + 1, "offset"), ids.dim(0));
+    let started = c.b.full(DType::I32, &[&count + 1], 0).scatter_rows(
+        starts,
+        c.b.full(DType::I32, &offsets.shape(), 1),
+        ADD,
+    );
+    let mut bag = started.slice(0, 0, &count).apply(CumSum { axis: 0.into() }).cast(DType::I64) - 1;
     if let Some(padding) = c.constant("padding_idx") {
         let padding =
             if padding < 0.0 { c.stored(0).dim(0) + padding as i64 } else { (padding as i64).into() };
         bag = ids.equal(c.b.size(ids.dtype(), &padding)).select(c.b.size(DType::I64, bags), bag);
     }
+    let bag = bag.check_range(0, bags + 1, "bag");
     let combined = |rows: Val<'g>, how: Reduction| {
         let empty = c.b.full(rows.dtype(), &[bags + 1, rows.dim(1)], how.identity(rows.dtype()));
-        empty.scatter_rows(bag.check_range(0, bags + 1, "bag"), rows, Combine::By(how)).slice(0, 0, bags)
+        empty.scatter_rows(bag, rows, Combine::By(how))
     };
-    let counts = || combined(c.b.full(rows.dtype(), &[ids.dim(0), Dim::ONE], 1), Reduction::Sum);
     let result = match c.int("mode") {
         0 => combined(rows, Reduction::Sum),
-        1 => combined(rows, Reduction::Sum) / counts().max(1),
-        _ => counts().equal(0).select(0, combined(rows, Reduction::Max)),
+        1 => {
+            let ones = c.b.full(rows.dtype(), &[count, Dim::ONE], 1);
+            combined(rows, Reduction::Sum) / combined(ones, Reduction::Sum).max(1)
+        }
+        // The first of the largest gets all of the gradient.
+        _ => {
+            let over_bag = |rows: Val<'g>, how| combined(rows, how).gather_clamped(bag, 0);
+            let (fixed, numbers) = (rows.stop_gradient(), rows.coordinates(0, DType::I32));
+            let is_largest = fixed.equal(over_bag(fixed, Reduction::Max)) | fixed.not_equal(fixed);
+            let is_first = numbers.equal(over_bag(is_largest.select(numbers, i32::MAX), Reduction::Min));
+            combined(is_first.select(rows, 0), Reduction::Sum)
+        }
     };
+    let result = result.slice(0, 0, bags);
     let unused = c.results[1..].iter().map(|ty| c.b.full(ty.dtype, &ty.shape, 0));
     c.b.tuple(&[result].into_iter().chain(unused).collect::<Vec<_>>())
 }
@@ -197,6 +213,14 @@ fn combine<'g>(
         counts().equal(0).select(x, c.b.scalar(x.dtype(), how.identity(x.dtype())))
     };
     let combined = scatter(start, updates, Combine::By(how));
+    if !includes_self && matches!(how, Reduction::Max | Reduction::Min) && x.dtype().is_float() {
+        // In PyTorch, an element that is left out still takes a share of the gradient away from updates that it ties with.
+        let ties = x.equal(combined) & counts().not_equal(0);
+        return with_gradient_of(
+            scatter(ties.select(x.stop_gradient(), start), updates, Combine::By(how)),
+            combined,
+        );
+    }
     if reduce != "mean" {
         return combined;
     }

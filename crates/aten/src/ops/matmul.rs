@@ -20,17 +20,12 @@ pub const TABLE: AtenTable = &[
     }),
     ("baddbmm addmv", |c| plus_first(c, c.number(1).matmul(c.number(2)))),
     ("addbmm", |c| plus_first(c, c.number(1).matmul(c.number(2)).sum([0], false))),
-    // Each run of rows has a matrix of its own. The runs' lengths are data, so all rows meet all matrices.
     ("_grouped_mm", |c| {
         let (rows, matrices) = (c.number(0), c.number(1));
         if (rows.rank(), matrices.rank()) != (2, 3) || c.has("bias") {
             return c.refuse("but for rows and a stack of matrices");
         }
-        let ends = c.stored("offs");
-        let run =
-            c.b.iota(ends.dtype(), rows.dim(0)).unsqueeze(1).at_least(ends).cast(DType::I32).sum([1], true);
-        let all_pairs = rows.matmul(matrices);
-        all_pairs.coordinates(0, DType::I32).equal(run).select(all_pairs, 0).sum([0], false)
+        rows.grouped_matmul(matrices, c.stored("offs").cast(DType::I32))
     }),
     ("bilinear", |c| {
         let (first, second, weight) = (c.number(0), c.number(1), c.number(2));

@@ -1,6 +1,6 @@
 //! Reductions, running totals and sorting.
 
-use anfora_ir::ops::{CumSum, with_gradient_of};
+use anfora_ir::ops::{Combine, CumSum, with_gradient_of};
 use anfora_ir::{DType, Dim, Reduction, Val};
 
 use super::AtenTable;
@@ -66,9 +66,8 @@ pub const TABLE: AtenTable = &[
         }
         let x = x.flatten(0..x.rank()).cast(if x.dtype().is_float() { x.dtype() } else { DType::F64 });
         let bin = ((x - low) * bins / (high - low)).cast(DType::I64).min(bins - 1);
-        let is_in_bin =
-            x.at_least(low) & x.at_most(high) & c.b.iota(DType::I64, bins).unsqueeze(1).equal(bin);
-        is_in_bin.cast(DType::I32).sum([1], false)
+        let counted = (x.at_least(low) & x.at_most(high)).cast(DType::I32);
+        c.b.full(DType::I32, &[bins.into()], 0).scatter_rows(bin, counted, Combine::By(Reduction::Sum))
     }),
     ("bucketize", |c| count_below(c, c.tensor(1), 0, c.flag("right"))),
 ];

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::FlashAttention;
-use super::tile::{LANES, Strided};
+use super::tile::{GRANULE, LANES, Strided};
 use crate::memory::Context;
 
 /// The queries and keys of a tile that is not hidden.
@@ -56,14 +56,14 @@ impl FlashAttention {
         self.step.mask.as_ref().map(|mask| self.matrix(mask, 2, head, size, context))
     }
 
-    /// `None` if these queries see none of these keys. Keys that a causal mask hides from all are left out.
+    /// `None` if these queries see none of these keys. The last keys and queries are left out if they are hidden.
     ///
     /// # Safety
     /// `mask` must be the step's, and the ranges inside its extents.
     pub(super) unsafe fn visible(
         &self,
         mask: Option<Strided>,
-        queries: Range<usize>,
+        mut queries: Range<usize>,
         mut keys: Range<usize>,
     ) -> Option<VisibleTile> {
         if self.step.causal {
@@ -75,15 +75,32 @@ impl FlashAttention {
         let Some(mask) = mask.map(|mask| mask.at(queries.start, keys.start)) else {
             return Some(VisibleTile { queries, keys, mask });
         };
-        let extents = [queries.len(), keys.len()];
-        // SAFETY: the caller's promise.
-        let [is_hidden, is_neutral] = unsafe {
+        // SAFETY: the caller's promise, for a part of the tile.
+        let classify = |part: Strided, extents: [usize; 2]| unsafe {
             if self.has_bool_mask {
-                classify(mask, extents, 0u8, 1)
+                classify(part, extents, 0u8, 1)
             } else {
-                classify(mask, extents, f32::NEG_INFINITY, 0.0)
+                classify(part, extents, f32::NEG_INFINITY, 0.0)
             }
         };
+        let mut extents = [queries.len(), keys.len()];
+        let [is_hidden, mut is_neutral] = classify(mask, extents);
+        if !is_hidden && !is_neutral {
+            // Either axis may lie along the vectors, and the loops over rows take the widest at a time.
+            for axis in 0..2 {
+                loop {
+                    let (mut start, mut last) = ([0; 2], extents);
+                    start[axis] = (extents[axis] - 1) / GRANULE * GRANULE;
+                    last[axis] -= start[axis];
+                    if !classify(mask.at(start[0], start[1]), last)[0] {
+                        break;
+                    }
+                    extents[axis] = start[axis];
+                }
+            }
+            (queries.end, keys.end) = (queries.start + extents[0], keys.start + extents[1]);
+            is_neutral = classify(mask, extents)[1];
+        }
         (!is_hidden).then(|| VisibleTile { queries, keys, mask: (!is_neutral).then_some(mask) })
     }
 

@@ -10,7 +10,7 @@ use crate::widen::{Rows, Widen};
 pub const LANES: usize = 64;
 
 /// The lanes of the widest vector.
-const GRANULE: usize = 16;
+pub const GRANULE: usize = 16;
 
 /// A row of `width` floats, with room for whole vectors.
 pub fn padded(width: usize) -> usize {

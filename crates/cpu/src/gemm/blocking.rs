@@ -155,7 +155,8 @@ impl Problem {
         let (extents, panel) = (&self.sink.extents, loops.panel());
         let (batch, k_axis) = (extents.len() - 2, extents.len());
         let (straight, swapped) = ([batch, batch + 1], [batch + 1, batch]);
-        let swaps = self.cycles(swapped, loops) < self.cycles(straight, loops);
+        let has_groups = matches!(self.ragged, Some(super::Ragged::Groups { .. }));
+        let swaps = !has_groups && self.cycles(swapped, loops) < self.cycles(straight, loops);
         let [row_axis, column_axis] = if swaps { swapped } else { straight };
         let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
 

@@ -3,6 +3,7 @@
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
 //! Half floats are widened on their way to those loops, or put in `pairs`. `amx` has loops of its own.
+//! `ragged` finds the rows that count.
 
 mod ahead;
 mod amx;
@@ -11,6 +12,7 @@ mod driver;
 mod micro;
 mod pack;
 mod pairs;
+mod ragged;
 mod small;
 mod vector;
 
@@ -25,6 +27,8 @@ pub use blocking::TASK_WORK;
 pub use driver::Gemm;
 pub use micro::{GemmBlock, ROWS, Series};
 pub use pack::Matrix;
+pub use ragged::MIN_LIVE_WORK;
+use ragged::Ragged;
 pub use small::Small;
 pub use vector::{Loops, Vector};
 
@@ -41,11 +45,15 @@ struct Problem {
     k: usize,
     /// If the first axis counts parts of a longer sum, `k` for the last part.
     last_k: Option<usize>,
+    ragged: Option<Ragged>,
 }
 
 pub fn plan(matmul: &Matmul, program: &Program, planner: &mut Planner) -> Vec<Action> {
     let problem = Problem::new(matmul, program);
     let (m, n) = (matmul.m, matmul.n);
+    if matmul.is_grouped() {
+        return Gemm::plan(problem, planner);
+    }
     if m.min(n) == 1 || m * n <= 16 {
         return problem.by_reduction(planner);
     }
@@ -66,7 +74,7 @@ fn store_into(target: Access, extents: Vec<usize>) -> Nest {
 
 impl Problem {
     fn new(matmul: &Matmul, program: &Program) -> Self {
-        let Matmul { batch, m, n, k, a, b, accumulator, destination } = matmul;
+        let Matmul { batch, m, n, k, a, b, ragged, accumulator, destination } = matmul;
         let extents = [&batch[..], &[*m, *n]].concat();
         let operand = |view: &View, [along_m, along_n, along_k]: [Option<usize>; 3]| {
             let stride = |axis: Option<usize>| axis.map_or(0, |axis| view.strides[batch.len() + axis]);
@@ -83,7 +91,31 @@ impl Problem {
             }
         };
         let (a, b) = (operand(a, [Some(0), None, Some(1)]), operand(b, [None, Some(1), Some(0)]));
-        Self { dtype: *accumulator, sink, a, b, k: *k, last_k: None }
+        let along_last = |view: &View| {
+            let mut access = operand(view, [None, None, Some(0)]);
+            access.strides.pop();
+            access.strides.push(view.strides[batch.len()] * access.dtype.size() as isize);
+            access
+        };
+        let ragged = ragged.as_ref().map(|ragged| match ragged {
+            anfora_program::Ragged::Live(live) => {
+                let kind = if live.strides[batch.len() + 1] == 0 || *k == 1 {
+                    Ragged::LiveRows
+                } else {
+                    Ragged::LiveTerms
+                };
+                kind(operand(live, [Some(0), None, Some(1)]))
+            }
+            &anfora_program::Ragged::Groups { ref ends, count, stride } => {
+                Ragged::Groups { ends: along_last(ends), count, stride: stride * b.dtype.size() as isize }
+            }
+            anfora_program::Ragged::Ranges(ranges) => Ragged::Ranges(along_last(ranges)),
+        });
+        Self { dtype: *accumulator, sink, a, b, k: *k, last_k: None, ragged }
+    }
+
+    fn is_grouped(&self) -> bool {
+        matches!(self.ragged, Some(Ragged::Groups { .. } | Ragged::Ranges(_)))
     }
 
     /// Where the matmul goes, if nothing else is done with it.
@@ -142,12 +174,18 @@ impl Problem {
         let extents = [&[parts], &self.sink.extents[..]].concat();
         let mut partials =
             Access::reserve(Base::Shared, &mut planner.shared, &extents, Axes::MAX, self.dtype);
-        let [a, b] = [&self.a, &self.b].map(|whole| {
+        let cut = |whole: &Access| {
             let part = whole.strides[whole.strides.len() - 1] * k as isize;
             Access { strides: [&[part], &whole.strides[..]].concat(), ..whole.clone() }
-        });
+        };
+        let ragged = match &self.ragged {
+            Some(Ragged::LiveRows(live)) => Some(Ragged::LiveRows(cut(live))),
+            Some(Ragged::LiveTerms(live)) => Some(Ragged::LiveTerms(cut(live))),
+            _ => None,
+        };
+        let [a, b] = [&self.a, &self.b].map(cut);
         let (sink, last_k) = (store_into(partials.clone(), extents), Some(self.k - (parts - 1) * k));
-        let mut actions = Gemm::plan(Self { dtype: self.dtype, sink, a, b, k, last_k }, planner);
+        let mut actions = Gemm::plan(Self { dtype: self.dtype, sink, a, b, k, last_k, ragged }, planner);
 
         let mut sums = Nest::flat([&self.sink.extents[..], &[parts]].concat());
         partials.strides.rotate_left(1);

@@ -21,11 +21,11 @@ template <int THREADS> INLINE void prefix_sum(u32 count, u32& before, u32& total
   __syncthreads();
 }
 
-// A scatter-add divided by destination. The block owns the rows that are `owner` modulo OWNERS, in
+// A scatter divided by destination. The block owns the rows that are `owner` modulo OWNERS, in
 // WIDTH columns, and within it one thread owns each element. That thread adds in a fixed order, so
 // the sums are repeatable; its additions are atomic only so that it need not wait for them.
-template <int THREADS, int WIDTH, u32 OWNERS, i64 COUNT, class Index, class T, class RowOf>
-INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row_stride, const T* updates, Index update_stride) {
+template <int THREADS, int WIDTH, u32 OWNERS, i64 COUNT, class Index, class T, class RowOf, class Combine>
+INLINE void scatter(u32 owner, bool live, RowOf row_of, Combine combine, T* target, Index row_stride, const T* updates, Index update_stride) {
   constexpr int TEAMS = THREADS / WIDTH, BATCH = 128;
   // With a larger share, 8-byte elements would overflow the 48 KiB of static shared memory.
   constexpr int SHARE = COUNT < 28 * THREADS ? (COUNT + THREADS - 1) / THREADS : 28;
@@ -61,7 +61,7 @@ INLINE void scatter_add(u32 owner, bool live, RowOf row_of, T* target, Index row
       UNROLL for (int word = 0; word < BATCH / 32; word++)
         for (u32 bits = live ? due[word][team] : 0; bits; bits &= bits - 1) {
           const u32 entry = word * 32 + __ffs(bits) - 1;
-          add_to(target + rows[entry] * row_stride, values[entry][column]);
+          combine(target + rows[entry] * row_stride, values[entry][column]);
         }
     }
   }

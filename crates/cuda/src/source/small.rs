@@ -8,8 +8,13 @@ use super::{KernelKind, Launch, SourceWriter, emit, offset};
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, TransferTable};
 
 pub fn scatter(memory: &Memory, scatter: &Scatter) -> Launch {
-    let is_rounded = memory.dtype(scatter.target.buffer).is_float();
-    if is_rounded { in_fixed_order(memory, scatter) } else { in_any_order(memory, scatter) }
+    // The order matters to floats, and most other reductions have no atomic instruction.
+    match (scatter.how, memory.dtype(scatter.target.buffer)) {
+        (Reduction::Sum, DType::I32 | DType::I64) | (Reduction::Max, DType::I32) => {
+            in_any_order(memory, scatter)
+        }
+        _ => in_fixed_order(memory, scatter),
+    }
 }
 
 /// A thread for each update.
@@ -41,7 +46,7 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     const THREADS: usize = 512;
     /// Every owner reads all the indices, so there are only as many blocks as fill the device.
     const BLOCKS: usize = 128;
-    let &Scatter { outer, count, inner, extent, ref target, ref indices, ref updates, .. } = scatter;
+    let &Scatter { how, outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
     let columns = outer * inner;
     let width = columns.next_power_of_two().min(16);
     let strips = columns.div_ceil(width);
@@ -61,9 +66,14 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     let column = |pointer: &str, View { strides, .. }: &View| {
         format!("{pointer} + (outer * {} + inner * {}), {}", strides[0], strides[2], strides[1])
     };
+    let (dtype, combine) = match (memory.dtype(target.buffer), how) {
+        (dtype, Reduction::Sum) => (dtype, "add_to(to, value)".into()),
+        (dtype, _) => (dtype, format!("*to = op_{}(*to, value)", how.combiner().name())),
+    };
+    emit!(w, "const auto combine = []({dtype}* to, {dtype} value) {{ {combine}; }};");
     emit!(
         w,
-        "scatter_add<{THREADS}, {width}, {owners}, {count}, Offset>(blockIdx.x % {owners}, column < {columns}, row_of, {}, {});",
+        "scatter<{THREADS}, {width}, {owners}, {count}, Offset>(blockIdx.x % {owners}, column < {columns}, row_of, combine, {}, {});",
         column(&to, target),
         column(&from, updates)
     );

@@ -111,6 +111,7 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
             k,
             a: a.clone(),
             b: b.clone(),
+            ragged: None,
             accumulator: F32,
             destination,
         })
@@ -199,6 +200,7 @@ pub fn writes_after_a_failed_check() -> Case {
             k: 8,
             a: x.clone(),
             b: x.clone(),
+            ragged: None,
             accumulator: F32,
             destination,
         }),

@@ -82,8 +82,17 @@ fn recurrence(dtype: DType, k: usize, n: usize, twist: Twist) -> Case {
             next.write(&matrix, None);
         }
     });
-    let matmul =
-        Matmul { batch: Vec::new(), m: ROWS, n, k, a: h, b: matrix, accumulator: dtype, destination };
+    let matmul = Matmul {
+        batch: Vec::new(),
+        m: ROWS,
+        n,
+        k,
+        a: h,
+        b: matrix,
+        ragged: None,
+        accumulator: dtype,
+        destination,
+    };
     let body = vec![Step::Matmul(matmul), Step::Kernel(update)];
     let name = format!("recurrence of {dtype} by {k}x{n}, {twist:?}");
     builder.finish(name, 2.0, vec![Step::Repeat { count: ITERATIONS, inductions, body, independent: false }])

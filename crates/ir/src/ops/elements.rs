@@ -1,13 +1,13 @@
-//! Indexing element by element, and overwriting scatters, in terms of `gather` and `scatter_add`.
+//! Indexing element by element, and overwriting scatters, in terms of those that move whole rows.
 
-use crate::{Axis, DType, Dim, Reduction, Val};
+use super::{ScatterAdd, ScatterReduce};
+use crate::{Axis, DType, Dim, Op, Reduction, Val};
 
 /// What a scatter does with an element and the updates that name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Combine {
     /// The last update wins.
     Overwrite,
-    /// Sums take time in proportion to the updates; the others to the updates times the destinations.
     By(Reduction),
 }
 
@@ -22,15 +22,37 @@ impl Val<'_> {
         })
     }
 
+    /// The vector that `indices` repeat, if they pick whole slices of this tensor along `axis`.
+    fn slice_positions(self, indices: Self, axis: usize) -> Option<Self> {
+        let source = matches!(indices.data().op, Op::Broadcast(_)).then(|| indices.input(0))?;
+        let own_axis = (axis + source.rank()).checked_sub(indices.rank())?;
+        let is_vector = (0..source.rank())
+            .all(|at| source.dim(at) == if at == own_axis { indices.dim(axis) } else { Dim::ONE });
+        let is_whole = self.rank() == indices.rank()
+            && (0..self.rank()).all(|at| at == axis || indices.dim(at) == self.dim(at));
+        (is_vector && is_whole)
+            .then(|| source.flatten(0..source.rank()).check_range(0, self.dim(axis), "index"))
+    }
+
     /// `result[i, j, k] = self[i, indices[i, j, k], k]`, here for axis 1.
     pub fn gather_elements(self, indices: Self, axis: impl Into<Axis>) -> Self {
-        self.flatten(0..self.rank()).gather_clamped(self.element_positions(indices, self.axis(axis)), 0)
+        let axis = self.axis(axis);
+        match self.slice_positions(indices, axis) {
+            Some(positions) => self.gather_clamped(positions, axis),
+            None => self.flatten(0..self.rank()).gather_clamped(self.element_positions(indices, axis), 0),
+        }
     }
 
     /// Combines each update, of the indices' shape, with the element that `gather_elements` picks.
     pub fn scatter_elements(self, indices: Self, updates: Self, axis: impl Into<Axis>, how: Combine) -> Self {
-        let flat = |x: Self| x.flatten(0..x.rank());
-        let positions = flat(self.element_positions(indices, self.axis(axis)));
+        let (axis, flat) = (self.axis(axis), |x: Self| x.flatten(0..x.rank()));
+        if let Some(positions) = self.slice_positions(indices, axis) {
+            return self
+                .move_axis(axis, 0)
+                .scatter_rows(positions, updates.move_axis(axis, 0), how)
+                .move_axis(0, axis);
+        }
+        let positions = flat(self.element_positions(indices, axis));
         flat(self).scatter_rows(positions, flat(updates), how).reshape(&self.shape())
     }
 
@@ -41,34 +63,22 @@ impl Val<'_> {
             let wide = if self.dtype() == DType::Bool { DType::I32 } else { DType::F32 };
             return self.cast(wide).scatter_rows(positions, updates.cast(wide), how).cast(self.dtype());
         }
-        let add = |x: Self, updates: Self| {
-            b.apply(super::ScatterAdd { axis: Axis(0), clamp: true }, &[x, positions, updates])
-        };
-        let per_row = |x: Self| x.reshape_axes(x.rank()..x.rank(), &vec![Dim::ONE; self.rank() - 1]);
+        let axis = Axis(0);
         match how {
-            Combine::By(Reduction::Sum) => add(self, updates),
-            Combine::By(reduction) => {
-                let names_row = b.iota(positions.dtype(), self.dim(0)).unsqueeze(1).equal(positions);
-                let candidates = per_row(names_row).select(updates, reduction.identity(self.dtype()));
-                b.concat(&[self.unsqueeze(1), candidates], 1).reduce(reduction, [1], false)
+            Combine::By(Reduction::Sum) => {
+                b.apply(ScatterAdd { axis, clamp: true }, &[self, positions, updates])
             }
+            Combine::By(how) => b.apply(ScatterReduce { how, axis }, &[self, positions, updates]),
             Combine::Overwrite => {
-                let count =
-                    |chosen: Self| add(b.full(DType::I32, &[self.dim(0)], 0), chosen.cast(DType::I32));
-                let mut is_last = b.full(DType::Bool, &positions.shape(), true);
-                let is_named = per_row(count(is_last).greater(0));
-                if let Some(value) = updates.as_uniform() {
-                    return is_named.select(value, self);
+                // Updates count from 1, and 0 stands for none.
+                let (none, numbers) =
+                    (b.full(DType::I64, &[self.dim(0)], 0), b.iota(DType::I64, positions.dim(0)) + 1);
+                let last = none.scatter_rows(positions, numbers, Combine::By(Reduction::Max));
+                let is_named = last.greater(0).reshape_axes(1..1, &vec![Dim::ONE; self.rank() - 1]);
+                match updates.as_uniform() {
+                    Some(value) => is_named.select(value, self),
+                    None => is_named.select(updates.pad(0, 1, 0, 0).gather_clamped(last, 0), self),
                 }
-                // The updates of one row contest each bit of their own numbers, the highest first.
-                let bits =
-                    positions.dim(0).size().map_or(31, |size| size.min(1 << 31).next_power_of_two().ilog2());
-                for bit in (0..bits).rev() {
-                    let has_bit = (b.iota(DType::I32, positions.dim(0)) & (1 << bit)).not_equal(0);
-                    is_last =
-                        is_last & (has_bit | count(is_last & has_bit).gather_clamped(positions, 0).equal(0));
-                }
-                is_named.select(add(self.zeros_like(), per_row(is_last).select(updates, 0)), self)
             }
         }
     }

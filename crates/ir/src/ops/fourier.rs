@@ -6,6 +6,8 @@ use crate::{Builder, DType, Dim, Val};
 
 /// A longer axis is transformed as the two axes of a matrix, if its length has a divisor.
 const MAX_DIRECT: i64 = 256;
+/// From this prime length on, transforms of four times the length take fewer multiplications than its matrix.
+const LONG_PRIME: i64 = 2048;
 
 /// A complex tensor, as two real ones of one shape.
 #[derive(Clone, Copy)]
@@ -71,6 +73,9 @@ impl<'g> ComplexParts<'g> {
         let long = length.known().filter(|length| (MAX_DIRECT + 1..=i64::from(u32::MAX)).contains(length));
         let divisor = long.and_then(|length| (2..=length.isqrt()).rev().find(|rows| length % rows == 0));
         let Some(rows) = divisor.map(Dim::from) else {
+            if let Some(prime) = long.filter(|length| (LONG_PRIME..1 << 30).contains(length)) {
+                return self.by_convolution(prime, count, inverse);
+            }
             return self.times(twiddles(b, dtype, [&self.re.dim(-1), count], length, inverse), Val::matmul);
         };
         // Cooley and Tukey's split: transform the columns, multiply by twiddle factors, transform the rows.
@@ -82,6 +87,25 @@ impl<'g> ComplexParts<'g> {
             .times(twiddles(b, dtype, [&columns, &rows], length, inverse), |x, factor| x * factor);
         let spectrum = twisted.map(Val::t).dft_of_rows(&columns, &columns, inverse);
         spectrum.map(|x| leading(x.t().flatten(last..last + 2), count))
+    }
+
+    /// Bluestein's method: as `2jk = j² + k² - (k - j)²`, the transform is a convolution with a chirp, which
+    /// transforms of a round length can take.
+    fn by_convolution(self, length: i64, count: &Dim, inverse: bool) -> Self {
+        let (b, dtype) = (self.re.builder(), self.re.dtype());
+        let padded = (2 * length as usize).next_power_of_two();
+        let positions = b.iota(DType::I64, padded);
+        let distances = positions.min(b.scalar(DType::I64, padded as i64) - positions);
+        let angles = (distances.square() % (2 * length)).cast(DType::F64) * (TAU / 2.0 / length as f64);
+        let chirp = |sign: f64| {
+            Self::new(angles.cos(), angles.sin() * if inverse { -sign } else { sign }).map(|x| x.cast(dtype))
+        };
+        let dechirped =
+            |rows: Self| rows.times(chirp(-1.0).map(|x| leading(x, &rows.re.dim(-1))), |x, y| x * y);
+        let transform = |rows: Self, count: &Dim, inverse| rows.dft_of_rows(&padded.into(), count, inverse);
+        let [signal, filter] =
+            [dechirped(self), chirp(1.0)].map(|rows| transform(rows, &padded.into(), false));
+        dechirped(transform(signal.times(filter, |x, y| x * y), count, true)).map(|x| x / padded as f64)
     }
 }
 

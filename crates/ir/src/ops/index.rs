@@ -3,7 +3,7 @@
 use crate::error::ensure;
 use crate::eval::ExactArray;
 use crate::operator::{operator, tensors};
-use crate::{Axis, Backward, Binary, Builder, DType, Dim, Gradients, Operator, TensorType, Type, Val};
+use crate::{Axis, Backward, Builder, DType, Dim, Gradients, Operator, Reduction, TensorType, Type, Val};
 
 operator! {
     /// Its operand, after checking that every element lies in `low..high`. If one does not, the run
@@ -101,20 +101,67 @@ impl Operator for ScatterAdd {
     }
 
     fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
-        let (x, indices, axis) = (&inputs[0], &inputs[1], self.axis.index());
-        self.clamp.then(|| {
-            let sums = inputs[2].combine_into(result, 0.into(), Binary::Add, |at| {
-                let position = picked(indices, at, axis, x.shape[axis]);
-                at.splice(axis..axis + indices.shape.len(), [position]);
-            })?;
-            ExactArray::map(&[x.clone(), sums], result, |x| Binary::Add.apply(result.dtype, x[0], x[1]))
-        })
+        ScatterReduce { how: Reduction::Sum, axis: self.axis }
+            .reference(inputs, result)
+            .filter(|_| self.clamp)
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let gather =
             || call.b.apply(Gather { axis: self.axis, clamp: self.clamp }, &[call.dy, call.inputs[1]]);
         Some(vec![Some(call.dy), None, call.of(2, gather)])
+    }
+}
+
+operator! {
+    /// `x` with each of the updates combined where a `gather` with `clamp` would have picked it. `how` is
+    /// `"sum"`, `"prod"`, `"amax"` or `"amin"`.
+    ScatterReduce = "scatter_reduce"("x, indices, updates") { how: Reduction, axis: Axis = Axis(0) }
+}
+
+impl ScatterReduce {
+    fn as_sum(&self) -> ScatterAdd {
+        ScatterAdd { axis: self.axis, clamp: true }
+    }
+}
+
+impl Operator for ScatterReduce {
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        self.as_sum().infer(inputs)
+    }
+
+    fn reference(&self, inputs: &[ExactArray], result: &TensorType) -> Option<Result<ExactArray, String>> {
+        let (x, indices, axis, combiner) = (&inputs[0], &inputs[1], self.axis.index(), self.how.combiner());
+        let combined = inputs[2].combine_into(result, self.how.identity(result.dtype), combiner, |at| {
+            let position = picked(indices, at, axis, x.shape[axis]);
+            at.splice(axis..axis + indices.shape.len(), [position]);
+        });
+        Some(combined.and_then(|combined| {
+            ExactArray::map(&[x.clone(), combined], result, |x| combiner.apply(result.dtype, x[0], x[1]))
+        }))
+    }
+
+    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
+        let (b, axis, &[x, indices, updates]) = (call.b, self.axis, call.inputs) else { return None };
+        let pick = |x: Val<'g>| x.gather_clamped(indices, axis);
+        let (dx, d_updates) = match self.how {
+            Reduction::Sum => return self.as_sum().vjp(call),
+            // Ties share the gradient evenly.
+            Reduction::Max | Reduction::Min => {
+                let [own, others] =
+                    [x.equal(call.y), updates.equal(pick(call.y))].map(|it| it.cast(x.dtype()));
+                let share = call.dy / b.apply(self.as_sum(), &[own, indices, others]);
+                (share * own, pick(share) * others)
+            }
+            Reduction::Product => {
+                let gathered = |how: Reduction, updates: Val<'g>| {
+                    b.apply(Self { how, axis }, &[x.full_like(how.identity(x.dtype())), indices, updates])
+                };
+                let others = super::reduce::product_of_others(updates, |how, it| pick(gathered(how, it)));
+                (call.dy * gathered(self.how, updates), pick(call.dy * x) * others)
+            }
+        };
+        Some(vec![Some(dx), None, Some(d_updates)])
     }
 }
 

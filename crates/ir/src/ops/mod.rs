@@ -21,6 +21,7 @@ mod matmul;
 mod optimizer;
 mod pooling;
 mod quantised;
+mod ragged;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -41,8 +42,8 @@ use rustc_hash::FxHashMap;
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
     differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*,
-    matmul::*, optimizer::*, pooling::*, quantised::*, recurrent::*, reduce::*, resize::*, scan::*, slice::*,
-    sliding::*, softmax::*, sort::*, structure::*, view::*,
+    matmul::*, optimizer::*, pooling::*, quantised::*, ragged::*, recurrent::*, reduce::*, resize::*,
+    scan::*, slice::*, sliding::*, softmax::*, sort::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};
@@ -118,9 +119,9 @@ registry! {
 
     Reduce Mean ArgMax ArgSort CumSum
 
-    Gather ScatterAdd CheckRange
+    Gather ScatterAdd ScatterReduce CheckRange
 
-    MatMul Linear
+    MatMul Linear GroupedMatMul GroupedMatMulGrad LiveMatMul
 
     Unpack Adaptable
 

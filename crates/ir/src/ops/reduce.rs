@@ -18,6 +18,16 @@ pub struct Reduce {
     pub keep: bool,
 }
 
+impl Attribute for Reduction {
+    fn to_attr(&self) -> Attr {
+        Attr::Text(self.name().into())
+    }
+
+    fn from_attr(attr: &Attr) -> Option<Self> {
+        Self::ALL.iter().copied().find(|how| how.to_attr() == *attr)
+    }
+}
+
 impl Spelled for Reduce {
     fn manual() -> Vec<super::ManualEntry> {
         let attributes =
@@ -104,18 +114,23 @@ impl Operator for Reduce {
                 let is_extreme = x.equal(y).cast(x.dtype());
                 dy / along(Reduction::Sum, is_extreme) * is_extreme
             }
-            // The product of the others, with zeros set apart so that nothing is divided by them.
-            Reduction::Product => {
-                let is_zero = x.equal(0);
-                let of_others = |x: Val<'g>| along(Reduction::Sum, x) - x;
-                let (nonzero, other_zeros) = (is_zero.select(1, x), of_others(is_zero.cast(x.dtype())));
-                let zeros = other_zeros
-                    .equal(0)
-                    .select(1, other_zeros.equal(1).select(of_others(is_zero.select(x, 0)), 0));
-                dy * along(Reduction::Product, nonzero) / nonzero * zeros
-            }
+            Reduction::Product => dy * product_of_others(x, along),
         })])
     }
+}
+
+/// For each element, the product of the others in its group. `over_group` combines each element's group. Zeros are
+/// set apart, so that nothing is divided by them.
+pub(super) fn product_of_others<'g>(
+    x: Val<'g>,
+    over_group: impl Fn(Reduction, Val<'g>) -> Val<'g>,
+) -> Val<'g> {
+    let is_zero = x.equal(0);
+    let of_others = |x: Val<'g>| over_group(Reduction::Sum, x) - x;
+    let (nonzero, other_zeros) = (is_zero.select(1, x), of_others(is_zero.cast(x.dtype())));
+    let zeros =
+        other_zeros.equal(0).select(1, other_zeros.equal(1).select(of_others(is_zero.select(x, 0)), 0));
+    over_group(Reduction::Product, nonzero) / nonzero * zeros
 }
 
 operator!(Mean = "mean"("x") { axes: Option<Vec<Axis>> = None, keep: bool = false });
@@ -154,9 +169,28 @@ operator! {
     CumSum = "cumsum"("x") { axis: Axis = Axis::LAST }
 }
 
+impl CumSum {
+    /// Many short rows would each take an iteration. They are cut into runs, which are summed side by side.
+    fn in_two_levels<'g>(&self, rows: Val<'g>) -> Option<Val<'g>> {
+        const LONG: usize = 256;
+        let (length, count) = (rows.dim(0).size()?, rows.tensor_type().count().size()?);
+        if length <= LONG || count >= LONG * length {
+            return None;
+        }
+        let (run, runs) = (length.isqrt(), length.div_ceil(length.isqrt()));
+        let cut = rows.pad(0, 0, run * runs - length, 0).reshape_axes(0..1, &[runs.into(), run.into()]);
+        let within = cut.apply(Self { axis: Axis(1) });
+        let totals = within.slice(1, run - 1, 1).apply(Self { axis: Axis(0) });
+        Some((within + totals.slice(0, 0, runs - 1).pad(0, 1, 0, 0)).flatten(0..2).slice(0, 0, length))
+    }
+}
+
 impl Operator for CumSum {
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let rows = inputs[0].move_axis(self.axis, 0);
+        if let Some(sums) = self.in_two_levels(rows) {
+            return Some(sums.move_axis(0, self.axis));
+        }
         let zeros = b.full(rows.dtype(), rows.shape().get(1..)?, 0);
         let sums = b.scan(&[zeros], &[rows], rows.dim(0), false, |total, row| vec![total[0] + row[0]; 2]);
         Some(sums.get(1).map_or(zeros, |sums| sums.move_axis(0, self.axis)))

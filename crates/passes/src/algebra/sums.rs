@@ -27,6 +27,12 @@ pub fn rules() -> Vec<Rule> {
 pub fn transpose_into_matmul() -> Rule {
     Rule::visitor("transpose_into_matmul", &["transpose"], |site| {
         let (Op::Transpose(transpose), matmul) = (site.op, site.inputs[0]) else { return None };
+        if let Some(rows) = operand_of("grouped_matmul_grad", matmul) {
+            let swaps =
+                transpose.axes.iter().map(|axis| axis.index()).eq([0, 2, 1]) && !site.is_shared(matmul);
+            return swaps
+                .then(|| site.b.apply(matmul.data().op.clone(), &[matmul.input(1), rows, matmul.input(2)]));
+        }
         let (a, b, rank) = (operand_of("matmul", matmul)?, matmul.input(1), matmul.rank());
         if a.rank() < 2 || b.rank() < 2 || site.is_shared(matmul) {
             return None;

@@ -29,6 +29,15 @@ pub fn rules() -> Vec<Rule> {
                 _ => None,
             }
         }),
+        // PyTorch's exporter transposes a batch of matrices so.
+        Rule::visitor("transpose_of_flat_batch", &["reshape"], |site| {
+            let Op::Transpose(transpose) = site.inputs[0].data().op.clone() else { return None };
+            let flat = site.inputs[0].input(0);
+            let x = operand_of("reshape", flat).filter(|x| x.rank() > 2)?;
+            let is_swap = transpose.axes.iter().map(|axis| axis.index()).eq([0, 2, 1]);
+            (is_swap && flat.shape()[1..] == x.shape()[x.rank() - 2..] && x.t().ty() == site.root.ty())
+                .then(|| x.t())
+        }),
         Rule::visitor("transpose_of_unit_axes", &["transpose"], |site| {
             let (Op::Transpose(transpose), shape) = (site.op, site.inputs[0].shape()) else { return None };
             let keeps_order = transpose.axes.iter().filter(|axis| shape[axis.index()] != 1).is_sorted();

@@ -16,6 +16,14 @@ pub fn is_claimed(op: &Op, inputs: &[Val<'_>], target: &Target) -> bool {
             };
             target.claims_attention(inputs[0].dtype(), *width.max(value_width), *queries.min(keys))
         }
+        Op::GroupedMatMul(_) | Op::GroupedMatMulGrad(_) => {
+            let is_matrix = |at: usize| sizes(at).is_some_and(|sizes| !sizes[sizes.len() - 2..].contains(&1));
+            has(Claim::GroupedMatmul)
+                && inputs[0].dtype().is_float()
+                && is_matrix(0)
+                && is_matrix(1)
+                && target.matrix_unit(inputs[0].dtype()).is_some()
+        }
         Op::Conv(_) | Op::ConvGrad(_) => has(Claim::Conv { dtype: inputs[0].dtype() }),
         Op::SoftmaxGradExt(_) => has(Claim::SoftmaxGrad) && inputs.iter().all(is_native),
         Op::LayerNormXBackprop(_) => has(Claim::LayerNormRows) && inputs.iter().all(is_native),

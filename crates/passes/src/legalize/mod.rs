@@ -1,5 +1,5 @@
 //! Leaves only what the planner can lower for a target: primitives in types that the target computes in, and
-//! the operators that it claims. It is the last pass, and the only one that knows the target.
+//! the operators that it claims. Only it and `live_rows`, which follows it, know the target.
 //!
 //! The rules are tried in order, and again on whatever they build:
 //!

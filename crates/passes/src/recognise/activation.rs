@@ -46,6 +46,11 @@ pub fn softmax() -> Vec<Rule> {
             Some(m["x"].log_softmax(single_axis(m)?))
         })
         .finite(),
+        // PyTorch's exporter writes attention so.
+        callback("recognise_masked_softmax", "p = softmax(x, axis=axis); select(ne(p, p), 0, p)", |m| {
+            Some(m["x"].apply(anfora_ir::ops::Softmax { axis: m.attribute("axis")?, zero_if_masked: true }))
+        })
+        .finite(),
         callback("drop_softmax_shift", shifted, |m| {
             (single_axis(m)? == m.attribute("axis")?).then(|| m["x"].apply(m.root.data().op.clone()))
         }),

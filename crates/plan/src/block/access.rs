@@ -17,11 +17,13 @@ pub struct ViewAccess {
     is_gather: bool,
 }
 
-/// `None` for a step that is no kernel or matmul.
+/// `None` for a step that is no kernel or matmul, or whose groups of rows a cut would part.
 pub fn extents(step: &Step) -> Option<Vec<usize>> {
     match step {
         Step::Kernel(kernel) => Some(kernel.extents.clone()),
-        Step::Matmul(matmul) => Some([&matmul.batch[..], &[matmul.m, matmul.n, matmul.k]].concat()),
+        Step::Matmul(matmul) if !matmul.is_grouped() => {
+            Some([&matmul.batch[..], &[matmul.m, matmul.n, matmul.k]].concat())
+        }
         _ => None,
     }
 }
@@ -33,7 +35,7 @@ pub fn is_depth(step: &Step, axis: usize) -> bool {
 
 /// In the order of [`Step::views_mut`].
 pub fn accesses(step: &Step) -> Vec<ViewAccess> {
-    let extents = extents(step).unwrap_or_default();
+    let Some(extents) = extents(step) else { return Vec::new() };
     let is_matmul = matches!(step, Step::Matmul(_));
     // `missing` is the axis that the view has no stride for.
     let access = |view: &View, missing: Option<usize>| {
@@ -61,6 +63,7 @@ pub fn accesses(step: &Step) -> Vec<ViewAccess> {
         let (along_k, along_n) = (b.axes[rank + 1].1, b.axes[rank + 2].1);
         (b.axes[rank + 1].1, b.axes[rank + 2].1) = (along_n, along_k);
         all.extend([access(&matmul.a, Some(rank + 1)), b]);
+        all.extend(matmul.ragged.iter().map(|live| access(live.view(), Some(rank + 1))));
         if let Destination::Store(view) = &matmul.destination {
             all.push(of_result(view, true));
         }

@@ -156,6 +156,9 @@ impl Blocker<'_> {
     fn loop_from(&mut self, sequence: &Sequence, seed: usize) -> Option<(Chain, BlockedLoop)> {
         let step = &sequence.steps[seed];
         let (Step::Matmul(matmul), false) = (step, sequence.is_taken[seed]) else { return None };
+        if matmul.is_grouped() {
+            return None;
+        }
         if self.decodes(step) {
             return self.decoding_loop(sequence, seed, matmul);
         }

@@ -85,11 +85,12 @@ fn reaches(steps: &[Step]) -> Result<Vec<Reach>, String> {
     for step in steps {
         match step {
             Step::Kernel(kernel) => all.extend(of_kernel(kernel)),
-            Step::Matmul(matmul) => {
+            Step::Matmul(matmul) if !matmul.is_grouped() => {
                 let (m, n, k) = (matmul.m, matmul.n, matmul.k);
                 let with = |matrix: [usize; 2]| [&matmul.batch[..], &matrix].concat();
                 all.push(Reach::new(&matmul.a, &with([m, k]), false));
                 all.push(Reach::new(&matmul.b, &with([k, n]), false));
+                all.extend(matmul.ragged.iter().map(|live| Reach::new(live.view(), &with([m, k]), false)));
                 match &matmul.destination {
                     Destination::Store(view) => all.push(Reach::new(view, &with([m, n]), true)),
                     Destination::Epilogue(kernel) => all.extend(of_kernel(kernel)),

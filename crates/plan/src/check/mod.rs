@@ -144,8 +144,7 @@ fn in_step(step: &Step) -> Result<(), String> {
         Inst::Load(view) => is_written(view) && !writes.contains(&view),
         other => other.view().is_some_and(is_written),
     };
-    let overwrites_operand =
-        matches!(step, Step::Matmul(matmul) if is_written(&matmul.a) || is_written(&matmul.b));
+    let overwrites_operand = matches!(step, Step::Matmul(matmul) if matmul.operands().any(is_written));
     if overwrites_operand || step.kernel().is_some_and(|kernel| kernel.body.iter().any(is_out_of_step)) {
         return Err("overwrites an operand that it has yet to read".into());
     }

@@ -210,7 +210,7 @@ impl Arrays {
         if m.min(n).min(k) > 1 {
             let (a, b) =
                 (self.as_matrices(a), self.by_rows_before_loop(b).unwrap_or_else(|| self.as_matrices(b)));
-            return self.pure(Kind::Matmul, vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
+            return self.pure(Kind::Matmul(None), vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
         }
         // With a side of one, no element is reused, so this is an ordinary kernel that can be fused.
         let (a, b) = (&self.cast(a, dtype), &self.cast(b, dtype));
@@ -232,7 +232,7 @@ impl Arrays {
     }
 
     /// `x` with its last two axes laid out as matrix libraries expect, by rows or by columns.
-    fn as_matrices(&mut self, x: &Array) -> Array {
+    pub fn as_matrices(&mut self, x: &Array) -> Array {
         let axes: Vec<_> = x.layout.axes().rev().take(2).collect();
         let is_dense = |inner: usize| axes[inner].1 == 1 && axes[1 - inner].1 >= axes[inner].0 as isize;
         if is_dense(0) || is_dense(1) { self.in_memory(x) } else { self.copy(x) }

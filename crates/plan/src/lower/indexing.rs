@@ -34,13 +34,10 @@ impl Arrays {
         let (count, rows) = (indices.layout.count(), x.shape()[axis]);
         let is_zero = matches!(self.graph[x.node].kind, Kind::Scalar(value) if value.as_f64() == 0.0);
         let is_sparse = may_be_sparse && axis == 0 && count * SPARSITY <= rows && i32::try_from(rows).is_ok();
-        match updates.layout.count() {
-            0 => x.clone(),
-            elements if is_zero && is_sparse && elements / count >= MIN_ROW => {
-                self.sparse_rows(x, indices, updates)
-            }
-            _ => self.scatter(Reduction::Sum, x, indices, updates, axis),
+        if is_zero && is_sparse && updates.layout.count() >= MIN_ROW * count.max(1) {
+            return self.sparse_rows(x, indices, updates);
         }
+        self.scatter(Reduction::Sum, x, indices, updates, axis)
     }
 
     /// An embedding's gradient as a short list of rows, and for each row of the table its place in that
@@ -57,7 +54,17 @@ impl Arrays {
         self.gather(&list, &places, 0)
     }
 
-    fn scatter(&mut self, how: Reduction, x: &Array, indices: &Array, updates: &Array, axis: usize) -> Array {
+    pub fn scatter(
+        &mut self,
+        how: Reduction,
+        x: &Array,
+        indices: &Array,
+        updates: &Array,
+        axis: usize,
+    ) -> Array {
+        if updates.layout.count() == 0 {
+            return x.clone();
+        }
         let (outer, inner) = (x.shape()[..axis].iter().product(), x.shape()[axis + 1..].iter().product());
         let count = indices.layout.count();
         let target = self.fresh_copy(x).view(|_| Layout::row_major(&[outer, x.shape()[axis], inner]));

@@ -7,6 +7,7 @@ mod collective;
 mod control;
 mod indexing;
 mod primitive;
+mod ragged;
 
 use anfora_ir::{Builder, Error, Module, Node, Op, TensorType, Val, Weight};
 use anfora_program::{Role, Target};

@@ -62,11 +62,20 @@ impl Lowerer<'_> {
             (Op::ScatterAdd(scatter), [x, indices, updates]) => {
                 arrays.scatter_add(x, indices, updates, scatter.axis.index(), self.options.sparse_rows)
             }
-            (Op::MatMul(_), [a, b]) => {
+            (Op::ScatterReduce(scatter), [x, indices, updates]) => {
+                arrays.scatter(scatter.how, x, indices, updates, scatter.axis.index())
+            }
+            (
+                Op::MatMul(_) | Op::LiveMatMul(_) | Op::GroupedMatMul(_) | Op::GroupedMatMulGrad(_),
+                [a, b, rest @ ..],
+            ) => {
                 let unit =
                     self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
                 let [a, b] = [a, b].map(|x| matmul_operand(arrays, x, self.target));
-                let sums = arrays.matmul(&a, &b, unit.accumulator, shape);
+                let sums = match rest {
+                    [rows] => arrays.ragged_matmul(op, [&a, &b, rows], unit.accumulator, shape),
+                    _ => arrays.matmul(&a, &b, unit.accumulator, shape),
+                };
                 arrays.cast(&sums, dtype)
             }
             (Op::CheckRange(check), [x]) => {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use anfora_core::{DType, Reduction, Scalar, Tensor, strided_offsets};
 
 use crate::{
-    BufferId, Destination, Inst, Kernel, Level, Matmul, Place, Program, RunError, Step, Value, View,
+    BufferId, Destination, Inst, Kernel, Level, Matmul, Place, Program, Ragged, RunError, Step, Value, View,
 };
 
 /// Runs `program` on its arguments, in order. The arena starts full of NaNs and negative integers.
@@ -147,13 +147,37 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, destination, .. }: &Matmul) {
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, ragged, destination, .. }: &Matmul) {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
-        let (a, b) = (self.load(a, &extents(*m, *k)), self.load(b, &extents(*k, *n)));
+        let (a, (b, bounds)) = (
+            self.load(a, &extents(*m, *k)),
+            match ragged {
+                Some(Ragged::Groups { ends, count, stride }) => {
+                    let all = View { strides: [&[*stride], &b.strides[..]].concat(), ..b.clone() };
+                    (self.load(&all, &[*count, *k, *n]), self.load(ends, &[*count]))
+                }
+                Some(Ragged::Ranges(ranges)) => {
+                    (self.load(b, &extents(*k, *n)), self.load(ranges, &[batch, &[2][..]].concat()))
+                }
+                _ => (self.load(b, &extents(*k, *n)), Vec::new()),
+            },
+        );
         let element = |at: usize| {
-            let (row, column) = (&a[at / n * k..][..*k], &b[at / (m * n) * k * n + at % n..]);
+            let (matrix, row) = (at / (m * n), at / n);
+            let (matrix, terms) = match ragged {
+                Some(Ragged::Groups { .. }) => bounds
+                    .iter()
+                    .position(|end| end.as_i64() > row as i64)
+                    .map_or((0, 0..0), |group| (group, 0..*k)),
+                Some(Ragged::Ranges(_)) => {
+                    (matrix, Ragged::range(bounds[2 * matrix].as_i64(), bounds[2 * matrix + 1].as_i64(), *k))
+                }
+                _ => (matrix, 0..*k),
+            };
             Scalar::Float(
-                row.iter().zip(column.iter().step_by(*n)).map(|(x, y)| x.as_f64() * y.as_f64()).sum(),
+                terms
+                    .map(|term| a[row * k + term].as_f64() * b[(matrix * k + term) * n + at % n].as_f64())
+                    .sum(),
             )
         };
         let result: Vec<_> = (0..a.len() / k * n).map(element).collect();

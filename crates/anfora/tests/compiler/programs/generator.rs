@@ -106,7 +106,7 @@ impl<'g> Generator<'_, 'g> {
         let b = self.b;
         let other = Some(self.any()).filter(|other| broadcast(&x.shape(), &other.shape()).is_some());
         let other = other.unwrap_or_else(|| self.shaped(&x.shape()));
-        match self.random.below(20) {
+        match self.random.below(22) {
             0 => x.tanh(),
             1 => x.sigmoid() - 0.5,
             2 | 3 => x + other,
@@ -134,6 +134,8 @@ impl<'g> Generator<'_, 'g> {
             14 => self.sliding(),
             15 if self.depth < 2 => self.closure(x, other),
             16 => self.attention(&[1, 2, 3, 5, 9, 17]),
+            17 => self.masked(x),
+            18 => self.layer(x),
             // What has been through a snippet's `f32` would not meet the tolerance of `f64`.
             _ if self.dtype != DType::F64 => {
                 let results = self.snippet();
@@ -145,6 +147,27 @@ impl<'g> Generator<'_, 'g> {
             }
             _ => x.max(other),
         }
+    }
+
+    /// Zeros in some rows, or other parts.
+    fn masked(&mut self, x: Val<'g>) -> Val<'g> {
+        let mut shape = self.narrowed(&x.shape(), 4);
+        shape.last_mut().filter(|_| self.random.below(4) > 0).into_iter().for_each(|last| *last = Dim::ONE);
+        let mask = self.noise(&shape).greater(self.random.pick(&[-2.0, -0.5, 0.0, 0.5, 2.0]));
+        self.random.pick(&[mask.select(x, 0), mask.select(0, x), x * mask.cast(self.dtype)])
+    }
+
+    /// A linear layer, after which a row that had been skipped would hold NaN.
+    fn layer(&mut self, x: Val<'g>) -> Val<'g> {
+        let Some(width) = x.shape().last().filter(|&width| self.sizes.least(width) > 0).cloned() else {
+            return x;
+        };
+        let weight = self.noise(&[width.clone(), 5.into()]);
+        let y = self.damped(x.matmul(weight), &width);
+        let norm = y.square().sum([-1], true);
+        let is_zero = x.abs().sum([-1], true).less(0.5);
+        let y = is_zero.select(y, y / is_zero.select(1, norm).sqrt());
+        y.matmul(self.noise(&[5.into(), width])) * 0.5
     }
 
     /// A function that captures values and may write weights: called again and again, given leading
@@ -174,11 +197,12 @@ impl<'g> Generator<'_, 'g> {
         if self.differentiates && !has_gradient {
             return Vec::new();
         }
+        // A zero that the compiler cannot see keeps the arguments from being folded away.
+        let zero = self.any().sum_all().sin().greater(2);
         let argument = |(_, ty): (&str, &Type)| match ty.as_tensor().unwrap() {
-            ty if ty.dtype.is_float() => self.shaped(&ty.shape).sin().cast(ty.dtype),
+            ty if ty.dtype.is_float() => self.shaped(&ty.shape).sin().cast(ty.dtype) + zero.cast(ty.dtype),
             ty if ty.dtype == DType::Bool => b.constant(self.random.tensor(ty)),
-            // A zero that the compiler cannot see keeps the integers from being folded away.
-            ty => b.constant(self.random.tensor(ty)) + self.any().sum_all().sin().greater(2).cast(ty.dtype),
+            ty => b.constant(self.random.tensor(ty)) + zero.cast(ty.dtype),
         };
         let arguments: Vec<_> = snippet.parameters(snippet.entry).map(argument).collect();
         let graph = b.module_mut().absorb(snippet);
@@ -214,7 +238,11 @@ impl<'g> Generator<'_, 'g> {
         operands.extend(self.mask(&[batch, vec![queries, keys]].concat()));
         let (scale, causal) =
             (self.random.pick(&[None, None, Some(Real(0.3)), Some(Real(4.0))]), self.random.below(2) == 0);
-        self.b.apply(ops::Attention { scale, causal, zero_if_masked: true }, &operands)
+        if self.random.below(3) > 0 {
+            return self.b.apply(ops::Attention { scale, causal, zero_if_masked: true }, &operands);
+        }
+        (0..3).for_each(|at| operands[at] = self.layer(operands[at]));
+        self.masked(self.b.apply(ops::Attention { scale, causal, zero_if_masked: true }, &operands))
     }
 
     /// The shape with about one axis in `odds` left to broadcasting.
@@ -397,6 +425,10 @@ pub fn program(random: &mut Random, dtypes: &[DType], is_special: bool) -> (Modu
             12..60 => results.push(generator.attention(&[1, 7, 16, 17, 33])),
             ..400 if dtype != DType::F64 => results.extend(generator.snippet()),
             _ => {}
+        }
+        if generator.random.below(4) == 0 {
+            let last = generator.layer(results[0]);
+            results = vec![generator.masked(last)];
         }
         if differentiates {
             let loss = results[1..].iter().fold(results[0].sin().sum_all(), |sum, y| sum + y.cos().sum_all());

@@ -54,6 +54,7 @@ impl AmxGemm {
         let (extents, cpu, k) = (problem.sink.extents.clone(), &planner.cpu, problem.k);
         let batch = extents.len() - 2;
         let suits = [problem.a.dtype, problem.b.dtype] == [DType::BF16; 2]
+            && !problem.is_grouped()
             && extents[batch..].iter().chain([&k]).all(|&size| size >= SIDE / 4);
         let work = match cpu.isa.bf16_unit().filter(|_| suits) {
             #[cfg(all(target_arch = "x86_64", target_os = "linux"))]

@@ -1,5 +1,6 @@
 //! Matmuls and Einstein sums.
 
+use anfora_ir::ops::CumSum;
 use anfora_ir::{DType, Dim, Val};
 
 use super::{OnnxCall, OnnxTable};
@@ -8,14 +9,27 @@ use crate::error::{Fallible, ensure};
 pub const TABLE: OnnxTable = &[
     ("Einsum", einsum),
     ("Gemm", gemm),
-    ("GroupedMatMul", |n| {
-        let (weights, groups) = (n.input(1)?, n.input(2)?);
-        let chosen = if n.flag("transB", false) { weights.t() } else { weights }.gather(groups, 0);
-        let product = n.x()?.unsqueeze(1).unsqueeze(1).matmul(chosen).squeeze(2);
-        Ok(n.optional(3).map_or(product, |bias| product + bias.gather(groups, 0)))
-    }),
+    ("GroupedMatMul", grouped),
     ("MatMul", |n| Ok(n.x()?.matmul(n.input(1)?))),
 ];
+
+/// The pairs of a row and a group are sorted by the group.
+fn grouped<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
+    let (x, weights, groups) = (n.x()?, n.input(1)?, n.input(2)?);
+    ensure!(
+        [x, weights, groups].map(Val::rank) == [2, 3, 2],
+        "it needs rows, a stack of matrices, and groups for each row"
+    );
+    let flat = groups.check_range(0, weights.dim(0), "index").flatten(0..2);
+    let (order, ones) = (flat.sort_order(0, false, &flat.dim(0)), n.b.full(DType::I32, &flat.shape(), 1));
+    let sizes = n.b.full(DType::I32, &[weights.dim(0)], 0).scatter_add(flat, ones, 0);
+    let sorted = x.gather_clamped(order / n.b.size(order.dtype(), &groups.dim(1)), 0).grouped_matmul(
+        if n.flag("transB", false) { weights.t() } else { weights },
+        sizes.apply(CumSum { axis: 0.into() }),
+    );
+    let product = sorted.zeros_like().scatter_add(order, sorted, 0).reshape_axes(0..1, &groups.shape());
+    Ok(n.optional(3).map_or(product, |bias| product + bias.gather(groups, 0)))
+}
 
 fn gemm<'g>(n: &OnnxCall<'_, 'g>) -> Fallible<Val<'g>> {
     let (a, b) = (n.x()?, n.input(1)?);

@@ -1,0 +1,150 @@
+//! Packs one block of a task, and multiplies it.
+
+use std::ops::Range;
+
+use super::{Gemm, Rows, STAGED, Staging, Worker};
+use crate::gemm::ahead::Ahead;
+use crate::gemm::blocking::Blocking;
+use crate::gemm::micro::{GemmBlock, ROWS, Sliver, next_rows};
+use crate::gemm::pack::{GROUP, Matrix};
+use crate::gemm::vector::Loops;
+
+impl Gemm {
+    /// A piece of the wide operand as the microkernel reads it, packed now if need be.
+    pub(super) unsafe fn panels(
+        &self,
+        local: *mut u8,
+        wide: Matrix,
+        piece: Range<usize>,
+        columns: usize,
+        is_packed: bool,
+    ) -> Matrix {
+        let (row_bytes, wide) = ((self.loops.panel() * self.size) as isize, wide.at(0, piece.start));
+        if !self.blocking.packs_wide {
+            return Matrix { step: row_bytes, ..wide };
+        }
+        let (block, within) = (piece.start / self.blocking.depth, piece.start % self.blocking.depth);
+        // Gaps between the rows of a narrow panel would leave most sets of the cache unused.
+        let row_bytes = row_bytes.min((columns.next_multiple_of(self.loops.lanes) * self.size) as isize);
+        let offset = self.packed_wide + if self.blocking.keeps_wide { block * self.block_bytes } else { 0 };
+        let panels =
+            Matrix { start: local.wrapping_add(offset), step: self.panel_bytes as isize, k_step: row_bytes }
+                .at(0, within / self.loops.terms);
+        if !is_packed && !piece.is_empty() {
+            // SAFETY: the scratch was reserved for whole panels, and `loops` suits the processor.
+            unsafe { self.pack_wide(wide, [columns, piece.len()], panels, local) };
+        }
+        panels
+    }
+
+    /// Half floats are staged in pieces: whole rows if those are contiguous, or else whole panels.
+    unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
+        let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
+        let [across, down] = match (self.wide_staging, wide.step) {
+            (Staging::AsItIs, _) => [columns, depth],
+            (_, 2) => [columns, STAGED.div_ceil(columns) * terms],
+            _ => [panel, depth],
+        };
+        for column in (0..columns).step_by(across) {
+            for k in (0..depth).step_by(down) {
+                let piece = [across.min(columns - column), down.min(depth - k)];
+                // SAFETY: the caller's promise. The scratch was reserved for either kind of piece.
+                unsafe {
+                    let words = self.stage(wide.at(column, k), self.wide_staging, piece, local);
+                    (packing.wide)(
+                        words,
+                        piece[0],
+                        piece[1].div_ceil(*terms),
+                        panels.at(column / panel, k / terms),
+                    );
+                }
+            }
+        }
+    }
+
+    /// A piece of an operand in the elements that the microkernel takes. Half floats may go through the scratch.
+    #[inline(always)]
+    unsafe fn stage(&self, piece: Matrix, staging: Staging, extents: [usize; 2], local: *mut u8) -> Matrix {
+        let to = local.wrapping_add(self.staged);
+        // SAFETY: the caller's promise that the piece fits the scratch, and the loops suit the processor.
+        unsafe {
+            match staging {
+                Staging::AsItIs => piece,
+                Staging::Widened(widen) => piece.widened(widen, extents, to),
+                Staging::Paired => (self.loops.packing.paired)(piece, extents, to),
+            }
+        }
+    }
+
+    /// Multiplies a block sliver by sliver. `finish` gets each stripe's first row, its rows and its results.
+    pub(super) unsafe fn slivers(
+        &self,
+        block: &GemmBlock,
+        Rows { count: rows, depth, live, are_reused, next: next_tall }: Rows,
+        &mut Worker { local, ref mut prefetches, .. }: &mut Worker,
+        mut finish: impl FnMut(usize, usize, *mut u8),
+    ) {
+        let Blocking { stripe, packs_tall, prefetches_tall, .. } = self.blocking;
+        let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
+        let (mut first, mut stripe_start) = (0, block.result);
+        // Rows that share their cache lines are prefetched a group at a time.
+        let prefetched_rows = if block.tall.k_step == self.tall.dtype.size() as isize { ROWS } else { GROUP };
+        let first_rows = if prefetches_tall {
+            self.ahead(block.tall, &self.tall, prefetched_rows, [prefetched_rows.min(rows), block.columns])
+        } else {
+            Ahead::default()
+        };
+        let end_of = |row: usize| row + if packs_tall { ROWS.min(rows - row) } else { next_rows(rows - row) };
+        let (mut row, mut packed_group) = (0, None);
+        while row < rows {
+            let (tall, end) = (block.tall.at(row, 0), end_of(row));
+            if prefetches_tall && row % prefetched_rows == 0 {
+                let next = if row + prefetched_rows < rows { tall.at(prefetched_rows, 0) } else { next_tall };
+                prefetches.ahead[0] =
+                    first_rows.moved(next.start.addr().wrapping_sub(block.tall.start.addr()));
+            }
+            // SAFETY: the scratch was reserved for whole slivers of this depth and whole vectors of results.
+            // Where the wide operand or the destination is used in place, its rows are whole vectors. `loops`
+            // suits the processor.
+            unsafe {
+                let result =
+                    |row: usize| stripe_start.wrapping_offset((row - first) as isize * block.result_step);
+                let is_live =
+                    |rows: Range<usize>| depth > 0 && live.is_none_or(|live| live.first_live(rows).is_some());
+                let multiplies = is_live(row..end);
+                if multiplies {
+                    let staged = |row: usize, count: usize| {
+                        self.stage(block.tall.at(row, 0), self.tall_staging, [count, depth], local)
+                    };
+                    let tall = if packs_tall {
+                        let group = row - row % GROUP;
+                        if packed_group.replace(group) != Some(group) {
+                            let count = GROUP.min(rows - group);
+                            (self.loops.pack_tall)(staged(group, count), count, block.depth, packed);
+                        }
+                        let start = packed.add(row % GROUP * block.depth * self.size);
+                        Matrix { start, step: size, k_step: ROWS as isize * size }
+                    } else {
+                        staged(row, end - row)
+                    };
+                    let sliver = Sliver { tall, result: result(row), first_row: row, rows: end - row };
+                    (self.loops.multiply)(block, sliver, prefetches);
+                }
+                // A dead row gives zeros whichever rows share its sliver, as that depends on the threads.
+                if (live.is_some() || depth == 0) && (multiplies || !block.accumulates) {
+                    for dead in (row..end).filter(|&row| !is_live(row..row + 1)) {
+                        result(dead).write_bytes(0, block.columns * self.size);
+                    }
+                }
+            }
+            row = end;
+            if end == rows || end_of(end) - first > stripe {
+                finish(first, end - first, stripe_start);
+                first = end;
+                if !are_reused {
+                    stripe_start = block.result.wrapping_offset(first as isize * block.result_step);
+                }
+            }
+        }
+    }
+}

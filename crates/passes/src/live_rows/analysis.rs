@@ -1,0 +1,272 @@
+//! Finds where each value may be other than zero, and then where it is needed.
+//!
+//! Both take a product with zero for zero. Masks come only from *early* values, which depend on no matmul, so they
+//! are right even where other values are not.
+
+use anfora_ir::{Binary, Builder, DType, Node, Op, Reduction, Unary, Val, ops};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::region::{Masks, Region};
+
+/// A key is hidden if an additive mask puts it this far below another.
+const HIDDEN: f64 = 1e8;
+
+/// A tensor, or an item of a tuple.
+type Item = (Node, usize);
+
+pub struct Analysis<'g> {
+    pub masks: Masks<'g>,
+    early: FxHashSet<Node>,
+    /// What is missing may be other than zero everywhere.
+    nonzero: FxHashMap<Item, Region>,
+    /// What is missing is needed nowhere.
+    needed: FxHashMap<Item, Region>,
+    /// By the mask of an attention.
+    visible: FxHashMap<(Node, usize), Region>,
+}
+
+pub fn shape(x: Val<'_>) -> Vec<usize> {
+    x.ty().as_tensor().ok().and_then(|ty| ty.sizes()).unwrap_or_default()
+}
+
+fn item(x: Val<'_>) -> Item {
+    match &x.data().op {
+        Op::Get(get) => (x.input(0).node(), get.index),
+        _ => (x.node(), 0),
+    }
+}
+
+fn swapped(rank: usize) -> Vec<usize> {
+    (0..rank - 2).chain([rank - 1, rank - 2]).collect()
+}
+
+/// The shape of a reduction's result with its axes kept.
+fn kept(reduce: &ops::Reduce, x: Val<'_>) -> Vec<usize> {
+    shape(x).into_iter().enumerate().map(|(axis, size)| if reduce.reduces(axis) { 1 } else { size }).collect()
+}
+
+/// Each part of a concatenation, with its start and its size.
+fn parts<'g>(inputs: &[Val<'g>], axis: usize) -> impl Iterator<Item = (Val<'g>, [usize; 2])> {
+    inputs.iter().scan(0, move |end, &part| {
+        let size = shape(part)[axis];
+        *end += size;
+        Some((part, [*end - size, size]))
+    })
+}
+
+fn is_by_rows(op: &ops::LayerNormXBackprop, x: Val<'_>) -> bool {
+    op.axis.index() + 1 == x.rank()
+}
+
+impl<'g> Analysis<'g> {
+    /// `body` has each node after its operands, and ends with the result.
+    pub fn new(b: &'g Builder, body: &[Val<'g>], most_rows: usize) -> Self {
+        let (early, nonzero, needed, visible) = Default::default();
+        let mut this = Self { masks: Masks::new(b, most_rows), early, nonzero, needed, visible };
+        for &y in body {
+            let (op, inputs) = (y.data().op.clone(), y.inputs());
+            let is_late = matches!(op, Op::MatMul(_) | Op::FusedAttention(_) | Op::FusedAttentionGrad(_));
+            if !is_late && inputs.iter().all(|x| this.early.contains(&x.node())) {
+                this.early.insert(y.node());
+            }
+            let regions = this.find_nonzero(y, &op, &inputs).into_iter().enumerate();
+            this.nonzero
+                .extend(regions.filter(|it| !it.1.is_all()).map(|(at, region)| ((y.node(), at), region)));
+        }
+        body.last().into_iter().for_each(|&result| this.need(result, Region::all()));
+        for &y in body.iter().rev().filter(|y| !matches!(y.data().op, Op::Get(_))) {
+            let inputs = y.inputs();
+            let mut regions = this.find_needed(y, &y.data().op.clone(), &inputs).into_iter();
+            inputs.into_iter().for_each(|x| this.need(x, regions.next().unwrap_or_else(Region::all)));
+        }
+        this
+    }
+
+    pub fn nonzero(&self, x: Val<'g>) -> Region {
+        self.nonzero.get(&item(x)).cloned().unwrap_or_else(Region::all)
+    }
+
+    pub fn needed(&self, x: Val<'g>) -> Region {
+        self.needed.get(&item(x)).cloned().unwrap_or_default()
+    }
+
+    /// The queries for which any result of an attention is needed.
+    pub fn needed_rows(&self, attention: Val<'g>) -> Region {
+        let regions = (0..3).filter_map(|at| self.needed.get(&(attention.node(), at)));
+        regions.fold(Region::default(), |all, own| all.or(own)).lines(0)
+    }
+
+    fn need(&mut self, x: Val<'g>, region: Region) {
+        let items = match x.ty() {
+            anfora_ir::Type::Tuple(items) => {
+                (0..items.len()).map(|at| (x.node(), at)).chain([item(x)]).collect()
+            }
+            _ => vec![item(x)],
+        };
+        for item in items {
+            let known = self.needed.entry(item).or_default();
+            *known = known.or(&region.within(&shape(x)));
+        }
+    }
+
+    /// Where the terms of `a @ b` may be other than zero, as regions of `a` and of `b`, by the other operand alone.
+    pub fn terms(&mut self, [a, b]: [Val<'g>; 2]) -> [Region; 2] {
+        [(b, 0), (a, 1)].map(|(other, back)| {
+            self.masks.transposed(&self.nonzero(other).lines(back), &swapped(other.rank()))
+        })
+    }
+
+    /// Where `x` may be true, or false.
+    fn may_be(&mut self, x: Val<'g>, truth: bool) -> Region {
+        match x.data().op.clone() {
+            _ if truth && x.dtype() == DType::Bool => self.nonzero(x),
+            Op::Broadcast(_) => self.may_be(x.input(0), truth),
+            Op::Reshape(_) => {
+                let source = self.may_be(x.input(0), truth);
+                self.masks.reshaped(&source, &shape(x.input(0)), &shape(x))
+            }
+            _ if !self.early.contains(&x.node()) || !self.masks.is_small(&shape(x)) => Region::all(),
+            _ if truth => {
+                let zero = self.masks.scalar(x.dtype(), 0);
+                let booleans = self.masks.apply(Binary::Ne, &[x, zero]);
+                self.masks.region(booleans, &shape(x))
+            }
+            _ => {
+                let booleans = self.masks.apply(Unary::Not, &[x]);
+                self.masks.region(booleans, &shape(x))
+            }
+        }
+    }
+
+    /// The keys that some query sees, as a region of the keys or the values.
+    pub fn visible(&mut self, inputs: &[Val<'g>], is_causal: bool) -> Region {
+        let (mut mask, rank) = (inputs[3], inputs[0].rank());
+        while matches!(mask.data().op, Op::Broadcast(_)) {
+            mask = mask.input(0);
+        }
+        // A query whose earlier keys are all far below a later one still sees them.
+        if !self.early.contains(&mask.node())
+            || is_causal && mask.dtype().is_float()
+            || mask.as_uniform().is_some()
+        {
+            return Region::all();
+        }
+        let of_mask = || {
+            let sizes = [vec![1; rank - mask.rank()], shape(mask)].concat();
+            let mask = mask.reshape(&sizes.iter().map(Into::into).collect::<Vec<_>>());
+            let sees = match mask.dtype() {
+                DType::Bool => mask,
+                dtype => {
+                    let wide = mask.cast(dtype.computed_as());
+                    !(wide - wide.amax([-1], true)).less(-HIDDEN)
+                }
+            };
+            let seen = sees.cast(DType::I32).reduce(Reduction::Max, [rank - 3, rank - 2], false).not_equal(0);
+            self.masks.region(seen, &[shape(seen), vec![1]].concat())
+        };
+        self.visible.entry((mask.node(), rank)).or_insert_with(of_mask).clone()
+    }
+
+    /// For each item of `y`, or for the first few.
+    fn find_nonzero(&mut self, y: Val<'g>, op: &Op, inputs: &[Val<'g>]) -> Vec<Region> {
+        if y.as_uniform().is_some_and(|value| !value.is_true()) {
+            return vec![Region::default()];
+        }
+        let of: Vec<_> = inputs.iter().map(|&x| self.nonzero(x)).collect();
+        vec![match op {
+            Op::Cast(_) if inputs[0].dtype().is_integer() && of[0].is_all() && y.dtype().is_float() => {
+                self.may_be(inputs[0], true)
+            }
+            Op::Broadcast(_) | Op::Materialize(_) => of[0].clone(),
+            Op::Reshape(_) => self.masks.reshaped(&of[0], &shape(inputs[0]), &shape(y)),
+            _ if y.ty().as_tensor().is_ok_and(|ty| ty.dtype == DType::Bool)
+                && self.early.contains(&y.node())
+                && self.masks.is_small(&shape(y)) =>
+            {
+                self.masks.region(y, &shape(y))
+            }
+            Op::Cast(_) | Op::Unary(Unary::Neg) | Op::Binary(Binary::Div) => of[0].clone(),
+            Op::Binary(Binary::Mul) => of[0].and(&of[1]),
+            Op::Binary(Binary::Add | Binary::Sub) => of[0].or(&of[1]),
+            Op::Select(_) if of[1] == of[2] => of[1].clone(),
+            Op::Select(_) => of[0].and(&of[1]).or(&self.may_be(inputs[0], false).and(&of[2])),
+            Op::Transpose(op) => {
+                self.masks.transposed(&of[0], &op.axes.iter().map(|axis| axis.index()).collect::<Vec<_>>())
+            }
+            Op::Slice(op) => self.masks.sliced(&of[0], y.rank(), op),
+            Op::Concat(op) if !of.iter().all(Region::is_all) => {
+                let axis = op.axis.index();
+                let placed = parts(inputs, axis)
+                    .zip(&of)
+                    .map(|((_, at), own)| self.masks.placed(own, &shape(y), axis, at));
+                placed.fold(Region::default(), |all, own| all.or(&own))
+            }
+            Op::Reduce(op) if op.how == Reduction::Sum => {
+                let kept = kept(op, inputs[0]);
+                self.masks.reshaped(&of[0].within(&kept), &kept, &shape(y))
+            }
+            Op::MatMul(_) => of[0].lines(0).and(&of[1].lines(1)),
+            Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => of[1].lines(0),
+            Op::FusedAttentionGrad(op) => {
+                let keys = self.visible(inputs, op.causal);
+                return vec![of[5].lines(0), keys.clone(), keys];
+            }
+            _ => Region::all(),
+        }]
+    }
+
+    /// For each operand of `y`, or for the first few.
+    fn find_needed(&mut self, y: Val<'g>, op: &Op, inputs: &[Val<'g>]) -> Vec<Region> {
+        let own = self.needed(y);
+        match op {
+            Op::Binary(Binary::Mul) => {
+                vec![own.and(&self.nonzero(inputs[1])), own.and(&self.nonzero(inputs[0]))]
+            }
+            Op::Binary(Binary::Div) => vec![own.clone(), own.and(&self.nonzero(inputs[0]))],
+            Op::Unary(_) | Op::Binary(_) | Op::Cast(_) | Op::Broadcast(_) | Op::Materialize(_) => {
+                vec![own; 2]
+            }
+            Op::Select(_) => {
+                let [then, otherwise] = [true, false].map(|truth| own.and(&self.may_be(inputs[0], truth)));
+                vec![own, then, otherwise]
+            }
+            Op::Reshape(_) => vec![self.masks.reshaped(&own, &shape(y), &shape(inputs[0]))],
+            Op::Transpose(op) => vec![self.masks.transposed(&own, &op.inverse())],
+            Op::Slice(op) if op.step == 1 => {
+                let (axis, Some(start)) = (op.axis.index(), op.start.size()) else { return Vec::new() };
+                vec![self.masks.placed(&own, &shape(inputs[0]), axis, [start, shape(y)[axis]])]
+            }
+            Op::Concat(op) => {
+                let slice = |[start, size]: [usize; 2]| ops::Slice {
+                    axis: op.axis,
+                    start: start.into(),
+                    size: size.into(),
+                    step: 1,
+                };
+                parts(inputs, op.axis.index())
+                    .map(|(_, at)| self.masks.sliced(&own, y.rank(), &slice(at)))
+                    .collect()
+            }
+            Op::Reduce(op) => vec![self.masks.reshaped(&own, &shape(y), &kept(op, inputs[0]))],
+            Op::MatMul(_) => {
+                let [of_a, of_b] = self.terms([inputs[0], inputs[1]]);
+                vec![own.lines(0).and(&of_a), own.lines(1).and(&of_b)]
+            }
+            Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => {
+                let rows = own.lines(0);
+                let normalised = self.needed.get(&(y.node(), 1)).cloned().unwrap_or_default().lines(0);
+                let of_x = rows.and(&self.nonzero(inputs[1]).lines(0)).or(&normalised);
+                vec![of_x.clone(), rows, of_x.clone(), of_x]
+            }
+            Op::FusedAttention(op) => {
+                let keys = self.visible(inputs, op.causal);
+                vec![self.needed_rows(y), keys.clone(), keys]
+            }
+            Op::FusedAttentionGrad(op) => {
+                let (rows, keys) = (self.nonzero(inputs[5]).lines(0), self.visible(inputs, op.causal));
+                [vec![rows.clone(), keys.clone(), keys], vec![Region::all(); 3], vec![rows; 3]].concat()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
