@@ -192,3 +192,13 @@ def test_the_page_of_a_step_with_packed_bytes_has_the_peak():
     step = anfora.torch.compile(lambda x, w: x @ w.float(), strict=True)
     page = step.explain(torch.randn(4, 8), torch.ones(8, 16, dtype=torch.int8)).html()
     assert float(re.search(r'"peak":([^,]*)', page)[1]) > 0
+
+
+def test_the_methods_of_a_quantised_weight_work():
+    layer = nn.Linear(8, 8).requires_grad_(False)
+    ao.quantize_(layer, ao.Int8WeightOnlyConfig())
+
+    def apply(x):
+        return x * layer.weight.detach().dequantize()[0] * layer.weight.numel() + layer.weight.dim()
+
+    torch.testing.assert_close(anfora.torch.compile(apply)(torch.ones(8)), apply(torch.ones(8)))

@@ -17,7 +17,7 @@ fn what_is_computed_from_a_skipped_row_stays_out_of_the_results() {
         "select(live, h @ v, 0)",
         "select(live, concat(h, h * h, axis=2) @ concat(v, v, axis=0), 0)",
         "cast(live, to=f32) / (h + 2)",
-        "select(live, layer_norm(h @ v, sum(v, axes=[0]), sum(v, axes=[1]))[0], 0)",
+        "select(live, layer_norm(y + stop_gradient(h), sum(v, axes=[0]), sum(v, axes=[1]))[0], 0)",
         "select(live, attention(h, h, h @ v, transpose(live, axes=[0, 2, 1])), 0)",
         "select(live, attention(h, h, h, select(transpose(live, axes=[0, 2, 1]), f32{0}, -1e30)), 0)",
         "slice(h @ v, axis=1, start=3, size=2)",

@@ -51,7 +51,7 @@ def check_plain(tensor: Tensor) -> None:
 
 def is_frozen_wrapper(value: Any) -> bool:
     """Whether it is a subclass that holds plain tensors and gets no gradient, as a quantised weight does."""
-    return hasattr(type(value), "__tensor_flatten__") and not value.requires_grad
+    return hasattr(type(value), "__tensor_flatten__") and not (value.requires_grad or value.is_nested)
 
 
 def _is_inert(kind: Any) -> bool:

@@ -58,6 +58,8 @@ class TensorApi(TorchFunctionMode):
             if (
                 kind not in _ORDINARY
                 and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+                # A method names its tensor's class even where that has just passed the call on.
+                and torch._C._is_torch_function_enabled()
             ):
                 return _on_subclass(recorder, kind, func, types, args, kwargs or {})
         if kwargs and kwargs.get("requires_grad") is True:
