@@ -1,13 +1,17 @@
 """The CUDA back end, with eager PyTorch or the CPU back end as the source of expected values."""
 
 import copy
+import ctypes
 import dataclasses
+import gc
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cuda_halves
 import numpy as np
 import pytest
 import test_torch_hazards as hazards
@@ -262,6 +266,68 @@ def test_tf32_follows_pytorchs_setting(size):
         torch.set_float32_matmul_precision(precision)
         errors.append(((step(x) - exact).norm() / exact.norm()).item())
     assert errors[1] < 1e-5 < errors[0] < 1e-3
+
+
+@needs_gpu
+def test_convolutions_follow_pytorchs_setting_for_cudnn():
+    layer, x = nn.Conv2d(64, 64, 3, bias=False).cuda(), torch.randn(16, 64, 32, 32, device="cuda")
+    step, exact = anfora.torch.eval_step(layer), F.conv2d(x.double(), layer.weight.double())
+    errors = []
+    for allowed in (True, False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            errors.append(((step(x) - exact).norm() / exact.norm()).item())
+    assert errors[1] < 1e-5 < errors[0] < 1e-3
+
+
+@needs_gpu
+def test_nvidias_override_forbids_tf32():
+    code = """if True:
+        import torch, anfora.torch
+        torch.set_float32_matmul_precision("high")
+        layer, x = torch.nn.Linear(256, 256, bias=False).cuda(), torch.randn(256, 256, device="cuda")
+        exact = x.double() @ layer.weight.double().T
+        assert (anfora.torch.eval_step(layer)(x) - exact).norm() < 1e-5 * exact.norm()
+    """
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}, check=True)
+
+
+@needs_gpu
+def test_a_stream_may_be_destroyed_after_its_step():
+    twins, batch = Twins(perceptron().cuda(), workloads.classify), [x.cuda() for x in labelled(64)]
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    twins.train(*batch)
+    step = anfora.torch.eval_step(twins.compiled)
+    expected = step(batch[0]).cpu()
+    assert driver.cuStreamCreate(ctypes.byref(handle), 0) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        assert torch.equal(step(batch[0]).cpu(), expected)
+    assert driver.cuStreamDestroy_v2(handle) == 0
+    twins.train(*batch, steps=2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("budget", [None, 400 << 20])
+def test_pytorch_counts_the_memory_that_a_step_reports(budget):
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(512, 512), nn.GELU()))).cuda()
+    step = anfora.torch.train_step(
+        model, sgd(model.parameters()), lambda m, x: m(x).square().mean(), memory_budget=budget
+    )
+    batches = [torch.randn(rows, 512, device="cuda") for rows in (12000, 9000, 16000, 14000)]
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for x in batches:
+        step(x)
+    taken, state = torch.cuda.memory_allocated() - before, sum(p.nbytes for p in model.parameters())
+    reported = max(map(step.peak_memory, batches))
+    assert 0.9 * reported < taken < reported + state + (2 << 20)
+    assert (reported <= 400 << 20) == (budget is not None)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", cuda_halves.MODELS)
+def test_autocast_is_as_exact_as_eager(name, dtype):
+    cuda_halves.check(name, dtype, "cuda", scale=4)
 
 
 @needs_gpu

@@ -3,13 +3,19 @@
 They need g++, and the extension from `scripts/develop --features emulator`.
 """
 
+import copy
+import ctypes
+import gc
+import re
+
+import cuda_halves
 import pytest
 import test_torch_hazards as hazards
 import test_torch_large_steps as large
 import torch
 from test_cuda import LAYERS, through, workloads
 from torch import nn
-from torch_support import Twins, eager_step
+from torch_support import Twins, eager_step, sgd
 
 import anfora.torch
 from anfora._native import TorchDevice
@@ -87,7 +93,81 @@ def test_dropout_equals_the_cpus(monkeypatch):
     assert found == pytest.approx(losses(), rel=1e-4)
 
 
+@pytest.mark.parametrize("name", cuda_halves.MODELS)
+def test_autocast_is_as_exact_as_eager(name, optimised):
+    cuda_halves.check(name, torch.bfloat16, "cpu", scale=1)
+
+
 def test_sorting():
     x = torch.randint(99, (3, 700)).float()
     order, first = anfora.torch.eval_step(nn.Module(), lambda _, x: (x.argsort(stable=True), x.topk(4)[0]))(x)
     assert torch.equal(order, x.argsort(stable=True)) and torch.equal(first, x.topk(4)[0])
+
+
+def test_a_memory_budget_counts_the_copies_of_inputs():
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(32, 32), nn.GELU())))
+    x = torch.randn(2000, 32)
+
+    def peak(budget):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = anfora.torch.train_step(model, optimizer, through, memory_budget=budget)
+        return step.peak_memory(x), int(re.findall(r"arena of (\d+)", step.explain(x))[0])
+
+    free, _ = peak(None)
+    tight, arena = peak(free // 3)
+    assert arena + x.nbytes <= tight <= free // 3
+    with pytest.raises(anfora.Error, match="raise the budget"):
+        peak(x.nbytes)
+
+
+def test_a_large_matmul_with_an_odd_side(optimised):
+    """Its rows get gaps, which the loss's kernel must step over."""
+    model, x, y = nn.Linear(256, 1027), torch.randn(1030, 256), torch.randint(1027, (1030,))
+    eager, loss = copy.deepcopy(model), torch.autocast("cpu", torch.bfloat16)(workloads.classify)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (model, eager)]
+    step = anfora.torch.train_step(model, optimizers[0], loss)
+    assert "[1088, 1]" in step.explain(x, y)
+    torch.testing.assert_close(step(x, y), eager_step(eager, optimizers[1], loss, x, y), rtol=1e-4, atol=0)
+    for found, expected in zip(*(optimizer.state.values() for optimizer in optimizers), strict=True):
+        difference = found["momentum_buffer"] - expected["momentum_buffer"]
+        assert difference.norm() <= 2**-8 * expected["momentum_buffer"].norm()
+
+
+class HostAllocator:
+    def __init__(self, limit):
+        self.blocks, self._limit = {}, limit
+
+    def allocate(self, size):
+        if size > self._limit:
+            return None
+        block = ctypes.create_string_buffer(size + 256)
+        address = ctypes.addressof(block) + -ctypes.addressof(block) % 256
+        self.blocks[address] = block
+        return address
+
+    def free(self, address):
+        del self.blocks[address]
+
+
+def test_all_shapes_share_one_block_of_the_frameworks_memory(monkeypatch):
+    allocator = HostAllocator(limit=8 << 20)
+    device = TorchDevice.emulated_cuda(allocator)
+    monkeypatch.setattr("anfora.torch._run.cache.native_device", lambda *_: device)
+    model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 4))
+    eager = copy.deepcopy(model)
+    step = anfora.torch.train_step(model, sgd(model.parameters()), through, strict=True)
+    optimizer, batches = (
+        sgd(eager.parameters()),
+        [torch.randn(rows, 32) for rows in (600, 900, 1000, 600, 700)],
+    )
+    for x in batches:
+        torch.testing.assert_close(step(x), eager_step(eager, optimizer, through, x))
+        # A shortage frees the block, and must leave the other shapes able to take it again.
+        with pytest.raises(anfora.Error, match="not enough memory"):
+            step(torch.randn(40_000, 32))
+    step(batches[2])
+    peak = step.peak_memory(batches[2])
+    assert peak <= sum(map(len, allocator.blocks.values())) < 1.1 * peak
+    del step
+    gc.collect()
+    assert not allocator.blocks

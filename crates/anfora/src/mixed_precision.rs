@@ -93,10 +93,12 @@ pub(crate) fn autocast(old: Module, precision: Precision) -> Result<Module, Erro
         }
         let (op, mut inputs) = (data.op.clone(), inputs.to_vec());
         match op {
-            // A mask's large negative numbers would become infinite, so the operator itself stays wide.
             Op::Attention(_) | Op::FusedAttention(_) => {
-                inputs[..3].iter_mut().for_each(|x| *x = x.cast(DType::BF16).cast(DType::F32));
-                return Some(b.apply_exact(op, &inputs));
+                // A mask stays wide: its large negative numbers would become infinite, and a bias by position coarse.
+                inputs[..3].iter_mut().for_each(|x| *x = x.cast(DType::BF16));
+                let results = b.apply_exact(op, &inputs);
+                let wide: Vec<_> = results.items().into_iter().map(|x| x.cast(DType::F32)).collect();
+                return Some(if let [y] = wide[..] { y } else { b.tuple(&wide) });
             }
             Op::MatMul(_) | Op::Linear(_)
                 if inputs[0].dim(-1).size().is_none_or(|depth| depth >= LEAST_DEPTH) => {}

@@ -70,7 +70,8 @@ impl Options {
 
     #[doc(hidden)]
     pub fn compiler_on(&self, device: Arc<dyn anfora_program::Device>) -> Result<Compiler, Error> {
-        const LATER: [&str; 6] = ["fusion", "epilogues", "sparse_rows", "blocks", "in_place", "jit"];
+        const LATER: [&str; 7] =
+            ["fusion", "epilogues", "rematerialise", "sparse_rows", "blocks", "in_place", "jit"];
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional).map(|pass| pass.name);
         let known = optional.chain(anfora_passes::SWITCHES).chain(LATER);
         let is_rule = |name: &String| {
@@ -96,6 +97,7 @@ impl Options {
             plan: anfora_plan::Options {
                 fuse: self.allows("fusion"),
                 epilogues: self.allows("epilogues"),
+                rematerialise_from: usual.rematerialise_from.filter(|_| self.allows("rematerialise")),
                 sparse_rows: self.allows("sparse_rows"),
                 blocks: usual.blocks.filter(|_| self.allows("blocks")),
                 in_place: usual.in_place && self.allows("in_place"),

@@ -337,7 +337,7 @@ impl Trainer {
         let batch = self.adapt_to(batch)?;
         let inputs = batch.iter().chain([&self.hyper]).map(|input| (input.dtype(), input.shape()));
         let mut steps = self.micro_step.iter_mut().chain([&mut self.step]);
-        steps.try_fold(0, |peak, step| Ok(step.bind(inputs.clone())?.plan().program.arena_bytes.max(peak)))
+        steps.try_fold(0, |peak, step| Ok(step.bind(inputs.clone())?.peak_memory()?.max(peak)))
     }
 
     /// Takes a step on each batch with a copy of the weights, compiled and on the unoptimised f64

@@ -6,6 +6,8 @@ use anfora_program::{Attention, AttentionGradients, Dropout, Role, Step, View};
 
 use crate::{Case, ProgramBuilder, Rng};
 
+const LENGTHS: [[usize; 4]; 2] = [[1, 7, 48, 65], [97, 200, 331, 530]];
+
 /// Strides for a dense array, usually with its last axis innermost and the others in any order.
 fn shuffled_strides(rng: &mut Rng, extents: &[usize]) -> Vec<isize> {
     let mut order: Vec<_> = (0..extents.len()).collect();
@@ -23,10 +25,10 @@ fn array(builder: &mut ProgramBuilder, role: Role, dtype: DType, extents: &[usiz
 }
 
 /// A mask that repeats along some axes, and hides scattered scores, whole rows, or whole blocks.
-fn mask(builder: &mut ProgramBuilder, extents: &[usize]) -> View {
+fn mask(builder: &mut ProgramBuilder, float: DType, extents: &[usize]) -> View {
     let rng = &mut builder.rng;
     let own: Vec<_> = extents.iter().map(|&extent| if rng.one_in(3) { 1 } else { extent }).collect();
-    let (dtype, pattern, reach) = (rng.pick(&[Bool, F32]), rng.below(4), 1 + rng.below(100));
+    let (dtype, pattern, reach) = (rng.pick(&[Bool, float]), rng.below(4), 1 + rng.below(100));
     let (hidden, strides) =
         (rng.pick(&[f64::NEG_INFINITY, f64::NEG_INFINITY, -1e30]), shuffled_strides(rng, &own));
     let element = |at: usize| {
@@ -50,12 +52,23 @@ fn mask(builder: &mut ProgramBuilder, extents: &[usize]) -> View {
 
 /// A forward step and its backward step, with random sizes, types, layouts, masks and dropout.
 pub fn random(seed: u64) -> Case {
+    with_sizes(seed, F32, LENGTHS, [[3, 16, 40, 67], [1, 5, 8, 16]])
+}
+
+/// The same, with half floats throughout.
+pub fn random_halves(seed: u64) -> Case {
+    let dtype = if seed.is_multiple_of(3) { F16 } else { BF16 };
+    with_sizes(seed, dtype, LENGTHS, [[3, 64, 72, 128], [8, 8, 16, 24]])
+}
+
+/// The same with results of this type. The sizes are those to choose from for short sequences, and for long ones.
+pub fn with_sizes(seed: u64, dtype: DType, lengths: [[usize; 4]; 2], widths: [[usize; 4]; 2]) -> Case {
     let mut builder = ProgramBuilder { rng: Rng(seed), ..ProgramBuilder::default() };
     let rng = &mut builder.rng;
     let is_long = rng.one_in(6);
-    let lengths = if is_long { [97, 200, 331, 530] } else { [1, 7, 48, 65] };
+    let lengths = lengths[usize::from(is_long)];
     let (queries, keys) = (rng.pick(&lengths) + rng.below(2), rng.pick(&lengths) + rng.below(2));
-    let widths = if is_long { [1, 5, 8, 16] } else { [3, 16, 40, 67] };
+    let widths = widths[usize::from(is_long)];
     let (width, value_width, group) = (rng.pick(&widths), rng.pick(&widths), rng.pick(&[1, 1, 2]));
     let batch: Vec<_> = (0..rng.below(if is_long { 2 } else { 3 })).map(|_| 1 + rng.below(3)).collect();
     let rows = [&batch[..], &[group, queries]].concat();
@@ -67,19 +80,25 @@ pub fn random(seed: u64) -> Case {
     .map(|(outer, last)| [outer, &[last]].concat());
     let of_output = [&rows[..], &[value_width]].concat();
     let (causal, has_mask, has_dropout) = (rng.one_in(2), rng.one_in(2), rng.one_in(3));
-    let input = rng.pick(&[F32, F32, BF16, F16]);
+    let input = if dtype == F32 { rng.pick(&[F32, F32, BF16, F16]) } else { dtype };
     let scale = rng.pick(&[1.0, 1.0, 4.0, -1.0]) / (width as f64).sqrt();
 
     let [query, key, value] =
         extents.each_ref().map(|extents| array(&mut builder, Role::Input, input, extents));
     let forward = Attention {
-        mask: has_mask.then(|| mask(&mut builder, &[&rows[..], &[keys]].concat())),
+        mask: has_mask.then(|| {
+            mask(
+                &mut builder,
+                if seed.is_multiple_of(2) { dtype } else { F32 },
+                &[&rows[..], &[keys]].concat(),
+            )
+        }),
         dropout: has_dropout.then(|| Dropout {
             key: builder.dense(Role::Input, I64, &[]),
             site: seed as i64,
             ratio: 0.3,
         }),
-        output: array(&mut builder, Role::Output, F32, &of_output),
+        output: array(&mut builder, Role::Output, dtype, &of_output),
         log_sum_exp: [(); 2].map(|()| array(&mut builder, Role::Output, F32, &rows)),
         gradients: None,
         zero_if_masked: true,
@@ -96,12 +115,14 @@ pub fn random(seed: u64) -> Case {
         value,
     };
     let [query, key, value] =
-        extents.each_ref().map(|extents| array(&mut builder, Role::State, F32, extents));
+        extents.each_ref().map(|extents| array(&mut builder, Role::State, dtype, extents));
     let gradients =
         AttentionGradients { output: array(&mut builder, Role::Input, input, &of_output), query, key, value };
     let backward = Attention { gradients: Some(gradients), ..forward.clone() };
     let steps = Vec::from([forward, backward].map(|step| Step::Attention(Box::new(step))));
     let name = format!("seed {seed}: {}", steps[0].summary());
     // A key's gradient sums a term for each query, and that term one for each element of a value.
-    builder.finish(name, 2.0 + scale.abs() * ((group * queries * value_width) as f64).sqrt(), steps)
+    let terms = scale.abs() * ((group * queries * value_width) as f64).sqrt();
+    // The keys share each query's weight. A half float's tolerance would hide a wrong term if that were left out.
+    builder.finish(name, if dtype == F32 { 2.0 + terms } else { 0.25 + terms / (keys as f64).sqrt() }, steps)
 }

@@ -6,6 +6,7 @@ pub mod attention;
 mod build;
 mod case;
 pub mod control;
+pub mod conv;
 pub mod formulas;
 pub mod kernels;
 pub mod matmuls;

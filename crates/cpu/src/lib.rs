@@ -118,6 +118,7 @@ impl Device for Cpu {
             tile: [gemm::ROWS, gemm::Loops::new(self.isa, operand.computed_as()).panel()],
             widens: operand.is_half(),
             speed: self.isa.bf16_unit().filter(|_| operand == DType::BF16).map_or(1, Bf16Unit::speed),
+            is_library: false,
         };
         let attention = Claim::Attention {
             dtype: DType::F32,
@@ -147,9 +148,5 @@ impl Device for Cpu {
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
         Ok(Box::new(executable::CpuExecutable::new(self, program)?))
-    }
-
-    fn shares_arenas(&self) -> bool {
-        true
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A program is lowered to launches of generated kernels (`lower`, `source`) over addresses that are
 //! still symbolic (`memory`). Only `runtime` touches the GPU, and it finds NVIDIA's libraries when
-//! they are first needed, so the build needs no toolkit.
+//! they are first needed, so the build needs no toolkit. `trials` tests a GPU before a program relies on it.
 
 #[cfg(any(test, feature = "emulator"))]
 #[allow(unsafe_code)] // Emulates the device in host memory.
@@ -15,8 +15,9 @@ mod source;
 #[cfg(test)]
 #[allow(unsafe_code)] // Borrows external memory and streams.
 mod tests;
+mod trials;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anfora_core::Tensor;
 use anfora_program::{Device, Executable, Program, RunError, Storage, Target};
@@ -24,9 +25,9 @@ use rustc_hash::FxHashSet;
 
 use lower::{Limits, Tuning};
 use memory::MemoryMap;
-use runtime::{Backend, FIRST_WITH_TF32, Gpu, KernelCompiler};
+use runtime::{AMPERE, Backend, Gpu, Heap, KernelCompiler};
 
-pub use runtime::Stream;
+pub use runtime::{Allocator, Stream};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -34,53 +35,80 @@ pub struct Options {
     pub ordinal: usize,
     /// Lets `F32` matmuls round their operands to TF32.
     pub tf32: bool,
+    /// The same for convolutions by cuDNN.
+    pub conv_tf32: bool,
     /// Where all work is queued.
     pub stream: Stream,
 }
 
 /// One GPU, used through its primary context, which PyTorch also uses.
-pub struct Cuda(Backend<Gpu>);
+pub struct Cuda {
+    backend: Backend<Gpu>,
+    /// The paths that have passed their trials.
+    tried: Mutex<FxHashSet<trials::Path>>,
+}
 
 impl Cuda {
     /// Fails with [`RunError::Device`] if the driver, the GPU or NVRTC is missing.
     pub fn new(options: Options) -> Result<Self, RunError> {
-        let gpu = Gpu::open(options.ordinal, options.stream)?;
-        let tf32 = options.tf32 && gpu.has_tf32;
-        let limits = Limits {
-            multiprocessors: gpu.multiprocessors,
-            shared_bytes: gpu.shared_bytes(),
-            tf32,
-            tuning: Tuning::default(),
-        };
-        Ok(Self(Backend { driver: Arc::new(gpu), limits }))
+        Self::open(options, None, u32::MAX)
     }
 
-    /// Queues later work, of programs already loaded too, on another stream. If it differs from the
-    /// present one, this waits for that one first.
+    /// A device that takes all its memory from `allocator`.
+    pub fn with_allocator(options: Options, allocator: Box<dyn Allocator>) -> Result<Self, RunError> {
+        Self::open(options, Some(allocator), u32::MAX)
+    }
+
+    fn open(options: Options, allocator: Option<Box<dyn Allocator>>, latest: u32) -> Result<Self, RunError> {
+        let gpu = Gpu::open(options.ordinal, options.stream, latest)?;
+        // NVIDIA's libraries obey this, so the generated kernels must too.
+        let allows_tf32 =
+            gpu.limits.tf32 && std::env::var_os("NVIDIA_TF32_OVERRIDE").is_none_or(|value| value != "0");
+        let limits = Limits {
+            tf32: options.tf32 && allows_tf32,
+            conv_tf32: options.conv_tf32 && allows_tf32,
+            ..gpu.limits
+        };
+        Ok(Self {
+            backend: Backend::new(Arc::new(Heap { driver: Arc::new(gpu), allocator }), limits),
+            tried: Mutex::default(),
+        })
+    }
+
+    /// Queues later runs, of programs already loaded too, on another stream. They follow those queued so far.
+    /// A stream that is being captured is refused.
     pub fn set_stream(&self, stream: Stream) -> Result<(), RunError> {
-        self.0.driver.set_stream(stream)
+        self.backend.heap.driver.set_stream(stream)
     }
 }
 
 impl Device for Cuda {
     fn target(&self) -> Target {
-        self.0.target()
+        self.backend.target()
     }
 
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
-        self.0.store(tensor)
+        self.backend.store(tensor)
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
-        self.0.load(program)
+        // The trials' sizes should not become arguments of the program's kernels.
+        let apart = Backend::new(self.backend.heap.clone(), self.backend.limits);
+        trials::try_paths(&apart, &program, &mut runtime::lock(&self.tried))?;
+        self.backend.load(program)
+    }
+
+    fn extra_bytes(&self, program: &Program) -> Result<usize, RunError> {
+        self.backend.extra_bytes(program)
     }
 }
 
 /// For tests: a device that compiles the generated source with g++ and runs it on the CPU, slowly. Its
 /// addresses are the host's.
 #[cfg(feature = "emulator")]
-pub fn emulated() -> impl Device {
-    emulator::Emulator::device(Tuning::default())
+pub fn emulated(allocator: Option<Box<dyn Allocator>>) -> impl Device {
+    let heap = Heap { driver: Arc::<emulator::Emulator>::default(), allocator };
+    Backend::new(Arc::new(heap), Limits::hopper(false, Tuning::default()))
 }
 
 /// Compiles the programs' kernels, with and without TF32, for a compute capability such as 90, and
@@ -89,11 +117,11 @@ pub fn emulated() -> impl Device {
 /// Fails with [`RunError::Device`] if NVRTC is missing, and with [`RunError::Invalid`] if it refuses
 /// a kernel.
 pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError> {
-    let compiler = KernelCompiler::new(capability, None)?;
+    let compiler = KernelCompiler::new(capability, capability, None)?;
     let mut sources = FxHashSet::default();
     for program in programs {
         let aligned = vec![true; program.arguments().count()];
-        for tf32 in [false, capability >= FIRST_WITH_TF32] {
+        for tf32 in [false, capability >= AMPERE] {
             let limits = Limits { shared_bytes: 163 << 10, ..Limits::hopper(tf32, Tuning::default()) };
             limits.target().accept(program)?;
             sources.extend(lower::lower(program, &MemoryMap::new(program), limits, &aligned, false).sources);

@@ -8,20 +8,26 @@ use anfora_program::{BufferId, InductionPointer, Place, Program, Role, View};
 /// The widest access that a kernel makes, in bytes.
 pub const PACK_BYTES: usize = 16;
 const ALIGNMENT: usize = 256;
-/// Scratch memory is handed out round a ring of about this size. Steps that get different parts of
-/// it can run side by side.
-const SCRATCH_RING_BYTES: usize = 32 << 20;
+/// Scratch memory is handed out round a ring of a sixteenth of the arena, within these sizes. Steps that get
+/// different parts of it can run side by side.
+const SCRATCH_RING_BYTES: [usize; 2] = [32 << 20, 128 << 20];
+/// Convolutions take turns in this many workspaces.
+pub const WORKSPACES: usize = 2;
 /// The fault record's words: whether a check has failed, its id, the position and the value.
 pub const FAULT_WORDS: usize = 4;
 /// The bytes of one entry of a [`TransferTable`]: see `transfer.cuh`.
 pub const ENTRY_BYTES: usize = 32;
 
-/// One allocation.
+/// A region of memory that overlaps no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Space {
-    /// The arena, the constants, and the staged copies of inputs and outputs.
+    /// What lasts from run to run: the constants, the fault record and the clock readings.
     Own,
+    /// The planner's arena, and the staged copies of inputs and outputs.
+    Temporaries,
     Scratch,
+    /// One of cuDNN's workspaces, whose sizes lowering does not know.
+    Workspace(usize),
     /// The transfer tables, in host memory that the device can reach.
     Tables,
     /// The frozen or state buffer that is the argument at this position.
@@ -63,7 +69,7 @@ pub type TransferTable = Range<usize>;
 /// An input or output. Kernels use a copy at a fixed address, so the graph need not change.
 #[derive(Clone, Debug)]
 pub struct Staged {
-    /// In [`Space::Own`].
+    /// In [`Space::Temporaries`].
     pub bytes: Range<usize>,
     pub entries: TransferTable,
     pub bytes_per_entry: usize,
@@ -73,6 +79,7 @@ pub struct Staged {
 #[derive(Clone, Debug, Default)]
 pub struct MemoryMap {
     pub own_bytes: usize,
+    pub temporary_bytes: usize,
     /// Where each buffer starts; induction pointers have no place of their own.
     pub starts: Vec<Address>,
     /// For each argument that is copied, where its copy lies.
@@ -91,16 +98,17 @@ pub struct MemoryMap {
 impl MemoryMap {
     pub fn new(program: &Program) -> Self {
         let mut layout = Self::default();
-        layout.reserve(program.arena_bytes);
-        layout.fault = layout.reserve(2 * FAULT_WORDS * size_of::<i64>());
-        layout.stamps = layout.reserve((program.steps.len() + 2) * size_of::<i64>());
+        reserve(&mut layout.temporary_bytes, program.arena_bytes);
+        layout.fault = reserve(&mut layout.own_bytes, 2 * FAULT_WORDS * size_of::<i64>());
+        layout.stamps = reserve(&mut layout.own_bytes, (program.steps.len() + 2) * size_of::<i64>());
         for buffer in &program.buffers {
             let (space, offset) = match buffer.place {
-                Place::Arena(offset) => (Space::Own, offset),
-                Place::Induction => (Space::Own, 0),
+                Place::Arena(offset) => (Space::Temporaries, offset),
+                Place::Induction => (Space::Temporaries, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
-                Place::Argument(_) | Place::Constant(_) | Place::Bucket => {
-                    (Space::Own, layout.reserve(buffer.bytes()))
+                Place::Constant(_) => (Space::Own, reserve(&mut layout.own_bytes, buffer.bytes())),
+                Place::Argument(_) | Place::Bucket => {
+                    (Space::Temporaries, reserve(&mut layout.temporary_bytes, buffer.bytes()))
                 }
             };
             layout.starts.push(Address { space, offset });
@@ -110,13 +118,6 @@ impl MemoryMap {
         layout.outbound = layout.stage(program, Role::Output, layout.inbound.end);
         layout.decision = layout.outbound.end..layout.outbound.end + 2;
         layout
-    }
-
-    /// A size that overflows saturates, and so fails to be allocated.
-    fn reserve(&mut self, bytes: usize) -> usize {
-        let start = self.own_bytes;
-        self.own_bytes = start.saturating_add(bytes).saturating_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-        start
     }
 
     fn stage(&mut self, program: &Program, wanted: Role, first: usize) -> TransferTable {
@@ -135,6 +136,12 @@ impl MemoryMap {
     }
 }
 
+/// Takes bytes from the end of a region. A size that overflows saturates, and so fails to be allocated.
+pub fn reserve(end: &mut usize, bytes: usize) -> usize {
+    let new_end = end.saturating_add(bytes).saturating_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    std::mem::replace(end, new_end)
+}
+
 /// The buffers at one moment of lowering: the program's, with induction pointers where they now stand, and the
 /// scratch buffers made so far.
 pub struct Memory {
@@ -144,6 +151,7 @@ pub struct Memory {
     /// For each argument, whether it starts at a multiple of [`PACK_BYTES`].
     aligned: Vec<bool>,
     scratch_end: usize,
+    ring_bytes: usize,
     pub scratch_bytes: usize,
     /// Whether a check comes earlier, so that writes to state must look at the fault record.
     pub may_have_failed: bool,
@@ -158,7 +166,17 @@ impl Memory {
             BufferId(buffers.len() as u32 - 1)
         });
         let aligned = aligned.to_vec();
-        Self { buffers, fault, stamps, aligned, scratch_end: 0, scratch_bytes: 0, may_have_failed: false }
+        let ring_bytes = (program.arena_bytes / 16).clamp(SCRATCH_RING_BYTES[0], SCRATCH_RING_BYTES[1]);
+        Self {
+            buffers,
+            fault,
+            stamps,
+            aligned,
+            ring_bytes,
+            scratch_end: 0,
+            scratch_bytes: 0,
+            may_have_failed: false,
+        }
     }
 
     pub fn dtype(&self, buffer: BufferId) -> DType {
@@ -192,11 +210,20 @@ impl Memory {
     /// multiple of `lanes`.
     pub fn is_packed(&self, view: &View, lanes: usize) -> bool {
         let Some((1, outer)) = view.strides.split_last() else { return false };
-        let Address { space, offset } = self.address(view);
         lanes > 1
             && outer.iter().all(|stride| stride.unsigned_abs().is_multiple_of(lanes))
-            && offset.is_multiple_of(PACK_BYTES.min(lanes * self.dtype(view.buffer).size()))
-            && !matches!(space, Space::Argument(position) if !self.aligned[position])
+            && self.is_aligned(view, PACK_BYTES.min(lanes * self.dtype(view.buffer).size()))
+    }
+
+    /// Whether a view starts at a multiple of so many bytes, which are at most [`PACK_BYTES`].
+    pub fn is_aligned(&self, view: &View, bytes: usize) -> bool {
+        let Address { space, offset } = self.address(view);
+        offset.is_multiple_of(bytes) && !matches!(space, Space::Argument(position) if !self.aligned[position])
+    }
+
+    /// Whether a write must look at the fault record first, which a library cannot do.
+    pub fn is_guarded(&self, view: &View) -> bool {
+        self.may_have_failed && matches!(self.address(view).space, Space::Argument(_))
     }
 
     pub fn move_induction(&mut self, induction: &InductionPointer, iteration: usize) {
@@ -208,7 +235,7 @@ impl Memory {
     /// Ends the life of every scratch buffer.
     pub fn release_scratch(&mut self) {
         self.buffers.truncate(self.stamps.index() + 1);
-        if self.scratch_end >= SCRATCH_RING_BYTES {
+        if self.scratch_end >= self.ring_bytes {
             self.scratch_end = 0;
         }
     }

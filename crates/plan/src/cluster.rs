@@ -13,7 +13,7 @@ use crate::Options;
 use crate::domain::Domain;
 use crate::graph::{Array, ArrayGraph, Kind, Map, OpId, Region};
 
-const MAX_OPERATIONS: usize = 192;
+pub const MAX_OPERATIONS: usize = 192;
 /// A bound on the arrays that a kernel sweeps.
 const MAX_STREAMS: usize = 24;
 /// How many groups are searched to prove that a merge makes no cycle, which keeps clustering linear.
@@ -29,6 +29,8 @@ pub struct Group {
     /// No group has a lower position than one that it depends on.
     pub position: usize,
     streams: FxHashSet<OpId>,
+    /// Whether a library runs it, so that it merges with no other.
+    is_closed: bool,
 }
 
 pub struct Clusters<'a> {
@@ -61,7 +63,9 @@ impl<'a> Clusters<'a> {
             }
         }
         for (position, &id) in order.iter().enumerate().rev() {
-            let may_join = options.fuse && (options.epilogues || !graph[id].is_matmul());
+            let may_join = options.fuse
+                && (options.epilogues || !graph[id].is_matmul())
+                && !graph.epilogue_ends.contains(&id);
             let joined = may_join.then(|| clusters.join_earliest_user(id, rows.get(&id).copied())).flatten();
             let group = joined.unwrap_or_else(|| {
                 clusters.groups.push(Group { domain: Domain::of(graph, id), position, ..Group::default() });
@@ -100,6 +104,7 @@ impl<'a> Clusters<'a> {
     fn add(&mut self, id: OpId, group: usize) {
         let (graph, data) = (self.graph, &mut self.groups[group]);
         data.members.push(id);
+        data.is_closed |= graph.epilogue_ends.contains(&id);
         data.streams.remove(&id);
         // An array that is read over and over, by broadcasting or im2col, is small beside the kernel's results.
         let is_swept = |x: &&Array| !x.layout.repeats() && x.layout.count() / 2 < graph[x.node].len();
@@ -186,6 +191,8 @@ impl<'a> Clusters<'a> {
         let feeds =
             |from: &Group, to: usize| from.members.iter().all(|&id| self.feeds_in_step(id, to, &domain));
         if a == b
+            || first.is_closed
+            || second.is_closed
             || first.members.len() + second.members.len() > MAX_OPERATIONS
             || first.streams.union(&second.streams).count() > MAX_STREAMS
             || !feeds(first, late)

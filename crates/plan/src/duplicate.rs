@@ -7,13 +7,8 @@ use rustc_hash::FxHashMap;
 use crate::graph::{ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
 
 pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region) {
-    let (order, mut users) = (graph.live(block), FxHashMap::<OpId, Vec<OpId>>::default());
-    for &id in &order {
-        for operand in &graph[id].operands {
-            let users = users.entry(operand.node).or_default();
-            users.extend((users.last() != Some(&id)).then_some(id));
-        }
-    }
+    let order = graph.live(block);
+    let users = graph.users(&order);
     let repeated: Vec<_> = order
         .into_iter()
         .filter(|&id| users.contains_key(&id) && is_worth_repeating(graph, id, &users))

@@ -170,6 +170,8 @@ pub struct ArrayGraph {
     pub claimed: Vec<Step>,
     /// The operations that decode a weight for one matmul, each with the number of the matrix's rows.
     pub decoded: rustc_hash::FxHashMap<OpId, usize>,
+    /// The last operation of each epilogue that a library runs. Its step takes nothing that comes after it.
+    pub epilogue_ends: rustc_hash::FxHashSet<OpId>,
 }
 
 impl std::ops::Index<OpId> for ArrayGraph {
@@ -182,6 +184,18 @@ impl std::ops::Index<OpId> for ArrayGraph {
 impl ArrayGraph {
     pub fn whole(&self, node: OpId) -> Array {
         Array { node, layout: Layout::row_major(&self[node].shape) }
+    }
+
+    /// For each node that these operations read, those that do, once each and in order.
+    pub fn users(&self, operations: &[OpId]) -> rustc_hash::FxHashMap<OpId, Vec<OpId>> {
+        let mut all = rustc_hash::FxHashMap::<OpId, Vec<OpId>>::default();
+        for &id in operations {
+            for operand in &self[id].operands {
+                let users = all.entry(operand.node).or_default();
+                users.extend((users.last() != Some(&id)).then_some(id));
+            }
+        }
+        all
     }
 
     /// The nodes that a block computes, each after its operands.

@@ -3,8 +3,9 @@
 //!
 //! 1. [`lower`] makes a graph of array operations, where views are strides and
 //!    effects are stores.
-//! 2. [`cluster`] groups the operations that can share one sweep over memory, after [`duplicate`] and
-//!    [`decode`] have copied those that are cheaper to repeat than to store.
+//! 2. [`cluster`] groups the operations that can share one sweep over memory, after [`duplicate`],
+//!    [`rematerialise`] and [`decode`] have copied those that are cheaper to repeat than to store, and
+//!    [`epilogue`] and [`redirect`] have settled what libraries and attention write.
 //! 3. [`schedule`] orders the groups so that updates happen in place, and [`emit`] writes a step for each.
 //! 4. [`block`] turns chains of steps into loops over blocks, and [`recompute`] repeats steps to save memory.
 //! 5. [`in_place`] lets results replace operands, [`memory`] packs the buffers into one arena, and
@@ -17,6 +18,7 @@ mod decode;
 mod domain;
 mod duplicate;
 mod emit;
+mod epilogue;
 mod graph;
 mod in_place;
 mod kernel;
@@ -24,7 +26,10 @@ mod layout;
 mod lifetimes;
 mod lower;
 mod memory;
+mod min_cut;
 mod recompute;
+mod redirect;
+mod rematerialise;
 mod schedule;
 
 use anfora_ir::ops::CheckRange;
@@ -58,14 +63,22 @@ pub struct Options {
     pub fuse: bool,
     /// Whether a matmul hands its blocks to the kernel that uses them.
     pub epilogues: bool,
+    /// From so many points on, a kernel computes again what is cheaper to compute than to load. Its copy must round
+    /// as the original does, which a back end that contracts products and sums cannot promise.
+    pub rematerialise_from: Option<usize>,
+    /// From so many multiplications on, if no side is shorter than the second number, a library's matmul gets
+    /// operands and a result with aligned rows.
+    pub align_from: (usize, usize),
     /// Whether an embedding's gradient stays a list of rows.
     pub sparse_rows: bool,
     /// How chains of steps are run in blocks, if they are.
     pub blocks: Option<Blocks>,
     /// Whether a kernel may write over an operand that nothing needs any more.
     pub in_place: bool,
-    /// The most bytes that the arena may take. Values are recomputed to meet it.
+    /// The most bytes that a run may take. Values are recomputed to meet it.
     pub memory_budget: Option<usize>,
+    /// The part of that budget which is not for the arena.
+    pub reserved_bytes: usize,
     /// How many bytes of dead buffers the arena leaves unused, the latest to die. A step that reuses
     /// room must wait for its last user, which matters to a device that runs steps side by side.
     pub resting_bytes: usize,
@@ -81,14 +94,19 @@ impl Options {
     pub fn of(target: &Target) -> Self {
         /// Enough that reuse seldom ties one branch of a step to another.
         const RESTING_BYTES: usize = 32 << 20;
+        /// A smaller kernel waits on its launch, and not on memory.
+        const MEMORY_BOUND_POINTS: usize = 1 << 18;
         let has_cache = target.caches.private > 0;
         Self {
             fuse: true,
             epilogues: true,
+            rematerialise_from: (!has_cache).then_some(MEMORY_BOUND_POINTS),
+            align_from: (1 << 28, 64),
             sparse_rows: true,
             blocks: has_cache.then(|| Blocks::of(target)),
             in_place: !target.overlaps_steps,
             memory_budget: None,
+            reserved_bytes: 0,
             resting_bytes: if target.overlaps_steps { RESTING_BYTES } else { 0 },
             shared_copy_bytes: if has_cache { 4 * target.caches.private } else { usize::MAX },
             has_peers: false,
@@ -104,7 +122,10 @@ pub fn plan(module: &Module, target: &Target, options: Options) -> Result<Plan, 
     require_room(lowered.graph.nodes.len())?;
     decode::decode_for_each_matmul(&mut lowered.graph, &lowered.entry);
     if options.fuse {
+        redirect::redirect_attention(&mut lowered.graph, &lowered.entry);
+        epilogue::close_for_libraries(&mut lowered.graph, &lowered.entry, target);
         duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
+        rematerialise::rematerialise(&mut lowered.graph, &lowered.entry, options);
     }
     let emit::Emitted { program, origins, decoded } =
         emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);
@@ -160,11 +181,12 @@ impl Plan {
         loop {
             let (mut program, sources) = recomputation.apply();
             place(&mut program, Options { resting_bytes: 0, ..options });
-            let Some(excess) = program.arena_bytes.checked_sub(budget).filter(|&excess| excess > 0) else {
+            let needed = program.arena_bytes.saturating_add(options.reserved_bytes);
+            let Some(excess) = needed.checked_sub(budget).filter(|&excess| excess > 0) else {
                 self.adopt((program, sources));
                 return Ok(());
             };
-            least = least.min(program.arena_bytes);
+            least = least.min(needed);
             if !recomputation.drop_down_to(recomputation.peak().saturating_sub(excess)) {
                 let [least, budget] = [least, budget].map(|bytes| bytes as f64 / 1e6);
                 let why = format!(

@@ -4,9 +4,9 @@ use crate::{StepOperand, View};
 
 /// `dropout(softmax(scale · query @ keyᵀ + mask)) @ value`, or its gradients.
 ///
-/// Below, *rows* are the axes `batch..., group, queries`. All floats have one type, no extent is zero, and
-/// nothing that is written overlaps another operand. A back end may leave out the keys that are hidden, so
-/// an infinity or a NaN in one need not reach the results.
+/// Below, *rows* are the axes `batch..., group, queries`. All floats have one type, but the log-sum-exp of half
+/// floats is `F32`, and so may their mask be. No extent is zero, and nothing that is written overlaps another operand.
+/// A back end may leave out the keys that are hidden, so an infinity or a NaN in one need not reach the results.
 #[derive(Clone, Debug)]
 pub struct Attention {
     pub batch: Vec<usize>,

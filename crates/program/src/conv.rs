@@ -21,7 +21,7 @@ pub struct Conv {
 }
 
 /// Which array is written. For a gradient, `y` holds the gradient of the forward result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ConvResult {
     Y,
     InputGradient,
@@ -29,7 +29,7 @@ pub enum ConvResult {
 }
 
 /// A spatial axis.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvAxis {
     /// The extents in `x`, `weight` and `y`.
     pub input: usize,
@@ -41,7 +41,25 @@ pub struct ConvAxis {
     pub pad: isize,
 }
 
+impl ConvAxis {
+    fn is_padded_evenly(&self) -> bool {
+        let padded = usize::try_from(self.pad).ok().map(|pad| self.input + 2 * pad);
+        let room = padded.and_then(|padded| padded.checked_sub(self.dilation * (self.taps - 1) + 1));
+        room.and_then(|room| room.checked_div(self.stride)) == Some(self.output - 1)
+    }
+}
+
 impl Conv {
+    pub const MAX_AXES: usize = 3;
+    pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+    /// Whether libraries take it: it is within the two limits, and each axis has as many zeros after it as before.
+    pub fn is_usual(&self) -> bool {
+        (1..=Self::MAX_AXES).contains(&self.axes.len())
+            && self.axes.iter().all(ConvAxis::is_padded_evenly)
+            && self.extents().iter().all(|extents| extents.iter().product::<usize>() <= Self::MAX_ELEMENTS)
+    }
+
     /// The extents of `x`, `weight` and `y`.
     pub fn extents(&self) -> [Vec<usize>; 3] {
         let Self { batch, groups, inputs, outputs, .. } = *self;

@@ -126,12 +126,13 @@ pub trait Device: Send + Sync {
     /// Moves a tensor into the device's memory.
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError>;
 
-    /// Compiles a program, if the target accepts it.
+    /// Compiles a program, if the target accepts it. A device's programs take turns in one arena, so many cost
+    /// as much memory as the largest.
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError>;
 
-    /// Whether its programs take turns in one arena, so that many cost as much memory as the largest.
-    fn shares_arenas(&self) -> bool {
-        false
+    /// The memory that a run of the program would take beside its arena: scratch, and copies of its arguments.
+    fn extra_bytes(&self, _program: &Program) -> Result<usize, RunError> {
+        Ok(0)
     }
 }
 

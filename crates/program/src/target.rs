@@ -39,6 +39,18 @@ pub struct MatrixUnit {
     pub widens: bool,
     /// Its rate, as a multiple of that in the accumulator's type. At 1, narrowing an operand gains no time.
     pub speed: usize,
+    /// Whether a library drives it. Its only epilogue is then a bias and a cast, and it is several times slower
+    /// on a matrix whose rows do not start at multiples of [`ROW_ALIGNMENT`](Self::ROW_ALIGNMENT) bytes.
+    pub is_library: bool,
+}
+
+impl MatrixUnit {
+    pub const ROW_ALIGNMENT: usize = 16;
+
+    /// A unit that multiplies and sums in one type, in kernels of our own.
+    pub fn plain(dtype: DType, tile: [usize; 2]) -> Self {
+        Self { operand: dtype, accumulator: dtype, tile, widens: false, speed: 1, is_library: false }
+    }
 }
 
 /// In bytes.
@@ -54,8 +66,9 @@ pub struct Caches {
 pub enum Claim {
     /// [`Step::Attention`], forward and backward, for heads up to this width. It pays from so many queries and keys on.
     Attention { dtype: DType, max_width: usize, min_length: usize },
-    /// [`Step::Conv`], forward and backward.
-    Conv { dtype: DType },
+    /// [`Step::Conv`], forward and backward, where it [is usual](crate::Conv::is_usual). Its arrays are best dense,
+    /// with the channels either innermost or before the spatial axes.
+    Conv { dtype: DType, channels_last: bool },
     /// Matmuls with [groups or ranges](crate::Ragged).
     GroupedMatmul,
     /// It leaves out the rows that are not [live](crate::Ragged::Live). That pays from so many multiplications on.
@@ -65,23 +78,17 @@ pub enum Claim {
     /// `layer_norm_x_backprop`, in the same way.
     LayerNormRows,
     /// `layer_norm_beta_gamma_backprop`, as a kernel apart, which the rest of the backward pass does not wait for.
-    LayerNormColumns,
+    /// Beyond so many elements, reading them again costs more than that gains.
+    LayerNormColumns { max_elements: usize },
 }
 
 /// A small processor that claims nothing, for passes that run without a device.
 impl Default for Target {
     fn default() -> Self {
         let floats = vec![DType::F32, DType::F64];
-        let unit = |&dtype: &DType| MatrixUnit {
-            operand: dtype,
-            accumulator: dtype,
-            tile: [4, 4],
-            widens: false,
-            speed: 1,
-        };
         Self {
             cores: 1,
-            matrix: floats.iter().map(unit).collect(),
+            matrix: floats.iter().map(|&dtype| MatrixUnit::plain(dtype, [4, 4])).collect(),
             vector: VectorUnit { lanes: 4, floats },
             caches: Caches { first: 32 << 10, private: 512 << 10 },
             overlaps_steps: false,
@@ -105,6 +112,14 @@ impl Target {
                 dtype == wanted && width <= max_width && length >= min_length
             }
             _ => false,
+        })
+    }
+
+    /// If it claims convolutions in this type, whether it wants the channels last.
+    pub fn conv_layout(&self, wanted: DType) -> Option<bool> {
+        self.claims.iter().find_map(|claim| match *claim {
+            Claim::Conv { dtype, channels_last } if dtype == wanted => Some(channels_last),
+            _ => None,
         })
     }
 
@@ -134,7 +149,7 @@ impl Target {
                     self.claims_attention(wanted, width, usize::MAX)
                         && attention.multiplied().all(|view| reads_as(view, wanted))
                 }
-                Step::Conv(conv) => self.claims.contains(&Claim::Conv { dtype: dtype(&conv.x) }),
+                Step::Conv(conv) => self.conv_layout(dtype(&conv.x)).is_some() && conv.is_usual(),
                 _ => true,
             };
             if !is_claimed {

@@ -131,13 +131,17 @@ impl<'p> Verifier<'p> {
                 let dtype = self.operands(step, |view| {
                     let is_mask = attention.mask.as_ref().is_some_and(|mask| std::ptr::eq(mask, view));
                     let is_key = attention.dropout.as_ref().is_some_and(|it| std::ptr::eq(&it.key, view));
-                    is_mask || is_key || attention.multiplied().any(|other| std::ptr::eq(other, view))
+                    let mut others = attention.multiplied().chain(&attention.log_sum_exp);
+                    is_mask || is_key || others.any(|other| std::ptr::eq(other, view))
                 })?;
                 let dtype_of = |view: &View| self.program.buffer(view.buffer).dtype;
                 let fits = |view: &View| [dtype_of(view), dtype_of(view).computed_as()].contains(&dtype);
-                require(attention.multiplied().all(fits), "attention's types differ")?;
-                let has_bad_mask =
-                    attention.mask.iter().any(|mask| ![dtype, DType::Bool].contains(&dtype_of(mask)));
+                let is_wide = attention.log_sum_exp.iter().all(|term| dtype_of(term) == dtype.computed_as());
+                require(attention.multiplied().all(fits) && is_wide, "attention's types differ")?;
+                let has_bad_mask = attention
+                    .mask
+                    .iter()
+                    .any(|mask| ![dtype, dtype.computed_as(), DType::Bool].contains(&dtype_of(mask)));
                 let has_bad_dropout = (attention.dropout.iter())
                     .any(|it| dtype_of(&it.key) != DType::I64 || !(0.0..=1.0).contains(&it.ratio));
                 require(!has_bad_mask && !has_bad_dropout, "attention's mask or dropout is wrong")

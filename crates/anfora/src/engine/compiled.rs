@@ -11,10 +11,8 @@ use anfora_program::{Argument, Arguments, Device, Executable, Peers, Place, Role
 
 use crate::Error;
 
-/// The least recently used programs are dropped beyond this many, or, unless they share one, beyond
-/// this much memory in their arenas. The two latest always stay: a batch size and its short last batch.
+/// The least recently used programs are dropped beyond this many.
 const MAX_PROGRAMS: usize = 64;
-const MAX_ARENA_BYTES: usize = 512 << 20;
 
 /// What a check calls its value when it is the test for a finite loss.
 pub(super) const NON_FINITE_LOSS: &str = "non-finite loss";
@@ -26,6 +24,22 @@ pub struct Compiler {
     pub device: Arc<dyn Device>,
     pub passes: anfora_passes::Options,
     pub plan: anfora_plan::Options,
+}
+
+impl Compiler {
+    /// What the device takes beside the arena counts toward the memory budget, and is known only once there is a plan.
+    fn plan(&self, module: &Module) -> Result<Plan, Error> {
+        let mut options = self.plan;
+        loop {
+            let plan = anfora_plan::plan(module, &self.passes.target, options)?;
+            let Some(budget) = options.memory_budget else { return Ok(plan) };
+            let extra = self.device.extra_bytes(&plan.program)?;
+            if plan.program.arena_bytes.saturating_add(extra) <= budget {
+                return Ok(plan);
+            }
+            options.reserved_bytes = extra;
+        }
+    }
 }
 
 pub struct Compiled {
@@ -42,6 +56,7 @@ pub struct Bound {
     weight_roles: Arc<[Role]>,
     plan: Plan,
     executable: Box<dyn Executable>,
+    device: Arc<dyn Device>,
 }
 
 impl Compiled {
@@ -74,14 +89,7 @@ impl Compiled {
         } else {
             let bound = self.build(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect())?;
             self.programs.push(bound);
-            let bytes = |programs: &[Bound]| {
-                programs.iter().map(|bound| bound.plan.program.arena_bytes).sum::<usize>()
-            };
-            while self.programs.len() > MAX_PROGRAMS
-                || self.programs.len() > 2
-                    && !self.compiler.device.shares_arenas()
-                    && bytes(&self.programs) > MAX_ARENA_BYTES
-            {
+            if self.programs.len() > MAX_PROGRAMS {
                 self.programs.remove(0);
             }
         }
@@ -91,8 +99,7 @@ impl Compiled {
 
     fn build(&self, inputs: Vec<(DType, Vec<usize>)>) -> Result<Bound, Error> {
         let bound = self.module.bind(&self.bindings(&inputs)?)?;
-        let Compiler { passes, plan, .. } = &self.compiler;
-        let plan = anfora_plan::plan(&anfora_passes::simplify(bound, passes)?, &passes.target, *plan)?;
+        let plan = self.compiler.plan(&anfora_passes::simplify(bound, &self.compiler.passes)?)?;
         let outputs: Vec<_> =
             plan.outputs.iter().map(|ty| (ty.dtype, ty.sizes().unwrap_or_default())).collect();
         let weight_roles =
@@ -102,6 +109,7 @@ impl Compiled {
             outputs,
             weight_roles,
             executable: self.compiler.device.load(plan.program.clone()).map_err(|why| blame(why, &plan))?,
+            device: self.compiler.device.clone(),
             plan,
         })
     }
@@ -154,6 +162,11 @@ fn blame(why: RunError, plan: &Plan) -> Error {
 impl Bound {
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// The bytes that a run takes, beside the weights and the caller's inputs and outputs.
+    pub fn peak_memory(&self) -> Result<usize, Error> {
+        Ok(self.plan.program.arena_bytes + self.device.extra_bytes(&self.plan.program)?)
     }
 
     /// The type and shape of each output.

@@ -8,7 +8,7 @@ mod split;
 mod step;
 
 pub use anfora_core::{require_room, set_interrupt_test};
-pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, Storage};
+pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, RunError, Storage};
 pub use compiled::{Bound, Compiled, Compiler};
 pub use external::{ExternalGraph, ExternalPart, ExternalStep};
 pub use intrinsic::intrinsic;

@@ -4,19 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anfora::Tensor;
+use anfora::engine::Compiler;
 use anfora_cpu::{Bf16Unit, Cpu, Vectors};
 use anfora_ir::{Bindings, DType, text};
 use anfora_passes::Pipeline;
 use anfora_program::{
-    Argument, Arguments, Claim, Device, Executable, MatrixUnit, Program, RunError, Step, Storage, Target,
-    reference,
+    Argument, Arguments, Claim, Destination, Device, Executable, MatrixUnit, Place, Program, RunError, Step,
+    Storage, Target, reference,
 };
 
 use crate::blocks::{compiler, gradients};
 use crate::operators::{cases, with_gradients};
 use crate::support::{Planned, Random, check_planned, compare, expected, options};
 
-/// A device that claims all that can be claimed, and runs it on the programs' plain interpreter.
+/// A device like a GPU that claims all that can be claimed, and runs it on the programs' plain interpreter.
 struct Omnivore;
 
 struct Interpreted(Program);
@@ -24,19 +25,15 @@ struct Interpreted(Program);
 impl Device for Omnivore {
     fn target(&self) -> Target {
         let mut target = Target::default();
-        let unit = |operand| MatrixUnit {
-            operand,
-            accumulator: DType::F32,
-            tile: [16, 16],
-            widens: false,
-            speed: 1,
-        };
+        let unit =
+            |operand| MatrixUnit { operand, is_library: true, ..MatrixUnit::plain(DType::F32, [16, 16]) };
         target.matrix.extend([DType::F16, DType::BF16].map(unit));
-        target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns];
-        for dtype in [DType::F32, DType::F64] {
-            target
-                .claims
-                .extend([Claim::Attention { dtype, max_width: 64, min_length: 1 }, Claim::Conv { dtype }]);
+        let columns = Claim::LayerNormColumns { max_elements: usize::MAX };
+        target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, columns];
+        (target.caches.private, target.overlaps_steps) = (0, true);
+        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+            let conv = Claim::Conv { dtype, channels_last: dtype != DType::F64 };
+            target.claims.extend([Claim::Attention { dtype, max_width: 64, min_length: 1 }, conv]);
         }
         target
     }
@@ -77,6 +74,14 @@ impl Executable for Interpreted {
     }
 }
 
+/// Plans the smallest programs as it would a GPU's largest.
+pub fn omnivore(options: &anfora::Options) -> Compiler {
+    let mut compiler = options.compiler_on(Arc::new(Omnivore)).unwrap();
+    compiler.plan.rematerialise_from.iter_mut().for_each(|points| *points = 2);
+    compiler.plan.align_from = (1, 2);
+    compiler
+}
+
 fn count(planned: &Planned, is_wanted: fn(&Step) -> bool) -> usize {
     planned.program.steps.iter().filter(|step| is_wanted(step)).count()
 }
@@ -91,7 +96,7 @@ fn kernels(planned: &Planned) -> usize {
 
 #[test]
 fn every_operator_is_right_on_a_target_that_claims_everything() {
-    let claiming = options(&[]).compiler_on(Arc::new(Omnivore)).unwrap();
+    let claiming = omnivore(&options(&[]));
     let (mut convs, mut attended) = (0, 0);
     for (name, case) in cases() {
         let module = with_gradients(&case, DType::F32);
@@ -115,8 +120,7 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
         };
         planned.program.steps.iter().filter_map(of_step).collect::<Vec<_>>()
     };
-    let native =
-        check_planned(&module, &inputs, &options(&[]).compiler_on(Arc::new(Omnivore)).unwrap()).unwrap();
+    let native = check_planned(&module, &inputs, &omnivore(&options(&[]))).unwrap();
     assert_eq!(operands(&native), [(DType::BF16, DType::F32); 2]);
     let mut cpu = compiler(&[], 2);
     assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::BF16, DType::F32); 2]);
@@ -124,6 +128,116 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
     assert_eq!(operands(&check_planned(&module, &inputs, &cpu).unwrap()), [(DType::F32, DType::F32); 2]);
     let refusal = cpu.passes.target.accept(&native.program).unwrap_err().to_string();
     assert!(refusal.contains("does not claim `matmul"), "{refusal}");
+}
+
+/// The type of each temporary with at least this many elements.
+fn temporaries(planned: &Planned, least: usize) -> Vec<DType> {
+    let is_large =
+        |buffer: &&anfora_program::Buffer| matches!(buffer.place, Place::Arena(_)) && buffer.len >= least;
+    planned.program.buffers.iter().filter(is_large).map(|buffer| buffer.dtype).collect()
+}
+
+#[test]
+fn a_gpu_keeps_only_the_input_of_a_written_out_activation() {
+    let source = "fn main(x: bf16[64, 8], w: bf16[32, 8], bias: bf16[32], v: bf16[32, 8]) {
+                    h = cast(linear(x * 0.3, w, bias), to=f32);
+                    sin(cast(h * 0.5 * (tanh(h + h * h * h * 0.04) + 1), to=bf16) @ v * 0.05)
+                  }";
+    let module = with_gradients(&text::parse("case", source).unwrap(), DType::BF16);
+    let plan =
+        |disabled| check_planned(&module, &Random(1).inputs(&module), &omnivore(&options(disabled))).unwrap();
+    let (repeated, stored) = (plan(&[]), plan(&["rematerialise"]));
+    assert_eq!(repeated.outputs, stored.outputs);
+    // The activation's input and result, and the gradient of each.
+    assert_eq!(temporaries(&repeated, 64 * 32), [DType::BF16; 4], "{}", repeated.program);
+    assert!(temporaries(&stored, 64 * 32).contains(&DType::F32), "{}", stored.program);
+    // A library's epilogue is at most the loading, adding and rounding of a bias.
+    let lengths = repeated.program.steps.iter().filter_map(|step| match step {
+        Step::Matmul(anfora_program::Matmul { destination: Destination::Epilogue(kernel), .. }) => {
+            Some(kernel.body.len())
+        }
+        _ => None,
+    });
+    assert_eq!(lengths.max(), Some(7));
+}
+
+#[test]
+fn a_library_gets_matrices_whose_rows_are_aligned() {
+    let source = "fn main(x: bf16[9, 13], w: bf16[21, 13]) { log_softmax(linear(x, w)) * 0.1 }";
+    let module = with_gradients(&text::parse("case", source).unwrap(), DType::BF16);
+    let program =
+        check_planned(&module, &Random(1).inputs(&module), &omnivore(&options(&[]))).unwrap().program;
+    let mut matmuls: Vec<_> =
+        program.steps.into_iter().filter(|step| matches!(step, Step::Matmul(_))).collect();
+    assert_eq!(matmuls.len(), 3);
+    for step in &mut matmuls {
+        let Step::Matmul(matmul) = &step else { continue };
+        let is_aligned = |strides: &[isize]| strides.iter().all(|stride| *stride == 1 || stride % 8 == 0);
+        assert!(matmul.operands().all(|view| is_aligned(&view.strides)), "{}", step.summary());
+    }
+}
+
+#[test]
+fn attention_writes_the_gradient_of_a_packed_projection_in_place() {
+    let (module, inputs) = gradients(
+        "fn main(x: f32[40, 6], w: f32[6, 24]) {
+           p = x @ w;
+           attention(slice(p, axis=1, size=8), slice(p, axis=1, start=8, size=8), slice(p, axis=1, start=16, size=8))
+         }",
+    );
+    for compiler in [omnivore(&options(&[])), compiler(&["blocks"], 2)] {
+        let program = check_planned(&module, &inputs, &compiler).unwrap().program;
+        let gradients = program.steps.iter().find_map(|step| match step {
+            Step::Attention(attention) => attention.gradients.as_ref(),
+            _ => None,
+        });
+        let it = gradients.unwrap();
+        assert_eq!([it.key.buffer, it.value.buffer], [it.query.buffer; 2], "{program}");
+    }
+}
+
+/// In `bf16` the last keys of this bias would share one value.
+#[test]
+fn attention_on_half_floats_keeps_a_wide_mask_whole() {
+    let source = "fn main(q: bf16[40, 8]) { attention(q, q, q, iota(size=40, dtype=f32) + 1000) }";
+    let module = text::parse("case", source).unwrap();
+    for compiler in [omnivore(&options(&[])), compiler(&[], 2)] {
+        assert_eq!(attentions(&check_planned(&module, &Random(1).inputs(&module), &compiler).unwrap()), 1);
+    }
+}
+
+#[test]
+fn batch_norm_of_bf16_far_from_zero_keeps_its_variance() {
+    let source = "fn main(x: bf16[8, 3, 50], gamma: f32[3]) { batch_norm(cast(x, to=f32), gamma, gamma) }";
+    let module = text::parse("case", source).unwrap();
+    // The channels are spread over the whole range, over two neighbouring numbers, and not at all.
+    let element = |at: usize| [(at % 17) as f64 - 8.0, 200.0 + (at % 2) as f64, 37.25][at / 50 % 3].into();
+    let inputs = [
+        Tensor::from_fn(DType::BF16, &[8, 3, 50], element).unwrap(),
+        Tensor::new(&[3], &[1.0f32; 3]).unwrap(),
+    ];
+    let expected = &expected(&module, &inputs, false).unwrap()[0][2];
+    let found = &Planned::new(&module, &inputs, &omnivore(&options(&[]))).unwrap().outputs[0][2];
+    for (at, rounding) in [1e-4, 1.0 / 12.0, 0.25 * 0.25 / 12.0].into_iter().enumerate() {
+        let (found, expected) = (found.get(at).as_f64(), expected.to_tensor().unwrap().get(at).as_f64());
+        assert!(found >= 0.0 && (found - expected).abs() < rounding / 4.0, "{found}, not {expected}");
+    }
+}
+
+#[test]
+fn a_power_of_two_scales_the_smaller_result_of_a_matmul() {
+    let large_temporaries = |factor: f64| {
+        let source = format!(
+            "fn main(x: bf16[64, 32], w: bf16[32, 2]) {{ cast(cast(x, to=f32) * {factor}, to=bf16) @ w }}"
+        );
+        let module = text::parse("case", &source).unwrap();
+        temporaries(
+            &check_planned(&module, &Random(1).inputs(&module), &omnivore(&options(&[]))).unwrap(),
+            64 * 32,
+        )
+        .len()
+    };
+    assert_eq!([0.25, 0.3].map(large_temporaries), [0, 1]);
 }
 
 #[test]

@@ -87,10 +87,13 @@ fn batch_norm<'g>(c: &AtenCall<'_, 'g>, training: bool) -> Val<'g> {
 }
 
 fn attention<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
-    let mask = c
-        .optional("attn_mask")
-        .map(|mask| if mask.dtype() == DType::Bool { mask } else { mask.cast(c.dtype()) });
-    let mut operands: Vec<_> = (0..3).map(|at| c.number(at)).chain(mask).collect();
+    // The operator takes half floats as they are, and beside them a mask of either width.
+    let dtype = c.results[0].dtype;
+    let fitted = |mask: Val<'g>| {
+        if [DType::Bool, dtype].contains(&mask.dtype()) { mask } else { mask.cast(c.dtype()) }
+    };
+    let mask = c.has("attn_mask").then(|| fitted(c.stored("attn_mask")));
+    let mut operands: Vec<_> = (0..3).map(|at| c.stored(at).cast(dtype)).chain(mask).collect();
     let op =
         Attention { scale: c.constant("scale").map(Real), causal: c.flag("is_causal"), zero_if_masked: true };
     let attend = |x: &[Val<'g>]| match c.literal("dropout_p") {
@@ -99,7 +102,8 @@ fn attention<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
             let (key, site) = c.random_site();
             op.with_dropout(x, Some((&Dropout { ratio: Real(ratio), site }, key)))
         }
-        None => dropout(c, op.probabilities(x[0], x[1], x.get(3).copied()), "dropout_p").matmul(x[2]),
+        None => dropout(c, op.probabilities(x[0], x[1], x.get(3).copied()), "dropout_p")
+            .matmul(x[2].cast(c.dtype())),
     };
     if !c.flag("enable_gqa") {
         return attend(&operands);

@@ -1,18 +1,19 @@
 //! A driver that runs the generated source on the CPU, under `shim.h` and `shim.cpp`. `CXXFLAGS` adds to
 //! the flags of g++: `-O1` pays for large steps.
 
+mod libraries;
+
 use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_char};
 use std::process::Command;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex};
 
-use anfora_core::{DType, Scalar};
 use anfora_program::RunError;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 use rustc_hash::FxHashMap;
 
-use crate::lower::{BlasGemm, BlasMatrix, DeviceWork, Limits, Matmuls, Tuning};
-use crate::runtime::{Backend, Driver, GraphNode, Residence, Result};
+use crate::lower::{BlasGemm, DenseConv, DeviceWork};
+use crate::runtime::{Driver, GraphNode, Residence, Result};
 use crate::source::{self, KernelSource};
 
 type RunGrid = unsafe extern "C" fn(usize, *const u64, usize, usize, usize, usize) -> *const c_char;
@@ -32,6 +33,7 @@ fn build(text: &str, flags: &[&str], visibility: i32) -> &'static Library {
     let folder = tempfile::tempdir().unwrap();
     let (source, library) = (folder.path().join("unit.cpp"), folder.path().join("unit.so"));
     std::fs::write(&source, text).unwrap();
+    std::fs::write(folder.path().join("tiles.h"), include_str!("tiles.h")).unwrap();
     let mut command = Command::new("g++");
     command.args(["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-nodefaultlibs"]).args(flags);
     command.args(std::env::var("CXXFLAGS").unwrap_or_default().split_whitespace());
@@ -74,7 +76,7 @@ pub fn compile<'s>(sources: impl IntoIterator<Item = &'s KernelSource>) {
         "-fno-strict-aliasing",
         "-ffp-contract=off",
         "-lgcc",
-        "-Wl,-u,__truncsfhf2,-u,__extendhfsf2",
+        "-Wl,-u,__truncsfhf2,-u,__extendhfsf2,-u,__popcountdi2",
     ];
     let library = build(&(include_str!("shim.h").to_owned() + &source::unit(&fresh)), &flags, RTLD_LOCAL);
     for source @ &KernelSource { threads, shared_bytes, .. } in fresh {
@@ -89,16 +91,10 @@ pub struct Emulator {
     allocations: Mutex<FxHashMap<u64, Layout>>,
 }
 
-impl Emulator {
-    pub fn device(tuning: Tuning) -> Backend<Self> {
-        let tf32 = matches!(tuning.matmuls, Matmuls::Generated(tile) if tile.tf32);
-        Backend { driver: Arc::default(), limits: Limits::hopper(tf32, tuning) }
-    }
-}
-
 pub enum EmulatedLaunch {
     Kernel(Function, usize, usize),
     Gemm(BlasGemm),
+    Conv(DenseConv),
 }
 
 impl Driver for Emulator {
@@ -141,6 +137,10 @@ impl Driver for Emulator {
         Ok(sources.iter().map(|source| FUNCTIONS.lock().unwrap()[source]).collect())
     }
 
+    fn prepare(&self, _: &DeviceWork) -> Result<usize> {
+        Ok(libraries::CONV_WORKSPACE_BYTES)
+    }
+
     /// Always takes the last node that is ready, so that a missing dependency shows.
     fn record(&self, nodes: &[GraphNode], functions: &[Function], _: bool) -> Result<Self::Graph> {
         let mut done = vec![false; nodes.len()];
@@ -153,6 +153,7 @@ impl Driver for Emulator {
                     EmulatedLaunch::Kernel(functions[source], blocks, copies)
                 }
                 DeviceWork::Gemm(gemm) => EmulatedLaunch::Gemm(gemm),
+                DeviceWork::Conv(conv) => EmulatedLaunch::Conv(conv),
             };
             Some((action, nodes[at].pointers.clone()))
         };
@@ -165,7 +166,8 @@ impl Driver for Emulator {
             // SAFETY: the caller's promise; a complaint is a static string.
             unsafe {
                 match *action {
-                    EmulatedLaunch::Gemm(gemm) => multiply(gemm, pointers),
+                    EmulatedLaunch::Gemm(gemm) => libraries::multiply(gemm, pointers),
+                    EmulatedLaunch::Conv(conv) => libraries::convolve(&conv, pointers),
                     EmulatedLaunch::Kernel(Function { address, threads, shared_bytes }, blocks, copies) => {
                         let run =
                             |copy| run_grid(address, pointers.as_ptr(), copy, blocks, threads, shared_bytes);
@@ -189,44 +191,5 @@ impl Driver for Emulator {
 
     fn may_overlap(&self) -> bool {
         false
-    }
-}
-
-/// Multiplies as cuBLASLt would with these descriptors.
-unsafe fn multiply(BlasGemm { dtype, batch, a, b, c, .. }: BlasGemm, pointers: &[u64]) {
-    let shape = |m: BlasMatrix| if m.transposed { (m.columns, m.rows) } else { (m.rows, m.columns) };
-    let depth = shape(a).1;
-    assert_eq!((shape(a), shape(b)), ((c.rows, depth), (depth, c.columns)));
-    assert!(
-        !c.transposed
-            && matches!(dtype, DType::F32 | DType::F64)
-            && [a, b, c].iter().all(|m| m.leading >= m.rows)
-    );
-    assert!(pointers[3].is_multiple_of(256), "the workspace is not aligned");
-    let element = |operand: usize, item: usize, row: usize, column: usize| {
-        let matrix = [a, b, c][operand];
-        let (row, column) = if matrix.transposed { (column, row) } else { (row, column) };
-        let at = item * matrix.batch_stride + column * matrix.leading + row;
-        // SAFETY: the caller of `launch` vouches for the matrices.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                (pointers[operand] as *mut u8).add(at * dtype.size()),
-                dtype.size(),
-            )
-        }
-    };
-    for item in 0..batch {
-        let get = |operand, row, column| Scalar::read(dtype, element(operand, item, row, column)).as_f64();
-        let left: Vec<_> = (0..depth * c.rows).map(|at| get(0, at % c.rows, at / c.rows)).collect();
-        for column in 0..c.columns {
-            let mut sums = vec![0.0; c.rows];
-            for (k, terms) in left.chunks_exact(c.rows).enumerate() {
-                let factor = get(1, k, column);
-                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term * factor);
-            }
-            for (row, sum) in sums.into_iter().enumerate() {
-                Scalar::Float(sum).write(dtype, element(2, item, row, column));
-            }
-        }
     }
 }

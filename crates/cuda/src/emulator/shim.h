@@ -17,12 +17,13 @@ unsigned long long nanoseconds();
 #define __device__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define DYNAMIC_SHARED(name) char* const name = dynamic_shared
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
+#define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __threadfence_system()
 #define await_dependencies()
@@ -35,7 +36,7 @@ unsigned long long nanoseconds();
 extern "C" {
 MATH(fabs, ONE) MATH(floor, ONE) MATH(ceil, ONE) MATH(rint, ONE) MATH(trunc, ONE) MATH(sqrt, ONE)
 MATH(exp, ONE) MATH(expm1, ONE) MATH(log, ONE) MATH(log1p, ONE) MATH(tanh, ONE) MATH(erf, ONE)
-MATH(sin, ONE) MATH(cos, ONE) MATH(fmod, TWO) MATH(pow, TWO) MATH(atan2, TWO) MATH(fma, THREE)
+MATH(exp2, ONE) MATH(fmax, TWO) MATH(sin, ONE) MATH(cos, ONE) MATH(fmod, TWO) MATH(pow, TWO) MATH(atan2, TWO) MATH(fma, THREE)
 }
 
 template <class T> static T __shfl_xor_sync(unsigned, T value, int lane_mask) {
@@ -45,6 +46,9 @@ template <class T> static T __shfl_xor_sync(unsigned, T value, int lane_mask) {
   __builtin_memcpy(&value, &bits, sizeof value);
   return value;
 }
+// Kernels use it only to tell the compiler that a value is the same in the whole warp.
+#define __shfl_sync(threads, value, lane) (value)
+#define __cvta_generic_to_shared(pointer) ((unsigned long long)(pointer))
 // The emulated tensor cores do not round, so that their layouts can be tested to full precision.
 #define to_tf32 __float_as_uint
 static inline void multiply_fragments(float* sums, const unsigned* a, const unsigned* b) {

@@ -27,7 +27,7 @@ impl LaunchLowerer<'_> {
             && kernel.row_count() * kernel.row_length() >= MANY_POINTS
             && distance(&kernel, kernel.row_axis - 1) < distance(&kernel, kernel.extents.len() - 1);
         if needs_whole_rows(&kernel) && (is_long || is_strided || has_column_totals && !tiling.resident) {
-            return self.in_phases(kernel);
+            return self.in_phases(kernel, !is_long && !is_strided);
         }
         let mut finishers = Vec::new();
         let partials: Vec<_> = (kernel.outputs.iter().filter(|output| output.across_rows.is_some()))
@@ -35,6 +35,13 @@ impl LaunchLowerer<'_> {
             .collect();
         self.launch(source::rows(&self.memory, &kernel, &tiling, &partials));
         finishers.into_iter().for_each(|finisher| self.kernel(finisher));
+    }
+
+    /// Copies an array, and converts it if the types differ.
+    pub(super) fn copy(&mut self, from: &View, to: &View, extents: &[usize]) {
+        let body = vec![Inst::Load(from.clone()), Inst::Cast(self.memory.dtype(to.buffer), Value(0))];
+        let outputs = vec![Output { view: to.clone(), value: Value(1), across_rows: None }];
+        self.kernel(Kernel { extents: extents.to_vec(), row_axis: extents.len() - 1, body, outputs });
     }
 
     /// Chooses where the blocks leave their totals of an output, and arranges to combine them.
@@ -54,7 +61,10 @@ impl LaunchLowerer<'_> {
         let remaining =
             kernel.extents.iter().enumerate().map(|(axis, &extent)| if is_gone(axis) { 1 } else { extent });
         let extents: Vec<_> = [tiling.parts].into_iter().chain(remaining).collect();
-        let parts = self.memory.scratch(self.memory.dtype(output.view.buffer), &extents);
+        // Each part starts where a whole chunk may be stored.
+        let (mut room, last) = (extents.clone(), extents.len() - 1);
+        room[last] = if room[last] > 1 { room[last].next_multiple_of(tiling.lanes) } else { 1 };
+        let parts = self.memory.scratch(self.memory.dtype(output.view.buffer), &room);
         let view = View { strides: [&[0], &output.view.strides[..]].concat(), ..output.view.clone() };
 
         // Outputs that combine the same axes share a finisher.
@@ -79,8 +89,9 @@ impl LaunchLowerer<'_> {
     }
 
     /// Frees a kernel of the need for whole rows. Each iteration of row reductions becomes a kernel that
-    /// reduces across points into scratch memory, from where later kernels load the results.
-    fn in_phases(&mut self, mut kernel: Kernel) {
+    /// reduces across points into scratch memory, from where later kernels load the results. If a block
+    /// `can_take_rows`, one kernel does all the reductions, while each row is in the cache.
+    fn in_phases(&mut self, mut kernel: Kernel, can_take_rows: bool) {
         let dtypes = kernel.dtypes(|id| self.memory.dtype(id));
         let mut rows = kernel.extents.clone();
         rows[kernel.row_axis..].fill(1);
@@ -90,16 +101,20 @@ impl LaunchLowerer<'_> {
             for (inst, &dtype) in kernel.body.iter_mut().zip(&dtypes) {
                 let operand_waits = inst.operands().any(|operand| waits[operand.index()]);
                 waits.push(operand_waits || matches!(inst, Inst::ReduceRow(..)));
-                if let (Inst::ReduceRow(how, value), false) = (&*inst, operand_waits) {
+                if let (&mut Inst::ReduceRow(how, of), true) = (&mut *inst, can_take_rows || !operand_waits) {
                     let view = self.memory.scratch(dtype, &rows);
-                    phase.outputs.push(Output { view: view.clone(), value: *value, across_rows: Some(*how) });
+                    let (value, across_rows) =
+                        if can_take_rows { (Value(waits.len() as u32 - 1), None) } else { (of, Some(how)) };
+                    phase.outputs.push(Output { view: view.clone(), value, across_rows });
                     *inst = Inst::Load(view);
                 }
             }
             if phase.outputs.is_empty() {
                 break;
             }
-            push_unit_row(&mut phase);
+            if !can_take_rows {
+                push_unit_row(&mut phase);
+            }
             self.kernel(phase);
         }
         // Values of a row are written last, because its points may still need the old ones.

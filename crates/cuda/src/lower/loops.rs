@@ -49,8 +49,10 @@ impl LaunchLowerer<'_> {
 fn stage(memory: &Memory, step: &Step, rows: usize) -> Option<LoopStage> {
     match step {
         Step::Kernel(kernel) => Some(LoopStage { matmul: None, kernel: in_rows(kernel.clone(), rows)? }),
-        Step::Matmul(matmul) if matmul.batch.is_empty() && matmul.m == rows => {
-            let epilogue = epilogue_of(matmul, memory.dtype(matmul.a.buffer));
+        Step::Matmul(matmul)
+            if matmul.batch.is_empty() && matmul.m == rows && !memory.dtype(matmul.a.buffer).is_half() =>
+        {
+            let epilogue = epilogue_of(matmul);
             Some(LoopStage { matmul: Some(matmul.clone()), kernel: in_rows(epilogue, rows)? })
         }
         _ => None,

@@ -1,14 +1,12 @@
 //! Matmuls: by cuBLASLt where it is faster, and otherwise by a generated kernel.
 
-use anfora_core::DType;
+use anfora_core::{Binary, DType};
 use anfora_program::simplify::LoopNest;
 use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Value, View};
 
 use super::{DeviceOp, DeviceWork, LaunchLowerer, Matmuls};
-use crate::memory::Space;
+use crate::memory::PACK_BYTES;
 use crate::source::{self, MatmulTile};
-
-pub const WORKSPACE_BYTES: usize = 4 << 20;
 
 /// A batch of column-major matrices, as cuBLASLt describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,12 +22,18 @@ pub struct BlasMatrix {
 /// `c = a · b`, for each of `batch` matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlasGemm {
+    /// The type of `a` and `b`.
     pub dtype: DType,
+    /// The type of `c` and of the bias: that of the operands, or of the sums.
+    pub result: DType,
     pub tf32: bool,
+    /// Whether a vector is added to each column of `c`.
+    pub has_bias: bool,
     pub batch: usize,
     pub a: BlasMatrix,
     pub b: BlasMatrix,
     pub c: BlasMatrix,
+    pub workspace_bytes: usize,
 }
 
 impl BlasMatrix {
@@ -54,16 +58,21 @@ impl BlasMatrix {
 
 impl LaunchLowerer<'_> {
     pub(super) fn matmul(&mut self, matmul: &Matmul) {
-        let dtype = self.memory.dtype(matmul.a.buffer);
-        let (matmul, epilogue) = row_major(matmul, dtype);
-        let tf32 = self.limits.tf32 && dtype == DType::F32;
+        let (operands, dtype) = (self.memory.dtype(matmul.a.buffer), matmul.accumulator);
+        let (mut matmul, epilogue) = row_major(matmul);
+        let tf32 = self.limits.tf32 && operands == DType::F32;
         let wants_library = match self.limits.tuning.matmuls {
-            Matmuls::Fastest => library_is_faster(&matmul, tf32),
+            Matmuls::Fastest => operands.is_half() || library_is_faster(&matmul, tf32),
             Matmuls::Library => true,
             Matmuls::Generated(_) => false,
         };
-        if wants_library && self.by_library(&matmul, &epilogue).is_some() {
+        if wants_library && self.by_library(&matmul, &epilogue, tf32).is_some() {
             return;
+        }
+        if operands != dtype {
+            let Matmul { batch, m, n, k, a, b, .. } = &mut matmul;
+            *a = self.widened(a, &[&batch[..], &[*m, *k]].concat());
+            *b = self.widened(b, &[&batch[..], &[*k, *n]].concat());
         }
         let fits = |tile: &MatmulTile| {
             (tf32 || !tile.tf32) && tile.shared_len() * dtype.size() <= self.limits.shared_bytes
@@ -75,36 +84,51 @@ impl LaunchLowerer<'_> {
         self.launch(source::matmul(&self.memory, &matmul, &epilogue, tile));
     }
 
+    /// A copy of half floats in `F32`, which repeats where they do.
+    fn widened(&mut self, view: &View, extents: &[usize]) -> View {
+        let distinct =
+            extents.iter().zip(&view.strides).map(|(&extent, &stride)| if stride == 0 { 1 } else { extent });
+        let distinct: Vec<_> = distinct.collect();
+        let wide = self.memory.scratch(DType::F32, &distinct);
+        self.copy(view, &wide, &distinct);
+        wide
+    }
+
     /// Does nothing if the library cannot express the operands.
-    fn by_library(&mut self, matmul: &Matmul, epilogue: &Kernel) -> Option<()> {
-        let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
+    fn by_library(&mut self, matmul: &Matmul, epilogue: &Kernel, tf32: bool) -> Option<()> {
+        let &Matmul { ref batch, m, n, k, ref a, ref b, accumulator, .. } = matmul;
         let (dtype, count) = (self.memory.dtype(a.buffer), batch.iter().product());
         // A row-major matmul is the column-major matmul of the transposes, in the other order.
         let (left, right) =
             (BlasMatrix::transpose_of(b, batch, k, n)?, BlasMatrix::transpose_of(a, batch, m, k)?);
         u16::try_from(count).ok()?;
         let result = |view: &View| BlasMatrix::transpose_of(view, batch, m, n).filter(|c| !c.transposed);
-        // The library cannot look at the fault record, so it must not write state after a check.
-        let is_guarded = |view| {
-            self.memory.may_have_failed && matches!(self.memory.address(view).space, Space::Argument(_))
+        let direct = self.library_epilogue(epilogue, dtype);
+        let direct = direct.filter(|(view, _)| result(view).is_some() && !self.memory.is_guarded(view));
+        let (c, bias) = match direct {
+            Some((view, bias)) => (view.clone(), bias),
+            None => (self.memory.scratch(accumulator, &epilogue.extents), None),
         };
-        let direct = match (&epilogue.body[..], &epilogue.outputs[..]) {
-            ([Inst::Matmul(_)], [Output { view, .. }]) if result(view).is_some() && !is_guarded(view) => {
-                Some(view)
-            }
-            _ => None,
+        let gemm = BlasGemm {
+            dtype,
+            result: self.memory.dtype(c.buffer),
+            tf32,
+            has_bias: bias.is_some(),
+            batch: count,
+            a: left,
+            b: right,
+            c: result(&c)?,
+            workspace_bytes: workspace_bytes(matmul, dtype),
         };
-        let c = direct.cloned().unwrap_or_else(|| self.memory.scratch(dtype, &epilogue.extents));
-        let gemm =
-            BlasGemm { dtype, tf32: self.limits.tf32, batch: count, a: left, b: right, c: result(&c)? };
-        let workspace = self.memory.scratch(DType::Bool, &[WORKSPACE_BYTES]);
+        let workspace = self.memory.scratch(DType::Bool, &[gemm.workspace_bytes]);
         let extents = |rows, columns| [&batch[..], &[rows, columns]].concat();
-        let operands = [
+        let mut operands = vec![
             (b, extents(k, n), false),
             (a, extents(m, k), false),
             (&c, extents(m, n), true),
-            (&workspace, vec![WORKSPACE_BYTES], true),
+            (&workspace, vec![gemm.workspace_bytes], true),
         ];
+        operands.extend(bias.map(|bias| (bias, extents(m, n), false)));
         let (pointers, accesses) = (operands.iter())
             .map(|(view, extents, writes)| {
                 (self.memory.address(view), self.memory.access(view, extents, *writes))
@@ -119,24 +143,59 @@ impl LaunchLowerer<'_> {
         }
         Some(())
     }
+
+    /// The result and the bias, if the epilogue does no more than add a bias and round to `dtype`. The library
+    /// rounds only once, after the bias.
+    fn library_epilogue<'k>(
+        &self,
+        epilogue: &'k Kernel,
+        dtype: DType,
+    ) -> Option<(&'k View, Option<&'k View>)> {
+        let [Output { view, value, .. }] = &epilogue.outputs[..] else { return None };
+        let uncast = |mut value: Value| loop {
+            match &epilogue.body[value.index()] {
+                Inst::Cast(to, from) if [dtype, dtype.computed_as()].contains(to) => value = *from,
+                inst => break inst,
+            }
+        };
+        let bias = match *uncast(*value) {
+            Inst::Matmul(_) => return Some((view, None)),
+            Inst::Binary(Binary::Add, x, y) if dtype.is_half() => match [x, y].map(uncast) {
+                [Inst::Matmul(_), Inst::Load(bias)] | [Inst::Load(bias), Inst::Matmul(_)] => bias,
+                _ => return None,
+            },
+            _ => return None,
+        };
+        let is_vector =
+            matches!(bias.strides.split_last(), Some((1, outer)) if outer.iter().all(|&stride| stride == 0));
+        let has_types = [view, bias].iter().all(|view| self.memory.dtype(view.buffer) == dtype);
+        (is_vector && has_types && self.memory.is_aligned(bias, PACK_BYTES)).then_some((view, Some(bias)))
+    }
+}
+
+/// Long sums are shared among blocks, which leave their parts in the workspace.
+fn workspace_bytes(&Matmul { m, n, k, .. }: &Matmul, dtype: DType) -> usize {
+    const MOST_PARTS: usize = 16;
+    let parts = if dtype.is_half() && k >= 2048 { MOST_PARTS } else { 0 };
+    (m * n).saturating_mul(parts * size_of::<f32>()).clamp(4 << 20, 32 << 20)
 }
 
 /// The matmul's epilogue, or one that only stores it.
-pub fn epilogue_of(matmul: &Matmul, dtype: DType) -> Kernel {
+pub fn epilogue_of(matmul: &Matmul) -> Kernel {
     match &matmul.destination {
         Destination::Epilogue(kernel) => kernel.clone(),
         Destination::Store(view) => Kernel {
             extents: [&matmul.batch[..], &[matmul.m, matmul.n]].concat(),
             row_axis: matmul.batch.len() + 1,
-            body: vec![Inst::Matmul(dtype)],
+            body: vec![Inst::Matmul(matmul.accumulator)],
             outputs: vec![Output { view: view.clone(), value: Value(0), across_rows: None }],
         },
     }
 }
 
 /// Transposes a matmul and its epilogue if that makes the stores contiguous.
-fn row_major(matmul: &Matmul, dtype: DType) -> (Matmul, Kernel) {
-    let (mut matmul, mut epilogue, rank) = (matmul.clone(), epilogue_of(matmul, dtype), matmul.batch.len());
+fn row_major(matmul: &Matmul) -> (Matmul, Kernel) {
+    let (mut matmul, mut epilogue, rank) = (matmul.clone(), epilogue_of(matmul), matmul.batch.len());
     if matmul.m > 1
         && matmul.n > 1
         && epilogue.writes().all(|view| view.strides[rank] == 1 && view.strides[rank + 1] != 0)

@@ -1,103 +1,43 @@
 //! From a program to straight runs of launches. Nothing here needs a GPU.
 
+mod attention;
 mod axes;
+mod conv;
 mod kernel;
+mod limits;
 mod loops;
 mod matmul;
 mod order;
 mod tiling;
 
-use anfora_core::DType;
-use anfora_program::{Caches, Claim, MatrixUnit, Program, Role, Step, Target, VectorUnit, View};
+use anfora_program::{Program, Role, Step, View};
 use rustc_hash::FxHashMap;
 
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, MemoryMap, Space};
-use crate::source::{self, KernelSource, Launch, MatmulTile};
+use crate::source::{self, KernelSource, Launch};
 
+pub use conv::DenseConv;
+pub use limits::{Limits, Matmuls, Tuning};
 #[cfg(any(test, feature = "emulator"))]
 pub use matmul::BlasMatrix;
-pub use matmul::TILES;
-pub use matmul::{BlasGemm, WORKSPACE_BYTES};
+pub use matmul::{BlasGemm, TILES};
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{GraphSlot, in_branches, in_line};
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
-/// A kernel's parameters may take 4 KiB.
-const MOST_POINTERS: usize = 512;
-
-/// Choices that change speed, and nothing else but rounding.
-#[derive(Clone, Copy, Debug)]
-pub struct Tuning {
-    /// Whether independent launches go on parallel branches of the graph.
-    pub branches: bool,
-    /// Whether an urgent kernel is started while its dependencies finish, where the device can do that.
-    pub early_launch: bool,
-    /// Whether independent launches of one kernel become a single launch.
-    pub merge: bool,
-    /// Whether a loop whose rows never meet becomes a single launch.
-    pub row_loops: bool,
-    pub matmuls: Matmuls,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        Self { branches: true, early_launch: true, merge: true, row_loops: true, matmuls: Matmuls::Fastest }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(test), expect(dead_code, reason = "tests and benchmarks force a choice"))]
-pub enum Matmuls {
-    Fastest,
-    /// cuBLASLt wherever it can express the strides.
-    Library,
-    Generated(MatmulTile),
-}
-
-/// What lowering knows of the device and its options.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub multiprocessors: usize,
-    /// The most shared memory that a block may have.
-    pub shared_bytes: usize,
-    pub tf32: bool,
-    pub tuning: Tuning,
-}
-
-impl Limits {
-    /// An H100's limits, for lowering without a GPU.
-    pub fn hopper(tf32: bool, tuning: Tuning) -> Self {
-        Self { multiprocessors: 132, shared_bytes: 227 << 10, tf32, tuning }
-    }
-
-    pub fn target(&self) -> Target {
-        let floats = vec![DType::F32, DType::F64];
-        let unit = |&dtype: &DType| MatrixUnit {
-            operand: dtype,
-            accumulator: dtype,
-            tile: TILES[0].0.block,
-            widens: false,
-            speed: 1,
-        };
-        Target {
-            cores: self.multiprocessors,
-            matrix: floats.iter().map(unit).collect(),
-            vector: VectorUnit { lanes: tiling::WARP, floats },
-            caches: Caches { first: self.shared_bytes, private: 0 },
-            overlaps_steps: true,
-            claims: vec![Claim::SoftmaxGrad, Claim::LayerNormRows, Claim::LayerNormColumns],
-        }
-    }
-}
+/// The rest of a kernel's parameters is left for its numbers.
+const MOST_POINTERS: usize = source::MOST_PARAMETERS - 64;
 
 #[derive(Clone, Copy, Debug)]
 pub enum DeviceWork {
     /// `source` is a position in [`LaunchSchedule::sources`]. Each copy has `blocks` blocks and its own pointers.
     Kernel { source: usize, blocks: usize, copies: usize },
-    /// Its pointers are the two operands, the result and the workspace.
+    /// Its pointers are the two operands, the result, the workspace, and any bias.
     Gemm(BlasGemm),
+    /// Its pointers are `x`, the weight, `y` and the workspace.
+    Conv(DenseConv),
 }
 
 #[derive(Debug)]
@@ -161,7 +101,11 @@ pub fn lower(
         let is_input = wanted == Role::Input;
         let staged = program.arguments().zip(&layout.staged).filter(|((_, role), _)| *role == wanted);
         let accesses = (staged.filter_map(|(_, staged)| staged.as_ref()))
-            .map(|staged| MemoryAccess { space: Space::Own, bytes: staged.bytes.clone(), writes: is_input })
+            .map(|staged| MemoryAccess {
+                space: Space::Temporaries,
+                bytes: staged.bytes.clone(),
+                writes: is_input,
+            })
             .chain([lowerer.fault_access(is_input)]);
         let table = if is_input { &layout.inbound } else { &layout.outbound };
         source::transfer(&lowerer.memory, table, accesses.collect(), !is_input)
@@ -252,8 +196,8 @@ impl LaunchLowerer<'_> {
         match step {
             Step::Kernel(kernel) => self.kernel(kernel.clone()),
             Step::Matmul(matmul) => self.matmul(matmul),
-            // The target claims neither, so no program that it accepts has them.
-            Step::Attention(_) | Step::Conv(_) => {}
+            Step::Attention(attention) => self.attention(attention),
+            Step::Conv(conv) => self.conv(conv),
             Step::Scatter(scatter) => self.launch(source::scatter(&self.memory, scatter)),
             Step::Check(check) => {
                 self.launch(source::check(&self.memory, check));

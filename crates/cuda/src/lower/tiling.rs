@@ -1,7 +1,7 @@
 //! How a fused kernel is dealt to threads. The choice depends on the kernel alone, never on the
 //! device, so sums are combined in the same order everywhere.
 
-use anfora_program::Kernel;
+use anfora_program::{Kernel, View};
 
 use super::axes::needs_whole_rows;
 use crate::memory::Memory;
@@ -14,6 +14,27 @@ const MOST_THREADS: usize = 1024;
 const FULL_GRID: usize = 512;
 /// Smaller kernels wait on latency, not on bandwidth, and do better with a thread for each point.
 const PACKED_POINTS: usize = 16384;
+/// The points of a row that a thread keeps in registers, if they come in packs.
+const RESIDENT_POINTS: usize = 16;
+/// From this length on, a row's last chunk may be short.
+const LEAST_WITH_TAIL: usize = 1024;
+
+/// The neighbouring points that a thread takes at once: those of one access to its widest elements.
+fn lanes(memory: &Memory, kernel: &Kernel, whole_rows: bool) -> usize {
+    let (length, last) = (kernel.row_length(), kernel.extents[kernel.extents.len() - 1]);
+    let (points, views) = (kernel.row_count() * length, || kernel.reads().chain(kernel.writes()));
+    let is_worth = |lanes: usize| points >= PACKED_POINTS * lanes / 4 || whole_rows && length >= lanes * WARP;
+    let fits = |lanes: usize| last.is_multiple_of(lanes) || last == length && length >= LEAST_WITH_TAIL;
+    // Eight wider elements would take two accesses, each with gaps between the threads.
+    let is_swept = |view: &&View| !view.strides.contains(&0);
+    let is_narrow = views().filter(is_swept).all(|view| memory.dtype(view.buffer).size() <= 2);
+    let has_packed = |lanes: usize| {
+        views().any(|view| {
+            memory.is_packed(view, lanes) && (lanes == 4 || is_narrow && memory.dtype(view.buffer).is_half())
+        })
+    };
+    [8, 4].into_iter().find(|&lanes| is_worth(lanes) && fits(lanes) && has_packed(lanes)).unwrap_or(1)
+}
 
 pub fn choose(memory: &Memory, kernel: &Kernel) -> ThreadTiling {
     let (whole_rows, length) = (needs_whole_rows(kernel), kernel.row_length());
@@ -23,14 +44,14 @@ pub fn choose(memory: &Memory, kernel: &Kernel) -> ThreadTiling {
     let reduced: usize = reduced_axes.iter().map(|&axis| kernel.extents[axis]).product();
     let (kept, points) = (kernel.row_count() / reduced, kernel.row_count() * length);
 
-    let can_pack = kernel.extents.last().is_some_and(|extent| extent.is_multiple_of(4))
-        && kernel.reads().chain(kernel.writes()).any(|view| memory.is_packed(view, 4));
-    let lanes = if can_pack && (points >= PACKED_POINTS || whole_rows && length >= 4 * WARP) { 4 } else { 1 };
-    let packs = length / lanes;
+    let lanes = lanes(memory, kernel, whole_rows);
+    let packs = length.div_ceil(lanes);
 
-    let resident_chunks = if lanes == 1 { 8 } else { 4 };
+    let resident_chunks = RESIDENT_POINTS / lanes.max(2);
     let group = if whole_rows {
-        packs.div_ceil(resident_chunks).next_power_of_two().clamp(WARP, MOST_THREADS)
+        let threads = packs.div_ceil(resident_chunks).next_power_of_two().max(WARP);
+        // A longer row is swept several times. With two blocks on a multiprocessor, one reads while the other computes.
+        if threads <= MOST_THREADS { threads } else { MOST_THREADS / 2 }
     } else {
         // Narrow strips of columns let one block see all of a short column.
         let narrowest = if points < 1 << 21 { 8 } else { WARP };

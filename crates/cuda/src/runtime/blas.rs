@@ -6,17 +6,17 @@ use std::ptr::null_mut;
 use anfora_core::DType;
 use anfora_program::RunError;
 use cudarc::cublaslt::sys::{
-    cublasComputeType_t as Compute, cublasLtMatmulAlgo_t as Algorithm,
+    cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
     cublasLtMatmulDescAttributes_t as Operation, cublasLtMatmulHeuristicResult_t as Heuristic,
     cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
-    cudaDataType_t as DataType,
+    cublasLtReductionScheme_t as Reduction, cudaDataType_t as DataType,
 };
 use cudarc::driver::sys::CUstream;
 use rustc_hash::FxHashMap;
 
 use super::Result;
 use super::library::{self, functions};
-use crate::lower::{BlasGemm, WORKSPACE_BYTES};
+use crate::lower::BlasGemm;
 
 type Handle = *mut c_void;
 type Setter = unsafe extern "C" fn(Handle, u32, *const c_void, usize) -> c_int;
@@ -95,13 +95,22 @@ fn check(status: c_int, action: &str) -> Result {
     }
 }
 
+fn data_type(dtype: DType) -> DataType {
+    match dtype {
+        DType::F16 => DataType::CUDA_R_16F,
+        DType::BF16 => DataType::CUDA_R_16BF,
+        DType::F64 => DataType::CUDA_R_64F,
+        _ => DataType::CUDA_R_32F,
+    }
+}
+
 fn alignments(pointers: &[u64]) -> [u32; 3] {
     std::array::from_fn(|at| 1 << pointers[at].trailing_zeros().min(4))
 }
 
 impl Blas {
     pub fn open(newest: u32) -> Result<Self> {
-        let lt = Lt::load(library::open("cublasLt", "nvidia-cublas", Some(newest))?)?;
+        let lt = Lt::load(library::open(library::CUBLAS, Some(newest))?)?;
         // SAFETY: it writes one handle.
         let handle = Owned::new(|handle| unsafe { (lt.cublasLtCreate)(handle) }, lt.cublasLtDestroy)?;
         Ok(Self { lt, plans: FxHashMap::default(), handle })
@@ -111,22 +120,22 @@ impl Blas {
     pub fn prepare(&mut self, gemm: BlasGemm, pointers: &[u64]) -> Result {
         let key = (gemm, alignments(pointers));
         if !self.plans.contains_key(&key) {
-            self.plans.insert(key, self.plan(gemm, key.1)?);
+            self.plans.insert(key, self.plan(gemm, key.1, pointers.get(4))?);
         }
         Ok(())
     }
 
-    fn plan(&self, gemm: BlasGemm, [a, b, c]: [u32; 3]) -> Result<BlasPlan> {
+    fn plan(&self, gemm: BlasGemm, [a, b, c]: [u32; 3], bias: Option<&u64>) -> Result<BlasPlan> {
         let lt = &self.lt;
-        let (dtype, compute) = match gemm.dtype {
-            DType::F64 => (DataType::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F),
-            _ if gemm.tf32 => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32),
-            _ => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F),
+        let compute = match gemm.dtype {
+            DType::F64 => Compute::CUBLAS_COMPUTE_64F,
+            _ if gemm.tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => Compute::CUBLAS_COMPUTE_32F,
         };
         // SAFETY: every handle is live, and each attribute has the type that cublasLt.h gives it.
         unsafe {
             let operation = Owned::new(
-                |to| (lt.cublasLtMatmulDescCreate)(to, compute, dtype),
+                |to| (lt.cublasLtMatmulDescCreate)(to, compute, data_type(gemm.dtype.computed_as())),
                 lt.cublasLtMatmulDescDestroy,
             )?;
             for (attribute, matrix) in [
@@ -139,10 +148,18 @@ impl Blas {
                     i32::from(matrix.transposed),
                 )?;
             }
-            let [left, right, result] = [gemm.a, gemm.b, gemm.c].map(|matrix| -> Result<Owned> {
+            if let Some(&bias) = bias {
+                let (set, epilogue) =
+                    (lt.cublasLtMatmulDescSetAttribute, Epilogue::CUBLASLT_EPILOGUE_BIAS as u32);
+                operation.set(set, Operation::CUBLASLT_MATMUL_DESC_EPILOGUE as u32, epilogue)?;
+                operation.set(set, Operation::CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, bias)?;
+            }
+            let matrices = [(gemm.a, gemm.dtype), (gemm.b, gemm.dtype), (gemm.c, gemm.result)];
+            let [left, right, result] = matrices.map(|(matrix, dtype)| -> Result<Owned> {
                 let (rows, columns, leading) =
                     (matrix.rows as u64, matrix.columns as u64, matrix.leading as i64);
-                let create = |to| (lt.cublasLtMatrixLayoutCreate)(to, dtype, rows, columns, leading);
+                let create =
+                    |to| (lt.cublasLtMatrixLayoutCreate)(to, data_type(dtype), rows, columns, leading);
                 let (layout, set) = (
                     Owned::new(create, lt.cublasLtMatrixLayoutDestroy)?,
                     lt.cublasLtMatrixLayoutSetAttribute,
@@ -162,8 +179,13 @@ impl Blas {
             preference.set(
                 set,
                 Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32,
-                WORKSPACE_BYTES as u64,
+                gemm.workspace_bytes as u64,
             )?;
+            if gemm.result.is_half() {
+                // The other schemes round each part of a sum to the result's type.
+                let wide = Reduction::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+                preference.set(set, Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32, wide)?;
+            }
             for (attribute, alignment) in [
                 (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a),
                 (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b),
@@ -202,6 +224,10 @@ impl Blas {
         let (handle, matmul, workspace) = (self.handle.0, self.lt.cublasLtMatmul, pointers[3]);
         // SAFETY: the caller's promise, and the plan's descriptors are live.
         let status = unsafe {
+            if let Some(&bias) = pointers.get(4) {
+                let attribute = Operation::CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32;
+                operation.set(self.lt.cublasLtMatmulDescSetAttribute, attribute, bias)?;
+            }
             matmul(
                 handle,
                 operation.0,
@@ -217,7 +243,7 @@ impl Blas {
                 result,
                 algorithm,
                 workspace,
-                WORKSPACE_BYTES,
+                gemm.workspace_bytes,
                 stream,
             )
         };

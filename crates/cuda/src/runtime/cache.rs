@@ -4,20 +4,28 @@ use std::env::var_os;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
 
 use super::Result;
 
 /// A file holds its whole key, so that two keys with one hash cannot be confused, then the value, then
 /// a checksum of both.
 pub struct Cache {
-    pub folder: Option<PathBuf>,
+    folder: Option<PathBuf>,
+    most_bytes: u64,
+    has_grown: AtomicBool,
 }
 
 impl Cache {
+    pub fn new(folder: Option<PathBuf>, most_bytes: u64) -> Self {
+        Self { folder, most_bytes, has_grown: AtomicBool::new(false) }
+    }
+
     pub fn for_user() -> Self {
         let absolute = |name| var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
         let root = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-        Self { folder: root.map(|root| root.join("anfora/cuda")) }
+        Self::new(root.map(|root| root.join("anfora/cuda")), 256 << 20)
     }
 
     pub fn get_or_make(&self, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
@@ -33,6 +41,7 @@ impl Cache {
                 .map(Vec::from)
         };
         if let Some(value) = read() {
+            std::fs::File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).ok();
             return Ok(value);
         }
         let value = make()?;
@@ -45,8 +54,30 @@ impl Cache {
             file.persist(&path)?;
             Ok(())
         };
-        write().ok();
+        self.has_grown.fetch_or(write().is_ok(), Ordering::Relaxed);
         Ok(value)
+    }
+
+    /// Deletes the files that were used longest ago, until the rest fit.
+    pub fn prune(&self) {
+        let Some(folder) = self.folder.as_ref().filter(|_| self.has_grown.swap(false, Ordering::Relaxed))
+        else {
+            return;
+        };
+        let describe = |entry: std::fs::DirEntry| {
+            let facts = entry.metadata().ok()?;
+            Some((facts.modified().ok()?, facts.len(), entry.path()))
+        };
+        let mut files: Vec<_> =
+            folder.read_dir().into_iter().flatten().flatten().filter_map(describe).collect();
+        files.sort_unstable();
+        let mut total = 0;
+        for (_, bytes, path) in files.into_iter().rev() {
+            total += bytes;
+            if total > self.most_bytes {
+                std::fs::remove_file(path).ok();
+            }
+        }
     }
 }
 

@@ -1,14 +1,18 @@
 //! A loaded program: its memory, and the graphs that replay it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anfora_program::{Argument, Arguments, Executable, Place, Program, Role, RunError};
+use rustc_hash::FxHashMap;
 
+use super::arena::{Arena, Regions};
+use super::families::Families;
 use super::staging::Staging;
-use super::{Allocation, Driver, GraphNode, Residence, Result};
-use crate::lower::{self, DeviceOp, GraphSlot, HostStep, LaunchSchedule, Limits, Test};
+use super::{Allocation, Backend, Driver, GraphNode, Residence, Result, lock, side_by_side};
+use crate::lower::{self, DeviceOp, DeviceWork, GraphSlot, HostStep, LaunchSchedule, Limits, Test};
 use crate::memory::{Address, FAULT_WORDS, MemoryMap, PACK_BYTES, Space};
+use crate::source::KernelSource;
 
 pub struct CudaExecutable<D: Driver> {
     plain: Variant<D>,
@@ -28,6 +32,8 @@ struct SharedByVariants<D: Driver> {
     /// The address of each frozen or state argument in the present run, and zero for the others.
     addresses: Vec<u64>,
     own: Allocation<D>,
+    arena: Arc<Mutex<Arena<D>>>,
+    families: Arc<Mutex<Families>>,
     staging: Staging<D>,
 }
 
@@ -37,18 +43,20 @@ struct Variant<D: Driver> {
     timed: bool,
     /// The arguments that the kernels take to be aligned for packed access.
     aligned: Vec<bool>,
-    /// One for each run of the schedule, recorded for `addresses`; empty until first needed.
+    /// One for each run of the schedule, recorded for `addresses` and `arena`; empty until first needed.
     graphs: Vec<D::Graph>,
     addresses: Vec<u64>,
+    arena: u64,
     functions: Vec<D::Function>,
-    scratch: Allocation<D>,
+    regions: Regions,
 }
 
 impl<D: Driver> CudaExecutable<D> {
-    pub fn new(driver: &Arc<D>, limits: Limits, program: Program) -> Result<Self> {
+    pub fn new(backend: &Backend<D>, program: Program) -> Result<Self> {
+        let (driver, limits) = (&backend.heap.driver, backend.limits);
         limits.target().accept(&program)?;
         let layout = MemoryMap::new(&program);
-        let own = Allocation::new(driver, layout.own_bytes, Residence::Device)?;
+        let own = Allocation::new(&backend.heap, layout.own_bytes, Residence::Device)?;
         let constants =
             program.buffers.iter().zip(&layout.starts).filter_map(|(buffer, start)| match &buffer.place {
                 Place::Constant(tensor) => Some((start.offset, tensor.bytes())),
@@ -59,7 +67,7 @@ impl<D: Driver> CudaExecutable<D> {
             // SAFETY: the layout has room for these bytes at this offset.
             unsafe { driver.copy(own.address + offset as u64, bytes.as_ptr() as u64, bytes.len())? };
         }
-        let staging = Staging::new(driver, &layout, own.address)?;
+        let staging = Staging::new(&backend.heap, &layout, own.address)?;
         let parameters: Vec<_> = program.arguments().map(|(id, role)| (id.index(), role)).collect();
         let addresses = vec![0; parameters.len()];
         let context = SharedByVariants {
@@ -70,26 +78,33 @@ impl<D: Driver> CudaExecutable<D> {
             parameters,
             addresses,
             own,
+            arena: backend.arena(),
+            families: backend.families.clone(),
             staging,
         };
         Ok(Self { plain: Variant::new(&context, false)?, timed: None, context })
     }
 }
 
+impl<D: Driver> Drop for CudaExecutable<D> {
+    /// Its kernels may be unloaded once it is gone.
+    fn drop(&mut self) {
+        self.context.driver.finish().ok();
+    }
+}
+
 impl<D: Driver> Executable for CudaExecutable<D> {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result {
-        self.context.bind(arguments)?;
-        self.plain.run(&mut self.context)
+        self.plain.run(&mut self.context, arguments)
     }
 
     fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>> {
         let context = &mut self.context;
-        context.bind(arguments)?;
         let timed = match &mut self.timed {
             Some(timed) => timed,
             none => none.insert(Variant::new(context, true)?),
         };
-        timed.run(context)?;
+        timed.run(context, arguments)?;
         let mut stamps = vec![0u64; context.program.steps.len() + 2];
         let from = context.own.address + context.layout.stamps as u64;
         // SAFETY: the layout has room for this many stamps.
@@ -132,33 +147,63 @@ impl<D: Driver> Variant<D> {
     fn new(context: &SharedByVariants<D>, timed: bool) -> Result<Self> {
         let SharedByVariants { driver, program, layout, limits, .. } = context;
         let aligned: Vec<_> = context.alignments().collect();
-        let schedule = lower::lower(program, layout, *limits, &aligned, timed);
-        let functions = driver.compile(&schedule.sources)?;
-        let scratch = Allocation::new(driver, schedule.scratch_bytes, Residence::Device)?;
-        Ok(Self { schedule, timed, aligned, graphs: Vec::new(), addresses: Vec::new(), functions, scratch })
+        let mut schedule = lower::lower(program, layout, *limits, &aligned, timed);
+        lock(&context.families).generalise(&mut schedule.sources);
+        let (mut distinct, mut known) = (Vec::new(), FxHashMap::default());
+        let mut place = |source| {
+            *known.entry(source).or_insert_with_key(|source: &KernelSource| {
+                distinct.push(source.clone());
+                distinct.len() - 1
+            })
+        };
+        let places: Vec<_> =
+            schedule.sources.iter().map(|source| place(source.clone().without_arguments())).collect();
+
+        // The libraries load their kernels while ours compile.
+        let (compiled, regions) =
+            side_by_side(|| driver.compile(&distinct), || Regions::new(&**driver, layout, &schedule));
+        let (compiled, regions) = (compiled?, regions?);
+        lock(&context.arena).reserve(&context.own.heap, regions.bytes)?;
+        Ok(Self {
+            schedule,
+            timed,
+            aligned,
+            graphs: Vec::new(),
+            addresses: Vec::new(),
+            arena: 0,
+            functions: places.into_iter().map(|at| compiled[at].clone()).collect(),
+            regions,
+        })
     }
 
     fn resolve(&self, context: &SharedByVariants<D>, Address { space, offset }: Address) -> u64 {
         let start = match space {
             Space::Own => context.own.address,
-            Space::Scratch => self.scratch.address,
+            Space::Temporaries => self.arena,
+            Space::Scratch => self.arena + self.regions.scratch as u64,
+            Space::Workspace(at) => self.arena + self.regions.workspaces[at] as u64,
             Space::Tables => context.staging.tables(),
             Space::Argument(position) => context.addresses[position],
         };
         start + offset as u64
     }
 
-    fn record(&mut self, context: &SharedByVariants<D>) -> Result {
-        if context.alignments().zip(&self.aligned).any(|(is, &was)| was && !is) {
-            *self = Self::new(context, self.timed)?;
-        }
+    fn record(&mut self, context: &SharedByVariants<D>, arena: u64) -> Result {
+        self.graphs.clear();
+        self.arena = arena;
         let tuning = context.limits.tuning;
         let graphs = self.schedule.runs.iter().map(|run| {
             let slots =
                 if tuning.branches && !self.timed { lower::in_branches(run) } else { lower::in_line(run) };
             let nodes = slots.into_iter().map(|GraphSlot { operation, after, urgent }| {
                 let DeviceOp { work, pointers, .. } = &run[operation];
-                let pointers = pointers.iter().map(|&address| self.resolve(context, address)).collect();
+                let mut pointers: Vec<_> =
+                    pointers.iter().map(|&address| self.resolve(context, address)).collect();
+                if let DeviceWork::Kernel { source, .. } = work {
+                    let source = &self.schedule.sources[*source];
+                    pointers.resize(source.pointers * source.copies, 0);
+                    pointers.extend(source.arguments());
+                }
                 GraphNode { work: *work, pointers, after, urgent }
             });
             context.driver.record(
@@ -172,10 +217,20 @@ impl<D: Driver> Variant<D> {
         Ok(())
     }
 
-    fn run(&mut self, context: &mut SharedByVariants<D>) -> Result {
-        if self.graphs.is_empty() || self.addresses != context.addresses {
-            self.record(context)?;
+    fn run(&mut self, context: &mut SharedByVariants<D>, arguments: Arguments<'_, '_>) -> Result {
+        context.bind(arguments)?;
+        if context.alignments().zip(&self.aligned).any(|(is, &was)| was && !is) {
+            context.driver.finish()?;
+            *self = Self::new(context, self.timed)?;
         }
+        // No other program's graphs may come between those of this run.
+        let arena = context.arena.clone();
+        let mut arena = lock(&arena);
+        let address = arena.reserve(&context.own.heap, self.regions.bytes)?;
+        if self.graphs.is_empty() || self.addresses != context.addresses || self.arena != address {
+            self.record(context, address)?;
+        }
+        context.staging.arrange(&context.layout, address);
         context.staging.expect(&context.layout.outbound);
         let outcome = self.follow(&self.schedule.control, context);
         let outcome = outcome.and_then(|()| context.staging.receive(&context.layout.outbound));

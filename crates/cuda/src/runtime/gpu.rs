@@ -1,23 +1,23 @@
 //! The real device, through the CUDA driver.
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anfora_program::RunError;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use rustc_hash::FxHashMap;
 
 use super::blas::Blas;
-use super::cache::Cache;
+use super::dnn::Dnn;
 use super::graph::CudaGraph;
-use super::{Driver, GraphNode, KernelCompiler, Residence, Result, in_parallel};
-use crate::lower::DeviceWork;
-use crate::source::{self, KernelSource};
+use super::modules::{Function, Modules};
+use super::{Driver, GraphNode, KernelCompiler, Residence, Result, lock};
+use crate::lower::{DeviceWork, Limits, Tuning};
+use crate::source::KernelSource;
 
-/// The compute capability from which on tensor cores multiply in TF32.
-pub const FIRST_WITH_TF32: u32 = 80;
+/// The compute capability from which on tensor cores multiply in TF32 and bf16.
+pub const AMPERE: u32 = 80;
 
 /// A CUDA stream. The default is the legacy default stream, which is also PyTorch's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,8 +30,8 @@ impl Stream {
     /// Borrows a `CUstream`, such as PyTorch's `current_stream().cuda_stream`.
     ///
     /// # Safety
-    /// The stream must belong to the GPU's primary context, and outlive its use by the device and by
-    /// all that the device has made.
+    /// The stream must belong to the GPU's primary context, and stay live for as long as it is
+    /// the device's stream.
     pub unsafe fn from_raw(handle: usize) -> Self {
         Self { handle, overlaps: false }
     }
@@ -91,38 +91,28 @@ impl Drop for PrimaryContext {
     }
 }
 
-/// A loaded kernel, with the module that holds it.
-#[derive(Clone, Copy)]
-pub struct Function {
-    module: usize,
-    pub handle: usize,
-    pub threads: u32,
-    pub shared_bytes: u32,
-    pub pointers: usize,
-}
-
 pub struct Gpu {
     context: Arc<PrimaryContext>,
-    stream: Mutex<Stream>,
+    /// The stream for the next launch, and that of the last.
+    streams: Mutex<(Stream, usize)>,
+    /// It follows the last launch, whose stream may be gone by the time that anything waits for it.
+    last_launch: usize,
+    /// For copies, which are made between runs.
+    own_stream: usize,
     /// The newest major version of CUDA that the driver runs.
     major_version: u32,
-    shared_bytes: usize,
-    pub multiprocessors: usize,
-    pub has_tf32: bool,
+    /// With TF32 wherever the GPU has it.
+    pub limits: Limits,
     can_launch_early: bool,
-    compiler: KernelCompiler,
-    cache: Cache,
-    functions: Mutex<FxHashMap<KernelSource, Function>>,
+    modules: Modules,
     /// Opened by the first program that needs it, because that takes a while.
     blas: Mutex<Option<Blas>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    dnn: Mutex<Option<Dnn>>,
 }
 
 impl Gpu {
-    pub fn open(ordinal: usize, stream: Stream) -> Result<Self> {
+    /// Its kernels use no instructions later than those of the compute capability `latest`.
+    pub fn open(ordinal: usize, stream: Stream, latest: u32) -> Result<Self> {
         let refuse = |reason: String| Err(RunError::Device(format!("no CUDA device can be used: {reason}")));
         let (mut version, mut count, mut device, mut handle) = (0, 0, 0, null_mut());
         // SAFETY: each call writes only the variable that it is given. cudarc panics on a missing
@@ -159,65 +149,71 @@ impl Gpu {
             return refuse(format!("the GPU is sm_{capability}, and sm_75 or later is needed"));
         }
         let major_version = version as u32 / 1000;
-        Ok(Self {
-            context,
-            stream: Mutex::new(stream),
-            major_version,
+        let compiler = KernelCompiler::new(capability, latest, Some(major_version))?;
+        let (dnn, is_ampere) = (Dnn::open(major_version).ok(), compiler.capability >= AMPERE);
+        let limits = Limits {
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
                 as usize,
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
-            has_tf32: capability >= FIRST_WITH_TF32,
-            can_launch_early: capability >= 90 && version >= 12030,
-            compiler: KernelCompiler::new(capability, Some(major_version))?,
-            cache: Cache::for_user(),
-            functions: Mutex::default(),
+            has_halves: is_ampere,
+            has_cudnn: dnn.is_some(),
+            tf32: is_ampere,
+            conv_tf32: is_ampere,
+            tuning: Tuning::default(),
+        };
+        let (_entered, mut event, mut own_stream) = (context.enter()?, null_mut(), null_mut());
+        // SAFETY: each writes one handle.
+        unsafe {
+            check(
+                sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32),
+                "open the GPU",
+            )?;
+            check(
+                sys::cuStreamCreate(&mut own_stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32),
+                "open the GPU",
+            )?;
+        }
+        Ok(Self {
+            streams: Mutex::new((stream, stream.handle)),
+            last_launch: event as usize,
+            own_stream: own_stream as usize,
+            major_version,
+            limits,
+            can_launch_early: compiler.capability >= 90 && version >= 12030,
+            modules: Modules::new(context.clone(), compiler),
             blas: Mutex::default(),
+            dnn: Mutex::new(dnn),
+            context: context.clone(),
         })
     }
 
-    pub fn shared_bytes(&self) -> usize {
-        self.shared_bytes
-    }
-
     pub fn set_stream(&self, stream: Stream) -> Result {
-        if self.stream() != stream.raw() {
-            self.finish()?;
+        // The legacy stream cannot be captured.
+        if stream.handle != 0 {
+            let (_entered, idle) =
+                (self.context.enter()?, sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
+            let mut status = idle;
+            // SAFETY: the stream is live, as its lender has promised, and the call writes one status.
+            check(unsafe { sys::cuStreamIsCapturing(stream.raw(), &mut status) }, "use a stream")?;
+            if status != idle {
+                return Err(RunError::Device(
+                    "a step is a CUDA graph already, and cannot be captured in another".into(),
+                ));
+            }
         }
-        *lock(&self.stream) = stream;
+        lock(&self.streams).0 = stream;
         Ok(())
     }
 
-    fn stream(&self) -> sys::CUstream {
-        lock(&self.stream).raw()
+    fn last_launch(&self) -> sys::CUevent {
+        self.last_launch as sys::CUevent
     }
 
-    fn load(&self, source: &KernelSource, image: &[u8]) -> Result<Function> {
-        let _entered = self.context.enter()?;
-        let mut functions = lock(&self.functions);
-        if let Some(&function) = functions.get(source) {
-            return Ok(function);
-        }
-        let name = CString::new(source.name()).unwrap_or_default();
-        let (mut module, mut handle, shared_bytes) = (null_mut(), null_mut(), source.shared_bytes as u32);
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the image is NVRTC's, and it has passed its checksum if it came from the cache.
-        unsafe {
-            check(sys::cuModuleLoadData(&mut module, image.as_ptr().cast()), "load a kernel")?;
-            check(sys::cuModuleGetFunction(&mut handle, module, name.as_ptr()), "find a kernel")?;
-            check(
-                sys::cuFuncSetAttribute(handle, limit, shared_bytes as c_int),
-                "give a kernel its shared memory",
-            )?;
-        }
-        let (module, handle, threads) = (module as usize, handle as usize, source.threads as u32);
-        let pointers = source.pointers * source.copies;
-        Ok(*functions.entry(source.clone()).or_insert(Function {
-            module,
-            handle,
-            threads,
-            shared_bytes,
-            pointers,
-        }))
+    fn opened<'b>(&self, blas: &'b mut Option<Blas>) -> Result<&'b mut Blas> {
+        Ok(match blas {
+            Some(blas) => blas,
+            none => none.insert(Blas::open(self.major_version)?),
+        })
     }
 }
 
@@ -225,15 +221,17 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         let _entered = self.context.enter();
         lock(&self.blas).take();
-        for function in lock(&self.functions).values() {
-            // SAFETY: whatever could launch the function held this driver, and has waited and gone.
-            unsafe { sys::cuModuleUnload(function.module as sys::CUmodule) };
+        lock(&self.dnn).take();
+        // SAFETY: `open` made both, and this is their only owner.
+        unsafe {
+            sys::cuEventDestroy_v2(self.last_launch());
+            sys::cuStreamDestroy_v2(self.own_stream as sys::CUstream);
         }
     }
 }
 
 impl Driver for Gpu {
-    type Function = Function;
+    type Function = Arc<Function>;
     type Graph = CudaGraph;
 
     fn allocate(&self, bytes: usize, residence: Residence) -> Result<u64> {
@@ -254,7 +252,6 @@ impl Driver for Gpu {
 
     unsafe fn free(&self, address: u64, residence: Residence) {
         let _entered = self.context.enter();
-        self.finish().ok();
         // SAFETY: the caller's promise.
         unsafe {
             match residence {
@@ -265,68 +262,83 @@ impl Driver for Gpu {
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result {
-        let _entered = self.context.enter()?;
-        if bytes > 0 {
-            // SAFETY: the caller's promise, which holds until the wait below is over.
-            check(unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream()) }, "copy memory")?;
-        }
-        self.finish()
-    }
-
-    fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Function>> {
-        in_parallel(sources, |source| {
-            if let Some(&function) = lock(&self.functions).get(source) {
-                return Ok(function);
+        self.finish()?;
+        let (_entered, stream) = (self.context.enter()?, self.own_stream as sys::CUstream);
+        // SAFETY: the caller's promise, which holds until the wait is over.
+        unsafe {
+            if bytes > 0 {
+                check(sys::cuMemcpyAsync(to, from, bytes, stream), "copy memory")?;
             }
-            let text = source::unit(&[source]);
-            let key = format!("// {}\n{text}", self.compiler.identity);
-            self.load(source, &self.cache.get_or_make(&key, || self.compiler.compile(&text))?)
-        })
+            check(sys::cuStreamSynchronize(stream), "copy memory")
+        }
     }
 
-    fn record(&self, nodes: &[GraphNode], functions: &[Function], early_launch: bool) -> Result<CudaGraph> {
+    fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Arc<Function>>> {
+        self.modules.functions(sources)
+    }
+
+    fn prepare(&self, work: &DeviceWork) -> Result<usize> {
         let _entered = self.context.enter()?;
-        let mut blas = lock(&self.blas);
+        match work {
+            DeviceWork::Kernel { .. } => Ok(0),
+            // Most operands will be as well aligned as this.
+            DeviceWork::Gemm(gemm) => self
+                .opened(&mut lock(&self.blas))?
+                .prepare(*gemm, &[256; 5][..4 + usize::from(gemm.has_bias)])
+                .map(|()| 0),
+            DeviceWork::Conv(conv) => lock(&self.dnn).as_mut().map_or(Ok(0), |dnn| dnn.prepare(conv)),
+        }
+    }
+
+    fn record(
+        &self,
+        nodes: &[GraphNode],
+        functions: &[Arc<Function>],
+        early_launch: bool,
+    ) -> Result<CudaGraph> {
+        let _entered = self.context.enter()?;
+        let (mut blas, dnn) = (lock(&self.blas), lock(&self.dnn));
         for node in nodes {
             if let DeviceWork::Gemm(gemm) = node.work {
-                let blas = match &mut *blas {
-                    Some(blas) => blas,
-                    none => none.insert(Blas::open(self.major_version)?),
-                };
-                blas.prepare(gemm, &node.pointers)?;
+                self.opened(&mut blas)?.prepare(gemm, &node.pointers)?;
             }
         }
-        CudaGraph::record(
-            &self.context,
-            nodes,
-            functions,
-            blas.as_ref(),
-            early_launch && self.can_launch_early,
-        )
+        let (libraries, early_launch) =
+            ((blas.as_ref(), dnn.as_ref()), early_launch && self.can_launch_early);
+        CudaGraph::record(&self.context, nodes, functions, libraries, early_launch)
     }
 
     unsafe fn launch(&self, graph: &CudaGraph) -> Result {
-        let _entered = self.context.enter()?;
-        // SAFETY: the caller's promise.
-        check(unsafe { sys::cuGraphLaunch(graph.raw(), self.stream()) }, "start a step")
+        const START: &str = "start a step";
+        let (_entered, mut streams) = (self.context.enter()?, lock(&self.streams));
+        let (stream, last) = *streams;
+        // SAFETY: the caller's promise, and the stream is live, as its lender has promised.
+        unsafe {
+            if stream.handle != last {
+                check(sys::cuStreamWaitEvent(stream.raw(), self.last_launch(), 0), START)?;
+            }
+            streams.1 = stream.handle;
+            check(sys::cuGraphLaunch(graph.raw(), stream.raw()), START)?;
+            check(sys::cuEventRecord(self.last_launch(), stream.raw()), START)
+        }
     }
 
     fn finish(&self) -> Result {
         let _entered = self.context.enter()?;
-        // SAFETY: the stream is live, as its lender has promised.
-        check(unsafe { sys::cuStreamSynchronize(self.stream()) }, "finish its work")
+        // SAFETY: the event lives as long as this value.
+        check(unsafe { sys::cuEventSynchronize(self.last_launch()) }, "finish its work")
     }
 
     fn is_finished(&self) -> Result<bool> {
         let _entered = self.context.enter()?;
-        // SAFETY: the stream is live, as its lender has promised.
-        match unsafe { sys::cuStreamQuery(self.stream()) } {
+        // SAFETY: the event lives as long as this value.
+        match unsafe { sys::cuEventQuery(self.last_launch()) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check(status, "finish its work").map(|()| true),
         }
     }
 
     fn may_overlap(&self) -> bool {
-        lock(&self.stream).overlaps
+        lock(&self.streams).0.overlaps
     }
 }

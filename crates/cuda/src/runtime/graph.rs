@@ -9,11 +9,15 @@ use anfora_program::RunError;
 use cudarc::driver::sys;
 
 use super::blas::Blas;
-use super::gpu::{Function, PrimaryContext, check};
+use super::dnn::Dnn;
+use super::gpu::{PrimaryContext, check};
+use super::modules::Function;
 use super::{GraphNode, Result};
 use crate::lower::DeviceWork;
 
 const RECORD: &str = "record a step";
+
+pub type Libraries<'a> = (Option<&'a Blas>, Option<&'a Dnn>);
 
 pub struct CudaGraph {
     context: Arc<PrimaryContext>,
@@ -21,12 +25,12 @@ pub struct CudaGraph {
 }
 
 impl CudaGraph {
-    /// The context must be current, and `blas` prepared for every matmul among the nodes.
+    /// The context must be current, and the libraries prepared for every call among the nodes.
     pub fn record(
         context: &Arc<PrimaryContext>,
         nodes: &[GraphNode],
-        functions: &[Function],
-        blas: Option<&Blas>,
+        functions: &[Arc<Function>],
+        libraries: Libraries,
         early_launch: bool,
     ) -> Result<Self> {
         let (mut stream, mut graph, mut executable) = (null_mut(), null_mut(), null_mut());
@@ -42,7 +46,7 @@ impl CudaGraph {
                 sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
             );
             let outcome = check(begun, RECORD).and_then(|()| {
-                let captured = capture(stream, nodes, functions, blas, early_launch);
+                let captured = capture(stream, nodes, functions, libraries, early_launch);
                 captured.and(check(sys::cuStreamEndCapture(stream, &mut graph), RECORD))?;
                 let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
                 check(sys::cuGraphInstantiateWithFlags(&mut executable, graph, flags.0.into()), RECORD)
@@ -73,8 +77,8 @@ impl Drop for CudaGraph {
 unsafe fn capture(
     stream: sys::CUstream,
     nodes: &[GraphNode],
-    functions: &[Function],
-    blas: Option<&Blas>,
+    functions: &[Arc<Function>],
+    libraries: Libraries,
     early_launch: bool,
 ) -> Result {
     let set = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
@@ -89,15 +93,14 @@ unsafe fn capture(
             (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), 0);
         // SAFETY: the caller's promise. The driver's list of nodes is copied before its next call.
         unsafe {
-            match (node.work, blas) {
+            match (node.work, libraries) {
                 (DeviceWork::Kernel { source, blocks, copies }, _) => {
                     let early = early_launch && node.urgent && !node.after.is_empty();
                     launch(stream, &functions[source], [blocks, copies], node, early)?;
                 }
-                (DeviceWork::Gemm(gemm), Some(blas)) => blas.multiply(gemm, &node.pointers, stream)?,
-                (DeviceWork::Gemm(_), None) => {
-                    return Err(RunError::Invalid("a matmul was not prepared".into()));
-                }
+                (DeviceWork::Gemm(gemm), (Some(blas), _)) => blas.multiply(gemm, &node.pointers, stream)?,
+                (DeviceWork::Conv(conv), (_, Some(dnn))) => dnn.convolve(&conv, &node.pointers, stream)?,
+                _ => return Err(RunError::Invalid("a library call was not prepared".into())),
             }
             let info = sys::cuStreamGetCaptureInfo_v2(
                 stream,
@@ -148,10 +151,8 @@ unsafe fn launch(
         attrs: attributes.as_mut_ptr(),
         numAttrs: 1 + u32::from(early),
     };
-    let mut pointers = node.pointers.clone();
-    pointers.resize(function.pointers, 0);
-    let mut parameters = [pointers.as_mut_ptr().cast::<c_void>()];
-    // SAFETY: the function's one parameter is an array of this many pointers, which the driver copies.
+    let mut parameters = [node.pointers.as_ptr().cast_mut().cast::<c_void>()];
+    // SAFETY: the function's one parameter is an array of this many words, which the driver copies.
     let status =
         unsafe { sys::cuLaunchKernelEx(&config, function.handle as _, parameters.as_mut_ptr(), null_mut()) };
     check(status, "record a kernel")

@@ -1,4 +1,4 @@
-//! Finds NVRTC and cuBLASLt. cudarc looks for one major version on the loader's path only, and
+//! Finds NVRTC, cuBLASLt and cuDNN. cudarc looks for one major version on the loader's path only, and
 //! PyTorch brings either version in pip's `nvidia` folder.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
@@ -13,6 +13,33 @@ use super::Result;
 /// A list of folders, like `PATH`, that is searched first.
 const VARIABLE: &str = "ANFORA_CUDA_PATH";
 const MAJOR_VERSIONS: [u32; 2] = [13, 12];
+
+#[derive(Clone, Copy)]
+pub struct Named {
+    file: &'static str,
+    /// The Python packages that hold it, for each of [`MAJOR_VERSIONS`].
+    packages: [&'static str; 2],
+    /// The version in its file's name, if that is not CUDA's.
+    version: Option<u32>,
+}
+
+pub const NVRTC: Named =
+    Named { file: "nvrtc", packages: ["nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"], version: None };
+pub const CUBLAS: Named =
+    Named { file: "cublasLt", packages: ["nvidia-cublas", "nvidia-cublas-cu12"], version: None };
+pub const CUDNN: Named =
+    Named { file: "cudnn", packages: ["nvidia-cudnn-cu13", "nvidia-cudnn-cu12"], version: Some(9) };
+
+impl Named {
+    /// The files to look for, and the package to advise. A driver cannot run what a later major version makes, so
+    /// `newest` caps the version.
+    pub fn for_driver(self, newest: Option<u32>) -> (Vec<String>, &'static str) {
+        let first = usize::from(newest.is_some_and(|newest| newest < MAJOR_VERSIONS[0]));
+        let versions = self.version.map_or(MAJOR_VERSIONS[first..].to_vec(), |version| vec![version]);
+        let file = |version| format!("{DLL_PREFIX}{}{DLL_SUFFIX}.{version}", self.file);
+        (versions.into_iter().map(file).collect(), self.packages[first])
+    }
+}
 
 /// Declares a table of a library's functions, which return a status that is zero for success.
 macro_rules! functions {
@@ -31,16 +58,12 @@ macro_rules! functions {
 }
 pub(super) use functions;
 
-/// Opens the library `name`, which the pip package `package` holds, for good. A driver cannot run
-/// what a later major version makes, so `newest` caps the version.
-pub fn open(name: &str, package: &str, newest: Option<u32>) -> Result<&'static Library> {
-    let versions: Vec<_> =
-        MAJOR_VERSIONS.into_iter().filter(|&v| newest.is_none_or(|newest| v <= newest)).collect();
-    let files: Vec<_> =
-        versions.iter().map(|version| format!("{DLL_PREFIX}{name}{DLL_SUFFIX}.{version}")).collect();
+/// Opens a library for good. `newest` is the latest major version of CUDA that the driver runs, if there is one.
+pub fn open(named: Named, newest: Option<u32>) -> Result<&'static Library> {
+    let (files, package) = named.for_driver(newest);
     let mut candidates =
         folders().into_iter().flat_map(|folder| files.iter().map(move |file| folder.join(file)));
-    let library = candidates.find_map(|path| load(&path).inspect(|_| load_builtins(&path, name)));
+    let library = candidates.find_map(|path| load(&path).inspect(|_| load_builtins(&path, named.file)));
     library.ok_or_else(|| {
         RunError::Device(format!(
             "the CUDA library {} was not found: install the CUDA toolkit or the Python package {package}, \

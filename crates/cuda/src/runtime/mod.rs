@@ -1,29 +1,45 @@
 //! Runs lowered programs. All that it asks of a device is in [`Driver`], which tests emulate.
 
+mod allocation;
+mod arena;
 mod blas;
 mod cache;
+mod dnn;
 mod executable;
+mod families;
 mod gpu;
 mod graph;
 mod library;
+mod modules;
 mod nvrtc;
 mod staging;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anfora_core::{DType, Tensor};
 use anfora_program::{Argument, Device, DeviceSlice, Executable, Program, Role, RunError, Storage};
 
-use crate::lower::{DeviceWork, Limits};
+use self::arena::{Arena, Regions};
+use crate::lower::{self, DeviceWork, Limits};
+use crate::memory::MemoryMap;
 use crate::source::KernelSource;
 
-#[cfg(test)]
-pub use cache::Cache;
-pub use gpu::{FIRST_WITH_TF32, Gpu, Stream};
+pub use allocation::{Allocation, Allocator, Heap};
+pub use families::Families;
+pub use gpu::{AMPERE, Gpu, Stream};
 pub use nvrtc::KernelCompiler;
+#[cfg(test)]
+pub use {cache::Cache, library::NVRTC};
 
 pub type Result<T = ()> = std::result::Result<T, RunError>;
+
+/// NVRTC recurses deeply on long kernels.
+const STACK_BYTES: usize = 32 << 20;
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residence {
@@ -35,6 +51,7 @@ pub enum Residence {
 /// An operation of a graph, with its addresses.
 pub struct GraphNode {
     pub work: DeviceWork,
+    /// For a kernel, all its parameters.
     pub pointers: Vec<u64>,
     /// The earlier nodes that must finish first.
     pub after: Vec<usize>,
@@ -44,16 +61,14 @@ pub struct GraphNode {
 
 /// A device with one queue of work.
 pub trait Driver: Send + Sync + 'static {
-    type Function: Send;
+    type Function: Clone + Send;
     type Graph: Send;
 
     /// `bytes` is not zero, and the address is a multiple of 256.
     fn allocate(&self, bytes: usize, residence: Residence) -> Result<u64>;
 
-    /// Waits for queued work, and frees.
-    ///
     /// # Safety
-    /// The arguments must describe a live allocation, which nothing may use afterwards.
+    /// The arguments must describe a live allocation, which nothing, queued or not, may use afterwards.
     unsafe fn free(&self, address: u64, residence: Residence);
 
     /// Copies between any two memories after the queued work, and waits for the copy.
@@ -62,8 +77,11 @@ pub trait Driver: Send + Sync + 'static {
     /// Both addresses must be valid for `bytes` bytes.
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result;
 
-    /// The functions stay valid for as long as the driver lives.
+    /// The sources differ from each other. A function must outlive the graphs that launch it.
     fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Self::Function>>;
+
+    /// Readies the library that some work needs. For a convolution, gives the bytes of its workspace.
+    fn prepare(&self, work: &DeviceWork) -> Result<usize>;
 
     /// `functions` has one for each source that the nodes name.
     fn record(
@@ -88,28 +106,25 @@ pub trait Driver: Send + Sync + 'static {
     fn may_overlap(&self) -> bool;
 }
 
-pub struct Allocation<D: Driver> {
-    driver: Arc<D>,
-    residence: Residence,
-    pub address: u64,
-}
-
-impl<D: Driver> Allocation<D> {
-    pub fn new(driver: &Arc<D>, bytes: usize, residence: Residence) -> Result<Self> {
-        Ok(Self { driver: driver.clone(), residence, address: driver.allocate(bytes.max(1), residence)? })
-    }
-}
-
-impl<D: Driver> Drop for Allocation<D> {
-    fn drop(&mut self) {
-        // SAFETY: `new` made the allocation, and its users keep this value alive.
-        unsafe { self.driver.free(self.address, self.residence) }
-    }
-}
-
-pub struct Backend<D> {
-    pub driver: Arc<D>,
+pub struct Backend<D: Driver> {
+    pub heap: Arc<Heap<D>>,
     pub limits: Limits,
+    /// It goes with the last program that uses it.
+    arena: Mutex<Weak<Mutex<Arena<D>>>>,
+    families: Arc<Mutex<Families>>,
+}
+
+impl<D: Driver> Backend<D> {
+    pub fn new(heap: Arc<Heap<D>>, limits: Limits) -> Self {
+        Self { heap, limits, arena: Mutex::default(), families: Arc::default() }
+    }
+
+    fn arena(&self) -> Arc<Mutex<Arena<D>>> {
+        let mut known = lock(&self.arena);
+        let arena = known.upgrade().unwrap_or_else(|| Arc::new(Mutex::new(Arena::empty())));
+        *known = Arc::downgrade(&arena);
+        arena
+    }
 }
 
 impl<D: Driver> Device for Backend<D> {
@@ -119,9 +134,9 @@ impl<D: Driver> Device for Backend<D> {
 
     fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>> {
         let bytes = tensor.bytes();
-        let memory = Allocation::new(&self.driver, bytes.len(), Residence::Device)?;
+        let memory = Allocation::new(&self.heap, bytes.len(), Residence::Device)?;
         // SAFETY: both are `bytes.len()` long.
-        unsafe { self.driver.copy(memory.address, bytes.as_ptr() as u64, bytes.len())? };
+        unsafe { self.heap.driver.copy(memory.address, bytes.as_ptr() as u64, bytes.len())? };
         Ok(Box::new(Stored {
             memory,
             bytes: bytes.len(),
@@ -131,7 +146,16 @@ impl<D: Driver> Device for Backend<D> {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(executable::CudaExecutable::new(&self.driver, self.limits, program)?))
+        Ok(Box::new(executable::CudaExecutable::new(self, program)?))
+    }
+
+    fn extra_bytes(&self, program: &Program) -> Result<usize> {
+        self.target().accept(program)?;
+        let (layout, aligned) = (MemoryMap::new(program), vec![true; program.arguments().count()]);
+        let schedule = lower::lower(program, &layout, self.limits, &aligned, false);
+        let bytes =
+            Regions::new(&*self.heap.driver, &layout, &schedule)?.bytes.saturating_add(layout.own_bytes);
+        Ok(bytes.saturating_sub(program.arena_bytes))
     }
 }
 
@@ -153,7 +177,7 @@ impl<D: Driver> Storage for Stored<D> {
             .map_err(|_| RunError::OutOfMemory { bytes: self.bytes })?;
         // SAFETY: the tensor has the type of the one that was stored, and so its size.
         unsafe {
-            self.memory.driver.copy(
+            self.memory.heap.driver.copy(
                 tensor.bytes_mut().as_mut_ptr() as u64,
                 self.memory.address,
                 self.bytes,
@@ -163,10 +187,19 @@ impl<D: Driver> Storage for Stored<D> {
     }
 }
 
+/// Runs the second job on another thread, if one can be started.
+fn side_by_side<A, B: Send>(first: impl FnOnce() -> A, second: impl Fn() -> B + Sync) -> (A, B) {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, &second);
+        let joined = |thread: std::thread::ScopedJoinHandle<B>| {
+            thread.join().unwrap_or_else(|e| std::panic::resume_unwind(e))
+        };
+        (first(), thread.map_or_else(|_| second(), joined))
+    })
+}
+
 /// Maps `items` on as many threads as there are cores, keeping their order.
 pub fn in_parallel<T: Sync, U: Send>(items: &[T], map: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
-    /// NVRTC recurses deeply on long kernels.
-    const STACK_BYTES: usize = 32 << 20;
     let next = AtomicUsize::new(0);
     let work = || {
         let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

@@ -18,6 +18,10 @@ functions!(Nvrtc {
     nvrtcGetProgramLog(ProgramHandle, *mut u8);
     nvrtcGetCUBINSize(ProgramHandle, *mut usize);
     nvrtcGetCUBIN(ProgramHandle, *mut u8);
+    nvrtcGetPTXSize(ProgramHandle, *mut usize);
+    nvrtcGetPTX(ProgramHandle, *mut u8);
+    nvrtcGetNumSupportedArchs(*mut c_int);
+    nvrtcGetSupportedArchs(*mut c_int);
     nvrtcDestroyProgram(*mut ProgramHandle);
 });
 
@@ -26,22 +30,45 @@ const COMPILATION_FAILED: c_int = 6;
 pub struct KernelCompiler {
     nvrtc: Nvrtc,
     options: Vec<CString>,
-    /// Everything but the source that the machine code depends on.
+    /// The compute capability whose instructions the code uses.
+    pub capability: u32,
+    /// Whether it gives PTX, which the driver compiles for the GPU, in place of machine code.
+    gives_ptx: bool,
+    /// Everything but the source that the code depends on.
     pub identity: String,
 }
 
 impl KernelCompiler {
-    /// `newest` is the latest major version of CUDA that the driver can run, if there is a driver.
-    pub fn new(capability: u32, newest: Option<u32>) -> Result<Self> {
-        let nvrtc = Nvrtc::load(library::open("nvrtc", "nvidia-cuda-nvrtc", newest)?)?;
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: it writes two integers.
-        unsafe { (nvrtc.nvrtcVersion)(&mut major, &mut minor) };
+    /// Compiles for a GPU of this capability, with no instructions later than those of `latest`, or than NVRTC
+    /// knows. `newest` is the latest major version of CUDA that the driver can run, if there is a driver.
+    pub fn new(of_gpu: u32, latest: u32, newest: Option<u32>) -> Result<Self> {
+        let nvrtc = Nvrtc::load(library::open(library::NVRTC, newest)?)?;
+        let (mut major, mut minor, mut count) = (0, 0, 0);
+        // SAFETY: each writes its integers, and the list has the length that NVRTC asks for.
+        let known = unsafe {
+            (nvrtc.nvrtcVersion)(&mut major, &mut minor);
+            (nvrtc.nvrtcGetNumSupportedArchs)(&mut count);
+            let mut known = vec![0; count as usize];
+            (nvrtc.nvrtcGetSupportedArchs)(known.as_mut_ptr());
+            known
+        };
+        let usable = known.into_iter().map(|known| known as u32).filter(|&known| known <= of_gpu.min(latest));
+        let capability = usable.max().ok_or_else(|| {
+            RunError::Device(format!("NVRTC {major}.{minor} cannot compile CUDA code for sm_{of_gpu}"))
+        })?;
+        let gives_ptx = capability != of_gpu;
+        let architecture = match capability {
+            _ if gives_ptx => format!("compute_{capability}"),
+            // Hopper's tensor cores have instructions that no other GPU has.
+            90 => "sm_90a".into(),
+            _ => format!("sm_{capability}"),
+        };
         // `--minimal` leaves out textures and the like, which shortens every compilation.
         let minimal = if (major, minor) >= (12, 4) { "--minimal" } else { "" };
-        let options = format!("-arch=sm_{capability} -std=c++17 --fmad=false -w {minimal}");
+        let options = format!("-arch={architecture} -std=c++17 --fmad=false -w {minimal}");
         let identity = format!("NVRTC {major}.{minor} {options}");
-        Ok(Self { nvrtc, options: options.split_whitespace().flat_map(CString::new).collect(), identity })
+        let options = options.split_whitespace().flat_map(CString::new).collect();
+        Ok(Self { nvrtc, options, capability, gives_ptx, identity })
     }
 
     pub fn compile(&self, source: &str) -> Result<Vec<u8>> {
@@ -63,6 +90,7 @@ impl KernelCompiler {
             if status == 0 {
                 status = (nvrtc.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
                 let (get_size, get) = match status {
+                    0 if self.gives_ptx => (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX),
                     0 => (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
                     _ => (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
                 };

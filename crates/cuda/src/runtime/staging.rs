@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anfora_program::{Argument, Role, RunError};
 
-use super::{Allocation, Driver, Residence, Result};
+use super::{Allocation, Driver, Heap, Residence, Result};
 use crate::memory::{ENTRY_BYTES, FAULT_WORDS, MemoryMap, Staged, TransferTable};
 
 const ENTRY_WORDS: usize = ENTRY_BYTES / size_of::<u64>();
@@ -17,25 +17,26 @@ const DONE: usize = 3;
 const FAULT_BYTES: usize = FAULT_WORDS * size_of::<u64>();
 
 pub struct Staging<D: Driver> {
-    driver: Arc<D>,
-    own: u64,
     /// The tables, then the host's copy of the fault record, then a word for a condition.
     pinned: Allocation<D>,
     words: usize,
     /// For each argument, the pinned copy that it has had since it first came in host memory.
     mirrors: Vec<Option<Allocation<D>>>,
+    /// For each argument that is staged, its role and the address that the device copies from or to.
+    outside: Vec<(Role, u64)>,
     /// For each argument that is an output in host memory in the present run, its address.
     deliveries: Vec<Option<usize>>,
 }
 
 impl<D: Driver> Staging<D> {
-    pub fn new(driver: &Arc<D>, layout: &MemoryMap, own: u64) -> Result<Self> {
+    pub fn new(heap: &Arc<Heap<D>>, layout: &MemoryMap, own: u64) -> Result<Self> {
         let words = layout.decision.end * ENTRY_WORDS + FAULT_WORDS + 1;
-        let pinned = Allocation::new(driver, words * size_of::<u64>(), Residence::Pinned)?;
+        let pinned = Allocation::new(heap, words * size_of::<u64>(), Residence::Pinned)?;
         // SAFETY: the allocation is this long, and nothing else uses it yet.
         unsafe { (pinned.address as *mut u64).write_bytes(0, words) };
         let (mirrors, deliveries) = layout.staged.iter().map(|_| (None, None)).unzip();
-        let staging = Self { driver: driver.clone(), own, pinned, words, mirrors, deliveries };
+        let outside = vec![(Role::Input, 0); layout.staged.len()];
+        let staging = Self { pinned, words, mirrors, outside, deliveries };
         let (fault, copy) = (own + layout.fault as u64, staging.fault().as_ptr() as u64);
         staging.enter(layout.inbound.start, fault + FAULT_BYTES as u64, fault, FAULT_BYTES);
         staging.enter(layout.outbound.start, fault, copy, FAULT_BYTES);
@@ -66,14 +67,14 @@ impl<D: Driver> Staging<D> {
         }
     }
 
-    /// Arranges the copy of an input or output, which must have passed [`Argument::check`].
+    /// Takes note of an input or output, which must have passed [`Argument::check`].
     pub fn bind(&mut self, position: usize, staged: &Staged, role: Role, argument: Argument<'_>) -> Result {
         let bytes = staged.bytes.len();
         self.deliveries[position] = None;
         let mut mirror = || -> Result<u64> {
             Ok(match &mut self.mirrors[position] {
                 Some(mirror) => mirror.address,
-                none => none.insert(Allocation::new(&self.driver, bytes, Residence::Pinned)?).address,
+                none => none.insert(Allocation::new(&self.pinned.heap, bytes, Residence::Pinned)?).address,
             })
         };
         let mut send = |input: &[u8]| {
@@ -89,17 +90,25 @@ impl<D: Driver> Staging<D> {
             Argument::Write(input) => send(input)?,
             Argument::Read(input) => send(input)?,
         };
-        let inside = self.own + staged.bytes.start as u64;
-        let (from, to) = if role == Role::Output { (inside, outside) } else { (outside, inside) };
-        for (entry, start) in staged.entries.clone().zip((0..).step_by(staged.bytes_per_entry)) {
-            self.enter(
-                entry,
-                from + start as u64,
-                to + start as u64,
-                staged.bytes_per_entry.min(bytes - start),
-            );
-        }
+        self.outside[position] = (role, outside);
         Ok(())
+    }
+
+    /// Enters the copies of the arguments that are bound, for temporaries at this address.
+    pub fn arrange(&self, layout: &MemoryMap, temporaries: u64) {
+        for (staged, &(role, outside)) in layout.staged.iter().zip(&self.outside) {
+            let Some(Staged { bytes, entries, bytes_per_entry }) = staged else { continue };
+            let inside = temporaries + bytes.start as u64;
+            let (from, to) = if role == Role::Output { (inside, outside) } else { (outside, inside) };
+            for (entry, start) in entries.clone().zip((0..).step_by(*bytes_per_entry)) {
+                self.enter(
+                    entry,
+                    from + start as u64,
+                    to + start as u64,
+                    (bytes.len() - start).min(*bytes_per_entry),
+                );
+            }
+        }
     }
 
     /// Readies a table for [`receive`](Self::receive).
@@ -124,7 +133,7 @@ impl<D: Driver> Staging<D> {
         for entry in table.clone() {
             let is_done = || self.words()[entry * ENTRY_WORDS + DONE].load(Ordering::Acquire) != 0;
             while !(0..SPINS_BETWEEN_QUERIES).inspect(|_| std::hint::spin_loop()).any(|_| is_done()) {
-                if self.driver.is_finished()? && !is_done() {
+                if self.pinned.heap.driver.is_finished()? && !is_done() {
                     return Err(RunError::Device(
                         "the GPU finished a step without sending its results".into(),
                     ));

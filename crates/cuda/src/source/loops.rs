@@ -3,7 +3,7 @@
 use anfora_program::{InductionPointer, Inst, Kernel, Matmul, View};
 
 use super::values::Values;
-use super::{KernelKind, Launch, SourceWriter, emit};
+use super::{KernelKind, Launch, SourceWriter, emit, size};
 use crate::memory::Memory;
 
 /// With more, a thread would have fewer than the 255 registers that it can name.
@@ -75,12 +75,13 @@ pub fn row_loop(
     emit!(
         w,
         "_Pragma(\"unroll 1\") for (Offset iteration = 0; iteration < {}; iteration++) {{",
-        iterations.count
+        size(iterations.count)
     );
     for (at, (LoopStage { matmul, kernel }, width)) in stages.iter().zip(widths).enumerate() {
         if let Some(Matmul { m, k, a, .. }) = matmul {
             let packed = k.is_multiple_of(4) && memory.is_packed(&iterations.sweep(a, &[]).0, 4);
             let (row, [down, along]) = (w.pointer(a, &[*m, *k], false), [a.strides[0], a.strides[1]]);
+            let down = size(down);
             emit!(w, "m{at}.multiply<{packed}, {along}>(rest{at}, {row} + c0 * {down}, parts{at});");
         }
         points(&mut w, kernel, threads, |to| {

@@ -1,9 +1,12 @@
 
-// One operand of a matmul: EXTENT lines (rows of `a`, columns of `b`) of K elements, of which a block
+// One operand of a matmul: `lines` lines (rows of `a`, columns of `b`) of `length` elements, of which a block
 // takes TILE and a thread OWN. A tile lies in shared memory as it does in global memory, so that it
 // can be copied asynchronously, WIDTH elements at a time.
-template <class T, i64 EXTENT, i64 K, i64 LINE_STRIDE, i64 K_STRIDE, bool ALONG_K, int WIDTH, int TILE, int OWN, int DEPTH, bool TF32>
+template <class T, class Index, bool ALONG_K, int WIDTH, int TILE, int OWN, int DEPTH, bool TF32>
 struct Operand {
+  const T* matrix;
+  Index lines, length, line_stride, k_stride;
+
   static constexpr int LINES = TILE, PER_THREAD = OWN, TEAM = TILE / OWN;
   static constexpr bool FOR_TENSOR_CORES = TF32;
   static constexpr bool STRIDED = ALONG_K;  // Whether a thread's lines lie apart, or in fours.
@@ -11,15 +14,15 @@ struct Operand {
   // The padding puts neighbouring lines in different banks.
   static constexpr int PITCH = ALONG_K ? DEPTH + 4 : TILE + 8 * TF32, SIZE = OUTER * PITCH;
 
-  template <int THREADS, class Index> INLINE void fetch(T* tile, const T* matrix, Index first_line, Index first_k) {
+  template <int THREADS> METHOD void fetch(T* tile, Index first_line, Index first_k) const {
     constexpr int COPIES = OUTER * INNER / WIDTH;
     UNROLL for (int first = 0; first < COPIES; first += THREADS) {
       const u32 at = (first + threadIdx.x) * WIDTH, outer = at / INNER, inner = at % INNER;
       const Index line = first_line + (ALONG_K ? outer : inner), k = first_k + (ALONG_K ? inner : outer);
-      const bool inside = (EXTENT % TILE == 0 || line < (Index)EXTENT) && (K % DEPTH == 0 || k < (Index)K);
+      const bool inside = (lines % TILE == 0 || line < lines) && (length % DEPTH == 0 || k < length);
       if (COPIES % THREADS == 0 || first + threadIdx.x < COPIES)
         start_copy<WIDTH * sizeof(T)>(tile + outer * PITCH + inner,
-                                      matrix + (inside ? line * (Index)LINE_STRIDE + k * (Index)K_STRIDE : 0), inside);
+                                      matrix + (inside ? line * line_stride + k * k_stride : 0), inside);
     }
   }
 
@@ -97,25 +100,25 @@ template <class T, class A, class B> struct Sums<T, A, B, true> {
   }
 };
 
-// Computes one tile of a matmul. The block's threads form SLICES teams that share out K, and each
+// Computes one tile of a matmul. The block's threads form SLICES teams that share out `k`, and each
 // leaves its sums in `shared`, as [SLICES][rows][columns + 4].
-template <class A, class B, i64 K, int DEPTH, int SLICES, int STAGES, class T, class Index>
-INLINE void multiply(T* shared, const T* a, const T* b, Index first_row, Index first_column) {
+template <int DEPTH, int SLICES, int STAGES, class A, class B, class T, class Index>
+INLINE void multiply(T* shared, const A a, const B b, Index first_row, Index first_column) {
   constexpr int TEAM = A::TEAM * B::TEAM, THREADS = TEAM * SLICES, STAGE = A::SIZE + B::SIZE;
-  constexpr Index STEPS = (K + DEPTH - 1) / DEPTH;
+  const Index steps = (a.length + DEPTH - 1) / DEPTH;
   const int member = threadIdx.x % TEAM, slice = threadIdx.x / TEAM;
   Sums<T, A, B> sums = {};
   // The first iterations only fill the pipeline.
-  _Pragma("unroll 1") for (Index step = 1 - STAGES; step < STEPS; step++) {
+  _Pragma("unroll 1") for (Index step = 1 - STAGES; step < steps; step++) {
     if (step >= 0) {
       await_copy_groups<STAGES - 2>();
       __syncthreads();
     }
     const Index ahead = step + STAGES - 1;
-    if (ahead < STEPS) {
+    if (ahead < steps) {
       T* const stage = shared + (u32)ahead % STAGES * STAGE;
-      A::template fetch<THREADS>(stage, a, first_row, ahead * DEPTH);
-      B::template fetch<THREADS>(stage + A::SIZE, b, first_column, ahead * DEPTH);
+      a.template fetch<THREADS>(stage, first_row, ahead * DEPTH);
+      b.template fetch<THREADS>(stage + A::SIZE, first_column, ahead * DEPTH);
     }
     end_copy_group();
     if (step < 0) continue;

@@ -3,7 +3,7 @@
 use anfora_program::{Inst, Kernel, Matmul, View};
 
 use super::values::Values;
-use super::{KernelKind, Launch, SourceWriter, emit, offset};
+use super::{KernelKind, Launch, SourceWriter, emit, offset, size};
 use crate::memory::Memory;
 
 /// The share of a matmul that one block computes. All but `stages` are powers of two.
@@ -49,7 +49,7 @@ pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: MatmulT
 
     let mut writer = SourceWriter::new(memory, (count * m * n).max(k));
     let w = &mut writer;
-    let mut operand = |name: &str, view: &View, side: usize| {
+    let mut operand = |view: &View, side: usize| {
         let (extent, line_stride, k_stride) =
             ([m, n][side], view.strides[rank + side], view.strides[rank + 1 - side]);
         let along_k = line_stride != 1 || k_stride == 1 && k >= extent;
@@ -60,18 +60,22 @@ pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: MatmulT
         let packed =
             inner.is_multiple_of(widest) && memory.is_packed(&View { strides, ..view.clone() }, widest);
         let (width, block, own) = (if packed { widest } else { 1 }, tile.block[side], tile.thread[side]);
-        emit!(
-            w,
-            "typedef Operand<{dtype}, {extent}, {k}, {line_stride}, {k_stride}, {along_k}, {width}, {block}, {own}, {depth}, {tf32}> {name};"
-        );
         let pointer = w.pointer(view, &[&batch[..], &[[m, k], [k, n]][side]].concat(), false);
-        format!("{pointer} + {}", offset(&view.strides[..rank]))
+        format!(
+            "Operand<{dtype}, Offset, {along_k}, {width}, {block}, {own}, {depth}, {tf32}>{{{pointer} + {}, {}, {}, {}, {}}}",
+            offset(&view.strides[..rank]),
+            size(extent),
+            size(k),
+            size(line_stride),
+            size(k_stride)
+        )
     };
-    let (a, b) = (operand("A", a, 0), operand("B", b, 1));
+    let (a, b) = (operand(a, 0), operand(b, 1));
     w.line("DYNAMIC_SHARED(shared);");
     w.line("const Count block = blockIdx.x;");
-    emit!(w, "const Offset top = block / {across} % {down} * {rows}, left = block % {across} * {columns};");
-    w.coordinates(&format!("block / {}", down * across), &(0..rank).collect::<Vec<_>>(), batch);
+    emit!(w, "const Count down = {}, across = {};", size(down), size(across));
+    emit!(w, "const Offset top = block / across % down * {rows}, left = block % across * {columns};");
+    w.coordinates("block / (down * across)", &(0..rank).collect::<Vec<_>>(), batch);
 
     // A thread's chunks lie in different rows, so the whole tile counts as one row.
     let epilogue = &Kernel { row_axis: rank, ..epilogue.clone() };
@@ -81,7 +85,7 @@ pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: MatmulT
         emit!(w, "UNROLL for (int i = 0; i < {chunks}; i++) {{");
         emit!(w, "const u32 at = (i * {threads} + threadIdx.x) * {lanes};");
         emit!(w, "const Offset c{rank} = top + at / {columns}, c{} = left + at % {columns};", rank + 1);
-        emit!(w, "if (at < {} && c{rank} < {m} && c{} < {n}) {{", rows * columns, rank + 1);
+        emit!(w, "if (at < {} && c{rank} < {} && c{} < {}) {{", rows * columns, size(m), rank + 1, size(n));
         body(w);
         w.line("}");
         w.line("}");
@@ -93,7 +97,7 @@ pub fn matmul(memory: &Memory, matmul: &Matmul, epilogue: &Kernel, tile: MatmulT
         .filter(|&value| values.varies(value))
         .partition(|value| is_load(value.index()) && chunks * lanes <= 8);
     sweep(w, &|w| values.compute(w, &early));
-    emit!(w, "multiply<A, B, {k}, {depth}, {slices}, {stages}>(({dtype}*)shared, {a}, {b}, top, left);");
+    emit!(w, "multiply<{depth}, {slices}, {stages}>(({dtype}*)shared, {a}, {b}, top, left);");
     w.line("release_dependents();");
     sweep(w, &|w| {
         for value in values.all().filter(|value| matches!(epilogue.body[value.index()], Inst::Matmul(_))) {

@@ -1,6 +1,7 @@
-//! CUDA source for kernels. Extents and strides are constants of the source; addresses are
-//! parameters, so equal steps on different buffers share one kernel.
+//! CUDA source for kernels. Addresses are parameters, so equal steps on different buffers share one kernel.
+//! Sizes are [numbers](Number), each of which may be a constant or a parameter.
 
+mod attention;
 mod loops;
 mod matmul;
 mod rows;
@@ -14,6 +15,7 @@ use anfora_program::View;
 
 use crate::memory::{Address, Memory, MemoryAccess, Space};
 
+pub use attention::{AttentionPass, AttentionScratch, TILE, attention, can_note_dropout, classify_mask};
 pub use loops::{LoopSource, LoopStage, row_loop};
 pub use matmul::{MatmulTile, matmul};
 pub use rows::{Partial, ThreadTiling, rows};
@@ -33,21 +35,52 @@ pub enum KernelKind {
     Rows,
     Matmul,
     Loop,
+    Attention,
     Scatter,
     Check,
     Transfer,
     Stamp,
 }
 
+/// A size or a constant, on which the shape of the source does not depend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Number {
+    pub value: i64,
+    /// Whether each launch passes it. Otherwise the compiler knows it, which makes for faster code.
+    pub is_argument: bool,
+}
+
+/// Encloses a number in a statement, and stands for one in a finished body.
+const MARK: char = '`';
+/// A kernel's parameters may take 4 KiB.
+pub const MOST_PARAMETERS: usize = 512;
+
+fn number(value: i64) -> String {
+    format!("{MARK}{value}{MARK}")
+}
+
+/// A number that differs between steps which are otherwise equal.
+fn argument(value: i64) -> String {
+    format!("{MARK}?{value}{MARK}")
+}
+
+/// An extent or a stride.
+fn size(value: impl TryInto<i64>) -> String {
+    format!("Offset({})", number(value.try_into().unwrap_or(i64::MAX)))
+}
+
 /// One kernel function. Its only parameter is an array with room for `copies` sets of `pointers`
-/// pointers, and the second axis of the grid picks a set.
+/// pointers, and then its [arguments](Self::arguments). The second axis of the grid picks a set.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KernelSource {
     pub kind: KernelKind,
     pub threads: usize,
+    /// The blocks that a multiprocessor should have registers for, if that matters.
+    pub resident_blocks: Option<usize>,
     pub shared_bytes: usize,
     pub pointers: usize,
     pub copies: usize,
+    pub numbers: Vec<Number>,
     body: String,
 }
 
@@ -57,6 +90,45 @@ impl KernelSource {
         self.hash(&mut hasher);
         format!("{:?}_{:016x}", self.kind, hasher.finish()).to_lowercase()
     }
+
+    pub fn arguments(&self) -> impl Iterator<Item = u64> {
+        self.numbers.iter().filter(|number| number.is_argument).map(|number| number.value as u64)
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.pointers * self.copies + self.arguments().count()
+    }
+
+    /// Without the values of its arguments, which its code does not depend on.
+    pub fn without_arguments(mut self) -> Self {
+        self.numbers.iter_mut().filter(|number| number.is_argument).for_each(|number| number.value = 0);
+        self
+    }
+
+    fn definition(&self) -> String {
+        let Self { threads, pointers, copies, .. } = self;
+        let blocks = self.resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
+        let first = if *copies > 1 { format!("blockIdx.y * {pointers}") } else { "0".into() };
+        let mut text = format!(
+            "\nextern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {}(const __grid_constant__ Pointers<{}> pointers) {{\n  \
+             const int first_pointer = {first};\n",
+            self.name(),
+            self.parameters()
+        );
+        let (mut numbers, mut slots) = (self.numbers.iter(), pointers * copies..);
+        for piece in self.body.split(MARK) {
+            text += piece;
+            text += &match numbers.next() {
+                Some(Number { is_argument: true, .. }) => {
+                    format!("(i64)pointers.at[{}]", slots.next().unwrap_or(0))
+                }
+                Some(&Number { value: i64::MIN, .. }) => "(i64)(1ull << 63)".into(),
+                Some(Number { value, .. }) => value.to_string(),
+                None => "}\n".into(),
+            };
+        }
+        text
+    }
 }
 
 /// A translation unit that defines these kernels, which must differ from each other.
@@ -65,6 +137,8 @@ pub fn unit(sources: &[&KernelSource]) -> String {
     for (kinds, header) in [
         (&[KernelKind::Matmul, KernelKind::Loop][..], include_str!("matmul.cuh")),
         (&[KernelKind::Loop], include_str!("loops.cuh")),
+        (&[KernelKind::Attention], include_str!("tiles.cuh")),
+        (&[KernelKind::Attention], include_str!("attention.cuh")),
         (&[KernelKind::Scatter], include_str!("scatter.cuh")),
         (&[KernelKind::Transfer], include_str!("transfer.cuh")),
     ] {
@@ -72,15 +146,7 @@ pub fn unit(sources: &[&KernelSource]) -> String {
             text += header;
         }
     }
-    for source @ KernelSource { threads, pointers, copies, body, .. } in sources {
-        let first = if *copies > 1 { format!("blockIdx.y * {pointers}") } else { "0".into() };
-        text += &format!(
-            "\nextern \"C\" __global__ void __launch_bounds__({threads}) {}(const __grid_constant__ Pointers<{}> pointers) {{\n  \
-             const int first_pointer = {first};\n{body}}}\n",
-            source.name(),
-            pointers * copies
-        );
-    }
+    text.extend(sources.iter().map(|source| source.definition()));
     text
 }
 
@@ -141,7 +207,7 @@ impl<'m> SourceWriter<'m> {
         let start = self.parameter(dtype, self.memory.address(view));
         match self.iterations.advance(view) {
             0 => start,
-            advance => format!("({start} + iteration * {advance})"),
+            advance => format!("({start} + iteration * {})", size(advance)),
         }
     }
 
@@ -154,8 +220,8 @@ impl<'m> SourceWriter<'m> {
     fn coordinates(&mut self, position: &str, axes: &[usize], extents: &[usize]) {
         let mut inner = 1;
         for (at, &axis) in axes.iter().enumerate().rev() {
-            let quotient = if inner == 1 { String::new() } else { format!(" / {inner}") };
-            let remainder = if at == 0 { String::new() } else { format!(" % {}", extents[axis]) };
+            let quotient = if inner == 1 { String::new() } else { format!(" / {}", size(inner)) };
+            let remainder = if at == 0 { String::new() } else { format!(" % {}", size(extents[axis])) };
             emit!(self, "const Offset c{axis} = {position}{quotient}{remainder};");
             inner *= extents[axis];
         }
@@ -172,18 +238,24 @@ impl<'m> SourceWriter<'m> {
             body += &format!("  {dtype}* const p{at} = ({dtype}*)pointers.at[first_pointer + {at}];\n");
         }
         body += "  await_dependencies();\n";
-        if blocks <= FEW_BLOCKS {
-            body += "  release_dependents();\n";
-        }
+        body += &format!("  if ({}) release_dependents();\n", number((blocks <= FEW_BLOCKS).into()));
         body.extend(guard.map(|fault| format!("  if (*{fault}) return;\n")));
         body += &self.statements;
+        let parse = |text: &str| Number {
+            value: text.trim_start_matches('?').parse().expect("only numbers are marked"),
+            is_argument: text.starts_with('?'),
+        };
+        let numbers = body.split(MARK).skip(1).step_by(2).map(parse).collect();
+        let body = body.split(MARK).step_by(2).collect::<Vec<_>>().join(&MARK.to_string());
         Launch {
             source: KernelSource {
                 kind,
                 threads,
+                resident_blocks: None,
                 shared_bytes,
                 pointers: self.pointers.len(),
                 copies: 1,
+                numbers,
                 body,
             },
             blocks,
@@ -196,6 +268,9 @@ impl<'m> SourceWriter<'m> {
 /// `Σ coordinate · stride`, over the coordinates that [`SourceWriter::coordinates`] declares.
 fn offset(strides: &[isize]) -> String {
     let terms = strides.iter().enumerate().filter(|&(_, &stride)| stride != 0);
-    let terms: Vec<_> = terms.map(|(axis, stride)| format!("c{axis} * {stride}")).collect();
+    let term = |(axis, &stride)| {
+        if stride == 1 { format!("c{axis}") } else { format!("c{axis} * {}", size(stride)) }
+    };
+    let terms: Vec<_> = terms.map(term).collect();
     if terms.is_empty() { "0".into() } else { format!("({})", terms.join(" + ")) }
 }

@@ -35,6 +35,15 @@ INLINE void release_dependents() {
 
 INLINE f32 widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
 INLINE f16 to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+#if __CUDA_ARCH__ >= 800
+#define HAS_BF16
+// The instruction for a pair runs at four times the rate of that for one.
+INLINE bf16 to_bf16(f32 x) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+  return {(unsigned short)pair};
+}
+#endif
 INLINE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
 // Tensor cores, from sm_80 on. The whole warp adds the product of 16 x 8 and 8 x 8 elements to its sums.
@@ -86,10 +95,12 @@ template <int PENDING> INLINE void await_copy_groups() {
 // Casts.
 
 INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
+#ifndef HAS_BF16
 INLINE bf16 to_bf16(f32 x) {
   const u32 bits = __float_as_uint(x);
   return {(unsigned short)(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
+#endif
 // Rounds to odd, after which rounding to a 16-bit type gives what a single rounding would.
 INLINE f32 narrow(f64 x) {
   const f32 y = (f32)x;
@@ -123,6 +134,9 @@ FLOATS(f64, )
 INTEGERS(i32, u32)
 INTEGERS(i64, u64)
 UNARY(not, bool, !a)
+#if __CUDA_ARCH__ >= 800
+INLINE f32 op_max(f32 a, f32 b) { f32 y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+#endif
 template <class T> BINARY(max, T, a > b || a != a ? a : b)
 template <class T> BINARY(min, T, a < b || a != a ? a : b)
 template <class T> BINARY(and, T, a & b)
@@ -139,14 +153,27 @@ template <class T> INLINE T clamp_index(T index, i64 extent) {
 // Aligned access to N neighbouring elements at once.
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+// Whole words move, since the compiler would split an access to half floats that it sees one by one.
+template <class T, int N> using Words = Pack<u32, (sizeof(T) * N + 3) / 4>;
 template <int N, class T> INLINE void load(T* to, const T* from) {
-  const Pack<T, N> pack = *(const Pack<T, N>*)from;
-  UNROLL for (int l = 0; l < N; l++) to[l] = pack.at[l];
+  if constexpr (sizeof(T) == 2 && N > 1) {
+    const Words<T, N> words = *(const Words<T, N>*)from;
+    UNROLL for (int l = 0; l < N; l++) to[l].bits = words.at[l / 2] >> l % 2 * 16;
+  } else {
+    const Pack<T, N> pack = *(const Pack<T, N>*)from;
+    UNROLL for (int l = 0; l < N; l++) to[l] = pack.at[l];
+  }
 }
 template <int N, class T> INLINE void store(T* to, const T* from) {
-  Pack<T, N> pack;
-  UNROLL for (int l = 0; l < N; l++) pack.at[l] = from[l];
-  *(Pack<T, N>*)to = pack;
+  if constexpr (sizeof(T) == 2 && N > 1) {
+    Words<T, N> words;
+    UNROLL for (int l = 0; l < N; l += 2) words.at[l / 2] = from[l].bits | (u32)from[l + 1].bits << 16;
+    *(Words<T, N>*)to = words;
+  } else {
+    Pack<T, N> pack;
+    UNROLL for (int l = 0; l < N; l++) pack.at[l] = from[l];
+    *(Pack<T, N>*)to = pack;
+  }
 }
 
 // Combines each of N values, in a fixed order, over teams of COUNT threads that lie STRIDE apart.

@@ -3,8 +3,8 @@
 use anfora_core::{DType, Reduction};
 use anfora_program::{Inst, Kernel, Level, Output, Value, View};
 
-use super::values::{Values, literal};
-use super::{KernelKind, Launch, SourceWriter, emit, offset};
+use super::values::{Values, constant};
+use super::{KernelKind, Launch, SourceWriter, emit, number, offset, size};
 use crate::memory::Memory;
 
 /// How a kernel's points are dealt to threads. A block is `keepers × reducers × group` threads, each
@@ -55,23 +55,28 @@ pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &ThreadTiling, partials: &
 
     let w = &mut rows.w;
     w.line("const Count thread = threadIdx.x, block = blockIdx.x;");
-    emit!(w, "const Count member = thread % {group} + block % {segments} * {group};");
-    emit!(w, "const Count reducer = thread / {group} % {reducers}, part = block / {segments} % {parts};");
-    emit!(w, "const Count kept = thread / {} + block / {} * {keepers};", group * reducers, segments * parts);
+    emit!(w, "const Count segments = {}, parts = {};", size(segments), size(parts));
+    emit!(w, "const Count member = thread % {group} + block % segments * {group};");
+    emit!(w, "const Count reducer = thread / {group} % {reducers}, part = block / segments % parts;");
+    emit!(w, "const Count kept = thread / {} + block / (segments * parts) * {keepers};", group * reducers);
     // Spare threads repeat the last row, because they must take part in barriers.
-    w.coordinates(&format!("op_min<Count>(kept, {})", kept - 1), &tiling.kept_axes, &kernel.extents);
+    w.coordinates(&format!("op_min<Count>(kept, {})", size(kept - 1)), &tiling.kept_axes, &kernel.extents);
     rows.declare_totals();
 
     let (w, step) = (&mut rows.w, parts * reducers);
     let unroll = if has_row_reduction(kernel) { 1 } else { 4 };
-    let iterations = reduced.div_ceil(step);
+    let iterations = size(reduced.div_ceil(step));
     emit!(
         w,
         "_Pragma(\"unroll {unroll}\") for (Count iteration = 0; iteration < {iterations}; iteration++) {{"
     );
-    emit!(w, "const Count reduced = iteration * {step} + part * {reducers} + reducer;");
+    emit!(w, "const Count reduced = (iteration * parts + part) * {reducers} + reducer;");
     emit!(w, "const bool live = {} && {};", below("kept", kept, keepers), below("reduced", reduced, step));
-    w.coordinates(&format!("op_min<Count>(reduced, {})", reduced - 1), &tiling.reduced_axes, &kernel.extents);
+    w.coordinates(
+        &format!("op_min<Count>(reduced, {})", size(reduced - 1)),
+        &tiling.reduced_axes,
+        &kernel.extents,
+    );
     (0..=rows.values.stages.iter().copied().max().unwrap_or(0)).for_each(|stage| rows.stage(stage));
     rows.outputs();
     rows.w.line("}");
@@ -91,7 +96,7 @@ fn has_row_reduction(kernel: &Kernel) -> bool {
 
 /// The test that an index, dealt out `step` at a time, is below `limit`.
 fn below(index: &str, limit: usize, step: usize) -> String {
-    if limit.is_multiple_of(step) { "true".into() } else { format!("{index} < {limit}") }
+    format!("({} || {index} < {})", number(limit.is_multiple_of(step).into()), size(limit))
 }
 
 fn accumulate(total: &str, how: Reduction, value: &str) -> String {
@@ -121,7 +126,7 @@ impl<'a> Rows<'a> {
         let ThreadTiling { chunks, lanes, .. } = self.tiling;
         for (total, how, output) in self.totals() {
             let dtype = self.values.dtypes[output.value.index()];
-            let identity = literal(dtype, how.identity(dtype));
+            let identity = constant(dtype, how.identity(dtype));
             if self.is_per_point(output) {
                 let each = self.values.each_lane();
                 emit!(self.w, "{dtype} {total}[{chunks}][{lanes}];");
@@ -133,20 +138,36 @@ impl<'a> Rows<'a> {
     }
 
     /// Visits the thread's chunks of the row, if `condition` holds.
-    fn sweep(&mut self, condition: &str, body: impl FnOnce(&mut SourceWriter, &Values)) {
+    fn sweep(&mut self, condition: &str, body: impl Fn(&mut SourceWriter, &Values)) {
         let (w, &ThreadTiling { lanes, group, segments, chunks, resident, .. }) = (&mut self.w, self.tiling);
-        let unroll = if resident { "UNROLL" } else { "_Pragma(\"unroll 4\")" };
-        emit!(w, "{unroll} for (Count i = 0; i < {chunks}; i++) {{");
+        let (length, axes) =
+            (self.kernel.row_length(), Vec::from_iter(self.kernel.row_axis..self.kernel.extents.len()));
+        let whole = length / lanes * lanes;
+        let visit = |w: &mut SourceWriter, test: String, values: &Values| {
+            emit!(w, "if ({condition} && {test}) {{");
+            w.coordinates("column", &axes, &self.kernel.extents);
+            body(w, values);
+            w.line("}");
+        };
+        match resident {
+            true => emit!(w, "UNROLL for (Count i = 0; i < {chunks}; i++) {{"),
+            false => emit!(w, "_Pragma(\"unroll 2\") for (Count i = 0; i < {}; i++) {{", size(chunks)),
+        }
         emit!(w, "const Count column = (i * {group} + member) * {lanes};");
-        emit!(
-            w,
-            "if ({condition} && {}) {{",
-            below("column", self.kernel.row_length(), segments * group * lanes)
-        );
-        let axes: Vec<_> = (self.kernel.row_axis..self.kernel.extents.len()).collect();
-        w.coordinates("column", &axes, &self.kernel.extents);
-        body(w, &self.values);
-        w.line("}");
+        let is_full = number((whole == chunks * segments * group * lanes).into());
+        visit(w, format!("({is_full} || column < {})", size(whole)), &self.values);
+        if whole < length {
+            // A long row's loop stays free of the tail, whose code is as long as the rest.
+            let tail = if resident {
+                format!("column == {}", size(whole))
+            } else {
+                w.line("}");
+                w.line("{");
+                emit!(w, "const Count column = {};", size(whole));
+                format!("member == column / {lanes} % {group}")
+            };
+            visit(w, tail, &self.values.in_tail());
+        }
         w.line("}");
     }
 
@@ -171,7 +192,7 @@ impl<'a> Rows<'a> {
         };
         for &(result, how, _) in &reductions {
             let dtype = values.dtypes[result.index()];
-            emit!(self.w, "{dtype} {result} = {};", literal(dtype, how.identity(dtype)));
+            emit!(self.w, "{dtype} {result} = {};", constant(dtype, how.identity(dtype)));
         }
         self.sweep("true", |w, values| {
             values.compute(w, &computed);
@@ -204,7 +225,7 @@ impl<'a> Rows<'a> {
             if !resident {
                 values.compute(w, &values.needed_for(per_point.iter().map(|(_, output)| output.value)));
             }
-            for (at, output) in per_point {
+            for &(at, output) in &per_point {
                 match output.across_rows {
                     Some(how) => {
                         let add = accumulate(&format!("t{at}[i][l]"), how, &values.name(output.value));
@@ -236,7 +257,7 @@ impl<'a> Rows<'a> {
             let dtype = self.values.dtypes[output.value.index()];
             let reach = View { strides: [&view.strides[..], &[*stride as isize]].concat(), ..view.clone() };
             let pointer = self.w.pointer(&reach, &[&self.kernel.extents[..], &[parts]].concat(), true);
-            let pointer = format!("({pointer} + part * {stride})");
+            let pointer = format!("({pointer} + part * {})", size(*stride));
             if self.is_per_point(output) {
                 emit!(self.w, "UNROLL for (int i = 0; i < {chunks}; i++)");
                 self.combine(&format!("{total}[i]"), lanes, dtype, how, false);

@@ -21,25 +21,24 @@ template <int THREADS> INLINE void prefix_sum(u32 count, u32& before, u32& total
   __syncthreads();
 }
 
-// A scatter divided by destination. The block owns the rows that are `owner` modulo OWNERS, in
+// A scatter divided by destination. The block owns the rows that are its number modulo `owners`, in
 // WIDTH columns, and within it one thread owns each element. That thread adds in a fixed order, so
 // the sums are repeatable; its additions are atomic only so that it need not wait for them.
-template <int THREADS, int WIDTH, u32 OWNERS, i64 COUNT, class Index, class T, class RowOf, class Combine>
-INLINE void scatter(u32 owner, bool live, RowOf row_of, Combine combine, T* target, Index row_stride, const T* updates, Index update_stride) {
+// A thread looks at SHARE indices at a time.
+template <int THREADS, int WIDTH, int SHARE, class Index, class T, class RowOf, class Combine>
+INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Combine combine, T* target, Index row_stride, const T* updates, Index update_stride) {
   constexpr int TEAMS = THREADS / WIDTH, BATCH = 128;
-  // With a larger share, 8-byte elements would overflow the 48 KiB of static shared memory.
-  constexpr int SHARE = COUNT < 28 * THREADS ? (COUNT + THREADS - 1) / THREADS : 28;
   __shared__ unsigned short owned[SHARE * THREADS];
   __shared__ Index rows[BATCH];
   __shared__ T values[BATCH][WIDTH];
   // For each team, a bit for each entry of the batch that it must add.
   __shared__ u32 due[BATCH / 32][TEAMS];
-  const u32 column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
-  for (Index window = 0; window < COUNT; window += SHARE * THREADS) {
+  const u32 owner = blockIdx.x % owners, column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
+  for (Index window = 0; window < count; window += SHARE * THREADS) {
     u32 matches = 0, before, total;
     UNROLL for (int i = 0; i < SHARE; i++) {
       const Index at = window + i * THREADS + (int)threadIdx.x;
-      matches |= (u32)((u32)row_of(at < COUNT ? at : 0) % OWNERS == owner & at < COUNT) << i;
+      matches |= (u32)((u32)row_of(at < count ? at : 0) % owners == owner & at < count) << i;
     }
     prefix_sum<THREADS>(__popc(matches), before, total);
     for (; matches; matches &= matches - 1) owned[before++] = (__ffs(matches) - 1) * THREADS + threadIdx.x;
@@ -56,7 +55,7 @@ INLINE void scatter(u32 owner, bool live, RowOf row_of, Combine combine, T* targ
         }
       }
       __syncthreads();
-      if (threadIdx.x < size) atomicOr(&due[threadIdx.x / 32][(u32)rows[threadIdx.x] / OWNERS % TEAMS], 1u << threadIdx.x % 32);
+      if (threadIdx.x < size) atomicOr(&due[threadIdx.x / 32][(u32)rows[threadIdx.x] / owners % TEAMS], 1u << threadIdx.x % 32);
       __syncthreads();
       UNROLL for (int word = 0; word < BATCH / 32; word++)
         for (u32 bits = live ? due[word][team] : 0; bits; bits &= bits - 1) {

@@ -3,8 +3,7 @@
 use anfora_core::{DType, Reduction};
 use anfora_program::{Check, Scatter, View};
 
-use super::values::literal;
-use super::{KernelKind, Launch, SourceWriter, emit, offset};
+use super::{KernelKind, Launch, SourceWriter, emit, number, offset, size};
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, TransferTable};
 
 pub fn scatter(memory: &Memory, scatter: &Scatter) -> Launch {
@@ -27,12 +26,12 @@ fn in_any_order(memory: &Memory, scatter: &Scatter) -> Launch {
     let from = w.pointer(updates, &[outer, count, inner], false);
     let rows = w.pointer(indices, &[count], false);
     emit!(w, "const Count point = (Count)blockIdx.x * {THREADS} + threadIdx.x;");
-    emit!(w, "if (point >= {points}) return;");
+    emit!(w, "if (point >= {}) return;", size(points));
     w.coordinates("point", &[0, 1, 2], &[outer, count, inner]);
-    emit!(w, "const Offset row = clamp_index({rows}[c1 * {}], {extent});", indices.strides[0]);
+    emit!(w, "const Offset row = clamp_index({rows}[c1 * {}], {});", size(indices.strides[0]), size(extent));
     let (combine, [across, down, along]) = (
         if how == Reduction::Max { "atomicMax" } else { "add_to" },
-        [0, 1, 2].map(|axis| target.strides[axis]),
+        [0, 1, 2].map(|axis| size(target.strides[axis])),
     );
     emit!(
         w,
@@ -47,7 +46,8 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     /// Every owner reads all the indices, so there are only as many blocks as fill the device.
     const BLOCKS: usize = 128;
     let &Scatter { how, outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
-    let columns = outer * inner;
+    // With a larger share, 8-byte elements would overflow the 48 KiB of static shared memory.
+    let (columns, share) = (outer * inner, count.div_ceil(THREADS).next_power_of_two().min(28));
     let width = columns.next_power_of_two().min(16);
     let strips = columns.div_ceil(width);
     let owners = (BLOCKS / strips).clamp(1, extent.min(count.div_ceil(16)));
@@ -56,15 +56,17 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     let to = w.pointer(target, &[outer, extent, inner], true);
     let from = w.pointer(updates, &[outer, count, inner], false);
     let rows = w.pointer(indices, &[count], false);
-    emit!(w, "const Count column = (Count)blockIdx.x / {owners} * {width} + threadIdx.x % {width};");
-    emit!(w, "const Offset outer = column / {inner}, inner = column % {inner};");
+    emit!(w, "const Count owners = {}, run = {};", size(owners), size(inner));
+    emit!(w, "const Count column = (Count)blockIdx.x / owners * {width} + threadIdx.x % {width};");
+    w.line("const Offset outer = column / run, inner = column % run;");
+    let (step, extent) = (size(indices.strides[0]), size(extent));
     emit!(
         w,
-        "const auto row_of = [=](Offset at) {{ return (Offset)clamp_index({rows}[at * {}], {extent}); }};",
-        indices.strides[0]
+        "const auto row_of = [&](Offset at) {{ return (Offset)clamp_index({rows}[at * {step}], {extent}); }};"
     );
     let column = |pointer: &str, View { strides, .. }: &View| {
-        format!("{pointer} + (outer * {} + inner * {}), {}", strides[0], strides[2], strides[1])
+        let [across, down, along] = [0, 1, 2].map(|axis| size(strides[axis]));
+        format!("{pointer} + (outer * {across} + inner * {along}), {down}")
     };
     let (dtype, combine) = match (memory.dtype(target.buffer), how) {
         (dtype, Reduction::Sum) => (dtype, "add_to(to, value)".into()),
@@ -73,7 +75,9 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     emit!(w, "const auto combine = []({dtype}* to, {dtype} value) {{ {combine}; }};");
     emit!(
         w,
-        "scatter<{THREADS}, {width}, {owners}, {count}, Offset>(blockIdx.x % {owners}, column < {columns}, row_of, combine, {}, {});",
+        "scatter<{THREADS}, {width}, {share}, Offset>(owners, {}, column < {}, row_of, combine, {}, {});",
+        size(count),
+        size(columns),
         column(&to, target),
         column(&from, updates)
     );
@@ -85,8 +89,8 @@ pub fn check(memory: &Memory, Check { id, len, values, allowed }: &Check) -> Lau
     let threads = len.next_power_of_two().clamp(32, 1024);
     let mut w = SourceWriter::new(memory, *len);
     let fault = w.pointer(&memory.fault(), &[FAULT_WORDS], true);
-    let (pointer, stride) = (w.pointer(values, &[*len], false), values.strides[0]);
-    let [start, end, id] = [allowed.start, allowed.end, *id as i64].map(|n| literal(DType::I64, n.into()));
+    let (pointer, stride, len) = (w.pointer(values, &[*len], false), size(values.strides[0]), size(*len));
+    let [start, end, id] = [allowed.start, allowed.end, *id as i64].map(number);
     emit!(w, "Offset first = {len};");
     emit!(w, "_Pragma(\"unroll 8\") for (Offset at = threadIdx.x; at < {len}; at += {threads}) {{");
     emit!(w, "const i64 value = {pointer}[at * {stride}];");

@@ -7,8 +7,9 @@
 use anfora_core::{DType, Scalar};
 use anfora_program::{Inst, Kernel, Level, Output, Value, View};
 
-use super::{SourceWriter, emit, offset};
+use super::{SourceWriter, emit, number, offset, size};
 
+#[derive(Clone)]
 pub struct Values<'k> {
     kernel: &'k Kernel,
     pub dtypes: Vec<DType>,
@@ -16,6 +17,8 @@ pub struct Values<'k> {
     /// How many reductions or matmuls, one after another, each value waits for.
     pub stages: Vec<usize>,
     lanes: usize,
+    /// Whether the current chunk is the short one at the end of a row.
+    is_tail: bool,
     /// The index of the current chunk in the arrays.
     chunk: &'static str,
 }
@@ -29,12 +32,28 @@ impl<'k> Values<'k> {
             stages.push(inherited + usize::from(matches!(inst, Inst::ReduceRow(..) | Inst::Matmul(_))));
         }
         let (dtypes, levels) = (kernel.dtypes(|id| w.memory.dtype(id)), kernel.levels());
-        let values =
-            Self { kernel, dtypes, levels, stages, lanes, chunk: if chunks > 1 { "i" } else { "0" } };
+        let values = Self {
+            kernel,
+            dtypes,
+            levels,
+            stages,
+            lanes,
+            is_tail: false,
+            chunk: if chunks > 1 { "i" } else { "0" },
+        };
         for value in values.all().filter(|&value| values.varies(value)) {
             emit!(w, "{} {value}[{chunks}][{lanes}];", values.dtypes[value.index()]);
         }
         values
+    }
+
+    /// The same arrays, for a chunk that the end of the row cuts short.
+    pub fn in_tail(&self) -> Self {
+        Self { is_tail: true, ..self.clone() }
+    }
+
+    fn is_packed(&self, w: &SourceWriter, view: &View) -> bool {
+        !self.is_tail && w.memory.is_packed(view, self.lanes)
     }
 
     pub fn all(&self) -> impl Iterator<Item = Value> + use<> {
@@ -55,7 +74,9 @@ impl<'k> Values<'k> {
     }
 
     pub fn each_lane(&self) -> String {
-        format!("UNROLL for (int l = 0; l < {}; l++)", self.lanes)
+        let (each, length) =
+            (format!("UNROLL for (int l = 0; l < {}; l++)", self.lanes), self.kernel.row_length());
+        if self.is_tail { format!("{each} if (l < {})", size(length % self.lanes)) } else { each }
     }
 
     /// The varying values that `roots` are made from within one sweep over the row, in order.
@@ -92,7 +113,7 @@ impl<'k> Values<'k> {
         let (loads, others) = self.loads_and_others(values);
         for &value in &loads {
             match &self.kernel.body[value.index()] {
-                Inst::Load(view) if w.memory.is_packed(view, self.lanes) => {
+                Inst::Load(view) if self.is_packed(w, view) => {
                     let pointer = w.pointer(view, &self.kernel.extents, false);
                     let (lanes, to, at) = (self.lanes, self.lanes_of(value), offset(&view.strides));
                     emit!(w, "load<{lanes}>({to}, {pointer} + {at});");
@@ -135,7 +156,7 @@ impl<'k> Values<'k> {
     /// Stores `lane`, an expression in `l`, for the current chunk.
     pub fn store(&self, w: &mut SourceWriter, pointer: &str, view: &View, lane: &str) {
         let (lanes, each, dtype) = (self.lanes, self.each_lane(), w.memory.dtype(view.buffer));
-        if w.memory.is_packed(view, lanes) {
+        if self.is_packed(w, view) {
             let at = offset(&view.strides);
             emit!(w, "{{ {dtype} s[{lanes}]; {each} s[l] = {lane}; store<{lanes}>({pointer} + {at}, s); }}");
         } else {
@@ -145,7 +166,9 @@ impl<'k> Values<'k> {
 
     fn lane_offset(&self, strides: &[isize]) -> String {
         match strides.last() {
-            Some(&step) if step != 0 && self.lanes > 1 => format!("{} + (Offset)l * {step}", offset(strides)),
+            Some(&step) if step != 0 && self.lanes > 1 => {
+                format!("{} + (Offset)l * {}", offset(strides), size(step))
+            }
             _ => offset(strides),
         }
     }
@@ -153,14 +176,18 @@ impl<'k> Values<'k> {
     fn expression(&self, w: &mut SourceWriter, value: Value) -> Option<String> {
         let (extents, name) = (&self.kernel.extents, |value: &Value| self.name(*value));
         Some(match &self.kernel.body[value.index()] {
-            Inst::Const(dtype, value) => literal(*dtype, *value),
+            Inst::Const(dtype, value) => constant(*dtype, *value),
             Inst::Index { dtype, start, strides } => {
                 let last = strides.len() - 1;
                 let terms = strides.iter().enumerate().filter(|&(_, &stride)| stride != 0);
                 let terms = terms.map(|(axis, &stride)| {
-                    format!(" + (c{axis}{}) * {}ull", if axis == last { " + l" } else { "" }, stride as u64)
+                    format!(
+                        " + (c{axis}{}) * (u64){}",
+                        if axis == last { " + l" } else { "" },
+                        number(stride as i64)
+                    )
                 });
-                format!("({dtype})({}ull{})", *start as u64, terms.collect::<String>())
+                format!("({dtype})((u64){}{})", number(*start), terms.collect::<String>())
             }
             Inst::Load(view) => {
                 format!("{}[{}]", w.pointer(view, extents, false), self.lane_offset(&view.strides))
@@ -169,6 +196,7 @@ impl<'k> Values<'k> {
                 let reach = View { strides: [&view.strides[..], &[*stride]].concat(), ..view.clone() };
                 let pointer = w.pointer(&reach, &[&extents[..], &[*extent]].concat(), false);
                 let at = self.lane_offset(&view.strides);
+                let (extent, stride) = (number(*extent as i64), size(*stride));
                 format!("{pointer}[{at} + (Offset)clamp_index({}, {extent}) * {stride}]", name(index))
             }
             Inst::Unary(function, a) => format!("op_{}({})", function.name(), name(a)),
@@ -180,15 +208,14 @@ impl<'k> Values<'k> {
     }
 }
 
-pub fn literal(dtype: DType, value: Scalar) -> String {
+pub fn constant(dtype: DType, value: Scalar) -> String {
     let float = value.as_f64();
     match dtype {
         DType::Bool => value.is_true().to_string(),
-        DType::I32 | DType::I64 => format!("({dtype}){}ull", value.as_i64() as u64),
-        DType::F64 if float.is_finite() => format!("{float:e}"),
-        DType::F32 if float.is_finite() => format!("{:e}f", float as f32),
-        DType::F32 => format!("__uint_as_float({:#x})", (float as f32).to_bits()),
-        DType::F16 | DType::BF16 | DType::F64 => cast(&literal(DType::F32, value), DType::F32, dtype),
+        DType::I32 | DType::I64 => format!("({dtype}){}", number(value.as_i64())),
+        DType::F32 => format!("__uint_as_float({})", number((float as f32).to_bits().into())),
+        DType::F64 => format!("__longlong_as_double({})", number(float.to_bits() as i64)),
+        DType::F16 | DType::BF16 => cast(&constant(DType::F32, value), DType::F32, dtype),
     }
 }
 

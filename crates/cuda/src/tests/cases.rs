@@ -2,9 +2,11 @@
 
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, KernelBuilder, KernelVal, ProgramBuilder, formulas};
-use anfora_core::DType::{BF16, Bool, F32, F64, I32, I64};
+use anfora_core::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary, contiguous_strides};
-use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Matmul, Role, Scatter, Step, View};
+use anfora_program::{
+    Attention, BufferId, Check, Destination, Inst, Kernel, Matmul, Role, Scatter, Step, View,
+};
 
 pub fn kernels() -> Vec<Case> {
     let mut cases = vec![
@@ -33,6 +35,15 @@ pub fn kernels() -> Vec<Case> {
     ];
     for extents in [[70, 384], [5, 2048], [2, 17_000]] {
         cases.push(Case::of_kernel("layer norm backward", 8.0, &extents, 1, formulas::layer_norm_backward));
+    }
+    for extents in [[40usize, 1024], [33, 1029], [2, 20_003]] {
+        cases.push(Case::of_kernel("half floats in rows with gaps", 1.0, &extents, 1, |k| {
+            let strides = [extents[1].next_multiple_of(64) as isize, 1];
+            let x = k.input(BF16, &strides).cast(F32);
+            let centred = x - x.reduce(Reduction::Max);
+            centred.cast(BF16).store(&strides);
+            (centred * 0.01).accumulate(Reduction::Sum, &k.per_column());
+        }));
     }
     for length in [3000, 70_000] {
         cases.push(Case::of_kernel("a row's value in place", 1.0, &[2, length], 1, |k| {
@@ -82,6 +93,59 @@ pub fn matmuls() -> Vec<Case> {
         MatmulCase::new(F32, &[], [33, 70, 45], [false, false, true]).stored(),
         MatmulCase::new(F64, &[], [20, 18, 130], [true, true, false]).stored(),
     ]
+}
+
+/// Each way in which the library takes half floats, and those in which it does not.
+pub fn half_matmuls() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (half, batch, mnk, transposed) in [
+        (BF16, &[][..], [72, 64, 304], [false, true, false]),
+        (F16, &[3], [20, 33, 17], [true, false, false]),
+        (BF16, &[], [40, 24, 2100], [true, false, true]),
+    ] {
+        let shape = MatmulCase { operands: [half; 2], ..MatmulCase::new(F32, batch, mnk, transposed) };
+        cases.extend([
+            shape.stored(),
+            shape.with_epilogue("rounded", |_, sums| sums.cast(half).output()),
+            shape.with_epilogue("biased", |k, sums| {
+                (sums + k.input(half, &k.per_column()).cast(F32)).cast(half).output()
+            }),
+            shape.with_epilogue("biased in f32", |k, sums| {
+                (sums + k.input(half, &k.per_column()).cast(F32)).output()
+            }),
+        ]);
+    }
+    let strides = [&[0, 0, 1][..], &[1, 3, 0], &[1, -3, 40]].map(<[isize]>::to_vec);
+    cases.push(
+        MatmulCase { dtype: F32, operands: [BF16; 2], batch: vec![3], mnk: [13, 21, 17], strides }.stored(),
+    );
+    cases
+}
+
+pub fn causal_attention(length: usize) -> Case {
+    let mut builder = ProgramBuilder::default();
+    let [query, output] = [Role::Input, Role::Output].map(|role| builder.dense(role, BF16, &[2, length, 16]));
+    let [key, value] = [(); 2].map(|()| builder.dense(Role::Input, BF16, &[length, 16]));
+    let attention = Attention {
+        batch: Vec::new(),
+        group: 2,
+        queries: length,
+        keys: length,
+        width: 16,
+        value_width: 16,
+        scale: 0.25,
+        causal: true,
+        zero_if_masked: true,
+        log_sum_exp: [(); 2].map(|()| builder.dense(Role::Output, F32, &[2, length])),
+        query,
+        key,
+        value,
+        output,
+        mask: None,
+        dropout: None,
+        gradients: None,
+    };
+    builder.finish(format!("attention over {length}"), 1.0, vec![Step::Attention(Box::new(attention))])
 }
 
 fn view(buffer: BufferId, strides: &[isize]) -> View {

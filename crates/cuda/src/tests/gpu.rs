@@ -1,24 +1,22 @@
 //! Tests on a real GPU: `cargo test -p anfora-cuda tests::gpu -- --ignored`.
 
 use anfora_conformance::matmuls::{self, MatmulCase};
-use anfora_conformance::{Case, ProgramBuilder};
+use anfora_conformance::{Case, ProgramBuilder, attention, conv};
 use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::{Device, Role, Step, Storage, View};
 
 use super::{cases, forcing, loops, planned, protocol};
 use crate::lower::{Limits, Matmuls, TILES, Tuning};
-use crate::runtime::{Backend, Gpu, in_parallel};
+use crate::runtime::{AMPERE, Backend, Gpu, in_parallel};
+use crate::trials::TF32_SLACK;
 use crate::{Cuda, Options, Stream};
-
-/// TF32 keeps 13 bits fewer than `f32`.
-const TF32_SLACK: f64 = 512.0;
 
 pub fn open(options: Options) -> Cuda {
     Cuda::new(options).unwrap_or_else(|error| panic!("{error}"))
 }
 
 pub fn tuned(cuda: &Cuda, tuning: Tuning) -> Backend<Gpu> {
-    Backend { driver: cuda.0.driver.clone(), limits: Limits { tuning, ..cuda.0.limits } }
+    Backend::new(cuda.backend.heap.clone(), Limits { tuning, ..cuda.backend.limits })
 }
 
 pub fn overlapping() -> Stream {
@@ -69,6 +67,23 @@ fn matmuls_every_way() {
     let steps = [cases::writes_after_a_failed_check(), cases::training_step(96, &[64; 20])];
     let cases = matmuls::shapes().chain(matmuls::epilogues().step_by(5)).chain(cases::matmuls()).chain(steps);
     check(&tuned(&cuda, forcing(Matmuls::Library)), cases);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn half_floats_and_claims() {
+    let claimed = (0..60).map(attention::random_halves).chain((0..90).map(conv::random));
+    check(&open(Options::default()), claimed.chain(cases::half_matmuls()));
+    let drawing = tuned(&open(Options::default()), Tuning { dropout_words: 0, ..Tuning::default() });
+    check(&drawing, (0..24).map(attention::random_halves).filter(|case| case.name.contains("dropout")));
+}
+
+/// This is how a GPU that is later than its NVRTC runs, and it takes the tensor cores' older instructions.
+#[test]
+#[ignore = "needs a GPU"]
+fn code_for_an_earlier_gpu() {
+    let cuda = Cuda::open(Options::default(), None, AMPERE).unwrap();
+    check(&cuda, (0..24).map(attention::random_halves).chain([cases::training_step(96, &[64; 20])]));
 }
 
 #[test]

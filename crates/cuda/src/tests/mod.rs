@@ -7,14 +7,25 @@ mod planned;
 mod protocol;
 mod speed;
 
-use anfora_conformance::{Case, check_cases, control, kernels};
+use std::sync::Arc;
+
+use anfora_conformance::{Case, attention, check_cases, control, conv, kernels};
 use anfora_program::RunError;
+use rustc_hash::FxHashSet;
 
 use crate::emulator::{self, Emulator};
-use crate::lower::{self, Matmuls, TILES, Tuning};
+use crate::lower::{self, Limits, Matmuls, TILES, Tuning};
 use crate::memory::MemoryMap;
-use crate::runtime::Cache;
+use crate::runtime::{Backend, Cache, Families, Heap, KernelCompiler, NVRTC};
+use crate::source::KernelSource;
 use crate::{Cuda, Options};
+
+impl Emulator {
+    pub fn device(tuning: Tuning) -> Backend<Self> {
+        let tf32 = matches!(tuning.matmuls, Matmuls::Generated(tile) if tile.tf32);
+        Backend::new(Arc::new(Heap { driver: Arc::default(), allocator: None }), Limits::hopper(tf32, tuning))
+    }
+}
 
 fn schedule(case: &Case, tuning: Tuning) -> lower::LaunchSchedule {
     let (program, target) = (&case.program, Emulator::device(tuning).limits);
@@ -26,9 +37,10 @@ fn emulate(tuning: Tuning, cases: impl IntoIterator<Item = Case>) {
     while cases.peek().is_some() {
         // One compilation serves many cases.
         let batch: Vec<_> = cases.by_ref().take(64).collect();
-        let sources: Vec<_> = batch.iter().flat_map(|case| schedule(case, tuning).sources).collect();
-        emulator::compile(&sources);
-        check_cases(&Emulator::device(tuning), batch);
+        let sources = batch.iter().flat_map(|case| schedule(case, tuning).sources);
+        emulator::compile(&Vec::from_iter(sources.map(KernelSource::without_arguments)));
+        // A device would pass as arguments the sizes in which a case differs from earlier ones.
+        batch.into_iter().for_each(|case| check_cases(&Emulator::device(tuning), [case]));
     }
 }
 
@@ -94,6 +106,58 @@ fn emulated_matmuls_by_the_library() {
 }
 
 #[test]
+fn emulated_half_matmuls() {
+    emulate(Tuning::default(), cases::half_matmuls());
+}
+
+#[test]
+fn emulated_attention() {
+    emulate(Tuning::default(), (0..24).map(attention::random_halves));
+    let dropping = (24..).map(attention::random_halves).filter(|case| case.name.contains("dropout"));
+    emulate(Tuning { dropout_words: 0, ..Tuning::default() }, dropping.take(3));
+}
+
+#[test]
+fn attention_fits_the_least_shared_memory_of_any_ampere() {
+    let limits = Limits { shared_bytes: 99 << 10, ..Limits::hopper(false, Tuning::default()) };
+    for Case { program, arguments, name, .. } in (0..100).map(attention::random_halves) {
+        let schedule =
+            lower::lower(&program, &MemoryMap::new(&program), limits, &vec![true; arguments.len()], false);
+        assert!(schedule.sources.iter().all(|source| source.shared_bytes <= limits.shared_bytes), "{name}");
+    }
+}
+
+#[test]
+fn emulated_convolutions() {
+    emulate(Tuning::default(), (0..60).map(conv::random));
+}
+
+fn of_length(rows: usize) -> [Case; 2] {
+    [cases::training_step(rows, &[24, 40, 10]), cases::causal_attention(rows)]
+}
+
+#[test]
+fn emulated_kernels_whose_sizes_are_arguments() {
+    check_cases(&Emulator::device(Tuning::default()), [66, 70, 71].into_iter().flat_map(of_length));
+}
+
+#[test]
+fn few_new_lengths_compile_anything() {
+    let (mut families, mut compiled) = (Families::default(), FxHashSet::default());
+    let compiles = |&rows: &usize| {
+        let before = compiled.len();
+        for case in of_length(rows) {
+            let mut sources = schedule(&case, Tuning::default()).sources;
+            families.generalise(&mut sources);
+            compiled.extend(sources.into_iter().map(KernelSource::without_arguments));
+        }
+        compiled.len() > before
+    };
+    let compiling: Vec<_> = (0..256).map(|at| 257 + at * 37 % 256).filter(compiles).collect();
+    assert!(compiling.len() <= 10, "{compiling:?}");
+}
+
+#[test]
 fn emulated_protocol() {
     protocol::check(&Emulator::device(Tuning::default()));
 }
@@ -127,6 +191,7 @@ fn nvrtc_compiles_every_kind_of_kernel() {
     let functions = kernels::functions().step_by(9).chain(kernels::casts().step_by(3));
     let steps = [cases::training_step(64, &[784, 512, 10]), cases::writes_after_a_failed_check()];
     let cases = functions.chain(cases::kernels()).chain(cases::matmuls()).chain(steps);
+    let cases = cases.chain((0..4).map(attention::random_halves));
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
     let programs: Vec<_> = cases.map(|case| case.program).collect();
     for capability in [80, 90] {
@@ -144,7 +209,7 @@ fn a_missing_gpu_is_an_error() {
 #[test]
 fn the_cache_gives_only_what_it_was_given() {
     let folder = tempfile::tempdir().unwrap();
-    let cache = Cache { folder: Some(folder.path().join("new")) };
+    let cache = Cache::new(Some(folder.path().join("new")), u64::MAX);
     let get = |key, fresh: u8| cache.get_or_make(key, || Ok(vec![fresh; 40])).unwrap()[0];
     assert_eq!([get("a", 1), get("a", 2), get("b", 3)], [1, 1, 3]);
     for file in folder.path().join("new").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
@@ -155,6 +220,34 @@ fn the_cache_gives_only_what_it_was_given() {
     assert_eq!([get("a", 4), get("a", 5)], [4, 4]);
 
     std::fs::write(folder.path().join("file"), "").unwrap();
-    let unwritable = Cache { folder: Some(folder.path().join("file/cache")) };
+    let unwritable = Cache::new(Some(folder.path().join("file/cache")), u64::MAX);
     assert_eq!(unwritable.get_or_make("a", || Ok(vec![6])), Ok(vec![6]));
+}
+
+#[test]
+fn the_cache_keeps_what_was_used_last() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = Cache::new(Some(folder.path().into()), 2500);
+    let get = |key, fresh: u8| cache.get_or_make(key, || Ok(vec![fresh; 1000])).unwrap()[0];
+    assert_eq!([get("a", 1), get("b", 2)], [1, 2]);
+    for entry in folder.path().read_dir().unwrap() {
+        std::fs::File::open(entry.unwrap().path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+    assert_eq!([get("a", 3), get("c", 4)], [1, 4]);
+    cache.prune();
+    assert_eq!([get("a", 5), get("c", 6), get("b", 7)], [1, 4, 7]);
+}
+
+#[test]
+fn a_gpu_later_than_nvrtc_gets_ptx() {
+    let compiler = KernelCompiler::new(990, u32::MAX, None).unwrap();
+    let source = &schedule(&cases::causal_attention(70), Tuning::default()).sources[1];
+    let code = compiler.compile(&crate::source::unit(&[source])).unwrap();
+    assert!(String::from_utf8_lossy(&code).contains(&format!(".target sm_{}", compiler.capability)));
+}
+
+#[test]
+fn an_older_driver_is_advised_its_own_packages() {
+    assert_eq!(NVRTC.for_driver(Some(12)), (vec!["libnvrtc.so.12".into()], "nvidia-cuda-nvrtc-cu12"));
+    assert_eq!(NVRTC.for_driver(Some(13)).1, "nvidia-cuda-nvrtc");
 }

@@ -19,9 +19,14 @@ operator! {
     }
 }
 
+/// Attention on half floats rounds only its result.
+fn widened(x: Val<'_>) -> Val<'_> {
+    x.cast(x.dtype().computed_as())
+}
+
 impl Attention {
     fn scores<'g>(&self, query: Val<'g>, key: Val<'g>, mask: Option<Val<'g>>) -> Val<'g> {
-        let b = query.builder();
+        let (b, query, key, mask) = (query.builder(), widened(query), widened(key), mask.map(widened));
         let scale = match self.scale {
             Some(Real(scale)) => b.scalar(query.dtype(), scale),
             None => b.size(query.dtype(), &query.dim(-1)).rsqrt(),
@@ -38,7 +43,7 @@ impl Attention {
         scores
     }
 
-    /// The weights of the values: the softmax of the masked scores.
+    /// The weights of the values: the softmax of the masked scores. Those of half floats are `f32`.
     pub fn probabilities<'g>(&self, query: Val<'g>, key: Val<'g>, mask: Option<Val<'g>>) -> Val<'g> {
         self.scores(query, key, mask).apply(Softmax { axis: Axis::LAST, zero_if_masked: self.zero_if_masked })
     }
@@ -49,7 +54,7 @@ impl Attention {
         // Written out, it checks the operands and broadcasts them.
         let probabilities = self.probabilities(inputs[0], inputs[1], mask);
         let dropped = dropout.map_or(probabilities, |(op, key)| b.apply(op.clone(), &[probabilities, key]));
-        let plain = dropped.matmul(inputs[2]);
+        let plain = dropped.matmul(widened(inputs[2])).cast(inputs[2].dtype());
         let (scores, shape) = (probabilities.shape(), plain.shape());
         let are_matrices = inputs[..3].iter().all(|x| x.rank() >= 2) && inputs[0].dtype().is_float();
         // Where the values or the mask add heads or keys, several would share one score or one random number.
@@ -139,7 +144,7 @@ impl FusedAttention {
         if ratio.0 != 0.0 {
             probabilities = scores.builder().apply(Dropout { ratio, site }, &[probabilities, inputs[4]]);
         }
-        (scores, probabilities.matmul(inputs[2].unsqueeze(-3)))
+        (scores, probabilities.matmul(widened(inputs[2]).unsqueeze(-3)).cast(inputs[2].dtype()))
     }
 
     /// The gradients by the first `count` operands. The probabilities are computed again, and so never kept.
@@ -167,7 +172,7 @@ impl Operator for FusedAttention {
         let rows_by = |last: &Dim| query.with_shape(query.shape[..rank - 1].iter().chain([last]));
         let scores = rows_by(&keys);
         ensure!(
-            [DType::Bool, query.dtype].contains(&mask.dtype)
+            [DType::Bool, query.dtype, query.dtype.computed_as()].contains(&mask.dtype)
                 && scores.may_equal(&scores.with_shape(broadcast_shapes(&scores.shape, &mask.shape)?)),
             "the mask {mask} does not fit the scores {scores}"
         );
@@ -179,7 +184,7 @@ impl Operator for FusedAttention {
 
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let (scores, y) = self.written_out(inputs);
-        let scores = scores.stop_gradient().cast(scores.dtype().computed_as());
+        let scores = scores.stop_gradient();
         let largest = scores.amax([-1], true);
         let unless_masked = |term: Val<'g>| {
             if self.zero_if_masked { largest.equal(f64::NEG_INFINITY).select(0, term) } else { term }

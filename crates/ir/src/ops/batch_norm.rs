@@ -14,6 +14,20 @@ operator! {
     BatchNorm = "batch_norm"("x, gamma, beta") { epsilon: Real = Real(1e-5) }
 }
 
+impl BatchNorm {
+    /// The results, given the statistics and `x` less its mean.
+    pub fn normalised<'g>(
+        &self,
+        inputs: &[Val<'g>],
+        centered: Val<'g>,
+        mean: Val<'g>,
+        variance: Val<'g>,
+    ) -> Val<'g> {
+        let (x, scale) = (inputs[0], inputs[1] * (variance + self.epsilon.0).rsqrt());
+        x.builder().tuple(&[centered * scale.per_channel(x) + inputs[2].per_channel(x), mean, variance])
+    }
+}
+
 impl Operator for BatchNorm {
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let (x, gamma, beta) = (inputs[0], inputs[1], inputs[2]);
@@ -21,11 +35,9 @@ impl Operator for BatchNorm {
         if !expected.may_equal(&gamma.tensor_type()) || !expected.may_equal(&beta.tensor_type()) {
             return Some(b.fail(format!("gamma and beta must be {expected}")));
         }
-        let mean = x.mean(pooled_axes(x), false);
+        let mean = x.mean_of_channels();
         let centered = x - mean.per_channel(x);
-        let variance = centered.square().mean(pooled_axes(x), false);
-        let scale = gamma * (variance + self.epsilon.0).rsqrt();
-        Some(b.tuple(&[centered * scale.per_channel(x) + beta.per_channel(x), mean, variance]))
+        Some(self.normalised(inputs, centered, mean, centered.square().mean_of_channels()))
     }
 
     /// Written so that one sweep finds the two sums, and a second `dx`.
@@ -50,6 +62,10 @@ impl Operator for BatchNorm {
 }
 
 impl Val<'_> {
+    pub fn mean_of_channels(self) -> Self {
+        self.mean(pooled_axes(self), false)
+    }
+
     /// This vector, shaped to broadcast along the second axis of `x`.
     pub fn per_channel(self, x: Self) -> Self {
         let ones = (2..x.rank()).map(|_| Dim::ONE);

@@ -33,23 +33,28 @@ impl MaxPool {
         Sliding { sizes: &self.sizes, strides: &self.strides, dilations: &self.dilations, pads: &self.pads }
     }
 
+    /// What each offset of the window sees, in the type that it is compared in.
+    fn taps<'g>(&self, x: Val<'g>) -> Vec<Val<'g>> {
+        let taps = self.sliding().taps(x, Reduction::Max.identity(x.dtype()));
+        taps.into_iter().map(|tap| tap.cast(x.dtype().computed_as())).collect()
+    }
+
     /// The result with its channels last, in a form that can be differentiated for any sizes.
     fn by_selection<'g>(&self, x: Val<'g>) -> Val<'g> {
-        let rank = self.sizes.len();
+        let (rank, dtype, x) = (self.sizes.len(), x.dtype(), x.cast(x.dtype().computed_as()));
         let patches =
             self.sliding().patches(x, Reduction::Max.identity(x.dtype())).flatten(rank + 1..2 * rank + 1);
         let is_first_largest =
             patches.coordinates(-2, DType::I32).equal(patches.argmax(-2, true).cast(DType::I32));
-        is_first_largest.select(patches, 0).sum([-2], false)
+        is_first_largest.select(patches, 0).sum([-2], false).cast(dtype)
     }
 }
 
 impl Operator for MaxPool {
     fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let (x, sliding) = (inputs[0], self.sliding());
-        let taps = sliding.is_small().then(|| sliding.taps(x, Reduction::Max.identity(x.dtype())));
-        let largest = taps.and_then(|taps| taps.into_iter().reduce(Val::max));
-        Some(largest.unwrap_or_else(|| self.by_selection(x)).move_axis(-1, 1))
+        let x = inputs[0];
+        let largest = self.sliding().is_small().then(|| self.taps(x).into_iter().reduce(Val::max)).flatten();
+        Some(largest.unwrap_or_else(|| self.by_selection(x)).cast(x.dtype()).move_axis(-1, 1))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
@@ -69,7 +74,7 @@ impl Operator for MaxPoolGrad {
             return Some(b.fail(format!("`dy` must be of a float type, and {}", y.ty())));
         }
         let by_phases = || {
-            let taps = sliding.taps(x, Reduction::Max.identity(x.dtype()));
+            let taps = pool.taps(x);
             let largest = taps.iter().copied().reduce(Val::max)?;
             let first = taps.iter().enumerate().rfold(b.scalar(DType::I32, 0), |later, (at, &tap)| {
                 (tap.equal(largest) | !tap.equal(tap)).select(at as i64, later)
@@ -84,8 +89,11 @@ impl Operator for MaxPoolGrad {
                         .collect()
                 });
                 let taps = window.taps(arrays[0], 0.into()).into_iter().zip(window.taps(arrays[1], 0.into()));
-                let terms = taps.zip(numbers).map(|((dy, first), at)| first.equal(at as i64).select(dy, 0));
-                terms.reduce(|total, term| total + term).unwrap_or(dy)
+                let wide = x.dtype().computed_as();
+                let terms = taps
+                    .zip(numbers)
+                    .map(|((dy, first), at)| first.equal(at as i64).select(dy.cast(wide), 0));
+                terms.reduce(|total, term| total + term).unwrap_or(dy).cast(x.dtype())
             })
         };
         sliding

@@ -3,6 +3,7 @@
 mod arithmetic;
 mod fold;
 mod integers;
+mod scales;
 mod sums;
 mod views;
 
@@ -17,7 +18,14 @@ pub fn canonical() -> Vec<Rule> {
 
 /// Every rule, for graphs that will not be differentiated again.
 pub fn all() -> Vec<Rule> {
-    [canonical(), arithmetic::after_differentiation(), integers::rules(), sums::rules()].concat()
+    [
+        canonical(),
+        arithmetic::after_differentiation(),
+        integers::rules(),
+        sums::rules(),
+        vec![scales::scale_after_matmul()],
+    ]
+    .concat()
 }
 
 pub fn structure() -> Vec<Rule> {

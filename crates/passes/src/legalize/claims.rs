@@ -1,7 +1,7 @@
 //! Which operators a target takes whole.
 
-use anfora_ir::{Op, Val};
-use anfora_program::{Claim, Target};
+use anfora_ir::{Dim, Op, Val, ops};
+use anfora_program::{Claim, Conv, Target};
 
 pub fn is_claimed(op: &Op, inputs: &[Val<'_>], target: &Target) -> bool {
     let sizes = |at: usize| inputs[at].tensor_type().sizes().filter(|sizes| !sizes.contains(&0));
@@ -24,10 +24,33 @@ pub fn is_claimed(op: &Op, inputs: &[Val<'_>], target: &Target) -> bool {
                 && is_matrix(1)
                 && target.matrix_unit(inputs[0].dtype()).is_some()
         }
-        Op::Conv(_) | Op::ConvGrad(_) => has(Claim::Conv { dtype: inputs[0].dtype() }),
+        Op::Conv(conv) => claims_conv(conv, inputs, target),
+        Op::ConvGrad(gradient) => claims_conv(&gradient.forward(), inputs, target),
         Op::SoftmaxGradExt(_) => has(Claim::SoftmaxGrad) && inputs.iter().all(is_native),
         Op::LayerNormXBackprop(_) => has(Claim::LayerNormRows) && inputs.iter().all(is_native),
-        Op::LayerNormBetaGammaBackprop(_) => has(Claim::LayerNormColumns) && inputs.iter().all(is_native),
+        Op::LayerNormBetaGammaBackprop(_) => {
+            let Some(elements) = sizes(0).map(|sizes| sizes.iter().product::<usize>()) else { return false };
+            let fits = |&claim: &Claim| {
+                matches!(claim, Claim::LayerNormColumns { max_elements } if elements <= max_elements)
+                    && has(claim)
+            };
+            target.claims.iter().any(fits) && inputs.iter().all(is_native)
+        }
         _ => false,
     }
+}
+
+/// Whether the target has convolutions of this type, and the step will be [usual](Conv::is_usual).
+fn claims_conv(conv: &ops::Conv, inputs: &[Val<'_>], target: &Target) -> bool {
+    if target.conv_layout(inputs[0].dtype()).is_none() {
+        return false;
+    }
+    let (before, after) = conv.pads.split_at(conv.pads.len() / 2);
+    let y = inputs.get(2).copied().unwrap_or_else(|| inputs[0].builder().apply(conv.clone(), inputs));
+    let fits =
+        |x: Val<'_>| x.tensor_type().count().size().is_some_and(|n| (1..=Conv::MAX_ELEMENTS).contains(&n));
+    (3..=2 + Conv::MAX_AXES).contains(&inputs[0].rank())
+        && before == after
+        && before.iter().map(Dim::size).all(|pad| pad.is_some())
+        && [inputs[0], inputs[1], y].into_iter().all(fits)
 }

@@ -21,6 +21,9 @@ fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
             | Op::Windows(_)
             | Op::Pad(_)
             | Op::Gather(_)
+            // These widen each element as they read it.
+            | Op::MaxPool(_)
+            | Op::MaxPoolGrad(_)
             | Op::Materialize(_)
             | Op::StopGradient(_)
     );

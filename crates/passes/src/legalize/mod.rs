@@ -7,12 +7,13 @@
 //! |---|---|
 //! | `widen_halves` | the operator in `f32`, rounded once at its results |
 //! | `leave_unfused` | a kernel of its own, for an operator that its pass has not prepared |
-//! | `winograd`, `skip_masked_blocks` | a faster form of an operator that is not claimed |
+//! | `winograd`, `skip_masked_blocks`, `one_pass_batch_norm` | a faster form of an operator that is not claimed |
 //! | `expand` | the definition of such an operator |
 
 mod claims;
 mod halves;
 mod masked_blocks;
+mod one_pass;
 mod unslice;
 mod winograd;
 
@@ -24,7 +25,7 @@ use crate::fuse::split::open_update;
 use claims::is_claimed;
 
 /// The rules that `--disable` knows. Without `claims`, every operator expands.
-pub const SWITCHES: [&str; 3] = ["claims", "winograd", "skip_masked_blocks"];
+pub const SWITCHES: [&str; 4] = ["claims", "winograd", "skip_masked_blocks", "one_pass_batch_norm"];
 
 type Legalizer = for<'g> fn(&Site<'_, 'g>, &Target) -> Option<Val<'g>>;
 
@@ -49,6 +50,10 @@ pub fn rules(target: &Target, allows: impl Fn(&str) -> bool) -> Vec<Rule> {
         rule("winograd", &["conv", "conv_grad"], |site, _| winograd::rewrite(site.op, site.inputs)).finite(),
         rule("skip_masked_blocks", &["fused_attention", "fused_attention_grad"], |site, _| {
             masked_blocks::in_bands(site.op, site.inputs)
+        })
+        .finite(),
+        rule("one_pass_batch_norm", &["batch_norm"], |site, target| {
+            one_pass::batch_norm(site.op, site.inputs, target)
         })
         .finite(),
         rule("expand", &[], |site, _| expand(site)),

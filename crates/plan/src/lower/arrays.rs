@@ -5,6 +5,7 @@
 
 use anfora_core::{Binary, DType, Reduction, Scalar, Tensor};
 use anfora_ir::Origin;
+use anfora_program::MatrixUnit;
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Array, ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
@@ -35,6 +36,8 @@ pub struct Arrays {
     shared: FxHashMap<Computation, OpId>,
     /// By block, and by the elements copied in their order.
     copies: FxHashMap<(usize, Array), OpId>,
+    /// The same, for copies with aligned rows.
+    aligned_copies: FxHashMap<(usize, Array), OpId>,
     /// What each concatenation or copy was made from, in its own axis order.
     parts: FxHashMap<OpId, Vec<Part>>,
 }
@@ -280,6 +283,45 @@ impl Arrays {
     pub fn stored_in_order(&mut self, x: &Array, order: &[usize]) -> Array {
         let copy = self.fresh_copy(&x.view(|layout| layout.permute(order)));
         self.in_order(copy, x.shape(), order)
+    }
+
+    /// `x` if it is dense in `order`, and otherwise a copy that is, which may be shared.
+    pub fn dense_in_order(&mut self, x: &Array, order: &[usize]) -> Array {
+        let ordered = x.view(|layout| layout.permute(order));
+        if ordered.layout.strides == Layout::row_major(ordered.shape()).strides {
+            return self.in_memory(x);
+        }
+        let copy = self.copy(&ordered);
+        self.in_order(copy, x.shape(), order)
+    }
+
+    /// The matrices `x` if their rows in memory are aligned for a library, and otherwise a copy with a gap after
+    /// each row, which may be shared.
+    pub fn with_aligned_rows(&mut self, x: &Array) -> Array {
+        /// Long rows start at a cache line, which costs them little room.
+        const LINE_BYTES: usize = 128;
+        let size = self.dtype(x).size();
+        let is_aligned =
+            |step: &isize| (step.unsigned_abs() * size).is_multiple_of(MatrixUnit::ROW_ALIGNMENT);
+        let mut steps = x.layout.strides.iter().filter(|&&stride| stride != 1).chain([&x.layout.offset]);
+        if steps.all(is_aligned) {
+            return x.clone();
+        }
+        let (distinct, order) = (x.layout.without_repeats(), x.layout.memory_order());
+        let (ordered, last) = (x.view(|_| distinct.permute(&order)), order.len() - 1);
+        let (mut padded, length) = (distinct.shape.clone(), ordered.shape()[last]);
+        let alignment = if length * size >= 8 * LINE_BYTES { LINE_BYTES } else { MatrixUnit::ROW_ALIGNMENT };
+        padded[order[last]] = length.next_multiple_of(alignment / size);
+        let layout = Layout::dense(&padded, &order).slice(order[last], 0, length, 1);
+        let key = (self.block.id, ordered);
+        let node = self.aligned_copies.get(&key).copied().unwrap_or_else(|| {
+            let node = self.push(Kind::Join, Vec::new(), self.dtype(x), &[padded.iter().product()]);
+            self.graph.nodes[node].operands =
+                self.store_at(&key.1, node, &layout.permute(&order), MAX_REDIRECTIONS);
+            node
+        });
+        self.aligned_copies.insert(key, node);
+        Array { node, layout: layout.broadcast(x.shape()) }
     }
 
     pub fn concat(&mut self, parts: &[Array], axis: usize, shape: &[usize]) -> Array {

@@ -28,12 +28,16 @@ impl ClaimedStep<'_> {
         view(BufferId(x.node as u32), &change(&x.layout))
     }
 
-    /// A new array, whose axes lie in memory in the order of those of `like`.
-    fn write(&mut self, shape: &[usize], like: &Array, change: impl FnOnce(&Layout) -> Layout) -> View {
-        let order = like.layout.memory_order();
+    /// A new array, whose axes lie in memory in `order`.
+    fn write(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        order: &[usize],
+        change: impl FnOnce(&Layout) -> Layout,
+    ) -> View {
         let stored: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
-        let (node, layout) =
-            (self.arrays.target(self.arrays.dtype(like), &stored), Layout::dense(shape, &order));
+        let (node, layout) = (self.arrays.target(dtype, &stored), Layout::dense(shape, order));
         let view = view(BufferId(node as u32), &change(&layout));
         self.results.push(Array { node, layout });
         view
@@ -87,6 +91,7 @@ impl<'g> Lowerer<'g> {
         for at in [0, 1, 2, 5].into_iter().filter(|&at| at < inputs.len()) {
             multiplied[at] = matmul_operand(&self.arrays, &inputs[at], self.target);
         }
+        let dtype = self.arrays.dtype(&inputs[0]);
         let (mut step, whole) = (self.step_builder(), Layout::clone);
         let (query, value, rank) = (&inputs[0], &inputs[2], inputs[0].shape().len());
         let (batch, rows) = (&query.shape()[..rank - 3], &query.shape()[..rank - 1]);
@@ -96,16 +101,17 @@ impl<'g> Lowerer<'g> {
         let per_row = |layout: &Layout| layout.splice(rank - 1..rank, []);
         let (output, log_sum_exp, gradients) = match &inputs[5..] {
             [_, y, largest, rest] => {
-                let [query, key, value] =
-                    [0, 1, 2].map(|at| step.write(inputs[at].shape(), &inputs[at], whole));
+                let like = |x: &Array| step.write(dtype, x.shape(), &x.layout.memory_order(), whole);
+                let [query, key, value] = [query, &inputs[1], value].map(like);
                 let gradients =
                     AttentionGradients { output: step.read(&multiplied[5], whole), query, key, value };
                 (step.read(y, whole), [largest, rest].map(|term| step.read(term, per_row)), Some(gradients))
             }
             _ => {
-                let output = step.write(&rows_by(value_width), query, whole);
-                let by_rows = query.view(|_| Layout::row_major(&rows_by(1)));
-                (output, [(); 2].map(|()| step.write(&rows_by(1), &by_rows, per_row)), None)
+                let output = step.write(dtype, &rows_by(value_width), &query.layout.memory_order(), whole);
+                let term =
+                    |()| step.write(dtype.computed_as(), &rows_by(1), &Vec::from_iter(0..rank), per_row);
+                (output, [(); 2].map(term), None)
             }
         };
         let attention = Attention {
@@ -146,7 +152,10 @@ impl<'g> Lowerer<'g> {
         inputs: &[Array],
         y_shape: &[usize],
     ) -> LoweredValue {
-        let (mut step, x, weight) = (self.step_builder(), &inputs[0], &inputs[1]);
+        let (x, weight, dtype) = (&inputs[0], &inputs[1], self.arrays.dtype(&inputs[0]));
+        let mut order = Vec::from_iter(0..y_shape.len());
+        order[1..].rotate_left(usize::from(self.target.conv_layout(dtype) == Some(true)));
+        let mut step = self.step_builder();
         let grouped = |axis: usize| {
             move |layout: &Layout| {
                 let (size, stride) = (layout.shape[axis] / op.groups, layout.strides[axis]);
@@ -154,9 +163,12 @@ impl<'g> Lowerer<'g> {
             }
         };
         let mut operand = |role: ConvResult, at: usize, axis: usize| match role {
-            _ if role != result => step.read(&inputs[at], grouped(axis)),
-            ConvResult::Y => step.write(y_shape, x, grouped(axis)),
-            _ => step.write(inputs[at].shape(), &inputs[at], grouped(axis)),
+            _ if role != result => {
+                let dense = step.arrays.dense_in_order(&inputs[at], &order);
+                step.read(&dense, grouped(axis))
+            }
+            ConvResult::Y => step.write(dtype, y_shape, &order, grouped(axis)),
+            _ => step.write(dtype, inputs[at].shape(), &order, grouped(axis)),
         };
         let axis = |at: usize| ConvAxis {
             input: x.shape()[2 + at],

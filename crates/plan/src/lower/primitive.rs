@@ -1,7 +1,7 @@
 //! The IR's primitives as array operations.
 
 use anfora_ir::{DType, Dim, Op, Type};
-use anfora_program::Target;
+use anfora_program::{MatrixUnit, Target};
 
 use super::arrays::Arrays;
 use super::{Lowerer, sizes};
@@ -20,6 +20,23 @@ pub(super) fn matmul_operand(arrays: &Arrays, x: &Array, target: &Target) -> Arr
         _ => false,
     });
     source.map_or_else(|| x.clone(), |source| matmul_operand(arrays, &source, target))
+}
+
+/// Whether a matmul is long enough that an unaligned kernel would lose more than the copies cost.
+fn pays_for_aligning(a: &Array, shape: &[usize], (least_work, least_side): (usize, usize)) -> bool {
+    let k = a.shape()[a.shape().len() - 1];
+    shape.iter().product::<usize>().saturating_mul(k) >= least_work
+        && shape.iter().rev().take(2).chain([&k]).all(|&side| side >= least_side)
+}
+
+fn aligned_matmul(arrays: &mut Arrays, operands: [Array; 2], unit: &MatrixUnit, shape: &[usize]) -> Array {
+    let [a, b] = operands.map(|x| {
+        let matrices = arrays.as_matrices(&x);
+        arrays.with_aligned_rows(&matrices)
+    });
+    let sums = arrays.matmul(&a, &b, unit.accumulator, shape);
+    let result = arrays.cast(&sums, unit.operand);
+    arrays.with_aligned_rows(&result)
 }
 
 impl Lowerer<'_> {
@@ -72,6 +89,10 @@ impl Lowerer<'_> {
                 let unit =
                     self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
                 let [a, b] = [a, b].map(|x| matmul_operand(arrays, x, self.target));
+                if unit.is_library && rest.is_empty() && pays_for_aligning(&a, shape, self.options.align_from)
+                {
+                    return Ok(aligned_matmul(arrays, [a, b], unit, shape));
+                }
                 let sums = match rest {
                     [rows] => arrays.ragged_matmul(op, [&a, &b, rows], unit.accumulator, shape),
                     _ => arrays.matmul(&a, &b, unit.accumulator, shape),

@@ -1,8 +1,8 @@
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anfora::Options;
-use anfora::engine::{Argument, Compiler, DeviceSlice, ProcessGroup, Role};
-use anfora_cuda::{Cuda, Stream};
+use anfora::engine::{Argument, Compiler, DeviceSlice, ProcessGroup, Role, RunError};
+use anfora_cuda::{Allocator, Cuda, Stream};
 use pyo3::prelude::*;
 
 use crate::error;
@@ -17,6 +17,33 @@ pub struct TorchDevice {
     cuda: Option<Arc<Mutex<Arc<Cuda>>>>,
 }
 
+/// PyTorch's cache of GPU memory, by way of `anfora.torch._run.allocator`.
+struct TorchAllocator(Py<PyAny>);
+
+// SAFETY: PyTorch's blocks are aligned to 512 bytes, and the Python side waits for their last users.
+unsafe impl Allocator for TorchAllocator {
+    fn allocate(&self, bytes: usize) -> Result<u64, RunError> {
+        let address = Python::attach(|py| {
+            let address = self
+                .0
+                .call_method1(py, "allocate", (bytes,))
+                .and_then(|address| address.extract::<Option<u64>>(py));
+            address.map_err(|why| RunError::Device(format!("PyTorch could not allocate memory: {why}")))
+        });
+        address?.ok_or(RunError::OutOfMemory { bytes })
+    }
+
+    fn free(&self, address: u64) {
+        // An interpreter that is ending gives all its memory back.
+        Python::try_attach(|py| {
+            // A program may be dropped while an exception unwinds, which a call would swallow.
+            let unwinding = PyErr::take(py);
+            self.0.call_method1(py, "free", (address,)).ok();
+            unwinding.into_iter().for_each(|error| error.restore(py));
+        });
+    }
+}
+
 #[pymethods]
 impl TorchDevice {
     #[staticmethod]
@@ -27,9 +54,10 @@ impl TorchDevice {
     }
 
     #[staticmethod]
-    fn cuda(ordinal: usize, tf32: bool) -> PyResult<Self> {
-        let cuda = Cuda::new(anfora_cuda::Options { ordinal, tf32, ..Default::default() });
-        let cuda = Arc::new(cuda.map_err(error)?);
+    fn cuda(ordinal: usize, tf32: bool, conv_tf32: bool, allocator: Py<PyAny>) -> PyResult<Self> {
+        let options = anfora_cuda::Options { ordinal, tf32, conv_tf32, ..Default::default() };
+        let cuda =
+            Arc::new(Cuda::with_allocator(options, Box::new(TorchAllocator(allocator))).map_err(error)?);
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(ordinal);
         let compiler = options.compiler_on(cuda.clone()).map_err(error)?;
@@ -39,10 +67,12 @@ impl TorchDevice {
     /// Plans as for a GPU, and runs the generated source on tensors in host memory.
     #[cfg(feature = "emulator")]
     #[staticmethod]
-    fn emulated_cuda() -> PyResult<Self> {
+    #[pyo3(signature = (allocator=None))]
+    fn emulated_cuda(allocator: Option<Py<PyAny>>) -> PyResult<Self> {
+        let allocator = allocator.map(|allocator| Box::new(TorchAllocator(allocator)) as _);
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(0);
-        let compiler = options.compiler_on(Arc::new(anfora_cuda::emulated())).map_err(error)?;
+        let compiler = options.compiler_on(Arc::new(anfora_cuda::emulated(allocator))).map_err(error)?;
         Ok(Self { compiler, options, cuda: None })
     }
 
@@ -65,20 +95,23 @@ impl TorchDevice {
 }
 
 impl TorchDevice {
-    /// Queues work on a `CUstream`, for as long as the result lives. The CPU has none.
+    /// Queues the work of `run` on a `CUstream`. The CPU has none.
     ///
     /// # Safety
-    /// It must be PyTorch's current stream, which PyTorch never destroys and in whose order it uses
-    /// and frees the tensors that programs borrow.
-    pub unsafe fn use_stream(
+    /// It must be PyTorch's current stream, in whose order it uses and frees the tensors that programs borrow.
+    pub unsafe fn on_stream(
         &self,
         handle: usize,
-    ) -> Result<Option<MutexGuard<'_, Arc<Cuda>>>, anfora::Error> {
-        let Some(cuda) = &self.cuda else { return Ok(None) };
+        run: impl FnOnce() -> Result<(), anfora::Error>,
+    ) -> Result<(), anfora::Error> {
+        let Some(cuda) = &self.cuda else { return run() };
         let cuda = cuda.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller's promise.
         cuda.set_stream(unsafe { Stream::from_raw(handle).overlapping() })?;
-        Ok(Some(cuda))
+        let result = run();
+        // The stream may be destroyed before the device is next used.
+        cuda.set_stream(Stream::default())?;
+        result
     }
 
     /// # Safety

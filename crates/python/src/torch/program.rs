@@ -101,7 +101,7 @@ impl TorchProgram {
 
     /// The bytes of temporaries.
     fn peak_memory(&self, py: Python<'_>, sizes: Vec<usize>) -> PyResult<usize> {
-        self.inspect(py, sizes, |program| program.plan().program.arena_bytes)
+        self.inspect(py, sizes, Program::peak_memory)?.map_err(error)
     }
 
     /// The optimised module, and its program.
@@ -169,16 +169,16 @@ impl TorchProgram {
             // tensor. The outputs are new.
             let borrow = |((bytes, role), &address)| unsafe { device.argument(address, bytes, role) };
             let tensors: Vec<_> = tensors.map(borrow).collect();
-            // SAFETY: `anfora.torch` passes PyTorch's current stream.
-            let _turn = unsafe { device.use_stream(stream)? };
             let first = [Argument::Read(bytemuck::cast_slice(&numbers)), Argument::Read(&[])];
             let arguments = &mut first.into_iter().chain(tensors);
-            match &among {
+            let run = || match &among {
                 Some((process_group, ..)) => {
                     process_group.with(|process_group| process_group.run(program, arguments))
                 }
                 None => program.run(arguments),
-            }
+            };
+            // SAFETY: `anfora.torch` passes PyTorch's current stream.
+            unsafe { device.on_stream(stream, run) }
         };
         py.detach(run).map_err(error)
     }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from anfora._model import budget
 from anfora._native import Error, TorchDevice
+from anfora.torch._run.allocator import Allocator
 from anfora.torch._run.pool import Pool
 from anfora.torch._tape.call import Call
 
@@ -29,18 +30,19 @@ class PerformanceWarning(UserWarning):
     """Part of a compiled call runs in PyTorch. Its result is the same."""
 
 
-def setting_for(device: torch.device) -> int:
-    """The one of PyTorch's settings that a program depends on: the use of TF32, or the number of threads."""
+def setting_for(device: torch.device) -> tuple[int, ...]:
+    """PyTorch's settings that a program depends on: TF32 in matmuls and in convolutions, or the threads."""
     if device.type == "cuda":
-        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
-    return torch.get_num_threads()
+        precision = torch._C._get_fp32_precision_getter
+        return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32"
+    return (torch.get_num_threads(),)
 
 
 @functools.cache
-def native_device(device: torch.device, setting: int) -> TorchDevice:
-    return (
-        TorchDevice.cuda(device.index, bool(setting)) if device.type == "cuda" else TorchDevice.cpu(setting)
-    )
+def native_device(device: torch.device, setting: tuple[int, ...]) -> TorchDevice:
+    if device.type == "cuda":
+        return TorchDevice.cuda(device.index, bool(setting[0]), bool(setting[1]), Allocator(device))
+    return TorchDevice.cpu(*setting)
 
 
 class Cache:

@@ -39,13 +39,16 @@ fn settings(random: &mut Random, unit: Option<Bf16Unit>, is_special: bool) -> Co
     }
     let inexact = passes.flat_map(|pass| pass.rules()).filter(|rule| rule.accuracy() != Accuracy::Exact);
     off.extend(inexact.filter(|_| is_special).map(|rule| rule.name()));
-    off.extend(["skip_masked_blocks", "live_rows"].into_iter().filter(|_| is_special));
+    off.extend(["skip_masked_blocks", "one_pass_batch_norm", "live_rows"].into_iter().filter(|_| is_special));
     let options = options(&off);
     #[cfg(feature = "emulator")]
     if std::env::var_os("ANFORA_EMULATE").is_some() {
         let mut options = options;
         options.device = anfora::Device::Cuda(0);
-        return options.compiler_on(Arc::new(anfora_cuda::emulated())).unwrap();
+        return options.compiler_on(Arc::new(anfora_cuda::emulated(None))).unwrap();
+    }
+    if random.below(5) == 0 {
+        return crate::claims::omnivore(&options);
     }
     let vectors = random.pick(&[Vectors::Portable, Vectors::Avx2, Vectors::Avx2, Vectors::Avx512]);
     let (threads, jit) = (Some(1 + random.below(3)), !off.contains(&"jit"));

@@ -1,0 +1,105 @@
+//! What lowering knows of the device, and what it tells the planner.
+
+use anfora_core::DType;
+use anfora_program::{Caches, Claim, MatrixUnit, Target, VectorUnit};
+
+use super::{TILES, attention, tiling};
+use crate::source::MatmulTile;
+
+/// Choices that change speed, and nothing else but rounding.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// Whether independent launches go on parallel branches of the graph.
+    pub branches: bool,
+    /// Whether an urgent kernel is started while its dependencies finish, where the device can do that.
+    pub early_launch: bool,
+    /// Whether independent launches of one kernel become a single launch.
+    pub merge: bool,
+    /// Whether a loop whose rows never meet becomes a single launch.
+    pub row_loops: bool,
+    pub matmuls: Matmuls,
+    /// The most scratch in which attention's backward pass notes its dropout mask, and so draws it only once.
+    pub dropout_words: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            branches: true,
+            early_launch: true,
+            merge: true,
+            row_loops: true,
+            matmuls: Matmuls::Fastest,
+            dropout_words: 16 << 20,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(test), expect(dead_code, reason = "tests and benchmarks force a choice"))]
+pub enum Matmuls {
+    Fastest,
+    /// cuBLASLt wherever it can express the strides.
+    Library,
+    Generated(MatmulTile),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub multiprocessors: usize,
+    /// The most shared memory that a block may have.
+    pub shared_bytes: usize,
+    /// Whether tensor cores multiply both kinds of half float.
+    pub has_halves: bool,
+    pub has_cudnn: bool,
+    /// Whether matmuls, and convolutions, may round `F32` operands to TF32.
+    pub tf32: bool,
+    pub conv_tf32: bool,
+    pub tuning: Tuning,
+}
+
+impl Limits {
+    /// An H100's limits, for lowering without a GPU.
+    pub fn hopper(tf32: bool, tuning: Tuning) -> Self {
+        let (multiprocessors, shared_bytes) = (132, 227 << 10);
+        Self {
+            multiprocessors,
+            shared_bytes,
+            has_halves: true,
+            has_cudnn: true,
+            tf32,
+            conv_tf32: tf32,
+            tuning,
+        }
+    }
+
+    /// cuDNN's kernels for tensor cores want the channels last, and the others first.
+    pub fn channels_last(&self, dtype: DType) -> bool {
+        dtype.is_half() || self.conv_tf32
+    }
+
+    pub fn target(&self) -> Target {
+        /// Up to here a kernel takes about as long as its launch.
+        const SMALL_KERNEL: usize = 1 << 20;
+        let (floats, tile) = (vec![DType::F32, DType::F64], TILES[0].0.block);
+        let mut matrix: Vec<_> = floats.iter().map(|&dtype| MatrixUnit::plain(dtype, tile)).collect();
+        let columns = Claim::LayerNormColumns { max_elements: SMALL_KERNEL };
+        let mut claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, columns];
+        let halves = if self.has_halves { &[DType::F16, DType::BF16][..] } else { &[] };
+        for &dtype in halves {
+            matrix.push(MatrixUnit { operand: dtype, speed: 16, is_library: true, ..matrix[0] });
+            claims.push(Claim::Attention { dtype, max_width: attention::MAX_WIDTH, min_length: 1 });
+        }
+        let convolved = halves.iter().chain(&[DType::F32]).filter(|_| self.has_cudnn);
+        claims
+            .extend(convolved.map(|&dtype| Claim::Conv { dtype, channels_last: self.channels_last(dtype) }));
+        Target {
+            cores: self.multiprocessors,
+            matrix,
+            vector: VectorUnit { lanes: tiling::WARP, floats },
+            caches: Caches { first: self.shared_bytes, private: 0 },
+            overlaps_steps: true,
+            claims,
+        }
+    }
+}

@@ -1,0 +1,414 @@
+
+// Attention without its scores in memory. Each team of a block keeps one tile of queries, or of keys, and the
+// tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels.
+
+constexpr f32 LOG2_E = 1.4426950408889634f;
+#define HIDDEN_SCORE __uint_as_float(0xff800000)
+
+// What a mask does to a tile of scores.
+enum Visibility { HIDDEN, MIXED, PLAIN };
+
+INLINE f32 masked(f32 score, bool mask) { return mask ? score : HIDDEN_SCORE; }
+INLINE f32 masked(f32 score, f32 mask) { return score + mask; }
+template <class T> INLINE f32 masked(f32 score, T mask) { return score + widen(mask); }
+
+// A matrix for each head of a group. If PACKED, its rows are made of aligned chunks of eight elements.
+template <class T, class Index, bool PACKED = false> struct Heads {
+  T* start;
+  Index head_stride, row_stride, column_stride;
+
+  METHOD T& at(Index head, Index row, Index column) const {
+    return start[head * head_stride + row * row_stride + column * (PACKED ? 1 : column_stride)];
+  }
+
+  // A chunk of a row. What lies outside the matrix is zero.
+  template <int WIDTH> METHOD void read(T* to, Index head, Index row, int column, bool inside) const {
+    UNROLL for (int l = 0; l < 8; l++) to[l] = {};
+    if constexpr (PACKED) {
+      if (inside && column < WIDTH) load<8>(to, &at(head, row, column));
+    } else {
+      UNROLL for (int l = 0; l < 8; l++) if (inside && column + l < WIDTH) to[l] = at(head, row, column + l);
+    }
+  }
+
+  // Has the block copy 64 rows into PANELS tiles.
+  template <int WIDTH, int PANELS, int THREADS> METHOD void fetch(char* tiles, Index head, Index top, Index rows) const {
+    const int own_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    UNROLL for (int panel = 0; panel < PANELS; panel++)
+      UNROLL for (int down = 0; down < TILE; down += THREADS / 8) {
+        char* const to = tiles + panel * TILE_BYTES + down * 128 + place_of(own_row, chunk);
+        const Index row = top + down + own_row;
+        const int column = panel * TILE + chunk * 8;
+        if constexpr (PACKED) {
+          const bool inside = row < rows && column < WIDTH;
+          start_copy<16>(to, inside ? &at(head, row, column) : start, inside);
+        } else {
+          T elements[8];
+          read<WIDTH>(elements, head, row, column, row < rows);
+          store<8>((T*)to, elements);
+        }
+      }
+  }
+
+  // Has each team store its sums, by way of its tiles, with a factor for each of a thread's two rows.
+  template <int WIDTH, int PANELS>
+  METHOD void write(char* tiles, TileSums (&sums)[PANELS], const f32 (&factors)[2], Index head, Index top, Index rows) const {
+    UNROLL for (int panel = 0; panel < PANELS; panel++)
+      UNROLL for (int i = 0; i < 32; i += 2)
+        *(u32*)(tiles + panel * TILE_BYTES + place_of(row_of(i), i / 4) + threadIdx.x % 4 * 4) =
+            pair_of<T>(sums[panel][i] * factors[i / 2 % 2], sums[panel][i + 1] * factors[i / 2 % 2]);
+    __syncthreads();
+    UNROLL for (int panel = 0; panel < PANELS; panel++)
+      UNROLL for (int down = 0; down < TILE; down += TEAM / 8) {
+        const int row = down + threadIdx.x % TEAM / 8, chunk = threadIdx.x % 8, column = panel * TILE + chunk * 8;
+        if (top + row >= rows || column >= WIDTH) continue;
+        T elements[8];
+        load<8>(elements, (const T*)(tiles + panel * TILE_BYTES + place_of(row, chunk)));
+        if constexpr (PACKED) {
+          store<8>(&at(head, top + row, column), elements);
+        } else {
+          UNROLL for (int l = 0; l < 8; l++) if (column + l < WIDTH) at(head, top + row, column + l) = elements[l];
+        }
+      }
+  }
+};
+
+// Has a team find the visibility of one tile of a mask.
+template <class Mask, class Index> INLINE void classify(i32* to, Mask mask, Index top, Index left, Index rows, Index columns) {
+  u32 seen = 0;
+  const Index column = left + threadIdx.x % TILE;
+  _Pragma("unroll 8") for (Index row = top + threadIdx.x / TILE; row < op_min<Index>(rows, top + TILE); row += TEAM / TILE) {
+    if (column >= columns) break;
+    const f32 score = masked(0, mask.at(0, row, column));
+    seen |= (score != HIDDEN_SCORE) | (score != 0) << 1;
+  }
+  combine<1, TEAM, false, 1>(&seen, [](u32 a, u32 b) { return a | b; });
+  if (threadIdx.x == 0) *to = seen == 1 ? PLAIN : seen == 2 ? HIDDEN : MIXED;
+}
+
+struct NoMask {};
+template <class Elements, class Visibilities> struct Mask {
+  Elements elements;
+  Visibilities tiles;
+};
+template <class E, class V> INLINE Mask<E, V> mask_of(E elements, V tiles) { return {elements, tiles}; }
+
+struct NoDropout {
+  static constexpr bool IS_NOTED = false;
+  static constexpr f32 scale = 1;
+  METHOD bool keeps(u32) const { return true; }
+};
+
+// The numbers of `anfora_core::uniform`, before they become floats.
+struct Dropout {
+  static constexpr bool IS_NOTED = false;
+  u32 low, high, threshold;
+  f32 scale;
+
+  INLINE u64 mix(u64 x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+    return x ^ x >> 31;
+  }
+
+  METHOD Dropout(u64 key, u64 site, u32 threshold, f32 scale) : threshold(threshold), scale(scale) {
+    const u64 stream = mix(mix(key + 1) + site);
+    low = (u32)stream ^ (u32)stream >> 16, high = stream >> 32;
+  }
+
+  METHOD bool keeps(u32 position) const {
+    u32 x = (position ^ position >> 16 ^ low) * 0x7feb352du;
+    x = (x ^ x >> 15) * 0x846ca68bu;
+    x = (x ^ x >> 16) + high;
+    x = (x ^ x >> 16) * 0x7feb352du;
+    x = (x ^ x >> 15) * 0x846ca68bu;
+    // The hash ends with `x ^ x >> 16`, whose lower half counts only where the upper equals the threshold's.
+    return (x ^ threshold >> 16) >= threshold;
+  }
+};
+
+// The hash takes longer than the rest of a tile's work, so the kernel for queries may leave its bits for that
+// for keys: a word for each thread of each tile.
+struct NotedDropout : Dropout {
+  static constexpr bool IS_NOTED = true;
+  u32* words;
+
+  // Whether the sum `i` of a tile with keys for rows is kept.
+  INLINE bool keeps_transposed(const u32* tile, int i) {
+    const u32 lane = threadIdx.x % 32, word = tile[i / 8 * 32 + (lane % 4 * 2 + i % 2) * 4 + lane / 8];
+    return word >> (threadIdx.x % TEAM / 32 * 8 + lane / 4 % 2) & 1 << (i / 2 % 2 * 4 + i / 4 % 2 * 2);
+  }
+};
+
+// One item of the batch. `Shape` has the types and the sizes that the code depends on.
+template <class Shape, class Masking, class Dropping> struct Attention : Shape {
+  typedef typename Shape::T T;
+  typedef typename Shape::Index Index;
+  using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::TEAMS, Shape::STAGES;
+  static constexpr int PANELS = ((WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH) + TILE - 1) / TILE;
+  static constexpr int THREADS = TEAMS * TEAM, OPERAND_BYTES = PANELS * TILE_BYTES;
+  static constexpr bool IS_MASKED = sizeof(Masking) > 1;
+  // What the kernel for queries leaves for that for keys, for each query: two terms of its log-sum-exp,
+  // and the dot product of its output with that output's gradient.
+  static constexpr int NOTES = 3 * TILE;
+
+  Index item, group, queries, keys;
+  f32 scale;
+  Masking mask;
+  Dropping dropout;
+
+  INLINE int team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / TEAM, 0) : 0; }
+  INLINE Index tiles(Index count) { return (count + TILE - 1) / TILE; }
+
+  INLINE char* shared() {
+    DYNAMIC_SHARED(bytes);
+    return bytes + (0 - (u32)__cvta_generic_to_shared(bytes)) % 1024;
+  }
+
+  // Visits `count` pairs of tiles, while the next are on their way into a ring of stages.
+  template <class Fetch, class Visit> INLINE void stream(Index count, Fetch fetch, Visit visit) {
+    UNROLL for (int ahead = 0; ahead < STAGES - 1; ahead++) {
+      if (ahead < count) fetch(ahead);
+      end_copy_group();
+    }
+    int stage = 0, free = STAGES - 1;
+    _Pragma("unroll 1") for (Index at = 0; at < count; at++) {
+      await_copy_groups<STAGES - 2>();
+      publish_tiles();
+      __syncthreads();
+      if (at + STAGES - 1 < count) fetch(free);
+      end_copy_group();
+      visit(stage);
+      free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
+    }
+    await_copy_groups<0>();
+    __syncthreads();
+  }
+
+  // Streams the keys and values that the block's queries, from `first` on, can see.
+  template <class Key, class Value, class Visit>
+  METHOD void stream_keys(char* ring, Key key, Value value, Index head, Index first, Index top, Visit visit) const {
+    Index fetched = 0, left = 0;
+    const auto fetch = [&](int stage) {
+      key.template fetch<WIDTH, PANELS, THREADS>(ring + stage * 2 * OPERAND_BYTES, 0, fetched, keys);
+      value.template fetch<VALUE_WIDTH, PANELS, THREADS>(ring + (stage * 2 + 1) * OPERAND_BYTES, 0, fetched, keys);
+      fetched += TILE;
+    };
+    stream(tiles(CAUSAL ? op_min<Index>(keys, first + TEAMS * TILE) : keys), fetch, [&](int stage) {
+      const char* const pair = ring + stage * 2 * OPERAND_BYTES;
+      if (const int seen = visibility(head, top, left); seen != HIDDEN) visit(pair, pair + OPERAND_BYTES, left, seen);
+      left += TILE;
+    });
+  }
+
+  template <int COLUMNS, class Matrix> INLINE void fetch_own(char* to, Matrix matrix, Index head, Index first, Index rows) {
+    UNROLL for (int team = 0; team < TEAMS; team++)
+      matrix.template fetch<COLUMNS, PANELS, THREADS>(to + team * OPERAND_BYTES, head, first + team * TILE, rows);
+  }
+
+  METHOD int visibility(Index head, Index top, Index left) const {
+    if (top >= queries || left >= keys || CAUSAL && left > top) return HIDDEN;
+    int seen = PLAIN;
+    if constexpr (IS_MASKED) seen = __shfl_sync(~0u, mask.tiles.at(head, top / TILE, left / TILE), 0);
+    return seen == PLAIN && (CAUSAL && left == top || left + TILE > keys) ? MIXED : seen;
+  }
+
+  // Turns dot products into scores, less `shift(i)`. With BY_KEYS, the tile's rows are keys.
+  template <bool BY_KEYS, class Shift>
+  METHOD void score(TileSums& sums, int seen, Index head, Index top, Index left, Shift shift) const {
+    if (seen == PLAIN) {
+      UNROLL for (int i = 0; i < 32; i++) sums[i] = fmaf(sums[i], scale, -shift(i));
+      return;
+    }
+    UNROLL for (int i = 0; i < 32; i++) {
+      const Index query = top + (BY_KEYS ? column_of(i) : row_of(i)), key = left + (BY_KEYS ? row_of(i) : column_of(i));
+      f32 score = sums[i] * scale;
+      if constexpr (IS_MASKED) score = masked(score, mask.elements.at(head, op_min(query, queries - 1), op_min(key, keys - 1)));
+      sums[i] = key < keys && (!CAUSAL || key <= query) ? score - shift(i) : HIDDEN_SCORE;
+    }
+  }
+
+  template <bool BY_KEYS> METHOD bool keeps(int i, Index head, Index top, Index left) const {
+    const u32 query = top + (BY_KEYS ? column_of(i) : row_of(i)), key = left + (BY_KEYS ? row_of(i) : column_of(i));
+    return dropout.keeps((((u32)item * group + head) * queries + query) * keys + key);
+  }
+
+  METHOD u32* noted_words(Index head, Index top, Index left) const {
+    return dropout.words + (((item * group + head) * tiles(queries) + top / TILE) * tiles(keys) + left / TILE) * TEAM;
+  }
+
+  template <int TERMS> INLINE void dot_rows(TileSums& sums, const char* left, const char* right) {
+    UNROLL for (int step = 0; step * 16 < TERMS; step++)
+      times_rows<T>(sums, left + step / 4 * TILE_BYTES, right + step / 4 * TILE_BYTES, step % 4, step > 0);
+  }
+
+  INLINE void add_product(TileSums (&sums)[PANELS], const TilePairs& left, const char* right) {
+    UNROLL for (int step = 0; step < 4; step++)
+      UNROLL for (int panel = 0; panel < PANELS; panel++) times_columns<T>(sums[panel], left, right + panel * TILE_BYTES, step);
+  }
+
+  INLINE void pin_all(TileSums (&sums)[PANELS]) { UNROLL for (int panel = 0; panel < PANELS; panel++) pin(sums[panel]); }
+
+  INLINE void pack(TilePairs& pairs, const TileSums& sums) {
+    UNROLL for (int i = 0; i < 16; i++) pairs[i] = pair_of<T>(sums[2 * i], sums[2 * i + 1]);
+    pin(pairs);
+  }
+
+  // Combines a value over the four threads that share a row.
+  template <class F> INLINE f32 over_row(f32 value, F op) {
+    combine<1, 4, true, 1>(&value, op);
+    return value;
+  }
+  INLINE f32 row_sum(f32 value) { return over_row(value, [](f32 a, f32 b) { return a + b; }); }
+
+  template <class Q, class K, class V, class Y, class Terms>
+  METHOD void forward(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest) const {
+    char* const own = shared() + team() * OPERAND_BYTES;
+    const Index top = first + team() * TILE;
+    fetch_own<WIDTH>(shared(), query, head, first, queries);
+    TileSums mixed[PANELS] = {};
+    f32 most[2] = {HIDDEN_SCORE, HIDDEN_SCORE}, total[2] = {};
+    stream_keys(shared() + TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+      TileSums scores;
+      start_products(), dot_rows<WIDTH>(scores, own, keys), finish_products(), pin(scores);
+      score<false>(scores, seen, head, top, left, [](int) { return 0.0f; });
+      f32 shift[2], decay[2];
+      UNROLL for (int row = 0; row < 2; row++) {
+        f32 now = most[row];
+        UNROLL for (int i = row * 2; i < 32; i += 4) now = fmaxf(now, fmaxf(scores[i], scores[i + 1]));
+        now = over_row(now, [](f32 a, f32 b) { return fmaxf(a, b); });
+        shift[row] = now == HIDDEN_SCORE ? 0 : now;
+        decay[row] = power_of_two((most[row] - shift[row]) * LOG2_E);
+        most[row] = now, total[row] *= decay[row];
+      }
+      UNROLL for (int i = 0; i < 32; i++) {
+        const f32 weight = power_of_two((scores[i] - shift[i / 2 % 2]) * LOG2_E);
+        total[i / 2 % 2] += weight;
+        scores[i] = keeps<false>(i, head, top, left) ? weight : 0;
+        UNROLL for (int panel = 0; panel < PANELS; panel++) mixed[panel][i] *= decay[i / 2 % 2];
+      }
+      TilePairs weights;
+      pack(weights, scores), pin_all(mixed);
+      start_products(), add_product(mixed, weights, values), finish_products(), pin_all(mixed), pin(weights);
+    });
+    f32 factors[2];
+    UNROLL for (int row = 0; row < 2; row++) {
+      const f32 sum = row_sum(total[row]);
+      const bool is_zero = Shape::ZERO_IF_MASKED && sum == 0;
+      factors[row] = is_zero ? 0 : dropout.scale / sum;
+      if (const Index at = top + row_of(row * 2); at < queries && threadIdx.x % 4 == 0)
+        largest.at(head, at, 0) = is_zero ? 0 : most[row], rest.at(head, at, 0) = is_zero ? 0 : logf(sum);
+    }
+    output.template write<VALUE_WIDTH>(own, mixed, factors, head, top, queries);
+  }
+
+  template <class Q, class K, class V, class Y, class Terms, class DY, class DQ>
+  METHOD void query_gradient(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest,
+                             DY d_output, f32* notes, DQ d_query) const {
+    char* const own = shared() + team() * OPERAND_BYTES;
+    const Index top = first + team() * TILE;
+    fetch_own<WIDTH>(shared(), query, head, first, queries);
+    fetch_own<VALUE_WIDTH>(shared() + TEAMS * OPERAND_BYTES, d_output, head, first, queries);
+    f32 shift[2], power[2], dot[2];
+    UNROLL for (int row = 0; row < 2; row++) {
+      const Index at = top + row_of(row * 2);
+      f32 sum = 0;
+      UNROLL for (int column = 0; column < VALUE_WIDTH; column += 32) {
+        T y[8], dy[8];
+        output.template read<VALUE_WIDTH>(y, head, at, column + threadIdx.x % 4 * 8, at < queries);
+        d_output.template read<VALUE_WIDTH>(dy, head, at, column + threadIdx.x % 4 * 8, at < queries);
+        UNROLL for (int l = 0; l < 8; l++) sum = fmaf(widen(y[l]), widen(dy[l]), sum);
+      }
+      // A query past the end gets no weight.
+      shift[row] = at < queries ? largest.at(head, at, 0) : -HIDDEN_SCORE;
+      power[row] = at < queries ? rest.at(head, at, 0) * -LOG2_E : 0;
+      dot[row] = row_sum(sum);
+      if (top < queries && threadIdx.x % 4 == 0) {
+        f32* const note = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES + row_of(row * 2);
+        note[0] = shift[row], note[TILE] = power[row], note[2 * TILE] = dot[row];
+      }
+    }
+    TileSums sums[PANELS] = {};
+    stream_keys(shared() + 2 * TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+      TileSums scores, slopes;
+      start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + TEAMS * OPERAND_BYTES, values);
+      finish_products(), pin(scores), pin(slopes);
+      score<false>(scores, seen, head, top, left, [&](int i) { return shift[i / 2 % 2]; });
+      u32 word = 0;
+      UNROLL for (int i = 0; i < 32; i++) {
+        f32 slope = -dot[i / 2 % 2];
+        if (keeps<false>(i, head, top, left)) word |= 1u << i, slope = fmaf(slopes[i], dropout.scale, slope);
+        slopes[i] = power_of_two(fmaf(scores[i], LOG2_E, power[i / 2 % 2])) * slope;
+      }
+      if constexpr (Dropping::IS_NOTED) noted_words(head, top, left)[threadIdx.x % TEAM] = word;
+      TilePairs pairs;
+      pack(pairs, slopes), pin_all(sums);
+      start_products(), add_product(sums, pairs, keys), finish_products(), pin_all(sums), pin(pairs);
+    });
+    d_query.template write<WIDTH>(own, sums, {scale, scale}, head, top, queries);
+  }
+
+  template <class Q, class K, class V, class DY, class DK, class DV>
+  METHOD void key_gradient(Index first, Q query, K key, V value, DY d_output, const f32* notes, DK d_key, DV d_value) const {
+    char *const own = shared() + team() * OPERAND_BYTES, *const ring = shared() + 2 * TEAMS * OPERAND_BYTES;
+    f32* const noted = (f32*)(ring + 2 * STAGES * OPERAND_BYTES);
+    u32* const words = (u32*)(noted + STAGES * NOTES) + team() * TEAM;
+    const Index left = first + team() * TILE, earliest = CAUSAL ? first : 0;
+    fetch_own<WIDTH>(shared(), key, 0, first, keys);
+    fetch_own<VALUE_WIDTH>(shared() + TEAMS * OPERAND_BYTES, value, 0, first, keys);
+    struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
+    const auto advance = [&](Place& place) {
+      if ((place.top += TILE) >= queries) place = {place.head + 1, earliest};
+    };
+    const auto fetch = [&](int stage) {
+      const auto [head, top] = fetched;
+      query.template fetch<WIDTH, PANELS, THREADS>(ring + stage * 2 * OPERAND_BYTES, head, top, queries);
+      d_output.template fetch<VALUE_WIDTH, PANELS, THREADS>(ring + (stage * 2 + 1) * OPERAND_BYTES, head, top, queries);
+      const f32* const from = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES;
+      if (const int at = threadIdx.x * 4; at < NOTES) start_copy<16>(noted + stage * NOTES + at, from + at, true);
+      if constexpr (Dropping::IS_NOTED)
+        if (const int at = threadIdx.x % TEAM * 4; at < TEAM && left < keys)
+          start_copy<16>(words + stage * THREADS + at, noted_words(head, top, left) + at, true);
+      advance(fetched);
+    };
+    TileSums of_keys[PANELS] = {}, of_values[PANELS] = {};
+    stream(earliest < queries ? group * tiles(queries - earliest) : 0, fetch, [&](int stage) {
+      const Index head = visited.head, top = visited.top;
+      const int seen = visibility(head, top, left);
+      advance(visited);
+      if (seen == HIDDEN) return;
+      const char *const queries = ring + stage * 2 * OPERAND_BYTES, *const gradients = queries + OPERAND_BYTES;
+      const auto note = [&](int which, int i) {
+        return ((const Pack<f32, 2>*)(noted + stage * NOTES + which * TILE + column_of(i & ~1)))->at[i % 2];
+      };
+      TileSums scores, slopes;
+      start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + TEAMS * OPERAND_BYTES, gradients);
+      finish_products(), pin(scores), pin(slopes);
+      score<true>(scores, seen, head, top, left, [&](int i) { return note(0, i); });
+      UNROLL for (int i = 0; i < 32; i++) {
+        const f32 weight = power_of_two(fmaf(scores[i], LOG2_E, note(1, i)));
+        const bool is_kept = Dropping::IS_NOTED ? NotedDropout::keeps_transposed(words + stage * THREADS, i) : keeps<true>(i, head, top, left);
+        scores[i] = is_kept ? weight : 0;
+        slopes[i] = weight * fmaf(is_kept ? slopes[i] : 0, dropout.scale, -note(2, i));
+      }
+      TilePairs weights, pairs;
+      pack(weights, scores), pack(pairs, slopes), pin_all(of_values), pin_all(of_keys);
+      start_products(), add_product(of_values, weights, gradients), add_product(of_keys, pairs, queries);
+      finish_products(), pin_all(of_values), pin_all(of_keys), pin(weights), pin(pairs);
+    });
+    d_key.template write<WIDTH>(own, of_keys, {scale, scale}, 0, left, keys);
+    d_value.template write<VALUE_WIDTH>(own + TEAMS * OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
+  }
+};
+
+template <class Shape, class Index, class Masking, class Dropping>
+INLINE Attention<Shape, Masking, Dropping> attention(Index item, Index group, Index queries, Index keys, f32 scale, Masking mask, Dropping dropout) {
+  return {{}, item, group, queries, keys, scale, mask, dropout};
+}
+
+template <class Element, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int TEAM_COUNT, int STAGE_COUNT> struct AttentionShape {
+  typedef Element T;
+  typedef Offset Index;
+  static constexpr int WIDTH = W, VALUE_WIDTH = VW, TEAMS = TEAM_COUNT, STAGES = STAGE_COUNT;
+  static constexpr bool CAUSAL = IS_CAUSAL, ZERO_IF_MASKED = ZERO;
+};

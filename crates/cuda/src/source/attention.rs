@@ -1,0 +1,194 @@
+//! The source of attention's kernels, which are calls into `attention.cuh`.
+
+use anfora_core::DType;
+use anfora_program::{Attention, View};
+
+use super::values::constant;
+use super::{KernelKind, Launch, SourceWriter, argument, emit, number, offset, size};
+use crate::memory::Memory;
+
+/// The queries and the keys of a tile of scores.
+pub const TILE: usize = 64;
+/// The threads that multiply a tile.
+const TEAM: usize = 128;
+/// The elements of one access.
+const CHUNK: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionPass {
+    Forward,
+    QueryGradient,
+    /// It gives the values' gradient too, and needs the notes of [`QueryGradient`](Self::QueryGradient).
+    KeyGradient,
+}
+
+pub struct AttentionScratch {
+    /// What the mask does to each tile of scores. Axes: the batch, the group, and tiles of queries and of keys.
+    pub visibilities: Option<View>,
+    /// For the backward pass: three `F32`s for each query, in whole tiles.
+    pub notes: Option<View>,
+    /// For the backward pass, if there is room: a bit for each score, in whole tiles, that says whether dropout keeps it.
+    pub kept: Option<(View, usize)>,
+}
+
+/// How a pass uses a multiprocessor.
+struct Occupancy {
+    teams: usize,
+    stages: usize,
+    blocks: usize,
+    shared_bytes: usize,
+}
+
+/// Two teams halve the traffic of the tiles that stream past. Several blocks keep the tensor cores busy while
+/// one of them computes its softmax.
+fn occupancy(
+    attention: &Attention,
+    pass: AttentionPass,
+    rows: usize,
+    notes_dropout: bool,
+    shared_limit: usize,
+) -> Occupancy {
+    let panels = attention.width.max(attention.value_width).div_ceil(TILE);
+    // The teams that a multiprocessor has registers for.
+    let resident = match (pass, panels) {
+        (AttentionPass::Forward | AttentionPass::QueryGradient, 1) => 4,
+        (AttentionPass::KeyGradient, 1) | (AttentionPass::Forward, _) => 3,
+        _ => 2,
+    };
+    let teams = if resident > 2 && resident % 2 == 0 && rows > TILE { 2 } else { 1 };
+    let (kept, notes) = match pass {
+        AttentionPass::Forward => (1, 0),
+        AttentionPass::QueryGradient => (2, 0),
+        AttentionPass::KeyGradient => {
+            (2, (3 * TILE + usize::from(notes_dropout) * teams * TEAM) * size_of::<f32>())
+        }
+    };
+    let (operand, blocks) = (panels * TILE * TILE * size_of::<u16>(), resident / teams);
+    // A kibibyte goes to alignment, and the device keeps another for each block.
+    let bytes = |stages: usize| kept * teams * operand + stages * (2 * operand + notes) + 1024;
+    let stages = if blocks * (bytes(3) + 1024) <= shared_limit { 3 } else { 2 };
+    Occupancy { teams, stages, blocks, shared_bytes: bytes(stages) }
+}
+
+/// Whether a block has the shared memory to read [`AttentionScratch::kept`].
+pub fn can_note_dropout(attention: &Attention, shared_limit: usize) -> bool {
+    occupancy(attention, AttentionPass::KeyGradient, attention.keys, true, shared_limit).shared_bytes
+        <= shared_limit
+}
+
+/// The `Heads` of one item of the batch. The view's last two or three axes are a group, rows and columns.
+fn heads(w: &mut SourceWriter, view: &View, extents: &[usize], batch: usize, writes: bool) -> String {
+    let dtype = w.memory.dtype(view.buffer);
+    let is_packed = dtype.is_half()
+        && extents[extents.len() - 1].is_multiple_of(CHUNK)
+        && w.memory.is_packed(view, CHUNK);
+    let (pointer, (outer, inner)) = (w.pointer(view, extents, writes), view.strides.split_at(batch));
+    let strides = std::iter::repeat_n(&0, 3 - inner.len()).chain(inner).map(|&stride| size(stride));
+    format!(
+        "Heads<{dtype}, Offset, {is_packed}>{{{pointer} + {}, {}}}",
+        offset(outer),
+        Vec::from_iter(strides).join(", ")
+    )
+}
+
+/// Finds the visibility of each tile of a mask with these extents, and leaves it in `into`.
+pub fn classify_mask(memory: &Memory, mask: &View, extents: &[usize], into: &View) -> Launch {
+    let (rank, mut tiles) = (extents.len(), extents.to_vec());
+    tiles[rank - 2..].iter_mut().for_each(|extent| *extent = extent.div_ceil(TILE));
+    let (mut w, blocks) = (SourceWriter::new(memory, extents.iter().product()), tiles.iter().product());
+    w.coordinates("(Count)blockIdx.x", &Vec::from_iter(0..rank), &tiles);
+    let (to, mask) = (w.pointer(into, &tiles, true), heads(&mut w, mask, extents, rank - 2, false));
+    let [top, left] = [rank - 2, rank - 1].map(|axis| format!("c{axis} * {TILE}"));
+    let [rows, columns] = [rank - 2, rank - 1].map(|axis| size(extents[axis]));
+    emit!(w, "classify({to} + {}, {mask}, {top}, {left}, {rows}, {columns});", offset(&into.strides));
+    w.finish(KernelKind::Attention, blocks, TEAM, TEAM * size_of::<u32>())
+}
+
+pub fn attention(
+    memory: &Memory,
+    attention: &Attention,
+    pass: AttentionPass,
+    scratch: &AttentionScratch,
+    shared_limit: usize,
+) -> Launch {
+    let &Attention { ref batch, group, queries, keys, width, value_width, causal, zero_if_masked, .. } =
+        attention;
+    let (by_keys, items) = (pass == AttentionPass::KeyGradient, batch.iter().product::<usize>());
+    let (owners, rows) = if by_keys { (1, keys) } else { (group, queries) };
+    let Occupancy { teams, stages, blocks, shared_bytes } =
+        occupancy(attention, pass, rows, scratch.kept.is_some(), shared_limit);
+    let (rank, bands) = (batch.len(), rows.div_ceil(teams * TILE));
+
+    let mut writer = SourceWriter::new(memory, (items * group * queries).max(keys));
+    let w = &mut writer;
+    emit!(w, "const Count block = blockIdx.x, bands = {}, owners = {};", size(bands), size(owners));
+    w.line("const Offset item = block / bands / owners, head = block / bands % owners;");
+    // Under a causal mask, the bands with the most work start first.
+    let band = if by_keys { "block % bands" } else { "bands - 1 - block % bands" };
+    emit!(w, "const Offset first = ({band}) * {};", teams * TILE);
+    w.coordinates("item", &Vec::from_iter(0..rank), batch);
+
+    let mask = attention.mask.as_ref().zip(scratch.visibilities.as_ref()).map_or(
+        "NoMask{}".into(),
+        |(mask, tiles)| {
+            let tiled = [&batch[..], &[group, queries.div_ceil(TILE), keys.div_ceil(TILE)]].concat();
+            let elements = heads(w, mask, &attention.rows_by(&[keys]), rank, false);
+            format!("mask_of({elements}, {})", heads(w, tiles, &tiled, rank, false))
+        },
+    );
+    let dropout = attention.dropout.as_ref().map_or("NoDropout{}".into(), |dropout| {
+        // The hash's upper 24 bits make the float that is compared with the ratio.
+        let threshold = ((f64::from(dropout.ratio as f32) * f64::from(1 << 24)).ceil() * 256.0) as u32;
+        let (key, scale) =
+            (w.pointer(&dropout.key, &[], false), constant(DType::F32, dropout.scale().into()));
+        let drawn =
+            format!("Dropout(*{key}, {}, {}, {scale})", argument(dropout.site), number(threshold.into()));
+        match &scratch.kept {
+            Some((words, count)) => {
+                format!("NotedDropout{{{drawn}, (u32*){}}}", w.pointer(words, &[*count], !by_keys))
+            }
+            None => drawn,
+        }
+    });
+    let (dtype, scale) = (memory.dtype(attention.query.buffer), constant(DType::F32, attention.scale.into()));
+    emit!(
+        w,
+        "typedef AttentionShape<{dtype}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {teams}, {stages}> Shape;"
+    );
+    let sizes = [group, queries, keys].map(size).join(", ");
+    emit!(w, "const auto step = attention<Shape>(item, {sizes}, {scale}, {mask}, {dropout});");
+
+    let (of_query, of_output) = (attention.rows_by(&[width]), attention.rows_by(&[value_width]));
+    let (of_key, of_value) = (attention.keys_by(width), attention.keys_by(value_width));
+    let mut operands = vec![if by_keys { "first" } else { "head, first" }.to_owned()];
+    for (view, extents) in
+        [(&attention.query, &of_query), (&attention.key, &of_key), (&attention.value, &of_value)]
+    {
+        operands.push(heads(w, view, extents, rank, false));
+    }
+    if !by_keys {
+        let writes = pass == AttentionPass::Forward;
+        operands.push(heads(w, &attention.output, &of_output, rank, writes));
+        for term in &attention.log_sum_exp {
+            let column = View { strides: [&term.strides[..], &[0]].concat(), ..term.clone() };
+            operands.push(heads(w, &column, &attention.rows_by(&[1]), rank, writes));
+        }
+    }
+    if let Some((gradients, notes)) = attention.gradients.as_ref().zip(scratch.notes.as_ref()) {
+        operands.push(heads(w, &gradients.output, &of_output, rank, false));
+        operands.push(w.pointer(notes, &[3 * items * group * queries.next_multiple_of(TILE)], !by_keys));
+        let results =
+            [(&gradients.query, &of_query), (&gradients.key, &of_key), (&gradients.value, &of_value)];
+        let written = if by_keys { &results[1..] } else { &results[..1] };
+        operands.extend(written.iter().map(|(view, extents)| heads(w, view, extents, rank, true)));
+    }
+    let method = match pass {
+        AttentionPass::Forward => "forward",
+        AttentionPass::QueryGradient => "query_gradient",
+        AttentionPass::KeyGradient => "key_gradient",
+    };
+    emit!(w, "step.{method}({});", operands.join(", "));
+    let mut launch = writer.finish(KernelKind::Attention, items * owners * bands, teams * TEAM, shared_bytes);
+    launch.source.resident_blocks = Some(blocks);
+    launch
+}

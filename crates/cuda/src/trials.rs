@@ -1,0 +1,161 @@
+//! Small cases that a GPU must pass before it runs a program on its tensor cores or through cuDNN. Those paths
+//! differ with each architecture and each version of the libraries, and few of those have been tested.
+
+use anfora_conformance::matmuls::MatmulCase;
+use anfora_conformance::{Case, attention, conv};
+use anfora_core::DType;
+use anfora_program::{ConvResult, Device, Program, RunError, Step, View};
+use rustc_hash::FxHashSet;
+
+use crate::runtime::in_parallel;
+use crate::source::TILE;
+
+/// TF32 keeps 13 bits fewer than `f32`.
+pub const TF32_SLACK: f64 = 512.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Path {
+    Matmul(DType),
+    Attention { dtype: DType, is_wide: bool },
+    Conv(DType, ConvResult),
+}
+
+fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
+    let dtype = |view: &View| program.buffer(view.buffer).dtype;
+    for step in steps {
+        found.extend(match step {
+            Step::Matmul(matmul) => Some(dtype(&matmul.a)).filter(|dtype| dtype.is_half()).map(Path::Matmul),
+            Step::Attention(it) => Some(Path::Attention {
+                dtype: dtype(&it.query),
+                is_wide: it.width.max(it.value_width) > TILE,
+            }),
+            Step::Conv(conv) => Some(Path::Conv(dtype(&conv.x), conv.result)),
+            _ => None,
+        });
+        step.blocks().into_iter().for_each(|block| paths(program, block, found));
+    }
+}
+
+fn paths_of(program: &Program) -> FxHashSet<Path> {
+    let mut found = FxHashSet::default();
+    paths(program, &program.steps, &mut found);
+    found
+}
+
+impl Path {
+    fn case(self) -> Option<Case> {
+        let is_thorough = |case: &Case| match &case.program.steps[0] {
+            Step::Attention(it) => it.batch.is_empty() && it.group > 1 && it.dropout.is_some(),
+            Step::Conv(conv) => {
+                let is_plain = conv.groups == 1 && conv.axes.iter().all(|axis| axis.dilation == 1);
+                is_plain && conv.inputs.min(conv.outputs) >= 8 && conv.axes.len() == 2
+            }
+            _ => false,
+        };
+        let first = |random: &dyn Fn(u64) -> Case| {
+            (0..10_000).map(random).find(|case| is_thorough(case) && paths_of(&case.program).contains(&self))
+        };
+        match self {
+            Self::Attention { dtype, is_wide } => {
+                let [lengths, widths] = [TILE + 20, TILE << u8::from(is_wide)].map(|size| [[size; 4]; 2]);
+                first(&|seed| attention::with_sizes(seed, dtype, lengths, widths))
+            }
+            // An engine may round more than a plain sum does, by TF32 or in Winograd's transforms.
+            Self::Conv(dtype, _) => {
+                let slack = if dtype == DType::F32 { TF32_SLACK } else { 16.0 };
+                first(&conv::random).map(|case| Case { scale: case.scale * slack, ..case })
+            }
+            Self::Matmul(half) => {
+                let shape = MatmulCase {
+                    operands: [half; 2],
+                    ..MatmulCase::new(DType::F32, &[], [72, 64, 48], [false, true, false])
+                };
+                Some(shape.with_epilogue("biased", |k, sums| {
+                    (sums + k.input(half, &k.per_column()).cast(DType::F32)).cast(half).output();
+                }))
+            }
+        }
+    }
+}
+
+/// Tries the paths of `program` that have not `passed` yet.
+pub fn try_paths(
+    device: &dyn Device,
+    program: &Program,
+    passed: &mut FxHashSet<Path>,
+) -> Result<(), RunError> {
+    let new: Vec<_> = paths_of(program).difference(passed).copied().collect();
+    in_parallel(&new, |path| {
+        let case = path.case().ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
+        let advice = if let Path::Matmul(_) = path {
+            "`f32` does without it"
+        } else {
+            "disabling `claims` does without it"
+        };
+        case.check(device).map_err(|why| {
+            RunError::Device(format!(
+                "this GPU has failed the trial of {path:?}, so the step was not run: {why}; {advice}"
+            ))
+        })
+    })?;
+    passed.extend(new);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use anfora_core::Tensor;
+    use anfora_program::{Executable, Storage, Target};
+
+    use super::*;
+    use crate::emulator::Emulator;
+    use crate::lower::Tuning;
+
+    /// A device that scales its scores wrongly.
+    struct Faulty<D>(D);
+
+    impl<D: Device> Device for Faulty<D> {
+        fn target(&self) -> Target {
+            self.0.target()
+        }
+
+        fn store(&self, tensor: Tensor) -> Result<Box<dyn Storage>, RunError> {
+            self.0.store(tensor)
+        }
+
+        fn load(&self, mut program: Program) -> Result<Box<dyn Executable>, RunError> {
+            if let Step::Attention(attention) = &mut program.steps[0] {
+                attention.scale *= 1.2;
+            }
+            self.0.load(program)
+        }
+    }
+
+    #[test]
+    fn every_path_has_a_trial() {
+        for dtype in [DType::F16, DType::BF16, DType::F32] {
+            let convs = [ConvResult::Y, ConvResult::InputGradient, ConvResult::WeightGradient]
+                .map(|it| Path::Conv(dtype, it));
+            let others = [false, true]
+                .map(|is_wide| Path::Attention { dtype, is_wide })
+                .into_iter()
+                .chain([Path::Matmul(dtype)]);
+            for path in others.filter(|_| dtype.is_half()).chain(convs) {
+                assert!(paths_of(&path.case().unwrap().program).contains(&path));
+            }
+        }
+    }
+
+    #[test]
+    fn a_wrong_result_stops_the_step() {
+        let program = Path::Attention { dtype: DType::BF16, is_wide: false }.case().unwrap().program;
+        let (device, mut passed) = (Emulator::device(Tuning::default()), FxHashSet::default());
+        let faulty = Faulty(Emulator::device(Tuning::default()));
+        assert!(
+            try_paths(&faulty, &program, &mut passed).unwrap_err().to_string().contains("failed the trial")
+        );
+        assert!(passed.is_empty());
+        try_paths(&device, &program, &mut passed).unwrap();
+        try_paths(&faulty, &program, &mut passed).unwrap();
+    }
+}

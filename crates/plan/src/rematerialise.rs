@@ -1,0 +1,154 @@
+//! Lets each kernel compute again whatever is cheaper to compute than to store and load, for a device whose
+//! arithmetic outruns its memory. A backward kernel so reads an activation's input, and none of the values between.
+//!
+//! The values that a kernel loads are a minimum cut through the element-wise operations that lead to it.
+
+use anfora_core::{Binary, Unary};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Options;
+use crate::cluster::{Clusters, MAX_OPERATIONS};
+use crate::domain::Domain;
+use crate::graph::{Array, ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
+use crate::min_cut::Network;
+
+/// How many operations are looked at for one kernel.
+const MAX_CANDIDATES: usize = 96;
+/// Costs are for one point, in simple instructions. Most of those hide behind the accesses, and so count little.
+const COST_OF_BYTE: usize = 32;
+const COST_OF_FUNCTION: usize = 10;
+
+struct Kernel {
+    group: usize,
+    members: Vec<OpId>,
+    domain: Domain,
+}
+
+struct Traffic {
+    /// The element-wise operations that may be copied, each with its group.
+    movable: FxHashMap<OpId, usize>,
+    /// The other groups that load each of those.
+    readers: FxHashMap<OpId, FxHashSet<usize>>,
+    /// The values that are stored whatever the kernels load.
+    stored: FxHashSet<OpId>,
+}
+
+pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, options: Options) {
+    let Some(least_points) = options.rematerialise_from else { return };
+    let clusters = Clusters::new(graph, block, options);
+    let is_kernel =
+        |group: usize| clusters.groups[group].domain.as_ref().is_some_and(|it| it.matrix.is_none());
+    let mut traffic = Traffic {
+        movable: FxHashMap::default(),
+        readers: FxHashMap::default(),
+        stored: FxHashSet::default(),
+    };
+    for (&id, &group) in clusters.group_of.iter().filter(|&(_, &group)| is_kernel(group)) {
+        // The gradient of a maximum looks for it among its operands, so those have one definition.
+        let is_sought = |user: OpId| graph[user].kind == Kind::Map(Map::Binary(Binary::Eq));
+        if matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }))
+            && !clusters.users(id).any(is_sought)
+        {
+            let readers: FxHashSet<_> =
+                clusters.users(id).map(|user| clusters.group_of[&user]).filter(|&it| it != group).collect();
+            traffic.stored.extend(readers.iter().any(|&reader| !is_kernel(reader)).then_some(id));
+            traffic.movable.insert(id, group);
+            traffic.readers.insert(id, readers);
+        }
+    }
+    let mut groups: Vec<_> = clusters.groups.into_iter().enumerate().collect();
+    groups.sort_by_key(|(_, data)| data.position);
+    for (group, data) in groups {
+        if let Some(domain) = data.domain.filter(|it| it.matrix.is_none() && it.points >= least_points) {
+            let kernel = Kernel { group, members: data.members, domain };
+            let repeated = traffic.cheaper_to_repeat(graph, &kernel);
+            traffic.copy_into(graph, &kernel, &repeated);
+        }
+    }
+}
+
+fn is_in_step(graph: &ArrayGraph, operand: &Array, points: usize) -> bool {
+    graph[operand.node].len() == points && operand.layout.sweeps(points, 1)
+}
+
+fn cost_of_computing(node: &ArrayOp) -> usize {
+    match node.kind {
+        Kind::Map(Map::Binary(Binary::Div | Binary::Rem | Binary::Pow | Binary::Atan2)) => COST_OF_FUNCTION,
+        Kind::Map(Map::Unary(function)) if !matches!(function, Unary::Neg | Unary::Abs | Unary::Not) => {
+            COST_OF_FUNCTION
+        }
+        _ => 1,
+    }
+}
+
+impl Traffic {
+    /// The readers of a value share the cost of storing it.
+    fn cost_of_loading(&self, graph: &ArrayGraph, id: OpId, kernel: &Kernel) -> usize {
+        let node = &graph[id];
+        if matches!(node.kind, Kind::Scalar(_) | Kind::Iota) {
+            return 0;
+        }
+        let load =
+            COST_OF_BYTE * node.dtype.size() * node.len().min(kernel.domain.points) / kernel.domain.points;
+        let readers = self.readers.get(&id).filter(|_| !self.stored.contains(&id));
+        load + readers
+            .map_or(0, |readers| load / (readers.len() + usize::from(!readers.contains(&kernel.group))))
+    }
+
+    fn cheaper_to_repeat(&self, graph: &ArrayGraph, kernel: &Kernel) -> Vec<OpId> {
+        let own: FxHashSet<_> = kernel.members.iter().copied().collect();
+        let (mut domain, mut room) =
+            (kernel.domain.clone(), MAX_CANDIDATES.min(MAX_OPERATIONS.saturating_sub(own.len())));
+        // A value is two vertices, for before and after it is stored. It is listed twice if it is also read out of step.
+        let (mut network, mut values, mut known) = (Network::default(), Vec::new(), FxHashMap::default());
+        let mut reads: Vec<_> = kernel.members.iter().map(|&member| (member, Network::SINK)).collect();
+        let mut next = 0;
+        while let Some(&(reader, vertex)) = reads.get(next) {
+            next += 1;
+            for operand in graph[reader].operands.iter().filter(|operand| !own.contains(&operand.node)) {
+                let (id, is_in_step) = (operand.node, is_in_step(graph, operand, domain.points));
+                let after = *known.entry((id, is_in_step)).or_insert_with(|| {
+                    let [before, after] = [(); 2].map(|()| network.add_vertex());
+                    network.connect(before, after, self.cost_of_loading(graph, id, kernel));
+                    let may_move = is_in_step && room > 0 && self.movable.contains_key(&id);
+                    match may_move.then(|| domain.merge(&Domain::of(graph, id)?)).flatten() {
+                        Some(merged) => {
+                            (domain, room) = (merged, room - 1);
+                            network.connect(Network::SOURCE, before, cost_of_computing(&graph[id]));
+                            values.push((id, before));
+                            reads.push((id, before));
+                        }
+                        None => network.connect(Network::SOURCE, before, Network::UNCUT),
+                    }
+                    after
+                });
+                network.connect(after, vertex, Network::UNCUT);
+            }
+        }
+        let with_sink = network.sink_side();
+        values.into_iter().filter(|&(_, before)| with_sink[before]).map(|(id, _)| id).collect()
+    }
+
+    fn copy_into(&mut self, graph: &mut ArrayGraph, kernel: &Kernel, repeated: &[OpId]) {
+        let (first, points) = (graph.nodes.len(), kernel.domain.points);
+        let copies: FxHashMap<_, _> = repeated.iter().copied().zip(first..).collect();
+        for &id in repeated {
+            graph.nodes.push(ArrayOp { home: copies[&id], ..graph[id].clone() });
+            self.readers.entry(id).or_default().remove(&kernel.group);
+            self.readers.insert(copies[&id], FxHashSet::default());
+            self.movable.insert(copies[&id], kernel.group);
+        }
+        for id in kernel.members.iter().copied().chain(first..graph.nodes.len()) {
+            for at in 0..graph[id].operands.len() {
+                let operand = &graph[id].operands[at];
+                match copies.get(&operand.node).filter(|_| is_in_step(graph, operand, points)) {
+                    Some(&copy) => graph.nodes[id].operands[at].node = copy,
+                    None if self.movable.get(&operand.node).is_some_and(|&group| group != kernel.group) => {
+                        self.readers.entry(operand.node).or_default().insert(kernel.group);
+                    }
+                    None => {}
+                }
+            }
+        }
+    }
+}
