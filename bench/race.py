@@ -41,6 +41,8 @@ class Setup(NamedTuple):
     # A module with a table of workloads.
     suite: str = "workloads"
     bf16: bool = False
+    # Where the workload is built. Its memory is what counts.
+    device: str = "cpu"
 
 
 def stepper(engine: str, name: str, workload: Any) -> Callable[[int], float]:
@@ -102,6 +104,19 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
 
 
+def peak_meter(device: str) -> Callable[[], float]:
+    """Gives the most megabytes that have been in use since this call, beyond those in use at it."""
+    import torch
+
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+        return lambda: (torch.cuda.max_memory_allocated() - allocated) / 2**20
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    resident = megabytes("VmRSS")
+    return lambda: megabytes("VmHWM") - resident
+
+
 def serve(stepper: Stepper, engine: str, name: str, pipe: Connection, setup: Setup) -> None:
     with tempfile.TemporaryDirectory() as cache:
         if setup.cold:
@@ -110,9 +125,9 @@ def serve(stepper: Stepper, engine: str, name: str, pipe: Connection, setup: Set
             import workloads
 
             preload(engine)
-            workload = workloads.build(importlib.import_module(setup.suite).WORKLOADS[name], setup.bf16)
-            Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
-            before, start = megabytes("VmRSS"), time.perf_counter()
+            make = importlib.import_module(setup.suite).WORKLOADS[name]
+            workload = workloads.build(make, setup.bf16, setup.device)
+            extra_megabytes, start = peak_meter(setup.device), time.perf_counter()
             step = stepper(engine, name, workload)
             order = itertools.cycle(range(len(workload.batches)))
             losses = [step(next(order))]
@@ -130,7 +145,7 @@ def serve(stepper: Stepper, engine: str, name: str, pipe: Connection, setup: Set
                 step(next(order))
                 times.append(time.perf_counter() - start)
             pipe.send(statistics.median(times))
-        pipe.send(megabytes("VmHWM") - before)
+        pipe.send(extra_megabytes())
 
 
 class Runner:
@@ -157,6 +172,7 @@ class Runner:
 def take_turns(
     runners: dict[str, Runner], rounds: int, turn: float = TURN_SECONDS, settle: float = SETTLE_SECONDS
 ) -> dict[str, Result]:
+    """The first engine that runs gives the losses that the others must match."""
     medians: dict[Runner, list[float]] = {r: [] for r in runners.values() if "error" not in r.result}
     for _ in range(rounds):
         for runner, times in medians.items():
@@ -168,7 +184,7 @@ def take_turns(
         result = runner.result
         result |= {"step_ms": 1e3 * statistics.median(times), "extra_mb": runner.pipe.recv()}
         runner.process.join()
-        expected = runners["eager"].result["losses"]
+        expected = next(iter(medians)).result["losses"]
         if not all(
             math.isclose(a, b, rel_tol=result["tolerance"])
             for a, b in zip(result["losses"], expected, strict=True)
