@@ -56,20 +56,6 @@ def test_a_missing_gpu_is_named(mlp_file):
     assert "panic" not in finished.stderr
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n in ("mlp", "ctr") else pytest.param(n, marks=pytest.mark.slow) for n in workloads.WORKLOADS],
-)
-def test_nvrtc_compiles_every_kernel_of(name):
-    workload = workloads.build(workloads.WORKLOADS[name])
-    step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
-    with step._rehearsing(finishes=False) as rehearsal:
-        step._call(workload.batches[0], {})
-    ((plan, *_),) = rehearsal.plans
-    for capability in (80, 90):
-        assert plan.segments[0].programs[0].native.compile_for_gpu((), capability) > 5
-
-
 def check(model, loss, batches, optimizer=sgd, clip=None):
     twins = Twins(model.cuda(), loss, optimizer, max_grad_norm=clip)
     for batch in batches:

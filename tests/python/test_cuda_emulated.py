@@ -57,6 +57,20 @@ def test_workload(name, optimised):
     torch.testing.assert_close(*(w.loss(w.model, *w.batches[0]) for w in both), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize(
+    "name", [n if n == "ctr" else pytest.param(n, marks=pytest.mark.slow) for n in workloads.WORKLOADS]
+)
+def test_nvrtc_compiles_every_kernel_of(name, bf16):
+    workload = workloads.build(workloads.WORKLOADS[name], bf16)
+    step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
+    with step._rehearsing(finishes=False) as rehearsal:
+        step._call(workload.batches[0], {})
+    ((plan, *_),) = rehearsal.plans
+    for capability in (80, 90):
+        assert plan.segments[0].programs[0].native.compile_for_gpu((), capability) > 5
+
+
 @pytest.mark.parametrize("make", hazards.CASES)
 def test_hazards(make):
     hazards.test_three_steps_agree_with_eager(make)
