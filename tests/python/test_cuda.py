@@ -317,6 +317,20 @@ def test_autocast_is_as_exact_as_eager(name, dtype):
 
 
 @needs_gpu
+def test_autocast_acts_on_the_parts_of_an_operator():
+    @torch.autocast("cuda", torch.bfloat16)
+    def results(model, x, y):
+        h = model(x)
+        losses = F.cross_entropy(h.mean((2, 3)), y), F.nll_loss(h.mean((2, 3)), y)
+        return h, *losses, h.square(), F.interpolate(h, scale_factor=2), torch.linalg.matmul(x, x)
+
+    model = nn.Conv2d(4, 8, 3, padding="same").cuda()
+    batch = torch.randn(2, 4, 6, 6, device="cuda"), torch.randint(8, (2,), device="cuda")
+    found = anfora.torch.eval_step(model, results, strict=True)(*batch)
+    torch.testing.assert_close(found, results(model, *batch), rtol=2e-2, atol=2e-2)
+
+
+@needs_gpu
 def test_a_loaded_model_trains_as_on_the_cpu(mlp_file):
     random = np.random.default_rng(0)
     batches = [(random.normal(size=(n, 5)).astype("f4"), random.integers(3, size=n)) for n in (6, 6, 1, 40)]

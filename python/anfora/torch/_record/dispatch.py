@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anfora.torch._record import masks, values
+from anfora.torch._record import autocast, masks, values
 from anfora.torch._record.draws import draw, draws_masks
 from anfora.torch._record.foreach import for_each
 from anfora.torch._record.learn import IN_PARTS
@@ -76,6 +76,9 @@ class Dispatch(TorchDispatchMode):
             # Autocast acts on its parts.
             with self._again(), _C._RestorePythonTLSSnapshot(), _C.DisableTorchFunction():
                 return operator.overload.decompose(*args, **kwargs)
+        if "cuda" in recorder.autocast and (dtype := autocast.type_of_parts(operator)):
+            with self._again():
+                args = [autocast.cast(x, dtype) for x in args]
         refusal = result = recorder.operate(operator, args, kwargs, lifts)
         if type(result) is not Refusal:
             return result

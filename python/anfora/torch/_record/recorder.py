@@ -382,7 +382,9 @@ class Recorder:
                 runner.run(self.cache, values, pending.run, pending.clear_unread_grads)
         except BaseException as why:
             self.refusal = why if isinstance(why, Error) and self.cache.strict else self.refusal
-            self.abandon()
+            # PyTorch's own check of a bad index would end a GPU's context, and with it the whole run.
+            metas = pending.tape.metas.values() if torch.cuda.is_initialized() else ()
+            self.abandon(computes=all(meta.device.type == "cpu" for meta in metas))
             raise
         pending.commit_grads(stand_ins, values)
 

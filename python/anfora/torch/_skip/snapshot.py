@@ -209,7 +209,11 @@ def _dict_of(value: Any) -> Any:
         return gc.get_referents(type.__dict__["__dict__"].__get__(value))[0]
     if issubclass(type(value), threading.local):
         return value.__dict__
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+    try:
+        return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+    except AttributeError:
+        # Python 3.12's `TypeVar` has a dictionary that it does not show.
+        return None
 
 
 def _length(container: Any) -> int:
