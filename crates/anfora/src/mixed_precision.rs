@@ -53,7 +53,7 @@ fn wide_type(ty: &Type) -> Type {
 }
 
 fn wide(x: Val<'_>) -> Val<'_> {
-    if matches!(x.ty(), Type::Tensor(_)) { x.cast(x.dtype().computed_as()) } else { x }
+    if matches!(x.ty(), Type::Tensor(_)) { x.widened() } else { x }
 }
 
 /// The module with `f32` for every value of half precision. Its weights keep their types.

@@ -55,12 +55,6 @@ pub struct AtenCall<'a, 'g> {
     side_effects: RefCell<Vec<(usize, Val<'g>)>>,
 }
 
-/// PyTorch's kernels compute on half floats in `f32`, and round once. [`AtenCall::narrowed`] undoes this cast
-/// where one of the IR's operators does all the work.
-fn widened(x: Val<'_>) -> Val<'_> {
-    x.cast(x.dtype().computed_as())
-}
-
 impl<'a, 'g> AtenCall<'a, 'g> {
     pub fn new(
         b: &'g Builder,
@@ -227,8 +221,10 @@ impl<'a, 'g> AtenCall<'a, 'g> {
         }
     }
 
+    /// PyTorch's kernels compute on half floats in `f32`, and round once. [`narrowed`](Self::narrowed) undoes this
+    /// cast where one of the IR's operators does all the work.
     pub fn tensor(&self, key: impl Key) -> Val<'g> {
-        widened(self.stored(key))
+        self.stored(key).widened()
     }
 
     pub fn optional(&self, key: impl Key) -> Option<Val<'g>> {
@@ -237,7 +233,7 @@ impl<'a, 'g> AtenCall<'a, 'g> {
 
     pub fn tensors(&self, key: impl Key) -> Vec<Val<'g>> {
         let tensor =
-            |item: &AtenValue<'a, 'g>| if let AtenValue::Tensor(x) = item { Some(widened(*x)) } else { None };
+            |item: &AtenValue<'a, 'g>| if let AtenValue::Tensor(x) = item { Some(x.widened()) } else { None };
         self.list(key).iter().map(tensor).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
     }
 

@@ -238,7 +238,7 @@ impl<'g> TapeImporter<'_, 'g> {
 
     fn intrinsic(&mut self, record: &CallRecord) {
         let operands = record.arguments.iter().map(|(_, argument)| match self.value(argument, false) {
-            AtenValue::Tensor(x) | AtenValue::Pairs(x) => x.cast(x.dtype().computed_as()),
+            AtenValue::Tensor(x) | AtenValue::Pairs(x) => x.widened(),
             AtenValue::Number(position, _) => self.numbers.get(self.b, position),
             _ => self.b.fail("an intrinsic takes only tensors and numbers that vary"),
         });

@@ -335,9 +335,8 @@ impl<'g> StepBuilder<'g> {
         let mut next = || hyper.index(0, position.next().unwrap_or(0));
         let scalars = |group: &ParameterGroup| (0..group.form.scalar_count()).map(|_| next()).collect();
         let hypers: Vec<Vec<_>> = spec.groups.iter().map(scalars).collect();
-        let squares = gradients.iter().map(|(.., gradient)| {
-            gradient.cast(gradient.dtype().computed_as()).square().sum_all().cast(DType::F64)
-        });
+        let squares =
+            gradients.iter().map(|(.., gradient)| gradient.widened().square().sum_all().cast(DType::F64));
         let norm =
             spec.clips.then(|| squares.reduce(|total, square| total + square)).flatten().map(Val::sqrt);
         let scale = norm.map(|norm| (next() / (norm + 1e-6)).min(1));
@@ -373,7 +372,7 @@ fn zero_if_finite<'g>(value: Val<'g>, what: &str) -> Val<'g> {
 /// `loss`, once the gradients are known to be finite. Their uses wait for that, since an update that did
 /// not would be computed early, into a copy of its weight and state.
 fn with_finite<'g>(loss: Val<'g>, gradients: &mut [Gradient<'g>], spec: &StepSpec) -> Val<'g> {
-    let sum = |x: Val<'g>| x.cast(x.dtype().computed_as()).sum_all().cast(DType::F64);
+    let sum = |x: Val<'g>| x.widened().sum_all().cast(DType::F64);
     // A loss that is not finite is the better message, so its check comes first.
     let all = gradients.iter().fold(sum(loss), |all, &(.., gradient)| all + sum(gradient));
     let zero = zero_if_finite(all, NON_FINITE_GRADIENT);

@@ -1,38 +1,81 @@
-//! Skipped rows hold zeros, from which these steps compute NaN. None of it may reach a result.
+//! Skipping a row changes no result, not even one that is NaN.
 
+use anfora::Tensor;
+use anfora_ir::Module;
 use anfora_program::{Matmul, Step};
 
 use crate::blocks::{compiler, gradients};
-use crate::support::{check_planned, in_tiny_blocks};
+use crate::support::{Planned, check_planned, in_tiny_blocks};
+
+const BODIES: [&str; 9] = [
+    "h * cast(live, to=f32)",
+    "select(live, h @ v, 0)",
+    "select(live, concat(h, h * h, axis=2) @ concat(v, v, axis=0), 0)",
+    "cast(live, to=f32) / (h * h + 2)",
+    "select(live, layer_norm(h, sum(v, axes=[0]), sum(v, axes=[1]))[0], 0)",
+    "softmax(silu(h) @ v) * cast(live, to=f32)",
+    "select(live, attention(h, h, h @ v, transpose(live, axes=[0, 2, 1])), 0)",
+    "select(live, attention(h, h, h, select(transpose(live, axes=[0, 2, 1]), f32{0}, -1e30)), 0)",
+    "slice(h @ v, axis=1, start=3, size=2)",
+];
+
+fn case(h: &str, body: &str) -> (Module, Vec<Tensor>) {
+    gradients(&format!(
+        "fn main(x: f32[3, 40, 24], w: f32[24, 24], v: f32[24, 24], live: bool[3, 40, 1]) {{
+           y = x @ w;
+           h = {h};
+           {body}
+         }}"
+    ))
+}
+
+fn checked(module: &Module, inputs: &[Tensor], name: &str) -> Planned {
+    // Slices would otherwise move up by themselves.
+    check_planned(module, inputs, &in_tiny_blocks(compiler(&["push_slices", "blocks"], 2)))
+        .unwrap_or_else(|why| panic!("{name}: {why}"))
+}
 
 fn skipping(steps: &[Step]) -> usize {
     let own = |step: &Step| usize::from(matches!(step, Step::Matmul(Matmul { ragged: Some(_), .. })));
     steps.iter().map(|step| own(step) + step.blocks().into_iter().map(skipping).sum::<usize>()).sum()
 }
 
+/// The inputs, with this value in the first element of each dead row of `x`, and long runs of such rows.
+fn with_dead_rows_of(value: f32, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
+    let is_live = |row: usize| row % 40 < 7;
+    let element = |at: usize| {
+        if at % 24 == 0 && !is_live(at / 24) { f64::from(value).into() } else { inputs[0].get(at) }
+    };
+    inputs[0] = Tensor::from_fn(inputs[0].dtype(), inputs[0].shape(), element).unwrap();
+    inputs[3] = Tensor::from_fn(inputs[3].dtype(), inputs[3].shape(), |row| is_live(row).into()).unwrap();
+    inputs
+}
+
 #[test]
-fn what_is_computed_from_a_skipped_row_stays_out_of_the_results() {
-    for body in [
-        "h * cast(live, to=f32)",
-        "select(live, h @ v, 0)",
-        "select(live, concat(h, h * h, axis=2) @ concat(v, v, axis=0), 0)",
-        "cast(live, to=f32) / (h + 2)",
-        "select(live, layer_norm(y + stop_gradient(h), sum(v, axes=[0]), sum(v, axes=[1]))[0], 0)",
-        "select(live, attention(h, h, h @ v, transpose(live, axes=[0, 2, 1])), 0)",
-        "select(live, attention(h, h, h, select(transpose(live, axes=[0, 2, 1]), f32{0}, -1e30)), 0)",
-        "slice(h @ v, axis=1, start=3, size=2)",
-    ] {
-        let (module, inputs) = gradients(&format!(
-            "fn main(x: f32[3, 40, 24], w: f32[24, 24], v: f32[24, 24], live: bool[3, 40, 1]) {{
-               y = x @ w;
-               h = y / sqrt(sum(y * y, axes=[2], keep=true));
-               {body}
-             }}"
-        ));
-        // Slices would otherwise move up by themselves.
-        let planned =
-            check_planned(&module, &inputs, &in_tiny_blocks(compiler(&["push_slices", "blocks"], 2)));
-        let count = skipping(&planned.unwrap_or_else(|why| panic!("{body}: {why}")).program.steps);
+fn rows_that_reach_no_result_are_skipped() {
+    for body in BODIES {
+        let (module, inputs) = case("y / sqrt(sum(y * y, axes=[2], keep=true) + 1e-3)", body);
+        let count = skipping(&checked(&module, &with_dead_rows_of(0.5, inputs), body).program.steps);
         assert!(count >= 3, "{body}: {count} matmuls skip rows");
+    }
+}
+
+#[test]
+fn a_nan_in_a_dead_row_of_an_input_reaches_what_it_would_have() {
+    for body in BODIES {
+        let (module, inputs) = case("tanh(y)", body);
+        let outputs = checked(&module, &with_dead_rows_of(f32::NAN, inputs), body).outputs;
+        assert!(outputs[0][2].scalars().any(|x| x.as_f64().is_nan()), "{body}");
+    }
+}
+
+/// The first makes NaN of a skipped row's zeros, and the others of what the row really holds.
+#[test]
+fn what_may_be_nan_is_computed_in_every_row() {
+    for h in ["y / sqrt(sum(y * y, axes=[2], keep=true))", "log(y + 20)", "sqrt(y + 20)"] {
+        for body in BODIES {
+            let (module, inputs) = case(&format!("{h} / 8"), body);
+            checked(&module, &with_dead_rows_of(100.0, inputs), &format!("{h}, {body}"));
+        }
     }
 }

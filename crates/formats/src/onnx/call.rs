@@ -89,7 +89,7 @@ impl<'a, 'g> OnnxCall<'a, 'g> {
         for input in self.inputs.iter_mut().flatten().filter(|_| half.is_some()) {
             let value = input.loaded();
             self.unwidened.push(value);
-            *input = value.cast(value.dtype().computed_as());
+            *input = value.widened();
         }
         let result = (operator.lowering)(&self)?;
         for (name, _) in &self.attributes {

@@ -19,14 +19,9 @@ operator! {
     }
 }
 
-/// Attention on half floats rounds only its result.
-fn widened(x: Val<'_>) -> Val<'_> {
-    x.cast(x.dtype().computed_as())
-}
-
 impl Attention {
     fn scores<'g>(&self, query: Val<'g>, key: Val<'g>, mask: Option<Val<'g>>) -> Val<'g> {
-        let (b, query, key, mask) = (query.builder(), widened(query), widened(key), mask.map(widened));
+        let (b, query, key, mask) = (query.builder(), query.widened(), key.widened(), mask.map(Val::widened));
         let scale = match self.scale {
             Some(Real(scale)) => b.scalar(query.dtype(), scale),
             None => b.size(query.dtype(), &query.dim(-1)).rsqrt(),
@@ -54,7 +49,7 @@ impl Attention {
         // Written out, it checks the operands and broadcasts them.
         let probabilities = self.probabilities(inputs[0], inputs[1], mask);
         let dropped = dropout.map_or(probabilities, |(op, key)| b.apply(op.clone(), &[probabilities, key]));
-        let plain = dropped.matmul(widened(inputs[2])).cast(inputs[2].dtype());
+        let plain = dropped.matmul(inputs[2].widened()).cast(inputs[2].dtype());
         let (scores, shape) = (probabilities.shape(), plain.shape());
         let are_matrices = inputs[..3].iter().all(|x| x.rank() >= 2) && inputs[0].dtype().is_float();
         // Where the values or the mask add heads or keys, several would share one score or one random number.
@@ -144,7 +139,7 @@ impl FusedAttention {
         if ratio.0 != 0.0 {
             probabilities = scores.builder().apply(Dropout { ratio, site }, &[probabilities, inputs[4]]);
         }
-        (scores, probabilities.matmul(widened(inputs[2]).unsqueeze(-3)).cast(inputs[2].dtype()))
+        (scores, probabilities.matmul(inputs[2].widened().unsqueeze(-3)).cast(inputs[2].dtype()))
     }
 
     /// The gradients by the first `count` operands. The probabilities are computed again, and so never kept.

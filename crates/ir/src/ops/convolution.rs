@@ -165,7 +165,7 @@ impl<'g> Convolution<'_, 'g> {
             .then(|| self.sliding.by_phases(&self.x.shape(), &[dy], phase));
         by_phases.flatten().unwrap_or_else(|| {
             // Half floats would be rounded before the fold as well as after it.
-            let [x, weight, dy] = [self.x, weight, dy].map(|x| x.cast(x.dtype().computed_as()));
+            let [x, weight, dy] = [self.x, weight, dy].map(Val::widened);
             let forward = |x: &[Val<'g>]| {
                 (Convolution { x: x[0], weight, sliding: Sliding { ..self.sliding }, ..*self }.result(), dy)
             };

@@ -15,6 +15,11 @@ fn takes_halves(op: &Op) -> bool {
 }
 
 impl Val<'_> {
+    /// This value in the type that it is computed in: `f32` for a half float.
+    pub fn widened(self) -> Self {
+        self.cast(self.dtype().computed_as())
+    }
+
     /// This value, which an importer has computed from `operands`, as the type `to`. If it is one operator
     /// on operands that were widened from that type, it is that operator on the operands themselves.
     pub fn narrowed(self, to: DType, operands: &[Self]) -> Self {

@@ -41,7 +41,7 @@ impl MaxPool {
 
     /// The result with its channels last, in a form that can be differentiated for any sizes.
     fn by_selection<'g>(&self, x: Val<'g>) -> Val<'g> {
-        let (rank, dtype, x) = (self.sizes.len(), x.dtype(), x.cast(x.dtype().computed_as()));
+        let (rank, dtype, x) = (self.sizes.len(), x.dtype(), x.widened());
         let patches =
             self.sliding().patches(x, Reduction::Max.identity(x.dtype())).flatten(rank + 1..2 * rank + 1);
         let is_first_largest =

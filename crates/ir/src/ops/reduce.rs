@@ -78,7 +78,8 @@ impl Reduce {
         self.axes.as_ref().is_none_or(|axes| axes.contains(&axis.into()))
     }
 
-    fn result_shape<T: Clone>(&self, shape: &[T], kept: Option<T>) -> Vec<T> {
+    /// `kept` takes the place of each axis that it reduces.
+    pub fn result_shape<T: Clone>(&self, shape: &[T], kept: Option<T>) -> Vec<T> {
         let size =
             |(axis, size): (usize, &T)| if self.reduces(axis) { kept.clone() } else { Some(size.clone()) };
         shape.iter().enumerate().filter_map(size).collect()

@@ -50,7 +50,7 @@ pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
     if !computes(site.op, site.inputs) || !site.inputs.iter().any(is_narrow) {
         return None;
     }
-    let widened = |x: &Val<'g>| if is_narrow(x) { x.cast(x.dtype().computed_as()) } else { *x };
+    let widened = |x: &Val<'g>| if is_narrow(x) { x.widened() } else { *x };
     let wide = site.b.apply_exact(site.op.clone(), &site.inputs.iter().map(widened).collect::<Vec<_>>());
     let narrowed = |(x, ty): (Val<'g>, &Type)| ty.as_tensor().map_or(x, |ty| x.cast(ty.dtype));
     Some(match site.root.ty() {

@@ -1,11 +1,12 @@
 //! Finds where each value may be other than zero, and then where it is needed.
 //!
-//! Both take a product with zero for zero. Masks come only from *early* values, which depend on no matmul, so they
-//! are right even where other values are not.
+//! Both take the product of zero and a finite value for zero. Masks come only from *early* values, which depend on no
+//! matmul.
 
 use anfora_ir::{Binary, Builder, DType, Node, Op, Reduction, Unary, Val, ops};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::finite::Finite;
 use super::region::{Masks, Region};
 
 /// A key is hidden if an additive mask puts it this far below another.
@@ -16,7 +17,7 @@ type Item = (Node, usize);
 
 pub struct Analysis<'g> {
     pub masks: Masks<'g>,
-    early: FxHashSet<Node>,
+    pub finite: Finite<'g>,
     /// What is missing may be other than zero everywhere.
     nonzero: FxHashMap<Item, Region>,
     /// What is missing is needed nowhere.
@@ -36,15 +37,6 @@ fn item(x: Val<'_>) -> Item {
     }
 }
 
-fn swapped(rank: usize) -> Vec<usize> {
-    (0..rank - 2).chain([rank - 1, rank - 2]).collect()
-}
-
-/// The shape of a reduction's result with its axes kept.
-fn kept(reduce: &ops::Reduce, x: Val<'_>) -> Vec<usize> {
-    shape(x).into_iter().enumerate().map(|(axis, size)| if reduce.reduces(axis) { 1 } else { size }).collect()
-}
-
 /// Each part of a concatenation, with its start and its size.
 fn parts<'g>(inputs: &[Val<'g>], axis: usize) -> impl Iterator<Item = (Val<'g>, [usize; 2])> {
     inputs.iter().scan(0, move |end, &part| {
@@ -61,14 +53,11 @@ fn is_by_rows(op: &ops::LayerNormXBackprop, x: Val<'_>) -> bool {
 impl<'g> Analysis<'g> {
     /// `body` has each node after its operands, and ends with the result.
     pub fn new(b: &'g Builder, body: &[Val<'g>], most_rows: usize) -> Self {
-        let (early, nonzero, needed, visible) = Default::default();
-        let mut this = Self { masks: Masks::new(b, most_rows), early, nonzero, needed, visible };
+        let (masks, finite) = (Masks::new(b, most_rows), Finite::new(b, body));
+        let (nonzero, needed, visible) = Default::default();
+        let mut this = Self { masks, finite, nonzero, needed, visible };
         for &y in body {
             let (op, inputs) = (y.data().op.clone(), y.inputs());
-            let is_late = matches!(op, Op::MatMul(_) | Op::FusedAttention(_) | Op::FusedAttentionGrad(_));
-            if !is_late && inputs.iter().all(|x| this.early.contains(&x.node())) {
-                this.early.insert(y.node());
-            }
             let regions = this.find_nonzero(y, &op, &inputs).into_iter().enumerate();
             this.nonzero
                 .extend(regions.filter(|it| !it.1.is_all()).map(|(at, region)| ((y.node(), at), region)));
@@ -109,11 +98,30 @@ impl<'g> Analysis<'g> {
         }
     }
 
-    /// Where the terms of `a @ b` may be other than zero, as regions of `a` and of `b`, by the other operand alone.
-    pub fn terms(&mut self, [a, b]: [Val<'g>; 2]) -> [Region; 2] {
-        [(b, 0), (a, 1)].map(|(other, back)| {
-            self.masks.transposed(&self.nonzero(other).lines(back), &swapped(other.rank()))
-        })
+    /// Where a product may be other than zero, by the region of one factor alone.
+    fn times(&mut self, region: Region, other: Val<'g>) -> Region {
+        if region.is_all() || self.finite.holds(other) { region } else { Region::all() }
+    }
+
+    /// The same for a product, given where each factor may be other than zero.
+    fn product(&mut self, [a, b]: [Val<'g>; 2], [of_a, of_b]: [Region; 2]) -> Region {
+        let by_one = self.times(of_a.clone(), b).and(&self.times(of_b.clone(), a));
+        if by_one.is_all() { of_a.or(&of_b) } else { by_one }
+    }
+
+    fn swapped(&mut self, region: &Region, rank: usize) -> Region {
+        self.masks.transposed(region, &(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>())
+    }
+
+    /// The columns of `a` whose terms in `a @ b` may be other than zero.
+    pub fn terms(&mut self, [a, b]: [Val<'g>; 2]) -> Region {
+        let of_b = self.swapped(&self.nonzero(b).lines(0), b.rank());
+        self.product([a, b], [self.nonzero(a).lines(1), of_b])
+    }
+
+    /// The queries of an attention's gradient that add to it.
+    pub fn rows_with_gradient(&mut self, gradient: Val<'g>) -> Region {
+        self.times(self.nonzero(gradient.input(5)).lines(0), gradient)
     }
 
     /// Where `x` may be true, or false.
@@ -125,7 +133,7 @@ impl<'g> Analysis<'g> {
                 let source = self.may_be(x.input(0), truth);
                 self.masks.reshaped(&source, &shape(x.input(0)), &shape(x))
             }
-            _ if !self.early.contains(&x.node()) || !self.masks.is_small(&shape(x)) => Region::all(),
+            _ if !self.finite.is_early(x) || !self.masks.is_small(&shape(x)) => Region::all(),
             _ if truth => {
                 let zero = self.masks.scalar(x.dtype(), 0);
                 let booleans = self.masks.apply(Binary::Ne, &[x, zero]);
@@ -139,15 +147,16 @@ impl<'g> Analysis<'g> {
     }
 
     /// The keys that some query sees, as a region of the keys or the values.
-    pub fn visible(&mut self, inputs: &[Val<'g>], is_causal: bool) -> Region {
-        let (mut mask, rank) = (inputs[3], inputs[0].rank());
+    pub fn visible(&mut self, attention: Val<'g>, is_causal: bool) -> Region {
+        let (mut mask, rank) = (attention.input(3), attention.input(0).rank());
         while matches!(mask.data().op, Op::Broadcast(_)) {
             mask = mask.input(0);
         }
         // A query whose earlier keys are all far below a later one still sees them.
-        if !self.early.contains(&mask.node())
+        if !self.finite.is_early(mask)
             || is_causal && mask.dtype().is_float()
             || mask.as_uniform().is_some()
+            || !self.finite.holds(attention)
         {
             return Region::all();
         }
@@ -180,13 +189,14 @@ impl<'g> Analysis<'g> {
             Op::Broadcast(_) | Op::Materialize(_) => of[0].clone(),
             Op::Reshape(_) => self.masks.reshaped(&of[0], &shape(inputs[0]), &shape(y)),
             _ if y.ty().as_tensor().is_ok_and(|ty| ty.dtype == DType::Bool)
-                && self.early.contains(&y.node())
+                && self.finite.is_early(y)
                 && self.masks.is_small(&shape(y)) =>
             {
                 self.masks.region(y, &shape(y))
             }
-            Op::Cast(_) | Op::Unary(Unary::Neg) | Op::Binary(Binary::Div) => of[0].clone(),
-            Op::Binary(Binary::Mul) => of[0].and(&of[1]),
+            Op::Cast(_) | Op::Unary(Unary::Neg) => of[0].clone(),
+            Op::Binary(Binary::Div) if !of[0].is_all() && self.finite.divides(inputs[1]) => of[0].clone(),
+            Op::Binary(Binary::Mul) => self.product([inputs[0], inputs[1]], [of[0].clone(), of[1].clone()]),
             Op::Binary(Binary::Add | Binary::Sub) => of[0].or(&of[1]),
             Op::Select(_) if of[1] == of[2] => of[1].clone(),
             Op::Select(_) => of[0].and(&of[1]).or(&self.may_be(inputs[0], false).and(&of[2])),
@@ -202,14 +212,20 @@ impl<'g> Analysis<'g> {
                 placed.fold(Region::default(), |all, own| all.or(&own))
             }
             Op::Reduce(op) if op.how == Reduction::Sum => {
-                let kept = kept(op, inputs[0]);
+                let kept = op.result_shape(&shape(inputs[0]), Some(1));
                 self.masks.reshaped(&of[0].within(&kept), &kept, &shape(y))
             }
-            Op::MatMul(_) => of[0].lines(0).and(&of[1].lines(1)),
-            Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => of[1].lines(0),
+            Op::MatMul(_) => {
+                let [rows, columns] = [0, 1].map(|at| match of[at].lines(at) {
+                    lines if lines.is_all() || self.finite.holds_if_shared(inputs[1 - at]) => lines,
+                    _ => Region::all(),
+                });
+                rows.and(&columns)
+            }
+            Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => self.times(of[1].lines(0), y),
             Op::FusedAttentionGrad(op) => {
-                let keys = self.visible(inputs, op.causal);
-                return vec![of[5].lines(0), keys.clone(), keys];
+                let keys = self.visible(y, op.causal);
+                return vec![self.rows_with_gradient(y), keys.clone(), keys];
             }
             _ => Region::all(),
         }]
@@ -220,9 +236,9 @@ impl<'g> Analysis<'g> {
         let own = self.needed(y);
         match op {
             Op::Binary(Binary::Mul) => {
-                vec![own.and(&self.nonzero(inputs[1])), own.and(&self.nonzero(inputs[0]))]
+                (0..2).map(|at| own.and(&self.times(self.nonzero(inputs[1 - at]), inputs[at]))).collect()
             }
-            Op::Binary(Binary::Div) => vec![own.clone(), own.and(&self.nonzero(inputs[0]))],
+            Op::Binary(Binary::Div) => vec![own.clone(), own.and(&self.nonzero(y))],
             Op::Unary(_) | Op::Binary(_) | Op::Cast(_) | Op::Broadcast(_) | Op::Materialize(_) => {
                 vec![own; 2]
             }
@@ -247,23 +263,28 @@ impl<'g> Analysis<'g> {
                     .map(|(_, at)| self.masks.sliced(&own, y.rank(), &slice(at)))
                     .collect()
             }
-            Op::Reduce(op) => vec![self.masks.reshaped(&own, &shape(y), &kept(op, inputs[0]))],
+            Op::Reduce(op) => {
+                vec![self.masks.reshaped(&own, &shape(y), &op.result_shape(&shape(inputs[0]), Some(1)))]
+            }
             Op::MatMul(_) => {
-                let [of_a, of_b] = self.terms([inputs[0], inputs[1]]);
-                vec![own.lines(0).and(&of_a), own.lines(1).and(&of_b)]
+                let of_operand = |at: usize| {
+                    let terms = self.swapped(&self.nonzero(inputs[1 - at]).lines(at), inputs[1 - at].rank());
+                    own.lines(at).and(&self.times(terms, inputs[at]))
+                };
+                (0..2).map(of_operand).collect()
             }
             Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => {
                 let rows = own.lines(0);
                 let normalised = self.needed.get(&(y.node(), 1)).cloned().unwrap_or_default().lines(0);
-                let of_x = rows.and(&self.nonzero(inputs[1]).lines(0)).or(&normalised);
+                let of_x = rows.and(&self.nonzero(y)).or(&normalised);
                 vec![of_x.clone(), rows, of_x.clone(), of_x]
             }
             Op::FusedAttention(op) => {
-                let keys = self.visible(inputs, op.causal);
+                let keys = self.visible(y, op.causal);
                 vec![self.needed_rows(y), keys.clone(), keys]
             }
             Op::FusedAttentionGrad(op) => {
-                let (rows, keys) = (self.nonzero(inputs[5]).lines(0), self.visible(inputs, op.causal));
+                let (rows, keys) = (self.rows_with_gradient(y), self.visible(y, op.causal));
                 [vec![rows.clone(), keys.clone(), keys], vec![Region::all(); 3], vec![rows; 3]].concat()
             }
             _ => Vec::new(),

@@ -84,6 +84,8 @@ pub struct Masks<'g> {
     /// A larger mask would cost more than it tells.
     most: usize,
     made: FxHashMap<(Op, Vec<Node>), Val<'g>>,
+    /// A scalar that, if it is true, makes every region hold everywhere.
+    pub everywhere: Option<Val<'g>>,
 }
 
 fn dims(sizes: &[usize]) -> Vec<Dim> {
@@ -92,7 +94,7 @@ fn dims(sizes: &[usize]) -> Vec<Dim> {
 
 impl<'g> Masks<'g> {
     pub fn new(b: &'g Builder, most: usize) -> Self {
-        Self { b, most, made: FxHashMap::default() }
+        Self { b, most, made: FxHashMap::default(), everywhere: None }
     }
 
     pub fn apply(&mut self, op: impl Into<Op>, inputs: &[Val<'g>]) -> Val<'g> {
@@ -132,7 +134,8 @@ impl<'g> Masks<'g> {
             let all = all.unwrap_or_else(|| self.full(&vec![1; rank], true));
             any = Some(any.map_or(all, |any| self.apply(ops::Binary::Or, &[any, all])));
         }
-        any.unwrap_or_else(|| self.full(&vec![1; rank], false))
+        let any = any.unwrap_or_else(|| self.full(&vec![1; rank], false));
+        self.everywhere.map_or(any, |everywhere| self.apply(ops::Binary::Or, &[any, everywhere]))
     }
 
     /// An attention's mask that also hides the scores outside a region.

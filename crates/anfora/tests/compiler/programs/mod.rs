@@ -39,7 +39,7 @@ fn settings(random: &mut Random, unit: Option<Bf16Unit>, is_special: bool) -> Co
     }
     let inexact = passes.flat_map(|pass| pass.rules()).filter(|rule| rule.accuracy() != Accuracy::Exact);
     off.extend(inexact.filter(|_| is_special).map(|rule| rule.name()));
-    off.extend(["skip_masked_blocks", "one_pass_batch_norm", "live_rows"].into_iter().filter(|_| is_special));
+    off.extend(["skip_masked_blocks", "one_pass_batch_norm"].into_iter().filter(|_| is_special));
     let options = options(&off);
     #[cfg(feature = "emulator")]
     if std::env::var_os("ANFORA_EMULATE").is_some() {

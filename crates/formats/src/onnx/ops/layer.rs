@@ -24,7 +24,7 @@ pub const TABLE: OnnxTable = &[
     ("MeanVarianceNormalization", |n| {
         let (x, named) = (n.x()?, n.ints("axes").unwrap_or(&[0, 2, 3]));
         let axes = if named.is_empty() { (0..x.rank() as i64).collect() } else { named.to_vec() };
-        let wide = x.cast(x.dtype().computed_as());
+        let wide = x.widened();
         let centered = wide - wide.mean(axes.clone(), true);
         Ok((centered / (centered.square().mean(axes, true).sqrt() + n.real("epsilon", 1e-9))).cast(x.dtype()))
     }),

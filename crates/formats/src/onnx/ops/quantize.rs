@@ -61,7 +61,7 @@ fn small(ty: Option<Narrow>) -> Fallible<Narrow> {
 
 /// Within the type's range, the gradient passes straight through the rounding.
 fn rounded<'g>(steps: Val<'g>, zero: Val<'g>, ty: Narrow) -> Val<'g> {
-    let steps = steps.cast(steps.dtype().computed_as());
+    let steps = steps.widened();
     ty.saturate(with_gradient_of(steps, steps.apply(Unary::Round)) + zero.cast(steps.dtype()))
 }
 

@@ -99,7 +99,7 @@ fn running<'g>(
     first: f64,
     combine: impl FnOnce(Val<'g>, Val<'g>) -> Val<'g>,
 ) -> Val<'g> {
-    let (b, rows) = (x.builder(), x.cast(x.dtype().computed_as()).move_axis(axis, 0));
+    let (b, rows) = (x.builder(), x.widened().move_axis(axis, 0));
     let first = b.full(rows.dtype(), &rows.tensor_type().replace_axis(0, &[]).shape, first);
     let totals =
         b.scan(&[first], &[rows], rows.dim(0), false, |total, row| vec![combine(total[0], row[0]); 2]);
