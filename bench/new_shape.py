@@ -1,4 +1,4 @@
-"""Times what a new batch shape costs `train_step` on a model of MiniLM's size, beyond the step itself.
+"""Times what planning a new shape costs `train_step` on a model of MiniLM's size, beyond the step itself.
 
 python bench/new_shape.py
 """
@@ -14,7 +14,7 @@ import anfora.torch
 
 def main() -> None:
     workload = workloads.build(workloads.WORKLOADS["bert"])
-    step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss)
+    step = anfora.torch.train_step(workload.model, workload.optimizer, workload.loss, disable=["buckets"])
 
     def seconds(rows: int, length: int) -> float:
         ids, labels = torch.randint(30522, (rows, length)), torch.randint(2, (rows,))

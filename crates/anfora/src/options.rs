@@ -4,7 +4,7 @@ use std::sync::Arc;
 use anfora_cpu::Vectors;
 
 use crate::Error;
-use crate::engine::Compiler;
+use crate::engine::{Buckets, Compiler};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -39,7 +39,7 @@ pub struct Options {
     /// For weights that start at random values.
     pub seed: u64,
     /// Optimisations to switch off: optional passes by name, `claims`, `winograd`, `skip_masked_blocks`,
-    /// `fusion`, `epilogues`, `sparse_rows`, `blocks`, `in_place` or `jit`.
+    /// `fusion`, `epilogues`, `sparse_rows`, `blocks`, `in_place`, `jit` or `buckets`.
     pub disable: Vec<String>,
     /// More rewrite rules. They run on the model as it was written, and again on the simplified step.
     pub rules: Vec<crate::rewrite::Rule>,
@@ -70,8 +70,8 @@ impl Options {
 
     #[doc(hidden)]
     pub fn compiler_on(&self, device: Arc<dyn anfora_program::Device>) -> Result<Compiler, Error> {
-        const LATER: [&str; 7] =
-            ["fusion", "epilogues", "rematerialise", "sparse_rows", "blocks", "in_place", "jit"];
+        const LATER: [&str; 8] =
+            ["fusion", "epilogues", "rematerialise", "sparse_rows", "blocks", "in_place", "jit", "buckets"];
         let optional = anfora_passes::passes().iter().filter(|pass| pass.is_optional).map(|pass| pass.name);
         let known = optional.chain(anfora_passes::SWITCHES).chain(LATER);
         let is_rule = |name: &String| {
@@ -86,8 +86,16 @@ impl Options {
         let disabled = self.disable.iter().filter(|name| !LATER.contains(&name.as_str())).cloned().collect();
         let target = device.target();
         let usual = anfora_plan::Options::of(&target);
+        // Only there do matmuls skip the padding.
+        let skips_rows =
+            target.claims.iter().any(|claim| matches!(claim, anfora_program::Claim::LiveRows { .. }));
         Ok(Compiler {
             device,
+            buckets: if skips_rows && self.allows("buckets") {
+                Buckets::WhereTheyPay
+            } else {
+                Buckets::Never
+            },
             passes: anfora_passes::Options {
                 disabled,
                 rules: self.rules.clone(),

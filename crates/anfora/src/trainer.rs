@@ -17,8 +17,8 @@ pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
 use crate::engine::{
-    Arguments, Bound, Compiled, Compiler, GRADIENT_SUM, ProcessGroup, StepSpec, Storage, TrainingStep,
-    owned_step,
+    Arguments, Bound, Compiled, Compiler, GRADIENT_SUM, ProcessGroup, ShapeHistory, StepSpec, Storage,
+    TrainingStep, owned_step,
 };
 use crate::inspect::{Subject, Verification};
 use crate::model::conform;
@@ -151,6 +151,16 @@ impl Trainer {
         if self.membership.is_some() { ProcessGroup::compiler(alone) } else { alone.clone() }
     }
 
+    fn shape_histories(&self) -> Vec<ShapeHistory> {
+        [&self.step].into_iter().chain(&self.micro_step).map(Compiled::history).collect()
+    }
+
+    fn set_shape_histories(&mut self, histories: &[ShapeHistory]) {
+        for (at, step) in [&mut self.step].into_iter().chain(&mut self.micro_step).enumerate() {
+            step.set_history(histories.get(at).cloned().unwrap_or_default());
+        }
+    }
+
     /// Compiles the steps again if this batch asks for another form of the loss, and conforms it to that.
     fn adapt_to<'t>(&mut self, batch: &'t [Tensor]) -> Result<Cow<'t, [Tensor]>, Error> {
         let objective = self.objective.for_batch(&self.model, batch)?;
@@ -163,7 +173,9 @@ impl Trainer {
                 ));
             }
             let micro_step = step.accumulate.map(|module| Compiled::new(module, &compiler)).transpose()?;
+            let histories = self.shape_histories();
             (self.step, self.micro_step) = (Compiled::new(step.update, &compiler)?, micro_step);
+            self.set_shape_histories(&histories);
             (self.objective, self.batch) = (objective, objective.batch(&self.model));
             self.membership.iter_mut().for_each(|membership| membership.digest = step.digest);
         }
@@ -283,7 +295,7 @@ impl Trainer {
 
     /// Takes one step, and gives the loss before it. A step that fails changes nothing.
     ///
-    /// The first batch of each shape is compiled for. After that, a batch in the types of
+    /// The first few shapes, and any that come often, get programs of their own. With one, a batch in the types of
     /// [`batch`](Self::batch) allocates nothing.
     pub fn step(&mut self, batch: &[Tensor]) -> Result<f64, Error> {
         let (rows, accumulation) = if self.membership.is_some() {

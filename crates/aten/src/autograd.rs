@@ -5,7 +5,7 @@ use anfora_ir::{Op, Val};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::import::TapeImporter;
-use crate::tape::{CallRecord, CustomBackward, TapeArgument, TensorId};
+use crate::tape::{CallRecord, TapeArgument, TapeBody, TensorId};
 
 /// Gradients, with the arguments `outputs`, `seeds`, `variables`, `partial` and `of_function`. The last
 /// says that the variables are the arguments of a function under `torch.func.grad`.
@@ -66,7 +66,7 @@ fn as_function_of<'g>(y: Val<'g>, variables: &[Val<'g>]) -> Option<Val<'g>> {
 }
 
 impl<'g> TapeImporter<'_, 'g> {
-    fn read_all(&mut self, record: &CallRecord, position: usize) -> Vec<Val<'g>> {
+    pub fn read_all(&mut self, record: &CallRecord, position: usize) -> Vec<Val<'g>> {
         tensors(record, position).into_iter().map(|id| self.memory.read(id)).collect()
     }
 
@@ -102,7 +102,7 @@ impl<'g> TapeImporter<'_, 'g> {
 
     /// A custom autograd function, with the arguments `values` and `inputs`. Its forward pass is
     /// already on the tape, untracked.
-    pub fn custom_function(&mut self, record: &CallRecord, backward: &CustomBackward) -> Vec<Val<'g>> {
+    pub fn custom_function(&mut self, record: &CallRecord, backward: &TapeBody) -> Vec<Val<'g>> {
         let b = self.b;
         let values: Vec<_> = self.read_all(record, 0).into_iter().map(Val::stop_gradient).collect();
         let inputs = self.read_all(record, 1);
@@ -110,7 +110,7 @@ impl<'g> TapeImporter<'_, 'g> {
         let outside = self.memory.clone();
         let types: Vec<_> = values.iter().map(|value| value.ty()).collect();
         let function = b.lambda("backward", &types, |gradients| {
-            backward.gradients.iter().zip(gradients).for_each(|(&id, &dy)| self.memory.define(id, dy));
+            backward.parameters.iter().zip(gradients).for_each(|(&id, &dy)| self.memory.define(id, dy));
             self.run(&backward.calls);
             let gradients = backward.results.iter().zip(&inputs).map(|(id, input)| {
                 id.map(|id| self.memory.read(id).sum_to(&input.shape()).cast(input.dtype()))

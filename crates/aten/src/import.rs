@@ -6,6 +6,7 @@ use anfora_ir::{
 
 use crate::autograd::{GRAD, WATCH};
 use crate::call::{AtenCall, AtenValue};
+use crate::control::{COND, WHILE};
 use crate::memory::{Link, TapeMemory};
 use crate::numbers::RunScalars;
 use crate::ops::{self, AtenLowering};
@@ -44,7 +45,12 @@ pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result
         b: &b,
         tape: &tape,
         intrinsics,
-        hints: tape.symbols.iter().map(|(name, size)| (name.as_str().into(), size.into())).collect(),
+        hints: tape
+            .symbols
+            .iter()
+            .chain(&tape.lengths)
+            .map(|(name, size)| (name.as_str().into(), size.into()))
+            .collect(),
         memory: TapeMemory::new(&b, &tape.tensors),
         numbers: RunScalars::default(),
         assertions: Vec::new(),
@@ -67,6 +73,14 @@ pub fn import(json: &str, constants: &[&[u8]], intrinsics: Intrinsics) -> Result
             importer.numbers.vector = tape.numbers.map(|_| arguments[0]);
             importer.begin(&arguments[first_input..], &weights, constants);
             importer.run(&tape.calls);
+            for (words, margin) in &tape.guards {
+                let what = format!("the step assumes {words}, but its margin");
+                importer.assertions.push(b.size(DType::I64, &margin.dim()).check_range(
+                    0,
+                    i64::from(i32::MAX),
+                    &what,
+                ));
+            }
             let memory = &mut importer.memory;
             let written = |all: &[PlacedTensor]| {
                 (0..all.len()).filter(|&at| memory.writes(all[at].tensor) > 0).collect()
@@ -120,7 +134,7 @@ pub struct TapeImporter<'t, 'g> {
     hints: Bindings,
     numbers: RunScalars<'g>,
     /// Checks that every run must pass.
-    assertions: Vec<Val<'g>>,
+    pub assertions: Vec<Val<'g>>,
     faults: Vec<String>,
 }
 
@@ -200,6 +214,10 @@ impl<'g> TapeImporter<'_, 'g> {
             (GRAD, _) => {
                 let gradients = self.grad(record);
                 self.store(record, &gradients);
+            }
+            (COND | WHILE, _) => {
+                let values = self.control(record);
+                self.store(record, &values);
             }
             (_, Some(backward)) => {
                 let values = self.custom_function(record, backward);
@@ -330,7 +348,7 @@ impl<'g> TapeImporter<'_, 'g> {
 
     fn value<'a>(&mut self, argument: &'a TapeArgument, tracked: bool) -> AtenValue<'a, 'g> {
         match argument {
-            TapeArgument::None => AtenValue::None,
+            TapeArgument::None | TapeArgument::Body { .. } => AtenValue::None,
             TapeArgument::Bool(value) => AtenValue::Bool(*value),
             TapeArgument::Int(value) => AtenValue::Int(value.into()),
             TapeArgument::Size { size } => AtenValue::Int(size.dim()),

@@ -11,6 +11,7 @@
 
 mod autograd;
 mod call;
+mod control;
 mod import;
 mod memory;
 mod numbers;

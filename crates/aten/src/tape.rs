@@ -11,6 +11,10 @@ pub struct Tape {
     pub tensors: Vec<Description>,
     /// Each symbol, with the size that it had during the recording.
     pub symbols: Vec<(String, i64)>,
+    /// The same for the symbols whose sizes come from data.
+    pub lengths: Vec<(String, i64)>,
+    /// Guards on those: each in words, and as a size that must not be negative.
+    pub guards: Vec<(String, Size)>,
     /// How many Python numbers each run is given. Without any, the module is one that can be saved.
     pub numbers: Option<usize>,
     pub inputs: Vec<PlacedTensor>,
@@ -111,7 +115,7 @@ pub struct CallRecord {
     /// The position, among the run's numbers, of the key for this call's random draws.
     pub key: Option<usize>,
     /// Present for a custom autograd function whose backward pass is recorded ahead of its use.
-    pub backward: Option<CustomBackward>,
+    pub backward: Option<TapeBody>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -125,12 +129,12 @@ pub enum ResultKind {
     Write,
 }
 
+/// The calls of a branch, of a loop, or of a custom backward pass.
 #[derive(Deserialize)]
-pub struct CustomBackward {
-    /// Stand for the gradients of the function's results.
-    pub gradients: Vec<TensorId>,
+pub struct TapeBody {
+    pub parameters: Vec<TensorId>,
     pub calls: Vec<CallRecord>,
-    /// The gradient of each input.
+    /// A gradient may be absent.
     pub results: Vec<Option<TensorId>>,
 }
 
@@ -154,6 +158,9 @@ pub enum TapeArgument {
     },
     Size {
         size: Size,
+    },
+    Body {
+        body: TapeBody,
     },
     /// One of the numbers that each run is given, by its position, and what it was in the recording.
     Number {

@@ -68,6 +68,16 @@ impl Dim {
         if let [Factor::Symbol(name)] = &factors[..] { Some(name) } else { None }
     }
 
+    /// The symbols in it, some perhaps twice.
+    pub fn symbols(&self) -> Vec<Arc<str>> {
+        let DimForm::Sum(terms) = &self.0 else { return Vec::new() };
+        let of_factor = |factor: &Factor| match factor {
+            Factor::Symbol(name) => vec![name.clone()],
+            Factor::Call(_, a, b) => [a.symbols(), b.symbols()].concat(),
+        };
+        terms.iter().flat_map(|(factors, _)| factors).flat_map(of_factor).collect()
+    }
+
     /// Refuses an expression that has grown past [`MAX_FACTORS`].
     pub fn validate(&self) -> Result<(), String> {
         crate::error::ensure!(

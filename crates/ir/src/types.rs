@@ -219,6 +219,15 @@ impl Type {
         items.iter().chain(result).try_for_each(|item| item.check_nesting(parts, depth + 1))
     }
 
+    /// The symbols in its tensors' sizes, some perhaps twice.
+    pub fn symbols(&self) -> Vec<Arc<str>> {
+        match self {
+            Self::Tensor(tensor) => tensor.shape.iter().flat_map(Dim::symbols).collect(),
+            Self::Tuple(items) => items.iter().flat_map(Self::symbols).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Whether no part is [`Type::Unknown`].
     pub fn is_decided(&self) -> bool {
         match self {

@@ -1,22 +1,18 @@
-//! A module optimised once, and planned for each set of input sizes.
+//! A module optimised once, and planned for each set of input sizes, or for each range of them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use anfora_core::{DType, Tensor};
-use anfora_ir::ops::CheckRange;
+use anfora_core::DType;
 use anfora_ir::{Bindings, Module, TensorType, Type};
 use anfora_plan::Plan;
-use anfora_program::{Argument, Arguments, Device, Executable, Peers, Place, Role, RunError, Storage};
+use anfora_program::Device;
 
+use super::bound::{Bound, Shapes};
+use super::buckets::{Buckets, MAX_OWN, ShapeHistory, Work};
 use crate::Error;
 
 /// The least recently used programs are dropped beyond this many.
-const MAX_PROGRAMS: usize = 64;
-
-/// What a check calls its value when it is the test for a finite loss.
-pub(super) const NON_FINITE_LOSS: &str = "non-finite loss";
-pub(super) const NON_FINITE_GRADIENT: &str = "non-finite gradient";
+const MAX_PROGRAMS: usize = MAX_OWN + 32;
 
 /// A device, and the settings of the passes and the planner for it.
 #[derive(Clone)]
@@ -24,11 +20,12 @@ pub struct Compiler {
     pub device: Arc<dyn Device>,
     pub passes: anfora_passes::Options,
     pub plan: anfora_plan::Options,
+    pub buckets: Buckets,
 }
 
 impl Compiler {
     /// What the device takes beside the arena counts toward the memory budget, and is known only once there is a plan.
-    fn plan(&self, module: &Module) -> Result<Plan, Error> {
+    pub(super) fn plan(&self, module: &Module) -> Result<Plan, Error> {
         let mut options = self.plan;
         loop {
             let plan = anfora_plan::plan(module, &self.passes.target, options)?;
@@ -42,80 +39,138 @@ impl Compiler {
     }
 }
 
+/// For each symbol, its value, and whether that is only its bound.
+type Bucket = Vec<(usize, bool)>;
+
 pub struct Compiled {
     module: Module,
     compiler: Compiler,
-    /// The most recently used last.
-    programs: Vec<Bound>,
-}
-
-/// A program for one set of input sizes.
-pub struct Bound {
-    inputs: Vec<(DType, Vec<usize>)>,
-    outputs: Vec<(DType, Vec<usize>)>,
-    weight_roles: Arc<[Role]>,
-    plan: Plan,
-    executable: Box<dyn Executable>,
-    device: Arc<dyn Device>,
+    /// The most recently used last, each with the bucket that it serves, if it serves one.
+    programs: Vec<(Option<Bucket>, Bound)>,
+    /// The buckets for which no program could be made.
+    refused: Vec<Bucket>,
+    history: ShapeHistory,
+    /// What the history is to learn if the latest program runs: the symbols' values, and the work that it wastes.
+    news: Option<(Vec<usize>, Option<i64>)>,
+    work: Option<Work>,
 }
 
 impl Compiled {
     pub fn new(module: Module, compiler: &Compiler) -> Result<Self, Error> {
-        Ok(Self {
-            module: anfora_passes::optimize(module, &compiler.passes)?,
-            compiler: compiler.clone(),
-            programs: Vec::new(),
-        })
+        let (programs, refused, history, news, work) = Default::default();
+        let module = anfora_passes::optimize(module, &compiler.passes)?;
+        Ok(Self { module, compiler: compiler.clone(), programs, refused, history, news, work })
     }
 
     pub fn module(&self) -> &Module {
         &self.module
     }
 
-    /// The program for inputs of these types and shapes. Finding one that exists allocates nothing.
+    /// It decides which program a shape gets, and so the rounding.
+    pub(crate) fn history(&self) -> ShapeHistory {
+        let mut history = self.history.clone();
+        if let Some((values, waste)) = self.news.clone().filter(|_| self.latest_has_run()) {
+            history.note(values, waste);
+        }
+        history
+    }
+
+    pub(crate) fn set_history(&mut self, history: ShapeHistory) {
+        (self.history, self.news) = (history, None);
+        self.programs.iter_mut().for_each(|(_, program)| program.has_run = false);
+    }
+
+    fn latest_has_run(&self) -> bool {
+        self.programs.last().is_some_and(|(_, program)| program.has_run)
+    }
+
+    /// The program for inputs of these types and shapes. Finding one that has run for just these allocates nothing.
     pub fn bind<'s>(
         &mut self,
         inputs: impl Iterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<&mut Bound, Error> {
-        let fits = |bound: &Bound| {
-            inputs.clone().count() == bound.inputs.len()
-                && inputs
-                    .clone()
-                    .zip(&bound.inputs)
-                    .all(|(given, known)| given.0 == known.0 && given.1 == known.1)
+        if let Some((values, waste)) = self.news.take().filter(|_| self.latest_has_run()) {
+            self.history.note(values, waste);
+        }
+        let is_settled = |(bucket, program): &(Option<Bucket>, Bound)| {
+            bucket.is_none() && program.has_run && program.takes(inputs.clone())
         };
-        if let Some(at) = self.programs.iter().rposition(fits) {
-            self.programs[at..].rotate_left(1);
-        } else {
-            let bound = self.build(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect())?;
-            self.programs.push(bound);
-            if self.programs.len() > MAX_PROGRAMS {
-                self.programs.remove(0);
-            }
+        let at = match self.programs.iter().rposition(is_settled) {
+            Some(at) => at,
+            None => self.choose(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect())?,
+        };
+        self.programs[at..].rotate_left(1);
+        if self.programs.len() > MAX_PROGRAMS {
+            self.programs.remove(0);
         }
         let latest = self.programs.len() - 1;
-        Ok(&mut self.programs[latest])
+        Ok(&mut self.programs[latest].1)
     }
 
-    fn build(&self, inputs: Vec<(DType, Vec<usize>)>) -> Result<Bound, Error> {
-        let bound = self.module.bind(&self.bindings(&inputs)?)?;
-        let plan = self.compiler.plan(&anfora_passes::simplify(bound, &self.compiler.passes)?)?;
-        let outputs: Vec<_> =
-            plan.outputs.iter().map(|ty| (ty.dtype, ty.sizes().unwrap_or_default())).collect();
-        let weight_roles =
-            plan.program.arguments().skip(inputs.len() + outputs.len()).map(|(_, role)| role).collect();
-        Ok(Bound {
-            inputs,
-            outputs,
-            weight_roles,
-            executable: self.compiler.device.load(plan.program.clone()).map_err(|why| blame(why, &plan))?,
-            device: self.compiler.device.clone(),
-            plan,
-        })
+    /// The position of the program for these inputs, which may be a new one.
+    fn choose(&mut self, inputs: Shapes) -> Result<usize, Error> {
+        let bindings = self.bindings(&inputs)?;
+        let values: Vec<_> = bindings.values().filter_map(|value| value.size()).collect();
+        if let Some((bucket, waste)) = self.bucket(&bindings, &values)
+            && let Some(at) = self.padded(bucket, &bindings, &inputs)
+        {
+            self.news = Some((values, Some(waste)));
+            return Ok(at);
+        }
+        let shapes = || inputs.iter().map(|(dtype, shape)| (*dtype, &shape[..]));
+        let known =
+            self.programs.iter().position(|(bucket, program)| bucket.is_none() && program.takes(shapes()));
+        if known.is_none() {
+            let mut program = Bound::new(self.module.bind(&bindings)?, &[], &self.compiler)?;
+            if !program.fit(inputs, &bindings) {
+                return Err(Error::Usage("the sizes of the model's tensors do not fit each other".into()));
+            }
+            self.programs.push((None, program));
+        }
+        self.news = (!values.is_empty()).then_some((values, None));
+        Ok(known.unwrap_or(self.programs.len() - 1))
+    }
+
+    /// The bucket of a shape that is not worth a program of its own, and the work that a run there wastes.
+    fn bucket(&mut self, bindings: &Bindings, values: &[usize]) -> Option<(Bucket, i64)> {
+        let bucket = self.history.bucket(values, self.compiler.buckets)?;
+        let work = self.work.get_or_insert_with(|| Work::of(&self.module));
+        let bounds = bindings.keys().zip(&bucket).map(|(name, (bound, _))| (name.clone(), bound.into()));
+        let waste = work.wasted(bindings, &bounds.collect())?;
+        let is_worthless =
+            self.compiler.buckets == Buckets::Always || !self.history.earns_own(values, waste, work);
+        (is_worthless && !self.refused.contains(&bucket)).then_some((bucket, waste))
+    }
+
+    /// The position of a bucket's program, if it serves these inputs. What it refuses, a program for their own sizes
+    /// may take, or else will explain.
+    fn padded(&mut self, bucket: Bucket, bindings: &Bindings, inputs: &Shapes) -> Option<usize> {
+        let at = self.programs.iter().position(|(own, _)| own.as_ref() == Some(&bucket)).or_else(|| {
+            let sizes = |are_bounds: bool| {
+                let chosen = bindings.keys().zip(&bucket).filter(move |(_, own)| own.1 == are_bounds);
+                chosen.map(|(name, own)| (name.clone(), own.0))
+            };
+            let fixed =
+                self.module.bind(&sizes(false).map(|(name, size)| (name, size.into())).collect()).ok()?;
+            match Bound::new(fixed, &sizes(true).collect::<Vec<_>>(), &self.compiler) {
+                Ok(program) => self.programs.push((Some(bucket), program)),
+                Err(_) => {
+                    self.refused.push(bucket);
+                    return None;
+                }
+            }
+            Some(self.programs.len() - 1)
+        })?;
+        // The programs share one set of buffers for their arguments.
+        let staging = self.programs.iter_mut().find_map(|(_, program)| program.take_staging());
+        let program = &mut self.programs[at].1;
+        program.give_staging(staging.unwrap_or_default());
+        program.has_run = false;
+        program.fit(inputs.clone(), bindings).then_some(at)
     }
 
     /// The sizes that the inputs give to the symbols.
-    fn bindings(&self, inputs: &[(DType, Vec<usize>)]) -> Result<Bindings, Error> {
+    fn bindings(&self, inputs: &Shapes) -> Result<Bindings, Error> {
         let (names, declared): (Vec<_>, Vec<_>) =
             self.module.parameters(self.module.entry).map(|(name, ty)| (name, ty.clone())).unzip();
         if names.len() != inputs.len() {
@@ -137,126 +192,5 @@ impl Compiled {
             }
         }
         Ok(bindings)
-    }
-}
-
-/// A shortage of memory is put down to the step that makes the largest temporary.
-fn blame(why: RunError, plan: &Plan) -> Error {
-    let temporaries = plan.program.steps.iter().zip(&plan.origins).flat_map(|(step, origins)| {
-        let written = step.footprint().writes.into_iter().map(|id| plan.program.buffer(id));
-        written
-            .filter(|buffer| matches!(buffer.place, Place::Arena(_)))
-            .map(move |buffer| (buffer, step, origins))
-    });
-    match (&why, temporaries.min_by_key(|(buffer, ..)| std::cmp::Reverse(buffer.bytes()))) {
-        (RunError::OutOfMemory { .. }, Some((buffer, step, origins)))
-            if let Some(origin) = origins.last() =>
-        {
-            let why = format!("{why}, {} of them for the result of `{}`", buffer.bytes(), step.summary());
-            anfora_ir::Error::new(origin, why).into()
-        }
-        _ => why.into(),
-    }
-}
-
-impl Bound {
-    pub fn plan(&self) -> &Plan {
-        &self.plan
-    }
-
-    /// The bytes that a run takes, beside the weights and the caller's inputs and outputs.
-    pub fn peak_memory(&self) -> Result<usize, Error> {
-        Ok(self.plan.program.arena_bytes + self.device.extra_bytes(&self.plan.program)?)
-    }
-
-    /// The type and shape of each output.
-    pub fn outputs(&self) -> &[(DType, Vec<usize>)] {
-        &self.outputs
-    }
-
-    /// Whether each of the module's weights is written.
-    pub fn weight_roles(&self) -> &[Role] {
-        &self.weight_roles
-    }
-
-    /// The arguments are the inputs, the outputs, and every weight of the module.
-    pub fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), Error> {
-        self.executable.run(arguments).map_err(|error| self.explain(error))
-    }
-
-    /// The type and length of each vector that is summed over the ranks.
-    pub(crate) fn buckets(&self) -> impl Iterator<Item = (DType, usize)> {
-        let program = &self.plan.program;
-        program.buckets().map(|id| (program.buffer(id).dtype, program.buffer(id).len))
-    }
-
-    pub(crate) fn run_among(
-        &mut self,
-        arguments: Arguments<'_, '_>,
-        buckets: &mut [Option<Tensor>],
-        peers: &mut dyn Peers,
-    ) -> Result<(), Error> {
-        self.executable.run_among(arguments, buckets, peers).map_err(|error| self.explain(error))
-    }
-
-    /// Runs, and gives the time of each of the program's outermost steps.
-    pub fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, Error> {
-        self.executable.profile(arguments).map_err(|error| self.explain(error))
-    }
-
-    /// Tensors for the outputs to be written to.
-    pub fn new_outputs(&self) -> Result<Vec<Tensor>, Error> {
-        self.outputs.iter().map(|(dtype, shape)| Ok(Tensor::zeros(*dtype, shape)?)).collect()
-    }
-
-    /// Runs on inputs and outputs in host memory.
-    pub fn run_on<'a>(
-        &mut self,
-        inputs: impl Iterator<Item = &'a Tensor>,
-        outputs: &'a mut [Tensor],
-        weights: impl Iterator<Item = &'a mut Box<dyn Storage>>,
-    ) -> Result<(), Error> {
-        self.with_arguments(inputs, outputs, weights, Self::run)
-    }
-
-    /// Gives `run` these as arguments.
-    pub(crate) fn with_arguments<'a, T>(
-        &mut self,
-        inputs: impl Iterator<Item = &'a Tensor>,
-        outputs: &'a mut [Tensor],
-        weights: impl Iterator<Item = &'a mut Box<dyn Storage>>,
-        run: impl FnOnce(&mut Self, Arguments<'_, '_>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let roles = self.weight_roles.clone();
-        let inputs = inputs.map(|input| Argument::Read(input.bytes()));
-        let outputs = outputs.iter_mut().map(|output| Argument::Write(output.bytes_mut()));
-        // A program that lacks an argument does not start.
-        let mut readiness = Ok(());
-        let weights = weights.zip(roles.iter()).map_while(|(weight, &role)| {
-            if role == Role::State {
-                readiness = weight.prepare_to_write();
-            }
-            readiness.is_ok().then(|| weight.argument(role))
-        });
-        let outcome = run(self, &mut inputs.chain(outputs).chain(weights));
-        readiness.map_err(Error::from).and(outcome)
-    }
-
-    fn explain(&self, error: RunError) -> Error {
-        let RunError::Check { id, position, value } = error else { return error.into() };
-        let site = &self.plan.checks[id];
-        match site.op.what.as_str() {
-            NON_FINITE_LOSS => return Error::NonFiniteLoss,
-            NON_FINITE_GRADIENT => return Error::NonFiniteGradient,
-            _ => {}
-        }
-        let [low, high] = [&site.op.low, &site.op.high].map(|bound| bound.known().unwrap_or_default());
-        Error::OutOfRange {
-            origin: site.origin.source.to_string(),
-            what: site.op.what.clone(),
-            value,
-            index: CheckRange::coordinates(&site.shape, position),
-            allowed: low..high,
-        }
     }
 }

@@ -1,15 +1,21 @@
 //! The one place where a training step is built, compiled and run. Every front end goes through it.
 //! It is not a stable interface.
 
+mod bound;
+mod buckets;
 mod compiled;
 mod external;
 mod intrinsic;
+mod padding;
 mod split;
 mod step;
 
 pub use anfora_core::{require_room, set_interrupt_test};
 pub use anfora_program::{Argument, Arguments, DeviceSlice, Role, RunError, Storage};
-pub use compiled::{Bound, Compiled, Compiler};
+pub use bound::Bound;
+pub use buckets::Buckets;
+pub(crate) use buckets::ShapeHistory;
+pub use compiled::{Compiled, Compiler};
 pub use external::{ExternalGraph, ExternalPart, ExternalStep};
 pub use intrinsic::intrinsic;
 pub use split::{Split, gradient_module, split_gradient};

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Val, Weight, WeightData};
 
-use super::compiled::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
+use super::bound::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
 use super::{Compiler, OptimizerForm};
 use crate::Error;
 use crate::mixed_precision::{Precision, autocast};

@@ -129,6 +129,7 @@ impl Compiler {
         let step = self.run_passes(step, BuildPhase::Step, ("specialise", "fuse"), observer)?;
         let given: Vec<Type> = inputs.iter().map(|input| TensorType::of(input).into()).collect();
         let bound = step.bind(&Type::match_symbols(&step.signature(step.entry).parameters, &given))?;
+        let bound = if bound.has_lengths() { anfora_passes::pad(bound, &[])?.module } else { bound };
         self.run_passes(bound, BuildPhase::Bound, ("simplify", "legalize"), observer).map(drop)
     }
 

@@ -56,6 +56,8 @@ impl ProcessGroup {
     pub fn compiler(alone: &Compiler) -> Compiler {
         let mut compiler = alone.clone();
         compiler.plan.has_peers = true;
+        // A checkpoint has one history of shapes, and each rank would have another.
+        compiler.buckets = crate::engine::Buckets::Never;
         compiler
     }
 

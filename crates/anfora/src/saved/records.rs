@@ -194,6 +194,9 @@ pub(crate) struct Progress {
     pub accumulation: Accumulation,
     #[serde(default)]
     pub kept: Kept,
+    /// For the step, and for the one that makes no update. It is up to date only in a file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shapes: Vec<crate::engine::ShapeHistory>,
 }
 
 /// Which of a file's weights are its model. A run always resumes from the current ones.

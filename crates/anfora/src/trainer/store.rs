@@ -8,7 +8,7 @@ use anfora_ir::{TensorType, Weight, WeightData};
 use super::Trainer;
 use crate::engine::MASTER;
 use crate::recipe::Method;
-use crate::saved::{self, BEST, Kept, MethodRecord, STATE, Saved, WEIGHT};
+use crate::saved::{self, BEST, Kept, MethodRecord, Progress, STATE, Saved, WEIGHT};
 use crate::{Error, Options, Tensor};
 
 impl Trainer {
@@ -56,7 +56,7 @@ impl Trainer {
             path,
             &self.model,
             MethodRecord::of(&self.method),
-            self.progress.clone(),
+            Progress { shapes: self.shape_histories(), ..self.progress.clone() },
             tensors.collect(),
         )
     }
@@ -136,6 +136,7 @@ impl Trainer {
         (self.method, self.slots, self.best_weights, self.progress) =
             (method, slots, best, saved.progress().clone());
         self.progress.kept = Kept::Current;
+        self.set_shape_histories(&saved.progress().shapes);
         saved.layout().into_iter().for_each(|layout| self.model.set_layout(layout));
         self.keep_sums_once()
     }

@@ -241,6 +241,15 @@ fn a_power_of_two_scales_the_smaller_result_of_a_matmul() {
 }
 
 #[test]
+fn uneven_padding_leaves_a_convolution_with_the_library() {
+    let (module, inputs) = gradients(
+        "fn main(x: f32[2, 3, 7, 6], w: f32[4, 3, 2, 3]) { conv(x, w, strides=[1, 2], pads=[0, 2, 1, 1]) }",
+    );
+    let planned = check_planned(&module, &inputs, &omnivore(&options(&[]))).unwrap();
+    assert_eq!(count(&planned, |step| matches!(step, Step::Conv(_))), 3);
+}
+
+#[test]
 fn a_convolution_stays_in_bf16_where_a_unit_makes_that_faster() {
     let operands = |unit: Option<Bf16Unit>, window: usize| {
         let source = format!(

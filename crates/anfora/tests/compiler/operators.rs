@@ -8,7 +8,7 @@ use anfora_ir::{Builder, DType, Module, Op, Scalar, text};
 
 use crate::support::{Planned, Random, check_compiled, expected, options, values};
 
-/// Operators that hold no arithmetic of their own: effects, and the ways to ask for a gradient.
+/// Operators that hold no arithmetic of their own: effects, sizes from data, and the ways to ask for a gradient.
 const TESTED_ELSEWHERE: &[&str] = &[
     "all_reduce",
     "assign",
@@ -18,6 +18,7 @@ const TESTED_ELSEWHERE: &[&str] = &[
     "depend",
     "grad",
     "keyword",
+    "length",
     "load",
     "signature",
     "spread",

@@ -96,6 +96,8 @@ pub struct Planned {
     pub program: Program,
     /// For each run, its results and then the weights.
     pub outputs: Vec<Vec<Tensor>>,
+    /// Whether the program serves other sizes of the inputs too.
+    pub is_padded: bool,
 }
 
 impl Planned {
@@ -124,7 +126,10 @@ impl Planned {
                 results.extend(weights.iter().map(|weight| weight.to_tensor().unwrap()));
                 outputs.push(results);
             }
-            Ok(Self { program: bound.plan().program.clone(), outputs })
+            let program = bound.plan().program.clone();
+            let is_padded =
+                program.arguments().filter(|it| it.1 == anfora_program::Role::Input).count() > inputs.len();
+            Ok(Self { program, outputs, is_padded })
         };
         attempt().map_err(|error| error.to_string())
     }

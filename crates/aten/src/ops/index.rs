@@ -37,6 +37,14 @@ pub const TABLE: AtenTable = &[
         combine(c, x, source, reduce, |x, updates, how| x.scatter_rows(positions, updates, how))
             .reshape(c.shape())
     }),
+    ("nonzero_static", |c| {
+        let x = c.stored(0);
+        let mask = if x.dtype() == DType::Bool { x } else { x.not_equal(0) };
+        let positions = mask.flatten(0..x.rank()).true_positions(&c.dim("size"));
+        let coordinates = positions.unravelled(&x.shape()).into_iter();
+        let filled = coordinates.map(|at| positions.less(0).select(c.operand("fill_value", DType::I64), at));
+        c.b.stack(&filled.collect::<Vec<_>>(), 1)
+    }),
     ("masked_scatter", |c| {
         let (mask, source) = (c.stored("mask").broadcast(c.shape()), c.stored("source"));
         let flat = mask.flatten(0..mask.rank());

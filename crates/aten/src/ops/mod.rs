@@ -79,10 +79,13 @@ static LOWERINGS: LazyLock<FxHashMap<&str, AtenLowering>> = LazyLock::new(|| {
         let differs = found.not_equal(expected) & expected.equal(expected);
         differs.cast(DType::I32).check_range(0, 1, "a value that Python has read is another: this test")
     });
+    let length = AtenLowering::Assertion(|c| {
+        c.operand(0, DType::I64).apply(anfora_ir::ops::Length { size: c.dim(1), bound: c.dim(2) })
+    });
     values
         .chain(views)
         // An expected value of NaN is met by any.
-        .chain([("_assert_async", assertion), ("anfora.expect", expectation)])
+        .chain([("_assert_async", assertion), ("anfora.expect", expectation), ("anfora.length", length)])
         .chain([(
             "_linalg_check_errors",
             AtenLowering::Assertion(|c| linear_algebra::check_info(c.stored(0))),

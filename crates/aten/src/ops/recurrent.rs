@@ -1,17 +1,21 @@
 //! Stacks of recurrent layers.
 
-use anfora_ir::Val;
-use anfora_ir::ops::{Cell, Linear, Recurrent};
+use anfora_ir::ops::{Cell, CumSum, Linear, Recurrent};
+use anfora_ir::{DType, Val};
 
 use super::AtenTable;
 use super::create::dropout;
 use crate::call::AtenCall;
 
 pub const TABLE: AtenTable = &[
-    ("lstm.input", |c| stack(c, Cell::Lstm)),
-    ("gru.input", |c| stack(c, Cell::Gru)),
-    ("rnn_tanh.input", |c| stack(c, Cell::Tanh)),
-    ("rnn_relu.input", |c| stack(c, Cell::Relu)),
+    ("lstm.input", |c| padded(c, Cell::Lstm)),
+    ("gru.input", |c| padded(c, Cell::Gru)),
+    ("rnn_tanh.input", |c| padded(c, Cell::Tanh)),
+    ("rnn_relu.input", |c| padded(c, Cell::Relu)),
+    ("lstm.data", |c| packed(c, Cell::Lstm)),
+    ("gru.data", |c| packed(c, Cell::Gru)),
+    ("rnn_tanh.data", |c| packed(c, Cell::Tanh)),
+    ("rnn_relu.data", |c| packed(c, Cell::Relu)),
     ("lstm_cell", |c| single_step(c, Cell::Lstm)),
     ("gru_cell", |c| single_step(c, Cell::Gru)),
 ];
@@ -24,15 +28,38 @@ fn single_step<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
     c.b.tuple(&cell.step(project(c.tensor(0), "w_ih", "b_ih"), project(state[0], "w_hh", "b_hh"), &state))
 }
 
-fn stack<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
+fn padded<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
     let time_first = |x: Val<'g>| if c.flag("batch_first") { x.swap_axes(0, 1) } else { x };
+    stack(c, cell, time_first(c.tensor(0)), None, time_first)
+}
+
+/// The rows of each time follow those of the one before, and the longest sequences come first.
+fn packed<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
+    let (rows, counts) = (c.tensor(0), c.stored("batch_sizes"));
+    let Some(state) = c.tensors("hx").pop() else { return c.refuse("without a first state") };
+    let sequences = c.b.iota(DType::I64, state.dim(1));
+    let is_live = sequences.less(counts.unsqueeze(1));
+    let starts = counts.apply(CumSum { axis: 0.into() }) - counts;
+    let x = is_live.unsqueeze(2).select(rows.gather_clamped(starts.unsqueeze(1) + sequences, 0), 0);
+    let places = is_live.flatten(0..2).true_positions(&rows.dim(0));
+    stack(c, cell, x, Some(is_live.unsqueeze(2)), |y| y.flatten(0..2).gather_clamped(places, 0))
+}
+
+/// `x` has time first. A sequence keeps its state at the times when it is not live.
+fn stack<'g>(
+    c: &AtenCall<'_, 'g>,
+    cell: Cell,
+    mut x: Val<'g>,
+    is_live: Option<Val<'g>>,
+    finish: impl FnOnce(Val<'g>) -> Val<'g>,
+) -> Val<'g> {
     let (layers, directions) = (c.int("num_layers") as usize, 1 + usize::from(c.flag("bidirectional")));
     let (parameters, firsts) = (c.tensors("params"), c.tensors("hx"));
     let each = parameters.len() / (layers * directions).max(1);
     if each < 2 + 2 * usize::from(c.flag("has_biases")) {
         return c.refuse("with so few parameters");
     }
-    let (mut x, mut lasts) = (time_first(c.tensor(0)), vec![Vec::new(); firsts.len()]);
+    let mut lasts = vec![Vec::new(); firsts.len()];
     for depth in 0..layers {
         if depth > 0 && c.flag("train") {
             x = dropout(c, x, "dropout");
@@ -40,15 +67,14 @@ fn stack<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
         let outputs = (0..directions).filter_map(|direction| {
             let at = depth * directions + direction;
             let first: Vec<_> = firsts.iter().map(|state| state.index(0, at)).collect();
-            let mut results = layer(c, cell, x, &first, &parameters[at * each..][..each], direction == 1);
+            let mut results =
+                layer(c, cell, (x, is_live), &first, &parameters[at * each..][..each], direction == 1);
             lasts.iter_mut().zip(&results).for_each(|(all, &last)| all.push(last));
             results.pop()
         });
         x = c.b.concat(&outputs.collect::<Vec<_>>(), 2);
     }
-    c.b.tuple(
-        &[time_first(x)].into_iter().chain(lasts.iter().map(|all| c.b.stack(all, 0))).collect::<Vec<_>>(),
-    )
+    c.b.tuple(&[finish(x)].into_iter().chain(lasts.iter().map(|all| c.b.stack(all, 0))).collect::<Vec<_>>())
 }
 
 /// The last state's items, then the outputs. The parameters are the input and recurrent weights, then
@@ -56,7 +82,7 @@ fn stack<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
 fn layer<'g>(
     c: &AtenCall<'_, 'g>,
     cell: Cell,
-    x: Val<'g>,
+    (x, is_live): (Val<'g>, Option<Val<'g>>),
     first: &[Val<'g>],
     parameters: &[Val<'g>],
     reverse: bool,
@@ -65,15 +91,24 @@ fn layer<'g>(
     // A GRU scales its recurrent bias by a gate, so that one cannot join the input's.
     let bias = biases.map(|(input, recurrent)| if cell == Cell::Gru { input } else { input + recurrent });
     let gates = c.b.apply(Linear {}, &[x, parameters[0]].into_iter().chain(bias).collect::<Vec<_>>());
-    if parameters.len() % 2 == 1 {
-        return c.b.scan(first, &[gates], x.dim(0), reverse, |state, gates| {
-            let next = cell.step(gates[0], state[0].matmul(weight.t()), state);
-            let hidden = next[0].matmul(parameters[parameters.len() - 1].t());
-            [&[hidden], &next[1..], &[hidden]].concat()
+    let recurrent_bias = biases.filter(|_| cell == Cell::Gru).map(|(_, bias)| bias);
+    let projection = parameters.last().filter(|_| parameters.len() % 2 == 1);
+    if projection.is_some() || is_live.is_some() {
+        let sequences: Vec<_> = [gates].into_iter().chain(is_live).collect();
+        return c.b.scan(first, &sequences, x.dim(0), reverse, |state, items| {
+            let recurrent = state[0].matmul(weight.t());
+            let mut next =
+                cell.step(items[0], recurrent_bias.map_or(recurrent, |bias| recurrent + bias), state);
+            next[0] = projection.map_or(next[0], |projection| next[0].matmul(projection.t()));
+            let kept = next
+                .iter()
+                .zip(state)
+                .map(|(&new, &old)| items.get(1).map_or(new, |live| live.select(new, old)));
+            kept.chain([next[0]]).collect()
         });
     }
     let recurrent_bias = (cell == Cell::Gru)
-        .then(|| biases.map_or_else(|| gates.zeros_like(), |(_, bias)| bias.broadcast(&gates.shape())));
+        .then(|| recurrent_bias.map_or_else(|| gates.zeros_like(), |bias| bias.broadcast(&gates.shape())));
     let operands: Vec<_> =
         [gates, weight].into_iter().chain(first.iter().copied()).chain(recurrent_bias).collect();
     c.b.apply(Recurrent { cell, reverse }, &operands).items()

@@ -144,6 +144,11 @@ impl<'a, 'g> OnnxCall<'a, 'g> {
         self.importer.stated_batch.is_some_and(|stated| *size == stated && *axis == Dim::from("batch"))
     }
 
+    /// The number of true elements of `mask`, as a size.
+    pub fn length(&self, mask: Val<'g>, bound: &Dim) -> Dim {
+        self.importer.length(mask, bound)
+    }
+
     pub fn statistics(&self) -> Statistics {
         self.importer.statistics
     }
@@ -317,7 +322,8 @@ impl<'a, 'g> OnnxCall<'a, 'g> {
 
     /// Builds a subgraph as the body of a branch or a loop. A fault is left with the builder.
     pub fn build(&self, graph: &'a proto::Graph, arguments: &[Val<'g>]) -> Vec<Val<'g>> {
-        let outputs = self.inline(graph, arguments);
+        let outputs = self.inline(graph, arguments).into_iter().map(|y| self.importer.after_lengths(y));
+        let outputs: Vec<_> = outputs.collect();
         if let Some(ty) = outputs.iter().find_map(|&output| self.importer.narrow(output)) {
             self.b.fail(format!("a subgraph's output of type {ty} is not supported"));
         }

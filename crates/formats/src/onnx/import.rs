@@ -48,6 +48,7 @@ pub fn import(
         roles: Roles::new(graph, &functions),
         detached: Detached::of(graph),
         doubtful: RefCell::default(),
+        lengths: RefCell::default(),
         functions,
     };
 
@@ -140,6 +141,8 @@ pub struct OnnxImporter<'g> {
     roles: Roles<'g>,
     detached: Detached<'g>,
     doubtful: RefCell<Vec<Weight>>,
+    /// Each mask that has been counted, its `length`, and the size that this defines.
+    lengths: RefCell<Vec<(Val<'g>, Val<'g>, Dim)>>,
 }
 
 impl<'g> OnnxImporter<'g> {
@@ -155,6 +158,27 @@ impl<'g> OnnxImporter<'g> {
         let copy = value.apply(anfora_ir::ops::Identity {});
         self.narrow.borrow_mut().extend(narrow.map(|narrow| (copy.node(), narrow)));
         copy
+    }
+
+    pub fn length(&self, mask: Val<'g>, bound: &Dim) -> Dim {
+        let mut lengths = self.lengths.borrow_mut();
+        if let Some((.., size)) =
+            lengths.iter().find(|(own, length, _)| *own == mask && length.data().graph == self.b.graph())
+        {
+            return size.clone();
+        }
+        let size = Dim::symbol(format!("count#{}", lengths.len() + 1));
+        let length =
+            mask.count_true().apply(anfora_ir::ops::Length { size: size.clone(), bound: bound.clone() });
+        lengths.push((mask, length, size.clone()));
+        size
+    }
+
+    /// An output of the current graph, which keeps that graph's lengths alive.
+    pub fn after_lengths(&self, output: Val<'g>) -> Val<'g> {
+        let lengths = self.lengths.borrow();
+        let own = lengths.iter().filter(|(_, length, _)| length.data().graph == self.b.graph());
+        own.fold(output, |y, (_, length, _)| self.tagged(y.depend(*length), self.narrow(output)))
     }
 
     fn fold(&self, value: Val<'g>) -> Val<'g> {
@@ -204,7 +228,7 @@ impl<'g> OnnxImporter<'g> {
             scope.values.extend(node.outputs.iter().map(String::as_str).zip(results));
         }
         let output = |output: &proto::ValueInfo| match scope.get(&output.name) {
-            Some(value) if !matches!(value.ty(), Type::Tuple(_)) => Ok(value.loaded()),
+            Some(value) if !matches!(value.ty(), Type::Tuple(_)) => Ok(self.after_lengths(value.loaded())),
             Some(_) => Err(format!("the output `{}` is not a tensor", output.name)),
             None => Err(format!("nothing computes the output `{}`", output.name)),
         };

@@ -116,19 +116,20 @@ pub enum NarrowRule {
 pub fn rule(operator: &str, narrow: Narrow) -> Option<NarrowRule> {
     Some(match operator {
         "Abs" | "Relu" | "Sign" if narrow != UINT64 => NarrowRule::Wraps,
-        "Add" | "BitwiseAnd" | "BitwiseNot" | "BitwiseOr" | "BitwiseXor" | "CenterCropPad" | "Concat"
-        | "CumProd" | "CumSum" | "DepthToSpace" | "Expand" | "Flatten" | "Gather" | "GatherElements"
-        | "GatherND" | "Identity" | "MatMul" | "Mul" | "Neg" | "Pad" | "ReduceProd" | "ReduceSum"
-        | "ReduceSumSquare" | "Reshape" | "Resize" | "ReverseSequence" | "Slice" | "SpaceToDepth"
-        | "Split" | "Squeeze" | "Sub" | "Tile" | "Transpose" | "Trilu" | "Unsqueeze" | "Where" => {
-            NarrowRule::Wraps
-        }
+        "Add" | "BitwiseAnd" | "BitwiseNot" | "BitwiseOr" | "BitwiseXor" | "CenterCropPad" | "Compress"
+        | "Concat" | "CumProd" | "CumSum" | "DepthToSpace" | "Expand" | "Flatten" | "Gather"
+        | "GatherElements" | "GatherND" | "Identity" | "MatMul" | "Mul" | "Neg" | "Pad" | "ReduceProd"
+        | "ReduceSum" | "ReduceSumSquare" | "Reshape" | "Resize" | "ReverseSequence" | "Slice"
+        | "SpaceToDepth" | "Split" | "Squeeze" | "Sub" | "Tile" | "Transpose" | "Trilu" | "Unsqueeze"
+        | "Where" => NarrowRule::Wraps,
         "ScatterElements" | "ScatterND" if narrow != UINT64 => NarrowRule::Wraps,
-        "Clip" | "Max" | "MaxPool" | "Min" | "ReduceMax" | "ReduceMin" | "TopK" => NarrowRule::Picks,
+        "Clip" | "Max" | "MaxPool" | "Min" | "ReduceMax" | "ReduceMin" | "TopK" | "Unique" => {
+            NarrowRule::Picks
+        }
         "ArgMax" | "ArgMin" | "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => {
             NarrowRule::Compares
         }
-        "Shape" | "Size" => NarrowRule::Measures,
+        "NonZero" | "Shape" | "Size" => NarrowRule::Measures,
         _ => return None,
     })
 }

@@ -133,7 +133,7 @@ impl<'m> Evaluator<'m> {
         let mut own = Type::unify(&module.signature(*graph).parameters, &given)
             .map_err(|why| Error::new(at, format!("in a call of `{}`: {why}", module[*graph].name)))?;
         sizes.iter().for_each(|(name, size)| _ = own.entry(name.clone()).or_insert_with(|| size.clone()));
-        let (sizes, body) = (Arc::new(own), module.body(*graph));
+        let (mut sizes, body) = (Arc::new(own), module.body_by_sizes(*graph));
         let mut values: FxHashMap<_, _> = module[*graph].parameters.iter().copied().zip(arguments).collect();
         // A value is dropped after its last use, or a large step would hold every intermediate at once.
         let last_users: FxHashMap<_, _> = body
@@ -143,7 +143,11 @@ impl<'m> Evaluator<'m> {
         self.depth += 1;
         let outcome = body.iter().try_for_each(|&node| {
             if !values.contains_key(&node) {
-                let inputs = module[node].inputs.iter().map(|input| values[input].clone()).collect();
+                let inputs: Vec<_> = module[node].inputs.iter().map(|input| values[input].clone()).collect();
+                if let (Op::Length(length), [ExactValue::Array(count)]) = (&module[node].op, &inputs[..]) {
+                    let defined = length.define(count.elements[0].as_i64(), Arc::make_mut(&mut sizes));
+                    defined.map_err(|why| Error::new(&module[node].origin, why))?;
+                }
                 values.insert(node, self.node(&module[node], inputs, &sizes, entered)?);
                 module[node]
                     .inputs
@@ -189,9 +193,10 @@ impl<'m> Evaluator<'m> {
             (Op::State(_), _) => ExactValue::State(entered),
             (Op::UpdateState(_), _) => ExactValue::State(self.now),
             (Op::Depend(_), [ExactValue::Weight(weight, _), _]) => ExactValue::Weight(*weight, Some(time)),
-            (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::AllReduce(_), [value, ..]) => {
-                value.clone()
-            }
+            (
+                Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::AllReduce(_) | Op::Length(_),
+                [value, ..],
+            ) => value.clone(),
             (Op::Load(_), [ExactValue::Weight(weight, _), ..]) => {
                 ExactValue::Array(self.load(*weight, time).map_err(fail)?)
             }

@@ -16,6 +16,7 @@ mod halves;
 mod index;
 mod layer_norm;
 mod layers;
+mod length;
 mod loss;
 mod matmul;
 mod optimizer;
@@ -41,9 +42,9 @@ use rustc_hash::FxHashMap;
 
 pub use self::{
     activation::*, attention::*, batch_norm::*, calling::*, control::*, convolution::*, create::*,
-    differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, loss::*,
-    matmul::*, optimizer::*, pooling::*, quantised::*, ragged::*, recurrent::*, reduce::*, resize::*,
-    scan::*, slice::*, sliding::*, softmax::*, sort::*, structure::*, view::*,
+    differentiate::*, effect::*, elements::*, elementwise::*, fourier::*, index::*, layer_norm::*, length::*,
+    loss::*, matmul::*, optimizer::*, pooling::*, quantised::*, ragged::*, recurrent::*, reduce::*,
+    resize::*, scan::*, slice::*, sliding::*, softmax::*, sort::*, structure::*, view::*,
 };
 use crate::error::ensure;
 use crate::operator::{Given, Spelled};
@@ -111,7 +112,7 @@ registry! {
 
     Unary Binary Select Cast Sign Clamp
 
-    Iota Dims RandomUniform Dropout
+    Iota Dims Length RandomUniform Dropout
 
     Reshape Transpose Broadcast SumTo Concat Materialize
 

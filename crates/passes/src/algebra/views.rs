@@ -96,7 +96,8 @@ pub fn unbroadcast(value: Val<'_>) -> Option<Val<'_>> {
 fn merge_slices<'g>(site: &Site<'_, 'g>) -> Option<Val<'g>> {
     let (Op::Slice(outer), x) = (site.op, site.inputs[0]) else { return None };
     match &x.data().op {
-        Op::Slice(inner) if inner.axis == outer.axis => {
+        // Until its size is known, the inner one may be what shows the outer one to be out of range.
+        Op::Slice(inner) if inner.axis == outer.axis && inner.size.known().is_some() => {
             let (start, step) =
                 (&inner.start + &outer.start * inner.step, inner.step.checked_mul(outer.step)?);
             Some(x.input(0).apply(ops::Slice { start, step, ..outer.clone() }))

@@ -8,7 +8,8 @@ use anfora_rewrite::Site;
 
 use super::winograd;
 
-fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
+/// Whether an operator does more than move elements.
+pub fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
     let only_moves = matches!(
         op,
         Op::Cast(_)

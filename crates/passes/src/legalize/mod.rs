@@ -5,12 +5,14 @@
 //!
 //! | Rule | Gives |
 //! |---|---|
+//! | `even_pads` | a convolution that the target can claim |
 //! | `widen_halves` | the operator in `f32`, rounded once at its results |
 //! | `leave_unfused` | a kernel of its own, for an operator that its pass has not prepared |
 //! | `winograd`, `skip_masked_blocks`, `one_pass_batch_norm` | a faster form of an operator that is not claimed |
 //! | `expand` | the definition of such an operator |
 
 mod claims;
+mod even_pads;
 mod halves;
 mod masked_blocks;
 mod one_pass;
@@ -23,6 +25,7 @@ use anfora_rewrite::{Rule, Site};
 
 use crate::fuse::split::open_update;
 use claims::is_claimed;
+pub use halves::computes;
 
 /// The rules that `--disable` knows. Without `claims`, every operator expands.
 pub const SWITCHES: [&str; 4] = ["claims", "winograd", "skip_masked_blocks", "one_pass_batch_norm"];
@@ -45,6 +48,9 @@ pub fn rules(target: &Target, allows: impl Fn(&str) -> bool) -> Vec<Rule> {
         })
     };
     let own = [
+        rule("even_pads", &["conv", "conv_grad"], |site, target| {
+            even_pads::rewrite(site.op, site.inputs, target)
+        }),
         rule("widen_halves", &[], halves::widen),
         rule("leave_unfused", &[], |site, _| leave_unfused(site)),
         rule("winograd", &["conv", "conv_grad"], |site, _| winograd::rewrite(site.op, site.inputs)).finite(),

@@ -30,6 +30,10 @@ pub fn run(module: Module, target: &Target, trace: &mut Trace) -> Result<Module,
         let body: Vec<_> = body.into_iter().map(|node| b.val(node)).collect();
         let sides = |&y: &Val<'_>| worthwhile(y, min_work).map(|[m, _, k]| m.max(k));
         let Some(most_rows) = body.iter().filter_map(sides).max() else { return false };
+        // The planner will name a size that nothing has given a value.
+        if body.iter().any(|y| !y.ty().symbols().is_empty()) {
+            return false;
+        }
         let mut analysis = Analysis::new(&b, &body, most_rows);
         let live = body.iter().map(|&y| (y, live_part(&mut analysis, y, min_work)));
         let changes: Vec<_> = live.filter(|(_, live)| !live.is_all()).collect();

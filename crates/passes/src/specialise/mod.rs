@@ -98,7 +98,7 @@ impl SortedGraph {
         variables.retain(|&node| matches!(source[node].op, Op::Parameter(_)));
 
         let only_orders = |node: Node| match source[node].op {
-            Op::Depend(_) => !matches!(source[source[node].inputs[1]].op, Op::CheckRange(_)),
+            Op::Depend(_) => !matches!(source[source[node].inputs[1]].op, Op::CheckRange(_) | Op::Length(_)),
             ref op => matches!(op, Op::Identity(_) | Op::UpdateState(_)),
         };
         let mut passed_on =
@@ -260,10 +260,10 @@ impl<'g> Specialiser<'g> {
                     return self.fault(format!("there is no item {} in {}", get.index, inputs[0].describe()));
                 }
             },
-            // Every write is kept anyway, so only a check is left to keep alive.
+            // Every write is kept anyway, so only a check or a length is left to keep alive.
             Op::Depend(_) => {
                 let mut checks = inputs[1].leaves();
-                checks.retain(|leaf| matches!(leaf.data().op, Op::CheckRange(_)));
+                checks.retain(|leaf| matches!(leaf.data().op, Op::CheckRange(_) | Op::Length(_)));
                 inputs[0].map(&mut |leaf| checks.iter().fold(leaf, |leaf, &check| leaf.depend(check)))
             }
             Op::Load(_) if inputs[0].as_weight().is_none() => {

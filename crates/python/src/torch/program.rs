@@ -92,10 +92,14 @@ fn bind<'s>(
 
 #[pymethods]
 impl TorchProgram {
-    /// Compiles for these values of the symbols, and gives the shape and element type of each output.
-    fn plan(&self, py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<(Vec<usize>, &'static str)>> {
+    /// Compiles for these values of the symbols. For each output it gives the shape, the element type, and whether
+    /// that shape is only the room for a size that comes from data.
+    fn plan(&self, py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<(Vec<usize>, &'static str, bool)>> {
         self.inspect(py, sizes, |program| {
-            program.outputs().iter().map(|(dtype, shape)| (shape.clone(), dtype.name())).collect()
+            let (cut, outputs) = (program.cut_outputs(), program.outputs().iter().enumerate());
+            outputs
+                .map(|(at, (dtype, shape))| (shape.clone(), dtype.name(), cut.iter().any(|it| it.0 == at)))
+                .collect()
         })
     }
 
@@ -118,7 +122,7 @@ impl TorchProgram {
     }
 
     /// Runs on the dense tensors at `addresses`: the inputs, the weights and then the outputs. If it
-    /// fails, the other ranks have been told.
+    /// fails, the other ranks have been told. It gives the position and shape of each output whose size comes from data.
     fn run(
         &self,
         py: Python<'_>,
@@ -127,7 +131,7 @@ impl TorchProgram {
         addresses: Vec<usize>,
         stream: usize,
         among: Option<Among<'_>>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Vec<(usize, Vec<usize>)>> {
         let among = among.as_ref().map(|Among { process_group, share, steps, rows, digests, hyper }| {
             let digest = Digest { update: digests.0, inputs: digests.1, graph: digests.2 };
             (
@@ -178,7 +182,8 @@ impl TorchProgram {
                 None => program.run(arguments),
             };
             // SAFETY: `anfora.torch` passes PyTorch's current stream.
-            unsafe { device.on_stream(stream, run) }
+            unsafe { device.on_stream(stream, run) }?;
+            Ok::<_, Error>(program.cut_outputs())
         };
         py.detach(run).map_err(error)
     }

@@ -25,6 +25,7 @@ from anfora.torch._tape.call import Kind
 from anfora.torch._tape.encoding import Encoder
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.operators import aten, operator_of
+from anfora.torch._tape.readings import Readings
 from anfora.torch._tape.sizes import Sizes
 from anfora.torch._tape.tape import Tape
 
@@ -112,8 +113,11 @@ class Capture:
     def __init__(
         self, function: Callable[..., Any], cache: Cache, call: Invocation, axes: Axes | None
     ) -> None:
-        self.sizes = Sizes(axes) if axes else None
+        has_lengths = cache.counted.latest is not None
+        fixed = [[False] * x.ndim for x in call.tensors]
+        self.sizes = Sizes(axes or fixed) if axes or has_lengths else None
         own = Cache(cache.module, strict=False)
+        own.counted = cache.counted
         recorder = _Recorder(own, is_dry=True, sizes=self.sizes)
 
         def doubt(value: Any) -> None:
@@ -123,7 +127,7 @@ class Capture:
                 )
 
         recorder.observer = observer = Observer(doubt)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), Sizes.for_any_size(has_lengths):
             try:
                 self._capture(recorder, function, call.with_stand_ins(recorder), cache)
             except Unrecordable as why:
@@ -144,7 +148,9 @@ class Capture:
         ]
         carried = self._record_assignments(recorder)
         tape = Tape(pending.tape.calls)
-        changes = observer.changes
+        changes, recorder.readings = observer.changes, Readings()
+        if self.sizes:
+            self.sizes.repeat_lengths()
         # A second call shows which of the changes that the first has made go on, and which of them count.
         record_call(recorder, function, call.args, call.kwargs)
         _check_counts_nothing(changes, observer)

@@ -1,30 +1,13 @@
 """The guards that PyTorch has put on symbolic sizes, in the text form, for the file to check."""
 
-import functools
 from typing import Any
 
-import sympy  # type: ignore[import-untyped]
-
-from anfora.torch._tape.sizes import Sizes, _spell
+from anfora.torch._tape.sizes import Sizes
 
 
 def size_guards(sizes: Sizes) -> list[tuple[str, str]]:
-    """The guards that the inputs' types do not imply, in words and as a size that must not be negative."""
-    conditions = {sizes.environment.replace(condition) for condition in sizes._conditions}
-    return sorted((f"`{condition}`", _margin(condition)) for condition in conditions - {sympy.true})
-
-
-def _margin(condition: Any) -> str:
-    """A size that is negative just where the condition fails."""
-    if isinstance(condition, sympy.And | sympy.Or):
-        join = "min" if isinstance(condition, sympy.And) else "max"
-        return functools.reduce(lambda a, b: f"{join}({a}, {b})", map(_margin, condition.args))
-    up, down = _text(_spell(condition.lhs - condition.rhs)), _text(_spell(condition.rhs - condition.lhs))
-    margins = {
-        ">=": up, ">": f"{up} - 1", "<=": down, "<": f"{down} - 1",
-        "==": f"min({up}, {down})", "!=": f"max({up}, {down}) - 1",
-    }  # fmt: skip
-    return margins[condition.rel_op]
+    """Each in words, and as a size that must not be negative."""
+    return [(words, _text(margin)) for words, margin in sizes.margins(sizes.guards_on_inputs)]
 
 
 def _text(size: Any) -> str:

@@ -85,8 +85,8 @@ class Dispatch(TorchDispatchMode):
         result = NotImplemented
         has_parts = refusal.reads_values and (operator.is_composite or operator.overload in DECOMPOSITIONS)
         with self._again():
-            if refusal.reads_values:
-                result = masks.select(recorder, operator, args)
+            if refusal is not IN_PARTS:
+                result = masks.select(recorder, operator, args, kwargs)
             if (
                 result is NotImplemented
                 and (refusal is IN_PARTS or has_parts)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anfora.torch._record.actions import Draw
+from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.meta import Meta
@@ -78,6 +79,8 @@ def _drawn(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict
         return Size.frozen(value)
 
     arguments, size = described(args), recorder.pending.run.size
+    if recorder.sizes and recorder.sizes.has_length(symbolic):
+        raise Unrecordable(recorder.origin(), "it draws a tensor whose size comes from data")
 
     def again(size: Callable[[Size], int]) -> Tensor:
         def filled(value: Any) -> Any:

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import apis, eager_transforms
+from torch._higher_order_ops import utils as higher_order_utils
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionMeta
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
 
-from anfora.torch._record import functional, functions, update
+from anfora.torch._record import control, functional, functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._tape.rules import Refusal
@@ -140,6 +141,8 @@ def _targets() -> tuple[Any, ...]:
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
     ]
+    if hasattr(higher_order_utils, "_hop_compile_and_call"):
+        handled.append((higher_order_utils, "_hop_compile_and_call", control.higher_order))
     targets = [(owner, name, functools.partial(_intercepting, handler=it)) for owner, name, it in handled]
     return tuple(zip(*targets, (profiler, "record_function", _without_optimizers_ranges), strict=True))
 

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -67,6 +67,18 @@ class Pending:
         call = self.at.following[key] = Call(self.at, kind, detail)
         self._cache.size += 1
         return call
+
+    @contextlib.contextmanager
+    def side_branch(self) -> Iterator[None]:
+        """What is recorded meanwhile is no part of the tape afterwards."""
+        names = "borrowed", "slots", "stand_ins", "exposed", "truths", "unchecked_writes"
+        kept, at, count = {name: getattr(self, name).copy() for name in names}, self.at, len(self.run.numbers)
+        try:
+            yield
+        finally:
+            vars(self).update(kept)
+            self.at, self._tape = at, None
+            del self.run.numbers[count:]
 
     def borrow(self, tensor: Tensor, meta: Meta | None = None) -> int:
         slot = self.slots.get(id(tensor))

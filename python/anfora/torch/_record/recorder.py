@@ -28,6 +28,7 @@ from anfora.torch._run.segment import Run
 from anfora.torch._tape.call import Call, Kind, tensors_in
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.operators import Operator, aten, operator_of
+from anfora.torch._tape.readings import Readings
 from anfora.torch._tape.rules import FIXES_NUMBERS, STATIC, Made, Refusal, Rules
 from anfora.torch._tape.sizes import Sizes
 from anfora.torch._tape.tape import Tape
@@ -92,6 +93,9 @@ class Recorder:
         self.constants: dict[int, Tensor] = {}
         # The backward passes that are waiting for a custom function.
         self.passes: list[Any] = []
+        self.readings = Readings()
+        # For a dry run, those of a real run of the same call.
+        self.earlier: Readings | None = None
         # The user's code may have caught it.
         self.refusal: Error | None = None
         self.pending = self._begin()

@@ -16,6 +16,7 @@ from anfora.torch._record.threads import autocast_devices
 from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
+from anfora.torch._tape.sizes import Size
 
 _tensor: Any = Tensor
 _set_grad_enabled = torch._C._set_grad_enabled
@@ -151,6 +152,12 @@ def _from_data(function: Any, position: int) -> Callable[..., Any]:
     return make
 
 
+def _pad_packed(recorder: Recorder, rows: Tensor, counts: Tensor, first: bool, fill: Any, length: Any) -> Any:
+    """PyTorch takes the length as a number, which would fix it. By default it is that of the batch sizes."""
+    is_usual = isinstance(length, torch.SymInt) and Size(length) == Size.frozen(counts.shape[0])
+    return torch._pad_packed_sequence(rows, counts, first, fill, -1 if is_usual else length)
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(Tensor, name): (_looking if name in _ONLY_LOOK else _touching)(getattr(Tensor, name))
@@ -170,6 +177,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _tensor.grad.__delete__: lambda recorder, tensor: recorder.set_grad(tensor, None),
     _tensor.data.__get__: _data,
     _tensor.data.__set__: _set_data,
+    torch._pad_packed_sequence: _pad_packed,
     Tensor.backward: backward.of_tensor,
     torch.autograd.backward: backward.backward,
     torch.autograd.grad: backward.grad,

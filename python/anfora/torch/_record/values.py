@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anfora.torch._record.actions import Expectation
 from anfora.torch._record.arguments import Foreign
+from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.stand_in import StandIn, real
 from anfora.torch._run.interpreter import Interpreter
 from anfora.torch._run.runner import Runner
@@ -58,7 +59,16 @@ def peek_at(recorder: "Recorder", tensor: Tensor) -> Peek:
     return recorder.pending.ask(("peek", slot), answer)
 
 
-def read(recorder: "Recorder", tensor: Tensor) -> Any:
+def read(recorder: "Recorder", tensor: Tensor, is_count: bool = False) -> Any:
+    own = [] if is_count else recorder.readings.values[origin := recorder.origin()]
+    known = recorder.earlier.values[origin] if recorder.earlier and not is_count else None
+    if known is not None and len(known) <= len(own):
+        raise Unrecordable(origin, "Python reads a value here that it did not read before")
+    own.append(_read(recorder, tensor, None if known is None else known[len(own)]))
+    return own[-1]
+
+
+def _read(recorder: "Recorder", tensor: Tensor, known: Any) -> Any:
     pending, is_integer = recorder.pending, not (tensor.is_floating_point() or tensor.is_complex())
     is_own = isinstance(tensor, StandIn) and tensor._owner is recorder
     if is_own and recorder.slot(tensor) in pending.truths:
@@ -68,7 +78,9 @@ def read(recorder: "Recorder", tensor: Tensor) -> Any:
     try:
         if tensor.numel() != 1:
             raise Foreign
-        if is_own or pending.writers_of(tensor):
+        if known is not None:
+            value = known
+        elif is_own or pending.writers_of(tensor):
             value = _work_out(recorder, tensor)
         else:
             with torch._C._DisableTorchDispatch():

@@ -14,6 +14,7 @@ from anfora._native import Error, TorchDevice
 from anfora.torch._run.allocator import Allocator
 from anfora.torch._run.pool import Pool
 from anfora.torch._tape.call import Call
+from anfora.torch._tape.readings import Counted
 
 # This many calls may compile whatever they meet. After that, one in `_CALLS_PER_CREDIT` may.
 _CREDIT = 16
@@ -75,6 +76,7 @@ class Cache:
         self.changed_sites: set[Any] = set()
         self._names: tuple[int, dict[int, str]] = -1, {}
         self.ranks: Any = None
+        self.counted = Counted()
         # Calls a custom function's backward pass, where PyTorch's own has reached it.
         self.rerun: Any = None
         self._forget()

@@ -26,6 +26,14 @@ def crosses_as_it_is(meta: Meta, device: torch.device) -> bool:
     )
 
 
+def _layout(stored: Sequence[int], dtype: torch.dtype, meta: Meta | None) -> tuple[Any, Any, torch.dtype]:
+    """The shape, strides and type of an output that a program gives with these sizes, in memory's order."""
+    order = meta.order if meta else list(range(len(stored)))
+    shape = tuple(stored[order.index(axis)] for axis in range(len(order)))
+    strides = meta.strides if meta and meta.is_static else dense_strides(shape, order)
+    return shape, strides, meta.dtype if meta and meta.dtype.is_complex else dtype
+
+
 class Program:
     """`outputs` describe the first outputs. Any others are for another program alone."""
 
@@ -42,16 +50,11 @@ class Program:
         if len(self._planned) == _MAX_SHAPES:
             self._planned.clear()
         planned = []
-        for at, (stored, name) in enumerate(self.native.plan(bindings)):
+        for at, (stored, name, is_room) in enumerate(self.native.plan(bindings)):
             meta, dtype = self._outputs[at] if at < len(self._outputs) else None, DTYPES[name]
-            order = meta.order if meta else list(range(len(stored)))
             size = math.prod(stored) * dtype.itemsize
-            shape = tuple(stored[order.index(axis)] for axis in range(len(order)))
-            strides = meta.strides if meta and meta.is_static else dense_strides(shape, order)
-            dtype = meta.dtype if meta and meta.dtype.is_complex else dtype
-            planned.append(
-                (shape, strides, dtype, size if size >= LEAST_BYTES and self.device.type == "cpu" else 0)
-            )
+            layout = _layout(stored, dtype, None if is_room else meta)
+            planned.append((*layout, size if size >= LEAST_BYTES and self.device.type == "cpu" else 0))
         self._planned[bindings] = planned
         return planned
 
@@ -67,7 +70,11 @@ class Program:
             for shape, strides, dtype, size in self._planned.get(bindings) or self.plan(bindings)
         ]
         stream = 0 if self._cuda_index is None else torch._C._cuda_getCurrentRawStream(self._cuda_index)
-        self.native.run(numbers, bindings, [*addresses, *map(address_of, outputs)], stream, among and among())
+        places = [*addresses, *map(address_of, outputs)]
+        for at, stored in self.native.run(numbers, bindings, places, stream, among and among()):
+            room, meta = outputs[at], self._outputs[at] if at < len(self._outputs) else None
+            shape, strides, dtype = _layout(stored, room.dtype, meta)
+            outputs[at] = room.new_empty(0, dtype=dtype).set_(room.untyped_storage(), 0, shape, strides)
         for at in self._converted:
             outputs[at] = outputs[at].to(self._outputs[at].device, self._outputs[at].dtype)
         return outputs

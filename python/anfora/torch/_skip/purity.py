@@ -4,6 +4,7 @@ import collections
 import contextvars
 import functools
 import re
+import sys
 import threading
 import types
 import weakref
@@ -25,7 +26,7 @@ ATOMS: Any = (
     type(threading.Lock()), type(threading.RLock()), np.generic, np.dtype, np.ufunc, type(np.sum),
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo,
     OpOverload, OpOverloadPacket, torch._C.DispatchKeySet, type(torch._C._VariableFunctions),
-    type(vars(torch._C.DispatchKeySet)["has"]),
+    type(vars(torch._C.DispatchKeySet)["has"]), type(sys.version_info),
 )  # fmt: skip
 # These hold other objects, always the same ones.
 HOLDERS: Any = (

@@ -20,6 +20,8 @@ from anfora.torch._skip.nested import Flattened, unflatten
 
 MISSED: Any = object()
 _MAX_SHAPES = 4096
+# What `length` in `crates/ir` calls a count that is past its bound.
+_OUT_OF_ROOM = "the run-time size"
 _HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 # Whether a tensor is in a slot, and that slot or else its place among a run's tensors.
@@ -31,7 +33,13 @@ class Unskippable(Exception):
 
 
 class Mispredicted(Exception):
-    """A value that Python has read is another this time. Nothing has changed."""
+    """A value that Python has read is another this time, or a size that comes from data is unusual.
+
+    Nothing has changed. `is_lasting` tells whether the next call is likely to fare no better.
+    """
+
+    def __init__(self, is_lasting: bool) -> None:
+        self.is_lasting = is_lasting
 
 
 def require(condition: Any, otherwise: str = "only Python can repeat what it does with its tensors") -> None:
@@ -57,7 +65,8 @@ class Shortcut:
         self._cache, self._sizes, self.state = recorder.cache, recorder.sizes, state
         self._bindings: dict[Any, Bindings | None] = {} if self._sizes else {call.layouts: ()}
         self.guards, self.numbers = snapshot.guards(), list(pending.run.numbers)
-        self._arguments, self.uses = len(call.tensors), 0
+        self._arguments, self.uses, self._failures = len(call.tensors), 0, 0
+        self._has_lengths = bool(self._sizes and self._sizes.lengths)
 
         lasting = {id(x): x for x in [*snapshot.tensors, *self._guard_optimizers(recorder.actions)]}
         constants = {slot: x for slot, x in pending.borrowed.items() if id(x) in recorder.constants}
@@ -93,6 +102,12 @@ class Shortcut:
         if plan is None or plan.attaches:
             raise Unskippable("a part of it is left to PyTorch")
         self.plan = plan
+        if self._has_lengths:
+            # Nothing outside the program knows them.
+            (segment, *others), views = plan.segments, wanted - set(pending.borrowed)
+            require(
+                not (others or segment.module) and views <= set(segment.outputs) and self._cache.ranks is None
+            )
         self._note_actions(recorder.actions)
         del self._by_id
 
@@ -151,9 +166,10 @@ class Shortcut:
     def _note_actions(self, actions: list[Any]) -> None:
         # Each is a draw, or the positions of keys that are drawn at once.
         self.random: list[Any] = []
-        self._flagged, self._unhooked, self._expects = list[int](), list[int](), False
+        self._flagged, self._unhooked, self._expects = list[int](), list[int](), self._has_lengths
         later = {call for segment in self.plan.segments[1:] for call in segment.tape.calls}
         can_redraw = all(action.tensor.is_cpu for action in actions if isinstance(action, Draw))
+        require(can_redraw or not self._has_lengths)
         for action in actions:
             match action:
                 case Key(position) if self.random and isinstance(keys := self.random[-1], list):
@@ -241,7 +257,11 @@ class Shortcut:
                 raise
             if generator is not None:
                 torch.set_rng_state(generator)
-            raise Mispredicted from None
+            self._failures += 1
+            is_rare = (
+                self._has_lengths and _OUT_OF_ROOM not in str(why) and self._failures <= 2 + self.uses // 2
+            )
+            raise Mispredicted(is_lasting=not is_rare) from None
         for at, source in self._grads:
             tensors[at].grad = source and (values if source[0] else tensors)[source[1]]
         return unflatten(self.outline, ((values if is_slot else tensors)[at] for is_slot, at in self.results))

@@ -16,6 +16,7 @@ from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.observer import Observer
 from anfora.torch._skip.repeat import Repeat
 from anfora.torch._skip.shortcut import MISSED, Mispredicted, Shortcut, Unskippable
+from anfora.torch._tape.readings import Readings
 from anfora.torch._tape.sizes import Sizes
 
 _MAX_FAMILIES, _MAX_SHORTCUTS = 16, 8
@@ -41,7 +42,7 @@ class Family:
         image's sides can take minutes, and is left alone unless they have varied.
         """
         seen = [[shape for shape, _ in layouts] for layouts in self.layouts]
-        if self.symbolic_failures >= _MAX_SYMBOLIC_FAILURES or all(shapes == seen[0] for shapes in seen):
+        if all(shapes == seen[0] for shapes in seen):
             return None
 
         def varies(at: int, axis: int) -> bool:
@@ -57,6 +58,8 @@ class Skipper:
         self._function, self._cache = function, cache
         self._families: dict[Hashable, Family] = {}
         self._wasted = self._misses = self._skips = 0
+        # Whether the call is an unusual one, for which a shortcut has failed that serves the others.
+        self._is_exception = False
         # The shortcut and the layouts of the last call, if it was skipped.
         self._latest: Any = None
         self.repeat: Repeat | None = None
@@ -65,7 +68,7 @@ class Skipper:
 
     def skip(self, call: Invocation) -> Any:
         """The call's result, or `MISSED`."""
-        latest, self._latest = self._latest, None
+        latest, self._latest, self._is_exception = self._latest, None, False
         shortcuts = family.shortcuts if (family := self._families.get(call.kind)) else []
         for at, shortcut in enumerate(shortcuts):
             bindings = shortcut.bind(call.layouts)
@@ -73,7 +76,10 @@ class Skipper:
                 continue
             try:
                 result = shortcut.run(tensors, bindings)
-            except Mispredicted:
+            except Mispredicted as why:
+                if not why.is_lasting:
+                    self._is_exception = True
+                    return MISSED
                 del shortcuts[at]
                 # It has cost a whole run.
                 self._wasted += 2
@@ -114,7 +120,7 @@ class Skipper:
     def note_miss(self, call: Invocation) -> Family | None:
         """Gives the call's family if the call is to be observed. The first of a family never is."""
         self._misses += 1
-        if call.kind is None:
+        if call.kind is None or self._is_exception:
             return None
         family = self._families[call.kind] = self._families.pop(call.kind, Family())
         if len(self._families) > _MAX_FAMILIES:
@@ -136,11 +142,19 @@ class Skipper:
                 observer.is_on, self.reason = False, _unknown(recorder, value)
 
         observer = recorder.observer = Observer(doubt)
+        counted = self._cache.counted
+        before = counted.latest.counts if counted.latest else None
         state, result = (
             GlobalStateGuard(),
             record_call(recorder, self._function, call.args, call.kwargs, is_atomic),
         )
         try:
+            if observer.is_on and not observer.changes and counted.latest:
+                # What this call has read leads a dry run along the same path.
+                axes, counts = family.varying_axes(call), recorder.readings.counts
+                has_lengths = counts and (counts != before or not recorder.is_whole)
+                if (axes or has_lengths) and self._capture(call, family, axes, recorder.readings):
+                    return result
             if observer.is_on:
                 self._add(family, recorder, call, call, result, state)
         except BaseException:
@@ -151,17 +165,27 @@ class Skipper:
         return result
 
     def generalise(self, call: Invocation, family: Family) -> bool:
-        """Tries for a shortcut that serves other sizes too, by a dry run that leaves no trace."""
-        if not (axes := family.varying_axes(call)) or not self._cache.may_compile(0):
+        """Tries for a shortcut that serves other sizes too. One with sizes from data needs a real run."""
+        axes = None if self._cache.counted.latest else family.varying_axes(call)
+        return bool(axes) and self._capture(call, family, axes, None)
+
+    def _capture(self, call: Invocation, family: Family, axes: Any, earlier: Readings | None) -> bool:
+        """By a dry run that leaves no trace."""
+        if family.symbolic_failures >= _MAX_SYMBOLIC_FAILURES or not self._cache.may_compile(0):
             return False
 
         def doubt(value: Any) -> None:
             raise Unrecordable(_unknown(recorder, value))
 
-        recorder, state = Recorder(self._cache, is_dry=True, sizes=Sizes(axes)), GlobalStateGuard()
-        recorder.observer, is_made = Observer(doubt), False
+        sizes = Sizes(axes or [[False] * x.ndim for x in call.tensors])
+        recorder, state = Recorder(self._cache, is_dry=True, sizes=sizes), GlobalStateGuard()
+        recorder.observer, recorder.earlier, is_made = Observer(doubt), earlier, False
         devices = {x.device.index for x in call.tensors if x.is_cuda}
-        with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with (
+            torch.random.fork_rng(devices),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            sizes.for_any_size(bool(earlier and earlier.counts)),
+        ):
             try:
                 given = call.with_stand_ins(recorder)
                 result = record_call(recorder, self._function, given.args, given.kwargs)

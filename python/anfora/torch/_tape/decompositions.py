@@ -15,23 +15,15 @@ from anfora._native import Error
 aten = torch.ops.aten
 
 
-def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
-    flat = (x != 0).flatten()
-    places = torch.where(flat, flat.cumsum(0) - 1, size).clamp(max=size)
-    positions = places.new_full([size + 1], -1).scatter(0, places, torch.arange(x.numel(), device=x.device))
-    rest, coordinates = positions[:size], list[Tensor]()
-    for extent in reversed(x.shape):
-        coordinates.insert(0, rest % extent)
-        rest = rest // extent
-    found = torch.stack(coordinates, 1) if coordinates else rest.new_zeros(size, 0)
-    return found.masked_fill(positions[:size, None] < 0, fill_value)
-
-
-def _repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
-    size = int(repeats.sum()) if output_size is None else output_size
-    torch._assert_async((repeats >= 0).all() & (repeats.sum() == size), "the repeats add up to the size")
-    positions = torch.arange(size, device=repeats.device)
-    return torch.searchsorted(repeats.cumsum(0), positions, right=True).to(repeats.dtype)
+def _repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Any:
+    if output_size is None:
+        return NotImplemented
+    ends = repeats.cumsum(0)
+    torch._assert_async(
+        (repeats >= 0).all() & (repeats.sum() == output_size), "the repeats add up to the size"
+    )
+    passed = ends.new_zeros(output_size + 1).index_add(0, ends.clamp(0, output_size), torch.ones_like(ends))
+    return passed[:output_size].cumsum(0).to(repeats.dtype)
 
 
 def _angle(x: Tensor) -> Tensor:
@@ -136,7 +128,6 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.hann_window.default: _hann_window,
     aten.hann_window.periodic: _hann_window,
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
-    aten.nonzero_static.default: nonzero_static,
     aten.repeat_interleave.Tensor: _repeat_interleave,
     aten.scaled_dot_product_attention.default: _attention,
 }

@@ -9,6 +9,7 @@ import torch
 
 from anfora._native import TorchModel
 from anfora.torch._tape.call import Call, Kind, Name
+from anfora.torch._tape.control import Body
 from anfora.torch._tape.lowering import Lifted, Ref
 from anfora.torch._tape.meta import Meta, bytes_of
 from anfora.torch._tape.operators import ARGUMENT
@@ -65,6 +66,8 @@ class Encoder:
                 return {"number": self._take(position), "recorded": recorded}
             self.fixed.append(position)
             return recorded
+        if type(value) is Body:
+            return {"body": self._body(value)}
         if isinstance(value, tuple | list):
             return [self._argument(item, ids, first_number) for item in value]
         if isinstance(value, float | torch.SymFloat) or (
@@ -78,6 +81,25 @@ class Encoder:
         if isinstance(value, torch.SymBool):
             return bool(value)
         return value if value is None or isinstance(value, int) else str(value)
+
+    def _body(self, body: Body) -> Json:
+        outer, calls = (self._numbers, self._varying, self.fixed), list[Json]()
+        ids = [self._define(None, meta, True) for meta in body.metas]
+        for rule, operands, results, numbers, _, origin in body.calls:
+            self._numbers, self._varying, self.fixed = numbers, None, []
+            known = {
+                at: ids[own]
+                for at, own in [*enumerate(operands), *zip(rule.fragment.results, results, strict=True)]
+            }
+            call = Call()
+            call.origin = origin
+            calls += self._operator(rule, known, call, True)
+        self._numbers, self._varying, self.fixed = outer
+        return {
+            "parameters": ids[: body.parameters],
+            "calls": calls,
+            "results": [ids[at] for at in body.results],
+        }
 
     def _operator(self, rule: "Rule", known: dict[int, int], call: Call, is_tracked: bool) -> list[Json]:
         """`known` has the ids of the fragment's operands and results."""
@@ -114,7 +136,7 @@ class Encoder:
         inputs = [
             {"tensor": at, "order": list(range(len(self._tensors[at]["shape"])))} for at in range(count)
         ]
-        return self._model(calls, inputs, [], [])
+        return self._model(calls, inputs, [], [], [])
 
     def model(
         self, tape: "Tape", inputs: Iterable[int], weights: Iterable[int], results: Iterable[int],
@@ -160,7 +182,8 @@ class Encoder:
 
         calls = records(call for call in tape.calls if call not in inner)
         given, made = ([placed(slot, not is_contiguous) for slot in slots] for slots in (inputs, results))
-        return self._model(calls, given, [placed(slot, True) for slot in weights], made)
+        guards = self._sizes.guards_on_lengths() if self._sizes else []
+        return self._model(calls, given, [placed(slot, True) for slot in weights], made, guards)
 
     def _record(
         self, operator: str, call: Call, results: Sequence[Hashable], kind: str, **arguments: Any
@@ -225,7 +248,7 @@ class Encoder:
         ]
         values, results = ([output[at] for output in outputs if output[2]] for at in (0, 1))
         backward = {
-            "gradients": [self._ids[slot] for slot in gradients],
+            "parameters": [self._ids[slot] for slot in gradients],
             "calls": calls,
             "results": [None if slot is None else self._ids[slot] for slot in returned],
         }
@@ -234,11 +257,18 @@ class Encoder:
         return [record | {"backward": backward}, *copies]
 
     def _model(
-        self, calls: list[Json], inputs: list[Json], weights: list[Json], results: list[Json]
+        self,
+        calls: list[Json],
+        inputs: list[Json],
+        weights: list[Json],
+        results: list[Json],
+        guards: list[Any],
     ) -> TorchModel:
         tape = {
             "tensors": self._tensors,
             "symbols": list(self._sizes.hints.items()) if self._sizes else [],
+            "lengths": list(self._sizes.lengths.items()) if self._sizes else [],
+            "guards": guards,
             "numbers": None if self._varying is None else len(self.taken),
             "inputs": inputs,
             "weights": weights,

@@ -26,10 +26,27 @@ def _recurrent_results(x: Tensor, first: Any, *settings: Any) -> tuple[Tensor, .
     return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(s.shape) for s in states)
 
 
+def _packed_results(rows: Tensor, _: Tensor, first: Any, *settings: Any) -> tuple[Tensor, ...]:
+    """PyTorch would read the sizes of the batches."""
+    states = tensors_in(first)
+    outputs = rows.new_empty((rows.shape[0], states[0].shape[-1] * (2 if settings[-1] else 1)))
+    return outputs, *(rows.new_empty(s.shape) for s in states)
+
+
 def _ctc_loss_result(scores: Tensor, *others: Any) -> Tensor:
     """PyTorch would read the lengths."""
     is_reduced = len(others) < 5 or others[4] != 0
     return scores.new_empty(() if is_reduced else scores.shape[1:-1])
+
+
+def _loss_result(overload: OpOverload, x: Tensor, target: Tensor, *others: Any) -> Tensor:
+    """PyTorch would add a guard that there are rows."""
+    if not (
+        x.ndim > 1 and target.ndim and isinstance(x.shape[0], torch.SymInt) and x.shape[0] == target.shape[0]
+    ):
+        return overload(x, target, *others)  # type: ignore[no-any-return]
+    y: Tensor = overload(*(z.new_empty(2, *z.shape[1:]) for z in (x, target)), *others)
+    return y.new_empty(x.shape[0], *y.shape[1:]) if y.ndim else y
 
 
 def _convolution_gradients(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
@@ -43,8 +60,16 @@ _SHORTCUTS: dict[OpOverload, Callable[..., Any]] = {
     aten.gru.input: _recurrent_results,
     aten.rnn_tanh.input: _recurrent_results,
     aten.rnn_relu.input: _recurrent_results,
+    aten.lstm.data: _packed_results,
+    aten.gru.data: _packed_results,
+    aten.rnn_tanh.data: _packed_results,
+    aten.rnn_relu.data: _packed_results,
     aten.ctc_loss.IntList: _ctc_loss_result,
     aten.ctc_loss.Tensor: _ctc_loss_result,
+    **{
+        it: functools.partial(_loss_result, it)
+        for it in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)
+    },
     aten.convolution_backward.default: _convolution_gradients,
     aten._is_all_true.default: aten.all.default,
 }
@@ -64,6 +89,19 @@ _LINEAR = {
 
 # PyTorch's gradients of these need their operands, and not their results.
 _BILINEAR = {"mul", "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "clamp", "abs"}
+
+
+# With the element-wise operators, these are the same for 0 or 1 elements along an axis as for more.
+_FOR_ANY_SIZE = _LINEAR | {
+    "_assert_async", "addmm", "alias", "all", "any", "arange", "argsort", "binary_cross_entropy_with_logits",
+    "bmm", "chunk", "cross_entropy_loss", "cumsum", "detach", "dropout", "embedding", "expand", "expand_as",
+    "full", "full_like", "gather", "gelu", "index", "index_add", "index_put", "index_select", "l1_loss",
+    "layer_norm", "linear", "log_softmax", "masked_fill", "matmul", "mm", "movedim", "mse_loss", "new_full",
+    "new_ones", "new_zeros", "nll_loss_nd", "nonzero_static", "numpy_T", "ones", "ones_like", "permute",
+    "relu", "repeat_interleave", "scatter", "scatter_add", "scatter_reduce", "select", "slice",
+    "smooth_l1_loss", "softmax", "sort", "split", "split_with_sizes", "t", "transpose", "unbind", "unsqueeze",
+    "view", "view_as", "where", "zeros", "zeros_like",
+}  # fmt: skip
 
 
 @torch.inference_mode(False)
@@ -113,6 +151,8 @@ class Operator:
     data_operands: int | None = None
     # Whether it sums over ranks. Its first two numbers are then this rank's share.
     is_collective = False
+    # Whether what it does for a symbolic size holds if that turns out to be 0 or 1.
+    takes_any_size = True
     # Whether its numbers are inputs of the program even before they have been seen to change.
     always_varies = False
 
@@ -171,6 +211,7 @@ class Aten(Operator):
         self.writes = overload._schema.is_mutable
         self.changes_view = torch.Tag.inplace_view in overload.tags
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        self.takes_any_size = torch.Tag.pointwise in overload.tags or self.base_name in _FOR_ANY_SIZE
         self.detaches = self.base_name == "detach" or base.startswith("new_") or base.endswith("_like")
         # `to` and `*_as` read only the type or shape of their other tensors.
         self.data_operands = 1 if base == "to" or base.endswith("_as") else None
@@ -228,6 +269,8 @@ class Intrinsic(Operator):
         return [("", value) for value in args[0]]
 
 
+# Given a scalar, a symbol and a bound, it makes the symbol that scalar's value.
+LENGTH = Intrinsic("anfora.length", lambda *_: None)
 DATA = Aten(aten.detach.default)
 DATA.has_own_version = True
 # Makes the tensor that `torch.func.grad` hands to its function.

@@ -144,6 +144,8 @@ class Rules:
         operator, operands = rule.operator, [meta.empty() for meta in metas]
         rule.operand_count = len(operands)
         args, kwargs = rule.filled(operands, numbers)
+        if self._sizes and not operator.takes_any_size:
+            self._sizes.require_several([size for meta in metas for size in meta.shape])
         result = operator.fake(*args, **kwargs)
         outputs = tensors_in(result)
         if any(Meta.of(x) != meta for x, meta in zip(operands, metas, strict=True)):

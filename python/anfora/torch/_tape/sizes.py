@@ -1,12 +1,15 @@
 """Symbolic sizes: their spelling on the tape, and the shapes for which a recording holds."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch._dynamo.source import ConstantSource
+from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from anfora._native import Error
@@ -39,6 +42,12 @@ class Size:
         return Size(value) if isinstance(value, torch.SymInt) else value
 
 
+class _FromData(ConstantSource):
+    def is_ephemeral(self) -> bool:
+        """Of two symbols that PyTorch finds to be equal, it keeps the one of an input."""
+        return True
+
+
 class Sizes:
     """Makes symbols of the inputs' sizes. PyTorch adds a guard for each test of them."""
 
@@ -48,6 +57,9 @@ class Sizes:
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
         )
         self.hints: dict[str, int] = {}
+        # The hints of the symbols that come from data.
+        self.lengths: dict[str, int] = {}
+        self._made, self._repeated = list[Any](), list[Any]()
         self._shapes: list[list[Any]] = []
 
     def symbolic(self, shape: Sequence[int]) -> list[Any]:
@@ -62,6 +74,54 @@ class Sizes:
         self.hints[str(symbol)] = size
         return self.environment.create_symintnode(symbol, hint=size, source=source)
 
+    def length(self, likely: int) -> Any:
+        """A symbol that the program defines. Its hint is never 0 or 1, so the code takes its usual path."""
+        if self._repeated:
+            return self._repeated.pop()
+        environment, source, hint = self.environment, _FromData(f"length{len(self.lengths)}"), max(likely, 2)
+        # An input's symbol is taken to be 2 or more, with no guard.
+        symbol = environment.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        environment.constrain_symbol_range(symbol, 0, sys.maxsize - 1)
+        self.lengths[str(symbol)] = hint
+        self._made.append(environment.create_symintnode(symbol, hint=hint, source=source))
+        return self._made[-1]
+
+    def repeat_lengths(self) -> None:
+        """Has a second call get the same symbols."""
+        self._repeated = self._made[::-1]
+
+    @staticmethod
+    def for_any_size(has_lengths: bool) -> Any:
+        """A context in which PyTorch's own code does not ask whether a length is 0 or 1."""
+        return _config.patch(backed_size_oblivious=True) if has_lengths else contextlib.nullcontext()  # type: ignore[attr-defined]
+
+    def _is_from_data(self, expression: Any) -> bool:
+        return any(str(symbol) in self.lengths for symbol in expression.free_symbols)
+
+    def has_length(self, sizes: Iterable[Any]) -> bool:
+        return any(isinstance(size, torch.SymInt) and self._is_from_data(size.node.expr) for size in sizes)
+
+    def require_several(self, sizes: Iterable[Any]) -> None:
+        """Adds a guard that none of these sizes is 0 or 1, if it comes from data."""
+        for size in sizes:
+            if self.has_length([size]):
+                bool(size > 1)
+
+    def guards_on_lengths(self) -> list[tuple[str, Any]]:
+        """Those that only the program can check."""
+        return self.margins(filter(self._is_from_data, self._conditions()))
+
+    @functools.cached_property
+    def guards_on_inputs(self) -> list[Any]:
+        return [condition for condition in self._conditions() if not self._is_from_data(condition)]
+
+    def margins(self, conditions: Iterable[Any]) -> list[tuple[str, Any]]:
+        """Those that the types do not imply, each in words and as a size that must not be negative."""
+        remaining = set(map(self.environment.replace, conditions)) - {sympy.true}
+        return sorted(
+            ((f"`{condition}`", _margin(condition)) for condition in remaining), key=lambda it: it[0]
+        )
+
     def bind(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
         """The symbols' values for inputs of these shapes, if the recording holds for them too."""
         values = {}
@@ -71,7 +131,7 @@ class Sizes:
                     return None
                 if not isinstance(symbol, int):
                     values[symbol.node._expr] = sympy.Integer(size)
-        holds = all(condition.xreplace(values) == sympy.true for condition in self._conditions)
+        holds = all(condition.xreplace(values) == sympy.true for condition in self.guards_on_inputs)
         return tuple(map(int, values.values())) if holds else None
 
     def evaluate(self, size: Size, values: Sequence[int]) -> int:
@@ -82,7 +142,6 @@ class Sizes:
             )
         )
 
-    @functools.cached_property
     def _conditions(self) -> set[Any]:
         environment = self.environment
         conditions = {guard.expr for guard in environment.guards}
@@ -90,6 +149,19 @@ class Sizes:
         for checks in environment.deferred_runtime_asserts.values():
             conditions.update(check.expr for check in checks)
         return conditions
+
+
+def _margin(condition: Any) -> Any:
+    """A size that is negative just where the condition fails."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        join = "min" if isinstance(condition, sympy.And) else "max"
+        return functools.reduce(lambda a, b: [join, a, b], map(_margin, condition.args))
+    up, down = _spell(condition.lhs - condition.rhs), _spell(condition.rhs - condition.lhs)
+    margins = {
+        ">=": up, ">": ["add", up, -1], "<=": down, "<": ["add", down, -1],
+        "==": ["min", up, down], "!=": ["add", ["max", up, down], -1],
+    }  # fmt: skip
+    return margins[condition.rel_op]
 
 
 def spell(size: int | torch.SymInt) -> Any:

@@ -397,13 +397,25 @@ pub fn program(random: &mut Random, dtypes: &[DType], is_special: bool) -> (Modu
             |at| if is_special && random.below(odds) == 0 { random.pick(&special) } else { x.get(at) };
         Tensor::from_fn(dtype, x.shape(), element).unwrap()
     };
-    let runs = sizes
-        .bindings
-        .iter()
-        .map(|bindings| types[..3].iter().map(|ty| input(ty.substitute(bindings))).collect());
+    let at_bound = sizes.bound_of_n.iter().map(|bound| ("n".into(), bound.into())).collect();
+    let given = [0, 1, 2].map(|at| types[at].substitute(&at_bound));
+    let runs = sizes.bindings.iter().map(|bindings| {
+        let count = sizes.bound_of_n.map(|_| Tensor::scalar(DType::I64, bindings["n"].known().unwrap()));
+        given.iter().map(|ty| input(ty.substitute(bindings))).chain(count).collect()
+    });
     let runs = runs.collect();
-    let parameters: Vec<_> = ["a", "b", "c"].into_iter().zip(types.map(Type::from)).collect();
-    b.main(&parameters, |inputs| {
+    let count = sizes.bound_of_n.map(|_| TensorType::scalar(DType::I64));
+    let parameters: Vec<_> =
+        ["a", "b", "c", "count"].into_iter().zip(given.into_iter().chain(count).map(Type::from)).collect();
+    b.main(&parameters, |arguments| {
+        let length = sizes
+            .bound_of_n
+            .map(|bound| arguments[3].apply(ops::Length { size: "n".into(), bound: bound.into() }));
+        let inputs = &[0, 1, 2].map(|at| {
+            let cut =
+                types[at].shape.iter().enumerate().filter(|(axis, dim)| arguments[at].dim(*axis) != **dim);
+            cut.fold(arguments[at], |x, (axis, dim)| x.slice(axis, 0, dim))
+        })[..];
         let weights = weights.map(|weight| b.weight(weight));
         let variables = [inputs, &weights.map(Val::loaded)].concat();
         let mut generator = Generator {
@@ -438,6 +450,7 @@ pub fn program(random: &mut Random, dtypes: &[DType], is_special: bool) -> (Modu
                 gradient.inspect(|&gradient| _ = weight.assign(weight - gradient.tanh() * 0.125));
             }
         }
+        results[0] = length.map_or(results[0], |length| results[0].depend(length));
         b.tuple(&results)
     });
     (b.finish().unwrap(), runs)

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use anfora::engine::{Compiled, Compiler};
+use anfora::engine::{Buckets, Compiled, Compiler};
 use anfora::{DType, Scalar, Tensor};
 use anfora_cpu::{Bf16Unit, Cpu, Vectors};
 use anfora_ir::Module;
@@ -57,6 +57,7 @@ fn settings(random: &mut Random, unit: Option<Bf16Unit>, is_special: bool) -> Co
     let mut compiler = options.compiler_on(Arc::new(cpu)).unwrap();
     // Verifying the module after each pass would take most of the time.
     compiler.passes.verify = random.below(8) == 0;
+    compiler.buckets = random.pick(&[Buckets::Never, Buckets::Always]);
     if random.below(2) == 0 { in_tiny_blocks(compiler) } else { compiler }
 }
 
@@ -101,7 +102,8 @@ fn judge_run(compiled: &mut Compiled, module: &Module, inputs: &[Tensor], compil
     tight.passes.verify = false;
     tight.plan.memory_budget = Some(free.program.arena_bytes.saturating_sub(1));
     match Planned::new(module, inputs, &tight) {
-        Ok(tight) if tight.outputs != free.outputs => {
+        // A shape that does not fit the budget when padded gets a program of its own.
+        Ok(tight) if tight.outputs != free.outputs && tight.is_padded == free.is_padded => {
             Verdict::Wrong("recomputation changed the result".into())
         }
         Err(why) if !why.contains("memory budget") => Verdict::Wrong(why),

@@ -1,4 +1,4 @@
-//! The sizes that one program is built for: short or long, and known or symbolic.
+//! The sizes that one program is built for: short or long, and known, symbolic or from data.
 
 use anfora_ir::{Bindings, Dim};
 
@@ -14,6 +14,8 @@ pub struct Sizes {
     pub shapes: [Vec<Dim>; 2],
     /// The most elements of a value, which bounds the reference's time.
     pub limit: usize,
+    /// If `n` comes from data, its bound, which it reaches in one run.
+    pub bound_of_n: Option<usize>,
 }
 
 impl Sizes {
@@ -46,7 +48,15 @@ impl Sizes {
             Bindings::from([value("m"), value("n")])
         };
         let bindings = (0..if is_symbolic { 3 } else { 1 }).map(bind).collect();
-        Self { bindings, shapes, limit: if is_long { 16 * long } else { 600 } }
+        let mut this =
+            Self { bindings, shapes, limit: if is_long { 16 * long } else { 600 }, bound_of_n: None };
+        if is_symbolic && random.below(2) == 0 {
+            if random.below(2) == 0 {
+                this.bindings[2].insert("n".into(), Dim::ZERO);
+            }
+            this.bound_of_n = Some(this.most(&"n".into()));
+        }
+        this
     }
 
     fn values(&self, dim: &Dim) -> impl Iterator<Item = usize> {

@@ -13,6 +13,7 @@ mod quantize;
 mod recurrent;
 mod reduce;
 mod resample;
+mod select;
 mod sequence;
 mod signal;
 mod view;
@@ -53,6 +54,7 @@ const OTHERS: &[OnnxTable] = &[
     linear_attention::TABLE,
     matmul::TABLE,
     quantize::TABLE,
+    select::TABLE,
     sequence::TABLE,
     view::TABLE,
 ];
