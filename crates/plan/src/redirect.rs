@@ -7,6 +7,9 @@ use crate::graph::{ArrayGraph, Kind, OpId, Region};
 use crate::layout::Layout;
 
 pub fn redirect_attention(graph: &mut ArrayGraph, block: &Region) {
+    if graph.claimed.is_empty() {
+        return;
+    }
     let order = graph.live(block);
     let users = graph.users(&order);
     for store in order {
