@@ -14,7 +14,8 @@ const MAX_WATCHED: usize = 1024;
 
 /// The unit of work is an element of a fused kernel, or about a tenth of a nanosecond.
 const MULTIPLIES_PER_UNIT: i64 = 8;
-const PLANNING_PER_NODE: i64 = 200_000;
+const PLANNING_AT_LEAST: i64 = 50_000_000;
+const PLANNING_PER_NODE: i64 = 300_000;
 /// A padded program does more than one of its size by this fraction, for its masks.
 const MASKING: i64 = 8;
 
@@ -90,7 +91,7 @@ pub struct Work {
 
 impl Work {
     pub fn of(module: &Module) -> Self {
-        let planning = (module.node_count() as i64).saturating_mul(PLANNING_PER_NODE);
+        let planning = PLANNING_AT_LEAST + module.node_count() as i64 * PLANNING_PER_NODE;
         Self { varying: multiplies(module, module.entry, &mut Bindings::new()), planning }
     }
 

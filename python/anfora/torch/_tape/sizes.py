@@ -48,12 +48,17 @@ class _FromData(ConstantSource):
         return True
 
 
+class _Environment(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It serves only PyTorch's logs, and its search imports 400 modules."""
+
+
 class Sizes:
     """Makes symbols of the inputs' sizes. PyTorch adds a guard for each test of them."""
 
     def __init__(self, varying_axes: Sequence[Sequence[bool]]) -> None:
         self._varying_axes = varying_axes
-        self.environment = ShapeEnv(
+        self.environment = _Environment(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
         )
         self.hints: dict[str, int] = {}
