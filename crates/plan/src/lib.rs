@@ -77,6 +77,8 @@ pub struct Options {
     pub in_place: bool,
     /// The most bytes that a run may take. Values are recomputed to meet it.
     pub memory_budget: Option<usize>,
+    /// Without a budget, values are recomputed to bring the arena down to this many bytes, or as near as can be.
+    pub memory_target: Option<usize>,
     /// The part of that budget which is not for the arena.
     pub reserved_bytes: usize,
     /// How many bytes of dead buffers the arena leaves unused, the latest to die. A step that reuses
@@ -106,6 +108,7 @@ impl Options {
             blocks: has_cache.then(|| Blocks::of(target)),
             in_place: !target.overlaps_steps,
             memory_budget: None,
+            memory_target: None,
             reserved_bytes: 0,
             resting_bytes: if target.overlaps_steps { RESTING_BYTES } else { 0 },
             shared_copy_bytes: if has_cache { 4 * target.caches.private } else { usize::MAX },
@@ -133,7 +136,7 @@ pub fn plan(module: &Module, target: &Target, options: Options) -> Result<Plan, 
     if let Some(sizes) = options.blocks {
         plan.block(sizes, &decoded);
     }
-    match options.memory_budget {
+    match options.memory_budget.or(options.memory_target) {
         Some(budget) => plan.fit(budget, options)?,
         None => place(&mut plan.program, options),
     }
@@ -188,6 +191,10 @@ impl Plan {
             };
             least = least.min(needed);
             if !recomputation.drop_down_to(recomputation.peak().saturating_sub(excess)) {
+                if options.memory_budget.is_none() {
+                    self.adopt((program, sources));
+                    return Ok(());
+                }
                 let [least, budget] = [least, budget].map(|bytes| bytes as f64 / 1e6);
                 let why = format!(
                     "the step needs {least:.3} MB for temporaries even with recomputation, but may take only \
