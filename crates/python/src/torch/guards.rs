@@ -60,7 +60,28 @@ fn dict_of<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
     }
 }
 
-/// The same object, or the same number or text.
+/// Whether both are a `functools.partial` of the same function and arguments. Libraries make these anew at each step.
+fn is_same_partial(found: &Bound<'_, PyAny>, expected: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let partial = found.py().import("functools")?.getattr("partial")?;
+    let parts = |value: &Bound<'_, PyAny>| -> PyResult<(usize, Vec<Object>)> {
+        let (function, arguments) = (value.getattr("func")?, value.getattr("args")?);
+        let mut parts = vec![function.unbind()];
+        for name in ["keywords", "__dict__"] {
+            let entries = value.getattr(name)?.cast_into::<PyDict>()?;
+            parts.extend(entries.iter().flat_map(|(key, value)| [key.unbind(), value.unbind()]));
+            parts.push(value.py().None());
+        }
+        parts.extend(arguments.extract::<Vec<Object>>()?);
+        Ok((arguments.len()?, parts))
+    };
+    if !found.is_exact_instance(&partial) || !expected.is_exact_instance(&partial) {
+        return Ok(false);
+    }
+    let ((count, ours), (other_count, theirs)) = (parts(found)?, parts(expected)?);
+    Ok((count, ours.len()) == (other_count, theirs.len()) && ours.iter().zip(&theirs).all(|(a, b)| a.is(b)))
+}
+
+/// The same object, or the same number, text or partial function.
 fn is_same(found: &Bound<'_, PyAny>, expected: &Object) -> bool {
     let expected = expected.bind(found.py());
     if let (Ok(a), Ok(b)) = (found.cast_exact::<PyFloat>(), expected.cast_exact::<PyFloat>()) {
@@ -69,6 +90,7 @@ fn is_same(found: &Bound<'_, PyAny>, expected: &Object) -> bool {
     let is_value = || found.is_exact_instance_of::<PyInt>() || found.is_exact_instance_of::<PyString>();
     found.is(expected)
         || is_value() && found.get_type().is(expected.get_type()) && found.eq(expected).unwrap_or(false)
+        || is_same_partial(found, expected).unwrap_or(false)
 }
 
 impl Guards {
