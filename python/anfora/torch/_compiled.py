@@ -1,18 +1,16 @@
 """A compiled function. Each call is skipped, or else recorded, and gives what eager PyTorch would."""
 
 import contextlib
-import functools
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, overload
+from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from anfora._native import Error
 from anfora.torch._explain import Explanation, explanation
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._rehearsal import Rehearsal
@@ -21,11 +19,11 @@ from anfora.torch._signals import Uninterrupted
 from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.shortcut import MISSED
-from anfora.torch._skip.skipper import Skipper
+from anfora.torch._skip.skipper import Family, Skipper
 
-M = TypeVar("M", bound=nn.Module)
 # After this many calls in a row with a new tape that was not worth compiling, some calls are not recorded.
 _NOVEL_CALLS, _MAX_REST = 4, 64
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def _is_transformed() -> bool:
@@ -48,10 +46,11 @@ class Compiled:
 
     def __init__(
         self, function: Callable[..., Any], module: nn.Module | None = None, strict: bool = False,
-        memory_budget: int | None = None, disable: Iterable[str] = (),
+        memory_budget: int | None = None, disable: Iterable[str] = (), name: str = "",
     ) -> None:  # fmt: skip
         self.__wrapped__ = function
-        self._cache = Cache(module, strict, memory_budget, disable)
+        name = name or ("" if module is not None else getattr(function, "__name__", "a function"))
+        self._cache = Cache(module, strict, memory_budget, disable, name)
         self._cache.rerun = self._rerun
         self._skipper, self._lock = Skipper(function, self._cache), threading.RLock()
         self._rehearsal: Rehearsal | None = None
@@ -70,7 +69,11 @@ class Compiled:
         if is_dynamo_compiling() or active.recorder or _is_transformed():
             return self._inline(args, kwargs)
         with self._lock, Uninterrupted():
-            return self._call(args, kwargs)
+            self._cache.saves_nothing = bool(_saved_tensor_hooks(True))
+            try:
+                return self._call(args, kwargs)
+            finally:
+                self._cache.progress.stop()
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_dynamo_compiling() and (recorder := active.recorder):
@@ -90,7 +93,7 @@ class Compiled:
             return result
         if self._rest:
             self._rest -= 1
-            return self.__wrapped__(*args, **kwargs)
+            return self._decline("a call whose operators or sizes keep changing", args, kwargs)
         family = skipper.note_miss(call) if call else None
         if (
             call
@@ -99,6 +102,8 @@ class Compiled:
             and (result := skipper.skip(call)) is not MISSED
         ):
             return result
+        if why := self._why_declined(family):
+            return self._decline(why, args, kwargs)
         recorder = Recorder(cache)
         recorder.call_module = call_module
         if call and family:
@@ -113,6 +118,15 @@ class Compiled:
         if cache.slow:
             cache.warn()
         return result
+
+    def _why_declined(self, family: Family | None) -> str:
+        """What would run in PyTorch, if a call that cannot be skipped is not to be recorded either."""
+        return ""
+
+    def _decline(self, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._cache.progress.stop()
+        self._cache.declined[what] += 1
+        return self.__wrapped__(*args, **kwargs)
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         return Invocation(args, kwargs)
@@ -132,6 +146,7 @@ class Compiled:
                 yield self._rehearsal
             finally:
                 self._rehearsal = None
+                self._cache.progress.stop()
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """All that runs in PyTorch, and this call's optimised graph and kernels. It changes nothing."""
@@ -145,35 +160,3 @@ class Compiled:
             self._call(args, kwargs)
         segments = [segment for plan, *_ in rehearsal.plans for segment in plan.segments]
         return max((x.native.peak_memory(()) for segment in segments for x in segment.programs), default=0)
-
-
-def explain(compiled: nn.Module | Compiled, /, *args: Any, **kwargs: Any) -> Explanation:
-    """`Compiled.explain`, for a compiled module too."""
-    own = compiled._compiled_call_impl if isinstance(compiled, nn.Module) else compiled
-    if not isinstance(own, Compiled):
-        raise Error(f"expected what `compile` has returned, but got a plain {type(compiled).__name__}")
-    return own.explain(*args, **kwargs)
-
-
-@overload
-def compile(target: M, /, *, strict: bool = False) -> M: ...  # type: ignore[overload-overlap]
-@overload
-def compile(target: Callable[..., Any], /, *, strict: bool = False) -> Compiled: ...
-@overload
-def compile(*, strict: bool = False) -> Callable[[Callable[..., Any]], Compiled]: ...
-def compile(target: Any = None, /, *, strict: bool = False) -> Any:
-    """Compiles a function, which may hold a whole training step, or a module in place.
-
-    A call does what it does in eager PyTorch, up to rounding and the choice of dropout's masks. What
-    Anfora lacks runs in PyTorch, with one warning. With `strict=True` that is an error.
-    """
-    if target is None:
-        return functools.partial(compile, strict=strict)
-    if isinstance(target, nn.Module):
-        target._compiled_call_impl = Compiled(target._call_impl, target, strict)
-        return target
-    if not callable(target) or isinstance(target, type):
-        raise Error(f"`compile` takes a function or a torch.nn.Module, but is given {target!r}")
-    owner = getattr(target, "__self__", None)
-    compiled = Compiled(target, owner if isinstance(owner, nn.Module) else None, strict)
-    return functools.update_wrapper(compiled, target, updated=())

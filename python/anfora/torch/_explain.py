@@ -31,6 +31,7 @@ class Explanation(str):
 def explanation(cache: Cache, plans: list[tuple[Plan, Values, Run]], unskipped: str) -> Explanation:
     segments = [(segment, values, run) for plan, values, run in plans for segment in plan.segments]
     parts = [f"// In PyTorch: {what}, at {origin}" for origin, what in cache.slow]
+    parts += [f"// In PyTorch: {what}" for what in cache.declined]
     parts += [f"// Python runs at every call, as {unskipped}"] * bool(unskipped)
     for program in (program for segment, *_ in segments for program in segment.programs):
         module, kernels = program.native.explain(())

@@ -88,6 +88,13 @@ impl TorchDevice {
         Ok(Self { compiler: compiler.map_err(error)?, options, cuda: self.cuda.clone() })
     }
 
+    /// The same device, whose programs recompute values to bring their temporaries down toward this many bytes.
+    fn recomputing(&self, bytes: usize) -> Self {
+        let mut device = self.clone();
+        device.compiler.plan.memory_target = Some(bytes);
+        device
+    }
+
     /// The same device, for programs whose sums travel among ranks.
     fn with_peers(&self) -> Self {
         Self { compiler: ProcessGroup::compiler(&self.compiler), ..self.clone() }

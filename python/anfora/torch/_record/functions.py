@@ -95,7 +95,7 @@ class _Application:
         context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
         is_tracked = torch.is_grad_enabled() and any(context.needs_input_grad)
         if kind is CheckpointFunction:
-            with torch.set_grad_enabled(is_tracked):
+            with torch.set_grad_enabled(is_tracked), recorder.checkpoint():
                 result = recorder.relay(args[0], *args[2:])
             return _each_tensor(result, lambda y: y.view_as(y)) if is_tracked else result
         with torch.no_grad():

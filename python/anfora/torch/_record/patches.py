@@ -19,6 +19,7 @@ from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionMeta
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
 from anfora.torch._record import functional, functions, update
@@ -82,6 +83,16 @@ def _call_module(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     return recorder.call_module(recorder, *args, **kwargs)
 
 
+def _checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """Stands for the generator that `checkpoint` advances before and after its function."""
+    context = inspect.signature(original).bind(*args, **kwargs).arguments.get("context_fn")
+    with recorder.checkpoint():
+        if recorder.is_eager or context not in (None, checkpoint.noop_context_fn):
+            yield from recorder.relay(original, *args, **kwargs)
+        else:
+            yield
+
+
 def _as_subclass(recorder: Recorder, original: Any, tensor: Tensor, kind: type) -> Any:
     return recorder.with_values(lambda: original(tensor, kind))
 
@@ -137,6 +148,7 @@ def _targets() -> tuple[Any, ...]:
         (forward_ad, "enter_dual_level", _dual_level),
         (apis, "vmap_impl", _vmap),
         (torch.nn.Module, "_call_impl", _call_module),
+        (checkpoint, "_checkpoint_without_reentrant_generator_impl", _checkpoint),
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
     ]

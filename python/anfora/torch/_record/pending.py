@@ -66,6 +66,7 @@ class Pending:
     def branch(self, key: Hashable, kind: Kind, detail: Any = None) -> Call:
         call = self.at.following[key] = Call(self.at, kind, detail)
         self._cache.size += 1
+        self._cache.progress.start()
         return call
 
     def borrow(self, tensor: Tensor, meta: Meta | None = None) -> int:

@@ -5,7 +5,7 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -201,6 +201,21 @@ class Recorder:
         pending.at = call
         metas = pending.ask("results", lambda tape: [tape.metas[slot] for slot in call.results])
         return list(map(self.new, call.results, metas))
+
+    @contextlib.contextmanager
+    def checkpoint(self) -> Iterator[None]:
+        """Marks the calls whose values the backward pass is to compute again."""
+        is_marked = torch.is_grad_enabled() and not (self.is_eager or self.is_export)
+
+        def mark(is_start: bool) -> None:
+            with self.lock:
+                self.add(Kind.CHECKPOINT, is_start, (), 0) if is_marked else None
+
+        mark(is_start=True)
+        try:
+            yield
+        finally:
+            mark(is_start=False)
 
     def standing(self, slot: int) -> tuple[bool, bool]:
         """Whether the tensor in a slot requires a gradient, and whether it is a leaf."""

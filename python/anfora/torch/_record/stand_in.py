@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from anfora._native import Error
+from anfora.torch._run.unread import Unread
 from anfora.torch._tape.call import tensors_in
 
 if TYPE_CHECKING:
@@ -135,6 +136,11 @@ def become(stand_in: Any, value: Any) -> Tensor:
         attributes = vars(stand_in)
         del attributes["_slot"], attributes["_owner"]
         kind = nn.Parameter if attributes.pop("_is_param", False) else Tensor
+        if isinstance(value, Unread):
+            kind, attributes["_result"], attributes["_values"] = (
+                Unread,
+                *map(vars(value).pop, ("_result", "_values")),
+            )
         object.__dict__["__class__"].__set__(stand_in, kind)
         value.__class__, value._value = StandIn, stand_in
     return stand_in  # type: ignore[no-any-return]

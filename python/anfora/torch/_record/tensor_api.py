@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from anfora.torch._record import backward, direct
 from anfora.torch._record.arguments import is_frozen_wrapper
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import NEED_VALUES, StandIn, real
 from anfora.torch._record.threads import autocast_devices
+from anfora.torch._run.unread import Unread, read
 from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
@@ -81,6 +83,10 @@ def _on_subclass(
     recorder: Recorder, kind: Any, func: Any, types: Any, args: Sequence[Any], kwargs: Any
 ) -> Any:
     """What a frozen wrapper does with the tensors inside it is recorded like any other code."""
+    if kind is Unread:
+        with recorder.outside():
+            args, kwargs = tree_map_only(Unread, read, (args, kwargs))
+        return recorder.relay(func, *args, **kwargs)
     with torch._C.DisableTorchFunction():
         others = [x for x in tensors_in([args, list(kwargs.values())]) if type(x) not in _ORDINARY]
         is_open = all(type(x) is kind and is_frozen_wrapper(x) for x in others)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +13,7 @@ from anfora._model import budget
 from anfora._native import Error, TorchDevice
 from anfora.torch._run.allocator import Allocator
 from anfora.torch._run.pool import Pool
+from anfora.torch._run.progress import Progress
 from anfora.torch._tape.call import Call
 
 # This many calls may compile whatever they meet. After that, one in `_CALLS_PER_CREDIT` may.
@@ -27,7 +28,7 @@ _MAX_CALLS = 200_000
 
 
 class PerformanceWarning(UserWarning):
-    """Part of a compiled call runs in PyTorch. Its result is the same."""
+    """Part of a compiled call runs in PyTorch, or runs twice to save memory. Its result is the same."""
 
 
 def setting_for(device: torch.device) -> tuple[int, ...]:
@@ -52,15 +53,26 @@ class Cache:
         strict: bool,
         memory_budget: int | None = None,
         disable: Iterable[str] = (),
+        name: str = "",
     ) -> None:
         self.module, self.strict = module, strict
         self.memory_budget = budget(memory_budget)
         self._disable = [disable] if isinstance(disable, str) else list(disable)
-        self.pool = Pool()
+        self.pool, self.progress = Pool(), Progress(name or type(module).__name__)
         self.calls = self.captures = 0
         # What has run in PyTorch, each with its place.
         self.slow: dict[tuple[str, str], None] = {}
-        self._has_warned = False
+        # The calls that have been left to PyTorch whole, by their reason.
+        self.declined = Counter[str]()
+        self._has_warned = self.is_short = False
+        # The most memory that a step has been found to have room for.
+        self.fitted_bytes = 0
+        # Whether a loss's gradients may be worked out before `backward` asks for them.
+        self.looks_ahead = False
+        # Whether the caller has hooks on saved tensors, as `checkpoint` does, and so wants none kept.
+        self.saves_nothing = False
+        # Inside `DistributedDataParallel`, the bytes of gradients that it sends at once.
+        self.bucket_bytes: int | None = None
         self._credit, self._last_capture = float(_CREDIT), -1
         # The last call that ran a tape in PyTorch for want of credit.
         self.last_unpaid = -1
@@ -154,6 +166,13 @@ class Cache:
         if self.strict:
             raise Error(f"{origin}: {what} would run in PyTorch, which `strict=True` forbids")
         self.slow[origin, what] = None
+
+    def note_shortage(self, needed: int, room: int) -> None:
+        if not self.is_short:
+            self.is_short = True
+            sizes = f"would take {needed / 1e6:.0f} MB, and has room for {room / 1e6:.0f} MB"
+            advice = "so it computes some values twice, which is slower"
+            warnings.warn(f"{self.progress.name} {sizes}, {advice}", PerformanceWarning, stacklevel=2)
 
     def warn(self) -> None:
         if not self._has_warned:

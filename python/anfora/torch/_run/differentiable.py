@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from anfora._native import TorchModel
 from anfora.torch._run.cache import Cache
+from anfora.torch._run.memory import Fitted, bytes_of_results, room_if_short
 from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_it_is
 from anfora.torch._tape.meta import Meta, as_stored
 
@@ -32,6 +33,14 @@ def as_spent(tensors: list[Tensor]) -> Sequence[Tensor]:
         return [_functions.DelayedError(SECOND_TIME, 1)(x.detach().requires_grad_()) for x in tensors]
     finally:
         torch._C._set_grad_enabled(has_grad)
+
+
+class Known(Protocol):
+    """What another program has worked out for a node."""
+
+    outputs: Sequence[Tensor]
+
+    def gradients(self, seeds: dict[int, Tensor]) -> list[Tensor] | None: ...
 
 
 @dataclass
@@ -64,6 +73,8 @@ class Differentiable:
         self._gradients: dict[tuple[int, ...], tuple[list[int], Differentiable]] = {}
         self._variables: dict[tuple[int, ...], list[int]] = {}
         self._plain: Program | None = None
+        # Whether the forward pass saves nothing, at any sizes and at each that has been met.
+        self.recomputes, self._is_short = False, dict[Bindings, bool]()
 
     def variables(self, seeded: tuple[int, ...]) -> list[int]:
         if seeded not in self._variables:
@@ -103,6 +114,30 @@ class Differentiable:
             )
         return self._gradients[seeded]
 
+    def plain(self) -> Program:
+        if self._plain is None:
+            target = self._cache.device(self._device)
+            self._plain = Fitted(self._model.program, target, self._device, self._outputs, self._cache)
+        return self._plain
+
+    def programs(self) -> list[Program]:
+        """Those of the forward and the backward pass."""
+        if self.recomputes or self._cache.saves_nothing:
+            return [self.plain(), self.gradient(self.expected)[1].plain()]
+        split = self.split(self.expected)
+        return [split.forward, split.backward]
+
+    def saves(self, bindings: Bindings) -> bool:
+        """Whether the forward pass keeps values for the backward pass, which otherwise starts again."""
+        if self.recomputes or self._cache.saves_nothing:
+            return False
+        if bindings not in self._is_short:
+            programs = self.programs()
+            needed = sum(bytes_of_results(program.plan(bindings)) for program in programs)
+            needed += max(program.native.peak_memory(bindings) for program in programs)
+            self._is_short[bindings] = room_if_short(self._cache, self._device, needed) is not None
+        return not self._is_short[bindings]
+
     def fed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors = list(inputs)
         for at in self._converted:
@@ -121,14 +156,13 @@ class Differentiable:
         inverse = sorted(range(len(order)), key=order.__getitem__)
         return tensor.resolve_conj().resolve_neg().permute(order).contiguous().permute(inverse)
 
-    def apply(self, numbers: list[float], bindings: Bindings, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def apply(
+        self, numbers: list[float], bindings: Bindings, inputs: Sequence[Tensor], known: Known | None = None
+    ) -> Sequence[Tensor]:
         if torch.is_grad_enabled():
-            return _Node.apply(self, numbers, bindings, _ANCHOR, *inputs)  # type: ignore[no-any-return]
-        if self._plain is None:
-            native = self._model.program(self._cache.device(self._device))
-            self._plain = Program(native, self._device, self._outputs, self._cache.pool)
+            return _Node.apply(self, numbers, bindings, known, _ANCHOR, *inputs)  # type: ignore[no-any-return]
         fed = self.fed(inputs)
-        return self._plain.run(numbers, bindings, list(map(address_of, fed)))
+        return self.plain().run(numbers, bindings, list(map(address_of, fed)))
 
 
 def _version(tensor: Tensor) -> int:
@@ -140,14 +174,21 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, module: Differentiable, numbers: list[float], bindings: Bindings, _: Tensor, *inputs: Tensor
-    ) -> Any:
-        fed, count = module.fed(inputs), len(module._outputs)
-        addresses = list(map(address_of, fed))
-        outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
+        ctx: Any, module: Differentiable, numbers: list[float], bindings: Bindings, known: Known | None,
+        _: Tensor, *inputs: Tensor,
+    ) -> Any:  # fmt: skip
+        fed, count = inputs if known else module.fed(inputs), len(module._outputs)
+        addresses, ctx.known, ctx.saved = list(map(address_of, fed)), known, None
+        if known:
+            outputs, known.outputs = known.outputs, ()
+        elif module.saves(bindings):
+            outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
+            ctx.saved = outputs[count:]
+        else:
+            outputs = module.plain().run(numbers, bindings, addresses)
         ctx.module, ctx.numbers, ctx.bindings, ctx.addresses = module, numbers, bindings, addresses
         ctx.inputs, ctx.versions = inputs, list(map(_version, inputs))
-        ctx.saved, ctx.expected, ctx.unused = outputs[count:], module.expected, set(module._reach)
+        ctx.expected, ctx.unused = module.expected, set(module._reach)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[at] for at in module.untracked))
         return tuple(outputs[:count])
@@ -161,15 +202,17 @@ class _Node(torch.autograd.Function):
             if ctx.inputs is None:
                 raise RuntimeError(SECOND_TIME)
             is_saved = seeded == ctx.expected and ctx.saved is not None and not torch.is_grad_enabled()
-            found = (_from_saved if is_saved else _from_inputs)(ctx, module, given)
+            found = _foreseen(ctx, module, given) or (_from_saved if is_saved else _from_inputs)(
+                ctx, module, given
+            )
             for at, gradient in zip(module.variables(seeded), found, strict=True):
                 gradients[at] = gradient
             module.expected = seeded
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.unused -= given.keys() - module.reusable
             ctx.saved = None if seeded else ctx.saved
-            ctx.inputs = ctx.inputs if ctx.unused else None
-        return None, None, None, None, *gradients
+            ctx.inputs, ctx.known = (ctx.inputs, ctx.known) if ctx.unused else (None, None)
+        return None, None, None, None, None, *gradients
 
 
 def _check_unchanged(ctx: Any, at: int) -> None:
@@ -178,6 +221,15 @@ def _check_unchanged(ctx: Any, at: int) -> None:
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
             f"a tensor of shape {tuple(x.shape)} that a compiled call has read"
         )
+
+
+def _foreseen(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor] | None:
+    if not (gradients := ctx.known and ctx.known.gradients(seeds)):
+        return None
+    if list(map(_version, ctx.inputs)) != ctx.versions:
+        for at, is_read in enumerate(module.split(tuple(seeds)).reads):
+            _check_unchanged(ctx, at) if is_read else None
+    return gradients  # type: ignore[no-any-return]
 
 
 def _from_saved(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor]:

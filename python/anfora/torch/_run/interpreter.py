@@ -14,9 +14,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.differentiable import as_spent
-from anfora.torch._run.plan import Plan, attach, borrow_call, run_eagerly
+from anfora.torch._run.plan import Plan, attach, run_eagerly
 from anfora.torch._run.segment import Run, Values
-from anfora.torch._tape.call import Call, Kind, Name
+from anfora.torch._tape.call import Call, Kind, Name, borrow_call
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.rules import Made
 from anfora.torch._tape.tape import Tape
@@ -68,7 +68,7 @@ class Interpreter:
 
     def _call(self, call: Call, values: Values) -> None:
         match call.kind:
-            case Kind.BORROW:
+            case Kind.BORROW | Kind.CHECKPOINT:
                 return
             case Kind.CUSTOM if call in self._run.customs and not self._is_pure:
                 return attach(call, values, self._run)

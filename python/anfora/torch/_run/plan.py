@@ -4,6 +4,7 @@ It is one program, unless PyTorch's autograd must go on from its results. A tens
 then a node of that graph, so the tape is cut where a later result is computed from one.
 """
 
+import bisect
 import itertools
 from array import array
 from collections import defaultdict
@@ -12,23 +13,18 @@ from functools import partial
 
 import torch
 
+from anfora.torch._run import cuts
+from anfora.torch._run.ahead import Ahead
 from anfora.torch._run.cache import Cache, setting_for
 from anfora.torch._run.differentiable import as_spent
 from anfora.torch._run.segment import Overlaps, Run, Segment, Values
-from anfora.torch._tape.call import Borrowed, Call, Kind, tensors_in
+from anfora.torch._tape.call import Call, Kind, borrow_call, tensors_in
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.tape import Node, Tape, history
 
 
 class Unplannable(Exception):
     """Only PyTorch can run the tape. The arguments are a place and what happens there."""
-
-
-def borrow_call(slot: int, meta: Meta, requires_grad: bool) -> Call:
-    """Borrows what an earlier program has made."""
-    call = Call(None, Kind.BORROW, Borrowed(meta, requires_grad, False, False))
-    call.results = (slot,)
-    return call
 
 
 def run_eagerly(call: Call, values: Values, run: Run) -> list[torch.Tensor]:
@@ -75,21 +71,91 @@ class Plan:
     ) -> None:
         if tape.fault:
             raise Unplannable(*tape.fault)
-        self._tape, self._is_pure = tape, is_pure
-        self.segments: list[Segment] = []
-        # Whether it puts custom functions in PyTorch's graph.
-        self.attaches = False
-        self._steps: list[Callable[[Values, Run], None]] = []
+        self._tape, self._is_pure, self._checkpoints = tape, is_pure, cuts.checkpoints(tape)
         held = [] if is_pure else [node for slot in [*live, *tape.borrowed] if (node := tape.node(slot))]
         self._spent = tape.spent(held)
         self._wanted = set(history(node for node in held if node not in self._spent))
         if write := tape.spoilt(self._wanted):
             raise Unplannable(write.origin, "this write through `data`, which a backward pass sees,")
         self._wanted_calls = {node.call for node in self._wanted}
+        self._visible = {node for node in held if node.slot in live}
+        make_segment = partial(Segment, cache, run=run, varying=varying, is_pure=is_pure)
+        loss = self._loss() if cache.looks_ahead else None
+        head = None if loss is None else cuts.before_head(tape, self._visible)
+        pieces = self._pieces(cache)
+        try:
+            self._divide(live, [*pieces, *filter(None, [head])], make_segment)
+        except Unplannable:
+            pieces, head = [], None
+            self._divide(live, [], make_segment)
+        self._overlaps = Overlaps(tape, tape.borrowed) if len(self.segments) > 1 else None
+        fixed = {position for segment in self.segments for position in segment.fixed}
+        if loss is not None:
+            self._look_ahead(cache, loss, head, max(pieces, default=0), make_segment)
+        for program in (program for segment in self.segments for program in segment.programs):
+            program.plan(run.bindings)
+        self._fixed = sorted(fixed.union(*(segment.fixed for segment in self.segments)))
+        self._fixed_values = self._fixed_of(run.numbers)
+        self._settings = {segment.device: setting_for(segment.device) for segment in self.segments}
+
+    def _pieces(self, cache: Cache) -> list[int]:
+        """The cuts that save memory, or let gradients travel early. The planner sees to a whole step."""
+        tape = self._tape
+        if tape.covered or not self._wanted:
+            return []
+        ends = [end for span in self._checkpoints for end in (span.start, span.stop)]
+        return ends or (cuts.between_buckets(tape, cache.bucket_bytes) if cache.bucket_bytes else [])
+
+    def _loss(self) -> int | None:
+        """The slot of the one result that `backward` is likely to start from."""
+        metas = self._tape.metas
+        scalars = [node.slot for node in self._visible & self._wanted if not metas[node.slot].shape]
+        # A scaled loss keeps `f16` gradients from underflowing, so its scale cannot be applied afterwards.
+        is_fit = all(meta.device.type == "cpu" and meta.dtype is not torch.float16 for meta in metas.values())
+        is_one = len(scalars) == 1 and metas[scalars[0]].dtype.is_floating_point
+        return scalars[0] if is_one and is_fit and not self._tape.covered else None
+
+    def _look_ahead(
+        self, cache: Cache, loss: int, head: int | None, last_piece: int, make_segment: Callable[..., Segment]
+    ) -> None:
+        """Joins the last segments and their backward passes, if they change nothing and end in the loss."""
+        tail: list[Segment] = []
+        for segment, step in zip(self.segments[:-3:-1], self._steps[::-1], strict=False):
+            calls, tape = self._calls[segment], segment.tape
+            is_apart = calls[0].depth < max(last_piece, head or 0) or not tape.writes.keys().isdisjoint(
+                tape.borrowed
+            )
+            if step != segment.run or not segment.module or is_apart:
+                break
+            if not set(segment.outputs).intersection(tail[0].reached_from(loss) if tail else [loss]):
+                break
+            tail.insert(0, segment)
+        if not tail:
+            return
+        unread = []
+        if head is not None and self._calls[tail[0]][0].depth == head:
+            # The gradient of one that is handed on stays blank, so no other may be added to it.
+            outputs = [x for part in tail for x in part.outputs if part is tail[-1] or len(part.outputs) == 1]
+            metas = {
+                slot: self._tape.metas[slot] for slot in outputs if self._tape.node(slot) in self._wanted
+            }
+            largest = max(self._tape.metas[node.slot].count for node in self._visible)
+            unread = [slot for slot, meta in metas.items() if meta.count >= largest]
+        tape = self._part([call for segment in tail for call in self._calls[segment]])
+        ahead = Ahead(
+            cache, tape, tail, loss, unread, partial(make_segment, tracked=(), is_checkpointed=False)
+        )
+        self.segments[-len(tail) :], self._steps[-len(tail) :] = [ahead.segment], [ahead.run]
+
+    def _divide(self, live: Sequence[int], given: list[int], make_segment: Callable[..., Segment]) -> None:
+        self.segments: list[Segment] = []
+        # Whether it puts custom functions in PyTorch's graph.
+        self.attaches = False
+        self._steps: list[Callable[[Values, Run], None]] = []
+        self._calls: dict[Segment, list[Call]] = {}
         # The layouts of the tensors that have been made, where they are not as recorded.
         self._layouts: dict[int, Meta] = {}
-
-        stretches = self._stretches({node for node in held if node.slot in live})
+        tape, stretches = self._tape, self._stretches(given)
         needed, later = set(live), list[set[int]]()
         for calls in reversed(stretches):
             later.insert(0, set(needed))
@@ -99,11 +165,7 @@ class Plan:
                 self._steps.append(partial(attach, calls[0]))
                 self.attaches = True
             else:
-                self._add(cache, calls, slots, run, varying)
-        self._overlaps = Overlaps(tape, tape.borrowed) if len(self.segments) > 1 else None
-        self._fixed = sorted({position for segment in self.segments for position in segment.fixed})
-        self._fixed_values = self._fixed_of(run.numbers)
-        self._settings = {segment.device: setting_for(segment.device) for segment in self.segments}
+                self._add(calls, slots, make_segment)
 
     @property
     def is_plain(self) -> bool:
@@ -127,29 +189,30 @@ class Plan:
         for step in self._steps:
             step(values, run)
 
-    def _stretches(self, visible: set[Node]) -> list[list[Call]]:
-        tape, cuts = self._tape, [0]
+    def _stretches(self, given: list[int]) -> list[list[Call]]:
+        tape, starts, visible = self._tape, sorted([0, *given]), set(self._visible)
         for node in sorted(self._wanted, key=lambda node: node.order):
             depth = node.call.depth
-            if node.is_view:
+            start = starts[bisect.bisect(starts, depth) - 1]
+            # A view that nobody holds is better made by the program that uses it.
+            if node.is_view and (node in visible or node.call is not tape.makers[node.slot]):
                 visible.update([node] if node.sources[0] in visible else [])
             elif node.call.kind is Kind.CUSTOM:
-                cuts += [depth, depth + 1]
+                starts = sorted([*starts, depth, depth + 1])
             elif any(
-                x in visible and x.call.kind is not Kind.BORROW and x.call.depth >= cuts[-1]
+                x in visible and x.call.kind is not Kind.BORROW and x.call.depth >= start
                 for x in node.sources
             ):
-                cuts.append(depth)
+                bisect.insort(starts, depth)
         for grad, nodes in tape.covered.items():
             ends = [tape.named[name] for name in grad.detail.variables if name[0].kind is not Kind.BORROW]
             first = min((node.call.depth for node in nodes + ends), default=grad.depth)
-            if any(first < cut <= grad.depth for cut in cuts):
+            if any(first < cut <= grad.depth for cut in starts):
                 raise Unplannable(grad.origin, "this gradient, whose graph is in use when a value is needed,")
-        starts, stretches = set(cuts), list[list[Call]]()
-        is_due = True
+        stretches, is_due = list[list[Call]](), True
         for call in tape.calls:
             is_due = is_due or call.depth in starts
-            if call.kind is not Kind.BORROW:
+            if call.kind not in (Kind.BORROW, Kind.CHECKPOINT):
                 stretches += [[]] * is_due
                 stretches[-1].append(call)
                 is_due = False
@@ -175,9 +238,7 @@ class Plan:
                 raise Unplannable(call.origin, "this write to a tensor that another one views")
         return part
 
-    def _add(
-        self, cache: Cache, calls: list[Call], needed: set[int], run: Run, varying: Collection[int]
-    ) -> None:
+    def _add(self, calls: list[Call], needed: set[int], make_segment: Callable[..., Segment]) -> None:
         part = self._part(calls)
 
         def is_wanted(slot: int) -> bool:
@@ -208,8 +269,12 @@ class Plan:
         tracked = {slot for slot in outputs + part.borrowed if is_wanted(slot)}
         checks = any(call.kind is Kind.OPERATOR and call.rule.result is None for call in calls)
         if outputs or checks or not part.writes.keys().isdisjoint(part.borrowed):
-            self.segments.append(Segment(cache, part, outputs, tracked, run, varying, self._is_pure))
-            self._steps.append(self.segments[-1].run)
+            segment = make_segment(
+                part, outputs, tracked, is_checkpointed=cuts.is_within(calls, self._checkpoints)
+            )
+            self.segments.append(segment)
+            self._steps.append(segment.run)
+            self._calls[segment] = calls
         if spent := [
             slot for slot in outputs if slot not in tracked and self._tape.node(slot) in self._spent
         ]:

@@ -17,14 +17,17 @@ class Pool:
     def __init__(self) -> None:
         self._spare: dict[int, list[torch.UntypedStorage]] = {}
         self._given: dict[int, list[torch.UntypedStorage]] = {}
+        # The sizes of the last call, and those of them that the call before it had too.
+        self._sizes, self._steady = set[int](), set[int]()
 
     def turn(self) -> None:
+        self._steady, self._sizes = self._sizes.intersection(self._given), set(self._given)
         self._spare, self._given = self._given, {}
 
     def take(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
         if (spare := self._spare.get(size)) is None:
-            # The shapes are others now.
-            self._spare = {}
+            # The shapes are others now, but for those of the parameters' gradients.
+            self._spare = {other: blocks for other, blocks in self._spare.items() if other in self._steady}
         while spare:
             storage = spare.pop()
             # NumPy's views and other processes are told by the last two.

@@ -47,6 +47,7 @@ class Runner:
     ) -> Plan | None:
         """Gives the plan that has run, if one has."""
         plan = self.plan(cache, run)
+        cache.progress.stop()
         before()
         if plan:
             try:
@@ -64,6 +65,7 @@ class Runner:
     def _compile(self, cache: Cache, run: Run, varying: set[int]) -> Plan | None:
         # A mistake in the options is the user's to hear of.
         cache.check_options()
+        cache.progress.start()
         try:
             plan = Plan(cache, self.tape, self.live, run, varying, self._is_pure)
         except Unplannable as why:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from anfora._native import Error, Spans
 from anfora.torch._run.cache import Cache
-from anfora.torch._run.differentiable import Differentiable
+from anfora.torch._run.differentiable import Differentiable, Known
+from anfora.torch._run.memory import Fitted
 from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_it_is
 from anfora.torch._tape.call import Call, Kind
 from anfora.torch._tape.encoding import Encoder
@@ -80,12 +81,12 @@ def device_of(tape: Tape) -> torch.device:
 class Segment:
     """`tracked` are the outputs, and the borrowed tensors that it writes, that go on in PyTorch's graph.
 
-    A pure one leaves what it has borrowed as it is.
+    A pure one leaves what it has borrowed as it is. One that is checkpointed keeps as little as it can.
     """
 
     def __init__(
         self, cache: Cache, tape: Tape, outputs: list[int], tracked: Collection[int], run: Run,
-        varying: Collection[int], is_pure: bool,
+        varying: Collection[int], is_pure: bool, is_checkpointed: bool,
     ) -> None:  # fmt: skip
         self.tape, self.outputs = tape, outputs
         self.device = device = device_of(tape)
@@ -151,27 +152,28 @@ class Segment:
             }
             reusable = {at for at, nodes in earlier.items() if not any(node.saves for node in nodes)}
             self.module = Differentiable(self.model, cache, device, given, results, reach, reusable)
-            self._inputs = inputs
+            self.module.recomputes = is_checkpointed
         else:
             target = cache.device(device)
-            native = self.model.program(target.with_peers() if collective else target)
-            self._program = Program(native, device, results, cache.pool)
-        for program in self.programs:
-            program.plan(run.bindings)
+            target = target.recomputing(0) if is_checkpointed and tape.covered else target
+            target = target.with_peers() if collective else target
+            self._program = Fitted(self.model.program, target, device, results, cache)
 
     @property
     def programs(self) -> list[Program]:
-        if self.module is None:
-            return [self._program]
-        split = self.module.split(self.module.expected)
-        return [split.forward, split.backward]
+        return self.module.programs() if self.module else [self._program]
+
+    def reached_from(self, output: int) -> list[int]:
+        """The inputs that get a gradient from one output."""
+        assert self.module
+        return [self.slots[at] for at in self.module.variables((self.outputs.index(output),))]
 
     @property
     def is_plain(self) -> bool:
         """Whether its program alone does all, on the tensors as they are."""
         return not (self.module or self._converted or self.packed or self._rewritten) and self._share is None
 
-    def run(self, values: Values, run: Run) -> None:
+    def run(self, values: Values, run: Run, known: Known | None = None) -> None:
         tensors = list(map(values.__getitem__, self.slots))
         addresses, numbers = list(map(address_of, tensors)), list(map(run.numbers.__getitem__, self.taken))
         self.overlaps.check(tensors, addresses, run.bindings)
@@ -183,7 +185,7 @@ class Segment:
                 # The backward pass needs them as they are now.
                 for at in self._copied:
                     tensors[at] = tensors[at].clone()
-                outputs = self.module.apply(numbers, run.bindings, tensors)
+                outputs = self.module.apply(numbers, run.bindings, tensors, known)
         else:
             for at, order in self._converted:
                 tensors[at] = as_stored(tensors[at], order, self.device)

@@ -47,6 +47,8 @@ class Flattened:
         self.kept: list[Any] = []
         self.classes: list[type] = []
         self._opens, self._opened = opens, set[int]()
+        # The containers that are done, each with its turn. A model's output holds each of its parts twice.
+        self._done: dict[int, int] = {}
         self.outline = self._flatten(value)
 
     def _flatten(self, value: Any) -> Outline:
@@ -62,19 +64,26 @@ class Flattened:
             return "atom", kind, value
         if kind is float:
             return "float", kind, repr(value)
-        if id(value) not in self._opened and self._opens(value):
-            self._opened.add(id(value))
-            if kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
-                self.classes.append(kind)
-                return "items", kind, tuple([self._flatten(item) for item in value])
-            if kind is dict:
-                return "mapping", kind, self._entries(value)
-            if _is_rebuildable(kind):
-                self.classes.append(kind)
-                entries = self._entries(value) if isinstance(value, dict) else ()
-                return "object", kind, (entries, self._entries(vars(value)))
+        if id(value) in self._done:
+            return "again", kind, self._done[id(value)]
+        if id(value) not in self._opened and self._opens(value) and (outline := self._open(value, kind)):
+            self._done[id(value)] = len(self._done)
+            return outline
         self.kept.append(value)
         return "same", kind, Same(value)
+
+    def _open(self, value: Any, kind: type) -> Outline:
+        self._opened.add(id(value))
+        if kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
+            self.classes.append(kind)
+            return "items", kind, tuple([self._flatten(item) for item in value])
+        if kind is dict:
+            return "mapping", kind, self._entries(value)
+        if _is_rebuildable(kind):
+            self.classes.append(kind)
+            entries = self._entries(value) if isinstance(value, dict) else ()
+            return "object", kind, (entries, self._entries(vars(value)))
+        return None
 
     def _entries(self, mapping: dict[Any, Any]) -> Any:
         items = (
@@ -96,31 +105,37 @@ def _is_rebuildable(kind: type) -> bool:
     )
 
 
-def unflatten(outline: Any, tensors: Iterator[Tensor]) -> Any:
+def unflatten(outline: Any, tensors: Iterator[Tensor], done: list[Any] | None = None) -> Any:
     if outline is None:
         return next(tensors)
-    form, kind, content = outline
+    (form, kind, content), done = outline, [] if done is None else done
     match form:
         case "atom":
             return content
+        case "again":
+            return done[content]
         case "items":
-            items = [next(tensors) if item is None else unflatten(item, tensors) for item in content]
-            return kind(items) if kind is tuple or not hasattr(kind, "_make") else kind._make(items)
+            items = [next(tensors) if item is None else unflatten(item, tensors, done) for item in content]
+            if kind is tuple:
+                return tuple(items)
+            value = kind._make(items) if hasattr(kind, "_make") else kind(items)
         case "mapping":
-            return dict(_pairs(content, tensors))
+            value = dict(_pairs(content, tensors, done))
         case "object":
             base: Any = min(native_bases(kind), key=kind.__mro__.index)
-            instance = base.__new__(kind)
-            for key, item in _pairs(content[0], tensors):
-                base.__setitem__(instance, key, item)
-            vars(instance).update(_pairs(content[1], tensors))
-            return instance
-    return content.value if form == "same" else float(content)
+            value = base.__new__(kind)
+            for key, item in _pairs(content[0], tensors, done):
+                base.__setitem__(value, key, item)
+            vars(value).update(_pairs(content[1], tensors, done))
+        case _:
+            return content.value if form == "same" else float(content)
+    done.append(value)
+    return value
 
 
-def _pairs(entries: Any, tensors: Iterator[Tensor]) -> list[tuple[Any, Any]]:
+def _pairs(entries: Any, tensors: Iterator[Tensor], done: list[Any]) -> list[tuple[Any, Any]]:
     return [
-        (key if type(key) is str else unflatten(key, tensors), unflatten(item, tensors))
+        (key if type(key) is str else unflatten(key, tensors, done), unflatten(item, tensors, done))
         for key, item in entries
     ]
 

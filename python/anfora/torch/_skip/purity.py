@@ -44,7 +44,8 @@ KNOWN = {
 MODULE_REGISTRY = "torch._dynamo.mutation_guard"
 # Their state is no part of what the code computes: Anfora's own, and that behind operators and symbols.
 UNSEEN_MODULES = (
-    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape", "_compiled", "_distributed")),
+    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape")),
+    *(f"anfora.torch.{name}" for name in ("_compiled", "_module", "_distributed")),
     "torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy",
     "sympy", MODULE_REGISTRY,
 )  # fmt: skip
@@ -63,7 +64,7 @@ _OPERATORS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._sp
 # The guards on PyTorch's global state cover these.
 _COVERED = re.compile(
     r"autocast|grad_enabled|torch_function|torch_dispatch|_log_api|_parse_to|_infer_size|functorch|dead_wrapper"
-    r"|_group_tensors|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
+    r"|set_eval_frame|_group_tensors|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
 )
 _GETTER = re.compile(r"_?(is|has|get|are|len)_")
 _CHANGING = ("random", "time", "datetime", "uuid", "urandom", "Generator")

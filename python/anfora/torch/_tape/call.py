@@ -25,6 +25,8 @@ class Kind(enum.Enum):
     CUSTOM = enum.auto()
     # A part of a backward pass.
     GRAD = enum.auto()
+    # The start or the end of a checkpoint, as its detail tells.
+    CHECKPOINT = enum.auto()
 
 
 class Blank:
@@ -136,3 +138,10 @@ class Call:
         while call and call.depth > depth:
             yield call
             call = call.parent
+
+
+def borrow_call(slot: int, meta: Meta, requires_grad: bool) -> Call:
+    """Borrows what an earlier program has made."""
+    call = Call(None, Kind.BORROW, Borrowed(meta, requires_grad, False, False))
+    call.results = (slot,)
+    return call

@@ -1,0 +1,182 @@
+"""Works out the gradients of a module's own loss in its forward pass, ahead of `backward`.
+
+Both passes are then one program, as in `train_step`: it skips padding, keeps no activations, and never holds
+all of a language model's logits. Autograd's graph is as usual. Its nodes hand the gradients out if they are
+reached as was foreseen, and else compute what is asked for from their inputs.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.segment import Run, Segment, Values
+from anfora.torch._run.unread import Unread, alias_of, blank
+from anfora.torch._tape.call import Call, Grad, Kind, borrow_call
+from anfora.torch._tape.sizes import Size
+from anfora.torch._tape.tape import Tape
+
+# After gradients that have gone unused, this many runs do without. It doubles each time in a row.
+_FIRST_PAUSE = 8
+
+
+class Ahead:
+    """Stands for the last segment or two of a plan, whose calls `tape` has.
+
+    The outputs `unread` are left out of the program. The first segment's reach the loss through the second.
+    """
+
+    def __init__(
+        self, cache: Cache, tape: Tape, segments: list[Segment], loss: int, unread: Collection[int],
+        make_segment: Callable[[Tape, list[int]], Segment],
+    ) -> None:  # fmt: skip
+        self._cache, self._segments, self._unread = cache, segments, unread
+        self._is_unused, self._is_read, self._pause, self._next_pause = False, False, 0, _FIRST_PAUSE
+        self._borrowed, self._loss_meta = list(tape.borrowed), tape.metas[loss]
+        # What the first segment hands to the second.
+        self.passing = {slot for segment in segments[:-1] for slot in segment.outputs}
+        self._seed = 1 + max(tape.metas)
+        tape.add(borrow_call(self._seed, tape.metas[loss], False))
+        # For each segment, the outputs that get a gradient, and the slot of each variable's.
+        self._passes: list[tuple[tuple[int, ...], dict[int, int]]] = []
+        seeds = {loss: self._seed}
+        for segment in reversed(segments):
+            assert segment.module
+            seeded = tuple(at for at, slot in enumerate(segment.outputs) if slot in seeds)
+            variables = [segment.slots[at] for at in segment.module.variables(seeded)]
+            seeds = _add_gradients(tape, {x: seeds[x] for x in segment.outputs if x in seeds}, variables)
+            self._passes.insert(0, (seeded, seeds))
+        outputs = [slot for segment in segments for slot in segment.outputs if slot not in unread]
+        outputs += [dx for _, found in self._passes for x, dx in found.items() if x not in unread]
+        self.segment = make_segment(tape, outputs)
+
+    def _is_due(self) -> bool:
+        if self._is_unused:
+            self._is_unused, self._pause, self._next_pause = False, self._next_pause, 2 * self._next_pause
+        self._pause = max(self._pause - 1, 0)
+        return not (self._pause or self._is_read or self._cache.saves_nothing)
+
+    def note_use(self) -> None:
+        self._is_unused, self._next_pause = False, _FIRST_PAUSE
+
+    def run(self, values: Values, run: Run) -> None:
+        if not self._is_due():
+            for segment in self._segments:
+                segment.run(values, run)
+            return
+        made = {slot: values[slot] for slot in self._borrowed}
+        # An optimizer may have changed them by the time that an output is read.
+        copies = {slot: x.detach().clone() for slot, x in made.items() if self._unread}
+        made[self._seed] = self._loss_meta.empty().fill_(1)
+        self.segment.run(made, run)
+        self._is_unused = True
+        foresight, aliases = _Foresight(self, functools.partial(self._read, copies, run)), dict[int, Tensor]()
+        for segment, (seeded, gradients) in zip(self._segments, self._passes, strict=True):
+            for slot in (slot for slot in segment.outputs if slot in self._unread):
+                meta = segment.tape.metas[slot]
+                shape = [size if isinstance(size, int) else run.size(Size(size)) for size in meta.shape]
+                made[slot] = blank(shape, meta.dtype)
+                if dx := self._passes[-1][1].get(slot):
+                    made[dx] = blank(shape, meta.dtype)
+            own = {slot: aliases[slot] if slot in aliases else values[slot] for slot in segment.slots}
+            found = {x: made.pop(dx) for x, dx in gradients.items()}
+            known = _Known(foresight, segment, seeded, found, segment is self._segments[0])
+            known.outputs = list(map(made.pop, segment.outputs))
+            known.blanks = {slot: aliases[slot] for slot in segment.slots if slot in aliases}
+            known.is_last = segment is self._segments[-1]
+            segment.run(own, run, known)
+            for slot in segment.outputs:
+                with torch.enable_grad():
+                    if slot in self._unread:
+                        aliases[slot] = alias_of(own[slot])
+                        own[slot] = Unread.of(own[slot], functools.partial(foresight.read, slot))
+                values[slot] = own.pop(slot)
+
+    def _read(self, values: dict[int, Tensor], run: Run) -> dict[int, Tensor]:
+        self._is_read = True
+        with torch.inference_mode(False):
+            for segment in self._segments:
+                if any(slot not in values for slot in self._unread):
+                    segment.run(values, run)
+        found = {slot: values[slot].detach() for slot in self._unread}
+        values.clear()
+        return found
+
+
+def _add_gradients(tape: Tape, seeds: dict[int, int], variables: list[int]) -> dict[int, int]:
+    """Continues a tape with a piece of the backward pass. Gives the slot of each variable's gradient."""
+    outputs, ends = (
+        [node.name for slot in slots if (node := tape.node(slot))] for slots in (seeds, variables)
+    )
+    call = Call(None, Kind.GRAD, Grad(tuple(outputs), tuple(ends), is_partial=True, retains_graph=True))
+    call.depth, call.slots = 1 + max(call.depth for call in tape.calls), 1 + max(tape.metas)
+    call.operands, call.origin = tuple(seeds.values()), outputs[0][0].origin
+    call.results = tuple(call.new_slot() for _ in variables)
+    tape.add(call)
+    return dict(zip(variables, call.results, strict=True))
+
+
+class _Foresight:
+    """What the nodes of one run share."""
+
+    def __init__(self, ahead: Ahead, compute: Callable[[], dict[int, Tensor]]) -> None:
+        self.ahead, self._compute = ahead, compute
+        self.unread: dict[int, Tensor] | None = None
+        # The loss's own gradient, and those that the last node has handed on, each with its version.
+        self.scale = 1.0
+        self.passed: dict[int, tuple[Tensor, int]] = {}
+
+    def read(self, slot: int) -> Tensor:
+        self.unread = self.unread or self._compute()
+        return self.unread[slot]
+
+
+class _Known:
+    """The outputs and the gradients of one node. Each is handed out once."""
+
+    outputs: Sequence[Tensor]
+    # Its inputs that have no values yet.
+    blanks: dict[int, Tensor]
+    is_last: bool
+
+    def __init__(
+        self, foresight: _Foresight, segment: Segment, seeded: tuple[int, ...], gradients: dict[int, Tensor],
+        is_first: bool,
+    ) -> None:  # fmt: skip
+        self._foresight, self._segment, self._is_first = foresight, segment, is_first
+        self._seeded, self._gradients = seeded, gradients
+
+    def gradients(self, seeds: dict[int, Tensor]) -> list[Tensor] | None:
+        """None if these are not the seeds that were foreseen. The node's inputs then have their values."""
+        foresight, gradients, self._gradients = self._foresight, self._gradients, {}
+        if not (gradients and tuple(seeds) == self._seeded and self._accepts(seeds)):
+            for slot, alias in self.blanks.items():
+                alias.data = foresight.read(slot)
+            return None
+        for slot, gradient in gradients.items():
+            if foresight.scale != 1 and slot not in self.blanks:
+                gradient.mul_(foresight.scale)
+        if self._is_first:
+            foresight.ahead.note_use()
+        else:
+            passed = {x: dx for x, dx in gradients.items() if x in foresight.ahead.passing}
+            foresight.passed = {x: (dx, dx._version) for x, dx in passed.items()}
+        return list(gradients.values())
+
+    def _accepts(self, seeds: dict[int, Tensor]) -> bool:
+        foresight = self._foresight
+        passed, foresight.passed = foresight.passed, {}
+        if torch.is_grad_enabled():
+            return False
+        if not self.is_last:
+            pairs: list[Any] = [(passed.get(self._segment.outputs[at]), seed) for at, seed in seeds.items()]
+            return all(known and known[0] is seed and known[1] == seed._version for known, seed in pairs)
+        (seed,) = seeds.values()
+        # Whoever has read an output may watch its gradient too.
+        if (self.blanks and foresight.unread) or not torch._C._has_storage(seed):
+            return False
+        foresight.scale = seed.item()
+        return True

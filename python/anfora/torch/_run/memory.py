@@ -1,0 +1,83 @@
+"""Has a step that would not fit the machine recompute its values."""
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anfora._native import TorchDevice, TorchProgram
+from anfora.torch._run.cache import Cache
+from anfora.torch._run.program import Bindings, Program
+from anfora.torch._tape.meta import Meta
+
+# The rest is left for the optimizer's state, the batches, and other processes.
+_SHARE = 0.8
+# Less is not worth asking the system about.
+_SMALL = 1 << 24
+# Each limit, and the use that counts toward it: a file, a pattern, and the bytes in its unit.
+_LIMITS = (
+    [("/proc/meminfo", r"MemAvailable:\s+(\d+)", 1024)],
+    [("/sys/fs/cgroup/memory.max", r"(\d+)", 1), ("/sys/fs/cgroup/memory.stat", r"^anon (\d+)", -1)],
+    [
+        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
+        ("/sys/fs/cgroup/memory/memory.stat", r"total_rss (\d+)", -1),
+    ],
+    [
+        ("/proc/self/limits", r"Max address space\s+(\d+)", 1),
+        ("/proc/self/status", r"VmSize:\s+(\d+)", -1024),
+    ],
+)
+
+
+def free_bytes() -> float:
+    """What Linux would still give this process. There is no limit where it tells of none."""
+    free = math.inf
+    for terms in _LIMITS:
+        with contextlib.suppress(OSError, IndexError):
+            values = (int(re.findall(x, Path(file).read_text(), re.M)[0]) * unit for file, x, unit in terms)
+            free = min(free, sum(values))
+    return free
+
+
+def room_if_short(cache: Cache, device: torch.device, needed: int) -> int | None:
+    """The bytes that a step may take, if it needs more. The first time, the user hears of it."""
+    if device.type != "cpu" or cache.memory_budget is not None or needed <= max(cache.fitted_bytes, _SMALL):
+        return None
+    # What an earlier program has taken is not free, but serves this one.
+    room = max(int(min(_SHARE * (free_bytes() + cache.fitted_bytes), needed)), 0)
+    if room == needed:
+        cache.fitted_bytes = needed
+        return None
+    cache.note_shortage(needed, room)
+    return room
+
+
+class Fitted(Program):
+    """A program that is built again, to recompute values, once it meets sizes that are too large."""
+
+    def __init__(
+        self, build: Callable[[TorchDevice], TorchProgram], target: TorchDevice, device: torch.device,
+        outputs: Sequence[Meta], cache: Cache,
+    ) -> None:  # fmt: skip
+        super().__init__(build(target), device, outputs, cache.pool)
+        self._build, self._target, self._cache, self._recomputes = build, target, cache, False
+
+    def plan(self, bindings: Bindings) -> Any:
+        planned = super().plan(bindings)
+        results = bytes_of_results(planned)
+        needed = self.native.peak_memory(bindings) + results
+        if not self._recomputes and (room := room_if_short(self._cache, self.device, needed)) is not None:
+            self.native, self._recomputes = (
+                self._build(self._target.recomputing(max(room - results, 0))),
+                True,
+            )
+            return super().plan(bindings)
+        return planned
+
+
+def bytes_of_results(planned: Sequence[Any]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, _, dtype, _ in planned)
