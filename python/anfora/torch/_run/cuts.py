@@ -1,6 +1,7 @@
 """Where a forward pass is cut for memory's or time's sake. A cut is the depth of the first call after it."""
 
 import itertools
+import sys
 from collections.abc import Collection, Iterable
 
 from anfora.torch._tape.call import Call, Kind
@@ -20,8 +21,7 @@ def checkpoints(tape: Tape) -> list[range]:
             # A flush inside a checkpoint leaves an end without its start.
             before, level = level, max(level + (1 if call.detail else -1), 0)
             ends += [call.depth] * (bool(before) != bool(level))
-    ends += [tape.calls[-1].depth + 1] * bool(level)
-    return list(map(range, ends[::2], ends[1::2]))
+    return list(map(range, ends[::2], [*ends[1::2], sys.maxsize]))
 
 
 def between_buckets(tape: Tape, bucket_bytes: int) -> list[int]:

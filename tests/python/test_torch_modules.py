@@ -1,0 +1,320 @@
+"""A compiled module or optimizer inside an eager loop: gradients ahead, unread results, memory and parts."""
+
+import copy
+import gc
+import io
+import warnings
+import weakref
+from collections import UserDict
+
+import hosted
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randint, randn
+from torch.utils.checkpoint import checkpoint
+from torch_loops import as_eager, batches, classify, net, sgd
+
+import anfora.torch
+from anfora.torch._run import memory
+from anfora.torch._run.unread import Unread
+
+
+class LanguageModel(nn.Module):
+    """With 4,096 words, its logits are far larger than what they are made from."""
+
+    def __init__(self, words):
+        super().__init__()
+        self.words, self.body = nn.Embedding(words, 6), net(6)
+
+    def forward(self, ids):
+        logits = F.linear(self.body(self.words(ids)), self.words.weight)
+        return F.cross_entropy(logits.view(-1, logits.shape[-1]), ids.flatten()), logits
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, dy: 2 * dy)
+
+
+def hooked(model, loss, logits):
+    logits.register_hook(lambda gradient: gradient.flip(0))
+    loss.backward()
+
+
+def retained(model, loss, logits):
+    logits.retain_grad()
+    loss.backward()
+    return logits.grad.abs().sum()
+
+
+def twice(model, loss, logits):
+    loss.backward(retain_graph=True)
+    (3 * loss).backward()
+
+
+def second_order(model, loss, logits):
+    gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+    sum(x.square().sum() for x in gradients).backward()
+
+
+def read_after_a_change(model, loss, logits):
+    loss.backward()
+    model.words.weight.data.mul_(0.9)
+    return logits.detach().numpy().std().item()
+
+
+def saved(model, loss, logits):
+    torch.save(logits, file := io.BytesIO())
+    loss.backward()
+    return torch.load(io.BytesIO(file.getvalue())).std()
+
+
+USES = {
+    "plain": lambda model, loss, logits: loss.backward(),
+    "scaled": lambda model, loss, logits: (loss / 4).backward(),
+    "both": lambda model, loss, logits: (loss + logits.square().mean()).backward(),
+    "logits alone": lambda model, loss, logits: logits.square().mean().backward(),
+    "by the logits": lambda model, loss, logits: torch.autograd.grad(loss, logits)[0].abs().sum(),
+    "by one weight": lambda model, loss, logits: torch.autograd.grad(loss, model.body[0].bias)[0],
+    "custom function": lambda model, loss, logits: (loss + Doubled.apply(logits).square().mean()).backward(),
+    "no backward": lambda model, loss, logits: None,
+    **{use.__name__: use for use in (hooked, retained, twice, second_order, read_after_a_change, saved)},
+}
+
+
+@pytest.mark.parametrize("words", [9, 4096])
+@pytest.mark.parametrize("use", USES)
+@as_eager
+def test_any_use_of_a_loss_and_its_logits(lib, use, words):
+    model, seen = lib.compile(LanguageModel(words), strict=True), []
+    optimizer = sgd(model)
+    # The first two calls are recorded, and the others skipped.
+    for name in [use] * 2 if words == 9 else ["plain", "scaled", use, use]:
+        loss, logits = model(randint(words, (4, 20)))
+        seen += [loss, USES[name](model, loss, logits), [copy.deepcopy(p.grad) for p in model.parameters()]]
+        optimizer.step()
+        optimizer.zero_grad()
+    return seen
+
+
+def test_logits_that_nobody_reads_are_never_made():
+    eager = LanguageModel(4096)
+    model = anfora.torch.compile(copy.deepcopy(eager))
+    for rows in (4, 4, 5, 6):
+        loss, logits = model(ids := randint(4096, (rows, 20)))
+        loss.backward()
+        assert type(logits) is Unread and logits.shape == (rows, 20, 4096) and logits.requires_grad
+    assert not any(size >= logits.numel() for size in model._compiled_call_impl._cache.pool._given)
+    top = anfora.torch.compile(lambda x: x.amax(-1), strict=True)(logits)
+    assert type(logits) is torch.Tensor
+    torch.testing.assert_close(top, eager(ids)[1].amax(-1))
+
+
+def test_logits_are_read_in_the_call_that_was_recorded():
+    eager, ids = LanguageModel(4096), randint(4096, (4, 20))
+    torch.testing.assert_close(anfora.torch.compile(copy.deepcopy(eager))(ids), eager(ids))
+
+
+def test_a_weight_that_changes_before_backward_is_an_error():
+    model = anfora.torch.compile(LanguageModel(9))
+    loss, _ = model(randint(9, (4, 20)))
+    with torch.no_grad():
+        model.body[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_gradients_that_were_never_asked_for_are_freed():
+    model = anfora.torch.compile(LanguageModel(4096))
+    loss, logits = model(ids := randint(4096, (4, 20)))
+    gc.disable()
+    try:
+        batch = weakref.ref(ids)
+        model(ids.clone())
+        gc.collect()
+        del loss, logits, ids
+        assert batch() is None
+    finally:
+        gc.enable()
+
+
+class Deep(nn.Module):
+    def __init__(self, reentrant=None, dropout=0.0):
+        super().__init__()
+        layers = (
+            nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Dropout(dropout), nn.Linear(256, 8)) for _ in range(6)
+        )
+        self.first, self.layers, self.reentrant = nn.Linear(8, 8), nn.ModuleList(layers), reentrant
+
+    def forward(self, x):
+        x = self.first(x)
+        for layer in self.layers:
+            x = x + (layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant))
+        return x
+
+
+def gradients_and_bytes(model, call):
+    """Those of a forward and backward pass, and what is kept in between."""
+    torch.manual_seed(1)
+    y = call(randn(4096, 8))
+    pools = [x._compiled_call_impl._cache.pool for x in model.modules() if x._compiled_call_impl]
+    kept = sum(size * len(blocks) for pool in pools for size, blocks in pool._given.items())
+    y.square().mean().backward()
+    return [p.grad for p in model.parameters()], kept
+
+
+@pytest.fixture(scope="module")
+def unchecked():
+    torch.manual_seed(0)
+    model = anfora.torch.compile(Deep(dropout=0.1))
+    return gradients_and_bytes(model, model)
+
+
+@pytest.mark.parametrize("how", ["inside", "reentrant", "around"])
+def test_a_checkpoint_saves_memory_and_keeps_its_masks(how, unchecked):
+    torch.manual_seed(0)
+    model = Deep({"inside": False, "reentrant": True}.get(how), dropout=0.1)
+    anfora.torch.compile(model, strict=True)
+    call = (lambda x: checkpoint(model, x, use_reentrant=False)) if how == "around" else model
+    gradients, kept = gradients_and_bytes(model, call)
+    torch.testing.assert_close(gradients, unchecked[0])
+    assert kept < unchecked[1] / 10
+
+
+def test_a_checkpoint_saves_memory_in_a_whole_step():
+    x, peaks, models = randn(4096, 8), [], []
+    for reentrant in (None, False):
+        torch.manual_seed(0)
+        models.append(model := Deep(reentrant))
+        step = anfora.torch.train_step(model, sgd(model), lambda m, x: m(x).square().mean(), disable=["blocks"])
+        peaks.append(step.peak_memory(x))
+        [step(x) for _ in range(3)]
+        assert step._skipper.skips
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+    assert peaks[1] < peaks[0] / 2
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_step_that_would_not_fit_recomputes_and_says_so_once(is_whole, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 30e6)
+    eager = Deep()
+    model = copy.deepcopy(eager)
+
+    def train(model, x):
+        model(x).square().mean().backward()
+
+    step = anfora.torch.Compiled(train, disable=["blocks"]) if is_whole else train
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for rows in (64, 4096, 4096, 5000):
+            step(model if is_whole or model._compiled_call_impl else anfora.torch.compile(model), x := randn(rows, 8))
+            train(eager, x)
+            assert len(said) == (rows > 64)
+    assert "computes some values twice" in str(said[0].message)
+    torch.testing.assert_close(*([p.grad for p in x.parameters()] for x in (model, eager)))
+    assert not is_whole or step.peak_memory(model, x) < 24e6
+
+
+@pytest.mark.needs("Linux")
+def test_a_limit_on_the_process_counts_as_the_end_of_memory(tmp_path):
+    script = """
+    from anfora.torch._run.memory import free_bytes
+    cap(200)
+    print(free_bytes() / 2**20)
+    """
+    assert 150 < float(hosted.run(tmp_path, script)) <= 200
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                average = self.state[p].setdefault("average", torch.zeros_like(p))
+                p.sub_(average.lerp(p.grad, 0.1).tanh(), alpha=group["lr"])
+                average.lerp_(p.grad, 0.01)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, Lion])
+@pytest.mark.parametrize("is_scheduled_first", [False, True])
+@as_eager
+def test_a_compiled_optimizer(lib, kind, is_scheduled_first):
+    optimizer, calls = kind((model := net()).parameters(), 0.01), []
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5) if is_scheduled_first else None
+    assert lib.compile(optimizer, strict=True) is optimizer
+    schedule = schedule or torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*optimizer.step")
+        for at, batch in enumerate(batches(count=8)):
+            classify(model, *batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            if at == 4:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+                optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    return model, optimizer, calls, copy.deepcopy(optimizer)
+
+
+@as_eager
+def test_a_compiled_optimizer_calls_its_closure_as_often(lib):
+    optimizer, (batch,) = lib.compile(torch.optim.LBFGS((model := net()).parameters(), max_iter=3)), batches(count=1)
+    losses = []
+
+    def closure():
+        optimizer.zero_grad()
+        losses.append(classify(model, *batch))
+        losses[-1].backward()
+        return losses[-1]
+
+    return optimizer.step(closure), optimizer.step(closure=closure), losses, model
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_module_that_adds_to_its_argument_is_skipped(kind):
+    class Adding(nn.Linear):
+        def forward(self, features):
+            features["y"] = super().forward(features.pop("x"))
+            return features
+
+    model = anfora.torch.compile(Adding(6, 3))
+    for rows in (2, 2, 2, 3, 4):
+        features = kind(x=(x := randn(rows, 6)), name="first")
+        assert model(features) is features and list(features) == ["name", "y"]
+        torch.testing.assert_close(features["y"], F.linear(x, model.weight, model.bias))
+    assert model._compiled_call_impl._skipper.skips == 3
+
+
+class Counting(nn.Module):
+    """Its own Python can never be skipped."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.calls = net(), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return F.dropout(self.block(x), 0.5)
+
+
+def test_a_module_whose_sizes_keep_changing_is_compiled_in_parts():
+    model = anfora.torch.compile(Counting())
+    for rows in range(2, 30):
+        model(randn(rows, 6)).sum().backward()
+    assert model.calls == 28
+    assert (model._compiled_call_impl.captures, model.block._compiled_call_impl.captures) == (1, 2)
+    assert "around its blocks" in anfora.torch.explain(model, randn(2, 6))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_module_under_a_checkpoint_stays_whole_and_keeps_its_masks(reentrant):
+    model, last = anfora.torch.compile(Counting()), nn.Parameter(torch.ones(3))
+    inputs = [randn(rows, 6, requires_grad=True) for rows in (2, 3, 4)]
+    outputs = [checkpoint(lambda x: model(x) * last, x, use_reentrant=reentrant) for x in inputs]
+    torch.cat(outputs).sum().backward()
+    torch.testing.assert_close(last.grad, torch.cat(outputs).sum(0))
+    assert model.block._compiled_call_impl is None
