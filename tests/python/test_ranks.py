@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,17 @@ def launch(launcher, ranks, *script):
     if launcher == "torch":
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command.append(f"--nproc-per-node={ranks}")
+    elif launcher == "accelerate":
+        # With this flag it starts the processes itself, and each finds that it has no GPU.
+        command = [
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            "--multi_gpu",
+            f"--num_processes={ranks}",
+        ]
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            command += ["--main_process_ip=127.0.0.1", f"--main_process_port={unused.getsockname()[1]}"]
     else:
         command = [MPIEXEC, "-n", str(ranks), sys.executable]
     return subprocess.Popen(
@@ -56,6 +68,15 @@ def finish(job, succeeds=True):
 @pytest.mark.parametrize(("ranks", "checks"), [(2, "all"), (4, "some")])
 def test_a_process_group_matches_one_process(ranks, checks):
     assert finish(launch("torch", ranks, RANKS / "on_torch.py", checks)).count("is done") == ranks
+
+
+def test_a_compiled_module_inside_ddp_and_fsdp():
+    assert finish(launch("torch", 2, RANKS / "in_wrappers.py")).count("is done") == 2
+
+
+@pytest.mark.slow
+def test_trainer_under_accelerate_launch():
+    assert finish(launch("accelerate", 2, RANKS / "under_trainer.py")).count("is done") == 2
 
 
 @pytest.fixture

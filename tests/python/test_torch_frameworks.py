@@ -4,7 +4,12 @@ import copy
 import inspect
 import pickle
 import random
+import re
+import runpy
+import subprocess
+import sys
 import tempfile
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -21,14 +26,16 @@ import torch.nn.functional as F
 import torchmetrics
 import transformers as hf
 import trl
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, MPIEnvironment
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
 from torch_loops import batches, net, plain
 
 import anfora.torch
+from anfora.torch._run import progress
 
+ROOT = Path(__file__).parents[2]
 WORDS = ["<pad>", "<eos>", "<unk>", *"abcdefghijklmnopqrstu"]
 SIZES = {
     "vocab_size": len(WORDS), "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1,
@@ -37,7 +44,11 @@ SIZES = {
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
-def compare(case, rtol=1e-3, atol=1e-5, is_skipped=True):
+def compiled_parts(model):
+    return [x._compiled_call_impl for x in model.modules() if x._compiled_call_impl]
+
+
+def compare(case, rtol=1e-3, atol=1e-5):
     """`case` takes the one line and a folder, and gives what must agree."""
     results, models = [], []
 
@@ -52,9 +63,9 @@ def compare(case, rtol=1e-3, atol=1e-5, is_skipped=True):
             warnings.simplefilter("error", anfora.torch.PerformanceWarning)
             results.append(plain(case(compile, Path(folder))))
     torch.testing.assert_close(*results, rtol=rtol, atol=atol)
-    parts = [x._compiled_call_impl for model in models for x in model.modules() if x._compiled_call_impl]
+    parts = [part for model in models for part in compiled_parts(model)]
     assert any(part.captures for part in parts)
-    assert not is_skipped or any(part._skipper.skips for part in parts), [x._skipper.reason for x in parts]
+    assert any(part._skipper.skips for part in parts), [x._skipper.reason for x in parts]
 
 
 def tokenizer():
@@ -76,6 +87,21 @@ def texts(*columns, count=24):
 
 def llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES))
+
+
+def for_sentences(folder):
+    for part in hf.BertModel(hf.BertConfig(**SIZES, **NO_DROPOUT)), tokenizer():
+        part.save_pretrained(folder / "start")
+    return st.SentenceTransformer(str(folder / "start"), device="cpu")
+
+
+def small_unet():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+    return diffusers.UNet2DModel(8, 1, 1, block_out_channels=[8], norm_num_groups=2, **blocks)
+
+
+def loader_of(count):
+    return DataLoader(batches(count=count), batch_size=None)
 
 
 def arguments(folder, kind=hf.TrainingArguments, **settings):
@@ -188,9 +214,7 @@ def test_trl_with_peft(kind, config, columns):
 
 def test_sentence_transformers():
     def case(compile, folder):
-        for part in hf.BertModel(hf.BertConfig(**SIZES, **NO_DROPOUT)), tokenizer():
-            part.save_pretrained(folder / "start")
-        model = compile(st.SentenceTransformer(str(folder / "start"), device="cpu"))
+        model = compile(for_sentences(folder))
         trainer = st.SentenceTransformerTrainer(
             model,
             arguments(folder, st.SentenceTransformerTrainingArguments),
@@ -228,6 +252,9 @@ class Learner(lightning.LightningModule):
             self.lr_schedulers().step()
         return loss
 
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
+
     def validation_step(self, batch, _):
         self.loss(*batch, "validation")
 
@@ -243,7 +270,7 @@ def test_lightning(is_automatic):
     def case(compile, folder):
         class Optimized(Learner):
             def configure_optimizers(self):
-                optimizer = compile(torch.optim.SGD(self.parameters(), 0.1, momentum=0.5))
+                optimizer = compile(super().configure_optimizers())
                 return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
 
         learner = compile(Optimized(is_automatic))
@@ -253,7 +280,7 @@ def test_lightning(is_automatic):
             accelerator="cpu", max_steps=7, default_root_dir=folder, plugins=[LightningEnvironment()],
             **quiet, **automatic,
         )  # fmt: skip
-        trainer.fit(learner, *(DataLoader(batches(count=count), batch_size=None) for count in (6, 2)))
+        trainer.fit(learner, loader_of(6), loader_of(2))
         saved = torch.load(trainer.checkpoint_callback.best_model_path)
         assert trainer.global_step == 7
         return learner.seen, saved["state_dict"], saved["optimizer_states"][0]["state"]
@@ -263,9 +290,7 @@ def test_lightning(is_automatic):
 
 def test_accelerate_trains_a_diffusers_unet():
     def case(compile, folder):
-        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
-        unet = compile(diffusers.UNet2DModel(8, 1, 1, block_out_channels=[8], norm_num_groups=2, **blocks))
-        scheduler, seen = diffusers.DDPMScheduler(50), []
+        unet, scheduler, seen = compile(small_unet()), diffusers.DDPMScheduler(50), []
         optimizer = compile(torch.optim.SGD(unet.parameters(), 0.05, momentum=0.5))
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
         unet, optimizer, schedule, loader = accelerator.prepare(
@@ -310,3 +335,79 @@ def test_a_compiled_module_looks_as_before(make):
     for twin in copies:
         assert looks(twin) == before
         assert all(layer._compiled_call_impl is None for layer in twin.modules())
+
+
+RECIPES = dict(
+    re.findall(r"## (\S+)\n\n```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)
+)
+# What each recipe takes for given.
+GIVEN = {
+    "Trainer": lambda _: {"model": llama(), "examples": [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}] * 16},
+    "TRL": lambda _: {"model": llama(), "texts": texts("text", count=8)},
+    "sentence-transformers": lambda folder: {
+        "model": for_sentences(folder),
+        "pairs": texts("a", "b", count=8),
+    },
+    "Lightning": lambda _: {"model": Learner(True), "loader": loader_of(4)},
+    "Accelerate": lambda _: {"model": net(), "loader": loader_of(4)},
+    "diffusers": lambda _: {"model": small_unet(), "loader": [torch.randn(2, 1, 8, 8)]},
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_trains(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Lightning would start MPI in this process, to see whether it is one of several.
+    monkeypatch.setattr(MPIEnvironment, "detect", lambda: False)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    given = {"tokenizer": tokenizer(), **GIVEN[name](tmp_path)}
+    model = given["model"]
+    before = {p: p.clone() for p in model.parameters()}
+    exec(RECIPES[name], given)
+    assert any(part.captures for part in compiled_parts(model))
+    # An adapter's second matrix starts as zeros.
+    assert any(
+        not torch.equal(p, before.get(p, 0 * p)) for key, p in model.named_parameters() if "lora_A" not in key
+    )
+
+
+def test_the_account_of_a_script(tmp_path, monkeypatch, capsys, caplog):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import sys, time, torch, anfora.torch
+
+        class Square(torch.nn.Linear):
+            pass
+
+        def spectrum(x):
+            time.sleep(0.04)
+            return torch.linalg.svdvals(x)
+
+        def main():
+            model, measure = map(anfora.torch.compile, (Square(4, 4), spectrum))
+            for _ in range(int(sys.argv[2])):
+                measure(model(torch.ones(4, 4)))
+
+        if __name__ == "__main__":
+            main()
+            sys.exit(3)
+        """)
+    )
+    monkeypatch.setattr(sys, "argv", ["anfora.torch", str(tmp_path / "train.py"), "--steps", "5"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.0)
+    with pytest.raises(SystemExit, match="3"), pytest.warns(anfora.torch.PerformanceWarning):
+        runpy.run_module("anfora.torch", run_name="__main__")
+    account = capsys.readouterr().err
+    assert "Square: 5 calls, 1 compiled, 3 without Python" in account
+    assert re.search(r"spectrum: 5 calls.*\n    in PyTorch: .*svd.*train.py:9", account)
+    assert float(re.search(r"([\d.]+) s  Python in compiled calls", account)[1]) > 0
+    assert re.search(r"compiling Square \.\.\.\n.*compiled Square in [\d.]+ s", caplog.text)
+
+
+@pytest.mark.slow
+def test_the_sst2_example(tmp_path):
+    (sentences := tmp_path / "sentences.tsv").write_text("a fine film\t1\ndull , and far too long\t0\n" * 160)
+    command = [sys.executable, ROOT / "examples/pytorch/trainer_sst2.py", sentences, sentences]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert re.search(r"anfora +100.0% +[\d.]+\neager +100.0%", printed)

@@ -29,7 +29,8 @@ class LanguageModel(nn.Module):
 
     def forward(self, ids):
         logits = F.linear(self.body(self.words(ids)), self.words.weight)
-        return F.cross_entropy(logits.view(-1, logits.shape[-1]), ids.flatten()), logits
+        labels = ids.roll(1).flatten()
+        return F.cross_entropy(logits.view(-1, logits.shape[-1]), labels), logits
 
 
 class Doubled(torch.autograd.Function):
@@ -143,14 +144,17 @@ class Deep(nn.Module):
     def __init__(self, reentrant=None, dropout=0.0):
         super().__init__()
         layers = (
-            nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Dropout(dropout), nn.Linear(256, 8)) for _ in range(6)
+            nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Dropout(dropout), nn.Linear(256, 8))
+            for _ in range(6)
         )
         self.first, self.layers, self.reentrant = nn.Linear(8, 8), nn.ModuleList(layers), reentrant
 
     def forward(self, x):
         x = self.first(x)
         for layer in self.layers:
-            x = x + (layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant))
+            x = x + (
+                layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant)
+            )
         return x
 
 
@@ -187,7 +191,9 @@ def test_a_checkpoint_saves_memory_in_a_whole_step():
     for reentrant in (None, False):
         torch.manual_seed(0)
         models.append(model := Deep(reentrant))
-        step = anfora.torch.train_step(model, sgd(model), lambda m, x: m(x).square().mean(), disable=["blocks"])
+        step = anfora.torch.train_step(
+            model, sgd(model), lambda m, x: m(x).square().mean(), disable=["blocks"]
+        )
         peaks.append(step.peak_memory(x))
         [step(x) for _ in range(3)]
         assert step._skipper.skips
@@ -208,7 +214,10 @@ def test_a_step_that_would_not_fit_recomputes_and_says_so_once(is_whole, monkeyp
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for rows in (64, 4096, 4096, 5000):
-            step(model if is_whole or model._compiled_call_impl else anfora.torch.compile(model), x := randn(rows, 8))
+            step(
+                model if is_whole or model._compiled_call_impl else anfora.torch.compile(model),
+                x := randn(rows, 8),
+            )
             train(eager, x)
             assert len(said) == (rows > 64)
     assert "computes some values twice" in str(said[0].message)
@@ -262,7 +271,10 @@ def test_a_compiled_optimizer(lib, kind, is_scheduled_first):
 
 @as_eager
 def test_a_compiled_optimizer_calls_its_closure_as_often(lib):
-    optimizer, (batch,) = lib.compile(torch.optim.LBFGS((model := net()).parameters(), max_iter=3)), batches(count=1)
+    optimizer, (batch,) = (
+        lib.compile(torch.optim.LBFGS((model := net()).parameters(), max_iter=3)),
+        batches(count=1),
+    )
     losses = []
 
     def closure():

@@ -11,6 +11,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// How many arithmetic operations take as long as moving a byte.
 const OPERATIONS_PER_BYTE: f64 = 8.0;
 
+/// The numbers of stretches that are tried, where single drops do not suffice.
+const STRETCHES: [i128; 10] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
+
 pub struct Recomputation<'a> {
     program: &'a Program,
     footprints: Vec<Footprint>,
@@ -36,6 +39,10 @@ fn footprint(step: &Step) -> Footprint {
         footprint.reads.extend(&footprint.writes);
     }
     footprint
+}
+
+fn running_sums(changes: Vec<i128>) -> Vec<i128> {
+    changes.into_iter().scan(0, |sum, change| Some(*sum + change).inspect(|&new| *sum = new)).collect()
 }
 
 impl<'a> Recomputation<'a> {
@@ -120,6 +127,11 @@ impl<'a> Recomputation<'a> {
 
     /// The most bytes of temporaries that are alive at once.
     pub fn peak(&self) -> usize {
+        usize::try_from(self.levels().into_iter().max().unwrap_or(0)).unwrap_or(usize::MAX)
+    }
+
+    /// The bytes of temporaries that are alive at each step, repeated ones included.
+    fn levels(&self) -> Vec<i128> {
         let visits = self.visits();
         let mut spans = vec![[None; 2]; self.program.buffers.len()];
         for (now, Execution { step, copies }) in visits.iter().enumerate() {
@@ -134,9 +146,7 @@ impl<'a> Recomputation<'a> {
                 changes[last + 1] -= buffer.bytes() as i128;
             }
         }
-        let levels =
-            changes.into_iter().scan(0, |level, change| Some(*level + change).inspect(|&new| *level = new));
-        usize::try_from(levels.max().unwrap_or(0)).unwrap_or(usize::MAX)
+        running_sums(changes)
     }
 
     /// The steps on either side of a buffer's longest idle time, if it could be made again for the second.
@@ -182,10 +192,62 @@ impl<'a> Recomputation<'a> {
                     _ => self.kept_until[id.index()] = kept,
                 }
             }
+            if peak == before && peak > bytes {
+                peak = self.drop_between_cuts(peak);
+            }
             if peak == before || peak <= bytes {
                 return peak < first_peak;
             }
         }
+    }
+
+    /// For each temporary that is complete before `turn`, its first step and its last up to there.
+    fn spans_before(&self, turn: usize) -> Vec<(BufferId, usize, usize)> {
+        let span = |id: BufferId| {
+            self.writers[id.index()].last().filter(|&&at| at < turn && self.is_temporary(id))?;
+            let users = &self.users[id.index()];
+            Some((id, users[0], users[users.partition_point(|&at| at <= turn) - 1]))
+        };
+        self.buffers().filter_map(span).collect()
+    }
+
+    /// Single drops get stuck where a value's operands are long dead, and theirs too. This cuts the steps up to the
+    /// peak into stretches, keeps what passes between them, and drops the rest. Gives the peak, which it never raises.
+    fn drop_between_cuts(&mut self, mut peak: usize) -> usize {
+        let whole: Vec<_> = self.users.iter().map(|users| users.last().copied().unwrap_or(0)).collect();
+        let mut best = std::mem::replace(&mut self.kept_until, whole.clone());
+        let Some((turn, _)) = self.levels().into_iter().enumerate().max_by_key(|&(_, level)| level) else {
+            return peak;
+        };
+        let spans = self.spans_before(turn);
+        // Before each step: the bytes that pass it, and those that have been made for use after the turn.
+        let (mut passing, mut saved) = (vec![0i128; turn + 2], vec![0i128; turn + 2]);
+        for &(id, first, last) in &spans {
+            let bytes = self.program.buffer(id).bytes() as i128;
+            passing[first + 1] += bytes;
+            passing[last + 1] -= bytes;
+            saved[first + 1] += if whole[id.index()] > turn { bytes } else { 0 };
+        }
+        let [passing, saved] = [passing, saved].map(running_sums);
+        for count in STRETCHES {
+            let place =
+                |halves: i128| saved.partition_point(|&bytes| bytes < saved[turn] * halves / (2 * count));
+            let cut =
+                |at: i128| (place(2 * at - 1)..=place(2 * at + 1).min(turn)).min_by_key(|&at| passing[at]);
+            let cuts: Vec<_> = (1..=count).filter_map(cut).collect();
+            self.kept_until.clone_from(&whole);
+            for &(id, first, last) in &spans {
+                if let Some(&next) = cuts.get(cuts.partition_point(|&cut| cut <= first)) {
+                    self.kept_until[id.index()] = if next <= last { usize::MAX } else { last };
+                }
+            }
+            let lower = self.peak();
+            if lower < peak {
+                (peak, best) = (lower, self.kept_until.clone());
+            }
+        }
+        self.kept_until = best;
+        peak
     }
 
     /// The program with the repeated steps, and for each of its steps the position of the old one.

@@ -62,8 +62,7 @@ def _compile_optimizer(optimizer: Optimizer, strict: bool) -> None:
             return compiled(*args, **kwargs)
 
         def unrecorded() -> Any:
-            """A closure holds a framework's whole step, which is not the optimizer's to compile."""
-            return active.recorder.with_values(closures[0]) if active.recorder else closures[0]()
+            return call_closure(closures[0])
 
         try:
             return (
@@ -79,3 +78,8 @@ def _compile_optimizer(optimizer: Optimizer, strict: bool) -> None:
     functools.update_wrapper(step, type(optimizer).step)
     vars(step).update({key: x for key, x in vars(original).items() if key != "__wrapped__"})
     optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
+
+
+def call_closure(closure: Callable[[], Any]) -> Any:
+    """It holds a framework's whole step, which is not the optimizer's to compile."""
+    return active.recorder.with_values(closure) if active.recorder else closure()

@@ -101,6 +101,7 @@ class CompiledModule(Compiled):
             if "forward" in vars(module) and _drives_training(module):
                 return self.__wrapped__(*args, **kwargs)
             if why := self._divided.get(has_grad):
+                cache.begin_call()
                 return self._decline(why, args, kwargs)
             self._may_be_repeated |= _may_be_repeated()
             if not (has_grad or cache.strict or self._may_be_repeated):
@@ -145,6 +146,7 @@ class CompiledModule(Compiled):
     def _try_state(self, objects: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A cache of keys and values would need another program for each token that is generated."""
         kinds = tuple(map(type, objects))
+        self._cache.begin_call()
         if kinds in self._grows:
             return self._decline(f"a call with a {kinds[0].__name__}, which grows", args, kwargs)
         before, result = _shapes_in(objects), self.__wrapped__(*args, **kwargs)

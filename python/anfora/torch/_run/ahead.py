@@ -6,7 +6,7 @@ reached as was foreseen, and else compute what is asked for from their inputs.
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +26,15 @@ _FIRST_PAUSE = 8
 class Ahead:
     """Stands for the last segment or two of a plan, whose calls `tape` has.
 
-    The outputs `unread` are left out of the program. The first segment's reach the loss through the second.
+    If they are a `head`, whose inputs are cheap to copy, their largest outputs are left out of the program.
     """
 
     def __init__(
-        self, cache: Cache, tape: Tape, segments: list[Segment], loss: int, unread: Collection[int],
+        self, cache: Cache, tape: Tape, segments: list[Segment], loss: int, is_head: bool,
         make_segment: Callable[[Tape, list[int]], Segment],
     ) -> None:  # fmt: skip
-        self._cache, self._segments, self._unread = cache, segments, unread
+        self._cache, self._segments = cache, segments
+        self._unread = unread = _largest_outputs(segments) if is_head else []
         self._is_unused, self._is_read, self._pause, self._next_pause = False, False, 0, _FIRST_PAUSE
         self._borrowed, self._loss_meta = list(tape.borrowed), tape.metas[loss]
         # What the first segment hands to the second.
@@ -104,6 +105,13 @@ class Ahead:
         found = {slot: values[slot].detach() for slot in self._unread}
         values.clear()
         return found
+
+
+def _largest_outputs(segments: list[Segment]) -> list[int]:
+    counts = {slot: segment.tape.metas[slot].count for segment in segments for slot in segment.tracked}
+    # The gradient of one that is handed on stays blank, so no other may be added to it.
+    is_alone = len(segments) == 1 or len(segments[0].tracked) == 1
+    return [slot for slot, count in counts.items() if is_alone and count == max(counts.values())]
 
 
 def _add_gradients(tape: Tape, seeds: dict[int, int], variables: list[int]) -> dict[int, int]:

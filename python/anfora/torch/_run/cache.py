@@ -58,7 +58,8 @@ class Cache:
         self.module, self.strict = module, strict
         self.memory_budget = budget(memory_budget)
         self._disable = [disable] if isinstance(disable, str) else list(disable)
-        self.pool, self.progress = Pool(), Progress(name or type(module).__name__)
+        self.name = name or type(module).__name__
+        self.pool, self.progress = Pool(), Progress(self.name)
         self.calls = self.captures = 0
         # What has run in PyTorch, each with its place.
         self.slow: dict[tuple[str, str], None] = {}
@@ -172,7 +173,7 @@ class Cache:
             self.is_short = True
             sizes = f"would take {needed / 1e6:.0f} MB, and has room for {room / 1e6:.0f} MB"
             advice = "so it computes some values twice, which is slower"
-            warnings.warn(f"{self.progress.name} {sizes}, {advice}", PerformanceWarning, stacklevel=2)
+            warnings.warn(f"{self.name} {sizes}, {advice}", PerformanceWarning, stacklevel=2)
 
     def warn(self) -> None:
         if not self._has_warned:

@@ -91,7 +91,7 @@ class Plan:
         self._overlaps = Overlaps(tape, tape.borrowed) if len(self.segments) > 1 else None
         fixed = {position for segment in self.segments for position in segment.fixed}
         if loss is not None:
-            self._look_ahead(cache, loss, head, max(pieces, default=0), make_segment)
+            self._look_ahead(cache, loss, head, max([*pieces, head or 0]), make_segment)
         for program in (program for segment in self.segments for program in segment.programs):
             program.plan(run.bindings)
         self._fixed = sorted(fixed.union(*(segment.fixed for segment in self.segments)))
@@ -116,36 +116,21 @@ class Plan:
         return scalars[0] if is_one and is_fit and not self._tape.covered else None
 
     def _look_ahead(
-        self, cache: Cache, loss: int, head: int | None, last_piece: int, make_segment: Callable[..., Segment]
+        self, cache: Cache, loss: int, head: int | None, start: int, make_segment: Callable[..., Segment]
     ) -> None:
-        """Joins the last segments and their backward passes, if they change nothing and end in the loss."""
+        """Joins the last two segments from `start` on, or the last, if they only lead up to the loss."""
         tail: list[Segment] = []
         for segment, step in zip(self.segments[:-3:-1], self._steps[::-1], strict=False):
-            calls, tape = self._calls[segment], segment.tape
-            is_apart = calls[0].depth < max(last_piece, head or 0) or not tape.writes.keys().isdisjoint(
-                tape.borrowed
-            )
-            if step != segment.run or not segment.module or is_apart:
-                break
-            if not set(segment.outputs).intersection(tail[0].reached_from(loss) if tail else [loss]):
+            is_pure = segment.tape.writes.keys().isdisjoint(segment.tape.borrowed)
+            leads_on = not set(segment.tracked).isdisjoint(tail[0].reached_from(loss) if tail else [loss])
+            if not (step == segment.run and is_pure and leads_on and self._calls[segment][0].depth >= start):
                 break
             tail.insert(0, segment)
-        if not tail:
-            return
-        unread = []
-        if head is not None and self._calls[tail[0]][0].depth == head:
-            # The gradient of one that is handed on stays blank, so no other may be added to it.
-            outputs = [x for part in tail for x in part.outputs if part is tail[-1] or len(part.outputs) == 1]
-            metas = {
-                slot: self._tape.metas[slot] for slot in outputs if self._tape.node(slot) in self._wanted
-            }
-            largest = max(self._tape.metas[node.slot].count for node in self._visible)
-            unread = [slot for slot, meta in metas.items() if meta.count >= largest]
-        tape = self._part([call for segment in tail for call in self._calls[segment]])
-        ahead = Ahead(
-            cache, tape, tail, loss, unread, partial(make_segment, tracked=(), is_checkpointed=False)
-        )
-        self.segments[-len(tail) :], self._steps[-len(tail) :] = [ahead.segment], [ahead.run]
+        if tail:
+            calls = [call for segment in tail for call in self._calls[segment]]
+            make_segment = partial(make_segment, tracked=(), is_checkpointed=False)
+            ahead = Ahead(cache, self._part(calls), tail, loss, calls[0].depth == head, make_segment)
+            self.segments[-len(tail) :], self._steps[-len(tail) :] = [ahead.segment], [ahead.run]
 
     def _divide(self, live: Sequence[int], given: list[int], make_segment: Callable[..., Segment]) -> None:
         self.segments: list[Segment] = []

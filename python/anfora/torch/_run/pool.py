@@ -9,10 +9,12 @@ from torch import Tensor
 # The C library keeps smaller blocks itself.
 LEAST_BYTES = 1 << 17
 _CPU = torch.device("cpu")
+# So many of a call's own latest blocks of a size are looked at too.
+_RECENT = 4
 
 
 class Pool:
-    """Gives out again what the last call gave out, once nothing refers to it."""
+    """Gives out again what this call or the last gave out, once nothing refers to it."""
 
     def __init__(self) -> None:
         self._spare: dict[int, list[torch.UntypedStorage]] = {}
@@ -25,17 +27,25 @@ class Pool:
         self._spare, self._given = self._given, {}
 
     def take(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
-        if (spare := self._spare.get(size)) is None:
+        if size not in self._spare:
             # The shapes are others now, but for those of the parameters' gradients.
             self._spare = {other: blocks for other, blocks in self._spare.items() if other in self._steady}
-        while spare:
-            storage = spare.pop()
-            # NumPy's views and other processes are told by the last two.
-            is_free = sys.getrefcount(storage) == 2 and torch._C._storage_Use_Count(storage._cdata) == 1
-            if is_free and storage.resizable() and not storage.is_shared() and storage.nbytes() == size:
-                tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
-                break
+        spare, given = self._spare.get(size, []), self._given.setdefault(size, [])
+        while spare and not _is_free(spare, -1, size):
+            spare.pop()
+        # The pieces of a backward pass each hand a gradient on to the next.
+        recent = (at for at in range(-min(len(given), _RECENT), 0) if _is_free(given, at, size))
+        blocks, at = (spare, -1) if spare else (given, next(recent, 0))
+        if at:
+            tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(blocks.pop(at), 0, shape, strides)
         else:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        self._given.setdefault(size, []).append(tensor.untyped_storage())
+        given.append(tensor.untyped_storage())
         return tensor
+
+
+def _is_free(blocks: list[torch.UntypedStorage], at: int, size: int) -> bool:
+    """NumPy's views and other processes are told by `resizable` and `is_shared`."""
+    storage = blocks[at]
+    is_unheld = sys.getrefcount(storage) == 3 and torch._C._storage_Use_Count(storage._cdata) == 1
+    return is_unheld and storage.resizable() and not storage.is_shared() and storage.nbytes() == size

@@ -14,7 +14,7 @@ class Progress:
     """A compilation lasts from the first new operator until something runs."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._began, self._is_shown = name, 0.0, False
+        self._name, self._began, self._is_shown = name, 0.0, False
         self._timer: threading.Timer | None = None
 
     def start(self) -> None:
@@ -25,12 +25,12 @@ class Progress:
 
     def _show(self) -> None:
         self._is_shown = True
-        _log.warning("anfora: compiling %s ...", self.name)
+        _log.warning("anfora: compiling %s ...", self._name)
 
     def stop(self) -> None:
         if timer := self._timer:
             timer.cancel()
             timer.join()
             if self._is_shown:
-                _log.warning("anfora: compiled %s in %.1f s", self.name, time.monotonic() - self._began)
+                _log.warning("anfora: compiled %s in %.1f s", self._name, time.monotonic() - self._began)
             self._timer, self._is_shown = None, False

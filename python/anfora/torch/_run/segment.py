@@ -89,6 +89,7 @@ class Segment:
         varying: Collection[int], is_pure: bool, is_checkpointed: bool,
     ) -> None:  # fmt: skip
         self.tape, self.outputs = tape, outputs
+        self.tracked = [slot for slot in outputs if slot in tracked]
         self.device = device = device_of(tape)
         metas = tape.metas
 
