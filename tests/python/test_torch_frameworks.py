@@ -380,7 +380,7 @@ def test_the_account_of_a_script(tmp_path, monkeypatch, capsys, caplog):
             pass
 
         def spectrum(x):
-            time.sleep(0.04)
+            time.sleep(0.1)
             return torch.linalg.svdvals(x)
 
         def main():

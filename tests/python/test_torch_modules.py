@@ -71,6 +71,11 @@ def saved(model, loss, logits):
     return torch.load(io.BytesIO(file.getvalue())).std()
 
 
+def anomalies(model, loss, logits):
+    with torch.autograd.set_detect_anomaly(True):
+        loss.backward()
+
+
 USES = {
     "plain": lambda model, loss, logits: loss.backward(),
     "scaled": lambda model, loss, logits: (loss / 4).backward(),
@@ -80,7 +85,10 @@ USES = {
     "by one weight": lambda model, loss, logits: torch.autograd.grad(loss, model.body[0].bias)[0],
     "custom function": lambda model, loss, logits: (loss + Doubled.apply(logits).square().mean()).backward(),
     "no backward": lambda model, loss, logits: None,
-    **{use.__name__: use for use in (hooked, retained, twice, second_order, read_after_a_change, saved)},
+    **{
+        use.__name__: use
+        for use in (hooked, retained, twice, second_order, read_after_a_change, saved, anomalies)
+    },
 }
 
 
@@ -117,11 +125,11 @@ def test_logits_are_read_in_the_call_that_was_recorded():
     torch.testing.assert_close(anfora.torch.compile(copy.deepcopy(eager))(ids), eager(ids))
 
 
-def test_a_weight_that_changes_before_backward_is_an_error():
+@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda weight: weight.data])
+def test_a_weight_that_changes_before_backward_is_an_error(view):
     model = anfora.torch.compile(LanguageModel(9))
     loss, _ = model(randint(9, (4, 20)))
-    with torch.no_grad():
-        model.body[2].weight.add_(1)
+    view(model.body[2].weight).add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

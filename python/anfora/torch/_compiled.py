@@ -6,11 +6,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from anfora.torch import _private
 from anfora.torch._explain import Explanation, explanation
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._rehearsal import Rehearsal
@@ -20,20 +20,24 @@ from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.shortcut import MISSED
 from anfora.torch._skip.skipper import Family, Skipper
+from anfora.torch._versions import can_record
 
 # After this many calls in a row with a new tape that was not worth compiling, some calls are not recorded.
 _NOVEL_CALLS, _MAX_REST = 4, 64
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def _is_transformed() -> bool:
     """Whether something else is tracing or transforming the call, and so must see its operators."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._functorch.peek_interpreter_stack()
+        _private.len_torch_dispatch_stack()
+        or _private.peek_interpreter_stack()
         or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
+        or _private.get_tracing_state()
     )
+
+
+def _strictly(function: Callable[..., Any]) -> "Compiled":
+    return Compiled(function, strict=True)
 
 
 class Compiled:
@@ -48,7 +52,7 @@ class Compiled:
         self, function: Callable[..., Any], module: nn.Module | None = None, strict: bool = False,
         memory_budget: int | None = None, disable: Iterable[str] = (), name: str = "",
     ) -> None:  # fmt: skip
-        self.__wrapped__ = function
+        self.__wrapped__, self._is_eager = function, not can_record(_strictly, strict)
         name = name or ("" if module is not None else getattr(function, "__name__", "a function"))
         self._cache = Cache(module, strict, memory_budget, disable, name)
         self._cache.rerun = self._rerun
@@ -66,10 +70,10 @@ class Compiled:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or active.recorder or _is_transformed():
+        if self._is_eager or is_dynamo_compiling() or active.recorder or _is_transformed():
             return self._inline(args, kwargs)
         with self._lock, Uninterrupted():
-            self._cache.saves_nothing = bool(_saved_tensor_hooks(True))
+            self._cache.saves_nothing = bool(_private.saved_tensor_hooks(True))
             try:
                 return self._call(args, kwargs)
             finally:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from anfora._native import Error, TorchProcessGroup
 from anfora._ranks import CollectiveKind
+from anfora.torch import _private
 from anfora.torch._record.recorder import active
 from anfora.torch._record.update import parameters_of, settings_of
 from anfora.torch._skip.nested import Flattened, mapped, unflatten
@@ -164,7 +165,7 @@ def _with_loss(result: Any, loss: Tensor | None, change: Callable[[Tensor], Tens
 def versions_of_buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
     assert active.recorder
     buffers: list[tuple[str, Tensor]] = active.recorder.relay(list, module.named_buffers())
-    with torch._C.DisableTorchFunction():
+    with _private.DisableTorchFunction():
         return {name: (x, x._version) for name, x in buffers}
 
 
@@ -200,7 +201,7 @@ def sum_over_ranks(
         old, version = before.get(name, (None, 0))
         return x is not old or x._version != version or bool(recorder.pending.writers_of(x))
 
-    with torch._C.DisableTorchFunction(), torch.no_grad():
+    with _private.DisableTorchFunction(), torch.no_grad():
         written = [x for name, x in module.named_buffers() if is_written(name, x)]
         operands = [1.0, 1.0, Flattened(result).tensors[0], *written, *sums.values(), *gradients]
         summed = recorder.operate(_sum(len(written), len(sums), sends), [operands], {})

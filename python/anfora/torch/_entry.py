@@ -12,6 +12,7 @@ from anfora._native import Error
 from anfora.torch._compiled import Compiled
 from anfora.torch._explain import Explanation
 from anfora.torch._module import compile_module
+from anfora.torch._record import patches
 from anfora.torch._record.recorder import active
 
 T = TypeVar("T", bound=nn.Module | Optimizer)
@@ -82,4 +83,11 @@ def _compile_optimizer(optimizer: Optimizer, strict: bool) -> None:
 
 def call_closure(closure: Callable[[], Any]) -> Any:
     """It holds a framework's whole step, which is not the optimizer's to compile."""
-    return active.recorder.with_values(closure) if active.recorder else closure()
+    if not (recorder := active.recorder):
+        return closure()
+    # A compiled module's guards must find PyTorch's functions as they are outside a step.
+    patches.remove()
+    try:
+        return recorder.with_values(closure)
+    finally:
+        patches.apply()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from anfora.torch import _private
 from anfora.torch._compiled import Compiled
 from anfora.torch._skip.edits import Edit, giving_edits
 from anfora.torch._skip.nested import Flattened
@@ -58,11 +59,20 @@ def _is_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def _is_in_function() -> bool:
+    """Whether a custom autograd function is making the call, as the reentrant `checkpoint` does."""
+    return not (_private.is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _is_training() -> bool:
+    return torch.is_grad_enabled() or _is_in_function()
+
+
 def _may_be_repeated() -> bool:
-    """Whether `checkpoint` may make this call twice. Both must then save the same, and draw the same masks."""
-    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return bool(is_in_function or has_hooks or torch._C._current_graph_task_id() != -1)
+    """Whether `checkpoint` may make this call twice. Both must save the same, and draw the same masks."""
+    return bool(
+        _is_in_function() or _private.saved_tensor_hooks(True) or _private.current_graph_task_id() != -1
+    )
 
 
 def _shapes_in(objects: list[Any]) -> list[torch.Size]:
@@ -80,7 +90,7 @@ class CompiledModule(Compiled):
         self._kind: type | None = None
         self._forward: CompiledModule | None = None
         self._may_be_repeated = False
-        # Each of these is by whether gradients are on. The last has why it is compiled in parts, if it is.
+        # Each of these is by whether the call trains. The last has why it is compiled in parts, if it is.
         self._calls, self._captures = Counter[bool](), Counter[bool]()
         self._divided: dict[bool, str] = {}
         # For the classes of some arguments, whether a call changes the sizes of the tensors in them.
@@ -91,7 +101,7 @@ class CompiledModule(Compiled):
         return type(None), ()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, cache, has_grad = self._module, self._cache, torch.is_grad_enabled()
+        module, cache, trains = self._module, self._cache, _is_training()
         if type(module) is not self._kind:
             self._inspect()
         if self._forward:
@@ -100,32 +110,29 @@ class CompiledModule(Compiled):
             # Among several processes, Lightning has put the whole step there.
             if "forward" in vars(module) and _drives_training(module):
                 return self.__wrapped__(*args, **kwargs)
-            if why := self._divided.get(has_grad):
+            if why := self._divided.get(trains):
                 cache.begin_call()
                 return self._decline(why, args, kwargs)
             self._may_be_repeated |= _may_be_repeated()
-            if not (has_grad or cache.strict or self._may_be_repeated):
+            self._rest *= not self._may_be_repeated
+            if not (trains or cache.strict or self._may_be_repeated):
                 objects = [x for x in Flattened((args, kwargs)).kept if not callable(x)]
                 if objects and self._grows.get(tuple(map(type, objects)), True):
                     return self._try_state(objects, args, kwargs)
-        wrapper = DistributedDataParallel._get_active_ddp_module()
+        wrapper = _private.get_active_ddp_module()
         cache.bucket_bytes = wrapper.bucket_bytes_cap if wrapper else None
         captures = cache.captures
-        self._calls[has_grad] += 1
+        self._calls[trains] += 1
         result = super()._call(args, kwargs)
         if cache.captures != captures and not self._rehearsal:
-            self._captures[has_grad] += 1
-            if self._captures[has_grad] >= _MAX_CAPTURES and self._mostly_compiles(has_grad):
-                self._divide(has_grad)
+            self._captures[trains] += 1
+            if self._captures[trains] >= _MAX_CAPTURES and self._mostly_compiles(trains):
+                self._divide(trains)
         return result.applied(args) if type(result) is Edit else result
 
     def _inspect(self) -> None:
         """PyTorch must see the hooks that exchange parameters and gradients."""
-        module, strict = self._module, self._cache.strict
-        is_first = self._kind is None or _is_sharded(module)
-        self._kind = type(module)
-        if not is_first or self.__wrapped__ != module._call_impl:
-            return
+        module, strict, self._kind = self._module, self._cache.strict, type(self._module)
         is_wrapper = isinstance(module, DistributedDataParallel)
         if is_wrapper or any(_is_sharded(x) for x in module.modules() if x is not module):
             self._divided = dict.fromkeys((False, True), "the exchange among processes")
@@ -133,6 +140,7 @@ class CompiledModule(Compiled):
             _compile_parts(_blocks(module), strict)
         elif _is_sharded(module):
             self._forward = CompiledModule(module, module.forward, strict)
+            self._forward._kind = self._kind
 
     def _call_sharded(self, forward: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The hooks run in PyTorch, around a compiled `forward`."""
@@ -154,19 +162,21 @@ class CompiledModule(Compiled):
         return result
 
     def _why_declined(self, family: Family | None) -> str:
-        has_grad = torch.is_grad_enabled()
+        trains = _is_training()
         is_hopeless = family and family.symbolic_failures
-        return self._divide(has_grad) if is_hopeless and self._mostly_compiles(has_grad, 1) else ""
+        return self._divide(trains) if is_hopeless and self._mostly_compiles(trains, 1) else ""
 
-    def _mostly_compiles(self, has_grad: bool, coming: int = 0) -> bool:
-        return 2 * (self._captures[has_grad] + coming) > self._calls[has_grad]
+    def _mostly_compiles(self, trains: bool, coming: int = 0) -> bool:
+        return 2 * (self._captures[trains] + coming) > self._calls[trains]
 
-    def _divide(self, has_grad: bool) -> str:
+    def _divide(self, trains: bool) -> str:
         """Gives what runs in PyTorch from now on, if anything does."""
-        if self._cache.strict or self._may_be_repeated or not (blocks := _blocks(self._module)):
+        # A call that has run in PyTorch may still have checkpoints to repeat, with its layers as they were.
+        may_differ = self._may_be_repeated or self._cache.last_unpaid >= 0
+        if self._cache.strict or may_differ or not (blocks := _blocks(self._module)):
             return ""
         _compile_parts(blocks, strict=False)
         why = self._skipper.reason or "it is another each time"
         return self._divided.setdefault(
-            has_grad, f"the code around its blocks, which kept being compiled as {why}"
+            trains, f"the code around its blocks, which kept being compiled as {why}"
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from anfora.torch import _private
 from anfora.torch._record import patches
 from anfora.torch._record.dispatch import Dispatch
 from anfora.torch._record.recorder import Recorder, active
@@ -24,7 +25,7 @@ class Recording:
     def __enter__(self) -> None:
         recorder = self._recorder
         self._modes: Any = (
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            _private.BelowAutograd(),
             Dispatch(recorder),
             TensorApi(recorder),
         )
@@ -38,12 +39,12 @@ class Recording:
         patches.apply()
         below.__enter__()
         recorder.dispatch.__enter__()
-        torch._C._push_on_torch_function_stack(recorder.api)
+        _private.push_on_torch_function_stack(recorder.api)
 
     def __exit__(self, *_: object) -> None:
         recorder, (below, dispatch, _api) = self._recorder, self._modes
         try:
-            torch._C._pop_torch_function_stack()
+            _private.pop_torch_function_stack()
             dispatch.__exit__(None, None, None)
         finally:
             below.__exit__(None, None, None)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey
 
+from anfora.torch import _private
 from anfora.torch._record.stand_in import StandIn, real
 from anfora.torch._tape.call import INTEGER, REAL, TENSOR, Exact
 from anfora.torch._tape.meta import STORED_AS
@@ -20,10 +20,18 @@ _ATOMS = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory
 _BOOLEANS = Exact("", bool), Exact("true", bool)
 # Numbers cross into a program as doubles.
 _MAX_LIFTED = 2**53
-_UNUSUAL = (
-    DispatchKey.Python, DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor,
-    DispatchKey.FuncTorchGradWrapper, DispatchKey.FuncTorchBatched, DispatchKey.Functionalize,
-)  # fmt: skip
+_UNUSUAL = [
+    getattr(_private.DispatchKey, name)
+    for name in (
+        "Python",
+        "Conjugate",
+        "Negative",
+        "ZeroTensor",
+        "FuncTorchGradWrapper",
+        "FuncTorchBatched",
+        "Functionalize",
+    )
+]
 _usual_keys: dict[int, bool] = {}
 
 
@@ -32,7 +40,7 @@ class Foreign(Exception):
 
 
 def check_plain(tensor: Tensor) -> None:
-    keys = torch._C._dispatch_keys(tensor)
+    keys = _private.dispatch_keys(tensor)
     if (is_usual := _usual_keys.get(keys.raw_repr())) is None:
         is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
         is_usual = is_dense and tensor.device.type in ("cpu", "cuda") and not any(map(keys.has, _UNUSUAL))
@@ -55,7 +63,7 @@ def is_frozen_wrapper(value: Any) -> bool:
 
 
 def _is_inert(kind: Any) -> bool:
-    return kind.__torch_function__ is torch._C._disabled_torch_function_impl
+    return kind.__torch_function__ is _private.no_torch_function
 
 
 @functools.cache

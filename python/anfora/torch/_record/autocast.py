@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from anfora.torch import _private
 from anfora.torch._tape.operators import Aten
 
 _IN_FLOAT32 = ("cross_entropy_loss", "nll_loss_nd", "square")
@@ -15,7 +16,7 @@ def type_of_parts(operator: Aten) -> torch.dtype | None:
         return None
     if operator.name in _IN_HALVES:
         return torch.get_autocast_dtype("cuda")
-    is_resize = "upsample" in operator.name and torch._C._dispatch_has_kernel_for_dispatch_key(
+    is_resize = "upsample" in operator.name and _private.has_kernel(
         f"aten::{operator.base_name}", "AutocastCUDA"
     )
     return torch.float32 if is_resize or operator.base_name in _IN_FLOAT32 else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from anfora.torch import _private
 from anfora.torch._record import direct_backward
 from anfora.torch._record.actions import Leaf
 from anfora.torch._record.arguments import Foreign
@@ -61,15 +62,15 @@ class _Differentiating:
 
     def __init__(self, creates_graph: bool) -> None:
         self._has_grad, self._had_grad = creates_graph, torch.is_grad_enabled()
-        self._autocast: Any = torch._C._DisableAutocast()
+        self._autocast: Any = _private.DisableAutocast()
 
     def __enter__(self) -> None:
-        torch._C._set_grad_enabled(self._has_grad)
+        _private.set_grad_enabled(self._has_grad)
         self._autocast.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self._autocast.__exit__(None, None, None)
-        torch._C._set_grad_enabled(self._had_grad)
+        _private.set_grad_enabled(self._had_grad)
 
 
 class _Pass:

@@ -6,6 +6,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from anfora.torch import _private
+
 _CELLS = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 _value_of, _version_of = attrgetter("value"), attrgetter("_version")
 
@@ -39,5 +41,5 @@ class Counters:
         for cell in self._cells:
             cell.value += count
         if self._others:
-            torch._foreach_add_(self._others, count)
+            _private.foreach_add_(self._others, count)
         self._noted = self._marks()

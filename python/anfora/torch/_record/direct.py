@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anfora.torch import _private
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
@@ -114,6 +115,6 @@ def _is_repeatable(recorder: Recorder, last: Any, tensors: list[Tensor], result:
         or rule.operator.is_random
     ):
         return False
-    with torch._C.DisableTorchFunction():
+    with _private.DisableTorchFunction():
         slots = tuple(map(recorder.slot, [*tensors, result]))
     return slots == (*last.operands, *last.results)

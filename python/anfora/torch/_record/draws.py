@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anfora.torch import _private
 from anfora.torch._record.actions import Draw
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._tape.call import tensors_in
@@ -37,7 +38,7 @@ def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[s
     match operator.name:
         case "bernoulli.default" | "bernoulli_.Tensor":
             chance = args[-1].detach()
-            torch._assert_async(((chance >= 0) & (chance <= 1)).all(), "the probabilities are from 0 to 1")
+            _private.assert_async(((chance >= 0) & (chance <= 1)).all(), "the probabilities are from 0 to 1")
             dtype = torch.promote_types(chance.dtype, torch.float32)
             hits = chance.new_empty(args[0].shape, dtype=dtype).uniform_(generator=generator) < chance
             return args[0].copy_(hits) if operator.writes else hits.to(chance.dtype)
@@ -45,7 +46,7 @@ def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[s
             mean, deviation = [*args, 1.0][:2]
             tensors = torch.broadcast_tensors(*(x for x in args if isinstance(x, Tensor)))
             if isinstance(deviation, Tensor):
-                torch._assert_async((deviation >= 0).all(), "no standard deviation is negative")
+                _private.assert_async((deviation >= 0).all(), "no standard deviation is negative")
             elif not deviation >= 0:
                 return NotImplemented
             noise = tensors[0].new_empty(tensors[0].shape).normal_(generator=generator)
@@ -54,7 +55,7 @@ def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[s
         case "multinomial.default" if _is_a_race(*args, **kwargs):
             weights = args[0].detach()
             is_valid = ((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) > 0).all()
-            torch._assert_async(is_valid, "the probabilities are finite, not negative, and not all zero")
+            _private.assert_async(is_valid, "the probabilities are finite, not negative, and not all zero")
             times = torch.empty_like(weights).exponential_(generator=generator)
             return (weights / times).topk(args[1]).indices
     return NotImplemented

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.eager_transforms import _slice_argnums
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from anfora.torch import _private
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn, real
 from anfora.torch._tape.operators import ARGUMENT
@@ -19,7 +18,7 @@ def grad_and_value(
     recorder: Recorder, original: Callable[..., Any], function: Callable[..., Any], argnums: Any,
     has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any],
 ) -> Any:  # fmt: skip
-    given, structure = tree_flatten(_slice_argnums(args, argnums, as_tuple=True))
+    given, structure = _private.tree_flatten(_private.slice_argnums(args, argnums, as_tuple=True))
     is_plain = bool(given) and all(isinstance(x, Tensor) and x.is_floating_point() for x in given)
     if recorder.is_eager or not is_plain or torch.is_inference_mode_enabled():
         return original(function, argnums, has_aux, args, kwargs)
@@ -30,7 +29,7 @@ def grad_and_value(
         own_leaves = [source for source, x in zip(sources, given, strict=True) if source is not x]
         variables = [_argument(recorder, x) for x in sources]
         positions = [at % len(args) for at in ((argnums,) if isinstance(argnums, int) else argnums)]
-        chosen = dict(zip(positions, tree_unflatten(variables, structure), strict=True))
+        chosen = dict(zip(positions, _private.tree_unflatten(variables, structure), strict=True))
         result = recorder.relay(function, *(chosen.get(at, x) for at, x in enumerate(args)), **kwargs)
         y = _differentiated(result, has_aux)
         if y.requires_grad:
@@ -44,14 +43,14 @@ def grad_and_value(
             return x
         return x if x.is_leaf and not any(x is leaf for leaf in own_leaves) else x.detach()
 
-    gradients = tree_unflatten(found, structure)
+    gradients = _private.tree_unflatten(found, structure)
     gradients = gradients[0] if isinstance(argnums, int) else gradients
-    return tree_map_only(Tensor, handed_out, (gradients, result))
+    return _private.tree_map_only(Tensor, handed_out, (gradients, result))
 
 
 def _argument(recorder: Recorder, x: Tensor) -> Tensor:
     """A variable of its own, so that the function's other uses of `x` add nothing to its gradient."""
-    with recorder.lock, torch._C.DisableTorchFunction():
+    with recorder.lock, _private.DisableTorchFunction():
         result = recorder.operate(ARGUMENT, [x], {})
     return x.view_as(x) if isinstance(result, Refusal) else result
 
@@ -64,7 +63,7 @@ def _differentiated(result: Any, has_aux: bool) -> Tensor:
     if not isinstance(y, Tensor) or y.ndim:
         found = f"a tensor with {y.ndim} dims" if isinstance(y, Tensor) else type(y)
         raise RuntimeError(f"grad_and_value(f)(*args): f must return a scalar Tensor, but gave {found}")
-    if has_aux and not all(isinstance(x, Tensor) for x in tree_leaves(result[1])):
+    if has_aux and not all(isinstance(x, Tensor) for x in _private.tree_leaves(result[1])):
         raise RuntimeError("grad_and_value(f)(*args): aux must hold only tensors")
     return y
 

@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction, Function, FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._record.arguments import Foreign, is_frozen_wrapper
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.stand_in import StandIn
@@ -51,7 +52,7 @@ def _set_up(recorder: Recorder, original: Callable[..., None], context: Any, *ar
 
 def _forward(recorder: Recorder, kind: Any, has_grad: bool, /, *args: Any, **kwargs: Any) -> Any:
     recorder.applying = None
-    with recorder.lock, torch._C.DisableTorchFunction(), torch.set_grad_enabled(has_grad):
+    with recorder.lock, _private.DisableTorchFunction(), torch.set_grad_enabled(has_grad):
         return _Application(recorder, kind).run(recorder, args, kwargs)
 
 

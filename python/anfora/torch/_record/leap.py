@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards
 
 from anfora._native import Guards
+from anfora.torch import _private
 from anfora.torch._record.pending import Pending
 from anfora.torch._tape.call import Call, Kind
 
@@ -15,7 +15,7 @@ def guards_on(tensors: Sequence[Tensor]) -> Any:
     """On their classes, types, devices, shapes and strides, and whether they require gradients."""
     sizes: list[Any] = [[*x.shape] for x in tensors]
     strides: list[Any] = [[*x.stride()] for x in tensors]
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return _private.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
 class Leap:

@@ -14,14 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import apis, eager_transforms
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionMeta
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_leaves
 
+from anfora.torch import _private
 from anfora.torch._record import functional, functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
 from anfora.torch._record.recorder import Recorder, active
@@ -72,7 +70,8 @@ def _dual_level(recorder: Recorder, original: Any) -> Any:
 def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A flush under it would lose gradients, so only maps over indices, which make masks, are recorded."""
     if not any(
-        isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args)
+        isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+        for x in _private.tree_leaves(args)
     ):
         return recorder.relay(original, *args, **kwargs)
     with _in_pytorch(recorder, contextlib.nullcontext):
@@ -88,7 +87,9 @@ def _checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any)
     context = inspect.signature(original).bind(*args, **kwargs).arguments.get("context_fn")
     with recorder.checkpoint():
         if recorder.is_eager or context not in (None, checkpoint.noop_context_fn):
-            yield from recorder.relay(original, *args, **kwargs)
+            # No observer sees what the context does.
+            recorder.is_whole = False
+            yield from original(*args, **kwargs)
         else:
             yield
 
@@ -117,9 +118,7 @@ def _without_optimizers_ranges(original: Any) -> type:
 
     def new(kind: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_of_step = active.recorder and isinstance(name, str) and name.startswith("Optimizer.step#")
-        return (
-            _UNMARKED if is_of_step and not torch._C._autograd._profiler_enabled() else object.__new__(kind)
-        )
+        return _UNMARKED if is_of_step and not _private.profiler_enabled() else object.__new__(kind)
 
     return type(original.__name__, (original,), {"__new__": new, "__module__": original.__module__})
 
@@ -142,13 +141,13 @@ def _targets() -> tuple[Any, ...]:
         (Optimizer, "zero_grad", update.zero_grad),
         (threading.Thread, "start", _after_flush),
         (ThreadPoolExecutor, "submit", _after_flush),
-        (eager_transforms, "grad_and_value_impl", functional.grad_and_value),
-        (eager_transforms, "grad_increment_nesting", _in_pytorch),
-        (eager_transforms, "jvp_increment_nesting", _in_pytorch),
+        (_private.eager_transforms, "grad_and_value_impl", functional.grad_and_value),
+        (_private.eager_transforms, "grad_increment_nesting", _in_pytorch),
+        (_private.eager_transforms, "jvp_increment_nesting", _in_pytorch),
         (forward_ad, "enter_dual_level", _dual_level),
-        (apis, "vmap_impl", _vmap),
+        (_private.functorch_apis, "vmap_impl", _vmap),
         (torch.nn.Module, "_call_impl", _call_module),
-        (checkpoint, "_checkpoint_without_reentrant_generator_impl", _checkpoint),
+        (checkpoint, _private.CHECKPOINT_GENERATOR, _checkpoint),
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
     ]
@@ -175,7 +174,7 @@ def apply() -> None:
                 )
             _install(_replacements)
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign]
-            _global_optimizer_pre_hooks[_HOOK] = update.keep_state
+            _private.global_optimizer_pre_hooks[_HOOK] = update.keep_state
 
 
 def remove() -> None:
@@ -183,5 +182,5 @@ def remove() -> None:
     with _lock:
         _recordings -= 1
         if not _recordings:
-            del FunctionMeta.__getattribute__, _global_optimizer_pre_hooks[_HOOK]
+            del FunctionMeta.__getattribute__, _private.global_optimizer_pre_hooks[_HOOK]
             _install(_originals)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from anfora.torch import _private
 from anfora.torch._record.arguments import check_plain
 from anfora.torch._record.stand_in import StandIn, Values, become
 from anfora.torch._run.cache import Cache
@@ -22,7 +23,6 @@ from anfora.torch._tape.tape import Tape
 
 T = TypeVar("T")
 _UNKNOWN = object()
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Pending:
@@ -83,14 +83,14 @@ class Pending:
         self.at, slot = call, call.results[0]
         self.slots[id(tensor)], self.borrowed[slot] = slot, tensor
         if not (is_parameter or key[1] or tensor.untyped_storage().resizable()) and tensor.ndim:
-            with torch._C._DisableTorchDispatch():
+            with _private.DisableTorchDispatch():
                 self.exposed[slot] = tensor.clone()
         return slot
 
     def _has_changed(self, slot: int) -> bool:
         """If so, the calls so far get the values that they were recorded with."""
         tensor, copy = self.borrowed[slot], self.exposed[slot]
-        with torch._C._DisableTorchDispatch():
+        with _private.DisableTorchDispatch():
             if torch.equal(tensor, copy) or bool(((tensor == copy) | (tensor.isnan() & copy.isnan())).all()):
                 return False
         self.borrowed[slot] = self.exposed.pop(slot)
@@ -106,8 +106,8 @@ class Pending:
         """The borrowed slots through which the tape writes to a real tensor's storage."""
         while self.unchecked_writes:
             if (slot := self.unchecked_writes.pop()) in self.borrowed:
-                self._written.setdefault(_storage_of(self.borrowed[slot]), set()).add(slot)
-        return self._written.get(_storage_of(tensor), set())
+                self._written.setdefault(_private.storage_address(self.borrowed[slot]), set()).add(slot)
+        return self._written.get(_private.storage_address(tensor), set())
 
     def tensor_in(self, slot: int) -> Tensor | None:
         """None if nothing holds it any more."""

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._record import values
 from anfora.torch._record.actions import Action, Flag, Key, draw_keys
 from anfora.torch._record.arguments import Arguments, Foreign
@@ -36,7 +36,6 @@ __all__ = ["Recorder", "active"]
 
 T = TypeVar("T")
 _ALREADY = contextlib.nullcontext()
-_make: Any = Tensor._make_wrapper_subclass
 
 
 def _before_fork() -> None:
@@ -108,16 +107,16 @@ class Recorder:
 
     def relay(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls the user's code from the recorder's own."""
-        modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+        modes = map(_private.get_function_stack_at, range(_private.len_torch_function_stack()))
         is_off = self.api not in modes
         if is_off:
-            torch._C._push_on_torch_function_stack(self.api)
+            _private.push_on_torch_function_stack(self.api)
         try:
-            with torch._C._EnableTorchFunction():
+            with _private.EnableTorchFunction():
                 return function(*args, **kwargs)
         finally:
             if is_off:
-                torch._C._pop_torch_function_stack()
+                _private.pop_torch_function_stack()
 
     def release_collector(self) -> None:
         if self.holds_collector:
@@ -130,7 +129,9 @@ class Recorder:
         return tensor._slot if tensor._owner is self else self.pending.borrow(real(tensor))
 
     def new(self, slot: int, meta: Meta) -> StandIn:
-        stand_in: StandIn = _make(self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3])
+        stand_in: StandIn = _private.make_wrapper_subclass(
+            self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3]
+        )
         stand_in._slot, stand_in._owner = slot, self
         self.pending.stand_ins[slot] = weakref.ref(stand_in)
         return stand_in
@@ -188,7 +189,7 @@ class Recorder:
         numbers = self.pending.run.numbers
         self.cache.is_keyed = True
         self.actions.append(Key(len(numbers)))
-        with torch._C._DisableTorchDispatch():
+        with _private.DisableTorchDispatch():
             numbers += draw_keys(1, self.cache)
 
     def add(self, kind: Kind, detail: Hashable, operands: Sequence[int], count: int) -> list[StandIn]:
@@ -208,8 +209,10 @@ class Recorder:
         is_marked = torch.is_grad_enabled() and not (self.is_eager or self.is_export)
 
         def mark(is_start: bool) -> None:
-            with self.lock:
-                self.add(Kind.CHECKPOINT, is_start, (), 0) if is_marked else None
+            # After an error, the end may come only when the garbage is collected.
+            if is_marked and active.recorder is self:
+                with self.lock:
+                    self.add(Kind.CHECKPOINT, is_start, (), 0)
 
         mark(is_start=True)
         try:
@@ -231,7 +234,7 @@ class Recorder:
     def check_detached(self, slot: int = -1) -> int:
         """`Variable(x, requires_grad=True)` detaches, and sets the flag with no call that a mode sees."""
         tensor, self.detached = self.detached and self.detached(), None
-        with torch._C.DisableTorchFunction():
+        with _private.DisableTorchFunction():
             if isinstance(tensor, StandIn) and super(StandIn, tensor).requires_grad:
                 is_asked = tensor._slot == slot
                 self.set_requires_grad(tensor)
@@ -239,7 +242,7 @@ class Recorder:
         return slot
 
     def read(self, tensor: Tensor) -> Any:
-        with self.lock, torch._C.DisableTorchFunction():
+        with self.lock, _private.DisableTorchFunction():
             return values.read(self, tensor)
 
     def assume(self, tensor: Tensor) -> Any:
@@ -249,7 +252,7 @@ class Recorder:
     def set_requires_grad(self, tensor: Any, requires_grad: bool = True) -> Tensor:
         if requires_grad == tensor.requires_grad and (requires_grad or tensor.is_leaf):
             return tensor  # type: ignore[no-any-return]
-        with torch._C.DisableTorchFunction():
+        with _private.DisableTorchFunction():
             if not isinstance(tensor, StandIn) and id(tensor) not in self.pending.slots and not self.is_dry:
                 self.actions.append(Flag(tensor, requires_grad))
                 self.note_change(tensor)
@@ -340,7 +343,7 @@ class Recorder:
         if getattr(function, "__name__", "").startswith(("as_strided", "resize", "set_.")):
             self.flush_memory_of(args[0])
         self.flush(in_pytorch=refusal.is_suspect and self._fails(function, args, kwargs))
-        args, kwargs = tree_map_only(StandIn, real, (args, kwargs))
+        args, kwargs = _private.tree_map_only(StandIn, real, (args, kwargs))
         for tensor in tensors_in([args, list(kwargs.values())]) if self.rehearsal else ():
             self.note_change(tensor, of_values=True)
         with self.outside(self.autocast):
@@ -362,7 +365,10 @@ class Recorder:
 
         with self.outside(self.autocast), torch.random.fork_rng(devices=[]):
             try:
-                function(*tree_map_only(Tensor, zeros, args), **tree_map_only(Tensor, zeros, kwargs))
+                function(
+                    *_private.tree_map_only(Tensor, zeros, args),
+                    **_private.tree_map_only(Tensor, zeros, kwargs),
+                )
             except Exception:
                 return True
         return False
@@ -375,7 +381,7 @@ class Recorder:
             pending, self.is_whole = self.pending, False
             if pending.at.depth or pending.grads:
                 self.has_flushed = True
-                with _ALREADY if self._thread.is_plain() else self.outside(), torch._C.DisableTorchFunction():
+                with _ALREADY if self._thread.is_plain() else self.outside(), _private.DisableTorchFunction():
                     self._run(pending, in_pytorch)
             self.pending = self._begin()
             self.actions.clear()
@@ -412,7 +418,8 @@ class Recorder:
             self.passes.pop().edges = interpreter.edges
 
     def abandon(self, computes: bool = True) -> None:
-        with self.lock, self.outside(), torch._C.DisableTorchFunction():
+        with self.lock, self.outside(), _private.DisableTorchFunction():
+            self.cache.progress.stop()
             self.pending.abandon(computes and not self.is_dry)
             self.pending, self.is_whole = self._begin(), False
 

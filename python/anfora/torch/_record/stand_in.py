@@ -4,16 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._run.unread import Unread
 from anfora.torch._tape.call import tensors_in
 
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
-
-_C: Any = torch._C
 
 
 class StandIn(Tensor):
@@ -25,18 +23,18 @@ class StandIn(Tensor):
     # C++ may still hold the tensor that a stand-in was. That leftover leads here.
     _value: Tensor | None = None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _private.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only where no recording is active, as on another thread."""
-        with _C._RestorePythonTLSSnapshot():
+        with _private.RestorePythonTLSSnapshot():
             operands = tensors_in([args, list((kwargs or {}).values())])
             is_tracked = any(x.requires_grad for x in operands if not isinstance(x, StandIn))
             values = [real(x) for x in operands if isinstance(x, StandIn)]
             if is_tracked and torch.is_grad_enabled() and any(x.requires_grad for x in values):
                 raise Error(f"{func} needs the gradient of a tensor that a compiled call is still making")
-            args, kwargs = tree_map_only(StandIn, real, (args, kwargs or {}))
+            args, kwargs = _private.tree_map_only(StandIn, real, (args, kwargs or {}))
             return func(*args, **kwargs)
 
     @property
@@ -131,16 +129,15 @@ def real(tensor: Tensor) -> Tensor:
 def become(stand_in: Any, value: Any) -> Tensor:
     """Takes the place of `value`, which nobody else may hold."""
     if value is not stand_in:
-        torch._C._swap_tensor_impl(stand_in, value)
+        _private.swap_tensor_impl(stand_in, value)
     if isinstance(stand_in, StandIn):
         attributes = vars(stand_in)
         del attributes["_slot"], attributes["_owner"]
         kind = nn.Parameter if attributes.pop("_is_param", False) else Tensor
         if isinstance(value, Unread):
-            kind, attributes["_result"], attributes["_values"] = (
-                Unread,
-                *map(vars(value).pop, ("_result", "_values")),
-            )
+            kind = Unread
+            attributes.update(vars(value))
+            vars(value).clear()
         object.__dict__["__class__"].__set__(stand_in, kind)
         value.__class__, value._value = StandIn, stand_in
     return stand_in  # type: ignore[no-any-return]

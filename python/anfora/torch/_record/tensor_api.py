@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from anfora.torch import _private
 from anfora.torch._record import backward, direct
 from anfora.torch._record.arguments import is_frozen_wrapper
 from anfora.torch._record.recorder import Recorder
@@ -20,7 +19,6 @@ from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
 
 _tensor: Any = Tensor
-_set_grad_enabled = torch._C._set_grad_enabled
 # A longer tape is run in parts.
 _MAX_CALLS = 50_000
 _ORDINARY = {Tensor, torch.nn.Parameter, StandIn}
@@ -38,15 +36,15 @@ class TensorApi(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is _set_grad_enabled:
+        if func is _private.set_grad_enabled:
             return func(*args)
         recorder = self._recorder
         if recorder.detached:
             recorder.check_detached()
         if recorder.pending.at.depth > _MAX_CALLS and not (recorder.is_dry or recorder.passes):
             recorder.flush()
-        recorder.autocast = autocast_devices() if torch._C._is_any_autocast_enabled() else ()
-        if torch._C._len_torch_dispatch_stack() > 1:
+        recorder.autocast = autocast_devices() if _private.is_any_autocast_enabled() else ()
+        if _private.len_torch_dispatch_stack() > 1:
             recorder.note_slow("what is under a dispatch mode")
             recorder.flush()
             with recorder.outside(recorder.autocast, keeps_modes=True):
@@ -54,25 +52,20 @@ class TensorApi(TorchFunctionMode):
         if handler := _HANDLERS.get(func):
             with recorder.lock:
                 return handler(recorder, *args, **kwargs or {})
-        if HigherOrderOperator in type(func).__mro__ and func.name() != "autograd_function_apply":
+        if _private.HigherOrderOperator in type(func).__mro__ and func.name() != "autograd_function_apply":
             return recorder.help(func, args, kwargs or {}, Refusal(f"`{func.name()}`"))
         for kind in () if _ORDINARY.issuperset(types) or func.__name__ == "__get__" else types:
             if (
                 kind not in _ORDINARY
-                and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+                and kind.__torch_function__ is not _private.no_torch_function
                 # A method names its tensor's class even where that has just passed the call on.
-                and torch._C._is_torch_function_enabled()
+                and _private.is_torch_function_enabled()
             ):
                 return _on_subclass(recorder, kind, func, types, args, kwargs or {})
         if kwargs and kwargs.get("requires_grad") is True:
             return recorder.set_requires_grad(func(*args, **{**kwargs, "requires_grad": False}))
         # A function mode around the call must see each function.
-        if (
-            recorder.autocast
-            or recorder.observer
-            or recorder.is_eager
-            or torch._C._len_torch_function_stack()
-        ):
+        if recorder.autocast or recorder.observer or recorder.is_eager or _private.len_torch_function_stack():
             result = func(*args, **kwargs or {})
         else:
             result = direct.call(recorder, func, args, kwargs or {})
@@ -85,9 +78,9 @@ def _on_subclass(
     """What a frozen wrapper does with the tensors inside it is recorded like any other code."""
     if kind is Unread:
         with recorder.outside():
-            args, kwargs = tree_map_only(Unread, read, (args, kwargs))
+            args, kwargs = _private.tree_map_only(Unread, read, (args, kwargs))
         return recorder.relay(func, *args, **kwargs)
-    with torch._C.DisableTorchFunction():
+    with _private.DisableTorchFunction():
         others = [x for x in tensors_in([args, list(kwargs.values())]) if type(x) not in _ORDINARY]
         is_open = all(type(x) is kind and is_frozen_wrapper(x) for x in others)
     if (
@@ -119,7 +112,7 @@ def _touching(function: Any) -> Callable[..., Any]:
 
 
 def _is_written(recorder: Recorder, tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor) and bool(recorder.pending.writers_of(tensor))
+    return _private.has_storage(tensor) and bool(recorder.pending.writers_of(tensor))
 
 
 def _standing(name: str) -> Callable[..., Any]:

@@ -3,16 +3,16 @@
 import sys
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch._C import DispatchKey
+
+from anfora.torch import _private
 
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
 
-_C: Any = torch._C
-_AUTOCAST = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+_AUTOCAST = {"cpu": _private.DispatchKey.AutocastCPU, "cuda": _private.DispatchKey.AutocastCUDA}
 
 
 def autocast_devices() -> Sequence[str]:
@@ -31,8 +31,8 @@ class ThreadState:
 
     def __init__(self) -> None:
         self.included, self.excluded = (
-            _C._dispatch_tls_local_include_set(),
-            _C._dispatch_tls_local_exclude_set(),
+            _private.dispatch_tls_local_include_set(),
+            _private.dispatch_tls_local_exclude_set(),
         )
         self.is_inference = torch.is_inference_mode_enabled()
 
@@ -40,10 +40,10 @@ class ThreadState:
         """Whether `Outside` would have nothing to set aside, as is usual once the recording has ended."""
         return not (
             active.recorder
-            or _C._len_torch_function_stack()
-            or _C._len_torch_dispatch_stack()
-            or _C._is_any_autocast_enabled()
-            or _C._autograd._top_saved_tensors_default_hooks(True)
+            or _private.len_torch_function_stack()
+            or _private.len_torch_dispatch_stack()
+            or _private.is_any_autocast_enabled()
+            or _private.saved_tensor_hooks(True)
             or sys.gettrace()
             or torch.is_inference_mode_enabled() is not self.is_inference
         )
@@ -66,35 +66,39 @@ class Outside:
         self._recorder, active.recorder, excluded = active.recorder, None, state.excluded
         for device, key in _AUTOCAST.items():
             excluded = excluded.remove(key) if device in self._autocast else excluded.add(key)
-        self._functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-        self._dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        self._functions = [
+            _private.pop_torch_function_stack() for _ in range(_private.len_torch_function_stack())
+        ]
+        self._dispatches = [
+            _private.pop_torch_dispatch_stack(None) for _ in range(_private.len_torch_dispatch_stack())
+        ]
         # Those of `checkpoint` would recompute what the recording has never saved.
         self._hooks = []
-        while pair := _C._autograd._top_saved_tensors_default_hooks(True):
+        while pair := _private.saved_tensor_hooks(True):
             self._hooks.append(pair)
-            _C._autograd._pop_saved_tensors_default_hooks()
+            _private.pop_saved_tensor_hooks()
         self._guards = (
-            _C._InferenceMode(state.is_inference),
-            _C._ForceDispatchKeyGuard(state.included, excluded),
+            _private.InferenceMode(state.is_inference),
+            _private.ForceDispatchKeyGuard(state.included, excluded),
         )
         for guard in self._guards:
             guard.__enter__()
-        _C._set_grad_enabled(has_grad)
+        _private.set_grad_enabled(has_grad)
         self._kept = self._dispatches[:-1] if self._keeps_modes else []
         for mode in reversed(self._kept):
-            _C._push_on_torch_dispatch_stack(mode)
+            _private.push_on_torch_dispatch_stack(mode)
 
     def __exit__(self, *_: object) -> None:
         for _mode in self._kept:
-            _C._pop_torch_dispatch_stack(None)
+            _private.pop_torch_dispatch_stack(None)
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
         for pair in reversed(self._hooks):
-            _C._autograd._push_saved_tensors_default_hooks(*pair)
+            _private.push_saved_tensor_hooks(*pair)
         for mode in reversed(self._dispatches):
-            _C._push_on_torch_dispatch_stack(mode)
+            _private.push_on_torch_dispatch_stack(mode)
         for mode in reversed(self._functions):
-            _C._push_on_torch_function_stack(mode)
+            _private.push_on_torch_function_stack(mode)
         active.recorder = self._recorder
         if self._tracer:
             sys.settrace(self._tracer)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from anfora._native import Error, Guards, optimizer_slots
+from anfora.torch import _private
 from anfora.torch._record.actions import Listing, Step
 from anfora.torch._record.algorithms import Algorithm
 from anfora.torch._record.arguments import Foreign
@@ -193,7 +194,7 @@ def step(
     is_altered = is_other or (not stock and type(optimizer) is not kind) or "_init_group" in vars(optimizer)
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
     is_stock = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled())
-    with recorder.lock, torch._C.DisableTorchFunction():
+    with recorder.lock, _private.DisableTorchFunction():
         is_recorded = is_stock and _record(recorder, optimizer, algorithm)
     if not is_recorded:
         recorder.relay(original, optimizer)
@@ -221,7 +222,7 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
         ]
     except Foreign:
         return False
-    with torch._C._DisableTorchDispatch():
+    with _private.DisableTorchDispatch():
         update = _update_for(recorder, optimizer, algorithm, members)
         if update is None or not pending.slots.keys().isdisjoint(map(id, update.counters)):
             return False

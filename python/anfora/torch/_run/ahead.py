@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anfora.torch import _private
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.segment import Run, Segment, Values
 from anfora.torch._run.unread import Unread, alias_of, blank
@@ -184,7 +185,8 @@ class _Known:
             return all(known and known[0] is seed and known[1] == seed._version for known, seed in pairs)
         (seed,) = seeds.values()
         # Whoever has read an output may watch its gradient too.
-        if (self.blanks and foresight.unread) or not torch._C._has_storage(seed):
+        is_watched = foresight.unread or torch.is_anomaly_enabled()
+        if (self.blanks and is_watched) or not _private.has_storage(seed):
             return False
         foresight.scale = seed.item()
         return True

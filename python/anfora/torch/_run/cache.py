@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from anfora._model import budget
 from anfora._native import Error, TorchDevice
+from anfora.torch import _private
 from anfora.torch._run.allocator import Allocator
 from anfora.torch._run.pool import Pool
 from anfora.torch._run.progress import Progress
@@ -34,7 +35,7 @@ class PerformanceWarning(UserWarning):
 def setting_for(device: torch.device) -> tuple[int, ...]:
     """PyTorch's settings that a program depends on: TF32 in matmuls and in convolutions, or the threads."""
     if device.type == "cuda":
-        precision = torch._C._get_fp32_precision_getter
+        precision = _private.get_fp32_precision_getter
         return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32"
     return (torch.get_num_threads(),)
 
@@ -66,8 +67,6 @@ class Cache:
         # The calls that have been left to PyTorch whole, by their reason.
         self.declined = Counter[str]()
         self._has_warned = self.is_short = False
-        # The most memory that a step has been found to have room for.
-        self.fitted_bytes = 0
         # Whether a loss's gradients may be worked out before `backward` asks for them.
         self.looks_ahead = False
         # Whether the caller has hooks on saved tensors, as `checkpoint` does, and so wants none kept.
@@ -168,12 +167,14 @@ class Cache:
             raise Error(f"{origin}: {what} would run in PyTorch, which `strict=True` forbids")
         self.slow[origin, what] = None
 
-    def note_shortage(self, needed: int, room: int) -> None:
+    def note_shortage(self) -> None:
         if not self.is_short:
             self.is_short = True
-            sizes = f"would take {needed / 1e6:.0f} MB, and has room for {room / 1e6:.0f} MB"
-            advice = "so it computes some values twice, which is slower"
-            warnings.warn(f"{self.name} {sizes}, {advice}", PerformanceWarning, stacklevel=2)
+            # With one text and one place, Python shows it once for all the parts of a model.
+            text = (
+                "a step would not fit the machine's memory, so it computes some values twice, which is slower"
+            )
+            warnings.warn(text, PerformanceWarning, stacklevel=1)
 
     def warn(self) -> None:
         if not self._has_warned:

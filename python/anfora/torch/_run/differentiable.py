@@ -1,21 +1,23 @@
 """A compiled module as a node of PyTorch's autograd graph."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anfora._native import TorchModel
+from anfora.torch import _private
 from anfora.torch._run.cache import Cache
-from anfora.torch._run.memory import Fitted, bytes_of_results, room_if_short
+from anfora.torch._run.memory import Fitted, Room, bytes_of_results
 from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_it_is
 from anfora.torch._tape.meta import Meta, as_stored
 
 # The numbers and the sizes come before a module's tensors.
 _FIRST = 2
-_functions: Any = torch._C._functions
+_SAMPLE_BYTES = 64
 # It makes a result require a gradient even if no input does.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -28,11 +30,11 @@ SECOND_TIME = (
 def as_spent(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Tensors whose history a backward pass has used up. As in PyTorch, they still require a gradient."""
     has_grad = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(True)
+    _private.set_grad_enabled(True)
     try:
-        return [_functions.DelayedError(SECOND_TIME, 1)(x.detach().requires_grad_()) for x in tensors]
+        return [_private.DelayedError(SECOND_TIME, 1)(x.detach().requires_grad_()) for x in tensors]
     finally:
-        torch._C._set_grad_enabled(has_grad)
+        _private.set_grad_enabled(has_grad)
 
 
 class Known(Protocol):
@@ -73,6 +75,7 @@ class Differentiable:
         self._gradients: dict[tuple[int, ...], tuple[list[int], Differentiable]] = {}
         self._variables: dict[tuple[int, ...], list[int]] = {}
         self._plain: Program | None = None
+        self._room = Room(cache, device)
         # Whether the forward pass saves nothing, at any sizes and at each that has been met.
         self.recomputes, self._is_short = False, dict[Bindings, bool]()
 
@@ -85,7 +88,8 @@ class Differentiable:
         if seeded not in self._splits:
             variables, device, pool = self.variables(seeded), self._device, self._cache.pool
             positions = [_FIRST + at for at in variables]
-            forward, backward, reads = self._model.split(self._cache.device(device), seeded, positions)
+            with self._cache.progress.during():
+                forward, backward, reads = self._model.split(self._cache.device(device), seeded, positions)
             gradients = [self._inputs[at].densely() for at in variables]
             programs = (
                 Program(forward, device, self._outputs, pool),
@@ -117,7 +121,8 @@ class Differentiable:
     def plain(self) -> Program:
         if self._plain is None:
             target = self._cache.device(self._device)
-            self._plain = Fitted(self._model.program, target, self._device, self._outputs, self._cache)
+            with self._cache.progress.during():
+                self._plain = Fitted(self._model.program, target, self._device, self._outputs, self._cache)
         return self._plain
 
     def programs(self) -> list[Program]:
@@ -135,7 +140,7 @@ class Differentiable:
             programs = self.programs()
             needed = sum(bytes_of_results(program.plan(bindings)) for program in programs)
             needed += max(program.native.peak_memory(bindings) for program in programs)
-            self._is_short[bindings] = room_if_short(self._cache, self._device, needed) is not None
+            self._is_short[bindings] = self._room.if_short(needed) is not None
         return not self._is_short[bindings]
 
     def fed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -180,7 +185,7 @@ class _Node(torch.autograd.Function):
         fed, count = inputs if known else module.fed(inputs), len(module._outputs)
         addresses, ctx.known, ctx.saved = list(map(address_of, fed)), known, None
         if known:
-            outputs, known.outputs = known.outputs, ()
+            outputs, known.outputs, ctx.samples = known.outputs, (), list(map(_sample, inputs))
         elif module.saves(bindings):
             outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
             ctx.saved = outputs[count:]
@@ -208,28 +213,35 @@ class _Node(torch.autograd.Function):
             for at, gradient in zip(module.variables(seeded), found, strict=True):
                 gradients[at] = gradient
             module.expected = seeded
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _private.keeps_graph():
             ctx.unused -= given.keys() - module.reusable
             ctx.saved = None if seeded else ctx.saved
             ctx.inputs, ctx.known = (ctx.inputs, ctx.known) if ctx.unused else (None, None)
         return None, None, None, None, None, *gradients
 
 
-def _check_unchanged(ctx: Any, at: int) -> None:
-    if _version(x := ctx.inputs[at]) != ctx.versions[at]:
+def _check_unchanged(ctx: Any, at: int, is_known_to_differ: bool = False) -> None:
+    if _version(x := ctx.inputs[at]) != ctx.versions[at] or is_known_to_differ:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
             f"a tensor of shape {tuple(x.shape)} that a compiled call has read"
         )
 
 
+def _sample(x: Tensor) -> bytes:
+    """A parameter's first bytes, as a write through `data` leaves its version alone."""
+    is_there = type(x) is nn.Parameter and x.is_contiguous() and x.untyped_storage().nbytes()
+    return ctypes.string_at(address_of(x), min(x.nbytes, _SAMPLE_BYTES)) if is_there else b""
+
+
 def _foreseen(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor] | None:
-    if not (gradients := ctx.known and ctx.known.gradients(seeds)):
+    if not ctx.known:
         return None
-    if list(map(_version, ctx.inputs)) != ctx.versions:
-        for at, is_read in enumerate(module.split(tuple(seeds)).reads):
-            _check_unchanged(ctx, at) if is_read else None
-    return gradients  # type: ignore[no-any-return]
+    samples = list(map(_sample, ctx.inputs))
+    if samples != ctx.samples or list(map(_version, ctx.inputs)) != ctx.versions:
+        for at in (at for at, is_read in enumerate(module.split(tuple(seeds)).reads) if is_read):
+            _check_unchanged(ctx, at, samples[at] != ctx.samples[at])
+    return ctx.known.gradients(seeds)  # type: ignore[no-any-return]
 
 
 def _from_saved(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor]:

@@ -43,17 +43,23 @@ def free_bytes() -> float:
     return free
 
 
-def room_if_short(cache: Cache, device: torch.device, needed: int) -> int | None:
-    """The bytes that a step may take, if it needs more. The first time, the user hears of it."""
-    if device.type != "cpu" or cache.memory_budget is not None or needed <= max(cache.fitted_bytes, _SMALL):
-        return None
-    # What an earlier program has taken is not free, but serves this one.
-    room = max(int(min(_SHARE * (free_bytes() + cache.fitted_bytes), needed)), 0)
-    if room == needed:
-        cache.fitted_bytes = needed
-        return None
-    cache.note_shortage(needed, room)
-    return room
+class Room:
+    """Tells whether the machine has room for one program, at each of its sizes."""
+
+    def __init__(self, cache: Cache, device: torch.device) -> None:
+        self._cache, self._applies = cache, device.type == "cpu" and cache.memory_budget is None
+        # What it has taken at earlier sizes is not free, but serves the next.
+        self._taken = 0
+
+    def if_short(self, needed: int) -> int | None:
+        """The bytes that it may take, if it needs more. The first time, the user hears of it."""
+        if not self._applies or needed <= max(self._taken, _SMALL):
+            return None
+        if needed <= (room := _SHARE * (free_bytes() + self._taken)):
+            self._taken = needed
+            return None
+        self._cache.note_shortage()
+        return max(int(room), 0)
 
 
 class Fitted(Program):
@@ -64,19 +70,16 @@ class Fitted(Program):
         outputs: Sequence[Meta], cache: Cache,
     ) -> None:  # fmt: skip
         super().__init__(build(target), device, outputs, cache.pool)
-        self._build, self._target, self._cache, self._recomputes = build, target, cache, False
+        self._build, self._target = build, target
+        self._room: Room | None = Room(cache, device)
 
     def plan(self, bindings: Bindings) -> Any:
-        planned = super().plan(bindings)
-        results = bytes_of_results(planned)
-        needed = self.native.peak_memory(bindings) + results
-        if not self._recomputes and (room := room_if_short(self._cache, self.device, needed)) is not None:
-            self.native, self._recomputes = (
-                self._build(self._target.recomputing(max(room - results, 0))),
-                True,
-            )
-            return super().plan(bindings)
-        return planned
+        results = bytes_of_results(planned := super().plan(bindings))
+        room = self._room.if_short(self.native.peak_memory(bindings) + results) if self._room else None
+        if room is None:
+            return planned
+        self.native, self._room = self._build(self._target.recomputing(max(room - results, 0))), None
+        return super().plan(bindings)
 
 
 def bytes_of_results(planned: Sequence[Any]) -> int:

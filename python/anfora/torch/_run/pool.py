@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anfora.torch import _private
+
 # The C library keeps smaller blocks itself.
 LEAST_BYTES = 1 << 17
 _CPU = torch.device("cpu")
@@ -47,5 +49,5 @@ class Pool:
 def _is_free(blocks: list[torch.UntypedStorage], at: int, size: int) -> bool:
     """NumPy's views and other processes are told by `resizable` and `is_shared`."""
     storage = blocks[at]
-    is_unheld = sys.getrefcount(storage) == 3 and torch._C._storage_Use_Count(storage._cdata) == 1
+    is_unheld = sys.getrefcount(storage) == 3 and _private.storage_use_count(storage._cdata) == 1
     return is_unheld and storage.resizable() and not storage.is_shared() and storage.nbytes() == size

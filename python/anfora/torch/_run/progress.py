@@ -1,8 +1,10 @@
 """Shows that a long compilation is under way."""
 
+import contextlib
 import logging
 import threading
 import time
+from collections.abc import Iterator
 
 _QUIET_SECONDS = 2.0
 _log = logging.getLogger("anfora")
@@ -22,6 +24,17 @@ class Progress:
             self._began, self._timer = time.monotonic(), threading.Timer(_QUIET_SECONDS, self._show)
             self._timer.daemon = True
             _start_thread(self._timer)
+
+    @contextlib.contextmanager
+    def during(self) -> Iterator[None]:
+        """For what may be part of a longer compilation, or come by itself in a backward pass."""
+        is_own = self._timer is None
+        self.start()
+        try:
+            yield
+        finally:
+            if is_own:
+                self.stop()
 
     def _show(self) -> None:
         self._is_shown = True

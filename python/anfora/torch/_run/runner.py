@@ -47,7 +47,8 @@ class Runner:
     ) -> Plan | None:
         """Gives the plan that has run, if one has."""
         plan = self.plan(cache, run)
-        cache.progress.stop()
+        if not self._is_pure:
+            cache.progress.stop()
         before()
         if plan:
             try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anfora._native import Error, Spans
+from anfora.torch import _private
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.differentiable import Differentiable, Known
 from anfora.torch._run.memory import Fitted
@@ -199,4 +200,4 @@ class Segment:
             with torch.set_grad_enabled(is_tracked):
                 (values[slot] if is_tracked else values[slot].data).copy_(outputs[at])
         if self.counted:
-            torch._C._increment_version(list(map(values.__getitem__, self.counted)))
+            _private.increment_version(list(map(values.__getitem__, self.counted)))

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-_tensor: Any = Tensor
+from anfora.torch import _private
+
 _OUTLINE = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
@@ -39,46 +39,46 @@ class Unread(Tensor):
     """It stands for a blank tensor in autograd's graph. C++ that is handed it finds the same history."""
 
     _result: Tensor
-    _values: Callable[[], Tensor] | None
+    _compute: Callable[[], Tensor] | None
 
     @staticmethod
     def of(result: Tensor, values: Callable[[], Tensor]) -> "Unread":
         unread: Unread = _Linked.apply(
-            result, lambda: _tensor._make_wrapper_subclass(Unread, result.shape, dtype=result.dtype)
+            result, lambda: _private.make_wrapper_subclass(Unread, result.shape, dtype=result.dtype)
         )
-        unread._result, unread._values = result, values
+        unread._result, unread._compute = result, values
         return unread
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _OUTLINE:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _private.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        args, kwargs = tree_map_only(Unread, read, (args, kwargs or {}))
+        args, kwargs = _private.tree_map_only(Unread, read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Unread, _values_of, (args, kwargs or {}))
+        args, kwargs = _private.tree_map_only(Unread, _values_of, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def _values_of(unread: Unread) -> Tensor:
-    return unread._values() if unread._values else unread._result
+    return unread._compute() if unread._compute else unread._result
 
 
 def read(unread: Any) -> Tensor:
     """C++ may still hold the tensor that it was. That leftover leads to the new one."""
     if not isinstance(unread, Unread):
         return unread  # type: ignore[no-any-return]
-    if unread._values is None:
+    if unread._compute is None:
         return unread._result
     result: Any = unread._result
-    result.data = unread._values()
-    del unread._result, unread._values
-    torch._C._swap_tensor_impl(unread, result)
+    result.data = unread._compute()
+    del unread._result, unread._compute
+    _private.swap_tensor_impl(unread, result)
     set_class = object.__dict__["__class__"].__set__
     set_class(unread, Tensor)
     set_class(result, Unread)
-    result._result, result._values = unread, None
+    result._result, result._compute = unread, None
     return unread

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._record import Recording
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
@@ -26,7 +27,7 @@ class Invocation:
         self.tensors = tensors = self.flat.tensors
         self.kind: Hashable = None
         self.layouts: Any = None
-        kind: list[Any] = [self.flat.outline, torch._C._len_torch_function_stack()]
+        kind: list[Any] = [self.flat.outline, _private.len_torch_function_stack()]
         layouts = []
         for x in tensors:
             if type(x) not in _PLAIN or x.__dict__ or x.layout is not torch.strided or x.is_nested:
@@ -66,7 +67,7 @@ def record_call(
     try:
         with Recording(recorder), observer.watching() if observer else _UNWATCHED:
             if observer:
-                with torch._C.DisableTorchFunction():
+                with _private.DisableTorchFunction():
                     flat = Flattened((args, kwargs))
                     observer.visit(function, *flat.kept, *flat.classes)
             result = recorder.relay(function, *args, **kwargs)

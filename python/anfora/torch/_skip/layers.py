@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import GlobalStateGuard
 
+from anfora.torch import _private
 from anfora.torch._record.actions import Expectation, Key, draw_keys
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.leap import Leap
@@ -31,7 +31,7 @@ class _Stretch:
         """Notes how things stand before the module runs."""
         pending = recorder.pending
         self.outline, self.slots, self.uses = flat.outline, slots, 0
-        self._start, self._state = pending.at, GlobalStateGuard()
+        self._start, self._state = pending.at, _private.GlobalStateGuard()
         self._counts = len(recorder.actions), len(pending.run.numbers), _untouched(recorder)
 
     def finish(self, recorder: Recorder, observer: Observer, flat: Flattened, result: Any) -> None:
@@ -84,7 +84,7 @@ class _Stretch:
         self._leap.take(pending)
         recorder.is_whole = False
         if self._keys:
-            with torch._C._DisableTorchDispatch():
+            with _private.DisableTorchDispatch():
                 for position, key in zip(self._keys, draw_keys(len(self._keys), recorder.cache), strict=True):
                     pending.run.numbers[position] = key
         self.uses += 1
@@ -131,7 +131,7 @@ def call_module(
         return recorder.relay(function, module, *args, **kwargs)
     recorder.is_in_module = True
     try:
-        with recorder.lock, torch._C.DisableTorchFunction():
+        with recorder.lock, _private.DisableTorchFunction():
             flat, slots = _borrowed(recorder, args, kwargs)
             site = None
             if slots is not None and not recorder.observer and not _has_other_modes():
@@ -157,7 +157,7 @@ def _site_of(recorder: Recorder, module: nn.Module) -> _Site:
 
 
 def _has_other_modes() -> bool:
-    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack() > 2
+    return bool(_private.len_torch_function_stack() + _private.len_torch_dispatch_stack() > 2)
 
 
 def _borrowed(recorder: Recorder, args: Any, kwargs: Any) -> tuple[Flattened, list[int] | None]:
@@ -183,13 +183,13 @@ def _observe(
         observer.is_on = False
 
     observer, was_whole, site.stretch = Observer(doubt), recorder.is_whole, None
-    with torch._C.DisableTorchFunction():
+    with _private.DisableTorchFunction():
         stretch, recorder.is_whole = _Stretch(recorder, flat, slots), True
     with observer.watching():
-        with torch._C.DisableTorchFunction():
+        with _private.DisableTorchFunction():
             observer.visit(site.module, *flat.kept, *flat.classes)
         result = recorder.relay(function, site.module, *args, **kwargs)
-    with recorder.lock, torch._C.DisableTorchFunction(), contextlib.suppress(Unskippable):
+    with recorder.lock, _private.DisableTorchFunction(), contextlib.suppress(Unskippable):
         now = Flattened((*args, kwargs or None))
         require(now.outline == flat.outline and [*map(id, now.tensors)] == [*map(id, flat.tensors)])
         require(

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from anfora.torch import _private
 
 _HEAP_TYPE = 1 << 9
 
@@ -24,8 +25,8 @@ ATOMS: Any = (
     types.ClassMethodDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]),
     type(threading.Lock()), type(threading.RLock()), np.generic, np.dtype, np.ufunc, type(np.sum),
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo,
-    OpOverload, OpOverloadPacket, torch._C.DispatchKeySet, type(torch._C._VariableFunctions),
-    type(vars(torch._C.DispatchKeySet)["has"]),
+    _private.OpOverload, _private.OpOverloadPacket, _private.DispatchKeySet, type(_private.VariableFunctions),
+    type(vars(_private.DispatchKeySet)["has"]),
 )  # fmt: skip
 # These hold other objects, always the same ones.
 HOLDERS: Any = (
@@ -37,7 +38,7 @@ CACHE = type(functools.lru_cache(print))
 KNOWN = {
     object, dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, str, int,
     float, types.SimpleNamespace, types.ModuleType, types.FunctionType, types.CellType, threading.local,
-    contextvars.ContextVar, weakref.ref, torch._C.TensorBase, CACHE, *HOLDERS,
+    contextvars.ContextVar, weakref.ref, _private.TensorBase, CACHE, *HOLDERS,
 }  # fmt: skip
 
 # Once Dynamo has run, each new `nn.Module` enters a table there, which leads to all the others.
@@ -92,7 +93,7 @@ def is_pure(function: Any) -> bool:
     if (
         module in _OPERATORS
         or function.__qualname__.startswith("TensorBase.")
-        or getattr(torch._C._VariableFunctions, name, None) is function
+        or getattr(_private.VariableFunctions, name, None) is function
     ):
         return bool(name != "from_file")
     if package in ("torch", "sys"):
