@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from anfora import _native
 from anfora._arrays import Incoming
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._export.capture import Axes, Capture, Refused
 from anfora.torch._export.guards import size_guards
 from anfora.torch._record.algorithms import Algorithm, algorithm_of
@@ -132,7 +132,7 @@ def _algorithm(optimizer: Optimizer) -> Algorithm:
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     is_wrapped = own is not None and inspect.unwrap(own) is not inspect.unwrap(type(optimizer).step)
     is_wrapped |= own is not None and not own.__code__.co_filename.endswith("lr_scheduler.py")
-    if is_wrapped or any([*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]):
+    if is_wrapped or any([*hooks, _private.global_optimizer_pre_hooks, _private.global_optimizer_post_hooks]):
         raise Error("an optimizer whose `step` is wrapped or has hooks cannot be exported")
     return algorithm
 

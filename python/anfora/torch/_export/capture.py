@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._record import values
 from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
@@ -52,7 +52,7 @@ class _Traced(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return FakeTensor
+        return _private.FakeTensor
 
     fake_mode = None
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from anfora.torch import _private
 from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._tape.call import Call, Kind
@@ -55,10 +55,10 @@ def _trace(recorder: Recorder, function: Callable[..., Any], given: Sequence[Any
         with pending.side_branch():
             arguments = [x.clone() for x in given] if carries else given
             fork = pending.at
-            outputs, outline = tree_flatten(recorder.relay(function, *arguments))
+            outputs, outline = _private.tree_flatten(recorder.relay(function, *arguments))
             if not all(isinstance(y, Tensor) for y in outputs):
                 raise Unrecordable
-            with torch._C.DisableTorchFunction():
+            with _private.DisableTorchFunction():
                 parameters = list(map(recorder.slot, arguments if carries else ()))
                 results = list(map(recorder.slot, outputs))
             calls = [call for call in pending.at.back_to(fork.depth) if call.kind is not Kind.BORROW][::-1]
@@ -84,7 +84,7 @@ def _trace(recorder: Recorder, function: Callable[..., Any], given: Sequence[Any
 
 def _record(recorder: Recorder, name: str, given: Sequence[Any], traces: Sequence[_Trace]) -> Any:
     shared = list({id(x): x for trace in traces for x in trace.outer.values()}.values())
-    with torch._C.DisableTorchFunction():
+    with _private.DisableTorchFunction():
         operator = Control(name, (traces[0].body(shared), traces[1].body(shared)))
         results = recorder.operate(operator, [list(given), shared], {})
     return NotImplemented if type(results) is Refusal else results
@@ -99,7 +99,7 @@ def _cond(recorder: Recorder, condition: Any, then: Any, otherwise: Any, operand
     if first.outline != second.outline or first.types() != second.types():
         return NotImplemented
     results = _record(recorder, "cond", [condition], traces)
-    return results if results is NotImplemented else tree_unflatten(results, first.outline)
+    return results if results is NotImplemented else _private.tree_unflatten(results, first.outline)
 
 
 def _while_loop(
@@ -112,7 +112,7 @@ def _while_loop(
     if not is_test or traces[1].types() != [(tuple(x.shape), x.dtype, x.device) for x in values]:
         return NotImplemented
     results = _record(recorder, "while_loop", values, traces)
-    return results if results is NotImplemented else tree_unflatten(results, traces[1].outline)
+    return results if results is NotImplemented else _private.tree_unflatten(results, traces[1].outline)
 
 
 _BY_WRAPPER: dict[str, Callable[..., Any]] = {

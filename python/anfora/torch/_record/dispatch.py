@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from anfora.torch import _private
 from anfora.torch._record import autocast, masks, values
 from anfora.torch._record.draws import draw, draws_masks
 from anfora.torch._record.foreach import for_each
@@ -24,7 +24,6 @@ Args = Sequence[Any]
 Kwargs = dict[str, Any]
 Handler = Callable[["Dispatch", Aten, Args, Kwargs], Any]
 
-_C: Any = torch._C
 # Code that tries these goes on in another way if they fail.
 _TRIED = ("linalg_cholesky", "cholesky", "linalg_inv", "inverse", "linalg_solve")
 _VIEWS_IN_PLACE = ("t_", "squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "detach_")
@@ -33,7 +32,7 @@ _SELECT, _SLICE = [None, None, Lifts.ANY], [None, None, Lifts.ANY, Lifts.ANY, No
 _routes: dict[int, tuple[Aten, Handler]] = {}
 
 
-class Dispatch(TorchDispatchMode):
+class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
@@ -47,7 +46,7 @@ class Dispatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         operator, handler = _routes.get(id(func)) or _routes.setdefault(id(func), _route(operator_of(func)))
         recorder = self._recorder
-        with recorder.lock, torch._C.DisableTorchFunction():
+        with recorder.lock, _private.DisableTorchFunction():
             if not recorder.is_eager or handler is Dispatch._mark:
                 return handler(self, operator, args, kwargs or {})
             if not draws_masks(operator):
@@ -59,11 +58,11 @@ class Dispatch(TorchDispatchMode):
     @contextlib.contextmanager
     def _again(self) -> Iterator[None]:
         """Records the operators that a handler calls."""
-        torch._C._push_on_torch_dispatch_stack(self)
+        _private.push_on_torch_dispatch_stack(self)
         try:
             yield
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            _private.pop_torch_dispatch_stack(None)
 
     def _or_help(self, result: Any, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
         if result is NotImplemented:
@@ -74,7 +73,7 @@ class Dispatch(TorchDispatchMode):
         recorder = self._recorder
         if recorder.autocast and operator.is_composite and not operator.is_supported:
             # Autocast acts on its parts.
-            with self._again(), _C._RestorePythonTLSSnapshot(), _C.DisableTorchFunction():
+            with self._again(), _private.RestorePythonTLSSnapshot(), _private.DisableTorchFunction():
                 return operator.overload.decompose(*args, **kwargs)
         if "cuda" in recorder.autocast and (dtype := autocast.type_of_parts(operator)):
             with self._again():
@@ -134,7 +133,7 @@ class Dispatch(TorchDispatchMode):
             holds = args[0].all()
             if may_be_caught():
                 return holds
-            torch._assert_async(holds, "the arguments are valid")
+            _private.assert_async(holds, "the arguments are valid")
         if isinstance(holds, StandIn):
             self._recorder.pending.truths.add(holds._slot)
         return holds
@@ -203,7 +202,7 @@ class Dispatch(TorchDispatchMode):
             view = getattr(x, operator.base_name)(*args[1:], **kwargs)
         if not isinstance(view, StandIn):
             return recorder.help(operator.overload, args, kwargs, Refusal(""))
-        with torch._C._DisableTorchDispatch():
+        with _private.DisableTorchDispatch():
             Tensor.data.__set__(x, view)  # type: ignore[attr-defined]
         recorder.rebind(x, view)
         return x

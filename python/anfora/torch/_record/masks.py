@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anfora.torch import _private
 from anfora.torch._record.counts import total_of
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._tape.operators import Aten, aten
@@ -92,7 +93,7 @@ def _pack(recorder: Recorder, x: Tensor, lengths: Tensor, batch_first: bool) -> 
     if x.ndim < 2 or lengths.shape != x.shape[1:2] or lengths.dtype is not torch.int64 or not lengths.is_cpu:
         return NotImplemented
     is_valid = (lengths[:-1] >= lengths[1:]).all() & (lengths > 0).all() & (lengths <= x.shape[0]).all()
-    torch._assert_async(is_valid, "the lengths are sorted from the longest, and from 1 to the padded length")
+    _private.assert_async(is_valid, "the lengths are sorted, longest first, and from 1 to the padded length")
     is_live = torch.arange(x.shape[0], device="cpu")[:, None] < lengths
     rows = x.flatten(0, 1)[_positions(recorder, is_live).to(x.device)]
     return rows, is_live.sum(1)[: total_of(recorder, is_live[:, 0])]

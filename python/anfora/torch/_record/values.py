@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anfora.torch import _private
 from anfora.torch._record.actions import Expectation
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.origin import Unrecordable
@@ -83,7 +84,7 @@ def _read(recorder: "Recorder", tensor: Tensor, known: Any) -> Any:
         elif is_own or pending.writers_of(tensor):
             value = _work_out(recorder, tensor)
         else:
-            with torch._C._DisableTorchDispatch():
+            with _private.DisableTorchDispatch():
                 value = real(tensor).item()
     except Foreign:
         return recorder.with_values(lambda: real(tensor).item())

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from anfora._model import budget
 from anfora._native import Error, TorchDevice
+from anfora.torch import _private
 from anfora.torch._run.allocator import Allocator
 from anfora.torch._run.pool import Pool
+from anfora.torch._run.progress import Progress
 from anfora.torch._tape.call import Call
 from anfora.torch._tape.readings import Counted
 
@@ -28,13 +30,13 @@ _MAX_CALLS = 200_000
 
 
 class PerformanceWarning(UserWarning):
-    """Part of a compiled call runs in PyTorch. Its result is the same."""
+    """Part of a compiled call runs in PyTorch, or runs twice to save memory. Its result is the same."""
 
 
 def setting_for(device: torch.device) -> tuple[int, ...]:
     """PyTorch's settings that a program depends on: TF32 in matmuls and in convolutions, or the threads."""
     if device.type == "cuda":
-        precision = torch._C._get_fp32_precision_getter
+        precision = _private.get_fp32_precision_getter
         return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32"
     return (torch.get_num_threads(),)
 
@@ -53,15 +55,25 @@ class Cache:
         strict: bool,
         memory_budget: int | None = None,
         disable: Iterable[str] = (),
+        name: str = "",
     ) -> None:
         self.module, self.strict = module, strict
         self.memory_budget = budget(memory_budget)
         self._disable = [disable] if isinstance(disable, str) else list(disable)
-        self.pool = Pool()
+        self.name = name or type(module).__name__
+        self.pool, self.progress = Pool(), Progress(self.name)
         self.calls = self.captures = 0
         # What has run in PyTorch, each with its place.
         self.slow: dict[tuple[str, str], None] = {}
-        self._has_warned = False
+        # The calls that have been left to PyTorch whole, by their reason.
+        self.declined = Counter[str]()
+        self._has_warned = self.is_short = False
+        # Whether a loss's gradients may be worked out before `backward` asks for them.
+        self.looks_ahead = False
+        # Whether the caller has hooks on saved tensors, as `checkpoint` does, and so wants none kept.
+        self.saves_nothing = False
+        # Inside `DistributedDataParallel`, the bytes of gradients that it sends at once.
+        self.bucket_bytes: int | None = None
         self._credit, self._last_capture = float(_CREDIT), -1
         # The last call that ran a tape in PyTorch for want of credit.
         self.last_unpaid = -1
@@ -156,6 +168,15 @@ class Cache:
         if self.strict:
             raise Error(f"{origin}: {what} would run in PyTorch, which `strict=True` forbids")
         self.slow[origin, what] = None
+
+    def note_shortage(self) -> None:
+        if not self.is_short:
+            self.is_short = True
+            # With one text and one place, Python shows it once for all the parts of a model.
+            text = (
+                "a step would not fit the machine's memory, so it computes some values twice, which is slower"
+            )
+            warnings.warn(text, PerformanceWarning, stacklevel=1)
 
     def warn(self) -> None:
         if not self._has_warned:

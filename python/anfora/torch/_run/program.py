@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anfora._native import TorchProgram
+from anfora.torch import _private
 from anfora.torch._run.pool import LEAST_BYTES, Pool
 from anfora.torch._tape.meta import DTYPES, STORED_AS, Meta, dense_strides
 
@@ -69,7 +70,7 @@ class Program:
             else torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype, size in self._planned.get(bindings) or self.plan(bindings)
         ]
-        stream = 0 if self._cuda_index is None else torch._C._cuda_getCurrentRawStream(self._cuda_index)
+        stream = 0 if self._cuda_index is None else _private.current_raw_stream(self._cuda_index)
         places = [*addresses, *map(address_of, outputs)]
         for at, stored in self.native.run(numbers, bindings, places, stream, among and among()):
             room, meta = outputs[at], self._outputs[at] if at < len(self._outputs) else None

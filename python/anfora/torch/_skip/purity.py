@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from anfora.torch import _private
 
 _HEAP_TYPE = 1 << 9
 
@@ -25,8 +26,8 @@ ATOMS: Any = (
     types.ClassMethodDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]),
     type(threading.Lock()), type(threading.RLock()), np.generic, np.dtype, np.ufunc, type(np.sum),
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo,
-    OpOverload, OpOverloadPacket, torch._C.DispatchKeySet, type(torch._C._VariableFunctions),
-    type(vars(torch._C.DispatchKeySet)["has"]), type(sys.version_info),
+    _private.OpOverload, _private.OpOverloadPacket, _private.DispatchKeySet, type(_private.VariableFunctions),
+    type(vars(_private.DispatchKeySet)["has"]), type(sys.version_info),
 )  # fmt: skip
 # These hold other objects, always the same ones.
 HOLDERS: Any = (
@@ -38,14 +39,15 @@ CACHE = type(functools.lru_cache(print))
 KNOWN = {
     object, dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, str, int,
     float, types.SimpleNamespace, types.ModuleType, types.FunctionType, types.CellType, threading.local,
-    contextvars.ContextVar, weakref.ref, torch._C.TensorBase, CACHE, *HOLDERS,
+    contextvars.ContextVar, weakref.ref, _private.TensorBase, CACHE, *HOLDERS,
 }  # fmt: skip
 
 # Once Dynamo has run, each new `nn.Module` enters a table there, which leads to all the others.
 MODULE_REGISTRY = "torch._dynamo.mutation_guard"
 # Their state is no part of what the code computes: Anfora's own, and that behind operators and symbols.
 UNSEEN_MODULES = (
-    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape", "_compiled", "_distributed")),
+    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape")),
+    *(f"anfora.torch.{name}" for name in ("_compiled", "_module", "_distributed")),
     "torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy",
     "sympy", MODULE_REGISTRY,
 )  # fmt: skip
@@ -64,7 +66,7 @@ _OPERATORS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._sp
 # The guards on PyTorch's global state cover these.
 _COVERED = re.compile(
     r"autocast|grad_enabled|torch_function|torch_dispatch|_log_api|_parse_to|_infer_size|functorch|dead_wrapper"
-    r"|_group_tensors|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
+    r"|set_eval_frame|_group_tensors|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
 )
 _GETTER = re.compile(r"_?(is|has|get|are|len)_")
 _CHANGING = ("random", "time", "datetime", "uuid", "urandom", "Generator")
@@ -92,7 +94,7 @@ def is_pure(function: Any) -> bool:
     if (
         module in _OPERATORS
         or function.__qualname__.startswith("TensorBase.")
-        or getattr(torch._C._VariableFunctions, name, None) is function
+        or getattr(_private.VariableFunctions, name, None) is function
     ):
         return bool(name != "from_file")
     if package in ("torch", "sys"):

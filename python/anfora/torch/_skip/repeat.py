@@ -5,9 +5,9 @@ A step's kernels empty the caches, so the layers that serve any call would cost 
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from anfora.torch import _private
 from anfora.torch._record.actions import draw_keys
 from anfora.torch._record.leap import guards_on
 from anfora.torch._run.cache import Cache
@@ -16,7 +16,7 @@ from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import unflatten
 from anfora.torch._skip.shortcut import MISSED, Shortcut
 
-_function_modes, _count_writes = torch._C._len_torch_function_stack, torch._C._increment_version
+_function_modes, _count_writes = _private.len_torch_function_stack, _private.increment_version
 
 
 class Repeat:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import GlobalStateGuard
 
+from anfora.torch import _private
 from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
@@ -145,7 +145,7 @@ class Skipper:
         counted = self._cache.counted
         before = counted.latest.counts if counted.latest else None
         state, result = (
-            GlobalStateGuard(),
+            _private.GlobalStateGuard(),
             record_call(recorder, self._function, call.args, call.kwargs, is_atomic),
         )
         try:
@@ -178,7 +178,7 @@ class Skipper:
             raise Unrecordable(_unknown(recorder, value))
 
         sizes = Sizes(axes or [[False] * x.ndim for x in call.tensors])
-        recorder, state = Recorder(self._cache, is_dry=True, sizes=sizes), GlobalStateGuard()
+        recorder, state = Recorder(self._cache, is_dry=True, sizes=sizes), _private.GlobalStateGuard()
         recorder.observer, recorder.earlier, is_made = Observer(doubt), earlier, False
         devices = {x.device.index for x in call.tensors if x.is_cuda}
         with (

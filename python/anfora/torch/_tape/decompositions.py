@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
 
 from anfora._native import Error
+from anfora.torch import _private
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Any:
     if output_size is None:
         return NotImplemented
     ends = repeats.cumsum(0)
-    torch._assert_async(
+    _private.assert_async(
         (repeats >= 0).all() & (repeats.sum() == output_size), "the repeats add up to the size"
     )
     passed = ends.new_zeros(output_size + 1).index_add(0, ends.clamp(0, output_size), torch.ones_like(ends))
@@ -119,7 +119,7 @@ def _attention(query: Tensor, *others: Any, scale: float | None = None, **option
     return aten.scaled_dot_product_attention(query * scale, *others, scale=1.0, **options)
 
 
-DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.angle.default: _angle,
     aten.cov.default: _cov,
     aten.embedding.default: _embedding,

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
+from anfora.torch import _private
 from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.meta import STORED_AS, Meta
 from anfora.torch._tape.operators import Operator, aten, has_complex, operator_of
@@ -56,7 +54,7 @@ def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class Lowering(TorchDispatchMode):
+class Lowering(_private.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.fragment = Fragment()
@@ -67,7 +65,9 @@ class Lowering(TorchDispatchMode):
 
     def paused(self) -> Any:
         """Lets operators reach the fake tensors without being recorded."""
-        return _pop_mode_temporarily() if _get_current_dispatch_mode() is self else torch.no_grad()
+        return (
+            _private.pop_mode_temporarily() if _private.current_dispatch_mode() is self else torch.no_grad()
+        )
 
     def define(self, tensor: Tensor) -> int:
         if tensor.dtype not in STORED_AS or tensor.layout != torch.strided:
@@ -83,13 +83,17 @@ class Lowering(TorchDispatchMode):
         return self._numbers[id(tensor)][0]
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: _private.OpOverload,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return func(*args)
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(
-            args[0], FakeTensor
+            args[0], _private.FakeTensor
         ):
             constant = func(*args)
             self.fragment.constants.append((self.define(constant), args[0]))

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
 from anfora._native import supports_aten
+from anfora.torch import _private
 from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.decompositions import DECOMPOSITIONS
 
@@ -39,7 +38,7 @@ def _ctc_loss_result(scores: Tensor, *others: Any) -> Tensor:
     return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
 
-def _loss_result(overload: OpOverload, x: Tensor, target: Tensor, *others: Any) -> Tensor:
+def _loss_result(overload: _private.OpOverload, x: Tensor, target: Tensor, *others: Any) -> Tensor:
     """PyTorch would add a guard that there are rows."""
     if not (
         x.ndim > 1 and target.ndim and isinstance(x.shape[0], torch.SymInt) and x.shape[0] == target.shape[0]
@@ -55,7 +54,7 @@ def _convolution_gradients(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any
     return tuple(g if is_wanted else None for g, is_wanted in zip(gradients, settings[-1], strict=True))
 
 
-_SHORTCUTS: dict[OpOverload, Callable[..., Any]] = {
+_SHORTCUTS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.lstm.input: _recurrent_results,
     aten.gru.input: _recurrent_results,
     aten.rnn_tanh.input: _recurrent_results,
@@ -196,16 +195,15 @@ class Operator:
 
 
 class Aten(Operator):
-    def __init__(self, overload: OpOverload) -> None:
+    def __init__(self, overload: _private.OpOverload) -> None:
         name, base = overload.__name__, overload.overloadpacket.__name__
         super().__init__(name if overload.namespace == "aten" else f"{overload.namespace}.{name}")
         self.overload, self.base_name = overload, base.removesuffix("_")
         self.is_supported = supports_aten(self.name, False)
         self.is_supported_on_complex = supports_aten(self.name, True)
         self.is_composite = (
-            overload.namespace == "aten"
-            and torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
-            if torch._C._dispatch_has_kernel(overload.name())
+            overload.namespace == "aten" and _private.has_kernel(overload.name(), "CompositeImplicitAutograd")
+            if _private.has_any_kernel(overload.name())
             else False
         )
         self.writes = overload._schema.is_mutable
@@ -238,8 +236,12 @@ class Aten(Operator):
         result = DECOMPOSITIONS[overload](*args, **kwargs) if overload in DECOMPOSITIONS else NotImplemented
         if result is NotImplemented:
             result = overload.decompose(*args, **kwargs)
-        if result is NotImplemented and overload in decomposition_table and overload not in _NOT_DECOMPOSED:
-            return decomposition_table[overload](*args, **kwargs)
+        if (
+            result is NotImplemented
+            and overload in _private.decomposition_table
+            and overload not in _NOT_DECOMPOSED
+        ):
+            return _private.decomposition_table[overload](*args, **kwargs)
         return result
 
 

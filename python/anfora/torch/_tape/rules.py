@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from anfora._native import Error
+from anfora.torch import _private
 from anfora.torch._tape.call import fill, tensors_in
 from anfora.torch._tape.decompositions import DECOMPOSITIONS
 from anfora.torch._tape.encoding import Encoder
@@ -23,7 +21,7 @@ from anfora.torch._tape.meta import STORED_AS, Meta, hint
 from anfora.torch._tape.operators import Operator, aten, has_complex
 from anfora.torch._tape.sizes import Size, Sizes
 
-_READS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_READS_VALUES = (_private.DataDependentOutputException, _private.DynamicOutputShapeException)
 _MAX_RULES = 20_000
 _CONJUGATES = ("conj", "_conj", "mH", "matrix_H", "adjoint")
 
@@ -91,7 +89,7 @@ class Rules:
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self._sizes = sizes
-        self._mode = FakeTensorMode(
+        self._mode = _private.FakeTensorMode(
             shape_env=sizes.environment if sizes else None, allow_fallback_kernels=False
         )
         self._lock = threading.RLock()
@@ -113,17 +111,17 @@ class Rules:
         return known
 
     def result_of(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Meta:
-        with self._lock, self._mode, enable_python_dispatcher():
+        with self._lock, self._mode, _private.enable_python_dispatcher():
             fakes = [Meta.of(x).densely().empty() if isinstance(x, Tensor) else x for x in args]
             return Meta.of(operator.fake(*fakes, **kwargs))
 
     def _make(self, rule: Rule, grad: bool, metas: list[Meta], numbers: Sequence[Any]) -> Rule | Refusal:
-        log = logging.getLogger(fake_tensor.__name__)
+        log = logging.getLogger(_private.FakeTensor.__module__)
         with (
             self._lock,
             self._mode,
-            enable_python_dispatcher() if self._sizes else contextlib.nullcontext(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            _private.enable_python_dispatcher() if self._sizes else contextlib.nullcontext(),
+            _private.BelowAutograd(),
             torch.set_grad_enabled(grad),
         ):
             # It would log the errors that it raises.

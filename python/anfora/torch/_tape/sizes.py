@@ -8,11 +8,9 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from anfora._native import Error
+from anfora.torch import _private
 
 _FUNCTIONS = {
     "Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div",
@@ -42,13 +40,13 @@ class Size:
         return Size(value) if isinstance(value, torch.SymInt) else value
 
 
-class _FromData(ConstantSource):
+class _FromData(_private.ConstantSource):  # type: ignore[misc]
     def is_ephemeral(self) -> bool:
         """Of two symbols that PyTorch finds to be equal, it keeps the one of an input."""
         return True
 
 
-class _Environment(ShapeEnv):
+class _Environment(_private.ShapeEnv):  # type: ignore[misc]
     def _get_user_frame(self) -> None:
         """It serves only PyTorch's logs, and its search imports 400 modules."""
 
@@ -74,8 +72,8 @@ class Sizes:
         return self._shapes[-1]
 
     def _symbol(self, size: int) -> Any:
-        source = ConstantSource(f"size{len(self.hints)}")
-        symbol = self.environment.create_symbol(size, source, DimDynamic.DYNAMIC)
+        source = _private.ConstantSource(f"size{len(self.hints)}")
+        symbol = self.environment.create_symbol(size, source, _private.DimDynamic.DYNAMIC)
         self.hints[str(symbol)] = size
         return self.environment.create_symintnode(symbol, hint=size, source=source)
 
@@ -85,7 +83,7 @@ class Sizes:
             return self._repeated.pop()
         environment, source, hint = self.environment, _FromData(f"length{len(self.lengths)}"), max(likely, 2)
         # An input's symbol is taken to be 2 or more, with no guard.
-        symbol = environment.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        symbol = environment.create_unspecified_symbol(hint, source, _private.DimDynamic.DYNAMIC)
         environment.constrain_symbol_range(symbol, 0, sys.maxsize - 1)
         self.lengths[str(symbol)] = hint
         self._made.append(environment.create_symintnode(symbol, hint=hint, source=source))
@@ -98,7 +96,11 @@ class Sizes:
     @staticmethod
     def for_any_size(has_lengths: bool) -> Any:
         """A context in which PyTorch's own code does not ask whether a length is 0 or 1."""
-        return _config.patch(backed_size_oblivious=True) if has_lengths else contextlib.nullcontext()  # type: ignore[attr-defined]
+        return (
+            _private.shape_config.patch(backed_size_oblivious=True)
+            if has_lengths
+            else contextlib.nullcontext()
+        )
 
     def _is_from_data(self, expression: Any) -> bool:
         return any(str(symbol) in self.lengths for symbol in expression.free_symbols)
