@@ -127,7 +127,7 @@ class CompiledModule(Compiled):
         if cache.captures != captures and not self._rehearsal:
             self._captures[trains] += 1
             if self._captures[trains] >= _MAX_CAPTURES and self._mostly_compiles(trains):
-                self._divide(trains)
+                self._divide(trains, "most calls need a capture")
         return result.applied(args) if type(result) is Edit else result
 
     def _inspect(self) -> None:
@@ -163,20 +163,18 @@ class CompiledModule(Compiled):
 
     def _why_declined(self, family: Family | None) -> str:
         trains = _is_training()
-        is_hopeless = family and family.symbolic_failures
-        return self._divide(trains) if is_hopeless and self._mostly_compiles(trains, 1) else ""
+        is_due = family and family.symbolic_failures and self._mostly_compiles(trains, 1)
+        return self._divide(trains, "each shape needs a capture") if is_due else ""
 
     def _mostly_compiles(self, trains: bool, coming: int = 0) -> bool:
         return 2 * (self._captures[trains] + coming) > self._calls[trains]
 
-    def _divide(self, trains: bool) -> str:
+    def _divide(self, trains: bool, why: str) -> str:
         """Gives what runs in PyTorch from now on, if anything does."""
         # A call that has run in PyTorch may still have checkpoints to repeat, with its layers as they were.
         may_differ = self._may_be_repeated or self._cache.last_unpaid >= 0
         if self._cache.strict or may_differ or not (blocks := _blocks(self._module)):
             return ""
         _compile_parts(blocks, strict=False)
-        why = self._skipper.reason or "it is another each time"
-        return self._divided.setdefault(
-            trains, f"the code around its blocks, which kept being compiled as {why}"
-        )
+        why += f" ({self._skipper.reason})" * bool(self._skipper.reason)
+        return self._divided.setdefault(trains, f"the code around its blocks, as {why}")

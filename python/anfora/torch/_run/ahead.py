@@ -34,12 +34,10 @@ class Ahead:
         self, cache: Cache, tape: Tape, segments: list[Segment], loss: int, is_head: bool,
         make_segment: Callable[[Tape, list[int]], Segment],
     ) -> None:  # fmt: skip
-        self._cache, self._segments = cache, segments
+        self._cache, self.segments = cache, segments
         self._unread = unread = _largest_outputs(segments) if is_head else []
         self._is_unused, self._is_read, self._pause, self._next_pause = False, False, 0, _FIRST_PAUSE
         self._borrowed, self._loss_meta = list(tape.borrowed), tape.metas[loss]
-        # What the first segment hands to the second.
-        self.passing = {slot for segment in segments[:-1] for slot in segment.outputs}
         self._seed = 1 + max(tape.metas)
         tape.add(borrow_call(self._seed, tape.metas[loss], False))
         # For each segment, the outputs that get a gradient, and the slot of each variable's.
@@ -66,7 +64,7 @@ class Ahead:
 
     def run(self, values: Values, run: Run) -> None:
         if not self._is_due():
-            for segment in self._segments:
+            for segment in self.segments:
                 segment.run(values, run)
             return
         made = {slot: values[slot] for slot in self._borrowed}
@@ -76,7 +74,7 @@ class Ahead:
         self.segment.run(made, run)
         self._is_unused = True
         foresight, aliases = _Foresight(self, functools.partial(self._read, copies, run)), dict[int, Tensor]()
-        for segment, (seeded, gradients) in zip(self._segments, self._passes, strict=True):
+        for segment, (seeded, gradients) in zip(self.segments, self._passes, strict=True):
             for slot in (slot for slot in segment.outputs if slot in self._unread):
                 meta = segment.tape.metas[slot]
                 shape = [size if isinstance(size, int) else run.size(Size(size)) for size in meta.shape]
@@ -85,11 +83,9 @@ class Ahead:
                     made[dx] = blank(shape, meta.dtype)
             own = {slot: aliases[slot] if slot in aliases else values[slot] for slot in segment.slots}
             found = {x: made.pop(dx) for x, dx in gradients.items()}
-            known = _Known(foresight, segment, seeded, found, segment is self._segments[0])
-            known.outputs = list(map(made.pop, segment.outputs))
-            known.blanks = {slot: aliases[slot] for slot in segment.slots if slot in aliases}
-            known.is_last = segment is self._segments[-1]
-            segment.run(own, run, known)
+            blanks = {slot: aliases[slot] for slot in segment.slots if slot in aliases}
+            outputs = list(map(made.pop, segment.outputs))
+            segment.run(own, run, _Known(foresight, segment, seeded, outputs, found, blanks))
             for slot in segment.outputs:
                 with torch.enable_grad():
                     if slot in self._unread:
@@ -100,7 +96,7 @@ class Ahead:
     def _read(self, values: dict[int, Tensor], run: Run) -> dict[int, Tensor]:
         self._is_read = True
         with torch.inference_mode(False):
-            for segment in self._segments:
+            for segment in self.segments:
                 if any(slot not in values for slot in self._unread):
                     segment.run(values, run)
         found = {slot: values[slot].detach() for slot in self._unread}
@@ -146,33 +142,28 @@ class _Foresight:
 class _Known:
     """The outputs and the gradients of one node. Each is handed out once."""
 
-    outputs: Sequence[Tensor]
-    # Its inputs that have no values yet.
-    blanks: dict[int, Tensor]
-    is_last: bool
-
     def __init__(
-        self, foresight: _Foresight, segment: Segment, seeded: tuple[int, ...], gradients: dict[int, Tensor],
-        is_first: bool,
+        self, foresight: _Foresight, segment: Segment, seeded: tuple[int, ...], outputs: Sequence[Tensor],
+        gradients: dict[int, Tensor], blanks: dict[int, Tensor],
     ) -> None:  # fmt: skip
-        self._foresight, self._segment, self._is_first = foresight, segment, is_first
-        self._seeded, self._gradients = seeded, gradients
+        """`blanks` are its inputs that have no values yet."""
+        self._foresight, self._segment, self._seeded = foresight, segment, seeded
+        self.outputs, self._gradients, self._blanks = outputs, gradients, blanks
 
     def gradients(self, seeds: dict[int, Tensor]) -> list[Tensor] | None:
         """None if these are not the seeds that were foreseen. The node's inputs then have their values."""
         foresight, gradients, self._gradients = self._foresight, self._gradients, {}
         if not (gradients and tuple(seeds) == self._seeded and self._accepts(seeds)):
-            for slot, alias in self.blanks.items():
+            for slot, alias in self._blanks.items():
                 alias.data = foresight.read(slot)
             return None
         for slot, gradient in gradients.items():
-            if foresight.scale != 1 and slot not in self.blanks:
+            if foresight.scale != 1 and slot not in self._blanks:
                 gradient.mul_(foresight.scale)
-        if self._is_first:
+        if self._segment is (first := foresight.ahead.segments[0]):
             foresight.ahead.note_use()
         else:
-            passed = {x: dx for x, dx in gradients.items() if x in foresight.ahead.passing}
-            foresight.passed = {x: (dx, dx._version) for x, dx in passed.items()}
+            foresight.passed = {x: (dx, dx._version) for x, dx in gradients.items() if x in first.outputs}
         return list(gradients.values())
 
     def _accepts(self, seeds: dict[int, Tensor]) -> bool:
@@ -180,13 +171,13 @@ class _Known:
         passed, foresight.passed = foresight.passed, {}
         if torch.is_grad_enabled():
             return False
-        if not self.is_last:
+        if self._segment is not foresight.ahead.segments[-1]:
             pairs: list[Any] = [(passed.get(self._segment.outputs[at]), seed) for at, seed in seeds.items()]
             return all(known and known[0] is seed and known[1] == seed._version for known, seed in pairs)
         (seed,) = seeds.values()
         # Whoever has read an output may watch its gradient too.
         is_watched = foresight.unread or torch.is_anomaly_enabled()
-        if (self.blanks and is_watched) or not _private.has_storage(seed):
+        if (self._blanks and is_watched) or not _private.has_storage(seed):
             return False
         foresight.scale = seed.item()
         return True
