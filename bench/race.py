@@ -57,7 +57,7 @@ def stepper(engine: str, name: str, workload: Any) -> Callable[[int], float]:
         import anfora.torch
 
         compiled = anfora.torch.train_step(
-            model, optimizer, workload.loss, max_grad_norm=workload.max_grad_norm
+            model, optimizer, workload.loss, max_grad_norm=workload.max_grad_norm, strict=True
         )
         return lambda index: float(compiled(*batches[index]))
 
