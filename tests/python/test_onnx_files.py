@@ -186,14 +186,12 @@ def test_external_data_stays_in_the_folder_of_the_model(tmp_path):
 
 
 def test_one_message_lists_every_unsupported_operator(tmp_path):
-    text = (
-        "main (float[2] x) => (float[2] y) { [one] a = Unique(x)  b = Unique(a)  [two] y = local.Magic(b) }"
-    )
+    text = "main (float[2] x) => (float[2] y) { [one] a = Det(x)  b = Det(a)  [two] y = local.Magic(b) }"
     with pytest.raises(anfora.Error) as caught:
         anfora.load(saved(parsed(text), tmp_path))
     assert str(caught.value).splitlines() == [
         f"{tmp_path}/model.onnx: these operators are not supported:",
-        "  Unique, in node `one` and 1 more",
+        "  Det, in node `one` and 1 more",
         "  local.Magic, in node `two`",
     ]
 

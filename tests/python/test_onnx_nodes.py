@@ -140,11 +140,11 @@ def test_gradients_agree_with_differences(tmp_path):
         ports = [*case.model.graph.input, *case.model.graph.output]
         kind = (node.op_type, *sorted(f"{each.name}{each.s}" for each in node.attribute), len(node.input))
         # A cast rounds to float32, which small differences cannot see through.
-        # A quantiser's scale is held fixed.
+        # A quantiser's scale is held fixed. Moving equal values apart changes how many are unique.
         if (
             others
             or checked[kind]
-            or node.op_type in ("Cast", "DynamicQuantizeLinear")
+            or node.op_type in ("Cast", "DynamicQuantizeLinear", "Unique")
             or any(each.HasField("g") for each in node.attribute)
         ):
             continue

@@ -68,14 +68,15 @@ def test_skipping_can_be_switched_off():
     assert skipping(trained(model, classified, sentences(), disable=["live_rows"])) == 0
 
 
-def test_a_mean_over_the_tokens_skips_padding_that_would_hold_nan():
+@pytest.mark.parametrize(("epsilon", "skips"), [(1e-6, True), (0, False)])
+def test_a_mean_over_the_tokens_skips_padding_unless_it_could_hold_nan(epsilon, skips):
     def loss(model, ids, mask):
         tokens = model[1](model[0](ids, mask).last_hidden_state)
-        tokens = tokens / tokens.square().sum(-1, keepdim=True).sqrt()
+        tokens = tokens / (tokens.square().sum(-1, keepdim=True) + epsilon).sqrt()
         return ((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).sin().sum()
 
     model = nn.ModuleList([hf.BertModel(bert(), add_pooling_layer=False), nn.Linear(128, 128, bias=False)])
-    assert skipping(trained(model, loss, sentences())) == 1
+    assert skipping(trained(model, loss, sentences())) == skips
 
 
 def test_a_result_keeps_its_padded_rows():
