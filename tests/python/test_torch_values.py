@@ -42,8 +42,8 @@ def test_a_mask_that_is_all_true_needs_no_capture_for_each_size():
     assert twins.step.captures == 2
 
 
-def test_such_a_step_is_not_exported(tmp_path):
-    twins = Twins(nn.Linear(3, 2), LOSSES["mask"]).train(randn(2, 3), tensor([0, 1]))
+def test_a_step_that_branches_in_python_is_not_exported(tmp_path):
+    twins = Twins(nn.Linear(3, 2), LOSSES["branch"]).train(randn(2, 3), tensor([0, 1]))
     with pytest.raises(anfora.Error, match="cannot be exported"):
         twins.step.export(tmp_path / "step.anfora")
 
