@@ -1,8 +1,10 @@
 """A compiled module or optimizer inside an eager loop: gradients ahead, unread results, memory and parts."""
 
 import copy
+import datetime
 import gc
 import io
+import typing
 import warnings
 import weakref
 from collections import UserDict
@@ -307,6 +309,18 @@ def test_a_module_that_adds_to_its_argument_is_skipped(kind):
         assert model(features) is features and list(features) == ["name", "y"]
         torch.testing.assert_close(features["y"], F.linear(x, model.weight, model.bias))
     assert model._compiled_call_impl._skipper.skips == 3
+
+
+def test_other_libraries_annotations_do_not_keep_python_running():
+    class Annotated(nn.Linear):
+        def forward(self, x):
+            return super().forward(typing.cast(typing.Callable[[], torch.Tensor], x))
+
+    model = anfora.torch.compile(Annotated(6, 3))
+    for clock in (datetime.datetime, datetime.date, datetime.time, datetime.timezone):
+        assert typing.Callable[[], clock]
+        model(randn(2, 6))
+    assert model._compiled_call_impl._skipper.skips == 2
 
 
 class Counting(nn.Module):

@@ -294,4 +294,23 @@ mod tests {
         recomputation.kept_until.fill(1);
         assert_eq!(recomputation.apply().1, [0, 1, 0, 1, 2, 3]);
     }
+
+    #[test]
+    fn a_chain_whose_links_are_dead_is_cut_into_stretches() {
+        const LAYERS: u32 = 36;
+        let (input, output) = (0, 1);
+        let link = |layer: u32| if layer == 0 { input } else { 2 * layer };
+        // Each layer makes a link for the next, and a value that is used only on the way back.
+        let forward = (1..=LAYERS).flat_map(|at| [copy(link(at - 1), link(at)), copy(link(at), 2 * at + 1)]);
+        let backward = (1..=LAYERS).rev().map(|at| copy(2 * at + 1, output));
+        let mut program = Program { steps: forward.chain(backward).collect(), ..Program::default() };
+        let arguments = [Place::Argument(Role::Input), Place::Argument(Role::Output)];
+        for place in arguments.into_iter().chain([Place::Arena(0); 2 * LAYERS as usize]) {
+            program.add_buffer(DType::F32, 32, place);
+        }
+        let mut recomputation = Recomputation::new(&program);
+        let whole = recomputation.peak();
+        assert!(recomputation.drop_between_cuts(whole) < whole / 2);
+        assert!(recomputation.apply().1.len() < 5 * LAYERS as usize);
+    }
 }

@@ -145,7 +145,8 @@ class Snapshot:
             self._enter_result(functools.partial(_current, value))
         elif issubclass(kind, weakref.ref):
             self._enter_result(value)
-        elif kind is purity.CACHE:
+        # `typing`'s caches only spare it work, and lead to every class in any library's annotations.
+        elif kind is purity.CACHE and value.__module__ != "typing":
             self._enter_result(functools.partial(misses_of, value))
             stack += [x for x in gc.get_referents(value) if x is not vars(value) and not _is_link_table(x)]
         elif issubclass(kind, purity.HOLDERS):
