@@ -13,6 +13,7 @@ import hosted
 import pytest
 import torch
 import torch.nn.functional as F
+from test_torch_loops import SoftSign
 from torch import nn, randint, randn
 from torch.utils.checkpoint import checkpoint
 from torch_loops import as_eager, batches, classify, net, sgd
@@ -245,20 +246,7 @@ def test_a_limit_on_the_process_counts_as_the_end_of_memory(tmp_path):
     assert 150 < float(hosted.run(tmp_path, script)) <= 200
 
 
-class Lion(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            for p in group["params"]:
-                average = self.state[p].setdefault("average", torch.zeros_like(p))
-                p.sub_(average.lerp(p.grad, 0.1).tanh(), alpha=group["lr"])
-                average.lerp_(p.grad, 0.01)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, Lion])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, SoftSign])
 @pytest.mark.parametrize("is_scheduled_first", [False, True])
 @as_eager
 def test_a_compiled_optimizer(lib, kind, is_scheduled_first):

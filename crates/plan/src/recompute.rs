@@ -305,7 +305,7 @@ mod tests {
         let backward = (1..=LAYERS).rev().map(|at| copy(2 * at + 1, output));
         let mut program = Program { steps: forward.chain(backward).collect(), ..Program::default() };
         let arguments = [Place::Argument(Role::Input), Place::Argument(Role::Output)];
-        for place in arguments.into_iter().chain([Place::Arena(0); 2 * LAYERS as usize]) {
+        for place in arguments.into_iter().chain(vec![Place::Arena(0); 2 * LAYERS as usize]) {
             program.add_buffer(DType::F32, 32, place);
         }
         let mut recomputation = Recomputation::new(&program);
