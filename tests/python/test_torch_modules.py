@@ -1,8 +1,10 @@
 """A compiled module or optimizer inside an eager loop: gradients ahead, unread results, memory and parts."""
 
 import copy
+import datetime
 import gc
 import io
+import typing
 import warnings
 import weakref
 from collections import UserDict
@@ -11,6 +13,7 @@ import hosted
 import pytest
 import torch
 import torch.nn.functional as F
+from test_torch_loops import SoftSign
 from torch import nn, randint, randn
 from torch.utils.checkpoint import checkpoint
 from torch_loops import as_eager, batches, classify, net, sgd
@@ -243,20 +246,7 @@ def test_a_limit_on_the_process_counts_as_the_end_of_memory(tmp_path):
     assert 150 < float(hosted.run(tmp_path, script)) <= 200
 
 
-class Lion(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            for p in group["params"]:
-                average = self.state[p].setdefault("average", torch.zeros_like(p))
-                p.sub_(average.lerp(p.grad, 0.1).tanh(), alpha=group["lr"])
-                average.lerp_(p.grad, 0.01)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, Lion])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, SoftSign])
 @pytest.mark.parametrize("is_scheduled_first", [False, True])
 @as_eager
 def test_a_compiled_optimizer(lib, kind, is_scheduled_first):
@@ -307,6 +297,18 @@ def test_a_module_that_adds_to_its_argument_is_skipped(kind):
         assert model(features) is features and list(features) == ["name", "y"]
         torch.testing.assert_close(features["y"], F.linear(x, model.weight, model.bias))
     assert model._compiled_call_impl._skipper.skips == 3
+
+
+def test_other_libraries_annotations_do_not_keep_python_running():
+    class Annotated(nn.Linear):
+        def forward(self, x):
+            return super().forward(typing.cast(typing.Callable[[], torch.Tensor], x))
+
+    model = anfora.torch.compile(Annotated(6, 3))
+    for clock in (datetime.datetime, datetime.date, datetime.time, datetime.timezone):
+        assert typing.Callable[[], clock]
+        model(randn(2, 6))
+    assert model._compiled_call_impl._skipper.skips == 2
 
 
 class Counting(nn.Module):
