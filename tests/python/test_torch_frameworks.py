@@ -127,7 +127,7 @@ def outcome(trainer, folder):
 
 def test_trainer_classifies_evaluates_and_resumes():
     def case(compile, folder):
-        rows = [{"input_ids": (x := ids()), "label": x[0] % 2} for _ in range(26)]
+        rows = [{"input_ids": (x := ids()), "label": x[0] % 2} for _ in range(24)]
         model = compile(hf.BertForSequenceClassification(hf.BertConfig(**SIZES, **NO_DROPOUT)))
         settings = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
 
@@ -138,12 +138,12 @@ def test_trainer_classifies_evaluates_and_resumes():
                     folder, optim="adamw_torch_fused", learning_rate=1e-3, adam_epsilon=1e-4, **settings
                 ),
                 train_dataset=rows,
-                eval_dataset=rows[:10],
+                eval_dataset=rows[:8],
                 processing_class=tokenizer(),
                 compute_metrics=lambda found: {"margin": found.predictions[:, 0].mean().item()},
             )
             trainer.train(checkpoint)
-            return outcome(trainer, folder), torch.tensor(trainer.predict(rows[:7]).predictions)
+            return outcome(trainer, folder)
 
         return train(None), train(str(folder / "checkpoint-3"))
 

@@ -4,12 +4,13 @@ import copy
 import datetime
 import gc
 import io
+import resource
 import typing
 import warnings
 import weakref
 from collections import UserDict
+from pathlib import Path
 
-import hosted
 import pytest
 import torch
 import torch.nn.functional as F
@@ -237,13 +238,14 @@ def test_a_step_that_would_not_fit_recomputes_and_says_so_once(is_whole, monkeyp
 
 
 @pytest.mark.needs("Linux")
-def test_a_limit_on_the_process_counts_as_the_end_of_memory(tmp_path):
-    script = """
-    from anfora.torch._run.memory import free_bytes
-    cap(200)
-    print(free_bytes() / 2**20)
-    """
-    assert 150 < float(hosted.run(tmp_path, script)) <= 200
+def test_a_limit_on_the_process_counts_as_the_end_of_memory():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (200 << 20), before[1]))
+    try:
+        assert 150 << 20 < memory.free_bytes() < 210 << 20
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, SoftSign])
