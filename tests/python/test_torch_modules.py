@@ -47,6 +47,14 @@ def hooked(model, loss, logits):
     loss.backward()
 
 
+def hooked_through_data(model, loss, logits):
+    @logits.register_hook
+    def clamp(gradient):
+        gradient.data.clamp_(min=0)
+
+    loss.backward()
+
+
 def retained(model, loss, logits):
     logits.retain_grad()
     loss.backward()
@@ -89,10 +97,8 @@ USES = {
     "by one weight": lambda model, loss, logits: torch.autograd.grad(loss, model.body[0].bias)[0],
     "custom function": lambda model, loss, logits: (loss + Doubled.apply(logits).square().mean()).backward(),
     "no backward": lambda model, loss, logits: None,
-    **{
-        use.__name__: use
-        for use in (hooked, retained, twice, second_order, read_after_a_change, saved, anomalies)
-    },
+    **{use.__name__: use for use in (hooked, hooked_through_data, retained, twice, second_order)},
+    **{use.__name__: use for use in (read_after_a_change, saved, anomalies)},
 }
 
 

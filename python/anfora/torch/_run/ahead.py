@@ -150,7 +150,7 @@ class _Known:
         self._foresight, self._segment, self._seeded = foresight, segment, seeded
         self.outputs, self._gradients, self._blanks = outputs, gradients, blanks
 
-    def gradients(self, seeds: dict[int, Tensor]) -> list[Tensor] | None:
+    def gradients(self, seeds: dict[int, Tensor], inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """None if these are not the seeds that were foreseen. The node's inputs then have their values."""
         foresight, gradients, self._gradients = self._foresight, self._gradients, {}
         if not (gradients and tuple(seeds) == self._seeded and self._accepts(seeds)):
@@ -162,7 +162,8 @@ class _Known:
                 gradient.mul_(foresight.scale)
         if self._segment is (first := foresight.ahead.segments[0]):
             foresight.ahead.note_use()
-        else:
+        # A hook may change a gradient through `data`, which leaves its version alone.
+        elif not any(x.grad_fn and x._backward_hooks for x in inputs):
             foresight.passed = {x: (dx, dx._version) for x, dx in gradients.items() if x in first.outputs}
         return list(gradients.values())
 

@@ -42,7 +42,7 @@ class Known(Protocol):
 
     outputs: Sequence[Tensor]
 
-    def gradients(self, seeds: dict[int, Tensor]) -> list[Tensor] | None: ...
+    def gradients(self, seeds: dict[int, Tensor], inputs: Sequence[Tensor]) -> list[Tensor] | None: ...
 
 
 @dataclass
@@ -241,7 +241,7 @@ def _foreseen(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Seq
     if samples != ctx.samples or list(map(_version, ctx.inputs)) != ctx.versions:
         for at in (at for at, is_read in enumerate(module.split(tuple(seeds)).reads) if is_read):
             _check_unchanged(ctx, at, samples[at] != ctx.samples[at])
-    return ctx.known.gradients(seeds)  # type: ignore[no-any-return]
+    return ctx.known.gradients(seeds, ctx.inputs)  # type: ignore[no-any-return]
 
 
 def _from_saved(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor]:
