@@ -1,5 +1,7 @@
 """On a version of PyTorch that has not been tested, a self-check decides whether anything is compiled."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -54,3 +56,25 @@ def test_a_check_that_fails_leaves_everything_to_pytorch(break_it, monkeypatch):
     assert len(said) == 1 and model._compiled_call_impl.captures == 0
     with pytest.raises(anfora.Error, match="self-check fails"):
         anfora.torch.compile(net(), strict=True)
+
+
+WITHOUT_PRIVATE_NAMES = """
+import pkgutil, torch
+
+def lacking(path):
+    raise AttributeError(path)
+
+pkgutil.resolve_name = lacking
+import anfora.torch
+anfora.torch._versions.TESTED = ()
+model, x = torch.nn.Linear(2, 2), torch.ones(2)
+expected = model(x).sum()
+step = anfora.torch.train_step(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).sum())
+assert step(x) == expected
+"""
+
+
+def test_a_version_without_any_of_the_private_names_still_trains():
+    run = subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "self-check fails (it lacks torch._assert_async" in run.stderr

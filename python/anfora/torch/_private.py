@@ -6,13 +6,24 @@ from typing import Any
 MISSING: list[str] = []
 
 
+class _Absent(type):
+    """Stands for a missing name, as the front end must still be imported to leave its calls to PyTorch."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return cls
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls
+
+
 def _find(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         MISSING.append(path)
-        # The front end must still be imported, to leave its calls to PyTorch.
-        return type(path, (), {})
+        return _Absent(path, (), {})
 
 
 assert_async = _find("torch._assert_async")

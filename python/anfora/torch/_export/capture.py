@@ -52,7 +52,7 @@ class _Traced(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return _private.FakeTensor
+        return _private.FakeTensor  # type: ignore[no-any-return]
 
     fake_mode = None
 

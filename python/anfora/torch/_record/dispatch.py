@@ -32,7 +32,7 @@ _SELECT, _SLICE = [None, None, Lifts.ANY], [None, None, Lifts.ANY, Lifts.ANY, No
 _routes: dict[int, tuple[Aten, Handler]] = {}
 
 
-class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
+class Dispatch(_private.TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder

@@ -27,7 +27,7 @@ ATOMS: Any = (
     type(threading.Lock()), type(threading.RLock()), np.generic, np.dtype, np.ufunc, type(np.sum),
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo,
     _private.OpOverload, _private.OpOverloadPacket, _private.DispatchKeySet, type(_private.VariableFunctions),
-    type(vars(_private.DispatchKeySet)["has"]), type(sys.version_info),
+    type(vars(_private.DispatchKeySet).get("has")), type(sys.version_info),
 )  # fmt: skip
 # These hold other objects, always the same ones.
 HOLDERS: Any = (

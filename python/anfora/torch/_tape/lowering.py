@@ -54,7 +54,7 @@ def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class Lowering(_private.TorchDispatchMode):  # type: ignore[misc]
+class Lowering(_private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.fragment = Fragment()
