@@ -32,9 +32,9 @@ _SELECT, _SLICE = [None, None, Lifts.ANY], [None, None, Lifts.ANY, Lifts.ANY, No
 _routes: dict[int, tuple[Aten, Handler]] = {}
 
 
-class Dispatch(_private.TorchDispatchMode):
+class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._recorder = recorder
         self._decomposing: list[Aten] = []
 

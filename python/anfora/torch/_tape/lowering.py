@@ -54,9 +54,9 @@ def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class Lowering(_private.TorchDispatchMode):
+class Lowering(_private.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.fragment = Fragment()
         # By `id`. The tensor is kept, so that its `id` is not reused.
         self._numbers: dict[int, tuple[int, Tensor]] = {}
