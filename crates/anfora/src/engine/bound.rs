@@ -176,7 +176,8 @@ impl Bound {
         weights: impl Iterator<Item = &'a mut Box<dyn Storage>>,
     ) -> Result<(), Error> {
         self.with_arguments(
-            inputs.map(|input| &*input),
+            // The maps shorten the borrows to that of the outputs.
+            inputs.map(|input| -> &Tensor { input }),
             outputs,
             weights.map(|weight| &mut *weight),
             Self::run,

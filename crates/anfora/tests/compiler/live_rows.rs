@@ -44,7 +44,7 @@ fn skipping(steps: &[Step]) -> usize {
 fn with_dead_rows_of(value: f32, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     let is_live = |row: usize| row % 40 < 7;
     let element = |at: usize| {
-        if at % 24 == 0 && !is_live(at / 24) { f64::from(value).into() } else { inputs[0].get(at) }
+        if at.is_multiple_of(24) && !is_live(at / 24) { f64::from(value).into() } else { inputs[0].get(at) }
     };
     inputs[0] = Tensor::from_fn(inputs[0].dtype(), inputs[0].shape(), element).unwrap();
     inputs[3] = Tensor::from_fn(inputs[3].dtype(), inputs[3].shape(), |row| is_live(row).into()).unwrap();
