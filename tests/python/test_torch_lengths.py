@@ -192,6 +192,16 @@ def test_packed_sequences(kind):
     trained(kind(3, 4, 2, bidirectional=True), lambda *batch: loss(*batch) / 10, batches)
 
 
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+@pytest.mark.parametrize(("shape", "dim"), [((0,), None), ((0,), 0), ((0, 3), 0), ((2, 0), 1)])
+def test_nothing_is_unique_in_an_empty_tensor(unique, shape, dim):
+    def run(x):
+        return unique(x, return_inverse=True, return_counts=True, dim=dim)
+
+    x = torch.zeros(shape)
+    torch.testing.assert_close(anfora.torch.compile(run, strict=True)(x), run(x))
+
+
 def conditional(m, x):
     h = m(x)
     # The branch that is not taken would give NaN, and an index that is out of range.

@@ -3,6 +3,7 @@
 Each needs the recording active, and gives `NotImplemented` for arguments that it leaves to PyTorch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def _unique(
     if x.is_complex() or (x.requires_grad and torch.is_grad_enabled()) or not x.ndim:
         return NotImplemented
     slices = x.flatten() if dim is None else x.movedim(dim, 0)
-    width = slices[0].numel() if slices.ndim > 1 else 1
+    width = math.prod(slices.shape[1:])
     if not isinstance(width, int) or not 0 < width <= _MAX_SLICE:
         return NotImplemented
     keys = slices.reshape(slices.shape[0], width)
