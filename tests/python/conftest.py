@@ -36,6 +36,13 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {need}")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same data in any order, and on every run."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 def _judged(node, report):
     if report.skipped and node.config.getoption("no_skips") and not node.stash.get(_IS_EXCUSED, False):
         report.outcome, report.longrepr = "failed", f"skipped, which --no-skips forbids: {report.longrepr}"
