@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import gc
 import io
 import resource
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from test_torch_loops import SoftSign
 from torch import nn, randint, randn
+from torch.distributed import _composable as composable
 from torch.utils.checkpoint import checkpoint
 from torch_loops import as_eager, batches, classify, net, sgd
 
@@ -135,11 +137,11 @@ def test_logits_are_read_in_the_call_that_was_recorded():
     torch.testing.assert_close(anfora.torch.compile(copy.deepcopy(eager))(ids), eager(ids))
 
 
-@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda weight: weight.data])
+@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda w: w.data, lambda w: w.detach().numpy()])
 def test_a_weight_that_changes_before_backward_is_an_error(view):
     model = anfora.torch.compile(LanguageModel(9))
     loss, _ = model(randint(9, (4, 20)))
-    view(model.body[2].weight).add_(1)
+    view(model.body[2].weight)[-1, -1] += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -217,6 +219,89 @@ def test_a_checkpoint_saves_memory_in_a_whole_step():
         assert step._skipper.skips
     torch.testing.assert_close(*(model.state_dict() for model in models))
     assert peaks[1] < peaks[0] / 2
+
+
+class Stateful(nn.Module):
+    """It has a side effect before PyTorch's last saved tensor, and one after it that is not repeated."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.linear, self.norm = how, nn.Linear(6, 6), nn.BatchNorm1d(6)
+        self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("late", torch.zeros(()))
+        if how == "spectral norm":
+            nn.utils.parametrizations.spectral_norm(self.linear)
+        if how == "observer":
+            self.norm = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+
+    def forward(self, x):
+        x = self.linear(x + randn(6))
+        match self.how:
+            case "batch norm" | "observer":
+                x = self.norm(x)
+            case "after a read" if x.sum().item():
+                x = self.norm(x)
+            case "assignment":
+                self.total = self.total + x.detach().mean()
+            case "data":
+                self.total.data = self.total + x.detach().mean()
+        x = x.tanh()
+        self.late += 1
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("how", "where"),
+    [
+        *(("batch norm", where) for where in ("module", "step", "around", "nested")),
+        *((how, "module") for how in ("spectral norm", "observer", "after a read", "assignment", "data")),
+        ("spectral norm", "around"),
+    ],
+)
+@as_eager
+def test_a_checkpoint_repeats_its_writes(lib, how, where, reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.block = nn.Linear(6, 6), Stateful(how)
+
+        def forward(self, x):
+            inner = functools.partial(checkpoint, self.block, use_reentrant=not reentrant)
+            return checkpoint(
+                inner if where == "nested" else self.block, self.first(x), use_reentrant=reentrant
+            )
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+
+    optimizer = sgd(model := Model())
+    if where == "step":
+        step = lib.compile(step)
+    else:
+        lib.compile(model.block if where == "around" else model)
+    for _ in range(4):
+        step(randn(5, 6))
+    return model, randn(3)
+
+
+def test_a_checkpoint_that_writes_only_what_it_has_made_is_compiled():
+    def block(x):
+        y = norm(x) * 2
+        return y.add_(y.sum().item()).relu_()
+
+    norm, x = nn.BatchNorm1d(6).eval(), randn(5, 6, requires_grad=True)
+    compiled = anfora.torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), strict=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, block)))
+
+
+def test_a_composable_checkpoint_that_writes_is_refused():
+    model = nn.Sequential(composable.checkpoint(Stateful("batch norm")))
+    with pytest.raises(anfora.Error, match=r"must be a call of `torch\.utils\.checkpoint`"):
+        anfora.torch.compile(model)(randn(5, 6))
 
 
 @pytest.mark.parametrize("is_whole", [False, True])

@@ -6,12 +6,14 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from anfora.torch import _private
 from anfora.torch._explain import Explanation, explanation
+from anfora.torch._record.checkpoints import WRITING_CHECKPOINT
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._rehearsal import Rehearsal
 from anfora.torch._run.cache import Cache
@@ -86,6 +88,8 @@ class Compiled:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, skipper = self._cache, self._skipper
+        if cache.saves_nothing and cache.writes_state and torch.is_grad_enabled():
+            return self._leave_to_checkpoint(args, kwargs)
         if skipper.repeat and (result := skipper.repeat.run(args, kwargs)) is not MISSED:
             return result
         skipper.end_repeat()
@@ -110,10 +114,14 @@ class Compiled:
             return self._decline(why, args, kwargs)
         recorder = Recorder(cache)
         recorder.call_module = call_module
-        if call and family:
-            result = skipper.observe(recorder, call, family, self._is_atomic)
-        else:
-            result = record_call(recorder, self.__wrapped__, args, kwargs, self._is_atomic)
+        may_repeat, result = cache.saves_nothing and torch.is_grad_enabled(), MISSED
+        with recorder.checkpoints.unless_it_writes() if may_repeat else contextlib.nullcontext():
+            if call and family:
+                result = skipper.observe(recorder, call, family, self._is_atomic)
+            else:
+                result = record_call(recorder, self.__wrapped__, args, kwargs, self._is_atomic)
+        if result is MISSED:
+            return self._leave_to_checkpoint(args, kwargs)
         recorder.flush()
         self._novel_calls = self._novel_calls + 1 if cache.last_unpaid == cache.calls else 0
         # A call that is repeated for its masks, as `checkpoint` does, must not get PyTorch's the second time.
@@ -122,6 +130,13 @@ class Compiled:
         if cache.slow:
             cache.warn()
         return result
+
+    def _leave_to_checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A `checkpoint` around the call repeats it only for tensors that PyTorch's operators have saved."""
+        self._cache.progress.stop()
+        self._cache.note_slow(self._cache.name, WRITING_CHECKPOINT)
+        self._cache.warn()
+        return self.__wrapped__(*args, **kwargs)
 
     def _why_declined(self, family: Family | None) -> str:
         """What would run in PyTorch, if a call that cannot be skipped is not to be recorded either."""

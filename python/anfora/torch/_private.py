@@ -132,6 +132,17 @@ CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
 if hasattr(_find("torch.utils.checkpoint"), f"{CHECKPOINT_GENERATOR}_impl"):
     CHECKPOINT_GENERATOR += "_impl"
 
+
+def checkpoint_body() -> tuple[Any, str]:
+    """The owner and the name of what `checkpoint` calls, as its own name is bound at import time."""
+    module = _find("torch.utils.checkpoint")
+    if hasattr(module, "_checkpoint_impl"):
+        return module, "_checkpoint_impl"
+    body = module.checkpoint.__wrapped__
+    vars(body).setdefault("__dynamo_disable", _find("torch._dynamo.disable")(body))
+    return body, "__dynamo_disable"
+
+
 # These are used where they are, as attributes.
 for _path in (
     *(

@@ -1,13 +1,12 @@
 """Makes real calls, and then puts back all that they have changed."""
 
-import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from anfora.torch._record.generators import default_generators, resetter
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.plan import Plan
@@ -31,11 +30,7 @@ class Rehearsal:
         self._saved: dict[tuple[int, bool], Tensor] = {}
 
     def __enter__(self) -> "Rehearsal":
-        generators = [
-            torch.default_generator,
-            *(torch.cuda.default_generators if torch.cuda.is_initialized() else ()),
-        ]
-        for generator in [*generators, random.random.__self__, np.random.random.__self__]:  # type: ignore[attr-defined]
+        for generator in default_generators():
             self._keep_generator(generator)
         return self
 
@@ -64,15 +59,7 @@ class Rehearsal:
         return None
 
     def _keep_generator(self, value: Any) -> None:
-        if isinstance(value, torch.Generator | np.random.RandomState):
-            state: Any = value.get_state()
-            self.undo.append(lambda: value.set_state(state))
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            state = value.getstate()
-            self.undo.append(lambda: value.setstate(state))
-        elif isinstance(value, np.random.Generator):
-            state = value.bit_generator.state
-            self.undo.append(lambda: setattr(value.bit_generator, "state", state))
+        self.undo.append(resetter(value))
 
     def save(self, tensor: Tensor, of_values: bool) -> None:
         """Saves a tensor's values, or else its storage, its gradient and its `requires_grad`."""

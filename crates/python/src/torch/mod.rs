@@ -1,5 +1,6 @@
 //! What `anfora.torch` calls. Tensors cross as addresses, and that package keeps them valid.
 
+mod checksums;
 mod device;
 mod export;
 mod guards;
@@ -20,6 +21,7 @@ fn supports_aten(operator: &str, takes_complex: bool) -> bool {
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(supports_aten, module)?)?;
     module.add_function(wrap_pyfunction!(export::export_step, module)?)?;
+    module.add_function(wrap_pyfunction!(checksums::checksums, module)?)?;
     module.add_class::<device::TorchDevice>()?;
     module.add_function(wrap_pyfunction!(report::explain_recording, module)?)?;
     module.add_class::<guards::Guards>()?;

@@ -50,6 +50,10 @@ class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
             if not recorder.is_eager or handler is Dispatch._mark:
                 return handler(self, operator, args, kwargs or {})
             if not draws_masks(operator):
+                if recorder.checkpoints.starts:
+                    # Batch norm's schema does not say what it writes, but its rule does.
+                    with recorder.pending.side_branch():
+                        recorder.operate(operator, args, kwargs or {})
                 return recorder.help(func, args, kwargs or {}, Refusal(""))
             result = self._record(operator, args, kwargs or {})
             recorder.flush()

@@ -86,6 +86,20 @@ class _Application:
         self._saved_results: dict[int, int] = {}
 
     def run(self, recorder: Recorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._kind is not CheckpointFunction:
+            return self._apply(recorder, args, kwargs)
+        is_tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+
+        def once() -> Any:
+            with torch.set_grad_enabled(is_tracked), recorder.checkpoint():
+                result = recorder.relay(args[0], *args[2:])
+            return _each_tensor(result, lambda y: y.view_as(y)) if is_tracked else result
+
+        # Its own backward pass calls the function again.
+        twice = functools.partial(self._apply, recorder, args, kwargs)
+        return recorder.checkpoints.run(once, twice) if is_tracked else once()
+
+    def _apply(self, recorder: Recorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind, context = self._kind, self._context
         forward, set_up = _own(kind, "forward"), _own(kind, "setup_context")
         takes_context = set_up is _own(Function, "setup_context")
@@ -95,16 +109,14 @@ class _Application:
             args = bound.args[takes_context:]
         context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
         is_tracked = torch.is_grad_enabled() and any(context.needs_input_grad)
-        if kind is CheckpointFunction:
-            with torch.set_grad_enabled(is_tracked), recorder.checkpoint():
-                result = recorder.relay(args[0], *args[2:])
-            return _each_tensor(result, lambda y: y.view_as(y)) if is_tracked else result
         with torch.no_grad():
             result = recorder.relay(forward, *[context] * takes_context, *args)
             if not takes_context:
                 recorder.relay(set_up, context, args, result)
         # In PyTorch 2.11, checkpointing keeps its inputs with a function whose backward pass raises.
-        if not is_tracked or kind.__module__ == CheckpointFunction.__module__:
+        if not is_tracked or (
+            kind.__module__ == CheckpointFunction.__module__ and kind is not CheckpointFunction
+        ):
             return result
         items = list(result) if isinstance(result, tuple) else [result]
         self._positions = [

@@ -22,6 +22,7 @@ from torch.utils import checkpoint
 from anfora.torch import _private
 from anfora.torch._record import control, functional, functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
+from anfora.torch._record.checkpoints import WRITING_CHECKPOINT
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._tape.rules import Refusal
 
@@ -85,13 +86,35 @@ def _call_module(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
 def _checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """Stands for the generator that `checkpoint` advances before and after its function."""
     context = inspect.signature(original).bind(*args, **kwargs).arguments.get("context_fn")
+    is_direct = torch.is_grad_enabled() and not recorder.checkpoints.starts
     with recorder.checkpoint():
-        if recorder.is_eager or context not in (None, checkpoint.noop_context_fn):
+        if recorder.is_eager or is_direct or context not in (None, checkpoint.noop_context_fn):
             # No observer sees what the context does.
             recorder.is_whole = False
             yield from original(*args, **kwargs)
         else:
             yield
+
+
+def _call_checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The reentrant kind is a custom function, and is seen as one."""
+    call = functools.partial(original, *args, **kwargs)
+
+    def in_pytorch() -> Any:
+        recorder.note_slow(WRITING_CHECKPOINT)
+        return recorder.with_values(call)
+
+    is_repeated = torch.is_grad_enabled() and kwargs.get("use_reentrant") is False
+    return recorder.checkpoints.run(call, in_pytorch) if is_repeated else call()
+
+
+def _register_buffer(
+    recorder: Recorder, original: Any, module: Any, name: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Assigning to a buffer comes here too."""
+    if (old := module._buffers.get(name)) is not None:
+        recorder.checkpoints.before_write(old)
+    return recorder.relay(original, module, name, *args, **kwargs)
 
 
 def _as_subclass(recorder: Recorder, original: Any, tensor: Tensor, kind: type) -> Any:
@@ -148,6 +171,8 @@ def _targets() -> tuple[Any, ...]:
         (_private.functorch_apis, "vmap_impl", _vmap),
         (torch.nn.Module, "_call_impl", _call_module),
         (checkpoint, _private.CHECKPOINT_GENERATOR, _checkpoint),
+        (*_private.checkpoint_body(), _call_checkpoint),
+        (torch.nn.Module, "register_buffer", _register_buffer),
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
     ]

@@ -16,6 +16,7 @@ from anfora.torch import _private
 from anfora.torch._record import values
 from anfora.torch._record.actions import Action, Flag, Key, draw_keys
 from anfora.torch._record.arguments import Arguments, Foreign
+from anfora.torch._record.checkpoints import Checkpoints
 from anfora.torch._record.learn import IN_PARTS, learn
 from anfora.torch._record.origin import Unrecordable, origin
 from anfora.torch._record.pending import Pending
@@ -97,6 +98,7 @@ class Recorder:
         self.earlier: Readings | None = None
         # The user's code may have caught it.
         self.refusal: Error | None = None
+        self.checkpoints = Checkpoints(weakref.proxy(self))
         self.pending = self._begin()
 
     def _begin(self) -> Pending:
@@ -167,6 +169,8 @@ class Recorder:
         for at in rule.pins if self.parts_changes else ():
             if self.is_in_parts or numbers[at] != call.numbers[at]:
                 return IN_PARTS
+        for operand in rule.writes:
+            self.checkpoints.before_write(call.storages[operand])
         pending.at = call
         pending.run.numbers += numbers
         if rule.is_keyed:
@@ -342,6 +346,8 @@ class Recorder:
 
     def help(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Refusal) -> Any:
         """Has PyTorch run one operator."""
+        for tensor in _written_by(function, args, kwargs):
+            self.checkpoints.before_write(tensor)
         if not refusal.is_suspect:
             self.note_slow(refusal.what)
         if getattr(function, "__name__", "").startswith(("as_strided", "resize", "set_.")):
@@ -352,6 +358,7 @@ class Recorder:
             self.note_change(tensor, of_values=True)
         with self.outside(self.autocast):
             result = function(*args, **kwargs)
+            self.checkpoints.note_results(tensors_in(result), tensors_in([args, list(kwargs.values())]))
         if refusal.is_suspect:
             self.note_slow(refusal.what)
         return result
@@ -412,6 +419,8 @@ class Recorder:
             self.abandon(computes=all(meta.device.type == "cpu" for meta in metas))
             raise
         pending.commit_grads(stand_ins, values)
+        if self.api:
+            self.checkpoints.note_flush(stand_ins)
 
     def _interpret(self, runner: Runner, values: Any) -> None:
         interpreter = Interpreter(self.cache, runner.tape, self.pending.run)
@@ -426,6 +435,13 @@ class Recorder:
             self.cache.progress.stop()
             self.pending.abandon(computes and not self.is_dry)
             self.pending, self.is_whole = self._begin(), False
+
+
+def _written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not (isinstance(function, _private.OpOverload) and function._schema.is_mutable):
+        return []
+    pairs = zip(function._schema.arguments, operator_of(function).arguments(args, kwargs), strict=True)
+    return tensors_in([value for each, (_, value) in pairs if each.alias_info and each.alias_info.is_write])
 
 
 def _is_like(a: Tensor, b: Tensor) -> bool:

@@ -106,6 +106,7 @@ def _looking(function: Any) -> Callable[..., Any]:
 
 def _touching(function: Any) -> Callable[..., Any]:
     def touch(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        recorder.checkpoints.before_write(tensor)
         recorder.note_change(tensor, of_values=True)
         return recorder.with_values(lambda: function(real(tensor), *args, **kwargs))
 
@@ -134,6 +135,7 @@ def _data(recorder: Recorder, tensor: Tensor) -> Any:
 
 
 def _set_data(recorder: Recorder, tensor: Tensor, value: Tensor) -> None:
+    recorder.checkpoints.before_write(tensor)
     recorder.note_change(tensor)
     recorder.with_values(lambda: setattr(real(tensor), "data", real(value)))
 

@@ -52,6 +52,7 @@ class Ahead:
         outputs = [slot for segment in segments for slot in segment.outputs if slot not in unread]
         outputs += [dx for _, found in self._passes for x, dx in found.items() if x not in unread]
         self.segment = make_segment(tape, outputs)
+        self.watched = {segment: _watched(segment) for segment in segments}
 
     def _is_due(self) -> bool:
         if self._is_unused:
@@ -111,6 +112,13 @@ def _largest_outputs(segments: list[Segment]) -> list[int]:
     return [slot for slot, count in counts.items() if is_alone and count == max(counts.values())]
 
 
+def _watched(segment: Segment) -> list[int]:
+    """The positions of the inputs that it does more with than look up rows in them."""
+    calls = (call for call in segment.tape.calls if call.kind is Kind.OPERATOR)
+    used = {x for call in calls for x in call.operands[call.rule.operator.base_name == "embedding" :]}
+    return [at for at, slot in enumerate(segment.slots) if slot in used]
+
+
 def _add_gradients(tape: Tape, seeds: dict[int, int], variables: list[int]) -> dict[int, int]:
     """Continues a tape with a piece of the backward pass. Gives the slot of each variable's gradient."""
     outputs, ends = (
@@ -149,6 +157,7 @@ class _Known:
         """`blanks` are its inputs that have no values yet."""
         self._foresight, self._segment, self._seeded = foresight, segment, seeded
         self.outputs, self._gradients, self._blanks = outputs, gradients, blanks
+        self.watched = [at for at in foresight.ahead.watched[segment] if segment.slots[at] not in blanks]
 
     def gradients(self, seeds: dict[int, Tensor], inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """None if these are not the seeds that were foreseen. The node's inputs then have their values."""

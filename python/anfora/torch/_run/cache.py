@@ -72,6 +72,8 @@ class Cache:
         self.looks_ahead = False
         # Whether the caller has hooks on saved tensors, as `checkpoint` does, and so wants none kept.
         self.saves_nothing = False
+        # Whether a call has changed a tensor from outside it, and the lines whose checkpoints have.
+        self.writes_state, self.writing_checkpoints = False, set[str]()
         # Inside `DistributedDataParallel`, the bytes of gradients that it sends at once.
         self.bucket_bytes: int | None = None
         self._credit, self._last_capture = float(_CREDIT), -1

@@ -1,14 +1,13 @@
 """A compiled module as a node of PyTorch's autograd graph."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from anfora._native import TorchModel
+from anfora._native import TorchModel, checksums
 from anfora.torch import _private
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.memory import Fitted, Room, bytes_of_results
@@ -17,7 +16,6 @@ from anfora.torch._tape.meta import Meta, as_stored
 
 # The numbers and the sizes come before a module's tensors.
 _FIRST = 2
-_SAMPLE_BYTES = 64
 # It makes a result require a gradient even if no input does.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -41,6 +39,8 @@ class Known(Protocol):
     """What another program has worked out for a node."""
 
     outputs: Sequence[Tensor]
+    # The inputs that PyTorch's own backward pass might read.
+    watched: list[int]
 
     def gradients(self, seeds: dict[int, Tensor], inputs: Sequence[Tensor]) -> list[Tensor] | None: ...
 
@@ -185,7 +185,7 @@ class _Node(torch.autograd.Function):
         fed, count = inputs if known else module.fed(inputs), len(module._outputs)
         addresses, ctx.known, ctx.saved = list(map(address_of, fed)), known, None
         if known:
-            outputs, known.outputs, ctx.samples = known.outputs, (), list(map(_sample, inputs))
+            outputs, known.outputs, ctx.checksums = known.outputs, (), _checksums(inputs, known.watched)
         elif module.saves(bindings):
             outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
             ctx.saved = outputs[count:]
@@ -228,19 +228,27 @@ def _check_unchanged(ctx: Any, at: int, is_known_to_differ: bool = False) -> Non
         )
 
 
-def _sample(x: Tensor) -> bytes:
-    """A parameter's first bytes, as a write through `data` leaves its version alone."""
-    is_there = type(x) is nn.Parameter and x.is_contiguous() and x.untyped_storage().nbytes()
-    return ctypes.string_at(address_of(x), min(x.nbytes, _SAMPLE_BYTES)) if is_there else b""
+def _checksums(inputs: Sequence[Tensor], watched: list[int]) -> dict[int, int]:
+    """A write through `data` or NumPy leaves a tensor's version alone."""
+    tensors = {
+        at: inputs[at] for at in watched if inputs[at].is_cpu and inputs[at].untyped_storage().nbytes()
+    }
+    dense = [x if x.is_contiguous() else _densely(x) for x in tensors.values()]
+    sums = checksums([(address_of(x), x.nbytes) for x in dense], torch.get_num_threads())
+    return dict(zip(tensors, sums, strict=True))
+
+
+def _densely(x: Tensor) -> Tensor:
+    return x.detach().permute(Meta.of(x).order).contiguous()
 
 
 def _foreseen(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor] | None:
     if not ctx.known:
         return None
-    samples = list(map(_sample, ctx.inputs))
-    if samples != ctx.samples or list(map(_version, ctx.inputs)) != ctx.versions:
+    sums = _checksums(ctx.inputs, list(ctx.checksums))
+    if sums != ctx.checksums or list(map(_version, ctx.inputs)) != ctx.versions:
         for at in (at for at, is_read in enumerate(module.split(tuple(seeds)).reads) if is_read):
-            _check_unchanged(ctx, at, samples[at] != ctx.samples[at])
+            _check_unchanged(ctx, at, sums.get(at) != ctx.checksums.get(at))
     return ctx.known.gradients(seeds, ctx.inputs)  # type: ignore[no-any-return]
 
 

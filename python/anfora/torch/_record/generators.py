@@ -1,0 +1,25 @@
+"""Puts random generators back as they were."""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def default_generators() -> list[Any]:
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpus, random.random.__self__, np.random.random.__self__]  # type: ignore[attr-defined]
+
+
+def resetter(value: Any) -> Callable[[], Any]:
+    """What gives a generator its present state again. For any other value it does nothing."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return lambda: None
