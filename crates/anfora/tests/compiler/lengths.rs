@@ -5,7 +5,7 @@ use anfora::{DType, Loss, Model, Optimizer, Options, Tensor, Trainer};
 use anfora_ir::{Bindings, Builder, Module, text};
 
 use crate::blocks::compiler;
-use crate::support::{Planned, Random, check_outputs, in_tiny_blocks};
+use crate::support::{Planned, Random, check_outputs, check_planned, in_tiny_blocks};
 
 /// Each takes `x: f32[m, n, 8]` and `w: f32[8, 8]`.
 const BODIES: [&str; 16] = [
@@ -131,4 +131,22 @@ fn a_resumed_run_pads_the_same_shapes() {
     // Padding does change the rounding, and only that.
     let exact = train(&mut new(&["buckets"]), 0..30);
     assert!(exact != first && exact.iter().zip(&first).all(|(a, b)| (a - b).abs() < 1e-5 * a));
+}
+
+#[test]
+fn matmuls_are_grouped_by_a_count_that_comes_from_a_matmul() {
+    // The dead rows of `rows` are NaN.
+    let source = "fn main(x: f32[40, 8], w: f32[8, 8], least: f32) {
+        is_kept = cumsum(sum(abs(x @ w), axes=[1]), axis=0) < least;
+        count = length(sum(cast(is_kept, dtype=i64)), size=k, bound=40);
+        rows = slice(sqrt(select(reshape(is_kept, shape=[40, 1]), abs(x), -1.0)), axis=0, size=k);
+        depend(transpose(rows, axes=[1, 0]) @ tanh(rows @ w), count)
+    }";
+    let module = text::parse("case.anf", source).unwrap();
+    for least in [0.0, 10.0, 100.0, 1e6] {
+        let mut inputs = Random(3).inputs(&module);
+        inputs[2] = Tensor::scalar(DType::F32, least);
+        let program = check_planned(&module, &inputs, &compiler(&[], 2)).unwrap().program.to_string();
+        assert!(program.contains(" in 1 groups ") && program.contains(" over "), "{program}");
+    }
 }

@@ -123,7 +123,7 @@ impl<'g> Padder<'g> {
             (Op::Reshape(_), [x]) => self.reshaped(x, &shape),
             (Op::CheckRange(check), [x]) => self.checked(check, x),
             (Op::MatMul(_), [x, y]) if x.axes.len().min(y.axes.len()) > 1 && old.dtype().is_float() => {
-                self.matmul(old)
+                self.grouped(old, x, y).unwrap_or_else(|| self.matmul(old))
             }
             _ if let (Class::Updates(_), Type::Weight(weight)) = (op.class(), old.inputs().first()?.ty()) => {
                 let fitted = |x: &Padded<'g>| self.conformed(x, &weight.clone().into(), false).val;
@@ -147,6 +147,30 @@ impl<'g> Padder<'g> {
             _ => None,
         };
         viewed.unwrap_or_else(|| self.cleared(&self.value(old)))
+    }
+
+    /// A matmul whose rows or terms come from data, such as one expert's tokens, is a grouped matmul of one group. That
+    /// reads nothing dead, whatever the count depends on.
+    fn grouped(&mut self, old: Val<'g>, x: &Padded<'g>, y: &Padded<'g>) -> Option<Padded<'g>> {
+        let b = self.b;
+        let ([rows, terms], [other_terms, _]) = (&x.axes[..], &y.axes[..]) else { return None };
+        let mut count = |factors: &[Dim]| match factors {
+            [size] if self.sizes.is_from_data(size) && self.sizes.extent(size) <= i32::MAX as usize => {
+                Some(self.sizes.value(size).cast(DType::I32))
+            }
+            _ => None,
+        };
+        let product = match [x.varies(0), x.varies(1), y.varies(0), y.varies(1)] {
+            [true, false, false, false] => {
+                x.val.grouped_matmul(y.val.unsqueeze(0), count(rows)?.unsqueeze(0))
+            }
+            [false, true, true, false] if terms == other_terms => {
+                let range = b.stack(&[b.scalar(DType::I32, 0), count(terms)?], 0).unsqueeze(0);
+                b.apply(ops::GroupedMatMulGrad {}, &[x.val.t(), y.val, range]).reshape_axes(0..1, &[])
+            }
+            _ => return None,
+        };
+        Some(self.dense(product, &old.shape()))
     }
 
     fn matmul(&mut self, old: Val<'g>) -> Padded<'g> {

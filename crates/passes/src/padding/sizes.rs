@@ -64,6 +64,10 @@ impl<'g> Sizes<'g> {
         own.map(|(name, _)| name.clone()).collect()
     }
 
+    pub fn is_from_data(&self, dim: &Dim) -> bool {
+        dim.symbols().iter().any(|name| self.symbols.get(name).is_some_and(|it| it.is_from_data))
+    }
+
     fn undefined(&self, dim: &Dim) -> Val<'g> {
         self.b.fail(format!("the size {dim} follows neither from those of the inputs nor from a `length`"))
     }
@@ -132,7 +136,7 @@ impl<'g> Sizes<'g> {
         if self.range(&margin)[0] >= 0 {
             return;
         }
-        if margin.symbols().iter().any(|name| self.symbols.get(name).is_some_and(|it| it.is_from_data)) {
+        if self.is_from_data(&margin) {
             let value = self.value(&margin);
             let check = self.check(value, value.at_least(0), Complaint::Text(complaint()));
             self.checks.push(check);
