@@ -20,7 +20,7 @@ _EAGER_SECONDS = 0.02
 # Requests that were given up. MPI may still write to their arrays.
 _UNFINISHED: list[object] = []
 
-CollectiveKind = Literal["all-reduce", "all-gather", "broadcast"]
+CollectiveKind = Literal["all-reduce", "reduce-scatter", "all-gather", "broadcast"]
 
 
 class Collective(Protocol):
@@ -48,21 +48,24 @@ class Mpi:
         self.ranks: int = comm.Get_size()
         self._comm, self._timeout, self._in_place = comm, timeout, MPI.IN_PLACE
         self._may_poll = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
-        # Each request with its array, which must outlive it.
-        self._away: deque[tuple[Any, Any]] = deque()
+        # Each request with its array and a reduce-scatter's result, which must outlive it.
+        self._away: deque[tuple[Any, Any, Any]] = deque()
         self._lock = threading.Lock()
         self._poller: threading.Thread | None = None
         self._is_awaited = threading.Event()
 
     def start(self, kind: CollectiveKind, vector: ArrayLike) -> None:
-        array = np.asarray(vector)
+        array, share = np.asarray(vector), None
         with self._lock:
             if kind == "broadcast":
                 request = self._comm.Ibcast(array)
+            elif kind == "reduce-scatter":
+                share = np.empty_like(array, shape=len(array) // self.ranks)
+                request = self._comm.Ireduce_scatter_block(array, share)
             else:
                 start = self._comm.Iallreduce if kind == "all-reduce" else self._comm.Iallgather
                 request = start(self._in_place, array)
-            self._away.append((request, array))
+            self._away.append((request, array, share))
         if self._may_poll and self._poller is None and array.nbytes >= _LARGE_BYTES:
             self._is_awaited.clear()
             self._poller = threading.Thread(target=self._poll, name="anfora-mpi", daemon=True)
@@ -71,7 +74,7 @@ class Mpi:
     def _poll(self) -> None:
         while not self._is_awaited.wait(_POLL_SECONDS):
             with self._lock:
-                all(request.Test() for request, _ in self._away)
+                all(request.Test() for request, *_ in self._away)
 
     def wait(self) -> None:
         try:
@@ -83,7 +86,9 @@ class Mpi:
             _UNFINISHED.append(self._away)
             set_abort_status(1)
             raise
-        self._away.popleft()
+        _, array, share = self._away.popleft()
+        if share is not None:
+            array.reshape(self.ranks, len(share))[self.rank] = share
 
     def _await(self, request: Any) -> None:
         if self._poller is not None:

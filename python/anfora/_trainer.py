@@ -33,7 +33,8 @@ class Trainer:
     With `precision="bf16"`, the step's matmuls take bf16 operands, and the parameters stay in f32.
 
     With `comm`, an mpi4py communicator, its ranks take each step together, each on its own rows. A step
-    fails if some rank has not answered in `timeout` seconds.
+    fails if some rank has not answered in `timeout` seconds. With `shard`, each keeps only its own part of
+    the optimizer's state, and so all must call `save`.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Trainer:
         no_decay: str | Sequence[str] = (),
         comm: Any = None,
         timeout: float = TIMEOUT,
+        shard: bool = False,
     ) -> None:
         # One, or for a step from PyTorch one for each group of parameters.
         self.optimizers = [optimizer or optim.AdamW()]
@@ -71,14 +73,18 @@ class Trainer:
             str(precision),
         )
         self._wrap(native, model)
-        if comm is not None:
-            self._native.join(Mpi(comm, timeout))
+        self._join(comm, timeout, shard)
         for warning in model._native.warnings():
             warnings.warn(warning.replace("--update-batch-norm", "`update_batch_norm=True`"), stacklevel=2)
 
     def _wrap(self, native: _native.Trainer, model: Model) -> None:
         self._native, self._model = native, model
         self._names = [name for name, _, _ in native.batch()]
+
+    def _join(self, comm: Any, timeout: float, shard: bool) -> None:
+        self._is_sharded = shard
+        if comm is not None or shard:
+            self._native.join(Mpi(comm, timeout), shard)
 
     @classmethod
     def load(
@@ -92,15 +98,15 @@ class Trainer:
         memory_budget: int | None = None,
         comm: Any = None,
         timeout: float = TIMEOUT,
+        shard: bool = False,
     ) -> "Trainer":
         """Reads what `save`, `anfora export` or PyTorch's `step.export` wrote, or a run's checkpoint."""
         native = _native.Trainer.load(
             path, Settings(device, threads, 0, disable, rules, budget(memory_budget))
         )
-        if comm is not None:
-            native.join(Mpi(comm, timeout))
         trainer = cls.__new__(cls)
         trainer._wrap(native, Model(native.model()))
+        trainer._join(comm, timeout, shard)
         trainer.optimizers = []
         trainer._read_hyperparameters()
         return trainer
@@ -109,7 +115,7 @@ class Trainer:
         """Writes all that training needs to go on to an .anfora or .safetensors file, whole or not at all."""
         if not all(isinstance(text, str) for note in self.notes.items() for text in note):
             raise _native.Error("the keys and values of `notes` must be strings")
-        self._native.save(path, self._hyperparameters(), self.notes)
+        self._native.save(path, self._hyperparameters(), self.notes, self._is_sharded)
 
     def restore(self, path: Path) -> None:
         """Goes back to what `save` wrote, so that the same batches give the same bits as an unbroken run.

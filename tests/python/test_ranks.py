@@ -94,9 +94,13 @@ def batches(tmp_path):
     return batches
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_mpi_ranks_match_one_process(tmp_path, batches, ranks):
-    finish(launch("mpi", ranks, RANKS / "on_mpi.py", tmp_path, "trains"))
+@pytest.mark.parametrize(("ranks", "how"), [(2, "trains"), (4, "trains"), (4, "trains_in_shards")])
+def test_mpi_ranks_match_one_process(tmp_path, batches, ranks, how):
+    finish(launch("mpi", ranks, RANKS / "on_mpi.py", tmp_path, how))
+    assert_matches_one_process(tmp_path, batches)
+
+
+def assert_matches_one_process(tmp_path, batches):
     found = np.load(tmp_path / "results.npz")
     first = anfora.load(tmp_path / "mlp.anf", seed=0).weights
     w1, w2, w3 = weights = [torch.tensor(value, requires_grad=True) for value in first.values()]

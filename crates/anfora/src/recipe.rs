@@ -134,7 +134,7 @@ impl Method {
     }
 
     pub fn ownership(&self) -> Ownership {
-        Ownership { has_masters: true, weighs: self.accumulate > 1 }
+        Ownership { has_masters: true, weighs: self.accumulate > 1, shards: None }
     }
 
     /// The optimizer's hyperparameters for the update that follows `updates` others, and whose first step

@@ -3,6 +3,7 @@ mod among;
 mod curve;
 mod diagnose;
 mod evaluate;
+mod sharded;
 mod store;
 mod summary;
 
@@ -10,15 +11,15 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
 pub(crate) use accumulate::Accumulation;
-use among::Membership;
+use among::{Membership, Seat};
 use anfora_formats::Named;
 use anfora_ir::{Dim, Module, Weight, WeightData};
 pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
 use crate::engine::{
-    Arguments, Bound, Compiled, Compiler, GRADIENT_SUM, ProcessGroup, ShapeHistory, StepSpec, Storage,
-    TrainingStep, owned_step,
+    Arguments, Bound, Companions, Compiled, Compiler, GRADIENT_SUM, Ownership, ProcessGroup, ShapeHistory,
+    StepSpec, Storage, TrainingStep, owned_step,
 };
 use crate::inspect::{Subject, Verification};
 use crate::model::conform;
@@ -127,23 +128,29 @@ impl Trainer {
         objective.attach(model, anfora_passes::run_until(module.clone(), "specialise", &compiler.passes)?)
     }
 
-    /// The unoptimised step, and with accumulation the module for [`flush`](Self::flush).
+    /// The unoptimised step.
     pub(crate) fn build(
         model: &Model,
         method: &Method,
         objective: Objective,
-        rank: Option<usize>,
-    ) -> Result<(TrainingStep, Option<Module>), Error> {
+        seat: Option<Seat>,
+    ) -> Result<(TrainingStep, Companions), Error> {
+        let (rank, shards) = (seat.map(|seat| seat.rank), seat.and_then(|seat| seat.shards));
         let (module, spec) = (Self::with_loss(model, objective)?, StepSpec { rank, ..method.spec() });
-        let (step, flush) = owned_step(module, &spec, method.ownership(), &model.definition.compiler)?;
+        let (step, companions) = owned_step(
+            module,
+            &spec,
+            Ownership { shards, ..method.ownership() },
+            &model.definition.compiler,
+        )?;
         if step.trained.is_empty() && !method.parts.is_empty() {
             return Err(Error::Usage("the loss depends on no trainable parameter".into()));
         }
-        Ok((step, flush))
+        Ok((step, companions))
     }
 
-    fn rank(&self) -> Option<usize> {
-        self.membership.as_ref().map(|membership| membership.process_group.rank())
+    fn seat(&self) -> Option<Seat> {
+        self.membership.as_ref().map(|membership| membership.seat)
     }
 
     fn compiler(&self) -> Compiler {
@@ -166,7 +173,7 @@ impl Trainer {
         let objective = self.objective.for_batch(&self.model, batch)?;
         if objective != self.objective {
             let (step, compiler) =
-                (Self::build(&self.model, &self.method, objective, self.rank())?.0, self.compiler());
+                (Self::build(&self.model, &self.method, objective, self.seat())?.0, self.compiler());
             if !step.update.weights.values().eq(self.step.module().weights.values()) {
                 return Err(Error::Usage(
                     "this form of batch gives other weights a gradient: make a new trainer".into(),
@@ -387,7 +394,13 @@ impl Trainer {
         self.step.module().weights.values().skip(self.model.definition.module.weights.len())
     }
 
+    /// The slots of a process alone.
     fn slot_values(&self) -> Result<Named, Error> {
+        if self.sharding().is_some() {
+            return Err(Error::Usage(
+                "this needs all of the optimizer's state, which the ranks have shared out".into(),
+            ));
+        }
         self.slot_data()
             .zip(&self.slots)
             .map(|(slot, storage)| Ok((slot.name.clone(), storage.to_tensor()?)))

@@ -87,7 +87,7 @@ pub struct Options {
     /// From this size on, a copy that repeats its source's elements, as im2col does, is made again for each
     /// user. Its source is quicker to read than it is.
     pub shared_copy_bytes: usize,
-    /// Whether there are other ranks. If not, `all_reduce` gives its operand.
+    /// Whether there are other ranks. If not, a collective gives its operand.
     pub has_peers: bool,
 }
 

@@ -146,7 +146,9 @@ pub struct Collective {
 pub enum CollectiveKind {
     /// Each rank gets the sum of all.
     AllReduce,
-    /// The vector has an equal share for each rank, in order, and each rank gets the shares of the others.
+    /// The vector has an equal share for each rank, in order, and each rank gets the sum of all in its own share.
+    ReduceScatter,
+    /// It has such shares, and each rank gets those of the others.
     AllGather,
     /// Each rank gets the vector of rank 0.
     Broadcast,
@@ -162,6 +164,7 @@ impl CollectiveKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "all-reduce",
+            Self::ReduceScatter => "reduce-scatter",
             Self::AllGather => "all-gather",
             Self::Broadcast => "broadcast",
         }

@@ -42,24 +42,6 @@ impl PyCollective {
         let (rank, ranks) = (object.getattr("rank")?.extract()?, object.getattr("ranks")?.extract()?);
         Ok(Self { object: object.unbind(), rank, ranks, away: VecDeque::new() })
     }
-
-    fn start(&mut self, kind: CollectiveKind, vector: Tensor) -> Result<(), String> {
-        in_python(|py| {
-            let vector = Py::new(py, SharedVector(Some(vector).into()))?;
-            self.away.push_back(vector.clone_ref(py));
-            self.object.call_method1(py, "start", (kind.name(), vector)).map(drop)
-        })
-    }
-
-    fn wait(&mut self) -> Result<Tensor, String> {
-        in_python(|py| {
-            self.object.call_method0(py, "wait")?;
-            let vector = self.away.pop_front();
-            let tensor = vector
-                .and_then(|vector| vector.get().0.lock().unwrap_or_else(PoisonError::into_inner).take());
-            tensor.ok_or_else(|| crate::error("no collective was started"))
-        })
-    }
 }
 
 fn in_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
@@ -89,11 +71,20 @@ impl anfora::Collective for PyCollective {
     }
 
     fn finish_sum(&mut self) -> Result<Tensor, String> {
-        self.wait()
+        in_python(|py| {
+            self.object.call_method0(py, "wait")?;
+            let vector = self.away.pop_front();
+            let tensor = vector
+                .and_then(|vector| vector.get().0.lock().unwrap_or_else(PoisonError::into_inner).take());
+            tensor.ok_or_else(|| crate::error("no collective was started"))
+        })
     }
 
-    fn exchange(&mut self, kind: CollectiveKind, vector: Tensor) -> Result<Tensor, String> {
-        self.start(kind, vector)?;
-        self.wait()
+    fn start(&mut self, kind: CollectiveKind, vector: Tensor) -> Result<(), String> {
+        in_python(|py| {
+            let vector = Py::new(py, SharedVector(Some(vector).into()))?;
+            self.away.push_back(vector.clone_ref(py));
+            self.object.call_method1(py, "start", (kind.name(), vector)).map(drop)
+        })
     }
 }

@@ -81,9 +81,13 @@ impl PyTrainer {
             .map_err(error)
     }
 
-    fn join(&self, py: Python<'_>, collective: Bound<'_, PyAny>) -> PyResult<()> {
+    fn join(&self, py: Python<'_>, collective: Bound<'_, PyAny>, shard: bool) -> PyResult<()> {
         let collective = PyCollective::new(collective)?;
-        self.with(py, |trainer| trainer.join(collective)).map_err(error)
+        self.with(
+            py,
+            |trainer| if shard { trainer.join_sharded(collective) } else { trainer.join(collective) },
+        )
+        .map_err(error)
     }
 
     fn save(
@@ -92,10 +96,12 @@ impl PyTrainer {
         path: PathBuf,
         hyperparameters: Hyperparameters,
         notes: Notes,
+        together: bool,
     ) -> PyResult<()> {
         let save = |trainer: &mut anfora::Trainer| {
             *trainer.notes() = notes;
-            set_hyperparameters(trainer, &hyperparameters).and_then(|()| trainer.save(path))
+            set_hyperparameters(trainer, &hyperparameters)?;
+            if together { trainer.save_together(path) } else { trainer.save(path) }
         };
         self.with(py, save).map_err(error)
     }

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,10 +18,11 @@ from torch.optim import Optimizer
 from anfora._native import Error, TorchProcessGroup
 from anfora._ranks import CollectiveKind
 from anfora.torch import _private
-from anfora.torch._record.recorder import active
+from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.update import parameters_of, settings_of
+from anfora.torch._shards import Shards, check_optimizer, common_words
 from anfora.torch._skip.nested import Flattened, mapped, unflatten
-from anfora.torch._tape.call import Kind
+from anfora.torch._tape.call import Call, Kind
 from anfora.torch._tape.operators import Intrinsic
 from anfora.torch._tape.rules import Refusal
 from anfora.torch._tape.tape import Tape
@@ -39,6 +41,9 @@ class _Group:
         if kind == "all-gather":
             shares = list(tensor.chunk(self.ranks))
             self._away.append(self._group.allgather([shares], [shares[self.rank].clone()]))
+        elif kind == "reduce-scatter":
+            shares = list(tensor.chunk(self.ranks))
+            self._away.append(self._group.reduce_scatter([shares[self.rank]], [shares]))
         else:
             self._away.append(
                 (self._group.allreduce if kind == "all-reduce" else self._group.broadcast)([tensor])
@@ -63,11 +68,27 @@ def _digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
 
 
+def _name(call: Call) -> str:
+    return call.rule.operator.name if call.kind is Kind.OPERATOR else ""
+
+
 class Ranks:
-    def __init__(self, group: Any, module: nn.Module, optimizer: Optimizer, *settings: Any) -> None:
+    def __init__(
+        self, group: Any, module: nn.Module, optimizer: Optimizer, shard: bool, *settings: Any
+    ) -> None:
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
             raise Error(f"`process_group` must be a group that this process is in, but is {group!r}")
-        self._group, self._module, self._optimizer, self._settings = group, module, optimizer, settings
+        if shard:
+            check_optimizer(optimizer)
+        self._group, self._module, self._optimizer, self._settings = (
+            group,
+            module,
+            optimizer,
+            (shard, *settings),
+        )
+        self.is_sharded = shard
+        # They are made at the first call, once the state that they are cut from is settled.
+        self.shards: Shards | None = None
         self.rank = dist.get_rank(group)
         self._process_group = TorchProcessGroup(_Group(group))
         self._calls = 0
@@ -123,11 +144,16 @@ class Ranks:
 
     def step(self, take: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls `take`, which calls `propose` unless it fails first. The other ranks hear of either."""
-        if not self._calls:
+        if not (self._calls or self.shards):
             # A checkpoint may have been loaded since the step was made.
             self._follow_first_rank()
+            self.shards = (
+                Shards(self._group, self._process_group, self._optimizer) if self.is_sharded else None
+            )
         self._has_proposed = False
         try:
+            if self.shards:
+                self.shards.check(self._optimizer)
             self._rows = next((len(x) for x in Flattened((args, kwargs)).tensors if x.ndim), 1)
             self._usual_rows = self._rows or self._usual_rows
             result = take(*mapped((args, kwargs), self._filled)) if not self._rows else take(args, kwargs)
@@ -142,15 +168,21 @@ class Ranks:
         """Many models take no empty batch. Zeros count for no rows."""
         return x.new_zeros(self._usual_rows, *x.shape[1:]) if x.ndim and not len(x) else x
 
-    def propose(self, share: int, tape: Tape) -> _Proposal:
+    def propose(self, share: int, tape: Tape, exchange: str) -> _Proposal:
         self._has_proposed = True
         optimizer = self._optimizer
         flags = [p.requires_grad for p in parameters_of(optimizer)]
-        update, inputs, graph = _digest((type(optimizer).__name__, flags, self._settings)), 0, 0
+        update, inputs, graph = (
+            _digest((type(optimizer).__name__, flags, self._settings, common_words(exchange))),
+            0,
+            0,
+        )
         if not self._calls:
-            # Sizes may differ from rank to rank, and the graph with them.
-            inputs = _digest([tape.metas[slot].shape for slot in tape.borrowed])
-            graph = _digest([call.rule.operator.name for call in tape.calls if call.kind is Kind.OPERATOR])
+            # Sizes may differ from rank to rank, and the graph with them. With shards, so does all that
+            # follows the exchange.
+            calls = list(itertools.takewhile(lambda call: not common_words(_name(call)), tape.calls))
+            inputs = _digest([call.detail.meta.shape for call in calls if call.kind is Kind.BORROW])
+            graph = _digest(list(filter(None, map(_name, calls))))
         hyper = [float(x) for x in settings_of(optimizer) if isinstance(x, int | float | Tensor)]
         return _Proposal(self._process_group, share, self._calls, self._rows, (update, inputs, graph), hyper)
 
@@ -167,6 +199,16 @@ def versions_of_buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
     buffers: list[tuple[str, Tensor]] = active.recorder.relay(list, module.named_buffers())
     with _private.DisableTorchFunction():
         return {name: (x, x._version) for name, x in buffers}
+
+
+def _written_buffers(
+    recorder: Recorder, module: nn.Module, before: dict[str, tuple[Tensor, int]]
+) -> list[Tensor]:
+    def is_written(name: str, x: Tensor) -> bool:
+        old, version = before.get(name, (None, 0))
+        return x is not old or x._version != version or bool(recorder.pending.writers_of(x))
+
+    return [x for name, x in module.named_buffers() if is_written(name, x)]
 
 
 @functools.cache
@@ -196,13 +238,8 @@ def sum_over_ranks(
     loss.backward()
     trained = [*sums, *(p for p in parameters if p.grad is not None and p not in sums)]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
-
-    def is_written(name: str, x: Tensor) -> bool:
-        old, version = before.get(name, (None, 0))
-        return x is not old or x._version != version or bool(recorder.pending.writers_of(x))
-
     with _private.DisableTorchFunction(), torch.no_grad():
-        written = [x for name, x in module.named_buffers() if is_written(name, x)]
+        written = _written_buffers(recorder, module, before)
         operands = [1.0, 1.0, Flattened(result).tensors[0], *written, *sums.values(), *gradients]
         summed = recorder.operate(_sum(len(written), len(sums), sends), [operands], {})
         if type(summed) is Refusal:
@@ -212,3 +249,20 @@ def sum_over_ranks(
         for parameter, gradient in zip(trained, summed[1 + len(written) :], strict=True):
             recorder.set_grad(parameter, gradient)
     return _with_loss(result, summed[0])
+
+
+def sum_over_shards(
+    module: nn.Module, shards: Shards, before: dict[str, tuple[Tensor, int]], result: Any, loss: Tensor
+) -> tuple[Any, Tensor]:
+    """The same where each rank keeps its own part of the sums. It also gives their norm."""
+    recorder = active.recorder
+    assert recorder
+    for parameter in shards.wholes:
+        parameter.grad = None
+    loss.backward()
+    with _private.DisableTorchFunction(), torch.no_grad():
+        written = _written_buffers(recorder, module, before)
+        loss, *values, norm = shards.reduce_scatter(recorder, Flattened(result).tensors[0], written)
+        for buffer, value in zip(written, values, strict=True):
+            buffer.copy_(value)
+    return _with_loss(result, loss), norm

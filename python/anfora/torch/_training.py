@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from anfora._native import Error
 from anfora.torch._compiled import Compiled
-from anfora.torch._distributed import Ranks, sum_over_ranks, versions_of_buffers
+from anfora.torch._distributed import Ranks, sum_over_ranks, sum_over_shards, versions_of_buffers
 from anfora.torch._export import Batches, export
 from anfora.torch._record.recorder import active
 from anfora.torch._record.update import parameters_of
+from anfora.torch._shards import Shards
 from anfora.torch._skip.invocation import Invocation
 from anfora.torch._skip.nested import mapped
 from anfora.torch._verify import verify
@@ -51,8 +52,10 @@ def _objective(module: nn.Module, loss_fn: Callable[..., Any] | None) -> Callabl
 
 def _body(
     module: nn.Module, optimizer: Optimizer, objective: Callable[..., Any], max_grad_norm: float | None,
-    micro_batches: int, has_ranks: bool,
+    micro_batches: int, has_ranks: bool, shards: list[Shards],
 ) -> Callable[..., Any]:  # fmt: skip
+    """`shards` gets its one item, if any, before the first call."""
+
     def body(is_first: bool, is_last: bool, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor | None]:
         if is_first:
             optimizer.zero_grad()
@@ -61,16 +64,22 @@ def _body(
         with torch.enable_grad():
             loss = _loss_in(result) / micro_batches if micro_batches > 1 else _loss_in(result)
         result, norm = mapped(result, Tensor.detach), None
-        if has_ranks:
+        if shards:
+            result, norm = sum_over_shards(module, shards[0], buffers, result, loss)
+        elif has_ranks:
             result = sum_over_ranks(module, optimizer, buffers, result, loss, is_last)
         else:
             loss.backward()
         if is_last:
-            if max_grad_norm is not None:
+            if max_grad_norm is not None and norm is not None:
+                nn.utils.clip_grads_with_norm_(parameters_of(optimizer), max_grad_norm, norm)
+            elif max_grad_norm is not None:
                 norm = nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
+            if shards:
+                shards[0].refresh()
             optimizer.step()
             optimizer.zero_grad()
-        return result, norm
+        return result, norm if is_last and max_grad_norm is not None else None
 
     return body
 
@@ -83,7 +92,7 @@ class TrainStep(Compiled):
     def __init__(
         self, module: nn.Module, optimizer: Optimizer, loss_fn: Callable[..., Any] | None,
         max_grad_norm: float | None, accumulate: int, memory_budget: int | None = None,
-        disable: Iterable[str] = (), process_group: Any = None, strict: bool = False,
+        disable: Iterable[str] = (), process_group: Any = None, strict: bool = False, shard: bool = False,
     ) -> None:  # fmt: skip
         _check_module(module)
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -100,15 +109,17 @@ class TrainStep(Compiled):
             max_grad_norm,
             accumulate,
         )
-        body = _body(module, optimizer, self._objective, max_grad_norm, accumulate, process_group is not None)
+        self._shards: list[Shards] = []
+        has_ranks = process_group is not None or shard
+        body = _body(module, optimizer, self._objective, max_grad_norm, accumulate, has_ranks, self._shards)
         super().__init__(body, module, strict, memory_budget, disable)
         # The norm of the gradients before the last update clipped them.
         self.grad_norm: Tensor | None = None
         # How many micro-batches of the present update have been taken.
         self._pending = 0
         self._batches = Batches(module)
-        if process_group is not None:
-            self._cache.ranks = Ranks(process_group, module, optimizer, max_grad_norm, accumulate)
+        if has_ranks:
+            self._cache.ranks = Ranks(process_group, module, optimizer, shard, max_grad_norm, accumulate)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._cache.ranks:
@@ -119,6 +130,8 @@ class TrainStep(Compiled):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rehearsal and not self._rehearsal.finishes:
+            if self._cache.ranks and self._cache.ranks.is_sharded and not self._shards:
+                raise Error("with `shard=True`, a step can be explained only once it has been taken")
             return super()._call((self._pending == 0, True, *args), kwargs)
         if ranks := self._cache.ranks:
             return ranks.step(functools.partial(self._take, Compiled._call), args, kwargs)
@@ -131,7 +144,11 @@ class TrainStep(Compiled):
 
     def _take(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_last = self._pending + 1 == self._micro_batches
+        if not self._shards and self._cache.ranks and self._cache.ranks.shards:
+            self._shards.append(self._cache.ranks.shards)
         result, norm = call(self, (self._pending == 0, is_last, *args), kwargs)
+        if self._shards and is_last:
+            self._shards[0].all_gather()
         self._pending, self.grad_norm = (0, norm) if is_last else (self._pending + 1, self.grad_norm)
         return result
 
@@ -141,6 +158,10 @@ class TrainStep(Compiled):
         It is the step for these arguments, or without any for those of the last call.
         """
         with self._lock:
+            if self._shards:
+                raise Error(
+                    "a step with `shard=True` cannot be exported: load its checkpoint into one without"
+                )
             if self._cache.ranks and self._pending:
                 raise Error(
                     "between the micro-batches of an update, each rank holds only a part of the gradient"
@@ -198,6 +219,7 @@ def train_step(
     memory_budget: int | None = None,
     disable: Iterable[str] = (),
     process_group: Any = None,
+    shard: bool = False,
     strict: bool = False,
 ) -> TrainStep:
     """Compiles zero_grad, forward, backward and `optimizer.step()` into one call.
@@ -211,10 +233,20 @@ def train_step(
     without. With `strict`, it is an error for any part to run in PyTorch.
 
     The ranks of a `process_group` from torch.distributed start from rank 0's weights, and take each step
-    together, each on its own rows. The loss is then that of all the rows.
+    together, each on its own rows. The loss is then that of all the rows. With `shard`, each keeps only
+    its own part of the optimizer's state, and so all must call `optimizer.state_dict()` together.
     """
     return TrainStep(
-        module, optimizer, loss_fn, max_grad_norm, accumulate, memory_budget, disable, process_group, strict
+        module,
+        optimizer,
+        loss_fn,
+        max_grad_norm,
+        accumulate,
+        memory_budget,
+        disable,
+        process_group,
+        strict,
+        shard,
     )
 
 

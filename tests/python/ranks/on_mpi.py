@@ -21,8 +21,8 @@ def trainer_for(name="mlp.anf", **options):
     return anfora.Trainer(model, optimizer=anfora.optim.SGD(lr=0.05, momentum=0.9), comm=comm, **options)
 
 
-def trains():
-    trainer, losses = trainer_for(max_grad_norm=0.1, accumulate=2), []
+def trains(shard=False):
+    trainer, losses = trainer_for(max_grad_norm=0.1, accumulate=2, shard=shard), []
     for x, y in batches:
         for bad, cause in [
             ((x, y + 5), "label"),
@@ -32,7 +32,10 @@ def trains():
             with pytest.raises(anfora.Error, match=f"rank 0 cannot go on.*{cause}" if comm.rank else cause):
                 trainer.step(*((x, y) if comm.rank else bad))
         losses.append(trainer.step(x, y))
-        if trainer.steps == 1:
+        if shard and trainer.steps == 3:
+            trainer.save(folder / "half.anfora")
+            trainer = anfora.Trainer.load(folder / "half.anfora", threads=1, comm=comm, shard=True)
+        elif not shard and trainer.steps == 1:
             with pytest.raises(anfora.Error, match="between the micro-batches"):
                 trainer.save(folder / "early.anfora")
     trainer.flush()
@@ -40,6 +43,10 @@ def trains():
     assert len(set(comm.allgather(b"".join(weight.tobytes() for weight in weights.values())))) == 1
     if comm.rank == 0:
         np.savez(folder / "results.npz", losses=losses, examples=trainer.examples, **weights)
+
+
+def trains_in_shards():
+    trains(shard=True)
 
 
 def waits_for_a_silent_rank():

@@ -61,9 +61,9 @@ def assert_same_everywhere(model):
         assert all(torch.equal(part, tensor) for part in gathered(tensor))
 
 
-def matches_one_process(clip, accumulate):
+def matches_one_process(clip, accumulate, shard=False):
     whole, model = network(0), network(RANK)
-    optimizer, step = momentum(whole), compiled(model, max_grad_norm=clip, accumulate=accumulate)
+    optimizer, step = momentum(whole), compiled(model, max_grad_norm=clip, accumulate=accumulate, shard=shard)
     # The last batches are uneven, and leave some ranks nothing.
     for at, rows in enumerate([8, 8, 8, 7, 3, 1]):
         loss = classify(whole, *batch(rows, at))
@@ -115,6 +115,46 @@ def a_checkpoint_on_the_first_rank_alone_reaches_all():
         if at >= 2:
             step(*own(batch(8, at)))
     torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def shards_hold_a_part_each_and_save_the_whole():
+    def adam(model):
+        model[0].weight.requires_grad_(False)
+        return torch.optim.AdamW([*model.parameters(), nn.Parameter(torch.ones(3))], 0.01, eps=1e-3)
+
+    whole, model = network(), network(RANK)
+    optimizers = adam(whole), adam(model)
+    step = compiled(model, optimizers[1], max_grad_norm=0.1, shard=True, strict=True)
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in optimizers]
+    for at in range(7):
+        if at == 5:
+            optimizers[0].state[whole[2].weight]["exp_avg"].neg_()
+            optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+            whole[2].bias.data.fill_(1)
+            model.load_state_dict(whole.state_dict())
+        optimizers[0].zero_grad()
+        classify(whole, *batch(8, at)).backward()
+        norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
+        optimizers[0].step()
+        x, y = own(batch(8, at))
+        with pytest.raises(anfora.Error, match="label"):
+            step(x, y + 5 * (RANK == 1))
+        step(x, y)
+        torch.testing.assert_close(step.grad_norm, norm, rtol=1e-4, atol=0)
+        [schedule.step() for schedule in schedules]
+    assert step._skipper.skips, step._skipper.reason
+    held = [sum(state["exp_avg"].numel() for state in each.state.values()) for each in optimizers]
+    assert held[1] == pytest.approx(held[0] / RANKS, rel=0.001)
+    found, expected = (
+        (each.state_dict() for each in pair) for pair in ([model, optimizers[1]], [whole, optimizers[0]])
+    )
+    torch.testing.assert_close(next(found), next(expected), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(next(found)["state"], next(expected)["state"], rtol=1e-3, atol=1e-6)
+    assert_same_everywhere(model)
+    with pytest.raises(anfora.Error, match="only one of them is taking a step"):
+        step(x, y) if RANK else optimizers[1].state_dict()
+    with pytest.raises(anfora.Error, match="and not Adafactor"):
+        compiled(model, torch.optim.Adafactor(model.parameters()), shard=True)
 
 
 def a_step_around_distributed_data_parallel_sums_its_gradients():
@@ -175,7 +215,9 @@ def a_silent_rank_is_given_up():
 
 matches_one_process(clip=0.1, accumulate=2)
 buffers_are_the_first_ranks_and_masks_are_its_own()
+shards_hold_a_part_each_and_save_the_whole()
 if "all" in sys.argv:
+    matches_one_process(clip=0.1, accumulate=2, shard=True)
     matches_one_process(clip=None, accumulate=1)
     a_checkpoint_on_the_first_rank_alone_reaches_all()
     a_step_around_distributed_data_parallel_sums_its_gradients()

@@ -8,7 +8,10 @@ use anfora_ir::ops::CheckRange;
 use anfora_ir::{Bindings, Module};
 use anfora_passes::Complaint;
 use anfora_plan::Plan;
-use anfora_program::{Argument, Arguments, Device, Executable, Peers, Place, Role, RunError, Storage};
+use anfora_program::{
+    Argument, Arguments, Collective, CollectiveHalf, CollectiveKind, Device, Executable, Peers, Place, Role,
+    RunError, Step, Storage,
+};
 
 use super::Compiler;
 use super::padding::{Padding, Staging};
@@ -143,10 +146,16 @@ impl Bound {
         self.launch(arguments, |executable, arguments| executable.run(arguments))
     }
 
-    /// The type and length of each vector that is summed over the ranks.
-    pub(crate) fn buckets(&self) -> impl Iterator<Item = (DType, usize)> {
+    /// Each collective, with the type and length of its vector.
+    pub(crate) fn buckets(&self) -> impl Iterator<Item = (CollectiveKind, DType, usize)> {
         let program = &self.plan.program;
-        program.buckets().map(|id| (program.buffer(id).dtype, program.buffer(id).len))
+        program.steps.iter().filter_map(|step| match step {
+            Step::Collective(Collective { kind, half: CollectiveHalf::Start, bucket }) => {
+                let buffer = program.buffer(bucket.buffer);
+                Some((*kind, buffer.dtype, buffer.len))
+            }
+            _ => None,
+        })
     }
 
     pub(crate) fn run_among(

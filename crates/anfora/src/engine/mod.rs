@@ -19,10 +19,10 @@ pub use compiled::{Compiled, Compiler};
 pub use external::{ExternalGraph, ExternalPart, ExternalStep};
 pub use intrinsic::intrinsic;
 pub use split::{Split, gradient_module, split_gradient};
+pub(crate) use step::{Companions, MASTER, Ownership, owned_step};
 pub use step::{GRADIENT_SUM, OptimizerSlot, ParameterGroup, StepSpec, TrainingStep, training_step};
-pub(crate) use step::{MASTER, Ownership, owned_step};
 
 pub use crate::files::read_module;
 pub use crate::inspect::explain_module;
 pub use crate::optimizer::{ALGORITHMS, Algorithm, OptimizerForm, Setting, SettingBounds};
-pub use crate::ranks::{Agreement, Digest, ProcessGroup, Proposal, Share};
+pub use crate::ranks::{Agreement, Digest, ProcessGroup, Proposal, Shards, Share};

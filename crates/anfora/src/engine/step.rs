@@ -2,15 +2,18 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
-use anfora_ir::{Builder, DType, Graph, Initializer, Module, Op, Origin, Type, Val, Weight, WeightData};
+use anfora_ir::{
+    Builder, DType, Graph, Initializer, Module, Op, Origin, TensorType, Type, Val, Weight, WeightData, ops,
+};
 
 use super::bound::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
 use super::{Compiler, OptimizerForm};
 use crate::Error;
 use crate::mixed_precision::{Precision, autocast};
 use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
-use crate::ranks::{Digest, Share};
+use crate::ranks::{Digest, Shards, Share};
 use crate::rebuild::written_weights;
 
 /// The slot in which micro-batches add up their gradients. It starts as zeros.
@@ -28,6 +31,19 @@ pub(crate) struct Ownership {
     /// Whether the gradient is a weighted mean of micro-batches. Two more hyperparameters then give this
     /// micro-batch's weight, and the sum of all the update's.
     pub weighs: bool,
+    /// How many ranks share out the optimizer's state, if they do. A slot is then a vector of this rank's elements, and
+    /// an update leaves those of the parameter in its [`MASTER`].
+    pub shards: Option<usize>,
+}
+
+/// The other modules of a `Trainer`'s step. They have its weights, and take no batch.
+pub(crate) struct Companions {
+    /// With weighed micro-batches, it updates by those so far.
+    pub flush: Option<Module>,
+    /// With shards, it makes the parameters whole after an update.
+    pub gather: Option<Module>,
+    /// With shards, this rank's elements of each slot.
+    pub ranges: Vec<Range<usize>>,
 }
 
 /// Parameters that share an optimizer and its hyperparameters.
@@ -79,13 +95,12 @@ pub fn training_step(model: Module, spec: &StepSpec, compiler: &Compiler) -> Res
     Ok(owned_step(model, spec, Ownership::default(), compiler)?.0)
 }
 
-/// With weighed micro-batches, also the module that updates by those so far, and takes no batch.
 pub(crate) fn owned_step(
     model: Module,
     spec: &StepSpec,
     ownership: Ownership,
     compiler: &Compiler,
-) -> Result<(TrainingStep, Option<Module>), Error> {
+) -> Result<(TrainingStep, Companions), Error> {
     let identity = spec.rank.map(|_| Digest::of_model(&model));
     let (mut model, mut buffers) =
         (autocast(anfora_passes::prepare(model, &compiler.passes)?, spec.precision)?, Vec::new());
@@ -105,10 +120,13 @@ pub(crate) fn owned_step(
         slots: Vec::new(),
         known_slots: HashMap::new(),
         trained: Vec::new(),
+        shards: None,
     };
     let update = builder.graph(true);
     let accumulate = (spec.micro_batches > 1).then(|| builder.graph(false));
     let flush = ownership.weighs.then(|| builder.flush());
+    let gather = builder.gather();
+    let ranges = builder.slots.iter().filter_map(|slot| builder.range(slot.of)).collect();
     let digest = identity.map(|model| Digest { update: builder.digest(), ..model }).unwrap_or_default();
     let StepBuilder { slots, trained, .. } = builder;
     let mut module = b.finish()?;
@@ -117,8 +135,11 @@ pub(crate) fn owned_step(
         module.entry = graph;
         module.compact()
     };
-    let (accumulate, flush) = (accumulate.map(&mut entered_at), flush.map(&mut entered_at));
-    Ok((TrainingStep { update: entered_at(update), accumulate, slots, trained, digest }, flush))
+    let [accumulate, flush, gather] = [accumulate, flush, gather].map(|graph| graph.map(&mut entered_at));
+    Ok((
+        TrainingStep { update: entered_at(update), accumulate, slots, trained, digest },
+        Companions { flush, gather, ranges },
+    ))
 }
 
 struct StepBuilder<'g> {
@@ -131,6 +152,8 @@ struct StepBuilder<'g> {
     slots: Vec<OptimizerSlot>,
     known_slots: HashMap<(Weight, &'static str), Weight>,
     trained: Vec<Weight>,
+    /// With the parameters that their positions stand for, the last first.
+    shards: Option<(Shards, Vec<Weight>)>,
 }
 
 /// A parameter, the position of its group, and its gradient.
@@ -179,18 +202,22 @@ impl<'g> StepBuilder<'g> {
                     total = total + zero_if_finite(total, NON_FINITE_LOSS).cast(total.dtype());
                 }
                 // Gradients are checked after the all-reduce, so that every rank reaches the same verdict.
-                let all_reduces = share.is_some() && updates;
+                let all_reduces = share.is_some() && updates && self.ownership.shards.is_none();
+                if let Some((share, ranks)) = share.as_ref().zip(self.ownership.shards) {
+                    self.sum_over_ranks(share, &mut total, &mut []);
+                    self.reduce_scatter(&mut gradients, ranks);
+                }
                 if is_guarded && !all_reduces {
-                    total = with_finite(total, &mut gradients, self.spec);
+                    total = self.with_finite(total, &mut gradients);
                 }
                 if self.spec.micro_batches > 1 {
                     self.accumulate(&mut gradients, hyper[0], updates);
                 }
-                if let Some(share) = &share {
+                if let Some(share) = share.as_ref().filter(|_| self.shards.is_none()) {
                     self.sum_over_ranks(share, &mut total, if updates { &mut gradients } else { &mut [] });
                 }
                 if is_guarded && all_reduces {
-                    total = with_finite(total, &mut gradients, self.spec);
+                    total = self.with_finite(total, &mut gradients);
                 }
                 if updates {
                     self.update(gradients, hyper[0]);
@@ -212,13 +239,57 @@ impl<'g> StepBuilder<'g> {
                 let zero = |&weight: &Weight| (weight, groups[&weight], b.scalar(DType::F32, 0));
                 let mut gradients: Vec<_> = self.trained.iter().map(zero).collect();
                 self.accumulate(&mut gradients, hyper[0], true);
-                if self.spec.rank.is_some() {
+                if self.spec.rank.is_some() && self.shards.is_none() {
                     sum_in_buckets(&mut gradients.iter_mut().map(|(.., sum)| sum).collect::<Vec<_>>());
                 }
                 self.update(gradients, hyper[0]);
                 b.tuple(&[])
             })
         })
+    }
+
+    /// Leaves this rank's part of each gradient's sum.
+    fn reduce_scatter(&mut self, gradients: &mut [Gradient<'g>], ranks: usize) {
+        gradients.sort_by_key(|&(weight, ..)| Reverse(weight));
+        let (weights, wholes): (Vec<_>, Vec<_>) =
+            gradients.iter().map(|&(weight, _, dx)| (weight, dx)).unzip();
+        let count = |weight: Weight| self.b.module()[weight].ty.count().size().unwrap_or_default();
+        let tensors: Vec<_> =
+            weights.iter().map(|&weight| (self.state_type(weight), count(weight))).collect();
+        let shards = Shards::new(&tensors, self.spec.rank.unwrap_or_default(), ranks);
+        gradients.iter_mut().zip(shards.reduce_scatter(&wholes)).for_each(|((.., dx), part)| *dx = part);
+        self.shards = Some((shards, weights));
+    }
+
+    fn gather(&mut self) -> Option<Graph> {
+        let (b, (shards, weights)) = (self.b, self.shards.clone()?);
+        Some(b.with_origin(Origin::new("the optimizer"), || {
+            b.main(&[], |_| {
+                let parts: Vec<_> =
+                    weights.iter().map(|&weight| self.slot(weight, MASTER).loaded()).collect();
+                for (stored, whole) in
+                    weights.iter().map(|&weight| b.weight(weight)).zip(shards.all_gather(&parts))
+                {
+                    stored.assign(whole.reshape(&stored.shape()).cast(stored.dtype()));
+                }
+                b.tuple(&[])
+            })
+        }))
+    }
+
+    /// The shards, and a parameter's position among them.
+    fn shard(&self, weight: Weight) -> Option<(&Shards, usize)> {
+        let (shards, weights) = self.shards.as_ref()?;
+        Some((shards, weights.binary_search_by_key(&Reverse(weight), |&other| Reverse(other)).ok()?))
+    }
+
+    fn range(&self, weight: Weight) -> Option<Range<usize>> {
+        self.shard(weight).map(|(shards, at)| shards.ranges()[at].clone())
+    }
+
+    /// A sum over this rank's gradients, as one over all elements.
+    fn over_shards(&self, sum: Val<'g>) -> Val<'g> {
+        if self.shards.is_some() { sum.apply(ops::AllReduce {}) } else { sum }
     }
 
     /// The position of each parameter's group.
@@ -270,13 +341,13 @@ impl<'g> StepBuilder<'g> {
     }
 
     fn slot(&mut self, of: Weight, name: &'static str) -> Val<'g> {
-        let (b, dtype) = (self.b, self.state_type(of));
+        let (b, dtype, range) = (self.b, self.state_type(of), self.range(of));
         b.weight(*self.known_slots.entry((of, name)).or_insert_with(|| {
             self.slots.push(OptimizerSlot { of, name });
             let weight = b.module()[of].clone();
             b.add_weight(WeightData {
                 name: format!("{}.{name}", weight.name),
-                ty: weight.ty.with_dtype(dtype),
+                ty: range.map_or(weight.ty.with_dtype(dtype), |range| TensorType::new(dtype, [range.len()])),
                 trainable: false,
                 initial: Initializer::Fill(0.into()),
             })
@@ -311,6 +382,22 @@ impl<'g> StepBuilder<'g> {
         gradients.iter_mut().for_each(|(weight, _, sum)| *sum = sum.cast(self.state_type(*weight)));
     }
 
+    /// `loss`, once the gradients are known to be finite. Their uses wait for that, since an update that did
+    /// not would be computed early, into a copy of its weight and state.
+    fn with_finite(&self, loss: Val<'g>, gradients: &mut [Gradient<'g>]) -> Val<'g> {
+        let sum = |x: Val<'g>| x.widened().sum_all().cast(DType::F64);
+        // A loss that is not finite is the better message, so its check comes first.
+        let all = gradients.iter().fold(sum(loss), |all, &(.., gradient)| all + sum(gradient));
+        let zero = zero_if_finite(self.over_shards(all), NON_FINITE_GRADIENT);
+        // Clipping waits for all gradients already, and a second factor would make an embedding's dense.
+        if !self.spec.clips || self.spec.micro_batches > 1 {
+            gradients
+                .iter_mut()
+                .for_each(|(.., gradient)| *gradient = *gradient * (zero + 1).cast(gradient.dtype()));
+        }
+        loss + zero.cast(loss.dtype())
+    }
+
     /// A hash of all that decides what ranks all-reduce, and what they do with the sums.
     fn digest(&self) -> u64 {
         let (module, StepSpec { groups, clips, micro_batches, precision, .. }) = (self.b.module(), self.spec);
@@ -327,6 +414,7 @@ impl<'g> StepBuilder<'g> {
             describe(&self.buffers),
             clips,
             micro_batches,
+            self.ownership.shards,
         ))
     }
 
@@ -337,17 +425,17 @@ impl<'g> StepBuilder<'g> {
         let hypers: Vec<Vec<_>> = spec.groups.iter().map(scalars).collect();
         let squares =
             gradients.iter().map(|(.., gradient)| gradient.widened().square().sum_all().cast(DType::F64));
-        let norm =
-            spec.clips.then(|| squares.reduce(|total, square| total + square)).flatten().map(Val::sqrt);
-        let scale = norm.map(|norm| (next() / (norm + 1e-6)).min(1));
+        let square = spec.clips.then(|| squares.reduce(|total, square| total + square)).flatten();
+        let scale = square.map(|square| (next() / (self.over_shards(square).sqrt() + 1e-6)).min(1));
         for (weight, at, gradient) in gradients {
             let (group, hyper, stored) = (&spec.groups[at], &hypers[at], b.weight(weight));
             let origin = Origin::new(format!("the update of `{}`", b.module()[weight].name));
             b.with_origin(origin, || {
-                let has_master = self.state_type(weight) != stored.dtype();
+                let part = self.shard(weight).map(|(shards, at)| shards.part(at, stored.loaded()));
+                let has_master = part.is_some() || self.state_type(weight) != stored.dtype();
                 let var = if has_master { self.slot(weight, MASTER) } else { stored };
                 if has_master {
-                    let (exact, rounded) = (var.loaded(), stored.loaded());
+                    let (exact, rounded) = (var.loaded(), part.unwrap_or_else(|| stored.loaded()));
                     var.assign(
                         exact.cast(rounded.dtype()).equal(rounded).select(exact, rounded.cast(exact.dtype())),
                     );
@@ -356,7 +444,7 @@ impl<'g> StepBuilder<'g> {
                 let gradient = scale.map_or(gradient, |scale| gradient * like(scale));
                 let slots = group.form.slots().map(|name| self.slot(weight, name));
                 group.form.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
-                if has_master {
+                if has_master && part.is_none() {
                     stored.assign(var.loaded().cast(stored.dtype()));
                 }
             });
@@ -367,20 +455,4 @@ impl<'g> StepBuilder<'g> {
 /// A zero whose computation fails the step if `value` is infinite or NaN.
 fn zero_if_finite<'g>(value: Val<'g>, what: &str) -> Val<'g> {
     (!value.abs().less(f64::INFINITY)).cast(DType::I32).check_range(0, 1, what)
-}
-
-/// `loss`, once the gradients are known to be finite. Their uses wait for that, since an update that did
-/// not would be computed early, into a copy of its weight and state.
-fn with_finite<'g>(loss: Val<'g>, gradients: &mut [Gradient<'g>], spec: &StepSpec) -> Val<'g> {
-    let sum = |x: Val<'g>| x.widened().sum_all().cast(DType::F64);
-    // A loss that is not finite is the better message, so its check comes first.
-    let all = gradients.iter().fold(sum(loss), |all, &(.., gradient)| all + sum(gradient));
-    let zero = zero_if_finite(all, NON_FINITE_GRADIENT);
-    // Clipping waits for all gradients already, and a second factor would make an embedding's dense.
-    if !spec.clips || spec.micro_batches > 1 {
-        gradients
-            .iter_mut()
-            .for_each(|(.., gradient)| *gradient = *gradient * (zero + 1).cast(gradient.dtype()));
-    }
-    loss + zero.cast(loss.dtype())
 }

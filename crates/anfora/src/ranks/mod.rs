@@ -2,6 +2,7 @@
 //!
 //! Before a step, the ranks agree on what they are about to do ([`process_group`]). The step then sums its
 //! gradients over them, in buckets ([`replica`]) whose all-reduces overlap the backward pass ([`in_flight`]).
+//! With [`shards`], each rank updates only a part of the parameters.
 //!
 //! Invariant: all ranks start the same sums in the same order, even when one refuses its batch. So a
 //! refusal fails that step everywhere, changes no weight, and leaves the ranks fit to go on.
@@ -9,10 +10,12 @@
 mod in_flight;
 mod process_group;
 pub(crate) mod replica;
+mod shards;
 mod statement;
 
 pub use process_group::{Agreement, ProcessGroup, Proposal};
 pub use replica::{Digest, Share};
+pub use shards::Shards;
 
 use crate::{CollectiveKind, Tensor};
 
@@ -33,10 +36,10 @@ pub trait Collective: Send {
     /// Every rank must get the same bits.
     fn finish_sum(&mut self) -> Result<Tensor, String>;
 
-    /// Does a collective of any kind on a vector of `i64`, and waits for it. No sum is unfinished then.
+    /// Starts a collective of any kind, for which [`finish_sum`](Self::finish_sum) waits in its turn.
     ///
     /// By default it is a sum in which each rank gives zeros for what it is to get.
-    fn exchange(&mut self, kind: CollectiveKind, mut vector: Tensor) -> Result<Tensor, String> {
+    fn start(&mut self, kind: CollectiveKind, mut vector: Tensor) -> Result<(), String> {
         let (rank, bytes) = (self.rank(), vector.bytes_mut());
         let given = match kind {
             CollectiveKind::AllGather => {
@@ -47,7 +50,6 @@ pub trait Collective: Send {
         };
         bytes[..given.start].fill(0);
         bytes[given.end..].fill(0);
-        self.start_sum(vector)?;
-        self.finish_sum()
+        self.start_sum(vector)
     }
 }

@@ -1,8 +1,9 @@
 //! The process group: how ranks agree on a step, and tell each other why they cannot take one.
 
+use anfora_ir::TensorType;
 use anfora_program::Arguments;
 
-use super::in_flight::InFlight;
+use super::in_flight::{InFlight, flags};
 use super::replica::digest;
 use super::statement::{RankStatement, disagreement};
 use super::{Collective, Digest, Share};
@@ -52,6 +53,10 @@ impl ProcessGroup {
         self.collective.rank()
     }
 
+    pub fn ranks(&self) -> usize {
+        self.collective.ranks()
+    }
+
     /// The compiler for a step whose all-reduces have other ranks to reach.
     pub fn compiler(alone: &Compiler) -> Compiler {
         let mut compiler = alone.clone();
@@ -85,8 +90,9 @@ impl ProcessGroup {
         let mut words = Tensor::zeros(DType::I64, &[count])?;
         words.bytes_mut()[start..][..own.len()].copy_from_slice(own);
         self.ask(|collective| {
-            let result = Some(collective.exchange(kind, words)?)
-                .filter(|x| (x.dtype(), x.len()) == (DType::I64, count));
+            collective.start(kind, words)?;
+            let result =
+                Some(collective.finish_sum()?).filter(|x| (x.dtype(), x.len()) == (DType::I64, count));
             result.ok_or_else(|| "the collective gave back another vector".into())
         })
     }
@@ -101,6 +107,19 @@ impl ProcessGroup {
         let length = value.bytes().len();
         let words = self.exchange(CollectiveKind::Broadcast, length, 0, value.bytes())?;
         Ok(Tensor::from_bytes(value.dtype(), value.shape(), &words.bytes()[..length])?)
+    }
+
+    /// A tensor of which each rank gives other elements: this one `own`, from the element `start` on.
+    pub(crate) fn join_parts(
+        &mut self,
+        ty: &TensorType,
+        start: usize,
+        own: &Tensor,
+    ) -> Result<Tensor, Error> {
+        let (shape, size) = (ty.sizes().unwrap_or_default(), ty.dtype.size());
+        let length = shape.iter().product::<usize>() * size;
+        let words = self.exchange(CollectiveKind::AllReduce, length, start * size, own.bytes())?;
+        Ok(Tensor::from_bytes(ty.dtype, &shape, &words.bytes()[..length])?)
     }
 
     /// Tells the others this rank's fault, which may be none, and gives the first that any rank has.
@@ -184,9 +203,9 @@ impl ProcessGroup {
     /// Runs the step that was agreed on.
     pub fn run(&mut self, program: &mut Bound, arguments: Arguments<'_, '_>) -> Result<(), Error> {
         let buckets: Result<Vec<_>, _> =
-            program.buckets().map(|(dtype, len)| self.bucket(dtype, len + 1)).collect();
+            program.buckets().map(|(kind, dtype, len)| self.bucket(dtype, len + flags(kind))).collect();
         let mut buckets = buckets.inspect_err(|why| self.loss = Some(why.to_string()))?;
-        let mut in_flight = InFlight::new(self);
+        let mut in_flight = InFlight::new(self, program.buckets().map(|(kind, ..)| kind).collect());
         let mut outcome = program.run_among(arguments, &mut buckets, &mut in_flight);
         if let Err(why) = &outcome {
             let fault = if in_flight.is_abandoned { String::new() } else { why.to_string() };

@@ -48,26 +48,32 @@ impl<'g> Share<Val<'g>> {
 }
 
 /// The value in a type that a collective can sum: `f32`, `f64` or `i64`.
-fn widened(value: Val<'_>) -> Val<'_> {
+pub(super) fn widened(value: Val<'_>) -> Val<'_> {
     value.cast(if value.dtype().is_float() { value.dtype().computed_as() } else { DType::I64 })
 }
 
-/// Replaces each value by its sum over the ranks. They are given in the order in which the step finds
-/// them, and neighbours of one type travel together.
-pub(crate) fn sum_in_buckets<'g>(values: &mut [&mut Val<'g>]) {
-    let sizes: Vec<Dim> = values.iter().map(|value| value.tensor_type().count()).collect();
+/// Takes the types and sizes of tensors, in the order in which the step finds them. Neighbours of one type travel together.
+pub(super) fn in_buckets(tensors: &[(DType, usize)]) -> Vec<Vec<usize>> {
     let (mut buckets, mut open) = (Vec::new(), BTreeMap::<DType, (Vec<usize>, usize)>::new());
-    for (at, value) in values.iter().enumerate() {
-        let (members, bytes) = open.entry(value.dtype()).or_default();
+    for (at, &(dtype, count)) in tensors.iter().enumerate() {
+        let (members, bytes) = open.entry(dtype).or_default();
         members.push(at);
-        *bytes += sizes[at].size().unwrap_or_default() * value.dtype().size();
+        *bytes += count * dtype.size();
         if *bytes >= BUCKET_BYTES {
-            buckets.extend(open.remove(&value.dtype()).map(|(members, _)| members));
+            buckets.extend(open.remove(&dtype).map(|(members, _)| members));
         }
     }
     buckets.extend(open.into_values().map(|(members, _)| members));
     buckets.sort_by_key(|members| members.last().copied());
-    for members in buckets {
+    buckets
+}
+
+/// Replaces each value by its sum over the ranks.
+pub(crate) fn sum_in_buckets<'g>(values: &mut [&mut Val<'g>]) {
+    let sizes: Vec<Dim> = values.iter().map(|value| value.tensor_type().count()).collect();
+    let tensors =
+        values.iter().zip(&sizes).map(|(value, size)| (value.dtype(), size.size().unwrap_or_default()));
+    for members in in_buckets(&tensors.collect::<Vec<_>>()) {
         let b = values[members[0]].builder();
         b.with_origin(Origin::new("the sum over the ranks"), || {
             let sizes: Vec<_> = members.iter().map(|&at| sizes[at].clone()).collect();

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Trainer;
+use super::{Membership, Trainer};
 use crate::Error;
 use crate::engine::Compiled;
 use crate::saved::Exact;
@@ -79,32 +79,38 @@ impl Trainer {
         let mut compiled = match self.flush.take() {
             Some(compiled) => compiled,
             None => {
-                let module = Self::build(&self.model, &self.method, self.objective, self.rank())?.1;
+                let module = Self::build(&self.model, &self.method, self.objective, self.seat())?.1.flush;
                 Compiled::new(module.unwrap_or_default(), &self.compiler())?
             }
         };
         self.set_hyper([0.0, accumulation.total(pending)], []);
-        let outcome = self.run_flush(&mut compiled);
-        self.flush = Some(compiled);
+        let mut membership = self.membership.take();
+        let outcome = self.run_flush(&mut compiled, membership.as_mut());
+        (self.flush, self.membership) = (Some(compiled), membership);
         outcome?;
         self.progress.accumulation = accumulation.restarted(self.method.accumulate as u64 - pending);
         Ok(())
     }
 
-    fn run_flush(&mut self, compiled: &mut Compiled) -> Result<(), Error> {
+    fn run_flush(
+        &mut self,
+        compiled: &mut Compiled,
+        mut membership: Option<&mut Membership>,
+    ) -> Result<(), Error> {
         let program = compiled.bind([(self.hyper.dtype(), self.hyper.shape())].into_iter())?;
         let steps = self.steps();
-        if let Some(membership) = &mut self.membership {
+        if let Some(membership) = &mut membership {
             membership.agree_to_flush(steps, program)?;
         }
-        let (mut state, process_group) =
-            (self.model.lock(), self.membership.as_mut().map(|membership| &mut membership.process_group));
+        let mut state = self.model.lock();
         let weights = state.weights.iter_mut().chain(&mut self.slots);
         program.with_arguments([&self.hyper].into_iter(), &mut [], weights, |program, arguments| {
-            match process_group {
-                Some(process_group) => process_group.run(program, arguments),
+            match &mut membership {
+                Some(membership) => membership.process_group.run(program, arguments),
                 None => program.run(arguments),
             }
-        })
+        })?;
+        drop(state);
+        membership.map_or(Ok(()), |membership| self.gather_parameters(membership))
     }
 }

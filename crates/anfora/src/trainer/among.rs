@@ -1,15 +1,35 @@
 //! A trainer that is one of several ranks.
 
+use std::collections::HashMap;
+
+use super::sharded::Sharding;
 use super::{Accumulation, Trainer, rows_of};
 use crate::engine::{Bound, Compiled, GRADIENT_SUM, ProcessGroup, Proposal};
 use crate::ranks::{Digest, Share};
 use crate::{Collective, Error, Tensor};
 
+/// What a rank's step is built for.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub rank: usize,
+    /// How many ranks share out the optimizer's state, if they do.
+    pub shards: Option<usize>,
+}
+
 pub(super) struct Membership {
     pub process_group: ProcessGroup,
+    pub seat: Seat,
+    pub sharding: Option<Sharding>,
     pub digest: Digest,
     /// How often the model's weights had been replaced when the ranks last made theirs equal.
     edits: u64,
+}
+
+struct Replica {
+    step: Compiled,
+    micro_step: Option<Compiled>,
+    digest: Digest,
+    sharding: Option<Sharding>,
 }
 
 impl Membership {
@@ -27,21 +47,39 @@ impl Trainer {
     /// may have none. The step is that of one process on all the rows, and gives their loss. If it fails
     /// on one rank it fails on all. Everything else, saving too, is each rank's own affair.
     pub fn join(&mut self, collective: impl Collective + 'static) -> Result<(), Error> {
-        let mut process_group = ProcessGroup::new(Box::new(collective))?;
-        let (step, micro_step, digest) =
-            self.replica(process_group.rank()).inspect_err(|why| process_group.refuse(&why.to_string()))?;
-        let weights = step.module().weights.values();
-        process_group
-            .meet(&weights.map(|weight| format!("{}: {}\n", weight.name, weight.ty)).collect::<String>())?;
-        let mut membership = Membership { process_group, digest, edits: 0 };
+        self.enter(ProcessGroup::new(Box::new(collective))?, false)
+    }
+
+    /// Like [`join`](Self::join), but each rank keeps and updates only an equal part of the optimizer's state.
+    /// They then [save together](Self::save_together).
+    pub fn join_sharded(&mut self, collective: impl Collective + 'static) -> Result<(), Error> {
+        self.enter(ProcessGroup::new(Box::new(collective))?, true)
+    }
+
+    fn enter(&mut self, mut process_group: ProcessGroup, is_sharded: bool) -> Result<(), Error> {
+        let seat = Seat { rank: process_group.rank(), shards: is_sharded.then(|| process_group.ranks()) };
+        let Replica { step, micro_step, digest, sharding } =
+            self.replica(seat).inspect_err(|why| process_group.refuse(&why.to_string()))?;
+        let weights = self.step.module().weights.values().map(|weight| (&weight.name, weight.ty.to_string()));
+        process_group.meet(&format!("{:?} {is_sharded}", weights.collect::<Vec<_>>()))?;
+        let mut membership = Membership { process_group, seat, sharding, digest, edits: 0 };
         self.follow_first_rank(&mut membership)?;
+        if let Membership { sharding: Some(sharding), process_group, .. } = &mut membership {
+            let slots = step.module().weights.values().skip(self.model.weight_names().count());
+            let part = |(at, slot)| {
+                let part =
+                    sharding.part(at, slot, |at| process_group.broadcast(&self.slots[at].to_tensor()?))?;
+                Ok(self.model.definition.compiler.device.store(part)?)
+            };
+            self.slots = slots.enumerate().map(part).collect::<Result<_, Error>>()?;
+        }
         self.hyper = Tensor::zeros(self.hyper.dtype(), &[self.hyper.len() + <Share>::COUNT])?;
         (self.step, self.micro_step, self.membership) = (step, micro_step, Some(membership));
         self.flush = None;
         self.keep_sums_once()
     }
 
-    fn replica(&self, rank: usize) -> Result<(Compiled, Option<Compiled>, Digest), Error> {
+    fn replica(&self, seat: Seat) -> Result<Replica, Error> {
         let definition = &self.model.definition;
         let obstacle = match () {
             () if self.membership.is_some() => "the trainer has joined other ranks already",
@@ -50,20 +88,36 @@ impl Trainer {
             }
             () if definition.options.device != crate::Device::Cpu => "ranks can train together only on CPUs",
             () => {
-                let step = Self::build(&self.model, &self.method, self.objective, Some(rank))?.0;
+                let (step, companions) = Self::build(&self.model, &self.method, self.objective, Some(seat))?;
                 let compiler = ProcessGroup::compiler(&definition.compiler);
                 let micro_step =
                     step.accumulate.map(|module| Compiled::new(module, &compiler)).transpose()?;
-                return Ok((Compiled::new(step.update, &compiler)?, micro_step, step.digest));
+                let gather = companions.gather.map(|module| Compiled::new(module, &compiler)).transpose()?;
+                let sharding = gather.map(|gather| {
+                    let whole: Vec<_> = self.slot_data().cloned().collect();
+                    let positions: HashMap<_, _> = whole.iter().map(|slot| &slot.name).zip(0..).collect();
+                    let own = step.update.weights.values().skip(definition.module.weights.len());
+                    let positions = own.map(|slot| positions.get(&slot.name).copied());
+                    Sharding { gather, parts: companions.ranges.into_iter().zip(positions).collect(), whole }
+                });
+                return Ok(Replica {
+                    step: Compiled::new(step.update, &compiler)?,
+                    micro_step,
+                    digest: step.digest,
+                    sharding,
+                });
             }
         };
         Err(Error::Usage(obstacle.into()))
     }
 
-    /// Takes rank 0's weights and slots, all or none. The sums of accumulation are each rank's own.
+    /// Takes rank 0's weights and slots, all or none. Shards, and the sums of accumulation, are each rank's own.
     fn follow_first_rank(&mut self, membership: &mut Membership) -> Result<(), Error> {
         let (device, mut state) = (&self.model.definition.compiler.device, self.model.lock());
-        let is_shared: Vec<_> = self.slot_data().map(|slot| !slot.name.ends_with(GRADIENT_SUM)).collect();
+        let is_shared: Vec<_> = self
+            .slot_data()
+            .map(|slot| membership.sharding.is_none() && !slot.name.ends_with(GRADIENT_SUM))
+            .collect();
         let slots =
             self.slots.iter_mut().zip(is_shared).filter_map(|(slot, is_shared)| is_shared.then_some(slot));
         membership.edits = state.edits;
@@ -78,7 +132,11 @@ impl Trainer {
 
     /// Each rank has read the same sums of accumulation from a file, and they must count once.
     pub(super) fn keep_sums_once(&mut self) -> Result<(), Error> {
-        if self.membership.as_ref().is_none_or(|membership| membership.process_group.rank() == 0) {
+        if self
+            .membership
+            .as_ref()
+            .is_none_or(|membership| membership.seat.rank == 0 || membership.sharding.is_some())
+        {
             return Ok(());
         }
         let sums = self.slot_data().filter(|slot| slot.name.ends_with(GRADIENT_SUM));
@@ -129,6 +187,9 @@ impl Trainer {
         let (weight, accumulation) = self.progress.accumulation.with(labels.and(Some(all_labels)));
         self.set_hyper([weight, accumulation.total(self.pending() + 1)], agreement.share.into_values());
         self.run(batch, |program, arguments| membership.process_group.run(program, arguments))?;
+        if self.is_last() {
+            self.gather_parameters(membership)?;
+        }
         Ok((agreement.rows, accumulation))
     }
 }

@@ -46,7 +46,11 @@ impl Trainer {
     fn search<'m>(&self, module: &'m Module, inputs: &[Tensor]) -> Result<Search<'m>, Error> {
         let ((tested, nodes), mut compiler) = (with_tests(module)?, self.model.definition.compiler.clone());
         compiler.plan.memory_budget = None;
-        let state = self.model.weights()?.into_iter().chain(self.slot_values()?).take(module.weights.len());
+        let mut state = self.model.weights()?;
+        if module.weights.len() > state.len() {
+            state.extend(self.slot_values()?);
+        }
+        let state = state.into_iter().take(module.weights.len());
         let mut copies =
             state.map(|(_, value)| compiler.device.store(value)).collect::<Result<Vec<_>, _>>()?;
         let mut compiled = Compiled::new(tested, &compiler)?;

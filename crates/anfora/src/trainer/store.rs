@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use anfora_formats::Named;
 use anfora_ir::{TensorType, Weight, WeightData};
 
 use super::Trainer;
+use super::sharded::Sharding;
 use crate::engine::MASTER;
 use crate::recipe::Method;
 use crate::saved::{self, BEST, Kept, MethodRecord, Progress, STATE, Saved, WEIGHT};
@@ -18,18 +20,27 @@ impl Trainer {
     /// An older file stays until the new one is whole and on the disk. It also stays, with an error,
     /// if training has made a weight NaN or infinite.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref();
+        if self.sharding().is_some() {
+            return Err(Error::Usage(
+                "ranks that share out their state must all call `save_together`".into(),
+            ));
+        }
+        self.write(path.as_ref(), self.slot_values()?)
+    }
+
+    /// `slots` are those of a process alone.
+    pub(super) fn write(&self, path: &Path, slots: Named) -> Result<(), Error> {
         if !saved::has_extension(path) {
             return Err(Error::Usage(format!(
                 "{}: the name must end in .anfora or .safetensors",
                 path.display()
             )));
         }
-        if self.membership.is_some() && self.pending() > 0 {
+        if self.membership.is_some() && self.sharding().is_none() && self.pending() > 0 {
             let why = "between the micro-batches of an update, each rank holds only a part of the gradient";
             return Err(Error::Usage(format!("{}: not written, because {why}", path.display())));
         }
-        let (weights, slots) = (self.model.weights()?, self.slot_values()?);
+        let weights = self.model.weights()?;
         for (weight, (name, value)) in (0..).map(Weight::from_u32).zip(weights.iter().chain(&slots)) {
             let is_trained = self.trained.contains(&weight);
             let is_bad = |x: f64| x.is_nan() || is_trained && x.is_infinite();
@@ -129,8 +140,13 @@ impl Trainer {
             (1, Some(value), Some(shape)) if value.shape() == shape => Ok(value.cast(slot.ty.dtype)?),
             _ => Ok::<_, Error>(read(STATE, slot)?.1),
         };
-        let slots =
-            self.slot_data().map(|data| Ok(self.model.definition.compiler.device.store(slot(data)?)?));
+        let slots = self.slot_data().enumerate().map(|(at, data)| {
+            let value = match self.sharding() {
+                Some(sharding @ Sharding { whole, .. }) => sharding.part(at, data, |at| slot(&whole[at]))?,
+                None => slot(data)?,
+            };
+            Ok(self.model.definition.compiler.device.store(value)?)
+        });
         let slots = slots.collect::<Result<_, Error>>()?;
         self.model.set_weights(&weights)?;
         (self.method, self.slots, self.best_weights, self.progress) =

@@ -11,6 +11,8 @@ use crate::support::{Planned, Random, check_compiled, expected, options, values}
 /// Operators that hold no arithmetic of their own: effects, sizes from data, and the ways to ask for a gradient.
 const TESTED_ELSEWHERE: &[&str] = &[
     "all_reduce",
+    "reduce_scatter",
+    "all_gather",
     "assign",
     "backprop",
     "call",

@@ -123,6 +123,35 @@ fn a_half_accumulated_checkpoint_goes_on_among_ranks_and_its_gradient_travels_on
     }
 }
 
+#[test]
+fn shards_match_one_process_and_their_checkpoint_loads_at_any_number_of_ranks() {
+    let text = "weight table: bf16[50, 7] = normal(0, 1); weight head: f32[7, 50] = normal(0, 1); weight bias: f32[50] = 0;
+        fn main(ids: i64[batch]) { tanh(cast(gather(table, ids), dtype=f32)) @ head + bias }";
+    let (mut alone, path) = (trainer(text, 0, 2), format!("{}/shards.anfora", env!("CARGO_TARGET_TMPDIR")));
+    alone.save(&path).unwrap();
+    // Each job ends between the micro-batches of an update, or just after one.
+    for (ranks, sizes) in [(4, [9, 3, 8]), (3, [5, 6, 7]), (1, [4, 2, 3])] {
+        let losses = sizes.map(|rows| alone.step(&batch(rows, 0, 1)).unwrap());
+        for own in on_ranks(ranks, |collective| {
+            let (rank, mut own) = (collective.rank, trainer(text, 1, 2));
+            own.join_sharded(collective).unwrap();
+            own.restore(&path).unwrap();
+            for (rows, expected) in sizes.into_iter().zip(losses) {
+                assert!((own.step(&batch(rows, rank, ranks)).unwrap() - expected).abs() < 1e-5);
+            }
+            assert!(own.save(&path).unwrap_err().to_string().contains("save_together"));
+            assert!(own.save_together("wrong.name").unwrap_err().to_string().contains("must end in"));
+            own.save_together(&path).unwrap();
+            own
+        }) {
+            assert_close(&own, &alone);
+        }
+    }
+    let mut loaded = Trainer::load(&path, &Options::default()).unwrap();
+    [&mut loaded, &mut alone].into_iter().for_each(|trainer| trainer.flush().unwrap());
+    assert_close(&loaded, &alone);
+}
+
 const SMALL: &str =
     "weight table: f32[50, 50] = normal(0, 1); fn main(ids: i64[batch]) { gather(table, ids) }";
 

@@ -118,7 +118,10 @@ fn fold<const FUSED: bool>(
         shifts[at] =
             std::array::from_fn(|lane| if largest[lane] == f32::NEG_INFINITY { 0.0 } else { largest[lane] });
         if largest != *old {
-            scales[at] = std::array::from_fn(|lane| exp::<FUSED>(old[lane] - shifts[at][lane]));
+            // A closure here would not be inlined, and so would lose the processor's fused multiply-add.
+            for lane in 0..CHUNK {
+                scales[at][lane] = exp::<FUSED>(old[lane] - shifts[at][lane]);
+            }
             (*old, has_grown) = (largest, true);
         }
     }

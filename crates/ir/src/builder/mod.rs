@@ -205,7 +205,7 @@ impl Builder {
             Class::Updates(_) if inputs.first().is_some_and(|first| first.is_weight()) => Effect::Writes,
             Class::Calls => inputs.iter().map(of_operand).max().unwrap_or_default(),
             _ if matches!(op, Op::Load(_)) => Effect::Reads,
-            _ if matches!(op, Op::AllReduce(_)) => Effect::Writes,
+            _ if op.is_collective() => Effect::Writes,
             _ => Effect::None,
         }
     }

@@ -193,10 +193,10 @@ impl<'m> Evaluator<'m> {
             (Op::State(_), _) => ExactValue::State(entered),
             (Op::UpdateState(_), _) => ExactValue::State(self.now),
             (Op::Depend(_), [ExactValue::Weight(weight, _), _]) => ExactValue::Weight(*weight, Some(time)),
-            (
-                Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::AllReduce(_) | Op::Length(_),
-                [value, ..],
-            ) => value.clone(),
+            (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::Length(_), [value, ..]) => {
+                value.clone()
+            }
+            (op, [value, ..]) if op.is_collective() => value.clone(),
             (Op::Load(_), [ExactValue::Weight(weight, _), ..]) => {
                 ExactValue::Array(self.load(*weight, time).map_err(fail)?)
             }

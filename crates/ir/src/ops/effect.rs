@@ -81,18 +81,41 @@ operator! {
     AllReduce = "all_reduce"("x")
 }
 
-impl Operator for AllReduce {
-    fn class(&self) -> Class {
-        Class::Values
-    }
-
-    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
-        let is_summable = inputs[0] == Type::Unknown
-            || matches!(inputs[0].as_tensor()?.dtype, DType::F32 | DType::F64 | DType::I64);
-        ensure!(is_summable, "the operand must be f32, f64 or i64");
-        Ok(inputs[0].clone())
-    }
+operator! {
+    /// An `all_reduce` that need give each rank only its own share. `x` has equal shares, in the order of the ranks.
+    ReduceScatter = "reduce_scatter"("x")
 }
+
+operator! {
+    /// `x`, with each rank's share as that rank has it. It has equal shares, in the order of the ranks.
+    AllGather = "all_gather"("x")
+}
+
+macro_rules! collectives {
+    ($($name:ident)*) => {$(
+        impl Operator for $name {
+            fn class(&self) -> Class {
+                Class::Values
+            }
+
+            fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+                let is_summable = inputs[0] == Type::Unknown
+                    || matches!(inputs[0].as_tensor()?.dtype, DType::F32 | DType::F64 | DType::I64);
+                ensure!(is_summable, "the operand must be f32, f64 or i64");
+                Ok(inputs[0].clone())
+            }
+        })*
+
+        impl crate::Op {
+            /// Whether all ranks must do it together.
+            pub fn is_collective(&self) -> bool {
+                matches!(self, $(Self::$name(_))|*)
+            }
+        }
+    };
+}
+
+collectives!(AllReduce ReduceScatter AllGather);
 
 operator! {
     /// The token after `state` and after everything else listed.

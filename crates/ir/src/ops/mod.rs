@@ -102,7 +102,7 @@ macro_rules! registry {
 registry! {
     Parameter Constant Literal Function WeightRef Tuple Get Identity Partial Call
 
-    State Load Assign AllReduce UpdateState Depend
+    State Load Assign AllReduce ReduceScatter AllGather UpdateState Depend
 
     If While Scan
 
@@ -189,7 +189,8 @@ impl Op {
     /// How many of these operands come before the state token, if there is one.
     pub fn operand_count(&self, inputs: &[Type]) -> usize {
         let takes_token = matches!(self.class(), Class::Updates(_) | Class::Calls)
-            || matches!(self, Self::Load(_) | Self::AllReduce(_));
+            || matches!(self, Self::Load(_))
+            || self.is_collective();
         inputs.len() - usize::from(takes_token && inputs.last() == Some(&Type::State))
     }
 

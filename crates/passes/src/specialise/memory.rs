@@ -96,14 +96,14 @@ impl<'g> StoreHistory<'g> {
         result
     }
 
-    /// Sums over the ranks, in its turn among the writes.
-    pub fn all_reduce(&mut self, operand: Val<'g>) -> Val<'g> {
+    /// An exchange among the ranks, in its turn among the writes.
+    pub fn collective(&mut self, op: &Op, operand: Val<'g>) -> Val<'g> {
         if self.b.graph() != self.entry {
-            return self.b.fail("`all_reduce` cannot be inside a branch, a loop or a gradient");
+            return self.b.fail(format!("`{}` cannot be inside a branch, a loop or a gradient", op.name()));
         }
-        let sum = self.b.apply_exact(ops::AllReduce {}, &[operand, self.token]);
-        self.token = self.b.apply_exact(ops::UpdateState {}, &[self.token, sum]);
-        sum
+        let result = self.b.apply_exact(op.clone(), &[operand, self.token]);
+        self.token = self.b.apply_exact(ops::UpdateState {}, &[self.token, result]);
+        result
     }
 
     pub fn mark(&self) -> Mark<'g> {

@@ -270,9 +270,9 @@ impl<'g> Specialiser<'g> {
                 return self.fault("only a weight can be loaded");
             }
             Op::Load(_) => PartialValue::Tensor(self.tensor(&inputs[0], time)),
-            Op::AllReduce(_) => {
+            _ if op.is_collective() => {
                 let operand = self.tensor(&inputs[0], time);
-                PartialValue::Tensor(self.memory.all_reduce(operand))
+                PartialValue::Tensor(self.memory.collective(&op, operand))
             }
             Op::Call(_) | Op::If(_) => self.jump(&op, inputs, time, self.frames.len())?.returned(),
             Op::While(_) => self.while_loop(without_token(inputs), time)?,

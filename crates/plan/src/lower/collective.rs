@@ -1,5 +1,6 @@
 //! Collectives, each as a start and a wait.
 
+use anfora_ir::Op;
 use anfora_program::{CollectiveHalf, CollectiveKind};
 
 use super::arrays::Arrays;
@@ -8,14 +9,19 @@ use crate::graph::{Array, Kind};
 impl Arrays {
     /// The bucket is a copy, which costs nothing: the kernels that compute `x` store it there. It is in
     /// row-major order, on which ranks with batches of different sizes still agree.
-    pub fn all_reduce(&mut self, x: &Array) -> Array {
+    pub fn collective(&mut self, op: &Op, x: &Array) -> Array {
         if x.layout.count() == 0 {
             return x.clone();
         }
-        let [start, wait] = [CollectiveHalf::Start, CollectiveHalf::Wait]
-            .map(|half| Kind::Collective(CollectiveKind::AllReduce, half));
+        let kind = match op {
+            Op::ReduceScatter(_) => CollectiveKind::ReduceScatter,
+            Op::AllGather(_) => CollectiveKind::AllGather,
+            _ => CollectiveKind::AllReduce,
+        };
+        let [start, wait] =
+            [CollectiveHalf::Start, CollectiveHalf::Wait].map(|half| Kind::Collective(kind, half));
         let (bucket, graph, roots) = (self.fresh_copy(x), &self.graph, &self.block.roots);
-        let last = roots.iter().rposition(|&root| graph[root].kind == wait);
+        let last = roots.iter().rposition(|&root| matches!(graph[root].kind, Kind::Collective(..)));
         let last_wait = last.map(|at| graph.whole(roots[at]));
         let last_start = last.map(|at| graph[roots[at]].operands[0].clone());
         // The checks come first, so that a rank whose batch is bad still has a bucket to say so in.

@@ -175,9 +175,9 @@ impl<'g> Lowerer<'g> {
             (Op::Tuple(_), _) => LoweredValue::Tuple(inputs),
             (Op::Get(get), [LoweredValue::Tuple(items)]) => items[get.index].clone(),
             (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
-            (Op::AllReduce(_), [LoweredValue::Array(x), ..]) => {
+            (op, [LoweredValue::Array(x), ..]) if op.is_collective() => {
                 LoweredValue::Array(if self.options.has_peers {
-                    self.arrays.all_reduce(x)
+                    self.arrays.collective(op, x)
                 } else {
                     x.clone()
                 })

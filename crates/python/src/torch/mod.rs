@@ -22,6 +22,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(supports_aten, module)?)?;
     module.add_function(wrap_pyfunction!(export::export_step, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::checksums, module)?)?;
+    module.add_function(wrap_pyfunction!(process_group::shard_layout, module)?)?;
     module.add_class::<device::TorchDevice>()?;
     module.add_function(wrap_pyfunction!(report::explain_recording, module)?)?;
     module.add_class::<guards::Guards>()?;

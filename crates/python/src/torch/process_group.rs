@@ -1,6 +1,7 @@
 use std::sync::{Mutex, PoisonError};
 
-use anfora::engine::ProcessGroup;
+use anfora::DType;
+use anfora::engine::{ProcessGroup, Shards};
 use pyo3::prelude::*;
 
 use crate::collective::PyCollective;
@@ -31,4 +32,15 @@ impl TorchProcessGroup {
     fn refuse(&self, py: Python<'_>, why: &str) {
         py.detach(|| self.with(|process_group| process_group.refuse(why)));
     }
+}
+
+type ShardLayout = (Vec<Vec<usize>>, Vec<(usize, usize)>);
+
+/// For tensors of these types and sizes, those that travel together, and the start and end of a rank's part of each.
+#[pyfunction]
+pub fn shard_layout(tensors: Vec<(String, usize)>, rank: usize, ranks: usize) -> PyResult<ShardLayout> {
+    let dtype = |name: &str| DType::from_name(name).ok_or_else(|| error(format!("there is no type {name}")));
+    let typed = |(name, count): (String, usize)| Ok((dtype(&name)?, count));
+    let shards = Shards::new(&tensors.into_iter().map(typed).collect::<PyResult<Vec<_>>>()?, rank, ranks);
+    Ok((shards.buckets().to_vec(), shards.ranges().iter().map(|range| (range.start, range.end)).collect()))
 }

@@ -113,11 +113,12 @@ class _Application:
             result = recorder.relay(forward, *[context] * takes_context, *args)
             if not takes_context:
                 recorder.relay(set_up, context, args, result)
-        # In PyTorch 2.11, checkpointing keeps its inputs with a function whose backward pass raises.
-        if not is_tracked or (
-            kind.__module__ == CheckpointFunction.__module__ and kind is not CheckpointFunction
-        ):
+        if not is_tracked:
             return result
+        # In PyTorch 2.11, checkpointing keeps its inputs with a function whose backward pass raises. It sets
+        # its hooks only if the result has a history.
+        if kind.__module__ == CheckpointFunction.__module__ and kind is not CheckpointFunction:
+            return recorder.set_requires_grad(result).clone()
         items = list(result) if isinstance(result, tuple) else [result]
         self._positions = [
             at for at, x in enumerate(args) if isinstance(x, Tensor) and not is_frozen_wrapper(x)

@@ -135,6 +135,7 @@ class Segment:
         collective = next(
             (c for c in tape.calls if c.kind is Kind.OPERATOR and c.rule.operator.is_collective), None
         )
+        self._exchange = collective and collective.rule.operator.name
         self._share = collective and encoder.taken.index(collective.first_number)
         self.module: Differentiable | None = None
         results = [metas[slot].densely() for slot in outputs + rewritten]
@@ -192,7 +193,11 @@ class Segment:
             for at, order in self._converted:
                 tensors[at] = as_stored(tensors[at], order, self.device)
                 addresses[at] = address_of(tensors[at])
-            among = None if self._share is None else lambda: run.ranks.propose(self._share, self.tape)
+            among = (
+                None
+                if self._share is None
+                else lambda: run.ranks.propose(self._share, self.tape, self._exchange)
+            )
             outputs = self._program.run(numbers, run.bindings, addresses, among)
         for slot, output in zip(self.outputs, outputs, strict=False):
             values[slot] = output
