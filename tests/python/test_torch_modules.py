@@ -119,6 +119,19 @@ def test_any_use_of_a_loss_and_its_logits(lib, use, words):
     return seen
 
 
+@pytest.mark.parametrize("words", [9, 4096])
+@as_eager
+def test_a_loop_of_calls_that_are_all_alike(lib, words):
+    model, losses = lib.compile(LanguageModel(words), strict=True), []
+    optimizer = sgd(model)
+    for _ in range(8):
+        losses.append(model(randint(words, (4, 20)))[0])
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, model
+
+
 def test_logits_that_nobody_reads_are_never_made():
     eager = LanguageModel(4096)
     model = anfora.torch.compile(copy.deepcopy(eager))

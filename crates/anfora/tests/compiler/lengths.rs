@@ -138,7 +138,7 @@ fn matmuls_are_grouped_by_a_count_that_comes_from_a_matmul() {
     // The dead rows of `rows` are NaN.
     let source = "fn main(x: f32[40, 8], w: f32[8, 8], least: f32) {
         is_kept = cumsum(sum(abs(x @ w), axes=[1]), axis=0) < least;
-        count = length(sum(cast(is_kept, dtype=i64)), size=k, bound=40);
+        count = length(sum(cast(is_kept, to=i64)), size=k, bound=40);
         rows = slice(sqrt(select(reshape(is_kept, shape=[40, 1]), abs(x), -1.0)), axis=0, size=k);
         depend(transpose(rows, axes=[1, 0]) @ tanh(rows @ w), count)
     }";

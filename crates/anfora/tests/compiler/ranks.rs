@@ -126,7 +126,7 @@ fn a_half_accumulated_checkpoint_goes_on_among_ranks_and_its_gradient_travels_on
 #[test]
 fn shards_match_one_process_and_their_checkpoint_loads_at_any_number_of_ranks() {
     let text = "weight table: bf16[50, 7] = normal(0, 1); weight head: f32[7, 50] = normal(0, 1); weight bias: f32[50] = 0;
-        fn main(ids: i64[batch]) { tanh(cast(gather(table, ids), dtype=f32)) @ head + bias }";
+        fn main(ids: i64[batch]) { tanh(cast(gather(table, ids), to=f32)) @ head + bias }";
     let (mut alone, path) = (trainer(text, 0, 2), format!("{}/shards.anfora", env!("CARGO_TARGET_TMPDIR")));
     alone.save(&path).unwrap();
     // Each job ends between the micro-batches of an update, or just after one.

@@ -154,7 +154,7 @@ class Plan:
 
     @property
     def is_plain(self) -> bool:
-        return len(self._steps) == len(self.segments) == 1 and self.segments[0].is_plain
+        return len(self.segments) == 1 and self._steps == [self.segments[0].run] and self.segments[0].is_plain
 
     def _fixed_of(self, numbers: Sequence[float]) -> bytes:
         return array("d", [numbers[position] for position in self._fixed]).tobytes()
