@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import functools
 import gc
 import io
 import resource
@@ -281,7 +280,11 @@ def test_a_checkpoint_repeats_its_writes(lib, how, where, reentrant):
             self.first, self.block = nn.Linear(6, 6), Stateful(how)
 
         def forward(self, x):
-            inner = functools.partial(checkpoint, self.block, use_reentrant=not reentrant)
+            def inner(x):
+                return checkpoint(self.block, x, use_reentrant=not reentrant).sin()
+
+            if where == "nested":
+                x = inner(self.first(x))
             return checkpoint(
                 inner if where == "nested" else self.block, self.first(x), use_reentrant=reentrant
             )

@@ -46,6 +46,8 @@ class Checkpoints:
             with self.unless_it_writes():
                 return recorded()
             lines.add(line)
+        # Its writes may go unseen from here on, and a checkpoint around it must repeat them too.
+        self.before_write(None)
         return instead()
 
     @contextlib.contextmanager
@@ -67,12 +69,12 @@ class Checkpoints:
         finally:
             del self.starts[depth:]
 
-    def before_write(self, target: Tensor | int) -> None:
-        """Takes a tensor, or the slot that owns its memory."""
+    def before_write(self, target: Tensor | int | None) -> None:
+        """Takes a tensor, the slot that owns its memory, or None for any that is older than the call."""
         recorder, hooks = self._recorder, _private.saved_tensor_hooks(True)
         if recorder.cache.writes_state and not (self.starts or hooks):
             return
-        age = self._age(target)
+        age = -1 if target is None else self._age(target)
         recorder.cache.writes_state |= age < 0
         for depth, start in enumerate(self.starts):
             if age < start:
