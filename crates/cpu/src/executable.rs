@@ -24,12 +24,23 @@ pub enum Action {
     Launch(NestLaunch),
     Gemm(Box<Gemm>),
     Amx(Box<AmxGemm>),
+    #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+    Accelerate(Box<gemm::AccelerateGemm>),
     Small(Box<Small>),
     Attention(Box<FlashAttention>),
     Scatter(ScatterLoop),
     Check(Check, DType),
-    If { condition: View, then: Vec<Action>, otherwise: Vec<Action> },
-    While { test: Vec<Action>, condition: View, body: Vec<Action>, may_stop: bool },
+    If {
+        condition: View,
+        then: Vec<Action>,
+        otherwise: Vec<Action>,
+    },
+    While {
+        test: Vec<Action>,
+        condition: View,
+        body: Vec<Action>,
+        may_stop: bool,
+    },
     Repeat(Iterations, Vec<Action>),
     Spread(Box<Spread>),
 }
@@ -302,6 +313,8 @@ pub unsafe fn perform(actions: &[Action], context: &mut Context) -> Result<(), R
                 Action::Launch(launch) => launch.run(context),
                 Action::Gemm(gemm) => gemm.run(context),
                 Action::Amx(gemm) => gemm.run(context),
+                #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+                Action::Accelerate(gemm) => gemm.run(context),
                 Action::Small(small) => small.run(context),
                 Action::Attention(attention) => attention.run(context),
                 Action::Scatter(scatter) => scatter.run(context),

@@ -14,6 +14,8 @@ pub struct Isa(Vectors, Option<Bf16Unit>);
 pub enum Bf16Unit {
     Avx512,
     Amx,
+    /// Arm's `BFMMLA`.
+    Neon,
     ModelOfAvx512,
     ModelOfAmx,
 }
@@ -21,7 +23,11 @@ pub enum Bf16Unit {
 impl Bf16Unit {
     /// Its multiplications in a cycle, as a multiple of those in `f32`.
     pub fn speed(self) -> usize {
-        if matches!(self, Self::Amx | Self::ModelOfAmx) { 16 } else { 2 }
+        match self {
+            Self::Avx512 | Self::ModelOfAvx512 => 2,
+            Self::Neon => 4,
+            Self::Amx | Self::ModelOfAmx => 16,
+        }
     }
 
     fn is_present(self) -> bool {
@@ -34,7 +40,8 @@ impl Bf16Unit {
                 const TILES_OF_BF16: u32 = 1 << 22 | 1 << 24;
                 widest() == Vectors::Avx512 && __cpuid_count(7, 0).edx & TILES_OF_BF16 == TILES_OF_BF16
             }
-            #[allow(unreachable_patterns)] // Reached on other systems.
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("bf16"),
             _ => false,
         }
     }
@@ -43,10 +50,18 @@ impl Bf16Unit {
 impl Isa {
     /// The widest set that the processor has, up to `limit`.
     pub fn detect(limit: Vectors) -> Self {
-        let vectors = limit.min(widest());
-        // AMD's processors run `VDPBF16PS` at the rate of a multiply-add. On Intel's it is not known to gain.
-        let fastest = if is_amd() { Bf16Unit::Avx512 } else { Bf16Unit::Amx };
-        Self(vectors, (vectors == Vectors::Avx512 && fastest.is_present()).then_some(fastest))
+        let vectors = match limit.min(widest()) {
+            Vectors::Neon if widest() != Vectors::Neon => Vectors::Portable,
+            vectors => vectors,
+        };
+        let fastest = match vectors {
+            // AMD's processors run `VDPBF16PS` at the rate of a multiply-add. On Intel's it is not known to gain.
+            Vectors::Avx512 => Some(if is_amd() { Bf16Unit::Avx512 } else { Bf16Unit::Amx }),
+            // Nor is `BFMMLA` on Apple's.
+            Vectors::Neon if !cfg!(target_vendor = "apple") => Some(Bf16Unit::Neon),
+            _ => None,
+        };
+        Self(vectors, fastest.filter(|unit| unit.is_present()))
     }
 
     pub fn with_bf16_unit(self, unit: Bf16Unit) -> Option<Self> {
@@ -64,7 +79,7 @@ impl Isa {
     /// The number of `f32` in a vector.
     pub fn lanes(self) -> usize {
         match self.0 {
-            Vectors::Portable => 4,
+            Vectors::Portable | Vectors::Neon => 4,
             Vectors::Avx2 => 8,
             Vectors::Avx512 => 16,
         }
@@ -78,7 +93,7 @@ fn widest() -> Vectors {
         let wide = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
         return if wide { Vectors::Avx512 } else { Vectors::Avx2 };
     }
-    Vectors::Portable
+    if cfg!(target_arch = "aarch64") { Vectors::Neon } else { Vectors::Portable }
 }
 
 fn is_amd() -> bool {

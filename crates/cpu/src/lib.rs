@@ -12,7 +12,6 @@
 
 mod affinity;
 mod attention;
-mod caches;
 mod executable;
 mod float_mode;
 mod gemm;
@@ -23,6 +22,7 @@ mod nest;
 mod pool;
 mod scatter;
 mod sweep;
+mod topology;
 mod widen;
 
 use std::sync::Arc;
@@ -34,11 +34,13 @@ use anfora_program::{
 
 pub use isa::Bf16Unit;
 use isa::Isa;
+pub use sweep::SweepCounts;
+use topology::Topology;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     /// The most threads that a step uses, the caller's included. The default is the number of cores
-    /// that the process's affinity and quota allow.
+    /// that the process's affinity and quota allow, or of fast cores if that is less.
     pub threads: Option<usize>,
     /// Whether kernels are compiled to machine code, where that is possible. On by default.
     pub jit: bool,
@@ -48,8 +50,10 @@ pub struct Options {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Vectors {
-    /// The code that processors other than x86-64 run. It has no JIT.
+    /// The code that any processor runs. It has no JIT.
     Portable,
+    /// Those of 64-bit Arm.
+    Neon,
     Avx2,
     #[default]
     Avx512,
@@ -65,6 +69,7 @@ impl Default for Options {
 #[derive(Clone, Debug)]
 pub struct Cpu {
     threads: usize,
+    uses_slow_cores: bool,
     jit: bool,
     isa: Isa,
     caches: Caches,
@@ -73,12 +78,17 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(options: Options) -> Self {
-        let threads = options.threads.unwrap_or_else(affinity::cores).clamp(1, pool::MAX_THREADS);
+        let Topology { fast_cores, caches } = topology::of_this_processor();
+        let fast_cores = fast_cores.unwrap_or(usize::MAX);
+        // A slow core holds up the end of each job for longer than it helps before.
+        let usual = || affinity::cores().min(fast_cores);
+        let threads = options.threads.unwrap_or_else(usual).clamp(1, pool::MAX_THREADS);
         Self {
             threads,
+            uses_slow_cores: threads > fast_cores,
             jit: options.jit,
             isa: Isa::detect(options.vectors),
-            caches: caches::of_this_processor(),
+            caches,
             workspace: Arc::default(),
         }
     }

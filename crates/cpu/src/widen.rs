@@ -25,6 +25,10 @@ pub fn for_type(dtype: DType, isa: Isa) -> Option<Widen> {
     Some(match (dtype, isa.vectors()) {
         (DType::BF16, crate::Vectors::Portable) => portable::<true>,
         (DType::F16, crate::Vectors::Portable) => portable::<false>,
+        #[cfg(target_arch = "aarch64")]
+        (DType::BF16, _) => neon::<true>,
+        #[cfg(target_arch = "aarch64")]
+        (DType::F16, _) => neon::<false>,
         #[cfg(target_arch = "x86_64")]
         (DType::BF16, _) => avx2::<true>,
         #[cfg(target_arch = "x86_64")]
@@ -72,4 +76,30 @@ unsafe fn avx2<const IS_BF16: bool>(rows: Rows) {
     };
     // SAFETY: the caller makes the same promise.
     unsafe { in_eights::<IS_BF16>(rows, eight) }
+}
+
+#[cfg(target_arch = "aarch64")]
+unsafe fn neon<const IS_BF16: bool>(rows: Rows) {
+    use std::arch::aarch64::{float32x4_t, uint16x8_t};
+    macro_rules! widened {
+        ($halves:expr, $($instruction:literal),*) => {{
+            let (low, high): (float32x4_t, float32x4_t);
+            std::arch::asm!(
+                $($instruction,)*
+                out(vreg) low, out(vreg) high, in(vreg) $halves,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+            bytemuck::cast([low, high])
+        }};
+    }
+    // SAFETY: the caller makes the same promise, and every processor with NEON has these instructions.
+    unsafe {
+        in_eights::<IS_BF16>(rows, |halves| {
+            let halves: uint16x8_t = bytemuck::cast(halves);
+            match IS_BF16 {
+                true => widened!(halves, "shll {0:v}.4s, {2:v}.4h, 16", "shll2 {1:v}.4s, {2:v}.8h, 16"),
+                false => widened!(halves, "fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h"),
+            }
+        })
+    }
 }

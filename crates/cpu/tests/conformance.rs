@@ -10,7 +10,7 @@ use anfora_program::Role;
 /// The JIT at each width that this processor has, and the portable code. With `ANFORA_WIDEST` set, only
 /// the last of them, which spares an emulator the rest.
 pub fn executors() -> Vec<Options> {
-    let all = [Vectors::Portable, Vectors::Avx2, Vectors::Avx512]
+    let all = [Vectors::Portable, Vectors::Neon, Vectors::Avx2, Vectors::Avx512]
         .map(|vectors| Options { vectors, ..Options::default() });
     let mut present: Vec<_> =
         all.into_iter().filter(|&options| Cpu::new(options).vectors() == options.vectors).collect();
@@ -30,7 +30,7 @@ fn check_case(case: &Case) -> Result<(), String> {
     })
 }
 
-fn check(cases: impl IntoIterator<Item = Case>) {
+pub fn check(cases: impl IntoIterator<Item = Case>) {
     let failures: Vec<_> = cases.into_iter().filter_map(|case| check_case(&case).err()).collect();
     assert!(
         failures.is_empty(),
@@ -38,6 +38,8 @@ fn check(cases: impl IntoIterator<Item = Case>) {
         failures.len(),
         failures[..failures.len().min(20)].join("\n")
     );
+    #[cfg(target_arch = "aarch64")]
+    assert_eq!(anfora_cpu::SweepCounts::so_far().declined, 0, "on Arm the JIT takes every sweep");
 }
 
 /// `ANFORA_SEEDS=100000` makes a long run.
@@ -166,6 +168,11 @@ fn bf16_matmuls_in_avx512_if_it_is_at_hand() {
 #[test]
 fn bf16_matmuls_in_amx_if_it_is_at_hand() {
     check_bf16_matmuls(Bf16Unit::Amx);
+}
+
+#[test]
+fn bf16_matmuls_in_neon_if_it_is_at_hand() {
+    check_bf16_matmuls(Bf16Unit::Neon);
 }
 
 /// Every half float, and the `f32` on either side of each tie between two of them.

@@ -1,6 +1,8 @@
 #![allow(unsafe_code)] // A counting allocator, guard pages and `fork` need it.
 
 mod accuracy;
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod conformance;
 mod executor;
 #[cfg(unix)]

@@ -120,7 +120,7 @@ impl Problem {
     }
 
     /// The rows and columns of a task in an `m` by `n` matrix, and whether its packed columns fit for all of `k`.
-    /// The depths count packed words.
+    /// The depths count packed bytes, in units of a sum's.
     fn task_size(
         &self,
         [m, n]: [usize; 2],
@@ -160,12 +160,14 @@ impl Problem {
         let [row_axis, column_axis] = if swaps { swapped } else { straight };
         let (m, n, [tall, wide]) = (extents[row_axis], extents[column_axis], self.operands(column_axis));
 
-        let depth = piece(self.k, MAX_DEPTH * loops.terms, loops.terms);
+        // Blocks are sized in units of a sum's bytes, of which an operand's word may take two.
+        let units = loops.word / self.dtype.size();
+        let depth = piece(self.k, MAX_DEPTH / units * loops.terms, loops.terms);
         // A transposed operand costs more to read again for each task.
         let least_columns = if tall.is_apart(k_axis) { 2 * panel } else { panel };
         let (rows, columns, can_keep) = self.task_size(
             [m, n],
-            [depth, self.k].map(|k| k.div_ceil(loops.terms)),
+            [depth, self.k].map(|k| k.div_ceil(loops.terms) * units),
             [panel, least_columns],
             cpu,
         );
@@ -185,7 +187,8 @@ impl Problem {
             column_axis,
             rows,
             columns,
-            most_joined: (8 * GROUP).min(m).div_ceil(rows),
+            // What a slow core has taken, the others cannot take from it.
+            most_joined: if cpu.uses_slow_cores { 1 } else { (8 * GROUP).min(m).div_ceil(rows) },
             bands: self.bands([m, n], cpu.threads),
             depth,
             stripe: stripe.min(rows),

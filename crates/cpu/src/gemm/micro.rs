@@ -80,7 +80,7 @@ pub unsafe fn multiply_series<V: Vector>(first: &GemmBlock, series: &Series) {
 pub unsafe fn multiply<V: Vector>(block: &GemmBlock, sliver: Sliver, prefetches: Option<&mut Prefetches>) {
     // SAFETY: the caller's promise.
     unsafe {
-        match sliver.rows {
+        match sliver.rows.next_multiple_of(V::HEIGHT) {
             1 => panels::<V, 1>(block, sliver, prefetches),
             2 => panels::<V, 2>(block, sliver, prefetches),
             3 => panels::<V, 3>(block, sliver, prefetches),
@@ -98,6 +98,8 @@ unsafe fn panels<V: Vector, const R: usize>(
     mut prefetches: Option<&mut Prefetches>,
 ) {
     let rows: [*const u8; R] = std::array::from_fn(|row| {
+        // Where rows are multiplied in pairs, an odd one is its own partner.
+        let row = if V::HEIGHT > 1 { row.min(sliver.rows - 1) } else { row };
         sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
     });
     let panel_columns = V::WIDTH * V::LANES;
@@ -125,13 +127,13 @@ unsafe fn panels<V: Vector, const R: usize>(
         // SAFETY: the promise of `multiply`.
         unsafe {
             match (block.columns - column).div_ceil(V::LANES) {
-                1 => tile::<V, R, 1>(block, sliver.tall.k_step, rows, wide, result, prefetches),
+                1 => tile::<V, R, 1>(block, sliver, rows, wide, result, prefetches),
                 _ if const { V::WIDTH == 2 } => {
-                    tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, prefetches)
+                    tile::<V, R, 2>(block, sliver, rows, wide, result, prefetches)
                 }
-                2 => tile::<V, R, 2>(block, sliver.tall.k_step, rows, wide, result, prefetches),
-                3 => tile::<V, R, 3>(block, sliver.tall.k_step, rows, wide, result, prefetches),
-                _ => tile::<V, R, 4>(block, sliver.tall.k_step, rows, wide, result, prefetches),
+                2 => tile::<V, R, 2>(block, sliver, rows, wide, result, prefetches),
+                3 => tile::<V, R, 3>(block, sliver, rows, wide, result, prefetches),
+                _ => tile::<V, R, 4>(block, sliver, rows, wide, result, prefetches),
             }
         }
     }
@@ -146,7 +148,7 @@ const fn iterations_between_prefetches<V: Vector>() -> usize {
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     block: &GemmBlock,
-    k_step: isize,
+    Sliver { tall: Matrix { k_step, .. }, rows: count, .. }: Sliver,
     rows: [*const u8; R],
     mut wide: Matrix,
     result: *mut u8,
@@ -167,42 +169,23 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
             }
             for _ in 0..iterations {
                 for _ in 0..UNROLL {
-                    add_products(&mut sums, rows, along, wide.start);
+                    V::add_products(&mut sums, rows, along, wide.start);
                     (along, wide) = (opaque(along + k_step), wide.at(0, 1));
                 }
             }
             left -= iterations;
         }
         for _ in 0..block.depth % UNROLL {
-            add_products(&mut sums, rows, along, wide.start);
+            V::add_products(&mut sums, rows, along, wide.start);
             (along, wide) = (opaque(along + k_step), wide.at(0, 1));
         }
+        V::untangle(&mut sums);
         for (row, sums) in sums.iter().enumerate() {
+            if V::HEIGHT > 1 && row + 1 == R && count < R {
+                break;
+            }
             for (at, &sum) in sums.iter().enumerate() {
                 if block.accumulates { sum.add(V::load(place(row, at))) } else { sum }.store(place(row, at));
-            }
-        }
-    }
-}
-
-/// One step along `k`.
-#[inline(always)]
-unsafe fn add_products<V: Vector, const R: usize, const W: usize>(
-    sums: &mut [[V; W]; R],
-    rows: [*const u8; R],
-    along: isize,
-    wide: *const u8,
-) {
-    // SAFETY: the promise of `multiply`.
-    unsafe {
-        let mut vectors = [V::zero(); W];
-        for (at, vector) in vectors.iter_mut().enumerate() {
-            *vector = V::load(wide.add(at * size_of::<V>()));
-        }
-        for (sums, row) in sums.iter_mut().zip(&rows) {
-            let factor = V::splat(row.offset(along));
-            for (sum, &vector) in sums.iter_mut().zip(&vectors) {
-                *sum = factor.mul_add(vector, *sum);
             }
         }
     }

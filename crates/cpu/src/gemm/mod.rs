@@ -2,14 +2,18 @@
 //!
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
-//! Half floats are widened on their way to those loops, or put in `pairs`. `amx` has loops of its own.
-//! `ragged` finds the rows that count.
+//! Half floats are widened on their way to those loops, or put in `pairs`, or in quads for `neon`. `amx` has
+//! loops of its own, and `accelerate` calls Apple's. `ragged` finds the rows that count.
 
+#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+mod accelerate;
 mod ahead;
 mod amx;
 mod blocking;
 mod driver;
 mod micro;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod pack;
 mod pairs;
 mod ragged;
@@ -22,6 +26,8 @@ use anfora_program::{Destination, Matmul, Program, View};
 use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
 use crate::sweep::{Id, SweepOp};
+#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+pub use accelerate::AccelerateGemm;
 pub use amx::AmxGemm;
 pub use blocking::TASK_WORK;
 pub use driver::Gemm;

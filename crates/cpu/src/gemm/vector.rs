@@ -22,13 +22,18 @@ pub trait Vector: Copy {
     const SQUARE: usize;
     /// The terms of a sum that one element of an operand holds.
     const TERMS: usize = 1;
+    /// The bytes of such an element.
+    const WORD: usize = size_of::<Self::Element>();
+    /// The rows that one multiplication takes.
+    const HEIGHT: usize = 1;
 
     unsafe fn zero() -> Self;
     unsafe fn splat(element: *const u8) -> Self;
     /// Reads fewer elements than there are lanes, and makes the rest zero.
     unsafe fn load_some(from: *const u8, count: usize) -> Self;
     unsafe fn add(self, other: Self) -> Self;
-    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `self` must come from [`factor`](Self::factor).
+    unsafe fn mul_add(self, other: Self, addend: Self) -> Self;
     unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize);
 
     #[inline(always)]
@@ -42,6 +47,40 @@ pub trait Vector: Copy {
         // SAFETY: the caller's promise.
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
+
+    /// The elements that lie `along` the first [`HEIGHT`](Self::HEIGHT) rows, ready to multiply a vector.
+    #[inline(always)]
+    unsafe fn factor(rows: &[*const u8], along: isize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::splat(rows[0].offset(along)) }
+    }
+
+    /// One step along `k`, for a register tile.
+    #[inline(always)]
+    unsafe fn add_products<const R: usize, const W: usize>(
+        sums: &mut [[Self; W]; R],
+        rows: [*const u8; R],
+        along: isize,
+        wide: *const u8,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut vectors = [Self::zero(); W];
+            for (at, vector) in vectors.iter_mut().enumerate() {
+                *vector = Self::load(wide.add(at * size_of::<Self>()));
+            }
+            for (sums, row) in sums.iter_mut().zip(&rows) {
+                let factor = Self::factor(std::slice::from_ref(row), along);
+                for (sum, &vector) in sums.iter_mut().zip(&vectors) {
+                    *sum = factor.mul_add(vector, *sum);
+                }
+            }
+        }
+    }
+
+    /// Puts the sums of a finished tile in their rows and columns.
+    #[inline(always)]
+    fn untangle<const R: usize, const W: usize>(_: &mut [[Self; W]; R]) {}
 }
 
 /// The inner loops for one vector type.
@@ -49,6 +88,7 @@ pub struct Loops {
     pub lanes: usize,
     width: usize,
     pub terms: usize,
+    pub word: usize,
     pub multiply: unsafe fn(&GemmBlock, Sliver, &mut Prefetches),
     pub multiply_series: unsafe fn(&GemmBlock, &Series),
     pub pack_tall: unsafe fn(Matrix, usize, usize, *mut u8),
@@ -58,7 +98,8 @@ pub struct Loops {
 /// The loops that AMX needs too.
 pub struct Packing {
     pub wide: unsafe fn(Matrix, usize, usize, Matrix),
-    pub paired: unsafe fn(Matrix, [usize; 2], *mut u8) -> Matrix,
+    /// Puts half floats, several along `k`, in the words that the microkernel takes.
+    pub in_words: unsafe fn(Matrix, [usize; 2], *mut u8) -> Matrix,
 }
 
 macro_rules! packing {
@@ -69,11 +110,11 @@ macro_rules! packing {
             unsafe { pack::wide::<$V>(source, columns, depth, panels) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn paired(source: Matrix, extents: [usize; 2], to: *mut u8) -> Matrix {
+        unsafe fn in_words(source: Matrix, extents: [usize; 2], to: *mut u8) -> Matrix {
             // SAFETY: the caller makes the same promise.
             unsafe { pairs::paired(source, extents, to) }
         }
-        Packing { wide, paired }
+        Packing { wide, in_words }
     }};
 }
 
@@ -100,9 +141,10 @@ macro_rules! loops {
             // SAFETY: the caller makes the same promise.
             unsafe { micro::multiply_series::<$V>(first, series) }
         }
-        let (lanes, width, terms) = (<$V>::LANES, <$V>::WIDTH, <$V>::TERMS);
+        let (lanes, width, terms, word) = (<$V>::LANES, <$V>::WIDTH, <$V>::TERMS, <$V>::WORD);
         let pack_tall = pack::tall::<<$V as Vector>::Element>;
-        Loops { lanes, width, terms, multiply, multiply_series, pack_tall, packing: packing!($V $(, $features)?) }
+        let packing = packing!($V $(, $features)?);
+        Loops { lanes, width, terms, word, multiply, multiply_series, pack_tall, packing }
     }};
 }
 
@@ -117,17 +159,27 @@ impl Loops {
             (crate::Vectors::Avx2, DType::F32) => &const { loops!(std::arch::x86_64::__m256, "avx2,fma") },
             #[cfg(target_arch = "x86_64")]
             (crate::Vectors::Avx2 | crate::Vectors::Avx512, _) => &const { loops!([f64; 4], "avx2,fma") },
+            #[cfg(target_arch = "aarch64")]
+            (crate::Vectors::Neon, DType::F32) => &const { loops!(super::neon::Floats) },
             (_, DType::F32) => &const { loops!([f32; 4]) },
             _ => &const { loops!([f64; 2]) },
         }
     }
 
-    /// For two operands of `bf16`, if the processor multiplies pairs of those.
-    pub fn of_pairs(isa: Isa) -> Option<&'static Self> {
+    /// For two operands of `bf16`, if the processor multiplies those as they are.
+    pub fn of_bf16(isa: Isa) -> Option<&'static Self> {
         Some(match isa.bf16_unit()? {
             #[cfg(target_arch = "x86_64")]
             Bf16Unit::Avx512 => {
                 &const { loops!(Paired<std::arch::x86_64::__m512>, "avx512f,avx512bf16,avx2,fma") }
+            }
+            #[cfg(target_arch = "aarch64")]
+            Bf16Unit::Neon => {
+                &const {
+                    // Packing only moves the quads, so it takes them for doubles.
+                    let packing = Packing { wide: pack::wide::<[f64; 4]>, in_words: super::neon::in_quads };
+                    Loops { pack_tall: pack::tall::<f64>, packing, ..loops!(super::neon::OfQuads) }
+                }
             }
             Bf16Unit::ModelOfAvx512 => &const { loops!(Paired<[f32; 16]>) },
             _ => return None,

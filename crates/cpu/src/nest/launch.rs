@@ -9,13 +9,13 @@ use super::{Access, Base, Lookaheads, Nest, contains};
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::sweep::{
     Follower, POINTER_REGISTERS, Points, Routine, Routines, Spacing, Store, Sweep, SweepOp, SweepOperand,
-    shift,
+    see_new_code, shift,
 };
 
 pub const MAX_RANK: usize = 64;
 
 /// A sweep adds at most this many lanes into its accumulators, which keeps long sums accurate.
-const MAX_SUMMED_LANES: usize = 4096;
+const MAX_SUMMED_LANES: usize = if cfg!(target_arch = "aarch64") { 2048 } else { 4096 };
 
 /// Each region of scratch ends on a cache line, so it has room for a multiple of this many elements.
 const PADDED_LANES: usize = CACHE_LINE / 8;
@@ -257,6 +257,7 @@ impl NestLaunch {
                 *operand = SweepOperand { address, row_step, lane_step };
             }
             let frame = local.add(self.frame);
+            see_new_code();
             self.clearing.iter().for_each(|pass| self.run_pass(pass, &pass.others, tile, operands, frame));
             self.run_blocks(0, tile, operands, frame);
         }

@@ -2,11 +2,13 @@
 //! `planes × rows × lanes` points. Extents, addresses and steps arrive at run time.
 
 mod interpret;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod jit;
 mod tile;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary};
 use rustc_hash::FxHashMap;
@@ -61,7 +63,7 @@ pub enum Libm {
 }
 
 impl Libm {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     const ALL: [Self; 3] = [Self::Sin, Self::Cos, Self::Pow];
 
     /// Replaces each result that is NaN.
@@ -166,7 +168,7 @@ pub struct Prefetched {
 }
 
 /// The operands that machine code has registers for.
-pub const POINTER_REGISTERS: usize = 8;
+pub const POINTER_REGISTERS: usize = if cfg!(target_arch = "aarch64") { 14 } else { 8 };
 
 /// Invariants: at each point, all loads see memory as it was before any plain store. Only a combining
 /// store has [`Spacing::Same`].
@@ -209,9 +211,37 @@ pub struct Points<'a> {
     pub plane_steps: &'a [isize],
 }
 
+static COMPILED: AtomicUsize = AtomicUsize::new(0);
+static DECLINED: AtomicUsize = AtomicUsize::new(0);
+
+/// What has become of the sweeps that this process has given to the JIT.
+#[derive(Clone, Copy, Debug)]
+pub struct SweepCounts {
+    pub compiled: usize,
+    /// Those that it has left to the interpreter.
+    pub declined: usize,
+}
+
+impl SweepCounts {
+    pub fn so_far() -> Self {
+        Self { compiled: COMPILED.load(Relaxed), declined: DECLINED.load(Relaxed) }
+    }
+}
+
+/// Drops the instructions that this core has fetched ahead. Arm asks for that before a thread runs code that
+/// another may have written.
+#[inline(always)]
+pub fn see_new_code() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: it only waits.
+    unsafe {
+        std::arch::asm!("isb", options(nostack, preserves_flags));
+    }
+}
+
 /// A sweep, ready to run.
 pub enum Routine {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     Compiled(jit::MachineCode),
     Interpreted(Interpreter),
 }
@@ -219,15 +249,18 @@ pub enum Routine {
 impl Routine {
     fn new(sweep: &Sweep, cpu: &Cpu) -> Self {
         let compiled = cpu.compiles().then(|| Self::compile(sweep, cpu.vectors()));
+        if let Some(compiled) = &compiled {
+            (if compiled.is_some() { &COMPILED } else { &DECLINED }).fetch_add(1, Relaxed);
+        }
         compiled.flatten().unwrap_or_else(|| Self::Interpreted(Interpreter::new(sweep)))
     }
 
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     fn compile(sweep: &Sweep, vectors: Vectors) -> Option<Self> {
         jit::MachineCode::new(sweep, vectors).map(Self::Compiled)
     }
 
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     fn compile(_: &Sweep, _: Vectors) -> Option<Self> {
         None
     }
@@ -235,7 +268,7 @@ impl Routine {
     /// The scratch that a call needs.
     pub fn frame_bytes(&self) -> usize {
         match self {
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
             Self::Compiled(compiled) => compiled.frame_bytes(),
             Self::Interpreted(interpreter) => interpreter.frame_bytes(),
         }
@@ -250,7 +283,7 @@ impl Routine {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                #[cfg(target_arch = "x86_64")]
+                #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
                 Self::Compiled(compiled) => compiled.call(operands, points, frame),
                 Self::Interpreted(interpreter) => {
                     for _ in 0..points.planes {

@@ -60,7 +60,11 @@ macro_rules! numbers {
 }
 numbers!(i32, i64 => |a, b| plus: a.wrapping_add(b), times: a.wrapping_mul(b), larger: a.max(b), smaller: a.min(b));
 numbers!(f32, f64 => |a, b| plus: a + b, times: a * b,
-    larger: if a > b || a.is_nan() { a } else { b }, smaller: if a < b || a.is_nan() { a } else { b });
+    larger: if a > b || a.is_nan() || ORDERS_ZEROS && a == b && a.is_sign_positive() { a } else { b },
+    smaller: if a < b || a.is_nan() || ORDERS_ZEROS && a == b && a.is_sign_negative() { a } else { b });
+
+/// Whether −0 counts as less than +0 in a maximum or a minimum, as it does for Arm's instructions.
+const ORDERS_ZEROS: bool = cfg!(target_arch = "aarch64");
 
 /// A value at each point of a tile, row after row. A `Bool` is a byte, 0 or 1.
 #[derive(Clone, Copy)]

@@ -214,7 +214,7 @@ impl AmxGemm {
         let words = depth.div_ceil(2);
         // SAFETY: the caller's promise.
         unsafe {
-            let pairs = (self.packing.paired)(source, [columns, depth], staged);
+            let pairs = (self.packing.in_words)(source, [columns, depth], staged);
             (self.packing.wide)(
                 pairs,
                 columns,
@@ -231,7 +231,7 @@ impl AmxGemm {
         let chunks = Matrix { start: to, step: (SIDE * ROW_BYTES) as isize, k_step: ROW_BYTES as isize };
         // SAFETY: the caller's promise.
         unsafe {
-            let Matrix { start, step, k_step } = (self.packing.paired)(source, [rows, depth], staged);
+            let Matrix { start, step, k_step } = (self.packing.in_words)(source, [rows, depth], staged);
             (self.packing.wide)(Matrix { start, step: k_step, k_step: step }, words, rows, chunks);
             for row in (0..rows).filter(|_| !words.is_multiple_of(PAIRS)) {
                 let end = chunks.at(words / SIDE, row).start.add(words % SIDE * 4);

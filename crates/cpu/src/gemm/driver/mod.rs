@@ -31,7 +31,8 @@ enum Sink {
 enum Staging {
     AsItIs,
     Widened(Widen),
-    Paired,
+    /// Several neighbours along `k` in each.
+    InWords,
 }
 
 pub struct Gemm {
@@ -99,13 +100,18 @@ impl Problem {
 
 impl Gemm {
     pub(super) fn plan(problem: Problem, planner: &mut Planner) -> Vec<Action> {
+        #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+        let problem = match super::AccelerateGemm::plan(problem, planner) {
+            Ok(actions) => return actions,
+            Err(problem) => *problem,
+        };
         let mut problem = match AmxGemm::plan(problem, planner) {
             Ok(actions) => return actions,
             Err(problem) => *problem,
         };
         let (isa, size) = (planner.cpu.isa, problem.dtype.size());
-        let pairs = Loops::of_pairs(isa).filter(|_| [problem.a.dtype, problem.b.dtype] == [DType::BF16; 2]);
-        let loops = pairs.unwrap_or_else(|| Loops::new(isa, problem.dtype));
+        let narrow = Loops::of_bf16(isa).filter(|_| [problem.a.dtype, problem.b.dtype] == [DType::BF16; 2]);
+        let loops = narrow.unwrap_or_else(|| Loops::new(isa, problem.dtype));
         let blocking = problem.blocking(loops, &planner.cpu);
         let Blocking { row_axis, column_axis, rows, columns, depth, stripe, most_joined, .. } = blocking;
         let [tall, wide] = problem.operands(column_axis).map(Access::clone);
@@ -141,17 +147,17 @@ impl Gemm {
             // The microkernel prefetches its own results.
             streams.clear();
         }
-        let panel_bytes = words * loops.panel() * size + CACHE_LINE;
+        let panel_bytes = words * loops.panel() * loops.word + CACHE_LINE;
         let block_bytes = panel_bytes * columns.div_ceil(loops.panel());
-        let packed_tall = local.reserve(GROUP * words, size);
+        let packed_tall = local.reserve(GROUP * words, loops.word);
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
-        let [tall_staging, wide_staging] = [&tall, &wide].map(|x| match pairs {
-            Some(_) => Staging::Paired,
+        let [tall_staging, wide_staging] = [&tall, &wide].map(|x| match narrow {
+            Some(_) => Staging::InWords,
             None => widen::for_type(x.dtype, isa).map_or(Staging::AsItIs, Staging::Widened),
         });
         let most_staged = (GROUP.max(loops.panel()) * words).max(STAGED + columns);
-        let staged =
-            local.reserve(if tall.dtype.is_half() || wide.dtype.is_half() { most_staged } else { 0 }, size);
+        let staged = local
+            .reserve(if tall.dtype.is_half() || wide.dtype.is_half() { most_staged } else { 0 }, loops.word);
         planner.local = planner.local.max(local);
 
         let Problem { k, last_k, .. } = problem;

@@ -19,13 +19,14 @@ impl Gemm {
         columns: usize,
         is_packed: bool,
     ) -> Matrix {
-        let (row_bytes, wide) = ((self.loops.panel() * self.size) as isize, wide.at(0, piece.start));
+        let (row_bytes, wide) = ((self.loops.panel() * self.loops.word) as isize, wide.at(0, piece.start));
         if !self.blocking.packs_wide {
             return Matrix { step: row_bytes, ..wide };
         }
         let (block, within) = (piece.start / self.blocking.depth, piece.start % self.blocking.depth);
         // Gaps between the rows of a narrow panel would leave most sets of the cache unused.
-        let row_bytes = row_bytes.min((columns.next_multiple_of(self.loops.lanes) * self.size) as isize);
+        let row_bytes =
+            row_bytes.min((columns.next_multiple_of(self.loops.lanes) * self.loops.word) as isize);
         let offset = self.packed_wide + if self.blocking.keeps_wide { block * self.block_bytes } else { 0 };
         let panels =
             Matrix { start: local.wrapping_add(offset), step: self.panel_bytes as isize, k_step: row_bytes }
@@ -71,7 +72,7 @@ impl Gemm {
             match staging {
                 Staging::AsItIs => piece,
                 Staging::Widened(widen) => piece.widened(widen, extents, to),
-                Staging::Paired => (self.loops.packing.paired)(piece, extents, to),
+                Staging::InWords => (self.loops.packing.in_words)(piece, extents, to),
             }
         }
     }
@@ -85,7 +86,7 @@ impl Gemm {
         mut finish: impl FnMut(usize, usize, *mut u8),
     ) {
         let Blocking { stripe, packs_tall, prefetches_tall, .. } = self.blocking;
-        let (packed, size) = (local.wrapping_add(self.packed_tall), self.size as isize);
+        let (packed, word) = (local.wrapping_add(self.packed_tall), self.loops.word as isize);
         let (mut first, mut stripe_start) = (0, block.result);
         // Rows that share their cache lines are prefetched a group at a time.
         let prefetched_rows = if block.tall.k_step == self.tall.dtype.size() as isize { ROWS } else { GROUP };
@@ -122,8 +123,8 @@ impl Gemm {
                             let count = GROUP.min(rows - group);
                             (self.loops.pack_tall)(staged(group, count), count, block.depth, packed);
                         }
-                        let start = packed.add(row % GROUP * block.depth * self.size);
-                        Matrix { start, step: size, k_step: ROWS as isize * size }
+                        let start = packed.add(row % GROUP * block.depth * self.loops.word);
+                        Matrix { start, step: word, k_step: ROWS as isize * word }
                     } else {
                         staged(row, end - row)
                     };

@@ -3,48 +3,41 @@
 
 use std::ops::Range;
 
-use super::assemble::{Arg, Assembler, memory};
-use super::operands::FRAME;
+use super::Machine;
 use crate::memory::Scratch;
 
-/// Memory for one vector.
-pub fn frame_slot(frame: &mut Scratch) -> Arg {
-    memory(FRAME, frame.reserve(1, 64))
-}
-
-#[derive(Clone, Default)]
-pub struct VirtualRegister {
+pub struct VirtualRegister<Place> {
     /// Where it is when it has none of the allocator's registers: in memory, or in a register of its own.
-    pub home: Option<Arg>,
+    pub home: Option<Place>,
     /// The times of its remaining uses, last first.
     pub uses: Vec<usize>,
 }
 
-pub struct Allocator {
-    values: Vec<VirtualRegister>,
+pub struct Allocator<M: Machine> {
+    values: Vec<VirtualRegister<M::Place>>,
     /// Each register, and the value in it.
-    registers: Vec<(Arg, Option<usize>)>,
+    registers: Vec<(M::Place, Option<usize>)>,
     pub frame: Scratch,
 }
 
-impl Allocator {
+impl<M: Machine> Allocator<M> {
     /// Four registers are enough.
-    pub fn new(values: Vec<VirtualRegister>, registers: Range<u32>, frame: Scratch) -> Self {
-        Self { values, registers: registers.map(|number| (Arg::Vector(number), None)).collect(), frame }
+    pub fn new(values: Vec<VirtualRegister<M::Place>>, registers: Range<u32>, frame: Scratch) -> Self {
+        Self { values, registers: registers.map(|number| (M::register(number), None)).collect(), frame }
     }
 
-    fn held(&self, value: usize) -> Option<Arg> {
+    fn held(&self, value: usize) -> Option<M::Place> {
         self.registers.iter().find(|(_, held)| *held == Some(value)).map(|&(register, _)| register)
     }
 
     /// A register or memory that has the value.
-    pub fn anywhere(&self, value: usize) -> Arg {
+    pub fn anywhere(&self, value: usize) -> M::Place {
         self.held(value).or(self.values[value].home).expect("a value is made before it is used")
     }
 
-    pub fn in_register(&mut self, value: usize, assembler: &mut Assembler) -> Arg {
+    pub fn in_register(&mut self, value: usize, assembler: &mut M) -> M::Place {
         let place = self.anywhere(value);
-        if !place.is_memory() {
+        if !M::is_memory(place) {
             return place;
         }
         let register = self.define(value, assembler);
@@ -59,7 +52,7 @@ impl Allocator {
     }
 
     /// A register for a value. Sources that have not been released keep theirs, as their use is nearest.
-    pub fn define(&mut self, value: usize, assembler: &mut Assembler) -> Arg {
+    pub fn define(&mut self, value: usize, assembler: &mut M) -> M::Place {
         let next_use =
             |held: Option<usize>| held.map_or(Some(&usize::MAX), |held| self.values[held].uses.last());
         let (register, held) =
@@ -67,13 +60,14 @@ impl Allocator {
         if let Some(evicted) = held.replace(value)
             && self.values[evicted].home.is_none()
         {
-            assembler.copy(*self.values[evicted].home.insert(frame_slot(&mut self.frame)), *register);
+            assembler.copy(*self.values[evicted].home.insert(M::frame_slot(&mut self.frame)), *register);
         }
         *register
     }
 
     /// Defines a value as one that is in memory already.
-    pub fn leave_at(&mut self, value: usize, home: Arg) {
+    #[cfg(target_arch = "x86_64")]
+    pub fn leave_at(&mut self, value: usize, home: M::Place) {
         self.values[value].home = Some(home);
     }
 

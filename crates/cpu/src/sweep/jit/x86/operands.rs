@@ -8,11 +8,10 @@ use iced_x86::Register::{
     self, EAX, R8, R9, R10, R11, R11D, R11L, R11W, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI,
 };
 
-use super::allocate::frame_slot;
 use super::assemble::Arg::{self, Immediate, Register as R};
 use super::assemble::{Assembler, LOAD_BYTES, LOAD_SHORTS, SPARE, SPLAT, indexed, memory};
-use super::select::Fixed;
 use crate::memory::{CACHE_LINE, Scratch};
+use crate::sweep::jit::select::Fixed;
 use crate::sweep::{POINTER_REGISTERS, Prefetched, Spacing, Sweep, SweepOperand};
 
 // The function's arguments.
@@ -54,6 +53,11 @@ pub struct Operands<'s> {
     transfer: usize,
 }
 
+/// Memory for one vector.
+pub fn frame_slot(frame: &mut Scratch) -> Arg {
+    memory(FRAME, frame.reserve(1, 64))
+}
+
 fn field(operand: usize, offset: usize) -> Arg {
     memory(TABLE, operand * size_of::<SweepOperand>() + offset)
 }
@@ -63,13 +67,9 @@ fn lane_step(operand: usize) -> Arg {
 }
 
 impl<'s> Operands<'s> {
-    pub fn new(
-        Sweep { operands: spacings, is_still, followers, prefetched, .. }: &'s Sweep,
-        frame: &mut Scratch,
-    ) -> Self {
-        let leads = |&operand: &usize| followers.iter().all(|follower| follower.operand != operand);
-        let mut leaders: Vec<_> = (0..spacings.len()).filter(leads).collect();
-        leaders.sort_by_key(|&operand| (spacings[operand] == Spacing::Same, is_still[operand]));
+    pub fn new(sweep: &'s Sweep, frame: &mut Scratch) -> Self {
+        let (Sweep { operands: spacings, is_still, followers, prefetched, .. }, leaders) =
+            (sweep, sweep.leaders());
         let (mut pointers, mut distances) =
             (vec![R(Register::None); spacings.len()], vec![0; spacings.len()]);
         for (rank, &operand) in leaders.iter().enumerate() {
@@ -189,28 +189,18 @@ impl<'s> Operands<'s> {
         asm.vector(SPLAT, &[register, memory(FRAME, self.transfer)]);
     }
 
-    pub fn changes_with_the_row(&self, fixed: Fixed) -> bool {
-        match fixed {
-            Fixed::Word(operand)
-            | Fixed::Short(operand)
-            | Fixed::Truth(operand)
-            | Fixed::Address(operand) => !self.is_still[operand],
-            Fixed::Bits(_) | Fixed::Ramp(..) => false,
-        }
-    }
-
     /// Puts in every lane the number that a fixed vector is made from.
     pub fn splat(&self, asm: &mut Assembler, register: Arg, fixed: Fixed) {
         match fixed {
-            Fixed::Word(operand) => {
+            Fixed::Element(operand, DType::F32 | DType::I32) => {
                 let word = self.first(asm, operand);
                 return asm.vector(SPLAT, &[register, word]);
             }
-            Fixed::Short(operand) => {
+            Fixed::Element(operand, DType::F16 | DType::BF16) => {
                 let short = self.first(asm, operand);
                 asm.emit(Movzx_r32_rm16, &[R(EAX), short]);
             }
-            Fixed::Truth(operand) => {
+            Fixed::Element(operand, _) => {
                 let byte = self.first(asm, operand);
                 asm.emit(Movzx_r32_rm8, &[R(EAX), byte]);
                 asm.emit(Neg_rm32, &[R(EAX)]);

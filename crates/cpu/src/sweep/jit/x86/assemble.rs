@@ -106,7 +106,6 @@ pub struct Jump(usize);
 pub struct Assembler {
     is_wide: bool,
     encoder: Encoder,
-    /// Constants, and then code. It runs at any address.
     bytes: Vec<u8>,
     /// With AVX2, where the lanes of the tail are marked.
     tail_mask: Arg,

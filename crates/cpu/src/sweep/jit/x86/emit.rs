@@ -1,31 +1,23 @@
 //! Lays out a sweep's function.
 //!
-//! For each row there is a loop that interleaves several vectors, so that their chains of dependent
-//! instructions overlap; a loop over single vectors; and a masked tail.
-
-use std::cmp::Reverse;
-use std::ops::Range;
+//! For each row there is a loop that interleaves several vectors, a loop over single vectors, and a masked tail.
 
 use iced_x86::Code::*;
 use iced_x86::Register::{EAX, RAX};
 
-use super::allocate::{Allocator, VirtualRegister, frame_slot};
 use super::assemble::Arg::{Immediate, Register as R};
 use super::assemble::*;
 use super::fallback::Fallback;
-use super::operands::{LANE, LANES, LIMIT, Operands, PLANE_STEPS, PLANES, ROWS, VectorPosition};
-use super::select::{Fixed, InstructionInput, InstructionKind, LoopBody, VectorInstruction};
+use super::operands::{LANE, LANES, LIMIT, Operands, PLANE_STEPS, PLANES, ROWS, VectorPosition, frame_slot};
+use super::select::{Instruction, arithmetic};
 use crate::memory::Scratch;
+use crate::sweep::jit::Image;
+use crate::sweep::jit::homes::{Homes, Issue};
+use crate::sweep::jit::select::{Fixed, Input, InstructionKind, Total, VectorInstruction};
 use crate::sweep::{Signs, Sweep};
 
-/// The registers that are always left for a body's own values.
-const LEAST_WORKING: usize = 4;
-
-pub struct Image {
-    pub bytes: Vec<u8>,
-    pub entry: usize,
-    pub frame_bytes: usize,
-}
+type Allocator = crate::sweep::jit::allocate::Allocator<Assembler>;
+type LoopBody = crate::sweep::jit::select::LoopBody<Assembler>;
 
 pub fn function(sweep: &Sweep, body: &LoopBody, is_wide: bool) -> Image {
     let mut emitter = CodeEmitter::new(sweep, body, is_wide);
@@ -35,27 +27,12 @@ pub fn function(sweep: &Sweep, body: &LoopBody, is_wide: bool) -> Image {
 }
 
 impl LoopBody {
-    /// The most results that are needed at once.
-    fn pressure(&self) -> usize {
-        let (mut is_live, mut live, mut most) = (vec![false; self.steps.len()], 0, 0);
-        for (at, step) in self.steps.iter().enumerate().rev() {
-            live -= usize::from(is_live[at]);
-            for source in &step.sources {
-                if let InstructionInput::Step(source) = *source {
-                    live += usize::from(!std::mem::replace(&mut is_live[source], true));
-                }
-            }
-            most = most.max(live);
-        }
-        most
-    }
-
     /// Whether each step's result has one use, with no store before it. Such a load can wait for that use.
     fn used_once_and_soon(&self) -> Vec<bool> {
         let (mut costs, mut after_store) = (vec![0; self.steps.len()], 0);
         for (at, step) in self.steps.iter().enumerate() {
             for source in &step.sources {
-                if let InstructionInput::Step(source) = *source {
+                if let Input::Step(source) = *source {
                     costs[source] += if source < after_store { 2 } else { 1 };
                 }
             }
@@ -65,37 +42,16 @@ impl LoopBody {
         }
         costs.into_iter().map(|cost| cost == 1).collect()
     }
-
-    /// The fixed vectors, those that gain most from a register first.
-    fn fixed_by_use(&self) -> Vec<usize> {
-        let mut gains = vec![0; self.fixed.len()];
-        for step in &self.steps {
-            for (position, source) in step.sources.iter().enumerate() {
-                if let InstructionInput::Fixed(at) = *source {
-                    // A first source cannot be read straight from memory.
-                    gains[at] += if position == 0 { 2 } else { 1 };
-                }
-            }
-        }
-        let mut order: Vec<_> = (0..self.fixed.len()).filter(|&at| gains[at] > 0).collect();
-        order.sort_by_key(|&at| (Reverse(gains[at]), matches!(self.fixed[at], Fixed::Bits(_))));
-        order
-    }
 }
 
 struct CodeEmitter<'s> {
     asm: Assembler,
+    sweep: &'s Sweep,
     body: &'s LoopBody,
+    homes: Homes<Assembler>,
     operands: Operands<'s>,
-    /// The vectors that the main loop interleaves.
-    copies: usize,
     /// The constant 0, 1, 2...
     lane_numbers: Arg,
-    /// For each total: its identity, and an accumulator for each copy.
-    totals: Vec<(Arg, Vec<Arg>)>,
-    /// Where each fixed vector is kept.
-    fixed: Vec<Arg>,
-    working: Range<u32>,
     /// Words of the frame.
     counters: [Arg; 4],
     fallback: Option<Fallback>,
@@ -107,34 +63,7 @@ impl<'s> CodeEmitter<'s> {
     fn new(sweep: &'s Sweep, body: &'s LoopBody, is_wide: bool) -> Self {
         let mut frame = Scratch::default();
         let mut asm = Assembler::new(is_wide, frame_slot(&mut frame));
-        let mut working = SPARE.len() as u32..asm.registers();
-        let pressure = body.pressure();
-        let for_four = 4 * (pressure + body.totals.len());
-        let copies = match body.steps.len() {
-            // A short body is bound by its loads, so its fixed vectors should have registers.
-            ..=24 if for_four + body.fixed.len() < working.len() => 4,
-            // A long one is mostly a chain of dependent steps, which costs more than a few spills.
-            25..600 if for_four <= working.len() + 6 => 4,
-            ..600 => 2,
-            _ => 1,
-        };
-        let mut pin = |leaving: usize| {
-            (working.len() > leaving).then(|| working.next_back()).flatten().map(Arg::Vector)
-        };
-        let totals = body.totals.iter().map(|total| {
-            let accumulators =
-                (0..copies).map(|_| pin(LEAST_WORKING).unwrap_or_else(|| frame_slot(&mut frame)));
-            (asm.constant(|_| total.identity), accumulators.collect())
-        });
-        let totals = totals.collect();
-        let mut pinned = vec![None; body.fixed.len()];
-        body.fixed_by_use().into_iter().for_each(|at| pinned[at] = pin(LEAST_WORKING.max(copies * pressure)));
-        let fixed = body.fixed.iter().zip(pinned).map(|(fixed, register)| match (register, *fixed) {
-            (Some(register), _) => register,
-            (None, Fixed::Bits(bits)) => asm.constant(|_| bits),
-            (None, _) => frame_slot(&mut frame),
-        });
-        let fixed = fixed.collect();
+        let homes = Homes::new(body, &mut asm, &mut frame);
         let lane_numbers = asm.constant(|lane| lane as u32);
         let operands = Operands::new(sweep, &mut frame);
         let counters = std::array::from_fn(|_| frame_slot(&mut frame));
@@ -142,13 +71,11 @@ impl<'s> CodeEmitter<'s> {
         let fallback = falls_back.then(|| Fallback::new(&mut asm, &mut frame));
         Self {
             asm,
+            sweep,
             body,
+            homes,
             operands,
-            copies,
             lane_numbers,
-            totals,
-            fixed,
-            working,
             counters,
             fallback,
             frame,
@@ -190,9 +117,9 @@ impl<'s> CodeEmitter<'s> {
 
     /// Computes the fixed vectors that change from row to row, or else those that do not.
     fn set_fixed(&mut self, per_row: bool) {
-        for (&fixed, &home) in self.body.fixed.iter().zip(&self.fixed) {
+        for (&fixed, &home) in self.body.fixed.iter().zip(&self.homes.fixed) {
             let is_in_code = matches!(fixed, Fixed::Bits(_)) && home.is_memory();
-            if is_in_code || per_row != self.operands.changes_with_the_row(fixed) {
+            if is_in_code || per_row != fixed.changes_with_the_row(self.sweep) {
                 continue;
             }
             let register = if home.is_memory() { SPARE[0] } else { home };
@@ -206,15 +133,15 @@ impl<'s> CodeEmitter<'s> {
 
     fn row(&mut self) {
         self.set_fixed(true);
-        for (identity, accumulators) in &self.totals {
+        for (identity, accumulators) in &self.homes.totals {
             self.asm.copy(SPARE[0], *identity);
             accumulators.iter().for_each(|&accumulator| self.asm.copy(accumulator, SPARE[0]));
         }
         self.asm.emit(Xor_r64_rm64, &[R(LANE), R(LANE)]);
-        self.lane_loop(self.copies);
+        self.lane_loop(self.homes.copies);
         self.asm.emit(Cmp_r64_rm64, &[R(LANE), R(LANES)]);
         let is_whole = self.asm.jump(Je_rel32_64);
-        if self.copies > 1 {
+        if self.homes.copies > 1 {
             self.lane_loop(1);
         }
         self.asm.emit(Mov_r64_rm64, &[R(LIMIT), R(LANES)]);
@@ -223,7 +150,7 @@ impl<'s> CodeEmitter<'s> {
         self.iteration(1, true);
         self.asm.land(is_whole);
         self.asm.land(has_no_tail);
-        (0..self.totals.len()).for_each(|total| self.finish_total(total));
+        (0..self.homes.totals.len()).for_each(|total| self.finish_total(total));
     }
 
     /// Runs iterations of `copies` vectors while that many are left.
@@ -242,34 +169,19 @@ impl<'s> CodeEmitter<'s> {
         self.asm.land(too_few);
     }
 
-    /// Each step of the body, for each of `copies` vectors in turn.
     fn iteration(&mut self, copies: usize, is_tail: bool) {
         let body = self.body;
-        let number = |source: InstructionInput, copy: usize| match source {
-            InstructionInput::Fixed(at) => at,
-            InstructionInput::Step(at) => body.fixed.len() + at * copies + copy,
-        };
-        let order: Vec<_> =
-            (0..body.steps.len()).flat_map(|at| (0..copies).map(move |copy| (at, copy))).collect();
-        let mut values: Vec<_> =
-            self.fixed.iter().map(|&home| VirtualRegister { home: Some(home), uses: Vec::new() }).collect();
-        values.resize(values.len() + order.len(), VirtualRegister::default());
-        for (time, &(at, copy)) in order.iter().enumerate().rev() {
-            body.steps[at].sources.iter().for_each(|&source| values[number(source, copy)].uses.push(time));
-        }
         let is_foldable = body.used_once_and_soon();
-        let mut allocator = Allocator::new(values, self.working.clone(), self.frame);
-        for (at, copy) in order {
-            let mut sources: Vec<_> =
-                body.steps[at].sources.iter().map(|&source| number(source, copy)).collect();
+        let (issues, mut allocator) = self.homes.iteration(body, copies, self.frame);
+        for Issue { step: at, copy, result, mut sources } in issues {
             // Only the second source can be read straight from memory.
-            if matches!(body.steps[at].kind, InstructionKind::Plain(opcode, None) if [ADD, MUL, AND].contains(&opcode))
+            if matches!(body.steps[at].kind, InstructionKind::Own(Instruction::Plain(opcode, None)) if [ADD, MUL, AND].contains(&opcode))
             {
                 sources.sort_by_key(|&source| allocator.anywhere(source).is_memory());
             }
             let place = VectorPosition { ahead: copy * self.asm.lanes(), is_tail };
-            let result = number(InstructionInput::Step(at), copy);
-            if let InstructionKind::Load(operand, None) = body.steps[at].kind
+            if let InstructionKind::Load(operand, None, dtype) = body.steps[at].kind
+                && dtype.size() == 4
                 && is_foldable[at]
                 && let Some(words) = self.operands.direct(operand, place)
             {
@@ -283,19 +195,20 @@ impl<'s> CodeEmitter<'s> {
 
     fn step(
         &mut self,
-        step: &VectorInstruction,
+        step: &VectorInstruction<Instruction>,
         result: usize,
         sources: &[usize],
         place: VectorPosition,
         allocator: &mut Allocator,
     ) {
+        use InstructionKind::Own;
         // With AVX2, separate loads beat the gather instruction.
         let is_by_lanes = !place.is_tail && self.asm.lanes() == 8;
         let may_be_memory = match step.kind {
-            InstructionKind::LoadApart(_) if is_by_lanes => Some(0),
+            Own(Instruction::LoadApart(_)) if is_by_lanes => Some(0),
             InstructionKind::Fused(signs) => return self.fused(signs, result, sources, allocator),
-            InstructionKind::Plain(..) => Some(sources.len() - 1),
-            InstructionKind::Select => Some(1),
+            Own(Instruction::Plain(..)) => Some(sources.len() - 1),
+            Own(Instruction::Select) => Some(1),
             InstructionKind::Accumulate(_) if sources.len() == 2 => Some(1),
             _ => None,
         };
@@ -306,26 +219,28 @@ impl<'s> CodeEmitter<'s> {
         allocator.release(sources);
         let out = if step.has_result() { allocator.define(result, asm) } else { SPARE[0] };
         match step.kind {
-            InstructionKind::Plain(opcode, immediate) => {
+            Own(Instruction::Plain(opcode, immediate)) => {
                 asm.vector(
                     opcode,
                     &[out].into_iter().chain(args).chain(immediate.map(Immediate)).collect::<Vec<_>>(),
                 );
             }
-            InstructionKind::Select => asm.select(out, args[0], args[1], args[2]),
+            Own(Instruction::Select) => asm.select(out, args[0], args[1], args[2]),
             InstructionKind::Fallback(function) => {
                 self.fallback.iter().for_each(|fallback| fallback.call_where_nan(asm, function, out, &args))
             }
-            InstructionKind::Load(operand, offsets) => operands.load(asm, out, operand, offsets, place),
-            InstructionKind::LoadNarrow(operand, offsets, dtype) => {
+            InstructionKind::Load(operand, offsets, dtype) if dtype.size() == 4 => {
+                operands.load(asm, out, operand, offsets, place)
+            }
+            InstructionKind::Load(operand, offsets, dtype) => {
                 operands.load_narrow(asm, out, operand, offsets, dtype, place)
             }
-            InstructionKind::WidenF16 => asm.widen_f16(out, args[0]),
-            InstructionKind::NarrowF16 => asm.narrow_f16(out, args[0]),
-            InstructionKind::LoadApart(operand) if is_by_lanes => {
+            Own(Instruction::WidenF16) => asm.widen_f16(out, args[0]),
+            Own(Instruction::NarrowF16) => asm.narrow_f16(out, args[0]),
+            Own(Instruction::LoadApart(operand)) if is_by_lanes => {
                 operands.load_apart(asm, out, operand, place)
             }
-            InstructionKind::LoadApart(operand) | InstructionKind::Gather(operand) => {
+            Own(Instruction::LoadApart(operand) | Instruction::Gather(operand)) => {
                 operands.gather(asm, out, operand, args[0], place)
             }
             InstructionKind::Address(operand) => operands.address(asm, out, operand, place),
@@ -364,7 +279,8 @@ impl<'s> CodeEmitter<'s> {
 
     /// May change both spare registers. `a` may be the second of them, and `b` the first.
     fn combine(&mut self, total: usize, out: Arg, a: Arg, b: Arg) {
-        let opcode = self.body.totals[total].opcode;
+        let Total { function, dtype, .. } = self.body.totals[total];
+        let opcode = arithmetic(function, dtype).expect("an instruction for each reduction");
         if opcode != MAX && opcode != MIN {
             return self.asm.vector(opcode, &[out, a, b]);
         }
@@ -377,7 +293,7 @@ impl<'s> CodeEmitter<'s> {
     /// `factors` is the value, or two whose product is to be added.
     fn accumulate(&mut self, total: usize, factors: &[Arg], place: VectorPosition) {
         let (identity, accumulator) =
-            (self.totals[total].0, self.totals[total].1[place.ahead / self.asm.lanes()]);
+            (self.homes.totals[total].0, self.homes.totals[total].1[place.ahead / self.asm.lanes()]);
         let mut value = factors[0];
         match *factors {
             [a, b] if !place.is_tail && !accumulator.is_memory() => {
@@ -400,15 +316,15 @@ impl<'s> CodeEmitter<'s> {
 
     /// Combines the accumulators, their lanes, and what the operand holds.
     fn finish_total(&mut self, total: usize) {
-        let ([other, sum], accumulators) = (SPARE, self.totals[total].1.clone());
+        let ([other, sum], accumulators) = (SPARE, self.homes.totals[total].1.clone());
         self.asm.copy(sum, accumulators[0]);
         accumulators[1..].iter().for_each(|&accumulator| self.combine(total, sum, sum, accumulator));
         for distance in (0..self.asm.lanes().ilog2()).rev() {
             self.asm.swap_lanes(other, sum, 1 << distance);
             self.combine(total, sum, sum, other);
         }
-        let operand = self.body.totals[total].operand;
-        self.operands.splat(&mut self.asm, other, Fixed::Word(operand));
+        let Total { operand, dtype, .. } = self.body.totals[total];
+        self.operands.splat(&mut self.asm, other, Fixed::Element(operand, dtype));
         self.combine(total, sum, sum, other);
         self.operands.store_first(&mut self.asm, operand);
     }
