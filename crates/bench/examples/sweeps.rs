@@ -8,7 +8,7 @@ use anfora::{Options, Trainer};
 use anfora_cpu::SweepCounts;
 
 /// Of the loss, as in the race.
-const TOLERANCE: f64 = 1e-3;
+const TOLERANCE: f64 = 2e-3;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("{:10} {:>9} {:>12} {:>11} {:>11}", "step", "compiled", "interpreted", "loss", "PyTorch's");

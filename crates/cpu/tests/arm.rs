@@ -1,12 +1,13 @@
 //! What only the JIT for 64-bit Arm promises, and the limits of its instructions.
 
+use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, RunResult, kernels};
-use anfora_core::DType::{F32, F64, I32, I64};
+use anfora_core::DType::{BF16, F32, F64, I32, I64};
 use anfora_core::{Binary, Reduction, Unary};
-use anfora_cpu::{Cpu, Options, SweepCounts};
+use anfora_cpu::{Bf16Unit, Cpu, Options, SweepCounts};
 use anfora_program::{Role, View};
 
-use crate::conformance::check;
+use crate::conformance::{check, check_in_unit};
 
 /// Any NaN is as good as another.
 fn bits(result: RunResult) -> Vec<Option<(u64, i64)>> {
@@ -73,4 +74,25 @@ fn totals_of_every_type_at_every_tail() {
             Reduction::ALL.iter().for_each(|&reduction| x.reduce(reduction).store(&[0]));
         })
     }));
+}
+
+/// Every number of rows and of vectors in a register tile, and every remainder of a quad.
+fn edges() -> impl Iterator<Item = MatmulCase> {
+    let sizes = (2..=9).flat_map(|m| [9, 15, 18, 22, 28, 32].map(|n| [m, n, 14 + (m + n) % 7]));
+    let layouts = [[false; 3], [false, true, false], [true, false, false], [true; 3]];
+    let sizes = sizes.chain([[7, 20, 1030], [53, 9, 516]]);
+    sizes.flat_map(move |mnk| layouts.map(|layout| MatmulCase::new(F32, &[], mnk, layout)))
+}
+
+#[test]
+fn microkernel_at_its_edges() {
+    check(edges().map(|case| case.stored()));
+}
+
+/// `ANFORA_BF16` says that the processor has the unit, so that the tests of it cannot pass by finding none.
+#[test]
+fn bfmmla_at_its_edges_if_it_is_at_hand() {
+    let is_found = Cpu::default().with_bf16_unit(Bf16Unit::Neon).is_some();
+    assert!(is_found || std::env::var_os("ANFORA_BF16").is_none());
+    check_in_unit(Bf16Unit::Neon, edges().map(|case| MatmulCase { operands: [BF16; 2], ..case }.stored()));
 }

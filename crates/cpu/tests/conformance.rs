@@ -141,6 +141,10 @@ fn ragged_matmuls() {
 }
 
 fn check_bf16_matmuls(unit: Bf16Unit) {
+    check_in_unit(unit, matmuls::of_bf16().chain(ragged::grouped(BF16)).chain(ragged::live(BF16)));
+}
+
+pub fn check_in_unit(unit: Bf16Unit, cases: impl Iterator<Item = Case>) {
     let cpu =
         |threads| Cpu::new(Options { threads: Some(threads), ..Options::default() }).with_bf16_unit(unit);
     let (Some(one), Some(three)) = (cpu(1), cpu(3)) else { return println!("there is no {unit:?} here") };
@@ -150,7 +154,6 @@ fn check_bf16_matmuls(unit: Bf16Unit) {
             || (case.run(&three).unwrap() != alone).then(|| format!("{}: threads change bits", case.name));
         case.compare(&alone, &case.expected()).err().or_else(bits)
     };
-    let cases = matmuls::of_bf16().chain(ragged::grouped(BF16)).chain(ragged::live(BF16));
     let failures: Vec<_> = cases.filter_map(failure).collect();
     assert!(failures.is_empty(), "{unit:?}: {} failed:\n{}", failures.len(), failures.join("\n"));
 }
