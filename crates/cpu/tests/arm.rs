@@ -30,12 +30,13 @@ fn every_function_is_compiled_and_gives_the_interpreters_bits() {
 /// Over a megabyte of code, and more constants than an offset reaches.
 #[test]
 fn long_kernel() {
-    check([Case::of_kernel("long", 0.0, &[2, 11], 1, |k| {
+    let case = Case::of_kernel("long", 0.0, &[2, 11], 1, |k| {
         let last = (0..8000i64).fold(k.input(I32, &[13, 1]), |x, at| {
             x.binary(Binary::Div, x.like(3 + at % 5)).binary(Binary::Xor, x.like(at << 12)) + x
         });
         last.output();
-    })]);
+    });
+    case.check(&Cpu::default()).unwrap();
 }
 
 /// A call must keep every pointer, total and live value.

@@ -8,6 +8,23 @@ use std::arch::asm;
 use super::pack::Matrix;
 use super::vector::Vector;
 
+/// The compiler would move the floats one by one.
+///
+/// # Safety
+/// As for [`Vector::transpose`].
+#[inline(always)]
+pub unsafe fn transpose_4_by_4(from: *const u8, from_step: isize, to: *mut u8, to_step: isize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|row| vld1q_f32(from.offset(row * from_step).cast()));
+        let (ac, bd) = (vzipq_f32(a, c), vzipq_f32(b, d));
+        let (first, last) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
+        for (at, column) in (0..).zip([first.0, first.1, last.0, last.1]) {
+            vst1q_f32(to.offset(at * to_step).cast(), column);
+        }
+    }
+}
+
 /// The methods that do not multiply, for a wrapper of four floats.
 macro_rules! sums_of_four {
     () => {

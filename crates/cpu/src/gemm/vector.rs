@@ -252,6 +252,10 @@ impl<T: Float, const N: usize> Vector for [T; N] {
     unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize) {
         // SAFETY: the caller's promise.
         unsafe {
+            #[cfg(target_arch = "aarch64")]
+            if (size_of::<T>(), N) == (4, 4) {
+                return super::neon::transpose_4_by_4(from, from_step, to, to_step);
+            }
             let rows: [Self; N] =
                 std::array::from_fn(|row| Self::load(from.offset(row as isize * from_step)));
             (0..N).for_each(|column| rows.map(|row| row[column]).store(to.offset(column as isize * to_step)));
