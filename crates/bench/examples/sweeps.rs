@@ -1,5 +1,7 @@
 //! Takes one step of each saved trainer, and counts the sweeps that the JIT leaves to the interpreter.
 //! `export_workloads.py` writes the files: `NAME.anfora`, and a batch and its loss in `NAME.npz`.
+//!
+//!     sweeps [--compile-only] NAME.anfora...
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -11,19 +13,25 @@ use anfora_cpu::SweepCounts;
 const TOLERANCE: f64 = 2e-3;
 
 fn main() -> Result<(), Box<dyn Error>> {
+    let mut arguments = std::env::args_os().skip(1).peekable();
+    let runs = arguments.next_if_eq("--compile-only").is_none();
     println!("{:10} {:>9} {:>12} {:>11} {:>11}", "step", "compiled", "interpreted", "loss", "PyTorch's");
     let mut is_right = true;
-    for path in std::env::args_os().skip(1).map(PathBuf::from) {
+    for path in arguments.map(PathBuf::from) {
         let tensors = anfora_formats::read_tensors(&path.with_extension("npz"))?;
         let mut batch: Vec<_> = tensors.into_iter().map(|(_, tensor)| tensor).collect();
         let expected = batch.pop().ok_or("the batch's file is empty")?.get(0).as_f64();
-        let before = SweepCounts::so_far();
-        let loss = Trainer::load(&path, &Options::default())?.step(&batch)?;
+        let (before, mut trainer) = (SweepCounts::so_far(), Trainer::load(&path, &Options::default())?);
+        // This compiles the step.
+        trainer.peak_memory(&batch)?;
+        let loss = runs.then(|| trainer.step(&batch)).transpose()?;
         let after = SweepCounts::so_far();
         let (compiled, declined) = (after.compiled - before.compiled, after.declined - before.declined);
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        println!("{name:10} {compiled:9} {declined:12} {loss:11.6} {expected:11.6}");
-        is_right &= compiled > 0 && declined == 0 && (loss - expected).abs() <= TOLERANCE * expected.abs();
+        let losses = loss.map(|loss| format!(" {loss:11.6} {expected:11.6}")).unwrap_or_default();
+        println!("{name:10} {compiled:9} {declined:12}{losses}");
+        is_right &= compiled > 0 && declined == 0;
+        is_right &= loss.is_none_or(|loss| (loss - expected).abs() <= TOLERANCE * expected.abs());
     }
     if is_right { Ok(()) } else { Err("a sweep was interpreted, or a loss is wrong".into()) }
 }
