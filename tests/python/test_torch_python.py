@@ -130,6 +130,21 @@ def imported_whole(_):
     return some_settings.factor
 
 
+def imported_beside_a_local(_):
+    """Python 3.13 loads both variables in one instruction, and the attribute is of the second."""
+    import some_settings
+
+    zero = 0.0
+    module, offset = [some_settings, zero.real]
+    return module.factor + offset
+
+
+def unpacked_in_the_same_line(owner):
+    """Python 3.13 stores both variables in one instruction."""
+    pair, one, other = (owner, None), None, None
+    one, other = pair; return sum(one.__dict__.values(), other or 0)  # fmt: skip # noqa: E702
+
+
 def in_a_context_variable():
     variable = contextvars.ContextVar("factor")
     return variable.get, variable.set
@@ -199,6 +214,7 @@ WAYS = {
     "vars": in_an_attribute(lambda owner: sum(vars(owner).values())),
     "dictionary": in_an_attribute(lambda owner: sum(owner.__dict__.values())),
     "dictionary of a part": in_an_attribute(lambda owner: sum((owner,)[0].__dict__.values())),
+    "dictionary of a new local": in_an_attribute(unpacked_in_the_same_line),
     "attrgetter": in_an_attribute(operator.attrgetter("factor")),
     "format": in_an_attribute(lambda owner: float("{0.factor}".format(owner))),  # noqa: UP030, UP032
     "copy": in_an_attribute(lambda owner: sum(vars(copy.copy(owner)).values())),
@@ -230,6 +246,7 @@ WAYS = {
     "module": in_a_module(lambda module: module.factor),
     "import": in_a_module(imported),
     "import of the module": in_a_module(imported_whole),
+    "import beside a local": in_a_module(imported_beside_a_local),
     "sys.modules": in_a_module(lambda _: sys.modules["some_settings"].factor),
     "context variable": in_a_context_variable,
     "environment": in_the_environment,
@@ -680,3 +697,10 @@ def test_a_compiled_module_is_freed():
     del model
     gc.collect()
     assert reference() is None
+
+
+@as_eager
+def test_a_large_result_that_is_held_by_its_storage_alone(lib):
+    step = lib.compile(lambda x: x * 2)
+    storages = [step(torch.full((1 << 16,), float(at))).untyped_storage() for at in range(8)]
+    return [torch.empty(0).set_(storage)[:2] for storage in storages]

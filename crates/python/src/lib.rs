@@ -3,6 +3,8 @@
 //! It sits on top of the pipeline, and holds no compiler logic. It wraps the `anfora` crate's models and
 //! trainers, and for `anfora.torch` passes a tape through `anfora-aten` and runs it on PyTorch's memory.
 
+#[allow(unsafe_code)] // Lends memory to Python.
+mod buffer;
 mod collective;
 #[allow(unsafe_code)] // Looks at a pending signal.
 mod interrupt;

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use anfora::{DType, Options, Port, Tensor};
-use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::error;
+use crate::{buffer, error};
 
-pub type Incoming = (String, Vec<usize>, PyBuffer<u8>);
+pub type Incoming = (String, Vec<usize>, Py<PyAny>);
 pub type Outgoing<'py> = (&'static str, Vec<usize>, Bound<'py, PyByteArray>);
 /// A name, a type name, and each size as text.
 pub type Described = (String, &'static str, Vec<String>);
@@ -18,7 +17,7 @@ pub fn tensor(py: Python<'_>, (dtype, shape, bytes): &Incoming) -> PyResult<Tens
     let dtype =
         DType::from_name(dtype).ok_or_else(|| error(format!("there is no element type `{dtype}`")))?;
     let mut tensor = Tensor::zeros(dtype, shape).map_err(error)?;
-    bytes.copy_to_slice(py, tensor.bytes_mut())?;
+    buffer::copy(bytes.bind(py), tensor.bytes_mut())?;
     Ok(tensor)
 }
 

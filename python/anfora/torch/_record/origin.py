@@ -1,9 +1,7 @@
 """Finds the line of the user's code that an operator comes from."""
 
 import contextlib
-import dis
 import functools
-import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +10,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+
+from anfora.torch._bytecode import guarded_spans
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -61,10 +61,4 @@ def may_be_caught() -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _guarded_spans(code: CodeType) -> list[range]:
-    if code.co_filename.startswith(_LIBRARIES):
-        return []
-    bytecode: Any = dis.Bytecode(code)
-    names = [instruction.opname for instruction in bytecode]
-    # A bare `except` drops the exception at once.
-    has_clause = "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
-    return [range(entry.start, entry.end) for entry in bytecode.exception_entries] if has_clause else []
+    return [] if code.co_filename.startswith(_LIBRARIES) else guarded_spans(code)

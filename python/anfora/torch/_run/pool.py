@@ -48,6 +48,7 @@ class Pool:
 
 def _is_free(blocks: list[torch.UntypedStorage], at: int, size: int) -> bool:
     """NumPy's views and other processes are told by `resizable` and `is_shared`."""
-    storage = blocks[at]
-    is_unheld = sys.getrefcount(storage) == 3 and _private.storage_use_count(storage._cdata) == 1
+    # Whether passing a local variable adds a reference depends on Python's version, so this counts first.
+    references, storage = sys.getrefcount(blocks[at]), blocks[at]
+    is_unheld = references == 2 and _private.storage_use_count(storage._cdata) == 1
     return is_unheld and storage.resizable() and not storage.is_shared() and storage.nbytes() == size

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 
+from anfora.torch._bytecode import Instruction, instructions_of
+
 # The name that these are given has come up already.
 _ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 # These give attributes that have not been named.
@@ -40,7 +42,7 @@ class Line:
     is_blind: bool = False
 
 
-def _attributes(before: dis.Instruction, following: Sequence[dis.Instruction]) -> Path:
+def _attributes(before: Instruction, following: Sequence[Instruction]) -> Path:
     is_asked = before.opname == "LOAD_GLOBAL" and before.argval in ("getattr", "hasattr")
     if (
         is_asked
@@ -49,28 +51,20 @@ def _attributes(before: dis.Instruction, following: Sequence[dis.Instruction]) -
         and isinstance(following[0].argval, str)
     ):
         return (following[0].argval,)
-    return tuple(
-        x.argval for x in itertools.takewhile(lambda x: x.opname in ("LOAD_ATTR", "LOAD_METHOD"), following)
-    )
-
-
-def _number(instruction: dis.Instruction) -> int | None:
-    return instruction.positions.lineno if instruction.positions else None
+    return tuple(x.argval for x in itertools.takewhile(lambda x: x.opname == "LOAD_ATTR", following))
 
 
 @functools.lru_cache(maxsize=8192)
 def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
     """Equal code may come from another file, and so that is part of the key."""
     lines: dict[int | None, Line] = defaultdict(Line)
-    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    stored = {
-        (_number(x), x.argval) for x in instructions if x.opname.startswith(("STORE_FAST", "STORE_DEREF"))
-    }
+    instructions = instructions_of(code)
+    stored = {(x.line, x.argval) for x in instructions if x.opname in ("STORE_FAST", "STORE_DEREF")}
     # The local variables that hold modules.
     modules: dict[str, str] = {}
     module = ""
     for at, instruction in enumerate(instructions):
-        line, name, value = lines[_number(instruction)], instruction.opname, instruction.argval
+        line, name, value = lines[instruction.line], instruction.opname, instruction.argval
         following = instructions[at + 1 : at + 8]
         if name == "IMPORT_NAME":
             module = "." * instructions[at - 2].argval + value
@@ -81,13 +75,9 @@ def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
         elif name == "IMPORT_FROM":
             line.imports.add((module, value))
             line.names.add(value)
-        elif name.startswith("LOAD_FAST"):
-            for variable in value if isinstance(value, tuple) else [value]:
-                line.imports.update(
-                    [(modules[variable], *_attributes(instructions[at - 1], following))]
-                    if variable in modules
-                    else []
-                )
+        elif name == "LOAD_FAST":
+            if value in modules:
+                line.imports.add((modules[value], *_attributes(instructions[at - 1], following)))
         elif name.endswith(("_GLOBAL", "_NAME")):
             line.globals.add(
                 path := (
@@ -103,12 +93,10 @@ def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
             line.names.add(value)
             if value in _WHOLESALE and code.co_name not in _ACCESSORS:
                 owner = instructions[at - 1]
-                is_local = owner.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and isinstance(
-                    owner.argval, str
-                )
+                is_local = owner.opname in ("LOAD_FAST", "LOAD_DEREF")
                 if (
                     is_local
-                    and (_number(instruction), owner.argval) not in stored
+                    and (instruction.line, owner.argval) not in stored
                     and value not in _WHOLESALE[2:4]
                 ):
                     line.opened.append(owner.argval)

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from anfora.torch._record.recorder import Recorder
@@ -16,7 +16,13 @@ from anfora.torch._skip.lines import Line, lines_of
 from anfora.torch._skip.purity import MODULE_REGISTRY, SYMBOLIC, UNSEEN_MODULES
 from anfora.torch._skip.snapshot import Snapshot
 
-_SYMBOLIC = tuple(f"{kind.__name__}." for kind in SYMBOLIC)
+# The `id` of the code of each method that these classes define themselves.
+_SYMBOLIC = {
+    id(method.__code__)
+    for kind in SYMBOLIC
+    for method in (getattr(member, "fget", member) for member in vars(kind).values())
+    if isinstance(method, FunctionType) and method.__globals__["__name__"] == kind.__module__
+}
 _RELAYS = (Recorder.relay.__code__, TensorApi.__torch_function__.__code__)
 # C++ looks these up.
 _IMPLICIT = ("forward", "backward", "setup_context", "vjp")
@@ -88,7 +94,7 @@ class Observer:
         is_seen = caller is not None and (caller.f_trace is not None or _is_relay(caller))
         if not (is_seen and self.is_on) or str(frame.f_globals.get("__name__")).startswith(UNSEEN_MODULES):
             return None
-        if frame.f_code.co_qualname.startswith(_SYMBOLIC):
+        if id(frame.f_code) in _SYMBOLIC:
             return None
         self._note(frame, None)
         return self._on_event

@@ -60,7 +60,7 @@ _PURE_MODULES = {
 }  # fmt: skip
 _IMPURE = {
     "print", "open", "input", "exec", "eval", "globals", "locals", "dir", "breakpoint", "__import__",
-    "attrgetter", "methodcaller", "start_new_thread", "fromfile",
+    "__lazy_import__", "attrgetter", "methodcaller", "start_new_thread", "fromfile",
 }  # fmt: skip
 _OPERATORS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._C._sparse")
 # The guards on PyTorch's global state cover these.
