@@ -64,7 +64,8 @@ pub struct Workspace(Mutex<Option<Pages>>);
 
 impl Workspace {
     /// How many times the room asked for is mapped, so that a larger program seldom has to start afresh.
-    const HEADROOM: usize = 4;
+    /// Windows counts untouched pages against its limit, which all processes share.
+    const HEADROOM: usize = if cfg!(windows) { 1 } else { 4 };
 
     /// At least `bytes` bytes, unless another thread is using them or the system has none to give.
     pub fn borrow(&self, bytes: usize) -> Option<MutexGuard<'_, Option<Pages>>> {

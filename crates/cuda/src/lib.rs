@@ -4,6 +4,9 @@
 //! still symbolic (`memory`). Only `runtime` touches the GPU, and it finds NVIDIA's libraries when
 //! they are first needed, so the build needs no toolkit. `trials` tests a GPU before a program relies on it.
 
+// The tests need the emulator, which needs Linux.
+#![cfg(any(not(test), target_os = "linux"))]
+
 #[cfg(any(test, feature = "emulator"))]
 #[allow(unsafe_code)] // Emulates the device in host memory.
 mod emulator;

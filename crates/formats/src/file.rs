@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom};
 use std::path::{Component, Path};
+use std::time::{Duration, Instant};
 
 use anfora_core::{require_room, try_with_capacity};
 use prost::bytes::Bytes;
@@ -62,10 +63,27 @@ pub fn write(
         let mut writer = BufWriter::new(draft.as_file());
         fill(&mut writer)?;
         writer.into_inner()?.sync_all()?;
-        draft.persist(path)?;
+        rename(&draft.into_temp_path(), path)?;
         if cfg!(unix) { File::open(folder(path))?.sync_all() } else { Ok(()) }
     };
     replace().map_err(|why: io::Error| FormatError::new(path, format!("cannot write it: {why}")))
+}
+
+/// Puts one file in the place of another, at once. Windows refuses while some program has either open, and
+/// virus scanners and indexers open every new file for a moment, so there it waits for them.
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(10);
+    /// `ERROR_ACCESS_DENIED` and `ERROR_SHARING_VIOLATION`.
+    const BUSY: [Option<i32>; 2] = [Some(5), Some(32)];
+    let began = Instant::now();
+    loop {
+        match fs::rename(from, to) {
+            Err(why) if cfg!(windows) && BUSY.contains(&why.raw_os_error()) && began.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Bytes of a data file that the model at `model` names. Without a `length`, they run to its end.

@@ -61,8 +61,14 @@ fn intern<T: Clone + Eq + std::hash::Hash>(
 
 /// An origin starts with its file, whose folder says nothing on another machine.
 fn without_folder(origin: &str) -> String {
-    let file = origin.split([':', ',']).next().unwrap_or_default();
-    origin[file.rfind('/').map_or(0, |at| at + 1)..].into()
+    // The colon of a drive does not end the file's name.
+    let below = origin.split_once(':').filter(|(drive, _)| is_drive(drive)).map_or(origin, |(_, rest)| rest);
+    let file = below.split([':', ',']).next().unwrap_or_default();
+    below[file.rfind(std::path::is_separator).map_or(0, |at| at + 1)..].into()
+}
+
+fn is_drive(name: &str) -> bool {
+    cfg!(windows) && name.trim_start_matches(r"\\?\").len() == 1
 }
 
 fn item<'i, T>(items: &'i [T], at: usize, what: &str) -> Result<&'i T, String> {
@@ -228,6 +234,17 @@ mod tests {
                 .unwrap();
             assert_eq!(back.outline().to_string(), module.outline().to_string());
             assert_eq!(serde_json::to_string(&table.describe(&back)).unwrap(), json);
+        }
+    }
+
+    #[test]
+    fn an_origin_keeps_no_folder() {
+        let relative = Path::new("ann").join("m.anf");
+        let whole = std::env::temp_dir().canonicalize().unwrap().join(&relative);
+        for path in [std::path::absolute(&relative).unwrap(), relative, whole, "m.anf".into()] {
+            for place in [":3:8", ", node `/fc/Gemm` (Gemm)"] {
+                assert_eq!(without_folder(&format!("{}{place}", path.display())), format!("m.anf{place}"));
+            }
         }
     }
 

@@ -5,7 +5,7 @@
 //! the new one has finished, whose two growing files have `.new` in their names until then.
 //! No input, and no file that a run has not written, is ever removed or replaced.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,7 @@ use anfora::{Error, Scores, Trainer};
 use anfora_formats::file;
 
 use super::authorship::written_by_a_run;
+use super::lock::lock;
 use crate::dataset::{DataLayout, LAYOUT};
 use crate::settings::Sources;
 use crate::{fault, say};
@@ -171,8 +172,7 @@ impl RunFolder {
 
     /// Clears away what a run that died has left, and opens the metrics where they go on.
     fn open(&mut self) -> Result<File, Error> {
-        let is_new =
-            self.lock.is_none() && !self.has_checkpoint && cfg!(unix) && self.metrics_name == METRICS;
+        let is_new = self.lock.is_none() && !self.has_checkpoint && self.metrics_name == METRICS;
         fs::create_dir_all(&self.path)
             .map_err(|why| fault(self.path.display(), format!("cannot make it: {why}")))?;
         if self.lock.is_none() {
@@ -236,18 +236,12 @@ impl RunFolder {
         stale.try_for_each(|name| self.remove(name))?;
         // `claim` relies on this order.
         for (from, to) in [(self.metrics_name, METRICS), (self.checkpoint_name, CHECKPOINT)] {
-            fs::rename(self.path.join(from), self.path.join(to)).map_err(|why| self.unwritable(to, why))?;
+            if from != to {
+                file::rename(&self.path.join(from), &self.path.join(to))
+                    .map_err(|why| self.unwritable(to, why))?;
+            }
         }
         self.remove(NEW_METRICS)?;
         Ok(self.results.clone())
-    }
-}
-
-/// Nothing, for a folder that does not exist yet or a system that cannot lock one.
-fn lock(folder: &Path) -> Result<Option<File>, Error> {
-    let Ok(file) = File::open(folder) else { return Ok(None) };
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(fault(folder.display(), "another run is using it now")),
-        _ => Ok(Some(file)),
     }
 }

@@ -3,6 +3,7 @@
 mod authorship;
 mod batches;
 mod folder;
+mod lock;
 mod run;
 mod signals;
 mod upgrade;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anfora::Error;
+#[cfg(windows)]
+use signal_hook::consts::SIGBREAK;
 #[cfg(unix)]
 use signal_hook::consts::SIGHUP;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -23,6 +25,9 @@ impl Signals {
             for signal in [SIGINT, SIGTERM] {
                 flag::register_usize(signal, caught.clone(), signal as usize)?;
             }
+            // Ctrl-Break is the only signal that Windows can send to one process.
+            #[cfg(windows)]
+            flag::register_usize(SIGBREAK, caught.clone(), SIGBREAK as usize)?;
             #[cfg(unix)]
             if !is_under_nohup() {
                 flag::register_usize(SIGHUP, caught.clone(), SIGHUP as usize)?;

@@ -24,7 +24,10 @@ impl Cache {
 
     pub fn for_user() -> Self {
         let absolute = |name| var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let root = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+        let root = match cfg!(windows) {
+            true => absolute("LOCALAPPDATA"),
+            false => absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache"))),
+        };
         Self::new(root.map(|root| root.join("anfora/cuda")), 256 << 20)
     }
 
@@ -41,7 +44,9 @@ impl Cache {
                 .map(Vec::from)
         };
         if let Some(value) = read() {
-            std::fs::File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).ok();
+            // Windows sets the time only through a handle that may write.
+            let file = std::fs::File::options().write(true).open(&path);
+            file.and_then(|file| file.set_modified(SystemTime::now())).ok();
             return Ok(value);
         }
         let value = make()?;

@@ -13,6 +13,9 @@ use super::Result;
 /// A list of folders, like `PATH`, that is searched first.
 const VARIABLE: &str = "ANFORA_CUDA_PATH";
 const MAJOR_VERSIONS: [u32; 2] = [13, 12];
+/// Where the libraries lie in one of pip's packages, and in a toolkit.
+const IN_PACKAGE: &[&str] = if cfg!(windows) { &["bin/x86_64", "bin"] } else { &["lib"] };
+const IN_TOOLKIT: &[&str] = if cfg!(windows) { &["bin/x64", "bin"] } else { &["lib64"] };
 
 #[derive(Clone, Copy)]
 pub struct Named {
@@ -36,8 +39,15 @@ impl Named {
     pub fn for_driver(self, newest: Option<u32>) -> (Vec<String>, &'static str) {
         let first = usize::from(newest.is_some_and(|newest| newest < MAJOR_VERSIONS[0]));
         let versions = self.version.map_or(MAJOR_VERSIONS[first..].to_vec(), |version| vec![version]);
-        let file = |version| format!("{DLL_PREFIX}{}{DLL_SUFFIX}.{version}", self.file);
-        (versions.into_iter().map(file).collect(), self.packages[first])
+        (versions.into_iter().map(|version| self.file_name(version)).collect(), self.packages[first])
+    }
+
+    fn file_name(self, version: u32) -> String {
+        match (cfg!(windows), self.file) {
+            (true, "nvrtc") => format!("nvrtc64_{version}0_0.dll"),
+            (true, file) => format!("{file}64_{version}.dll"),
+            (false, file) => format!("{DLL_PREFIX}{file}{DLL_SUFFIX}.{version}"),
+        }
     }
 }
 
@@ -80,7 +90,10 @@ fn load(path: &Path) -> Option<&'static Library> {
 
 /// NVRTC opens its companion by name alone, which works if it is already in the process.
 fn load_builtins(library: &Path, name: &str) {
-    let prefix = format!("{DLL_PREFIX}{name}-builtins{DLL_SUFFIX}.");
+    let prefix = match cfg!(windows) {
+        true => format!("{name}-builtins64_"),
+        false => format!("{DLL_PREFIX}{name}-builtins{DLL_SUFFIX}."),
+    };
     for path in library.parent().into_iter().flat_map(children) {
         if path.file_name().is_some_and(|file| file.to_string_lossy().starts_with(&prefix)) {
             load(&path);
@@ -91,7 +104,9 @@ fn load_builtins(library: &Path, name: &str) {
 /// In the order of preference. The empty path stands for the loader's own search.
 fn folders() -> Vec<PathBuf> {
     let mut folders: Vec<_> = var_os(VARIABLE).iter().flat_map(split_paths).collect();
-    let in_pip = |nvidia: &Path| children(nvidia).into_iter().map(|package| package.join("lib"));
+    let below = |parts: &'static [&str]| move |root: PathBuf| parts.iter().map(move |part| root.join(part));
+    let in_pip = |packages: &Path| children(&packages.join("nvidia")).into_iter().flat_map(below(IN_PACKAGE));
+    // Windows has no such list, but there PyTorch has loaded all its libraries, and the loader finds them by name.
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let mut loaded: Vec<_> = (maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..]))))
         .filter_map(|file| {
@@ -101,18 +116,17 @@ fn folders() -> Vec<PathBuf> {
         .collect();
     loaded.sort_unstable();
     loaded.dedup();
-    folders.extend(loaded.into_iter().flat_map(|packages| in_pip(&packages.join("nvidia"))));
+    folders.extend(loaded.into_iter().flat_map(in_pip));
     folders.push(PathBuf::new());
     for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(var_os) {
         let lib = Path::new(&prefix).join("lib");
-        folders.extend(
-            children(&lib).into_iter().flat_map(|python| in_pip(&python.join("site-packages/nvidia"))),
-        );
+        let pythons = if cfg!(windows) { vec![lib.clone()] } else { children(&lib) };
+        folders.extend(pythons.into_iter().flat_map(|python| in_pip(&python.join("site-packages"))));
         folders.push(lib);
     }
     let toolkits =
         ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(var_os).chain(["/usr/local/cuda".into()]);
-    folders.extend(toolkits.map(|toolkit| Path::new(&toolkit).join("lib64")));
+    folders.extend(toolkits.map(PathBuf::from).flat_map(below(IN_TOOLKIT)));
     folders
 }
 
