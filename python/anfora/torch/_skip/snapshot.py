@@ -26,6 +26,8 @@ _MAX_OBJECTS = 100_000
 _INSTALLED = sys.prefix, sys.base_prefix, "<frozen"
 # A model has many of these, and an attribute that one lacks is an error to read.
 _SELDOM_ADORNED = types.FunctionType, collections.OrderedDict, staticmethod, classmethod
+# From Python 3.14 on these work out `__annotations__`, and a class's holds all its attributes.
+_ANNOTATORS = "__annotate__", "__annotate_func__"
 
 
 class Snapshot:
@@ -181,6 +183,8 @@ class Snapshot:
         """Python calls special methods with no name in the code."""
         if (key, _is_module(owner)) in self._names:
             return True
+        if key in _ANNOTATORS:
+            return False
         function = value.__func__ if type(value) in (staticmethod, classmethod) else value
         is_special = type(function) is types.FunctionType and str(key).startswith("__")
         return is_special and issubclass(type(owner), type | types.ModuleType)
