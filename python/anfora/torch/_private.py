@@ -73,6 +73,8 @@ VariableFunctions = _find("torch._C._VariableFunctions")
 
 # Only a build for CUDA has this.
 current_raw_stream: Any = getattr(_find("torch._C"), "_cuda_getCurrentRawStream", None)
+# A version that lacks this has no need of it.
+ensure_device_guard: Any = getattr(_find("torch._C"), "_ensureCUDADeviceGuardSet", lambda: None)
 
 keeps_graph = _find("torch._C._autograd._get_current_graph_task_keep_graph")
 pop_saved_tensor_hooks = _find("torch._C._autograd._pop_saved_tensors_default_hooks")

@@ -43,6 +43,9 @@ def _fault(compile: Callable[[Any], Any]) -> str:
     global _is_checking
     if _private.MISSING:
         return f"it lacks {', '.join(_private.MISSING)}"
+    # Without a GPU, PyTorch 2.11 gives the whole process an object of the first thread that makes a fake
+    # tensor, and frees it when that thread ends. So that must not be the thread below.
+    _private.ensure_device_guard()
     _is_checking = True
     try:
         # Another thread has none of the caller's modes, and keeps any that a failure leaves behind.
