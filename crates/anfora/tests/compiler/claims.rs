@@ -256,7 +256,7 @@ fn a_convolution_stays_in_bf16_where_a_unit_makes_that_faster() {
             "fn main(x: bf16[2, 16, 16, 16], w: bf16[16, 16, {window}, {window}]) {{ conv(x, w) * 0.1 }}"
         );
         let module = with_gradients(&text::parse("case", &source).unwrap(), DType::BF16);
-        let cpu = Cpu::new(anfora_cpu::Options { vectors: Vectors::Avx2, ..Default::default() });
+        let cpu = Cpu::new(anfora_cpu::Options { vectors: Vectors::Portable, ..Default::default() });
         let cpu = unit.and_then(|unit| cpu.clone().with_bf16_unit(unit)).unwrap_or(cpu);
         let compiler = options(&["blocks"]).compiler_on(Arc::new(cpu)).unwrap();
         let program = check_planned(&module, &Random(1).inputs(&module), &compiler).unwrap().program;
