@@ -28,7 +28,8 @@ impl PairDot for std::arch::x86_64::__m512 {
 
 /// A model of `VDPBF16PS` after Intel's manual: the high halves first, and subnormal numbers as zeros.
 impl PairDot for [f32; 16] {
-    #[inline(always)]
+    // Copied into every unrolled tile, it would take longer to compile than the rest of the crate.
+    #[inline(never)]
     unsafe fn dot(self, other: Self, sums: Self) -> Self {
         let flushed = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
         let halves =
