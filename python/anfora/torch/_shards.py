@@ -68,8 +68,14 @@ class Shards:
         for at, (whole, part) in enumerate(replacements.items()):
             if whole in optimizer.state:
                 optimizer.state[part] = self._cut(at, optimizer.state.pop(whole))
+        optimizer.register_step_pre_hook(self._require_gradients)
         optimizer.register_state_dict_post_hook(self._made_whole)
         optimizer.register_load_state_dict_pre_hook(self._cut_all)
+
+    def _require_gradients(self, *_: Any) -> None:
+        """Any other backward pass gives them to the parameters, which the optimizer no longer holds."""
+        if all(part.grad is None for part in self.parts):
+            raise Error("an optimizer whose state is shared out serves only the step that has done so")
 
     def _part(self, at: int, whole: Tensor) -> Tensor:
         return whole.detach().flatten()[self._ranges[at]].clone()

@@ -153,6 +153,8 @@ def shards_hold_a_part_each_and_save_the_whole():
     assert_same_everywhere(model)
     with pytest.raises(anfora.Error, match="only one of them is taking a step"):
         step(x, y) if RANK else optimizers[1].state_dict()
+    with pytest.raises(anfora.Error, match="serves only the step"):
+        anfora.torch.train_step(model, optimizers[1], classify)(x, y)
     with pytest.raises(anfora.Error, match="and not Adafactor"):
         compiled(model, torch.optim.Adafactor(model.parameters()), shard=True)
 
