@@ -4,6 +4,7 @@ import copy
 import datetime
 import gc
 import io
+import itertools
 import resource
 import typing
 import warnings
@@ -241,6 +242,7 @@ class Stateful(nn.Module):
         self.how, self.linear, self.norm = how, nn.Linear(6, 6), nn.BatchNorm1d(6)
         self.register_buffer("total", torch.zeros(()))
         self.register_buffer("late", torch.zeros(()))
+        self.calls, self.history, self.running = 0, [], torch.zeros(())
         if how == "spectral norm":
             nn.utils.parametrizations.spectral_norm(self.linear)
         if how == "observer":
@@ -257,6 +259,15 @@ class Stateful(nn.Module):
                 self.total = self.total + x.detach().mean()
             case "data":
                 self.total.data = self.total + x.detach().mean()
+            case "counter":
+                self.calls += 1
+                return (x + self.calls % 3 / 4).tanh()
+            case "list":
+                self.history.append(len(x))
+                return x.tanh()
+            case "plain tensor":
+                self.running = self.running + x.detach().mean()
+                return x.tanh()
         x = x.tanh()
         self.late += 1
         return x
@@ -270,6 +281,9 @@ class Stateful(nn.Module):
         *(("batch norm", where) for where in ("module", "step", "around", "nested")),
         *((how, "module") for how in ("spectral norm", "observer", "after a read", "assignment", "data")),
         ("spectral norm", "around"),
+        *(("counter", where) for where in ("module", "step", "around", "nested")),
+        ("list", "module"),
+        ("plain tensor", "module"),
     ],
 )
 @as_eager
@@ -301,7 +315,25 @@ def test_a_checkpoint_repeats_its_writes(lib, how, where, reentrant):
         lib.compile(model.block if where == "around" else model)
     for _ in range(4):
         step(randn(5, 6))
-    return model, randn(3)
+    return model, randn(3), model.block.calls, model.block.history, model.block.running
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_fills_a_cache_is_compiled(reentrant):
+    class Cached(nn.Linear):
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=reentrant)
+
+        def block(self, x):
+            self.rows, self.last = len(x), super().forward(x).tanh()
+            return self.last
+
+    model = anfora.torch.compile(copy.deepcopy(eager := Cached(6, 6)), strict=True)
+    for rows in (5, 5, 7):
+        x = randn(rows, 6, requires_grad=True)
+        for each in (model, eager):
+            each(x).sum().backward()
+    torch.testing.assert_close(model.weight.grad, eager.weight.grad)
 
 
 def test_a_checkpoint_that_writes_only_what_it_has_made_is_compiled():
@@ -425,10 +457,10 @@ class Counting(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.block, self.calls = net(), 0
+        self.block, self.calls = net(), itertools.count()
 
     def forward(self, x):
-        self.calls += 1
+        next(self.calls)
         return F.dropout(self.block(x), 0.5)
 
 
@@ -436,7 +468,7 @@ def test_a_module_whose_sizes_keep_changing_is_compiled_in_parts():
     model = anfora.torch.compile(Counting())
     for rows in range(2, 30):
         model(randn(rows, 6)).sum().backward()
-    assert model.calls == 28
+    assert next(model.calls) == 28
     assert (model._compiled_call_impl.captures, model.block._compiled_call_impl.captures) == (1, 2)
     assert "around its blocks" in anfora.torch.explain(model, randn(2, 6))
 

@@ -79,8 +79,12 @@ def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
         return original(*args, **kwargs)
 
 
-def _call_module(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
-    return recorder.call_module(recorder, *args, **kwargs)
+def _call_module(recorder: Recorder, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder.checkpoints.enter_module(module)
+    try:
+        return recorder.call_module(recorder, original, module, *args, **kwargs)
+    finally:
+        recorder.checkpoints.running.pop()
 
 
 def _checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -105,7 +109,7 @@ def _call_checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs:
         return recorder.with_values(call)
 
     is_repeated = torch.is_grad_enabled() and kwargs.get("use_reentrant") is False
-    return recorder.checkpoints.run(call, in_pytorch) if is_repeated else call()
+    return recorder.checkpoints.run(args[0] if args else None, call, in_pytorch) if is_repeated else call()
 
 
 def _register_buffer(
