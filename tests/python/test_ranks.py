@@ -70,6 +70,19 @@ def test_a_process_group_matches_one_process(ranks, checks):
     assert finish(launch("torch", ranks, RANKS / "on_torch.py", checks)).count("is done") == ranks
 
 
+def test_ranks_on_emulated_gpus(monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-O1")
+    assert finish(launch("torch", 2, RANKS / "on_torch.py", "emulated")).count("is done") == 2
+
+
+@pytest.mark.needs("a GPU")
+@pytest.mark.parametrize("checks", ["all", "nccl"])
+def test_ranks_on_gpus(checks):
+    """Gloo lets ranks share a GPU, and NCCL does not."""
+    ranks = torch.cuda.device_count() if checks == "nccl" else 2
+    assert finish(launch("torch", ranks, RANKS / "on_torch.py", "cuda", checks)).count("is done") == ranks
+
+
 def test_a_compiled_module_inside_ddp_and_fsdp():
     assert finish(launch("torch", 2, RANKS / "in_wrappers.py")).count("is done") == 2
 

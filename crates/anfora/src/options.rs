@@ -108,7 +108,7 @@ impl Options {
                 rematerialise_from: usual.rematerialise_from.filter(|_| self.allows("rematerialise")),
                 sparse_rows: self.allows("sparse_rows"),
                 blocks: usual.blocks.filter(|_| self.allows("blocks")),
-                in_place: usual.in_place && self.allows("in_place"),
+                in_place_from: usual.in_place_from.filter(|_| self.allows("in_place")),
                 memory_budget: self.memory_budget,
                 ..usual
             },

@@ -96,8 +96,11 @@ impl Device for Cuda {
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
         // The trials' sizes should not become arguments of the program's kernels.
-        let apart = Backend::new(self.backend.heap.clone(), self.backend.limits);
-        trials::try_paths(&apart, &program, &mut runtime::lock(&self.tried))?;
+        let Backend { heap, limits, .. } = &self.backend;
+        let apart = |matmuls| {
+            Backend::new(heap.clone(), Limits { tuning: Tuning { matmuls, ..limits.tuning }, ..*limits })
+        };
+        trials::try_paths(apart, &program, &mut runtime::lock(&self.tried))?;
         self.backend.load(program)
     }
 
@@ -125,8 +128,10 @@ pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError>
     for program in programs {
         let aligned = vec![true; program.arguments().count()];
         for tf32 in [false, capability >= AMPERE] {
-            let limits = Limits { shared_bytes: 163 << 10, ..Limits::hopper(tf32, Tuning::default()) };
+            let limits = Limits::hopper(tf32, Tuning::default());
             limits.target().accept(program)?;
+            let older = Limits { shared_bytes: 163 << 10, is_hopper: false, ..limits };
+            let limits = if compiler.is_hopper() { limits } else { older };
             sources.extend(lower::lower(program, &MemoryMap::new(program), limits, &aligned, false).sources);
         }
     }

@@ -13,8 +13,11 @@ const ALIGNMENT: usize = 256;
 const SCRATCH_RING_BYTES: [usize; 2] = [32 << 20, 128 << 20];
 /// Convolutions take turns in this many workspaces.
 pub const WORKSPACES: usize = 2;
-/// The fault record's words: whether a check has failed, its id, the position and the value.
+/// The fault record's words: whether the step has failed, and a check's id, position and value.
 pub const FAULT_WORDS: usize = 4;
+/// The bits of its first word: for a check, and for a bucket in which some rank has given up.
+pub const FAILED_CHECK: u64 = 1;
+pub const ABANDONED: u64 = 2;
 /// The bytes of one entry of a [`TransferTable`]: see `transfer.cuh`.
 pub const ENTRY_BYTES: usize = 32;
 
@@ -107,8 +110,13 @@ impl MemoryMap {
                 Place::Induction => (Space::Temporaries, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
                 Place::Constant(_) => (Space::Own, reserve(&mut layout.own_bytes, buffer.bytes())),
-                Place::Argument(_) | Place::Bucket => {
+                Place::Argument(_) => {
                     (Space::Temporaries, reserve(&mut layout.temporary_bytes, buffer.bytes()))
+                }
+                // It may need room for a flag.
+                Place::Bucket => {
+                    let bytes = buffer.bytes().saturating_add(buffer.dtype.size());
+                    (Space::Temporaries, reserve(&mut layout.temporary_bytes, bytes))
                 }
             };
             layout.starts.push(Address { space, offset });
@@ -204,6 +212,11 @@ impl Memory {
             if stride < 0 { bytes.start -= reach } else { bytes.end += reach }
         }
         MemoryAccess { space, bytes, writes }
+    }
+
+    /// Whether two views over these extents may share an element.
+    pub fn overlap(&self, a: &View, b: &View, extents: &[usize]) -> bool {
+        self.access(a, extents, true).conflicts_with(&self.access(b, extents, true))
     }
 
     /// Whether one aligned access reaches `lanes` neighbours along the last axis, starting at any

@@ -3,10 +3,11 @@
 
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, attention, conv};
-use anfora_core::DType;
-use anfora_program::{ConvResult, Device, Program, RunError, Step, View};
+use anfora_core::{DType, Reduction};
+use anfora_program::{ConvResult, Device, Matmul, Program, RunError, Step, View};
 use rustc_hash::FxHashSet;
 
+use crate::lower::{Matmuls, PIPELINE_POINTS};
 use crate::runtime::in_parallel;
 use crate::source::TILE;
 
@@ -16,13 +17,21 @@ pub const TF32_SLACK: f64 = 512.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
     Matmul(DType),
-    Attention { dtype: DType, is_wide: bool },
+    /// A matmul that Hopper would run with its epilogue in a pipeline.
+    Pipeline(DType),
+    Attention {
+        dtype: DType,
+        is_wide: bool,
+    },
     Conv(DType, ConvResult),
 }
 
 fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
     let dtype = |view: &View| program.buffer(view.buffer).dtype;
     for step in steps {
+        if let Step::Matmul(Matmul { a, m, n, .. }) = step {
+            found.extend((dtype(a).is_half() && m * n >= PIPELINE_POINTS).then(|| Path::Pipeline(dtype(a))));
+        }
         found.extend(match step {
             Step::Matmul(matmul) => Some(dtype(&matmul.a)).filter(|dtype| dtype.is_half()).map(Path::Matmul),
             Step::Attention(it) => Some(Path::Attention {
@@ -65,6 +74,10 @@ impl Path {
                 let slack = if dtype == DType::F32 { TF32_SLACK } else { 16.0 };
                 first(&conv::random).map(|case| Case { scale: case.scale * slack, ..case })
             }
+            Self::Pipeline(half) => Some(with_totals(&MatmulCase {
+                operands: [half; 2],
+                ..MatmulCase::new(DType::F32, &[], [136, 16, 264], [false, true, false])
+            })),
             Self::Matmul(half) => {
                 let shape = MatmulCase {
                     operands: [half; 2],
@@ -78,21 +91,32 @@ impl Path {
     }
 }
 
+/// An epilogue that loads each kind of operand, and reduces across rows. Its totals are of integers, and so exact.
+pub fn with_totals(shape: &MatmulCase) -> Case {
+    shape.with_epilogue("totals", |k, sums| {
+        let (half, by_columns) = (shape.operands[0], k.per_column());
+        let scaled = sums.cast(half).cast(DType::F32) * k.input(DType::F32, &k.per_row());
+        (scaled + k.input(DType::F32, &by_columns)).cast(half).output();
+        (k.floats() * 8.0).cast(DType::I32).accumulate(Reduction::Sum, &by_columns);
+        k.index(DType::I32, 0, &k.per_point()).accumulate(Reduction::Max, &by_columns);
+    })
+}
+
 /// Tries the paths of `program` that have not `passed` yet.
-pub fn try_paths(
-    device: &dyn Device,
+pub fn try_paths<D: Device>(
+    device: impl Fn(Matmuls) -> D + Sync,
     program: &Program,
     passed: &mut FxHashSet<Path>,
 ) -> Result<(), RunError> {
     let new: Vec<_> = paths_of(program).difference(passed).copied().collect();
     in_parallel(&new, |path| {
         let case = path.case().ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
-        let advice = if let Path::Matmul(_) = path {
-            "`f32` does without it"
-        } else {
-            "disabling `claims` does without it"
+        let (matmuls, advice) = match path {
+            Path::Matmul(_) => (Matmuls::Fastest, "`f32` does without it"),
+            Path::Pipeline(_) => (Matmuls::Pipeline(256), "disabling `epilogues` does without it"),
+            _ => (Matmuls::Fastest, "disabling `claims` does without it"),
         };
-        case.check(device).map_err(|why| {
+        case.check(&device(matmuls)).map_err(|why| {
             RunError::Device(format!(
                 "this GPU has failed the trial of {path:?}, so the step was not run: {why}; {advice}"
             ))
@@ -149,13 +173,13 @@ mod tests {
     #[test]
     fn a_wrong_result_stops_the_step() {
         let program = Path::Attention { dtype: DType::BF16, is_wide: false }.case().unwrap().program;
-        let (device, mut passed) = (Emulator::device(Tuning::default()), FxHashSet::default());
-        let faulty = Faulty(Emulator::device(Tuning::default()));
+        let (device, mut passed) = (|_| Emulator::device(Tuning::default()), FxHashSet::default());
+        let faulty = |matmuls| Faulty(device(matmuls));
         assert!(
-            try_paths(&faulty, &program, &mut passed).unwrap_err().to_string().contains("failed the trial")
+            try_paths(faulty, &program, &mut passed).unwrap_err().to_string().contains("failed the trial")
         );
         assert!(passed.is_empty());
-        try_paths(&device, &program, &mut passed).unwrap();
-        try_paths(&faulty, &program, &mut passed).unwrap();
+        try_paths(device, &program, &mut passed).unwrap();
+        try_paths(faulty, &program, &mut passed).unwrap();
     }
 }

@@ -33,6 +33,12 @@ pub struct Group {
     is_closed: bool,
 }
 
+impl Group {
+    fn open_domain(&self) -> Option<&Domain> {
+        self.domain.as_ref().filter(|_| !self.is_closed)
+    }
+}
+
 pub struct Clusters<'a> {
     pub graph: &'a ArrayGraph,
     pub groups: Vec<Group>,
@@ -177,22 +183,48 @@ impl<'a> Clusters<'a> {
                         && (options.epilogues || !self.graph[*array].is_matmul())
                 });
                 for other in writer.into_iter().chain(readers.iter().rev().take(4).copied()) {
-                    self.try_merge(self.group_of[&other], self.group_of[&member]);
+                    let pair = [other, member].map(|id| self.group_of[&id]);
+                    let [Some(a), Some(b)] = pair.map(|it| self.groups[it].open_domain()) else { continue };
+                    if let Some(domain) = a.merge(b) {
+                        self.try_merge(pair, domain);
+                    }
                 }
                 readers.push(member);
             }
         }
     }
 
-    fn try_merge(&mut self, a: usize, b: usize) -> Option<()> {
+    /// Makes kernels the epilogues of the library's matmuls that they read. Of several, a kernel takes that with the
+    /// longest sums, which can hide the most work.
+    pub fn extend_library_epilogues(&mut self, least_points: usize) {
+        let graph = self.graph;
+        for kernel in (0..self.groups.len()).rev() {
+            let Group { members, domain: Some(domain), .. } = &self.groups[kernel] else { continue };
+            let reduces_rows = members.iter().any(|&id| matches!(graph[id].kind, Kind::ReduceRows { .. }));
+            if reduces_rows || domain.points < least_points {
+                continue;
+            }
+            let candidate = |group: usize| {
+                let Group { members, domain: Some(own), is_closed: true, .. } = &self.groups[group] else {
+                    return None;
+                };
+                let matmul = members.iter().find(|&&id| graph[id].kind == Kind::Matmul(None))?;
+                let k = *graph[*matmul].operands[0].shape().last()?;
+                Some((k, group, own.with_epilogue(domain)?))
+            };
+            let mut matmuls: Vec<_> = self.producers(kernel).filter_map(candidate).collect();
+            matmuls.sort_by_key(|&(k, group, _)| Reverse((k, self.groups[group].position)));
+            matmuls.into_iter().find_map(|(_, matmul, domain)| self.try_merge([matmul, kernel], domain));
+        }
+    }
+
+    /// `domain` must serve both groups.
+    fn try_merge(&mut self, [a, b]: [usize; 2], domain: Domain) -> Option<()> {
         let (early, late) = if self.groups[a].position <= self.groups[b].position { (a, b) } else { (b, a) };
         let (first, second) = (&self.groups[early], &self.groups[late]);
-        let domain = first.domain.as_ref()?.merge(second.domain.as_ref()?)?;
         let feeds =
             |from: &Group, to: usize| from.members.iter().all(|&id| self.feeds_in_step(id, to, &domain));
         if a == b
-            || first.is_closed
-            || second.is_closed
             || first.members.len() + second.members.len() > MAX_OPERATIONS
             || first.streams.union(&second.streams).count() > MAX_STREAMS
             || !feeds(first, late)

@@ -75,6 +75,12 @@ impl Domain {
         Self { points: self.points, row, matrix, cuts: [&self.cuts[..], &other.cuts].concat() }.checked()
     }
 
+    /// The domain of this matmul, if it has no batch, with a kernel as its epilogue that reduces only across rows.
+    pub fn with_epilogue(&self, kernel: &Self) -> Option<Self> {
+        let fits = |&(m, n): &(usize, usize)| m * n == self.points && kernel.row.is_none_or(|row| row == n);
+        self.matrix.filter(fits).and_then(|_| self.merge(&Self { row: None, ..kernel.clone() }))
+    }
+
     fn checked(mut self) -> Option<Self> {
         self.cuts.push(self.points);
         self.cuts.sort_unstable();

@@ -67,7 +67,10 @@ impl Emitter<'_> {
 
     fn block(&mut self, block: &Region) -> Vec<(Step, Vec<Origin>)> {
         let graph = self.graph;
-        let clusters = Clusters::new(graph, block, self.options);
+        let mut clusters = Clusters::new(graph, block, self.options);
+        if let Some(least_points) = self.options.library_epilogues_from.filter(|_| self.options.epilogues) {
+            clusters.extend_library_epilogues(least_points);
+        }
         let schedule = schedule(&clusters);
         let (mut steps, mut copies) = (Vec::new(), Vec::new());
         for group in schedule.order.iter().map(|&group| &clusters.groups[group]) {

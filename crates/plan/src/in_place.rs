@@ -5,7 +5,7 @@ use anfora_program::{BufferId, Inst, Place, Program, View};
 
 use crate::lifetimes::Lifetimes;
 
-pub fn reuse_in_place(program: &mut Program) {
+pub fn reuse_in_place(program: &mut Program, least_bytes: usize) {
     let Lifetimes { spans, kernels, .. } = Lifetimes::of(program);
     let mut homes: Vec<_> = (0..program.buffers.len() as u32).map(BufferId).collect();
     for (now, step) in kernels {
@@ -13,6 +13,7 @@ pub fn reuse_in_place(program: &mut Program) {
         // A temporary that the step uses through this view alone, and whose life ends or starts here.
         let is_free = |view: &View, time: fn((usize, usize)) -> usize| {
             matches!(program.buffer(view.buffer).place, Place::Arena(_))
+                && program.buffer(view.buffer).bytes() >= least_bytes
                 && spans[view.buffer.index()].map(time) == Some(now)
                 && views.iter().filter(|other| other.buffer == view.buffer).count() == 1
         };

@@ -63,6 +63,8 @@ pub struct Options {
     pub fuse: bool,
     /// Whether a matmul hands its blocks to the kernel that uses them.
     pub epilogues: bool,
+    /// From so many results on, a library's matmul does so too.
+    pub library_epilogues_from: Option<usize>,
     /// From so many points on, a kernel computes again what is cheaper to compute than to load. Its copy must round
     /// as the original does, which a back end that contracts products and sums cannot promise.
     pub rematerialise_from: Option<usize>,
@@ -73,8 +75,8 @@ pub struct Options {
     pub sparse_rows: bool,
     /// How chains of steps are run in blocks, if they are.
     pub blocks: Option<Blocks>,
-    /// Whether a kernel may write over an operand that nothing needs any more.
-    pub in_place: bool,
+    /// From so many bytes on, a kernel may write over an operand that nothing needs any more.
+    pub in_place_from: Option<usize>,
     /// The most bytes that a run may take. Values are recomputed to meet it.
     pub memory_budget: Option<usize>,
     /// Without a budget, values are recomputed to bring the arena down to this many bytes, or as near as can be.
@@ -102,11 +104,12 @@ impl Options {
         Self {
             fuse: true,
             epilogues: true,
+            library_epilogues_from: target.epilogues_from(),
             rematerialise_from: (!has_cache).then_some(MEMORY_BOUND_POINTS),
             align_from: (1 << 28, 64),
             sparse_rows: true,
             blocks: has_cache.then(|| Blocks::of(target)),
-            in_place: !target.overlaps_steps,
+            in_place_from: Some(if target.overlaps_steps { RESTING_BYTES / 2 } else { 0 }),
             memory_budget: None,
             memory_target: None,
             reserved_bytes: 0,
@@ -154,8 +157,8 @@ fn require_room(nodes: usize) -> Result<(), Error> {
 }
 
 fn place(program: &mut Program, options: Options) {
-    if options.in_place {
-        in_place::reuse_in_place(program);
+    if let Some(least_bytes) = options.in_place_from {
+        in_place::reuse_in_place(program, least_bytes);
     }
     memory::assign_arena(program, options.resting_bytes);
 }

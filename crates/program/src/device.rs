@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use anfora_core::Tensor;
+use anfora_core::{DType, Tensor};
 
 use crate::{Buffer, CollectiveKind, Program, Role, Target};
 
@@ -118,6 +118,31 @@ pub trait Peers {
 
     /// Waits for the earliest collective that is unfinished, and gives its bucket back.
     fn wait(&mut self) -> Result<Tensor, RunError>;
+
+    /// The same ranks, for a program whose buckets stay in a GPU's memory.
+    fn on_device(&mut self) -> Option<&mut dyn DevicePeers> {
+        None
+    }
+}
+
+/// A bucket in a GPU's memory, with its [flags](CollectiveKind::flags). It lasts until its collective has been awaited.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceBucket {
+    pub dtype: DType,
+    pub address: u64,
+    pub len: usize,
+}
+
+/// Starting and waiting are in the order of the device's stream, so the host need not wait. The device sets and
+/// reads the buckets' flags itself.
+pub trait DevicePeers {
+    fn start(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result<(), RunError>;
+
+    /// Has later work wait for the earliest collective that is unfinished.
+    fn wait(&mut self) -> Result<(), RunError>;
+
+    /// Hears that a flag has come back set, and whether this rank has a fault of its own.
+    fn abandon(&mut self, is_at_fault: bool);
 }
 
 pub trait Device: Send + Sync {
@@ -142,7 +167,8 @@ pub trait Executable: Send {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError>;
 
     /// Runs like [`run`](Self::run), with a tensor for each of the program's buckets, of its type and at
-    /// least its length. Those that are away when the run fails are left `None`.
+    /// least its length. Those that are away when the run fails are left `None`. A GPU leaves them all alone, and
+    /// waits for each collective that it has started.
     fn run_among(
         &mut self,
         _arguments: Arguments<'_, '_>,

@@ -130,6 +130,14 @@ impl Kernel {
         self.extents[self.row_axis..].iter().product()
     }
 
+    pub fn reduces_along_rows(&self) -> bool {
+        self.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
+    }
+
+    pub fn reduces_across_rows(&self) -> bool {
+        self.outputs.iter().any(|output| output.across_rows.is_some())
+    }
+
     /// How often something that moves by these strides changes.
     pub fn level_of(&self, strides: &[isize]) -> Level {
         match strides.iter().rposition(|&stride| stride != 0) {

@@ -22,7 +22,9 @@ mod verify;
 
 pub use attention::{Attention, AttentionGradients, Dropout};
 pub use conv::{Conv, ConvAxis, ConvResult};
-pub use device::{Argument, Arguments, Device, DeviceSlice, Executable, Peers, RunError, Storage};
+pub use device::{
+    Argument, Arguments, Device, DeviceBucket, DevicePeers, DeviceSlice, Executable, Peers, RunError, Storage,
+};
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};
 pub use matmul::{Destination, Matmul, Ragged};

@@ -29,7 +29,8 @@ pub enum Destination {
     /// Axes: the batch, `m`, `n`.
     Store(View),
     /// A kernel with the extents of the batch, `m` and `n`, whose rows span `n`. It gets the matmul
-    /// from [`Inst::Matmul`](crate::Inst::Matmul), and has no reductions of either kind.
+    /// from [`Inst::Matmul`](crate::Inst::Matmul), and has no reductions along rows. Those across rows need
+    /// [`Claim::Epilogues`](crate::Claim::Epilogues).
     Epilogue(Kernel),
 }
 

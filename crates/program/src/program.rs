@@ -161,6 +161,11 @@ pub enum CollectiveHalf {
 }
 
 impl CollectiveKind {
+    /// The elements after its vector that travel with it. A rank sets them to say that it has given up.
+    pub fn flags(self) -> usize {
+        usize::from(self == Self::AllReduce)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "all-reduce",

@@ -2,7 +2,7 @@
 
 use anfora_core::DType;
 
-use crate::{Matmul, Program, RunError, Step, View};
+use crate::{Destination, Matmul, Program, RunError, Step, View};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -39,8 +39,8 @@ pub struct MatrixUnit {
     pub widens: bool,
     /// Its rate, as a multiple of that in the accumulator's type. At 1, narrowing an operand gains no time.
     pub speed: usize,
-    /// Whether a library drives it. Its only epilogue is then a bias and a cast, and it is several times slower
-    /// on a matrix whose rows do not start at multiples of [`ROW_ALIGNMENT`](Self::ROW_ALIGNMENT) bytes.
+    /// Whether a library drives it. Its only epilogue is then a bias and a cast, but for [`Claim::Epilogues`]. It is
+    /// several times slower on a matrix whose rows do not start at multiples of [`ROW_ALIGNMENT`](Self::ROW_ALIGNMENT) bytes.
     pub is_library: bool,
 }
 
@@ -69,6 +69,9 @@ pub enum Claim {
     /// [`Step::Conv`], forward and backward, where it [is usual](crate::Conv::is_usual). Its arrays are best dense,
     /// with the channels either innermost or before the spatial axes.
     Conv { dtype: DType, channels_last: bool },
+    /// A library's matmul with so many results or more takes the kernel that reads them as its epilogue, and that
+    /// may reduce across rows.
+    Epilogues { min_points: usize },
     /// Matmuls with [groups or ranges](crate::Ragged).
     GroupedMatmul,
     /// It leaves out the rows that are not [live](crate::Ragged::Live). That pays from so many multiplications on.
@@ -115,6 +118,14 @@ impl Target {
         })
     }
 
+    /// The fewest results for which it claims [epilogues](Claim::Epilogues).
+    pub fn epilogues_from(&self) -> Option<usize> {
+        self.claims.iter().find_map(|claim| match *claim {
+            Claim::Epilogues { min_points } => Some(min_points),
+            _ => None,
+        })
+    }
+
     /// If it claims convolutions in this type, whether it wants the channels last.
     pub fn conv_layout(&self, wanted: DType) -> Option<bool> {
         self.claims.iter().find_map(|claim| match *claim {
@@ -136,6 +147,11 @@ impl Target {
             let is_claimed = match step {
                 Step::Matmul(matmul)
                     if matmul.is_grouped() && !self.claims.contains(&Claim::GroupedMatmul) =>
+                {
+                    false
+                }
+                Step::Matmul(Matmul { destination: Destination::Epilogue(kernel), .. })
+                    if kernel.reduces_across_rows() && self.epilogues_from().is_none() =>
                 {
                     false
                 }

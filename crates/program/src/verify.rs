@@ -270,10 +270,8 @@ impl<'p> Verifier<'p> {
                 require(self.write(view, &extents(*m, *n))? == dtype, "a matmul's types differ")
             }
             Destination::Epilogue(kernel) => {
-                let reduces = kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
-                    || kernel.outputs.iter().any(|output| output.across_rows.is_some());
                 let fits = kernel.extents == extents(*m, *n) && kernel.row_axis == batch.len() + 1;
-                require(fits && !reduces, "an epilogue does not fit its matmul")?;
+                require(fits && !kernel.reduces_along_rows(), "an epilogue does not fit its matmul")?;
                 self.kernel(kernel, Some(dtype))
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 
+use anfora::engine::DeviceBucket;
 use anfora::{CollectiveKind, DType, Tensor};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
@@ -86,5 +87,14 @@ impl anfora::Collective for PyCollective {
             self.away.push_back(vector.clone_ref(py));
             self.object.call_method1(py, "start", (kind.name(), vector)).map(drop)
         })
+    }
+
+    fn start_on_device(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result<(), String> {
+        let arguments = (kind.name(), bucket.dtype.name(), bucket.address, bucket.len);
+        in_python(|py| self.object.call_method1(py, "start_on_device", arguments).map(drop))
+    }
+
+    fn finish_on_device(&mut self) -> Result<(), String> {
+        in_python(|py| self.object.call_method0(py, "wait").map(drop))
     }
 }

@@ -23,34 +23,48 @@ from anfora.torch._record.update import parameters_of, settings_of
 from anfora.torch._shards import Shards, check_optimizer, common_words
 from anfora.torch._skip.nested import Flattened, mapped, unflatten
 from anfora.torch._tape.call import Call, Kind
+from anfora.torch._tape.meta import DTYPES
 from anfora.torch._tape.operators import Intrinsic
 from anfora.torch._tape.rules import Refusal
 from anfora.torch._tape.tape import Tape
 
 
 class _Group:
-    """The `Collective` of a process group, whose own threads move the data within its own time limit."""
+    """The `Collective` of a process group, whose own threads move the data within its own time limit.
+
+    Everything travels from the weights' device, since NCCL takes nothing from the host.
+    """
 
     def __init__(self, group: Any) -> None:
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
-        self._group = group
-        self._away: deque[Any] = deque()
+        self._group, self.device = group, torch.device("cpu")
+        # Each collective's work, its tensor, and the vector that this stands for.
+        self._away: deque[tuple[Any, Tensor, Tensor]] = deque()
 
     def start(self, kind: CollectiveKind, vector: ArrayLike) -> None:
-        tensor = torch.from_numpy(np.asarray(vector))
+        self._start(kind, torch.from_numpy(np.asarray(vector)))
+
+    def start_on_device(self, kind: CollectiveKind, dtype: str, address: int, length: int) -> None:
+        bucket = torch.empty(0, dtype=DTYPES[dtype], device=self.device)
+        self._start(kind, bucket.set_(_private.storage_at(address, self.device, length * bucket.itemsize)))
+
+    def _start(self, kind: CollectiveKind, vector: Tensor) -> None:
+        tensor, group = vector.to(self.device), self._group
         if kind == "all-gather":
             shares = list(tensor.chunk(self.ranks))
-            self._away.append(self._group.allgather([shares], [shares[self.rank].clone()]))
+            work = group.allgather([shares], [shares[self.rank].clone()])
         elif kind == "reduce-scatter":
             shares = list(tensor.chunk(self.ranks))
-            self._away.append(self._group.reduce_scatter([shares[self.rank]], [shares]))
+            work = group.reduce_scatter([shares[self.rank]], [shares])
         else:
-            self._away.append(
-                (self._group.allreduce if kind == "all-reduce" else self._group.broadcast)([tensor])
-            )
+            work = (group.allreduce if kind == "all-reduce" else group.broadcast)([tensor])
+        self._away.append((work, tensor, vector))
 
     def wait(self) -> None:
-        self._away.popleft().wait()
+        work, tensor, vector = self._away.popleft()
+        work.wait()
+        if tensor is not vector:
+            vector.copy_(tensor)
 
 
 class _Proposal(NamedTuple):
@@ -90,7 +104,8 @@ class Ranks:
         # They are made at the first call, once the state that they are cut from is settled.
         self.shards: Shards | None = None
         self.rank = dist.get_rank(group)
-        self._process_group = TorchProcessGroup(_Group(group))
+        self._collective = _Group(group)
+        self._process_group = TorchProcessGroup(self._collective)
         self._calls = 0
         # The rows of this call, and of the last that had any. BatchNorm needs two.
         self._rows, self._usual_rows = 0, 2
@@ -110,13 +125,14 @@ class Ranks:
         """Takes rank 0's parameters, buffers and optimizer state."""
         weights = list(self._weights())
         for name, tensor in weights:
-            if tensor.device.type != "cpu":
-                why = f"ranks can train together only on CPUs, but `{name}` is on {tensor.device}"
+            self._collective.device = device = weights[0][1].device
+            if tensor.device != device:
+                why = f"a rank has one device, but `{name}` is on {tensor.device}, and others on {device}"
                 self._process_group.refuse(why)
                 raise Error(why)
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         self._process_group.meet(
-            repr([sizes, *((name, x.dtype, x.shape, x.stride()) for name, x in weights)])
+            repr([sizes, *((name, x.device.type, x.dtype, x.shape, x.stride()) for name, x in weights)])
         )
         for name, tensor in weights:
             dense = self._receive(name, tensor.detach().contiguous())
@@ -131,16 +147,17 @@ class Ranks:
         if size:
             self._receive("the optimizer's state", torch.frombuffer(data, dtype=torch.uint8))
         if self.rank and size:
-            self._optimizer.load_state_dict(torch.load(io.BytesIO(data), weights_only=True))
+            self._optimizer.load_state_dict(torch.load(io.BytesIO(data), "cpu", weights_only=True))
         elif self.rank:
             self._optimizer.state.clear()
 
     def _receive(self, name: str, tensor: Tensor) -> Tensor:
+        sent = tensor.to(self._collective.device)
         try:
-            dist.broadcast(tensor.view(-1).view(torch.uint8), group=self._group, group_src=0)
+            dist.broadcast(sent.view(-1).view(torch.uint8), group=self._group, group_src=0)
         except RuntimeError as cause:
             raise Error(f"rank {self.rank} did not get `{name}` from rank 0: {cause}") from cause
-        return tensor
+        return tensor if sent is tensor else tensor.copy_(sent)
 
     def step(self, take: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls `take`, which calls `propose` unless it fails first. The other ranks hear of either."""

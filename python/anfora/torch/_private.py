@@ -33,6 +33,7 @@ pad_packed_sequence = _find("torch._pad_packed_sequence")
 make_wrapper_subclass = _find("torch.Tensor._make_wrapper_subclass")
 
 BelowAutograd = _find("torch._C._AutoDispatchBelowADInplaceOrView")
+storage_at = _find("torch._C._construct_storage_from_data_pointer")
 current_graph_task_id = _find("torch._C._current_graph_task_id")
 DisableAutocast = _find("torch._C._DisableAutocast")
 DisableTorchDispatch = _find("torch._C._DisableTorchDispatch")

@@ -1,4 +1,7 @@
-"""One rank under torchrun. It checks itself against eager PyTorch on the whole batch."""
+"""One rank under torchrun. It checks itself against eager PyTorch on the whole batch.
+
+Its arguments may be `all`, `cuda`, `nccl`, and `emulated` for the GPU's programs on the CPU.
+"""
 
 import copy
 import sys
@@ -12,8 +15,13 @@ from torch import nn
 
 import anfora.torch
 
-dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+dist.init_process_group("nccl" if "nccl" in sys.argv else "gloo", timeout=timedelta(seconds=120))
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
+DEVICE = torch.device("cuda", RANK % torch.cuda.device_count()) if "cuda" in sys.argv else torch.device("cpu")
+if DEVICE.type == "cuda":
+    torch.cuda.set_device(DEVICE)
+if "emulated" in sys.argv:
+    anfora.torch._run.cache.native_device = lambda *_: anfora._native.TorchDevice.emulated_cuda()
 
 
 def classify(model, x, y):
@@ -22,7 +30,8 @@ def classify(model, x, y):
 
 def batch(rows, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(2000, (rows, 3), generator=generator), torch.randint(5, (rows,), generator=generator)
+    x, y = torch.randint(2000, (rows, 3), generator=generator), torch.randint(5, (rows,), generator=generator)
+    return x.to(DEVICE), y.to(DEVICE)
 
 
 def own(tensors):
@@ -39,7 +48,7 @@ def network(seed=0, activation=nn.Tanh, width=600):
         nn.LayerNorm(width),
         nn.Linear(width, 5),
     )
-    return nn.Sequential(nn.Embedding(2000, 32), nn.Flatten(), *layers)
+    return nn.Sequential(nn.Embedding(2000, 32), nn.Flatten(), *layers).to(DEVICE)
 
 
 def momentum(model, lr=0.05):
@@ -80,15 +89,15 @@ def matches_one_process(clip, accumulate, shard=False):
 
 def buffers_are_the_first_ranks_and_masks_are_its_own():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.5))
-    alone, x = copy.deepcopy(model), torch.randn(4 * RANKS, 64)
+    model = nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.5)).to(DEVICE)
+    alone, x = copy.deepcopy(model), torch.randn(4 * RANKS, 64).to(DEVICE)
 
     def loss(model, x):
         return (y := model(x)).square().mean(), y == 0
 
     step = compiled(model, loss=loss)
     masks = gathered(step(*own([x]))[1].int())
-    assert len({mask.numpy().tobytes() for mask in masks}) == RANKS
+    assert len({mask.cpu().numpy().tobytes() for mask in masks}) == RANKS
     alone(x[::RANKS])
     torch.testing.assert_close(dict(model.named_buffers()), dict(alone.named_buffers()))
     # Now only the last rank has rows.
@@ -120,7 +129,9 @@ def a_checkpoint_on_the_first_rank_alone_reaches_all():
 def shards_hold_a_part_each_and_save_the_whole():
     def adam(model):
         model[0].weight.requires_grad_(False)
-        return torch.optim.AdamW([*model.parameters(), nn.Parameter(torch.ones(3))], 0.01, eps=1e-3)
+        return torch.optim.AdamW(
+            [*model.parameters(), nn.Parameter(torch.ones(3, device=DEVICE))], 0.01, eps=1e-3
+        )
 
     whole, model = network(), network(RANK)
     optimizers = adam(whole), adam(model)
@@ -217,13 +228,17 @@ def a_silent_rank_is_given_up():
 
 matches_one_process(clip=0.1, accumulate=2)
 buffers_are_the_first_ranks_and_masks_are_its_own()
-shards_hold_a_part_each_and_save_the_whole()
+a_refusal_fails_the_step_everywhere_and_changes_nothing()
+if "emulated" not in sys.argv and RANKS > 1:
+    shards_hold_a_part_each_and_save_the_whole()
+if "nccl" in sys.argv:
+    matches_one_process(clip=0.1, accumulate=2, shard=True)
+    a_checkpoint_on_the_first_rank_alone_reaches_all()
 if "all" in sys.argv:
     matches_one_process(clip=0.1, accumulate=2, shard=True)
     matches_one_process(clip=None, accumulate=1)
     a_checkpoint_on_the_first_rank_alone_reaches_all()
     a_step_around_distributed_data_parallel_sums_its_gradients()
-    a_refusal_fails_the_step_everywhere_and_changes_nothing()
     ranks_must_compile_the_same_step()
     a_silent_rank_is_given_up()
 print(f"rank {RANK} is done", flush=True)

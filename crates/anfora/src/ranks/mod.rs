@@ -17,6 +17,7 @@ pub use process_group::{Agreement, ProcessGroup, Proposal};
 pub use replica::{Digest, Share};
 pub use shards::Shards;
 
+use crate::engine::DeviceBucket;
 use crate::{CollectiveKind, Tensor};
 
 /// The processes that train together, as one of them sees the rest. It adapts a library such as MPI.
@@ -51,5 +52,17 @@ pub trait Collective: Send {
         bytes[..given.start].fill(0);
         bytes[given.end..].fill(0);
         self.start_sum(vector)
+    }
+
+    /// Starts a collective on a GPU's memory, after the work that the step has queued.
+    #[doc(hidden)]
+    fn start_on_device(&mut self, _: CollectiveKind, _: DeviceBucket) -> Result<(), String> {
+        Err("its collectives cannot reach a GPU's memory".into())
+    }
+
+    /// Has the step's later work wait for the earliest of those.
+    #[doc(hidden)]
+    fn finish_on_device(&mut self) -> Result<(), String> {
+        Err("no collective was started".into())
     }
 }

@@ -3,7 +3,7 @@
 use anfora_ir::TensorType;
 use anfora_program::Arguments;
 
-use super::in_flight::{InFlight, flags};
+use super::in_flight::InFlight;
 use super::replica::digest;
 use super::statement::{RankStatement, disagreement};
 use super::{Collective, Digest, Share};
@@ -203,12 +203,13 @@ impl ProcessGroup {
     /// Runs the step that was agreed on.
     pub fn run(&mut self, program: &mut Bound, arguments: Arguments<'_, '_>) -> Result<(), Error> {
         let buckets: Result<Vec<_>, _> =
-            program.buckets().map(|(kind, dtype, len)| self.bucket(dtype, len + flags(kind))).collect();
+            program.buckets().map(|(kind, dtype, len)| self.bucket(dtype, len + kind.flags())).collect();
         let mut buckets = buckets.inspect_err(|why| self.loss = Some(why.to_string()))?;
         let mut in_flight = InFlight::new(self, program.buckets().map(|(kind, ..)| kind).collect());
         let mut outcome = program.run_among(arguments, &mut buckets, &mut in_flight);
         if let Err(why) = &outcome {
-            let fault = if in_flight.is_abandoned { String::new() } else { why.to_string() };
+            let is_own = in_flight.is_at_fault || !in_flight.is_abandoned;
+            let fault = if is_own { why.to_string() } else { String::new() };
             in_flight.give_up(&mut buckets)?;
             if in_flight.is_abandoned {
                 let first = self.share_faults(&fault)?;

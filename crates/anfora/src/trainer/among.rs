@@ -86,7 +86,9 @@ impl Trainer {
             () if self.method.parts.is_empty() => {
                 "a model that has an optimizer of its own cannot train on several ranks"
             }
-            () if definition.options.device != crate::Device::Cpu => "ranks can train together only on CPUs",
+            () if definition.options.device != crate::Device::Cpu => {
+                "on GPUs, ranks can train together only from PyTorch"
+            }
             () => {
                 let (step, companions) = Self::build(&self.model, &self.method, self.objective, Some(seat))?;
                 let compiler = ProcessGroup::compiler(&definition.compiler);

@@ -29,7 +29,8 @@ impl Device for Omnivore {
             |operand| MatrixUnit { operand, is_library: true, ..MatrixUnit::plain(DType::F32, [16, 16]) };
         target.matrix.extend([DType::F16, DType::BF16].map(unit));
         let columns = Claim::LayerNormColumns { max_elements: usize::MAX };
-        target.claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, columns];
+        target.claims =
+            vec![Claim::SoftmaxGrad, Claim::LayerNormRows, columns, Claim::Epilogues { min_points: 2 }];
         (target.caches.private, target.overlaps_steps) = (0, true);
         for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
             let conv = Claim::Conv { dtype, channels_last: dtype != DType::F64 };
@@ -79,6 +80,7 @@ pub fn omnivore(options: &anfora::Options) -> Compiler {
     let mut compiler = options.compiler_on(Arc::new(Omnivore)).unwrap();
     compiler.plan.rematerialise_from.iter_mut().for_each(|points| *points = 2);
     compiler.plan.align_from = (1, 2);
+    compiler.plan.in_place_from.iter_mut().for_each(|bytes| *bytes = 0);
     compiler
 }
 
@@ -146,19 +148,42 @@ fn a_gpu_keeps_only_the_input_of_a_written_out_activation() {
     let module = with_gradients(&text::parse("case", source).unwrap(), DType::BF16);
     let plan =
         |disabled| check_planned(&module, &Random(1).inputs(&module), &omnivore(&options(disabled))).unwrap();
-    let (repeated, stored) = (plan(&[]), plan(&["rematerialise"]));
+    let (repeated, stored) = (plan(&["in_place"]), plan(&["in_place", "rematerialise"]));
     assert_eq!(repeated.outputs, stored.outputs);
-    // The activation's input and result, and the gradient of each.
-    assert_eq!(temporaries(&repeated, 64 * 32), [DType::BF16; 4], "{}", repeated.program);
+    // The activation's input and result, and the gradient of its input.
+    assert_eq!(temporaries(&repeated, 64 * 32), [DType::BF16; 3], "{}", repeated.program);
     assert!(temporaries(&stored, 64 * 32).contains(&DType::F32), "{}", stored.program);
-    // A library's epilogue is at most the loading, adding and rounding of a bias.
-    let lengths = repeated.program.steps.iter().filter_map(|step| match step {
+    let mut unclaimed = omnivore(&options(&[]));
+    unclaimed.plan.library_epilogues_from = None;
+    let apart = check_planned(&module, &Random(1).inputs(&module), &unclaimed).unwrap();
+    assert_eq!(apart.outputs, repeated.outputs);
+    // A library's own epilogue is at most the loading, adding and rounding of a bias.
+    let lengths = apart.program.steps.iter().filter_map(|step| match step {
         Step::Matmul(anfora_program::Matmul { destination: Destination::Epilogue(kernel), .. }) => {
             Some(kernel.body.len())
         }
         _ => None,
     });
     assert_eq!(lengths.max(), Some(7));
+}
+
+#[test]
+fn a_pointwise_convolution_gives_batch_norm_its_statistics() {
+    let source = "fn main(x: bf16[2, 8, 5, 3], w: bf16[16, 8, 1, 1], gamma: f32[16]) {
+                    batch_norm(cast(conv(x, w), to=f32), gamma, gamma)
+                  }";
+    let module = text::parse("case", source).unwrap();
+    let mut compiler = omnivore(&options(&[]));
+    compiler.passes.target.matrix.iter_mut().for_each(|unit| unit.speed = 16);
+    let planned = Planned::new(&module, &Random(1).inputs(&module), &compiler).unwrap();
+    let sums = |step: &Step| matches!(step, Step::Matmul(_)) && step.kernel().unwrap().reduces_across_rows();
+    assert_eq!(count(&planned, sums), 1, "{}", planned.program);
+    let expected = expected(&module, &Random(1).inputs(&module), false).unwrap();
+    for (found, expected) in planned.outputs[0].iter().zip(&expected[0]) {
+        // The convolution's results are rounded to bf16.
+        compare(found, expected, 2e-2 / 5e-5).unwrap();
+    }
+    assert!(Target::default().accept(&planned.program).is_err());
 }
 
 #[test]

@@ -14,9 +14,10 @@ use rustc_hash::FxHashMap;
 
 use crate::lower::{BlasGemm, DenseConv, DeviceWork};
 use crate::runtime::{Driver, GraphNode, Residence, Result};
-use crate::source::{self, KernelSource};
+use crate::source::{self, KernelSource, TiledMatrix};
 
-type RunGrid = unsafe extern "C" fn(usize, *const u64, usize, usize, usize, usize) -> *const c_char;
+type RunGrid =
+    unsafe extern "C" fn(usize, *const u64, *const TiledMatrix, usize, usize, usize, usize) -> *const c_char;
 
 /// The scheduler's state is global, so one grid runs at a time.
 static SCHEDULER: LazyLock<Mutex<RunGrid>> = LazyLock::new(|| {
@@ -34,6 +35,7 @@ fn build(text: &str, flags: &[&str], visibility: i32) -> &'static Library {
     let (source, library) = (folder.path().join("unit.cpp"), folder.path().join("unit.so"));
     std::fs::write(&source, text).unwrap();
     std::fs::write(folder.path().join("tiles.h"), include_str!("tiles.h")).unwrap();
+    std::fs::write(folder.path().join("hopper.h"), include_str!("hopper.h")).unwrap();
     let mut command = Command::new("g++");
     command.args(["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-nodefaultlibs"]).args(flags);
     command.args(std::env::var("CXXFLAGS").unwrap_or_default().split_whitespace());
@@ -92,7 +94,7 @@ pub struct Emulator {
 }
 
 pub enum EmulatedLaunch {
-    Kernel(Function, usize, usize),
+    Kernel(Function, usize, usize, [TiledMatrix; 2]),
     Gemm(BlasGemm),
     Conv(DenseConv),
 }
@@ -150,7 +152,10 @@ impl Driver for Emulator {
             done[at] = true;
             let action = match nodes[at].work {
                 DeviceWork::Kernel { source, blocks, copies } => {
-                    EmulatedLaunch::Kernel(functions[source], blocks, copies)
+                    EmulatedLaunch::Kernel(functions[source], blocks, copies, Default::default())
+                }
+                DeviceWork::Pipeline { source, blocks, operands } => {
+                    EmulatedLaunch::Kernel(functions[source], blocks, 1, operands)
                 }
                 DeviceWork::Gemm(gemm) => EmulatedLaunch::Gemm(gemm),
                 DeviceWork::Conv(conv) => EmulatedLaunch::Conv(conv),
@@ -168,9 +173,14 @@ impl Driver for Emulator {
                 match *action {
                     EmulatedLaunch::Gemm(gemm) => libraries::multiply(gemm, pointers),
                     EmulatedLaunch::Conv(conv) => libraries::convolve(&conv, pointers),
-                    EmulatedLaunch::Kernel(Function { address, threads, shared_bytes }, blocks, copies) => {
-                        let run =
-                            |copy| run_grid(address, pointers.as_ptr(), copy, blocks, threads, shared_bytes);
+                    EmulatedLaunch::Kernel(
+                        Function { address, threads, shared_bytes },
+                        blocks,
+                        copies,
+                        tiled,
+                    ) => {
+                        let (words, tiled) = (pointers.as_ptr(), tiled.as_ptr());
+                        let run = |copy| run_grid(address, words, tiled, copy, blocks, threads, shared_bytes);
                         if let Some(complaint) = (0..copies).map(run).find(|complaint| !complaint.is_null()) {
                             return Err(RunError::Device(CStr::from_ptr(complaint).to_string_lossy().into()));
                         }

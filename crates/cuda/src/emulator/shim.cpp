@@ -20,8 +20,8 @@ struct Copy { void* to; const void* from; int bytes, group; };
 static struct Thread {
   jmp_buf resume;
   bool exists, finished;
-  const Barrier* awaited;
-  unsigned generation, exchanges;
+  const unsigned* awaited;
+  unsigned seen, exchanges;
   unsigned long long offered[2];
   int groups, copies_started, copies_done;
   Copy copies[MOST_COPIES];
@@ -29,8 +29,9 @@ static struct Thread {
 static Barrier block_barrier, warp_barriers[MOST_THREADS / WARP];
 static jmp_buf scheduler;
 static unsigned block_size;
-static void (*kernel)(void**);
+static void (*kernel)(void**, void**, const void*);
 static void** pointers;
+static const void* tiled_matrices;
 static const char* complaint;
 static unsigned long long clock_reading;
 
@@ -40,14 +41,15 @@ static void yield() {
   if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
 }
 
-static void arrive(Barrier& barrier, unsigned expected) {
-  if (++barrier.arrived == expected) {
-    barrier = {0, barrier.generation + 1};
-    return;
-  }
-  self().awaited = &barrier;
-  self().generation = barrier.generation;
+void await_change(const unsigned* counter) {
+  self().awaited = counter;
+  self().seen = *counter;
   yield();
+}
+
+static void arrive(Barrier& barrier, unsigned expected) {
+  if (++barrier.arrived == expected) barrier = {0, barrier.generation + 1};
+  else await_change(&barrier.generation);
 }
 
 void __syncthreads() { arrive(block_barrier, block_size); }
@@ -82,7 +84,7 @@ unsigned long long nanoseconds() { return clock_reading; }
 
 static void thread_main() {
   for (;;) {
-    kernel(pointers);
+    kernel(pointers, pointers, tiled_matrices);
     self().finished = true;
     yield();
   }
@@ -91,7 +93,7 @@ static void thread_main() {
 // Runs a thread until it waits or ends, and says whether it could run at all.
 static bool advance(unsigned index) {
   Thread& thread = threads[threadIdx.x = index];
-  if (thread.finished || (thread.awaited && thread.awaited->generation == thread.generation)) return false;
+  if (thread.finished || (thread.awaited && *thread.awaited == thread.seen)) return false;
   thread.awaited = nullptr;
   if (_setjmp(scheduler)) return true;
   if (thread.exists) _longjmp(thread.resume, 1);
@@ -110,8 +112,8 @@ static bool advance_warp(unsigned first) {
 }
 
 // Returns what went wrong, or null. After a failure, nothing more can be run.
-extern "C" const char* run_grid(void (*function)(void**), void** arguments, size_t copy, size_t blocks, size_t size, size_t shared_bytes) {
-  kernel = function, pointers = arguments, block_size = size, blockIdx.y = copy;
+extern "C" const char* run_grid(decltype(kernel) function, void** arguments, const void* tiled, size_t copy, size_t blocks, size_t size, size_t shared_bytes) {
+  kernel = function, pointers = arguments, tiled_matrices = tiled, block_size = size, blockIdx.y = copy;
   const unsigned warps = (size + WARP - 1) / WARP;
   for (blockIdx.x = blocks; blockIdx.x-- && !complaint; clock_reading++) {
     memset(dynamic_shared, 0xff, shared_bytes + GUARD_BYTES);

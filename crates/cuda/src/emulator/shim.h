@@ -7,6 +7,7 @@ struct Position { unsigned x, y; };
 extern Position threadIdx, blockIdx;
 extern char dynamic_shared[];
 void __syncthreads();
+void await_change(const unsigned* counter);
 unsigned long long exchange(unsigned long long bits, int lane_mask);
 void queue_copy(void* to, const void* from, int bytes, bool inside);
 void end_copy_group();
@@ -18,6 +19,7 @@ unsigned long long nanoseconds();
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static
 #define DYNAMIC_SHARED(name) char* const name = dynamic_shared
 #define __popc __builtin_popcount

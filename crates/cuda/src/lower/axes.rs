@@ -1,7 +1,7 @@
 //! The axes of a kernel as a GPU wants them.
 
 use anfora_program::simplify::LoopNest;
-use anfora_program::{Inst, Kernel, Level, Output};
+use anfora_program::{Kernel, Level, Output};
 
 pub fn is_per_row(kernel: &Kernel, output: &Output) -> bool {
     kernel.level_of(&output.view.strides) < Level::Element
@@ -10,8 +10,7 @@ pub fn is_per_row(kernel: &Kernel, output: &Output) -> bool {
 /// Whether the points of a row depend on each other, so that one block must take it whole.
 pub fn needs_whole_rows(kernel: &Kernel) -> bool {
     kernel.row_length() > 1
-        && (kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
-            || kernel.outputs.iter().any(|output| is_per_row(kernel, output)))
+        && (kernel.reduces_along_rows() || kernel.outputs.iter().any(|output| is_per_row(kernel, output)))
 }
 
 /// Neighbouring threads take neighbouring points, so the shortest steps go last, and rows are made as long

@@ -19,7 +19,7 @@ impl LaunchLowerer<'_> {
             return;
         }
         let kernel = simplify(kernel);
-        let tiling = tiling::choose(&self.memory, &kernel);
+        let tiling = tiling::choose(&self.memory, &kernel, self.limits.shared_bytes);
         let has_column_totals =
             kernel.outputs.iter().any(|output| output.across_rows.is_some() && !is_per_row(&kernel, output));
         let is_long = kernel.row_length() > LONG_ROW && kernel.row_count() < FEW_ROWS;

@@ -3,7 +3,7 @@
 use anfora_core::DType;
 use anfora_program::{Caches, Claim, MatrixUnit, Target, VectorUnit};
 
-use super::{TILES, attention, tiling};
+use super::{TILES, attention, pipeline, tiling};
 use crate::source::MatmulTile;
 
 /// Choices that change speed, and nothing else but rounding.
@@ -42,6 +42,8 @@ pub enum Matmuls {
     /// cuBLASLt wherever it can express the strides.
     Library,
     Generated(MatmulTile),
+    /// Hopper's pipeline wherever it fits, with tiles of so many columns.
+    Pipeline(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +54,8 @@ pub struct Limits {
     /// Whether tensor cores multiply both kinds of half float.
     pub has_halves: bool,
     pub has_cudnn: bool,
+    /// Whether kernels may use Hopper's own instructions.
+    pub is_hopper: bool,
     /// Whether matmuls, and convolutions, may round `F32` operands to TF32.
     pub tf32: bool,
     pub conv_tf32: bool,
@@ -67,6 +71,7 @@ impl Limits {
             shared_bytes,
             has_halves: true,
             has_cudnn: true,
+            is_hopper: true,
             tf32,
             conv_tf32: tf32,
             tuning,
@@ -90,6 +95,7 @@ impl Limits {
             matrix.push(MatrixUnit { operand: dtype, speed: 16, is_library: true, ..matrix[0] });
             claims.push(Claim::Attention { dtype, max_width: attention::MAX_WIDTH, min_length: 1 });
         }
+        claims.extend(self.is_hopper.then_some(Claim::Epilogues { min_points: pipeline::PIPELINE_POINTS }));
         let convolved = halves.iter().chain(&[DType::F32]).filter(|_| self.has_cudnn);
         claims
             .extend(convolved.map(|&dtype| Claim::Conv { dtype, channels_last: self.channels_last(dtype) }));

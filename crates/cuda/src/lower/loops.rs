@@ -7,7 +7,7 @@ use anfora_program::simplify::LoopNest;
 use anfora_program::{InductionPointer, Inst, Kernel, Matmul, Step, View};
 
 use super::axes::{needs_whole_rows, push_unit_row};
-use super::matmul::epilogue_of;
+use super::epilogue::epilogue_of;
 use super::{LaunchLowerer, MOST_POINTERS};
 use crate::memory::{Memory, MemoryAccess};
 use crate::source::{self, Launch, LoopSource, LoopStage};
@@ -61,8 +61,7 @@ fn stage(memory: &Memory, step: &Step, rows: usize) -> Option<LoopStage> {
 
 /// Splits the first axis of an element-wise kernel in two, so that it has this many rows.
 fn in_rows(mut kernel: Kernel, rows: usize) -> Option<Kernel> {
-    let reduces = kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
-        || kernel.outputs.iter().any(|output| output.across_rows.is_some());
+    let reduces = kernel.reduces_along_rows() || kernel.reduces_across_rows();
     if reduces || needs_whole_rows(&kernel) || !kernel.extents[0].is_multiple_of(rows) {
         return None;
     }

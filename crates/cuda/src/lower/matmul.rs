@@ -1,11 +1,12 @@
 //! Matmuls: by cuBLASLt where it is faster, and otherwise by a generated kernel.
 
-use anfora_core::{Binary, DType};
+use anfora_core::DType;
 use anfora_program::simplify::LoopNest;
-use anfora_program::{Destination, Inst, Kernel, Matmul, Output, Value, View};
+use anfora_program::{Destination, Kernel, Matmul, View};
 
+use super::axes::needs_whole_rows;
+use super::epilogue::{SplitEpilogue, epilogue_of, reading};
 use super::{DeviceOp, DeviceWork, LaunchLowerer, Matmuls};
-use crate::memory::PACK_BYTES;
 use crate::source::{self, MatmulTile};
 
 /// A batch of column-major matrices, as cuBLASLt describes it.
@@ -63,10 +64,13 @@ impl LaunchLowerer<'_> {
         let tf32 = self.limits.tf32 && operands == DType::F32;
         let wants_library = match self.limits.tuning.matmuls {
             Matmuls::Fastest => operands.is_half() || library_is_faster(&matmul, tf32),
-            Matmuls::Library => true,
+            Matmuls::Library | Matmuls::Pipeline(_) => true,
             Matmuls::Generated(_) => false,
         };
-        if wants_library && self.by_library(&matmul, &epilogue, tf32).is_some() {
+        let split = SplitEpilogue::new(&self.memory, &epilogue, operands);
+        if self.by_pipeline(&matmul, &split).is_some()
+            || wants_library && self.by_library(&matmul, split, tf32).is_some()
+        {
             return;
         }
         if operands != dtype {
@@ -81,7 +85,13 @@ impl LaunchLowerer<'_> {
             Matmuls::Generated(tile) if fits(&tile) => tile,
             _ => fastest_tile(&matmul, self.limits.multiprocessors, fits),
         };
-        self.launch(source::matmul(&self.memory, &matmul, &epilogue, tile));
+        if !epilogue.reduces_across_rows() && !needs_whole_rows(&epilogue) {
+            return self.launch(source::matmul(&self.memory, &matmul, &epilogue, tile));
+        }
+        let sums = self.memory.scratch(dtype, &epilogue.extents);
+        matmul.destination = Destination::Store(sums.clone());
+        self.launch(source::matmul(&self.memory, &matmul, &epilogue_of(&matmul), tile));
+        self.kernel(reading(epilogue, &sums));
     }
 
     /// A copy of half floats in `F32`, which repeats where they do.
@@ -95,19 +105,23 @@ impl LaunchLowerer<'_> {
     }
 
     /// Does nothing if the library cannot express the operands.
-    fn by_library(&mut self, matmul: &Matmul, epilogue: &Kernel, tf32: bool) -> Option<()> {
-        let &Matmul { ref batch, m, n, k, ref a, ref b, accumulator, .. } = matmul;
+    fn by_library(&mut self, matmul: &Matmul, split: SplitEpilogue, tf32: bool) -> Option<()> {
+        let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
         let (dtype, count) = (self.memory.dtype(a.buffer), batch.iter().product());
         // A row-major matmul is the column-major matmul of the transposes, in the other order.
         let (left, right) =
             (BlasMatrix::transpose_of(b, batch, k, n)?, BlasMatrix::transpose_of(a, batch, m, k)?);
         u16::try_from(count).ok()?;
         let result = |view: &View| BlasMatrix::transpose_of(view, batch, m, n).filter(|c| !c.transposed);
-        let direct = self.library_epilogue(epilogue, dtype);
-        let direct = direct.filter(|(view, _)| result(view).is_some() && !self.memory.is_guarded(view));
-        let (c, bias) = match direct {
-            Some((view, bias)) => (view.clone(), bias),
-            None => (self.memory.scratch(accumulator, &epilogue.extents), None),
+        let direct = split.plain_output().filter(|&at| {
+            let view = &split.rest.outputs[at].view;
+            let is_read = split.rest.reads().any(|read| self.memory.overlap(read, view, &split.rest.extents));
+            result(view).is_some() && !self.memory.is_guarded(view) && !is_read
+        });
+        let SplitEpilogue { dtype: of_results, bias, mut rest } = split;
+        let c = match direct {
+            Some(at) => rest.outputs.remove(at).view,
+            None => self.memory.scratch(of_results, &rest.extents),
         };
         let gemm = BlasGemm {
             dtype,
@@ -128,48 +142,15 @@ impl LaunchLowerer<'_> {
             (&c, extents(m, n), true),
             (&workspace, vec![gemm.workspace_bytes], true),
         ];
-        operands.extend(bias.map(|bias| (bias, extents(m, n), false)));
+        operands.extend(bias.as_ref().map(|bias| (bias, extents(m, n), false)));
         let (pointers, accesses) = (operands.iter())
             .map(|(view, extents, writes)| {
                 (self.memory.address(view), self.memory.access(view, extents, *writes))
             })
             .unzip();
         self.pending.push(DeviceOp { work: DeviceWork::Gemm(gemm), pointers, accesses });
-        if direct.is_none() {
-            let mut epilogue = epilogue.clone();
-            let matmuls = epilogue.body.iter_mut().filter(|inst| matches!(inst, Inst::Matmul(_)));
-            matmuls.for_each(|inst| *inst = Inst::Load(c.clone()));
-            self.kernel(epilogue);
-        }
+        self.kernel(reading(rest, &c));
         Some(())
-    }
-
-    /// The result and the bias, if the epilogue does no more than add a bias and round to `dtype`. The library
-    /// rounds only once, after the bias.
-    fn library_epilogue<'k>(
-        &self,
-        epilogue: &'k Kernel,
-        dtype: DType,
-    ) -> Option<(&'k View, Option<&'k View>)> {
-        let [Output { view, value, .. }] = &epilogue.outputs[..] else { return None };
-        let uncast = |mut value: Value| loop {
-            match &epilogue.body[value.index()] {
-                Inst::Cast(to, from) if [dtype, dtype.computed_as()].contains(to) => value = *from,
-                inst => break inst,
-            }
-        };
-        let bias = match *uncast(*value) {
-            Inst::Matmul(_) => return Some((view, None)),
-            Inst::Binary(Binary::Add, x, y) if dtype.is_half() => match [x, y].map(uncast) {
-                [Inst::Matmul(_), Inst::Load(bias)] | [Inst::Load(bias), Inst::Matmul(_)] => bias,
-                _ => return None,
-            },
-            _ => return None,
-        };
-        let is_vector =
-            matches!(bias.strides.split_last(), Some((1, outer)) if outer.iter().all(|&stride| stride == 0));
-        let has_types = [view, bias].iter().all(|view| self.memory.dtype(view.buffer) == dtype);
-        (is_vector && has_types && self.memory.is_aligned(bias, PACK_BYTES)).then_some((view, Some(bias)))
     }
 }
 
@@ -180,23 +161,11 @@ fn workspace_bytes(&Matmul { m, n, k, .. }: &Matmul, dtype: DType) -> usize {
     (m * n).saturating_mul(parts * size_of::<f32>()).clamp(4 << 20, 32 << 20)
 }
 
-/// The matmul's epilogue, or one that only stores it.
-pub fn epilogue_of(matmul: &Matmul) -> Kernel {
-    match &matmul.destination {
-        Destination::Epilogue(kernel) => kernel.clone(),
-        Destination::Store(view) => Kernel {
-            extents: [&matmul.batch[..], &[matmul.m, matmul.n]].concat(),
-            row_axis: matmul.batch.len() + 1,
-            body: vec![Inst::Matmul(matmul.accumulator)],
-            outputs: vec![Output { view: view.clone(), value: Value(0), across_rows: None }],
-        },
-    }
-}
-
 /// Transposes a matmul and its epilogue if that makes the stores contiguous.
 fn row_major(matmul: &Matmul) -> (Matmul, Kernel) {
     let (mut matmul, mut epilogue, rank) = (matmul.clone(), epilogue_of(matmul), matmul.batch.len());
     if matmul.m > 1
+        && !epilogue.reduces_across_rows()
         && matmul.n > 1
         && epilogue.writes().all(|view| view.strides[rank] == 1 && view.strides[rank + 1] != 0)
     {

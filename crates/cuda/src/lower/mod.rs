@@ -2,19 +2,23 @@
 
 mod attention;
 mod axes;
+mod collective;
 mod conv;
+mod epilogue;
 mod kernel;
 mod limits;
 mod loops;
 mod matmul;
 mod order;
+mod pipeline;
 mod tiling;
 
-use anfora_program::{Program, Role, Step, View};
+use anfora_core::DType;
+use anfora_program::{CollectiveKind, Program, Role, Step, View};
 use rustc_hash::FxHashMap;
 
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, MemoryMap, Space};
-use crate::source::{self, KernelSource, Launch};
+use crate::source::{self, KernelSource, Launch, TiledMatrix};
 
 pub use conv::DenseConv;
 pub use limits::{Limits, Matmuls, Tuning};
@@ -24,6 +28,7 @@ pub use matmul::{BlasGemm, TILES};
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{GraphSlot, in_branches, in_line};
+pub use pipeline::PIPELINE_POINTS;
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
@@ -34,6 +39,8 @@ const MOST_POINTERS: usize = source::MOST_PARAMETERS - 64;
 pub enum DeviceWork {
     /// `source` is a position in [`LaunchSchedule::sources`]. Each copy has `blocks` blocks and its own pointers.
     Kernel { source: usize, blocks: usize, copies: usize },
+    /// A kernel whose first two pointers are matrices, which the copy engine reads.
+    Pipeline { source: usize, blocks: usize, operands: [TiledMatrix; 2] },
     /// Its pointers are the two operands, the result, the workspace, and any bias.
     Gemm(BlasGemm),
     /// Its pointers are `x`, the weight, `y` and the workspace.
@@ -47,11 +54,19 @@ pub struct DeviceOp {
     pub accesses: Vec<MemoryAccess>,
 }
 
-/// Control flow, which the host runs between graphs.
+/// Control flow and collectives, which the host runs between graphs.
 #[derive(Debug)]
 pub enum HostStep {
     /// Launches this one of [`LaunchSchedule::runs`].
     Run(usize),
+    /// The length counts the flags.
+    Start {
+        kind: CollectiveKind,
+        dtype: DType,
+        bucket: Address,
+        len: usize,
+    },
+    Wait,
     If {
         test: Test,
         then: Vec<HostStep>,
@@ -89,6 +104,7 @@ pub fn lower(
     timed: bool,
 ) -> LaunchSchedule {
     let mut lowerer = LaunchLowerer {
+        program,
         layout,
         limits,
         timed,
@@ -131,6 +147,7 @@ pub fn lower(
 }
 
 struct LaunchLowerer<'p> {
+    program: &'p Program,
     layout: &'p MemoryMap,
     limits: Limits,
     timed: bool,
@@ -142,16 +159,17 @@ struct LaunchLowerer<'p> {
 }
 
 impl LaunchLowerer<'_> {
-    fn launch(&mut self, Launch { source, blocks, pointers, accesses }: Launch) {
+    fn launch(&mut self, launch: Launch) {
+        self.launch_as(launch, |source, blocks| DeviceWork::Kernel { source, blocks, copies: 1 });
+    }
+
+    fn launch_as(&mut self, launch: Launch, work: impl FnOnce(usize, usize) -> DeviceWork) {
+        let Launch { source, blocks, pointers, accesses } = launch;
         let source = *self.known.entry(source).or_insert_with_key(|source| {
             self.schedule.sources.push(source.clone());
             self.schedule.sources.len() - 1
         });
-        self.pending.push(DeviceOp {
-            work: DeviceWork::Kernel { source, blocks, copies: 1 },
-            pointers,
-            accesses,
-        });
+        self.pending.push(DeviceOp { work: work(source, blocks), pointers, accesses });
     }
 
     fn fault_access(&self, writes: bool) -> MemoryAccess {
@@ -203,8 +221,7 @@ impl LaunchLowerer<'_> {
                 self.launch(source::check(&self.memory, check));
                 self.memory.may_have_failed = true;
             }
-            // This back end runs as the only rank, so a collective changes nothing.
-            Step::Collective(_) => {}
+            Step::Collective(collective) => self.collective(collective),
             Step::If { condition, then, otherwise } => {
                 let test = self.test(condition);
                 let [then, otherwise] = [then, otherwise].map(|steps| self.block(steps, Self::flush).0);

@@ -1,4 +1,4 @@
-//! How a fused kernel is dealt to threads. The choice depends on the kernel alone, never on the
+//! How a fused kernel is dealt to threads. The order of its work depends on the kernel alone, never on the
 //! device, so sums are combined in the same order everywhere.
 
 use anfora_program::{Kernel, View};
@@ -36,7 +36,7 @@ fn lanes(memory: &Memory, kernel: &Kernel, whole_rows: bool) -> usize {
     [8, 4].into_iter().find(|&lanes| is_worth(lanes) && fits(lanes) && has_packed(lanes)).unwrap_or(1)
 }
 
-pub fn choose(memory: &Memory, kernel: &Kernel) -> ThreadTiling {
+pub fn choose(memory: &Memory, kernel: &Kernel, shared_bytes: usize) -> ThreadTiling {
     let (whole_rows, length) = (needs_whole_rows(kernel), kernel.row_length());
     let across: Vec<_> = kernel.outputs.iter().filter(|output| output.across_rows.is_some()).collect();
     let (reduced_axes, kept_axes): (Vec<_>, Vec<_>) = (0..kernel.row_axis)
@@ -74,6 +74,8 @@ pub fn choose(memory: &Memory, kernel: &Kernel) -> ThreadTiling {
     let parts = if fits(threads) { 1 } else { wanted.min(reduced.div_ceil(reducers * cheap_iterations / 2)) };
 
     let resident = chunks <= resident_chunks;
+    // The device keeps a kibibyte for each of the two blocks.
+    let cache_bytes = if resident || !kernel.reduces_along_rows() { 0 } else { shared_bytes / 2 - 1024 };
     ThreadTiling {
         reduced_axes,
         kept_axes,
@@ -82,6 +84,7 @@ pub fn choose(memory: &Memory, kernel: &Kernel) -> ThreadTiling {
         segments,
         chunks,
         resident,
+        cache_bytes,
         reducers,
         parts,
         keepers,

@@ -3,7 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anfora_program::{Argument, Arguments, Executable, Place, Program, Role, RunError};
+use anfora_core::Tensor;
+use anfora_program::{
+    Argument, Arguments, CollectiveKind, DeviceBucket, DevicePeers, Executable, Peers, Place, Program, Role,
+    RunError,
+};
 use rustc_hash::FxHashMap;
 
 use super::arena::{Arena, Regions};
@@ -51,6 +55,25 @@ struct Variant<D: Driver> {
     regions: Regions,
 }
 
+/// The collectives of one run. Without peers they change nothing.
+#[derive(Default)]
+struct Ranks<'p> {
+    peers: Option<&'p mut dyn DevicePeers>,
+    unfinished: usize,
+}
+
+impl Ranks<'_> {
+    fn start(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result {
+        self.unfinished += 1;
+        self.peers.as_mut().map_or(Ok(()), |peers| peers.start(kind, bucket))
+    }
+
+    fn wait(&mut self) -> Result {
+        self.unfinished -= 1;
+        self.peers.as_mut().map_or(Ok(()), |peers| peers.wait())
+    }
+}
+
 impl<D: Driver> CudaExecutable<D> {
     pub fn new(backend: &Backend<D>, program: Program) -> Result<Self> {
         let (driver, limits) = (&backend.heap.driver, backend.limits);
@@ -95,7 +118,22 @@ impl<D: Driver> Drop for CudaExecutable<D> {
 
 impl<D: Driver> Executable for CudaExecutable<D> {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result {
-        self.plain.run(&mut self.context, arguments)
+        self.plain.run(&mut self.context, arguments, &mut Ranks::default())
+    }
+
+    fn run_among(
+        &mut self,
+        arguments: Arguments<'_, '_>,
+        _: &mut [Option<Tensor>],
+        peers: &mut dyn Peers,
+    ) -> Result {
+        let peers = peers.on_device().ok_or_else(|| RunError::Invalid("these ranks have no GPUs".into()))?;
+        let ranks = &mut Ranks { peers: Some(&mut *peers), unfinished: 0 };
+        let outcome = self.plain.run(&mut self.context, arguments, ranks);
+        if self.context.staging.take_abandoned() {
+            peers.abandon(matches!(outcome, Err(RunError::Check { .. })));
+        }
+        outcome
     }
 
     fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>> {
@@ -104,7 +142,7 @@ impl<D: Driver> Executable for CudaExecutable<D> {
             Some(timed) => timed,
             none => none.insert(Variant::new(context, true)?),
         };
-        timed.run(context, arguments)?;
+        timed.run(context, arguments, &mut Ranks::default())?;
         let mut stamps = vec![0u64; context.program.steps.len() + 2];
         let from = context.own.address + context.layout.stamps as u64;
         // SAFETY: the layout has room for this many stamps.
@@ -199,7 +237,7 @@ impl<D: Driver> Variant<D> {
                 let DeviceOp { work, pointers, .. } = &run[operation];
                 let mut pointers: Vec<_> =
                     pointers.iter().map(|&address| self.resolve(context, address)).collect();
-                if let DeviceWork::Kernel { source, .. } = work {
+                if let DeviceWork::Kernel { source, .. } | DeviceWork::Pipeline { source, .. } = work {
                     let source = &self.schedule.sources[*source];
                     pointers.resize(source.pointers * source.copies, 0);
                     pointers.extend(source.arguments());
@@ -217,7 +255,12 @@ impl<D: Driver> Variant<D> {
         Ok(())
     }
 
-    fn run(&mut self, context: &mut SharedByVariants<D>, arguments: Arguments<'_, '_>) -> Result {
+    fn run(
+        &mut self,
+        context: &mut SharedByVariants<D>,
+        arguments: Arguments<'_, '_>,
+        ranks: &mut Ranks,
+    ) -> Result {
         context.bind(arguments)?;
         if context.alignments().zip(&self.aligned).any(|(is, &was)| was && !is) {
             context.driver.finish()?;
@@ -232,7 +275,9 @@ impl<D: Driver> Variant<D> {
         }
         context.staging.arrange(&context.layout, address);
         context.staging.expect(&context.layout.outbound);
-        let outcome = self.follow(&self.schedule.control, context);
+        let outcome = self.follow(&self.schedule.control, context, ranks);
+        // A run that has failed must not leave a bucket travelling, as the arena may go.
+        (0..ranks.unfinished).for_each(|_| _ = ranks.wait());
         let outcome = outcome.and_then(|()| context.staging.receive(&context.layout.outbound));
         if outcome.is_err() || !context.driver.may_overlap() {
             context.driver.finish()?;
@@ -241,20 +286,24 @@ impl<D: Driver> Variant<D> {
         outcome.map(|()| unsafe { context.staging.deliver(&context.layout) })
     }
 
-    fn follow(&self, control: &[HostStep], context: &mut SharedByVariants<D>) -> Result {
+    fn follow(&self, control: &[HostStep], context: &mut SharedByVariants<D>, ranks: &mut Ranks) -> Result {
         for item in control {
             match item {
                 HostStep::Run(run) => self.launch(*run, context)?,
+                &HostStep::Start { kind, dtype, bucket, len } => {
+                    ranks.start(kind, DeviceBucket { dtype, address: self.resolve(context, bucket), len })?;
+                }
+                HostStep::Wait => ranks.wait()?,
                 HostStep::If { test, then, otherwise } => {
                     let holds = self.decide(test, context)?;
-                    self.follow(if holds { then } else { otherwise }, context)?;
+                    self.follow(if holds { then } else { otherwise }, context, ranks)?;
                 }
                 HostStep::While { before, test, body } => loop {
-                    self.follow(before, context)?;
+                    self.follow(before, context, ranks)?;
                     if !self.decide(test, context)? {
                         break;
                     }
-                    self.follow(body, context)?;
+                    self.follow(body, context, ranks)?;
                 },
             }
         }

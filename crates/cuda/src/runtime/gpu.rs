@@ -157,6 +157,7 @@ impl Gpu {
                 as usize,
             has_halves: is_ampere,
             has_cudnn: dnn.is_some(),
+            is_hopper: compiler.is_hopper(),
             tf32: is_ampere,
             conv_tf32: is_ampere,
             tuning: Tuning::default(),
@@ -280,7 +281,7 @@ impl Driver for Gpu {
     fn prepare(&self, work: &DeviceWork) -> Result<usize> {
         let _entered = self.context.enter()?;
         match work {
-            DeviceWork::Kernel { .. } => Ok(0),
+            DeviceWork::Kernel { .. } | DeviceWork::Pipeline { .. } => Ok(0),
             // Most operands will be as well aligned as this.
             DeviceWork::Gemm(gemm) => self
                 .opened(&mut lock(&self.blas))?

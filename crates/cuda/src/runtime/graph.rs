@@ -14,6 +14,7 @@ use super::gpu::{PrimaryContext, check};
 use super::modules::Function;
 use super::{GraphNode, Result};
 use crate::lower::DeviceWork;
+use crate::source::{TILE, TiledMatrix};
 
 const RECORD: &str = "record a step";
 
@@ -91,12 +92,16 @@ unsafe fn capture(
         check(unsafe { sys::cuStreamUpdateCaptureDependencies(stream, list, earlier.len(), set) }, RECORD)?;
         let (mut status, mut last, mut count) =
             (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), 0);
+        let early = early_launch && node.urgent && !node.after.is_empty();
         // SAFETY: the caller's promise. The driver's list of nodes is copied before its next call.
         unsafe {
             match (node.work, libraries) {
                 (DeviceWork::Kernel { source, blocks, copies }, _) => {
-                    let early = early_launch && node.urgent && !node.after.is_empty();
-                    launch(stream, &functions[source], [blocks, copies], node, early)?;
+                    launch(stream, &functions[source], [blocks, copies], node, &[], early)?;
+                }
+                (DeviceWork::Pipeline { source, blocks, operands: [a, b] }, _) => {
+                    let maps = [tensor_map(a, node.pointers[0])?, tensor_map(b, node.pointers[1])?];
+                    launch(stream, &functions[source], [blocks, 1], node, &maps, early)?;
                 }
                 (DeviceWork::Gemm(gemm), (Some(blas), _)) => blas.multiply(gemm, &node.pointers, stream)?,
                 (DeviceWork::Conv(conv), (_, Some(dnn))) => dnn.convolve(&conv, &node.pointers, stream)?,
@@ -117,6 +122,30 @@ unsafe fn capture(
     Ok(())
 }
 
+/// Describes a matrix of half floats to the copy engine, which reads zeros beyond its edges.
+fn tensor_map(matrix: TiledMatrix, address: u64) -> Result<sys::CUtensorMap> {
+    let TiledMatrix { lines, length, stride, tile_lines } = matrix;
+    let mut map = sys::CUtensorMap { opaque: [0; 16] };
+    // SAFETY: each list has the length that two axes call for, and the address is not followed.
+    let status = unsafe {
+        sys::cuTensorMapEncodeTiled(
+            &mut map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            address as *mut c_void,
+            [length as u64, lines as u64].as_ptr(),
+            [(stride * size_of::<u16>()) as u64].as_ptr(),
+            [TILE as u32, tile_lines as u32].as_ptr(),
+            [1, 1].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    };
+    check(status, "describe a matrix").map(|()| map)
+}
+
 /// # Safety
 /// The stream must be capturing.
 unsafe fn launch(
@@ -124,6 +153,7 @@ unsafe fn launch(
     function: &Function,
     [blocks, copies]: [usize; 2],
     node: &GraphNode,
+    maps: &[sys::CUtensorMap],
     early: bool,
 ) -> Result {
     let too_large =
@@ -151,8 +181,9 @@ unsafe fn launch(
         attrs: attributes.as_mut_ptr(),
         numAttrs: 1 + u32::from(early),
     };
-    let mut parameters = [node.pointers.as_ptr().cast_mut().cast::<c_void>()];
-    // SAFETY: the function's one parameter is an array of this many words, which the driver copies.
+    let mut parameters = [node.pointers.as_ptr() as *mut c_void, maps.as_ptr() as *mut c_void];
+    // SAFETY: the function's parameters are an array of this many words, and the maps if there are any. The
+    // driver copies them.
     let status =
         unsafe { sys::cuLaunchKernelEx(&config, function.handle as _, parameters.as_mut_ptr(), null_mut()) };
     check(status, "record a kernel")

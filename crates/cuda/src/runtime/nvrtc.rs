@@ -71,6 +71,11 @@ impl KernelCompiler {
         Ok(Self { nvrtc, options, capability, gives_ptx, identity })
     }
 
+    /// Whether the code may use Hopper's own instructions.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == 90 && !self.gives_ptx
+    }
+
     pub fn compile(&self, source: &str) -> Result<Vec<u8>> {
         let text = CString::new(source).map_err(|error| RunError::Invalid(error.to_string()))?;
         let options: Vec<_> = self.options.iter().map(|option| option.as_ptr()).collect();

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anfora_program::{Argument, Role, RunError};
 
 use super::{Allocation, Driver, Heap, Residence, Result};
-use crate::memory::{ENTRY_BYTES, FAULT_WORDS, MemoryMap, Staged, TransferTable};
+use crate::memory::{ABANDONED, ENTRY_BYTES, FAULT_WORDS, MemoryMap, Staged, TransferTable};
 
 const ENTRY_WORDS: usize = ENTRY_BYTES / size_of::<u64>();
 /// The word of an entry that the device sets when it has made the copy.
@@ -142,10 +142,16 @@ impl<D: Driver> Staging<D> {
         }
         let [failed, id, position, value] =
             std::array::from_fn(|at| self.fault()[at].load(Ordering::Relaxed));
-        if failed == 0 {
-            return Ok(());
+        match failed {
+            0 => Ok(()),
+            ABANDONED => Err(RunError::Peers("another rank has given up".into())),
+            _ => Err(RunError::Check { id: id as usize, position: position as usize, value: value as i64 }),
         }
-        Err(RunError::Check { id: id as usize, position: position as usize, value: value as i64 })
+    }
+
+    /// Whether the device has said, since it was last asked, that some rank gave up.
+    pub fn take_abandoned(&self) -> bool {
+        self.fault()[0].swap(0, Ordering::Relaxed) & ABANDONED != 0
     }
 
     /// Hands over the outputs that the caller wants in host memory.

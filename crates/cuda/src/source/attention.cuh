@@ -160,11 +160,6 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   INLINE int team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / TEAM, 0) : 0; }
   INLINE Index tiles(Index count) { return (count + TILE - 1) / TILE; }
 
-  INLINE char* shared() {
-    DYNAMIC_SHARED(bytes);
-    return bytes + (0 - (u32)__cvta_generic_to_shared(bytes)) % 1024;
-  }
-
   // Visits `count` pairs of tiles, while the next are on their way into a ring of stages.
   template <class Fetch, class Visit> INLINE void stream(Index count, Fetch fetch, Visit visit) {
     UNROLL for (int ahead = 0; ahead < STAGES - 1; ahead++) {
@@ -263,12 +258,12 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
 
   template <class Q, class K, class V, class Y, class Terms>
   METHOD void forward(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest) const {
-    char* const own = shared() + team() * OPERAND_BYTES;
+    char* const own = shared_tiles() + team() * OPERAND_BYTES;
     const Index top = first + team() * TILE;
-    fetch_own<WIDTH>(shared(), query, head, first, queries);
+    fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
     TileSums mixed[PANELS] = {};
     f32 most[2] = {HIDDEN_SCORE, HIDDEN_SCORE}, total[2] = {};
-    stream_keys(shared() + TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+    stream_keys(shared_tiles() + TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
       TileSums scores;
       start_products(), dot_rows<WIDTH>(scores, own, keys), finish_products(), pin(scores);
       score<false>(scores, seen, head, top, left, [](int) { return 0.0f; });
@@ -305,10 +300,10 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   template <class Q, class K, class V, class Y, class Terms, class DY, class DQ>
   METHOD void query_gradient(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest,
                              DY d_output, f32* notes, DQ d_query) const {
-    char* const own = shared() + team() * OPERAND_BYTES;
+    char* const own = shared_tiles() + team() * OPERAND_BYTES;
     const Index top = first + team() * TILE;
-    fetch_own<WIDTH>(shared(), query, head, first, queries);
-    fetch_own<VALUE_WIDTH>(shared() + TEAMS * OPERAND_BYTES, d_output, head, first, queries);
+    fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
+    fetch_own<VALUE_WIDTH>(shared_tiles() + TEAMS * OPERAND_BYTES, d_output, head, first, queries);
     f32 shift[2], power[2], dot[2];
     UNROLL for (int row = 0; row < 2; row++) {
       const Index at = top + row_of(row * 2);
@@ -329,7 +324,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       }
     }
     TileSums sums[PANELS] = {};
-    stream_keys(shared() + 2 * TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+    stream_keys(shared_tiles() + 2 * TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
       TileSums scores, slopes;
       start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + TEAMS * OPERAND_BYTES, values);
       finish_products(), pin(scores), pin(slopes);
@@ -350,12 +345,12 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
 
   template <class Q, class K, class V, class DY, class DK, class DV>
   METHOD void key_gradient(Index first, Q query, K key, V value, DY d_output, const f32* notes, DK d_key, DV d_value) const {
-    char *const own = shared() + team() * OPERAND_BYTES, *const ring = shared() + 2 * TEAMS * OPERAND_BYTES;
+    char *const own = shared_tiles() + team() * OPERAND_BYTES, *const ring = shared_tiles() + 2 * TEAMS * OPERAND_BYTES;
     f32* const noted = (f32*)(ring + 2 * STAGES * OPERAND_BYTES);
     u32* const words = (u32*)(noted + STAGES * NOTES) + team() * TEAM;
     const Index left = first + team() * TILE, earliest = CAUSAL ? first : 0;
-    fetch_own<WIDTH>(shared(), key, 0, first, keys);
-    fetch_own<VALUE_WIDTH>(shared() + TEAMS * OPERAND_BYTES, value, 0, first, keys);
+    fetch_own<WIDTH>(shared_tiles(), key, 0, first, keys);
+    fetch_own<VALUE_WIDTH>(shared_tiles() + TEAMS * OPERAND_BYTES, value, 0, first, keys);
     struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
     const auto advance = [&](Place& place) {
       if ((place.top += TILE) >= queries) place = {place.head + 1, earliest};

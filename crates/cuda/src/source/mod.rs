@@ -4,6 +4,7 @@
 mod attention;
 mod loops;
 mod matmul;
+mod pipeline;
 mod rows;
 mod small;
 mod values;
@@ -18,6 +19,7 @@ use crate::memory::{Address, Memory, MemoryAccess, Space};
 pub use attention::{AttentionPass, AttentionScratch, TILE, attention, can_note_dropout, classify_mask};
 pub use loops::{LoopSource, LoopStage, row_loop};
 pub use matmul::{MatmulTile, matmul};
+pub use pipeline::{PipelineTiling, TiledMatrix, pipeline};
 pub use rows::{Partial, ThreadTiling, rows};
 pub use small::{check, scatter, stamp, transfer};
 
@@ -34,6 +36,7 @@ use emit;
 pub enum KernelKind {
     Rows,
     Matmul,
+    Pipeline,
     Loop,
     Attention,
     Scatter,
@@ -52,8 +55,8 @@ pub struct Number {
 
 /// Encloses a number in a statement, and stands for one in a finished body.
 const MARK: char = '`';
-/// A kernel's parameters may take 4 KiB.
-pub const MOST_PARAMETERS: usize = 512;
+/// A kernel's parameters may take 4 KiB, with a pipeline's two maps.
+pub const MOST_PARAMETERS: usize = 480;
 
 fn number(value: i64) -> String {
     format!("{MARK}{value}{MARK}")
@@ -69,14 +72,17 @@ fn size(value: impl TryInto<i64>) -> String {
     format!("Offset({})", number(value.try_into().unwrap_or(i64::MAX)))
 }
 
-/// One kernel function. Its only parameter is an array with room for `copies` sets of `pointers`
-/// pointers, and then its [arguments](Self::arguments). The second axis of the grid picks a set.
+/// One kernel function. Its first parameter is an array with room for `copies` sets of `pointers`
+/// pointers, and then its [arguments](Self::arguments). The second axis of the grid picks a set. A pipeline's
+/// second parameter describes its operands to the copy engine.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KernelSource {
     pub kind: KernelKind,
     pub threads: usize,
     /// The blocks that a multiprocessor should have registers for, if that matters.
     pub resident_blocks: Option<usize>,
+    /// The blocks that run together, and reach each other's shared memory.
+    pub cluster: usize,
     pub shared_bytes: usize,
     pub pointers: usize,
     pub copies: usize,
@@ -109,8 +115,12 @@ impl KernelSource {
         let Self { threads, pointers, copies, .. } = self;
         let blocks = self.resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
         let first = if *copies > 1 { format!("blockIdx.y * {pointers}") } else { "0".into() };
+        let cluster =
+            if self.cluster > 1 { format!("__cluster_dims__({}) ", self.cluster) } else { String::new() };
+        let maps =
+            if self.kind == KernelKind::Pipeline { ", const __grid_constant__ TileMaps maps" } else { "" };
         let mut text = format!(
-            "\nextern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {}(const __grid_constant__ Pointers<{}> pointers) {{\n  \
+            "\nextern \"C\" __global__ void {cluster}__launch_bounds__({threads}{blocks}) {}(const __grid_constant__ Pointers<{}> pointers{maps}) {{\n  \
              const int first_pointer = {first};\n",
             self.name(),
             self.parameters()
@@ -137,7 +147,9 @@ pub fn unit(sources: &[&KernelSource]) -> String {
     for (kinds, header) in [
         (&[KernelKind::Matmul, KernelKind::Loop][..], include_str!("matmul.cuh")),
         (&[KernelKind::Loop], include_str!("loops.cuh")),
-        (&[KernelKind::Attention], include_str!("tiles.cuh")),
+        (&[KernelKind::Attention, KernelKind::Pipeline], include_str!("tiles.cuh")),
+        (&[KernelKind::Pipeline], include_str!("hopper.cuh")),
+        (&[KernelKind::Pipeline], include_str!("pipeline.cuh")),
         (&[KernelKind::Attention], include_str!("attention.cuh")),
         (&[KernelKind::Scatter], include_str!("scatter.cuh")),
         (&[KernelKind::Transfer], include_str!("transfer.cuh")),
@@ -252,6 +264,7 @@ impl<'m> SourceWriter<'m> {
                 kind,
                 threads,
                 resident_blocks: None,
+                cluster: 1,
                 shared_bytes,
                 pointers: self.pointers.len(),
                 copies: 1,

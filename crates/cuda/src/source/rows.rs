@@ -5,7 +5,7 @@ use anfora_program::{Inst, Kernel, Level, Output, Value, View};
 
 use super::values::{Values, constant};
 use super::{KernelKind, Launch, SourceWriter, emit, number, offset, size};
-use crate::memory::Memory;
+use crate::memory::{Memory, PACK_BYTES};
 
 /// How a kernel's points are dealt to threads. A block is `keepers × reducers × group` threads, each
 /// a power of two, and the grid is `blocks of kept rows × parts × segments`.
@@ -24,6 +24,8 @@ pub struct ThreadTiling {
     pub chunks: usize,
     /// Whether values stay in registers from sweep to sweep, or are computed again.
     pub resident: bool,
+    /// If not, the bytes of shared memory that may hold the row meanwhile.
+    pub cache_bytes: usize,
     /// Groups of a block that share out the rows to be combined.
     pub reducers: usize,
     /// Blocks that share out the rows to be combined.
@@ -64,7 +66,7 @@ pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &ThreadTiling, partials: &
     rows.declare_totals();
 
     let (w, step) = (&mut rows.w, parts * reducers);
-    let unroll = if has_row_reduction(kernel) { 1 } else { 4 };
+    let unroll = if kernel.reduces_along_rows() { 1 } else { 4 };
     let iterations = size(reduced.div_ceil(step));
     emit!(
         w,
@@ -77,6 +79,7 @@ pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &ThreadTiling, partials: &
         &tiling.reduced_axes,
         &kernel.extents,
     );
+    rows.cache_row();
     (0..=rows.values.stages.iter().copied().max().unwrap_or(0)).for_each(|stage| rows.stage(stage));
     rows.outputs();
     rows.w.line("}");
@@ -90,16 +93,12 @@ pub fn rows(memory: &Memory, kernel: &Kernel, tiling: &ThreadTiling, partials: &
     )
 }
 
-fn has_row_reduction(kernel: &Kernel) -> bool {
-    kernel.body.iter().any(|inst| matches!(inst, Inst::ReduceRow(..)))
-}
-
 /// The test that an index, dealt out `step` at a time, is below `limit`.
 fn below(index: &str, limit: usize, step: usize) -> String {
     format!("({} || {index} < {})", number(limit.is_multiple_of(step).into()), size(limit))
 }
 
-fn accumulate(total: &str, how: Reduction, value: &str) -> String {
+pub fn accumulate(total: &str, how: Reduction, value: &str) -> String {
     format!("{total} = op_{}({total}, {value});", how.combiner().name())
 }
 
@@ -169,6 +168,39 @@ impl<'a> Rows<'a> {
             visit(w, tail, &self.values.in_tail());
         }
         w.line("}");
+    }
+
+    /// Copies as much as fits of a row that is swept several times into shared memory, where each thread has its own chunks.
+    fn cache_row(&mut self) {
+        let &ThreadTiling { lanes, group, chunks, cache_bytes, .. } = self.tiling;
+        let is_swept = |view: &View| self.w.memory.is_packed(view, lanes) && !view.strides.contains(&0);
+        let found = self.values.all().zip(&self.kernel.body).find_map(|(value, inst)| match inst {
+            Inst::Load(view) if is_swept(view) => Some((value, view)),
+            _ => None,
+        });
+        let Some((value, view)) = found.filter(|_| self.tiling.threads() == group) else { return };
+        let (dtype, start) = (self.values.dtypes[value.index()], group * size_of::<u64>());
+        let bytes = lanes * dtype.size();
+        let cached = chunks.min(cache_bytes.saturating_sub(start) / (group * bytes));
+        if cached == 0 || bytes > PACK_BYTES {
+            return;
+        }
+        self.shared_bytes = start + cached * group * bytes;
+        let (w, whole) = (&mut self.w, size(self.kernel.row_length() / lanes * lanes));
+        w.line("DYNAMIC_SHARED(shared);");
+        emit!(w, "{dtype}* const cache = ({dtype}*)(shared + {start});");
+        emit!(w, "const Count cached = op_min<Count>({whole}, {});", cached * group * lanes);
+        emit!(w, "for (Count column = member * {lanes}; column < cached; column += {}) {{", group * lanes);
+        w.coordinates(
+            "column",
+            &Vec::from_iter(self.kernel.row_axis..view.strides.len()),
+            &self.kernel.extents,
+        );
+        let pointer = w.pointer(view, &self.kernel.extents, false);
+        emit!(w, "start_copy<{bytes}>(cache + column, {pointer} + {}, true);", offset(&view.strides));
+        w.line("}");
+        w.line("end_copy_group(), await_copy_groups<0>();");
+        self.values.cached = Some(value);
     }
 
     /// Computes the values of one stage, and the reductions that start the next.

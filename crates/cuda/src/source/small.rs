@@ -4,7 +4,7 @@ use anfora_core::{DType, Reduction};
 use anfora_program::{Check, Scatter, View};
 
 use super::{KernelKind, Launch, SourceWriter, emit, number, offset, size};
-use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, TransferTable};
+use crate::memory::{Address, FAILED_CHECK, FAULT_WORDS, Memory, MemoryAccess, TransferTable};
 
 pub fn scatter(memory: &Memory, scatter: &Scatter) -> Launch {
     // The order matters to floats, and most other reductions have no atomic instruction.
@@ -100,7 +100,7 @@ pub fn check(memory: &Memory, Check { id, len, values, allowed }: &Check) -> Lau
     emit!(w, "if (threadIdx.x == 0 && first < {len} && !{fault}[0]) {{");
     emit!(
         w,
-        "{fault}[0] = 1, {fault}[1] = {id}, {fault}[2] = first, {fault}[3] = {pointer}[first * {stride}];"
+        "{fault}[0] = {FAILED_CHECK}, {fault}[1] = {id}, {fault}[2] = first, {fault}[3] = {pointer}[first * {stride}];"
     );
     w.line("}");
     w.finish(KernelKind::Check, 1, threads, threads * size_of::<i64>())

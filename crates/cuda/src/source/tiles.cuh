@@ -6,6 +6,10 @@
 
 constexpr int TILE = 64, TEAM = 128, TILE_BYTES = TILE * TILE * 2;
 INLINE u32 place_of(u32 row, u32 chunk) { return row * 128 + (chunk ^ row) % 8 * 16; }
+INLINE char* shared_tiles() {
+  DYNAMIC_SHARED(bytes);
+  return bytes + (0 - (u32)__cvta_generic_to_shared(bytes)) % 1024;
+}
 
 // A thread has 32 of a product's sums, in two rows. Packed in pairs, they can be the left side of another.
 typedef f32 TileSums[32];
@@ -45,15 +49,16 @@ INLINE void pin(TilePairs& pairs) { UNROLL for (int i = 0; i < 16; i++) asm vola
 // An address and the stride of eight rows, in units of 16 bytes, and the permutation's code.
 INLINE u64 descriptor(const char* start) { return (u32)__cvta_generic_to_shared(start) % (1 << 18) / 16 | 64ull << 32 | 1ull << 62; }
 
-#define PRODUCT(T) "wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " \
-  "%10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-#define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28)
+#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PRODUCT(T) "wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T " {" FIRST_32 "}, "
+#define FOUR(of, i) "+f"(of[i]), "+f"(of[i + 1]), "+f"(of[i + 2]), "+f"(of[i + 3])
+#define SUMS(of) FOUR(of, 0), FOUR(of, 4), FOUR(of, 8), FOUR(of, 12), FOUR(of, 16), FOUR(of, 20), FOUR(of, 24), FOUR(of, 28)
 
 template <class T> INLINE void times_rows(TileSums& sums, const char* left, const char* right, int step, bool adds) {
   const u64 a = descriptor(left) + step * 2, b = descriptor(right) + step * 2;
 #define TIMES_ROWS(T) asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;\n" PRODUCT(T) "%32, %33, adds, 1, 1, 0, 0;}" \
-  : SUMS : "l"(a), "l"(b), "r"((int)adds))
+  : SUMS(sums) : "l"(a), "l"(b), "r"((int)adds))
   if constexpr (IS_BF16<T>) TIMES_ROWS(bf16); else TIMES_ROWS(f16);
 }
 
@@ -61,7 +66,7 @@ template <class T> INLINE void times_columns(TileSums& sums, const TilePairs& le
   const u32* const a = left + step * 4;
   const u64 b = descriptor(right) + step * 128;
 #define TIMES_COLUMNS(T) asm volatile(PRODUCT(T) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;" \
-  : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  : SUMS(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
   if constexpr (IS_BF16<T>) TIMES_COLUMNS(bf16); else TIMES_COLUMNS(f16);
 }
 

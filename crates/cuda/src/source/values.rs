@@ -21,6 +21,10 @@ pub struct Values<'k> {
     is_tail: bool,
     /// The index of the current chunk in the arrays.
     chunk: &'static str,
+    /// The values that are the same in every chunk, and are kept in the first.
+    pub shared: Vec<Value>,
+    /// A load whose first `cached` columns are in `cache`.
+    pub cached: Option<Value>,
 }
 
 impl<'k> Values<'k> {
@@ -40,6 +44,8 @@ impl<'k> Values<'k> {
             lanes,
             is_tail: false,
             chunk: if chunks > 1 { "i" } else { "0" },
+            shared: Vec::new(),
+            cached: None,
         };
         for value in values.all().filter(|&value| values.varies(value)) {
             emit!(w, "{} {value}[{chunks}][{lanes}];", values.dtypes[value.index()]);
@@ -70,7 +76,7 @@ impl<'k> Values<'k> {
     }
 
     pub fn lanes_of(&self, value: Value) -> String {
-        format!("{value}[{}]", self.chunk)
+        format!("{value}[{}]", if self.shared.contains(&value) { "0" } else { self.chunk })
     }
 
     pub fn each_lane(&self) -> String {
@@ -116,7 +122,11 @@ impl<'k> Values<'k> {
                 Inst::Load(view) if self.is_packed(w, view) => {
                     let pointer = w.pointer(view, &self.kernel.extents, false);
                     let (lanes, to, at) = (self.lanes, self.lanes_of(value), offset(&view.strides));
-                    emit!(w, "load<{lanes}>({to}, {pointer} + {at});");
+                    if self.cached == Some(value) {
+                        emit!(w, "load<{lanes}>({to}, column < cached ? cache + column : {pointer} + {at});");
+                    } else {
+                        emit!(w, "load<{lanes}>({to}, {pointer} + {at});");
+                    }
                 }
                 _ => self.assign(w, &[value]),
             }

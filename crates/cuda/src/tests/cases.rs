@@ -27,6 +27,7 @@ pub fn kernels() -> Vec<Case> {
         }),
         Case::of_kernel("huge row", 0.1, &[2, 70_004], 1, formulas::softmax),
         Case::of_kernel("streamed rows", 0.1, &[2, 20_000], 1, formulas::softmax),
+        Case::of_kernel("rows that shared memory holds in part", 0.1, &[2, 40_004], 1, formulas::softmax),
         // Contracting the product into the difference would leave its rounding error, about 1e30.
         Case::of_kernel("a row's maximum less itself", 0.0, &[3, 40], 1, |k| {
             let scaled = (k.floats() + -3.1e38) * 0.3;
@@ -119,6 +120,26 @@ pub fn half_matmuls() -> Vec<Case> {
     cases.push(
         MatmulCase { dtype: F32, operands: [BF16; 2], batch: vec![3], mnk: [13, 21, 17], strides }.stored(),
     );
+    cases
+}
+
+/// Epilogues for Hopper's pipeline, over tiles that the edges cut, and more of them than a small device has blocks.
+pub fn pipelined_matmuls() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (half, mnk, [a, b]) in [
+        (BF16, [136, 264, 328], [false, true]),
+        (F16, [264, 72, 272], [true, false]),
+        (BF16, [700, 136, 16], [false, false]),
+        (BF16, [40, 520, 72], [true, true]),
+    ] {
+        let shape = MatmulCase { operands: [half; 2], ..MatmulCase::new(F32, &[], mnk, [a, b, false]) };
+        cases.push(shape.with_epilogue("biased and activated", |k, sums| {
+            let biased = (sums + k.input(half, &k.per_column()).cast(F32)).cast(half);
+            biased.output();
+            (biased.cast(F32) * k.input(half, &k.per_point()).cast(F32)).cast(half).output();
+        }));
+        cases.push(crate::trials::with_totals(&shape));
+    }
     cases
 }
 

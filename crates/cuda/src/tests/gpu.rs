@@ -78,6 +78,18 @@ fn half_floats_and_claims() {
     check(&drawing, (0..24).map(attention::random_halves).filter(|case| case.name.contains("dropout")));
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn pipelines() {
+    let cuda = open(Options::default());
+    for columns in [64, 128, 256] {
+        let mut device = tuned(&cuda, forcing(Matmuls::Pipeline(columns)));
+        check(&device, cases::pipelined_matmuls());
+        device.limits.multiprocessors = 2;
+        check(&device, cases::pipelined_matmuls());
+    }
+}
+
 /// This is how a GPU that is later than its NVRTC runs, and it takes the tensor cores' older instructions.
 #[test]
 #[ignore = "needs a GPU"]

@@ -17,7 +17,7 @@ use crate::emulator::{self, Emulator};
 use crate::lower::{self, Limits, Matmuls, TILES, Tuning};
 use crate::memory::MemoryMap;
 use crate::runtime::{Backend, Cache, Families, Heap, KernelCompiler, NVRTC};
-use crate::source::KernelSource;
+use crate::source::{KernelKind, KernelSource};
 use crate::{Cuda, Options};
 
 impl Emulator {
@@ -108,6 +108,38 @@ fn emulated_matmuls_by_the_library() {
 #[test]
 fn emulated_half_matmuls() {
     emulate(Tuning::default(), cases::half_matmuls());
+}
+
+#[test]
+fn emulated_pipelines() {
+    for (at, case) in cases::pipelined_matmuls().into_iter().enumerate() {
+        let tuning = forcing(Matmuls::Pipeline([256, 128, 64][at % 3]));
+        assert!(
+            schedule(&case, tuning).sources.iter().any(|it| it.kind == KernelKind::Pipeline),
+            "{}",
+            case.name
+        );
+        let mut device = Emulator::device(tuning);
+        device.limits.multiprocessors = 2 + at % 2 * 2;
+        check_cases(&device, [case]);
+    }
+}
+
+#[test]
+fn nvrtc_compiles_pipelines() {
+    let compiler = KernelCompiler::new(90, 90, None).unwrap();
+    for (case, columns) in cases::pipelined_matmuls().iter().zip([256, 128, 64, 256]) {
+        let sources = schedule(case, forcing(Matmuls::Pipeline(columns))).sources;
+        let source = sources.iter().find(|it| it.kind == KernelKind::Pipeline).unwrap();
+        compiler.compile(&crate::source::unit(&[source])).unwrap_or_else(|why| panic!("{why}"));
+    }
+}
+
+#[test]
+fn emulated_epilogues_that_no_pipeline_takes() {
+    let cases = || cases::pipelined_matmuls().into_iter().skip(6);
+    emulate(Tuning::default(), cases());
+    emulate(forcing(Matmuls::Generated(TILES[0].0)), cases());
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Which operators a target takes whole.
 
 use anfora_ir::{Dim, Op, Val, ops};
-use anfora_program::{Claim, Conv, Target};
+use anfora_program::{Claim, Conv, MatrixUnit, Target};
 
 pub fn is_claimed(op: &Op, inputs: &[Val<'_>], target: &Target) -> bool {
     let sizes = |at: usize| inputs[at].tensor_type().sizes().filter(|sizes| !sizes.contains(&0));
@@ -47,10 +47,29 @@ fn claims_conv(conv: &ops::Conv, inputs: &[Val<'_>], target: &Target) -> bool {
     }
     let (before, after) = conv.pads.split_at(conv.pads.len() / 2);
     let y = inputs.get(2).copied().unwrap_or_else(|| inputs[0].builder().apply(conv.clone(), inputs));
+    if is_better_as_matmul(conv, [inputs[0], inputs[1], y], target) {
+        return false;
+    }
     let fits =
         |x: Val<'_>| x.tensor_type().count().size().is_some_and(|n| (1..=Conv::MAX_ELEMENTS).contains(&n));
     (3..=2 + Conv::MAX_AXES).contains(&inputs[0].rank())
         && before == after
         && before.iter().map(Dim::size).all(|pad| pad.is_some())
         && [inputs[0], inputs[1], y].into_iter().all(fits)
+}
+
+/// A convolution whose windows tile its input is a matmul, which may take the kernel after it as an epilogue.
+fn is_better_as_matmul(conv: &ops::Conv, [x, weight, y]: [Val<'_>; 3], target: &Target) -> bool {
+    let count = |x: Val<'_>| x.tensor_type().count().size().unwrap_or(0);
+    let sizes = weight.tensor_type().sizes().unwrap_or_default();
+    let [outputs, inputs, window @ ..] = &sizes[..] else { return false };
+    let tiles = window.iter().enumerate().all(|(at, &taps)| conv.strides.get(at).unwrap_or(&1) == &taps)
+        && conv.dilations.iter().all(|&dilation| dilation == 1)
+        && conv.pads.iter().all(|pad| pad.size() == Some(0));
+    let is_aligned = |length: usize| (length * x.dtype().size()).is_multiple_of(MatrixUnit::ROW_ALIGNMENT);
+    target.epilogues_from().is_some_and(|least| count(x).max(count(y)) >= least)
+        && target.matrix_unit(x.dtype()).is_some_and(|unit| unit.is_library)
+        && conv.groups == 1
+        && tiles
+        && [*outputs, inputs * window.iter().product::<usize>()].into_iter().all(is_aligned)
 }

@@ -1,0 +1,159 @@
+//! Matmuls of half floats that have an epilogue, on Hopper.
+
+use anfora_program::{Inst, Kernel, Matmul, Output, Value, View};
+
+use super::epilogue::SplitEpilogue;
+use super::{DeviceWork, LaunchLowerer, Matmuls};
+use crate::memory::PACK_BYTES;
+use crate::source::{self, PipelineTiling, TILE, TiledMatrix};
+
+/// Fewer results stay in the cache from a matmul to its kernel.
+pub const PIPELINE_POINTS: usize = 1 << 22;
+const ROWS: usize = PipelineTiling::ROWS;
+/// The half floats of one access.
+const PACK: usize = PACK_BYTES / size_of::<u16>();
+/// A thread of the epilogue has registers for so many bytes of each point that it loads, and of totals.
+const MOST_LOADED_BYTES: usize = 16;
+const MOST_TOTALS: usize = 4;
+/// The multiplications in a cycle of one multiprocessor: with tiles of each width, the first of equals being
+/// preferred, and by cuBLASLt.
+const RATES: [(usize, f64); 3] = [(128, 1450.0), (256, 1750.0), (64, 1000.0)];
+const LIBRARY_RATE: f64 = 1850.0;
+/// A multiprocessor's share of the memory's bandwidth.
+const BYTES_PER_CYCLE: f64 = 14.0;
+
+impl LaunchLowerer<'_> {
+    /// Does nothing if the library would be faster, or the copy engine cannot read the operands.
+    pub(super) fn by_pipeline(&mut self, matmul: &Matmul, split: &SplitEpilogue) -> Option<()> {
+        let (&Matmul { m, n, k, .. }, rest) = (matmul, &split.rest);
+        let fits_columns = |output: &Output| {
+            output.view.strides[1] != 0 && (output.across_rows.is_none() || output.combines(0))
+        };
+        let totals = || rest.outputs.iter().filter(|output| output.across_rows.is_some());
+        let loaded = self.swept_bytes(rest.reads());
+        let fits = self.limits.is_hopper
+            && split.dtype.is_half()
+            && matmul.batch.is_empty()
+            && n.is_multiple_of(PACK)
+            && m.max(n).max(k) < 1 << 30
+            && rest.outputs.iter().all(fits_columns)
+            && loaded <= MOST_LOADED_BYTES
+            && totals().count() <= MOST_TOTALS;
+        let columns = match self.limits.tuning.matmuls {
+            _ if !fits => return None,
+            Matmuls::Pipeline(columns) => columns,
+            Matmuls::Fastest => self.fastest_columns(matmul, split)?,
+            _ => return None,
+        };
+        let cluster = cluster(matmul, columns);
+        let (a, a_along) = self.tiled(&matmul.a, [m, k], 0, ROWS)?;
+        let (b, b_along) = self.tiled(&matmul.b, [k, n], 1, columns / cluster)?;
+        let (stages, buffers) = match columns {
+            256 => (3, 1),
+            _ => (4, 2),
+        };
+        let tiling = PipelineTiling {
+            columns,
+            stages,
+            buffers,
+            cluster,
+            grid: grid(matmul, columns, self.limits.multiprocessors),
+            along_k: [a_along, b_along],
+            batch: if loaded <= 2 || columns < 256 && loaded <= 8 {
+                4
+            } else if loaded <= 6 {
+                2
+            } else {
+                1
+            },
+            lead: 32 * 256 / columns,
+        };
+        (tiling.shared_bytes() <= self.limits.shared_bytes).then_some(())?;
+
+        let mut finisher =
+            Kernel { extents: vec![tiling.parts(), n], row_axis: 1, body: vec![], outputs: vec![] };
+        let mut partials = Vec::new();
+        for output in totals() {
+            let parts = self.memory.scratch(self.memory.dtype(output.view.buffer), &finisher.extents);
+            finisher.outputs.push(Output { value: Value(partials.len() as u32), ..output.clone() });
+            finisher.body.push(Inst::Load(parts.clone()));
+            partials.push(parts);
+        }
+        let launch = source::pipeline(&self.memory, matmul, (split.bias.as_ref(), rest), &tiling, &partials);
+        self.launch_as(launch, |source, blocks| DeviceWork::Pipeline { source, blocks, operands: [a, b] });
+        self.kernel(finisher);
+        Some(())
+    }
+
+    /// An operand whose axis `side` is not `k`, and whether its lines run along `k`.
+    fn tiled(
+        &self,
+        view: &View,
+        extents: [usize; 2],
+        side: usize,
+        lines: usize,
+    ) -> Option<(TiledMatrix, bool)> {
+        let inner = (0..2).find(|&axis| view.strides[axis] == 1 && extents[axis] > 1)?;
+        let (length, stride) = (extents[inner], usize::try_from(view.strides[1 - inner]).ok()?);
+        let tile_lines = if inner == side { TILE } else { lines };
+        (stride >= length && stride.is_multiple_of(PACK) && self.memory.is_aligned(view, PACK_BYTES))
+            .then_some((TiledMatrix { lines: extents[1 - inner], length, stride, tile_lines }, inner != side))
+    }
+
+    /// The width of tile that should be fastest, unless the library and a kernel should be faster still.
+    fn fastest_columns(
+        &self,
+        matmul @ &Matmul { m, n, k, .. }: &Matmul,
+        split: &SplitEpilogue,
+    ) -> Option<usize> {
+        let (rest, multiprocessors) = (&split.rest, self.limits.multiprocessors);
+        let is_stored = split.plain_output().is_some();
+        if is_stored && rest.outputs.len() == 1 || m * n < PIPELINE_POINTS {
+            return None;
+        }
+        // Times are in cycles.
+        let [m, n, k, all] = [m, n, k, multiprocessors].map(|count| count as f64);
+        let moving = |bytes: f64| bytes / (BYTES_PER_CYCLE * all);
+        let (operands, results) = (moving(2.0 * (m + n) * k), moving(2.0 * m * n));
+        let streams = moving(m * n * self.swept_bytes(rest.reads().chain(rest.writes())) as f64);
+        let library = (m * n * k / (LIBRARY_RATE * all)).max(operands + results);
+        let apart = library + streams + if is_stored { 0.0 } else { results };
+        let time = |&(columns, rate): &(usize, f64)| {
+            let [high, wide] = grid(matmul, columns, multiprocessors);
+            let rounds = matmul.m.div_ceil(ROWS * high) * matmul.n.div_ceil(columns * wide);
+            ((rounds * ROWS * columns * matmul.k.next_multiple_of(TILE)) as f64 / rate)
+                .max(operands + streams)
+        };
+        let fastest = RATES
+            .iter()
+            .filter(|it| it.0 < 2 * matmul.n.max(TILE))
+            .min_by(|a, b| time(a).total_cmp(&time(b)))?;
+        (time(fastest) < apart).then_some(fastest.0)
+    }
+
+    /// For each point.
+    fn swept_bytes<'v>(&self, views: impl Iterator<Item = &'v View>) -> usize {
+        views
+            .filter(|view| !view.strides.contains(&0))
+            .map(|view| self.memory.dtype(view.buffer).size())
+            .sum()
+    }
+}
+
+/// Two blocks share the copying of `b` where that is much of their work.
+fn cluster(&Matmul { m, k, .. }: &Matmul, columns: usize) -> usize {
+    if columns > TILE && k > 4 * TILE && m > ROWS { 2 } else { 1 }
+}
+
+/// The blocks down the rows and across the columns that take the fewest rounds, and then read the least in each.
+fn grid(matmul @ &Matmul { m, n, .. }: &Matmul, columns: usize, multiprocessors: usize) -> [usize; 2] {
+    let cluster = cluster(matmul, columns);
+    let (down, across, clusters) =
+        (m.div_ceil(ROWS * cluster), n.div_ceil(columns), multiprocessors / cluster);
+    let grids = (1..=across.min(clusters)).map(|wide| [(clusters / wide).min(down), wide]);
+    let cost = |&[high, wide]: &[usize; 2]| {
+        (down.div_ceil(high) * across.div_ceil(wide), high * cluster * ROWS + wide * columns)
+    };
+    let [high, wide] = grids.min_by_key(cost).unwrap_or([1, 1]);
+    [high * cluster, wide]
+}
