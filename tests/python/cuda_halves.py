@@ -70,7 +70,18 @@ def convnet(scale):
     )
 
 
-MODELS = {make.__name__: make for make in (gpt2, bert, llama, convnet)}
+def pointwise(scale):
+    """Its matmuls have enough results to take epilogues, and its sizes leave every tile's edge ragged."""
+    narrow, wide = 24 * scale, 136 * scale
+    model = nn.Sequential(
+        nn.Conv2d(narrow, wide, 1, bias=False), nn.BatchNorm2d(wide), nn.ReLU(), nn.Conv2d(wide, narrow, 1),
+        nn.Conv2d(narrow, wide, 1), nn.GELU(), nn.Conv2d(wide, narrow, 2, 2), nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(), nn.Linear(narrow, 10),
+    )  # fmt: skip
+    return model, classify, (torch.randn(9, narrow, 58, 62) + 1, torch.randint(10, (9,)))
+
+
+MODELS = {make.__name__: make for make in (gpt2, bert, llama, convnet, pointwise)}
 
 
 def check(name, dtype, device, scale):

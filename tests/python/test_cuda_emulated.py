@@ -107,7 +107,10 @@ def test_dropout_equals_the_cpus(monkeypatch):
     assert found == pytest.approx(losses(), rel=1e-4)
 
 
-@pytest.mark.parametrize("name", cuda_halves.MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "pointwise")) for name in cuda_halves.MODELS],
+)
 def test_autocast_is_as_exact_as_eager(name, optimised):
     cuda_halves.check(name, torch.bfloat16, "cpu", scale=1)
 

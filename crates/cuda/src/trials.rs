@@ -17,8 +17,11 @@ pub const TF32_SLACK: f64 = 512.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
     Matmul(DType),
-    /// A matmul that Hopper would run with its epilogue in a pipeline.
-    Pipeline(DType),
+    /// A matmul that Hopper may run in a pipeline. The lines of both operands run along `k`, or across it.
+    Pipeline {
+        dtype: DType,
+        along_k: bool,
+    },
     Attention {
         dtype: DType,
         is_wide: bool,
@@ -29,8 +32,11 @@ pub enum Path {
 fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
     let dtype = |view: &View| program.buffer(view.buffer).dtype;
     for step in steps {
-        if let Step::Matmul(Matmul { a, m, n, .. }) = step {
-            found.extend((dtype(a).is_half() && m * n >= PIPELINE_POINTS).then(|| Path::Pipeline(dtype(a))));
+        if let Step::Matmul(Matmul { a, m, n, .. }) = step
+            && dtype(a).is_half()
+            && m * n >= PIPELINE_POINTS
+        {
+            found.extend([true, false].map(|along_k| Path::Pipeline { dtype: dtype(a), along_k }));
         }
         found.extend(match step {
             Step::Matmul(matmul) => Some(dtype(&matmul.a)).filter(|dtype| dtype.is_half()).map(Path::Matmul),
@@ -74,9 +80,9 @@ impl Path {
                 let slack = if dtype == DType::F32 { TF32_SLACK } else { 16.0 };
                 first(&conv::random).map(|case| Case { scale: case.scale * slack, ..case })
             }
-            Self::Pipeline(half) => Some(with_totals(&MatmulCase {
-                operands: [half; 2],
-                ..MatmulCase::new(DType::F32, &[], [136, 16, 264], [false, true, false])
+            Self::Pipeline { dtype, along_k } => Some(with_totals(&MatmulCase {
+                operands: [dtype; 2],
+                ..MatmulCase::new(DType::F32, &[], [136, 136, 264], [!along_k, along_k, false])
             })),
             Self::Matmul(half) => {
                 let shape = MatmulCase {
@@ -95,7 +101,8 @@ impl Path {
 pub fn with_totals(shape: &MatmulCase) -> Case {
     shape.with_epilogue("totals", |k, sums| {
         let (half, by_columns) = (shape.operands[0], k.per_column());
-        let scaled = sums.cast(half).cast(DType::F32) * k.input(DType::F32, &k.per_row());
+        let biased = (sums + k.input(half, &by_columns).cast(DType::F32)).cast(half);
+        let scaled = biased.cast(DType::F32) * k.input(DType::F32, &k.per_row());
         (scaled + k.input(DType::F32, &by_columns)).cast(half).output();
         (k.floats() * 8.0).cast(DType::I32).accumulate(Reduction::Sum, &by_columns);
         k.index(DType::I32, 0, &k.per_point()).accumulate(Reduction::Max, &by_columns);
@@ -113,7 +120,7 @@ pub fn try_paths<D: Device>(
         let case = path.case().ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
         let (matmuls, advice) = match path {
             Path::Matmul(_) => (Matmuls::Fastest, "`f32` does without it"),
-            Path::Pipeline(_) => (Matmuls::Pipeline(256), "disabling `epilogues` does without it"),
+            Path::Pipeline { .. } => (Matmuls::Pipeline(256), "disabling `epilogues` does without it"),
             _ => (Matmuls::Fastest, "disabling `claims` does without it"),
         };
         case.check(&device(matmuls)).map_err(|why| {
@@ -168,6 +175,16 @@ mod tests {
                 assert!(paths_of(&path.case().unwrap().program).contains(&path));
             }
         }
+    }
+
+    #[test]
+    fn the_trials_of_a_pipeline_pass() {
+        let shape = MatmulCase::new(DType::F32, &[], [2048, 2048, 8], [false; 3]);
+        let program = MatmulCase { operands: [DType::BF16; 2], ..shape }.stored().program;
+        let mut passed = FxHashSet::default();
+        try_paths(|matmuls| Emulator::device(Tuning { matmuls, ..Tuning::default() }), &program, &mut passed)
+            .unwrap();
+        assert_eq!(passed.len(), 3);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Matmuls of half floats that have an epilogue, on Hopper.
 
+use anfora_core::{Binary, Unary};
 use anfora_program::{Inst, Kernel, Matmul, Output, Value, View};
 
 use super::epilogue::SplitEpilogue;
@@ -19,6 +20,9 @@ const MOST_TOTALS: usize = 4;
 /// preferred, and by cuBLASLt.
 const RATES: [(usize, f64); 3] = [(128, 1450.0), (256, 1750.0), (64, 1000.0)];
 const LIBRARY_RATE: f64 = 1850.0;
+/// The instructions for one point that it runs in a cycle: in a kernel, and with the few threads of an epilogue.
+const KERNEL_RATE: f64 = 110.0;
+const EPILOGUE_RATE: f64 = 85.0;
 /// A multiprocessor's share of the memory's bandwidth.
 const BYTES_PER_CYCLE: f64 = 14.0;
 
@@ -117,12 +121,14 @@ impl LaunchLowerer<'_> {
         let (operands, results) = (moving(2.0 * (m + n) * k), moving(2.0 * m * n));
         let streams = moving(m * n * self.swept_bytes(rest.reads().chain(rest.writes())) as f64);
         let library = (m * n * k / (LIBRARY_RATE * all)).max(operands + results);
-        let apart = library + streams + if is_stored { 0.0 } else { results };
+        let computing = m * n * instructions(rest) / all;
+        let apart = library + (streams + if is_stored { 0.0 } else { results }).max(computing / KERNEL_RATE);
         let time = |&(columns, rate): &(usize, f64)| {
             let [high, wide] = grid(matmul, columns, multiprocessors);
             let rounds = matmul.m.div_ceil(ROWS * high) * matmul.n.div_ceil(columns * wide);
             ((rounds * ROWS * columns * matmul.k.next_multiple_of(TILE)) as f64 / rate)
                 .max(operands + streams)
+                .max(computing / EPILOGUE_RATE)
         };
         let fastest = RATES
             .iter()
@@ -138,6 +144,17 @@ impl LaunchLowerer<'_> {
             .map(|view| self.memory.dtype(view.buffer).size())
             .sum()
     }
+}
+
+/// About how many a kernel takes for each point.
+fn instructions(kernel: &Kernel) -> f64 {
+    let cost = |inst: &Inst| match inst {
+        Inst::Const(..) | Inst::Load(_) | Inst::Matmul(_) => 0.0,
+        Inst::Unary(Unary::Neg | Unary::Abs | Unary::Not, _) => 1.0,
+        Inst::Unary(..) | Inst::Binary(Binary::Div | Binary::Rem | Binary::Pow | Binary::Atan2, ..) => 16.0,
+        _ => 1.0,
+    };
+    kernel.body.iter().map(cost).sum()
 }
 
 /// Two blocks share the copying of `b` where that is much of their work.

@@ -133,10 +133,10 @@ pub fn pipelined_matmuls() -> Vec<Case> {
         (BF16, [40, 520, 72], [true, true]),
     ] {
         let shape = MatmulCase { operands: [half; 2], ..MatmulCase::new(F32, &[], mnk, [a, b, false]) };
-        cases.push(shape.with_epilogue("biased and activated", |k, sums| {
-            let biased = (sums + k.input(half, &k.per_column()).cast(F32)).cast(half);
-            biased.output();
-            (biased.cast(F32) * k.input(half, &k.per_point()).cast(F32)).cast(half).output();
+        cases.push(shape.with_epilogue("stored and gated", |k, sums| {
+            let rounded = sums.cast(half);
+            rounded.output();
+            (rounded.cast(F32) * k.input(half, &k.per_point()).cast(F32)).cast(half).output();
         }));
         cases.push(crate::trials::with_totals(&shape));
     }
