@@ -16,11 +16,13 @@ const PACK: usize = PACK_BYTES / size_of::<u16>();
 /// A thread of the epilogue has registers for so many bytes of each point that it loads, and of totals.
 const MOST_LOADED_BYTES: usize = 16;
 const MOST_TOTALS: usize = 4;
+/// How far ahead of its loads a block prefetches. It is at most the narrowest tile.
+const PREFETCHED_POINTS: usize = ROWS * TILE;
 /// The multiplications in a cycle of one multiprocessor: with tiles of each width, the first of equals being
 /// preferred, and by cuBLASLt.
 const RATES: [(usize, f64); 3] = [(128, 1450.0), (256, 1750.0), (64, 1000.0)];
 const LIBRARY_RATE: f64 = 1850.0;
-/// The instructions for one point that it runs in a cycle: in a kernel, and with the few threads of an epilogue.
+/// The points that it takes through an instruction in a cycle: in a kernel, and with the few threads of an epilogue.
 const KERNEL_RATE: f64 = 110.0;
 const EPILOGUE_RATE: f64 = 85.0;
 /// A multiprocessor's share of the memory's bandwidth.
@@ -52,10 +54,8 @@ impl LaunchLowerer<'_> {
         let cluster = cluster(matmul, columns);
         let (a, a_along) = self.tiled(&matmul.a, [m, k], 0, ROWS)?;
         let (b, b_along) = self.tiled(&matmul.b, [k, n], 1, columns / cluster)?;
-        let (stages, buffers) = match columns {
-            256 => (3, 1),
-            _ => (4, 2),
-        };
+        // The widest tile fills shared memory, and its sums leave the epilogue fewer registers for what it loads.
+        let (stages, buffers, bytes_in_flight) = if columns == 256 { (3, 1, 12) } else { (4, 2, 32) };
         let tiling = PipelineTiling {
             columns,
             stages,
@@ -63,14 +63,8 @@ impl LaunchLowerer<'_> {
             cluster,
             grid: grid(matmul, columns, self.limits.multiprocessors),
             along_k: [a_along, b_along],
-            batch: if loaded <= 2 || columns < 256 && loaded <= 8 {
-                4
-            } else if loaded <= 6 {
-                2
-            } else {
-                1
-            },
-            lead: 32 * 256 / columns,
+            batch: [4, 2].into_iter().find(|batch| batch * loaded <= bytes_in_flight).unwrap_or(1),
+            lead: PREFETCHED_POINTS / columns,
         };
         (tiling.shared_bytes() <= self.limits.shared_bytes).then_some(())?;
 
@@ -146,7 +140,7 @@ impl LaunchLowerer<'_> {
     }
 }
 
-/// About how many a kernel takes for each point.
+/// About how many instructions a kernel takes for each point.
 fn instructions(kernel: &Kernel) -> f64 {
     let cost = |inst: &Inst| match inst {
         Inst::Const(..) | Inst::Load(_) | Inst::Matmul(_) => 0.0,
