@@ -12,6 +12,14 @@ from torch_loops import batches, classify, net
 import anfora.torch
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and these tests would wait for it forever."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.mark.parametrize("changes", [False, True])
 def test_ctrl_c_never_tears_a_step(changes):
     model = nn.Sequential(nn.BatchNorm1d(6), net())
