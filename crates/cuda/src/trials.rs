@@ -4,10 +4,10 @@
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, attention, conv};
 use anfora_core::{DType, Reduction};
-use anfora_program::{ConvResult, Device, Matmul, Program, RunError, Step, View};
+use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, View};
 use rustc_hash::FxHashSet;
 
-use crate::lower::{Matmuls, PIPELINE_POINTS};
+use crate::lower::Matmuls;
 use crate::runtime::in_parallel;
 use crate::source::TILE;
 
@@ -32,12 +32,6 @@ pub enum Path {
 fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
     let dtype = |view: &View| program.buffer(view.buffer).dtype;
     for step in steps {
-        if let Step::Matmul(Matmul { a, m, n, .. }) = step
-            && dtype(a).is_half()
-            && m * n >= PIPELINE_POINTS
-        {
-            found.extend([true, false].map(|along_k| Path::Pipeline { dtype: dtype(a), along_k }));
-        }
         found.extend(match step {
             Step::Matmul(matmul) => Some(dtype(&matmul.a)).filter(|dtype| dtype.is_half()).map(Path::Matmul),
             Step::Attention(it) => Some(Path::Attention {
@@ -48,6 +42,20 @@ fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
             _ => None,
         });
         step.blocks().into_iter().for_each(|block| paths(program, block, found));
+    }
+}
+
+/// Those of the matmuls with an epilogue, and with at least this many results.
+fn pipeline_paths(program: &Program, steps: &[Step], least_points: usize, found: &mut FxHashSet<Path>) {
+    for step in steps {
+        if let Step::Matmul(Matmul { a, m, n, destination: Destination::Epilogue(_), .. }) = step
+            && let dtype = program.buffer(a.buffer).dtype
+            && dtype.is_half()
+            && m * n >= least_points
+        {
+            found.extend([true, false].map(|along_k| Path::Pipeline { dtype, along_k }));
+        }
+        step.blocks().into_iter().for_each(|block| pipeline_paths(program, block, least_points, found));
     }
 }
 
@@ -115,7 +123,11 @@ pub fn try_paths<D: Device>(
     program: &Program,
     passed: &mut FxHashSet<Path>,
 ) -> Result<(), RunError> {
-    let new: Vec<_> = paths_of(program).difference(passed).copied().collect();
+    let mut found = paths_of(program);
+    if let Some(least_points) = device(Matmuls::Fastest).target().epilogues_from() {
+        pipeline_paths(program, &program.steps, least_points, &mut found);
+    }
+    let new: Vec<_> = found.difference(passed).copied().collect();
     in_parallel(&new, |path| {
         let case = path.case().ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
         let (matmuls, advice) = match path {
@@ -178,13 +190,23 @@ mod tests {
     }
 
     #[test]
-    fn the_trials_of_a_pipeline_pass() {
+    fn a_pipeline_is_tried_only_where_one_may_run() {
         let shape = MatmulCase::new(DType::F32, &[], [2048, 2048, 8], [false; 3]);
-        let program = MatmulCase { operands: [DType::BF16; 2], ..shape }.stored().program;
-        let mut passed = FxHashSet::default();
-        try_paths(|matmuls| Emulator::device(Tuning { matmuls, ..Tuning::default() }), &program, &mut passed)
-            .unwrap();
-        assert_eq!(passed.len(), 3);
+        let shape = MatmulCase { operands: [DType::BF16; 2], ..shape };
+        let fused = shape.with_epilogue("rounded", |_, sums| sums.cast(DType::BF16).output());
+        let trials = |case: &Case, is_hopper: bool| {
+            let device = |matmuls| {
+                let mut device = Emulator::device(Tuning { matmuls, ..Tuning::default() });
+                device.limits.is_hopper = is_hopper;
+                device
+            };
+            let mut passed = FxHashSet::default();
+            try_paths(device, &case.program, &mut passed).unwrap();
+            passed.len()
+        };
+        assert_eq!(trials(&fused, true), 3);
+        // With `epilogues` disabled, every matmul only stores its sums.
+        assert_eq!([trials(&shape.stored(), true), trials(&fused, false)], [1, 1]);
     }
 
     #[test]

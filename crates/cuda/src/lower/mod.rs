@@ -28,7 +28,6 @@ pub use matmul::{BlasGemm, TILES};
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{GraphSlot, in_branches, in_line};
-pub use pipeline::PIPELINE_POINTS;
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
