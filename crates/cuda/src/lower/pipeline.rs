@@ -16,8 +16,6 @@ const PACK: usize = PACK_BYTES / size_of::<u16>();
 /// A thread of the epilogue has registers for so many bytes of each point that it loads, and of totals.
 const MOST_LOADED_BYTES: usize = 16;
 const MOST_TOTALS: usize = 4;
-/// How far ahead of its loads a block prefetches. It is at most the narrowest tile.
-const PREFETCHED_POINTS: usize = ROWS * TILE;
 /// The multiplications in a cycle of one multiprocessor: with tiles of each width, the first of equals being
 /// preferred, and by cuBLASLt.
 const RATES: [(usize, f64); 3] = [(128, 1450.0), (256, 1750.0), (64, 1000.0)];
@@ -64,7 +62,6 @@ impl LaunchLowerer<'_> {
             grid: grid(matmul, columns, self.limits.multiprocessors),
             along_k: [a_along, b_along],
             batch: [4, 2].into_iter().find(|batch| batch * loaded <= bytes_in_flight).unwrap_or(1),
-            lead: PREFETCHED_POINTS / columns,
         };
         (tiling.shared_bytes() <= self.limits.shared_bytes).then_some(())?;
 

@@ -1,8 +1,8 @@
 //! The source of a matmul of half floats on Hopper: a call into `pipeline.cuh`, and the epilogue that runs beside it.
 
-use anfora_program::{Inst, Kernel, Matmul, Output, Value, View};
+use anfora_program::{Inst, Kernel, Matmul, Value, View};
 
-use super::rows::accumulate;
+use super::rows::{accumulate, combiner, totals};
 use super::values::{Values, constant};
 use super::{KernelKind, Launch, SourceWriter, TILE, emit, offset, size};
 use crate::memory::Memory;
@@ -13,6 +13,8 @@ const THREADS: usize = 256;
 const LANES: usize = 8;
 /// How many vectors with an element for each column stay in registers.
 const MOST_KEPT_VECTORS: usize = 3;
+/// How far ahead of its loads a block prefetches. It is at most the narrowest tile.
+const PREFETCHED_POINTS: usize = PipelineTiling::ROWS * TILE;
 
 /// A matrix of half floats as the copy engine reads it: in tiles of [`TILE`] elements from each of `tile_lines` lines.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,8 +40,6 @@ pub struct PipelineTiling {
     pub along_k: [bool; 2],
     /// The rows whose loads a thread of the epilogue starts together.
     pub batch: usize,
-    /// How many rows ahead it asks for what it will load.
-    pub lead: usize,
 }
 
 impl PipelineTiling {
@@ -103,12 +103,7 @@ struct Epilogue<'a> {
     values: Values<'a>,
 }
 
-impl<'a> Epilogue<'a> {
-    fn totals(&self) -> impl Iterator<Item = (String, anfora_core::Reduction, &'a Output)> + use<'a> {
-        let outputs = self.kernel.outputs.iter().enumerate();
-        outputs.filter_map(|(at, output)| Some((format!("t{at}"), output.across_rows?, output)))
-    }
-
+impl Epilogue<'_> {
     /// The varying values that are the same in every row, unless that would keep too many in registers.
     fn of_columns(&self) -> Vec<Value> {
         let mut moves: Vec<bool> = Vec::new();
@@ -149,7 +144,7 @@ impl<'a> Epilogue<'a> {
         emit!(w, "const Offset c1 = has_columns ? left + chunk * {LANES} : 0;");
         values.compute(w, &values.shared);
         let each = values.each_lane();
-        for (total, how, output) in self.totals() {
+        for (total, how, output) in totals(self.kernel) {
             let dtype = self.values.dtypes[output.value.index()];
             emit!(self.w, "{dtype} {total}[{LANES}];");
             emit!(self.w, "{each} {total}[l] = {};", constant(dtype, how.identity(dtype)));
@@ -162,9 +157,9 @@ impl<'a> Epilogue<'a> {
             "const Offset c0 = pipeline.first_top / pipeline.ROWS * {} + member / 32;",
             THREADS / 32
         );
-        for ((total, how, output), view) in self.totals().zip(partials) {
+        for ((total, how, output), view) in totals(self.kernel).zip(partials) {
             let (w, dtype) = (&mut self.w, self.values.dtypes[output.value.index()]);
-            let op = format!("[]({dtype} a, {dtype} b) {{ return op_{}(a, b); }}", how.combiner().name());
+            let op = combiner(dtype, how);
             emit!(w, "combine<{chunks}, {}, false, {LANES}>({total}, {op});", 32 / chunks);
             let pointer = w.pointer(view, &[self.tiling.parts(), self.kernel.extents[1]], true);
             emit!(w, "if (has_columns && member % 32 < {chunks})");
@@ -174,8 +169,8 @@ impl<'a> Epilogue<'a> {
     }
 
     fn tile(&mut self) {
-        let &PipelineTiling { columns, batch, lead, .. } = self.tiling;
-        let (kernel, totals) = (self.kernel, Vec::from_iter(self.totals()));
+        let &PipelineTiling { columns, batch, .. } = self.tiling;
+        let (kernel, lead) = (self.kernel, PREFETCHED_POINTS / columns);
         let (w, values, m) = (&mut self.w, &self.values, size(kernel.extents[0]));
         let (chunks, rows) = (columns / LANES, PipelineTiling::ROWS);
         let apart = THREADS / chunks;
@@ -193,7 +188,7 @@ impl<'a> Epilogue<'a> {
             batch * apart
         );
         w.line(&each_row);
-        if lead > 0 && !streams.is_empty() {
+        if !streams.is_empty() {
             emit!(
                 w,
                 "const int far = top + row + {lead} + (row + {lead} < {rows} ? 0 : pipeline.down - {rows});"
@@ -216,7 +211,7 @@ impl<'a> Epilogue<'a> {
             emit!(w, "pipeline.read({}, row, chunk);", values.lanes_of(value));
         }
         values.compute(w, &others);
-        for (total, how, output) in totals {
+        for (total, how, output) in totals(kernel) {
             emit!(
                 w,
                 "{} {}",

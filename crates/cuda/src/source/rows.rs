@@ -102,6 +102,17 @@ pub fn accumulate(total: &str, how: Reduction, value: &str) -> String {
     format!("{total} = op_{}({total}, {value});", how.combiner().name())
 }
 
+/// The outputs that combine rows, each with the name of its running total.
+pub fn totals(kernel: &Kernel) -> impl Iterator<Item = (String, Reduction, &Output)> {
+    let outputs = kernel.outputs.iter().enumerate();
+    outputs.filter_map(|(at, output)| Some((format!("t{at}"), output.across_rows?, output)))
+}
+
+/// The function that `combine` takes.
+pub fn combiner(dtype: DType, how: Reduction) -> String {
+    format!("[]({dtype} a, {dtype} b) {{ return op_{}(a, b); }}", how.combiner().name())
+}
+
 struct Rows<'a> {
     w: SourceWriter<'a>,
     kernel: &'a Kernel,
@@ -110,20 +121,14 @@ struct Rows<'a> {
     shared_bytes: usize,
 }
 
-impl<'a> Rows<'a> {
+impl Rows<'_> {
     fn is_per_point(&self, output: &Output) -> bool {
         self.kernel.level_of(&output.view.strides) == Level::Element
     }
 
-    /// The outputs that combine rows, each with the name of its running total.
-    fn totals(&self) -> impl Iterator<Item = (String, Reduction, &'a Output)> + use<'a> {
-        let outputs = self.kernel.outputs.iter().enumerate();
-        outputs.filter_map(|(at, output)| Some((format!("t{at}"), output.across_rows?, output)))
-    }
-
     fn declare_totals(&mut self) {
         let ThreadTiling { chunks, lanes, .. } = self.tiling;
-        for (total, how, output) in self.totals() {
+        for (total, how, output) in totals(self.kernel) {
             let dtype = self.values.dtypes[output.value.index()];
             let identity = constant(dtype, how.identity(dtype));
             if self.is_per_point(output) {
@@ -244,7 +249,7 @@ impl<'a> Rows<'a> {
         if count > 1 && stride * count > 32 {
             self.shared_bytes = self.shared_bytes.max(threads * lanes * dtype.size());
         }
-        let op = format!("[]({dtype} a, {dtype} b) {{ return op_{}(a, b); }}", how.combiner().name());
+        let op = combiner(dtype, how);
         emit!(self.w, "combine<{stride}, {count}, {along_row}, {lanes}>({values}, {op});");
     }
 
@@ -285,7 +290,7 @@ impl<'a> Rows<'a> {
     fn store_totals(&mut self, partials: &[Partial], is_kept: &str) {
         let &ThreadTiling { chunks, lanes, parts, .. } = self.tiling;
         let is_first = format!("{is_kept} && reducer == 0");
-        for ((total, how, output), Partial { view, stride }) in self.totals().zip(partials) {
+        for ((total, how, output), Partial { view, stride }) in totals(self.kernel).zip(partials) {
             let dtype = self.values.dtypes[output.value.index()];
             let reach = View { strides: [&view.strides[..], &[*stride as isize]].concat(), ..view.clone() };
             let pointer = self.w.pointer(&reach, &[&self.kernel.extents[..], &[parts]].concat(), true);
