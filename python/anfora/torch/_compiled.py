@@ -115,12 +115,13 @@ class Compiled:
         recorder = Recorder(cache)
         recorder.call_module = call_module
         may_repeat, result = cache.saves_nothing and torch.is_grad_enabled(), MISSED
-        with recorder.checkpoints.unless_it_writes(cache.module) if may_repeat else contextlib.nullcontext():
+        with recorder.checkpoints.unless_it_writes() if may_repeat else contextlib.nullcontext():
+            recorder.checkpoints.note(self.__wrapped__, cache.module, *args, *kwargs.values())
             if call and family:
                 recorded = skipper.observe(recorder, call, family, self._is_atomic)
             else:
                 recorded = record_call(recorder, self.__wrapped__, args, kwargs, self._is_atomic)
-            recorder.checkpoints.check_attributes()
+            recorder.checkpoints.check_effects()
             result = recorded
         if result is MISSED:
             return self._leave_to_checkpoint(args, kwargs)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anfora.torch._record.generators import default_generators, resetter
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.plan import Plan
@@ -15,6 +14,7 @@ from anfora.torch._run.segment import Run, Values
 from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.observer import Observer
+from anfora.torch._state.generators import default_generators, resetter
 from anfora.torch._tape.meta import Meta
 
 

@@ -1,29 +1,30 @@
-"""Finds a checkpoint that changes a tensor from outside it, as batch norm does its statistics, or a counter.
+"""Finds a checkpoint that changes something from outside it: batch norm's statistics, a counter or a list.
 
 PyTorch runs a checkpoint's function again in the backward pass, and so makes that change twice. Programs only
 compute values again. So the recording is unwound just before the first such write, and PyTorch takes over.
-A module's attributes are compared afterwards, and put back.
+Python's objects are compared afterwards, and put back.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import checkpoint
 
 from anfora._native import Error
 from anfora.torch import _private
-from anfora.torch._record.attributes import Attributes
-from anfora.torch._record.generators import default_generators, resetter
 from anfora.torch._record.origin import origin
 from anfora.torch._record.stand_in import StandIn, real
+from anfora.torch._state.effects import Effects
+from anfora.torch._state.generators import default_generators, resetter
 
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
 
-WRITING_CHECKPOINT = "a checkpoint that changes a module or a tensor from outside it"
+WRITING_CHECKPOINT = "a checkpoint that changes an object or a tensor from outside it"
 
 
 class _Unwind(BaseException):
@@ -37,24 +38,23 @@ class Checkpoints:
         self._recorder, self._flushed_slots = recorder, 0
         # The age at which each open checkpoint began, the outermost first.
         self.starts: list[int] = []
-        self._attributes: list[Attributes] = []
-        # The modules whose calls are under way.
-        self.running: list[nn.Module] = []
+        self._effects: list[Effects] = []
         # For real tensors that the call has made, by their storage's address.
         self._ages: dict[int, int] = {}
 
-    def run(self, function: Any, recorded: Callable[[], Any], instead: Callable[[], Any]) -> Any:
-        """Once a checkpoint has written, all those of its line go the other way from the start."""
+    def run(self, call: Iterable[Any], recorded: Callable[[], Any], instead: Callable[[], Any]) -> Any:
+        """`call` is the function and its arguments. After one has written, its line goes the other way."""
         recorder = self._recorder
         lines, line = recorder.cache.writing_checkpoints, origin(lambda _: "")
         if line not in lines:
-            with self.unless_it_writes(getattr(function, "__self__", None)) as reset_generators:
-                result, first = recorded(), self._attributes[-1]
+            with self.unless_it_writes() as reset_generators:
+                self.note(*call)
+                result, first = recorded(), self._effects[-1]
                 if not self._has_changed(first):
                     return result
                 # A cache that has been filled stays so, and a counter goes on.
-                second = Attributes(first.modules())
                 reset_generators()
+                self._note([second := Effects()], first.noted())
                 result = recorded()
                 if not self._has_changed(second):
                     return result
@@ -64,28 +64,34 @@ class Checkpoints:
         self.before_write(None)
         return instead()
 
-    def check_attributes(self) -> None:
+    def check_effects(self) -> None:
         """For a call that cannot be recorded twice, any change counts."""
-        if self._attributes and self._has_changed(self._attributes[-1]):
+        if self._effects and self._has_changed(self._effects[-1]):
             self.before_write(None)
 
-    def _has_changed(self, attributes: Attributes) -> bool:
+    def _has_changed(self, effects: Effects) -> bool:
         """A new tensor does not count, unless the call has read the old one: that is a write."""
-        changes = list(attributes.changes())
-        if changes and {id(old) for old, _ in changes} & set(
-            map(id, self._recorder.pending.borrowed.values())
-        ):
+        with self._recorder.outside():
+            changes = effects.changes()
+        if changes and {id(x.old) for x in changes} & set(map(id, self._recorder.pending.borrowed.values())):
             self.before_write(None)
-        return not all(isinstance(new, Tensor) for _, new in changes)
+        return not all(isinstance(x.new, Tensor) for x in changes)
 
-    def enter_module(self, module: nn.Module) -> None:
-        self.running.append(module)
-        for attributes in self._attributes:
-            attributes.note(module)
+    def note(self, *values: Any) -> None:
+        """Takes a function or a module before it is called, and any arguments."""
+        if self._effects:
+            self._note(self._effects, values)
+
+    def _note(self, each: list[Effects], values: Iterable[Any]) -> None:
+        with self._recorder.outside():
+            for effects, value in itertools.product(each, values):
+                effects.note(value)
+        if each[-1].is_blind:
+            self.before_write(None)
 
     @contextlib.contextmanager
-    def unless_it_writes(self, owner: Any = None) -> Iterator[Callable[[], None]]:
-        """Leaves the block early if it does, with modules and generators as they were."""
+    def unless_it_writes(self) -> Iterator[Callable[[], None]]:
+        """Leaves the block early if it does, with objects and generators as they were."""
         recorder, depth = self._recorder, len(self.starts)
         with recorder.outside():
             resets = list(map(resetter, default_generators()))
@@ -97,16 +103,17 @@ class Checkpoints:
                     reset()
 
         self.starts.append(self._flushed_slots + recorder.pending.at.slots)
-        self._attributes.append(Attributes([*self.running[-1:], *[owner] * isinstance(owner, nn.Module)]))
+        self._effects.append(Effects())
         try:
             yield reset_generators
         except _Unwind as unwind:
             if unwind.args[0] != depth:
                 raise
+            with recorder.outside():
+                self._effects[depth].restore()
             reset_generators()
-            self._attributes[depth].restore()
         finally:
-            del self.starts[depth:], self._attributes[depth:]
+            del self.starts[depth:], self._effects[depth:]
 
     def before_write(self, target: Tensor | int | None) -> None:
         """Takes a tensor, the slot that owns its memory, or None for any that is older than the call."""

@@ -97,7 +97,7 @@ class _Application:
 
         # Its own backward pass calls the function again.
         twice = functools.partial(self._apply, recorder, args, kwargs)
-        return recorder.checkpoints.run(args[0], once, twice) if is_tracked else once()
+        return recorder.checkpoints.run(args, once, twice) if is_tracked else once()
 
     def _apply(self, recorder: Recorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind, context = self._kind, self._context

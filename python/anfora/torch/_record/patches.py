@@ -80,11 +80,8 @@ def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _call_module(recorder: Recorder, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorder.checkpoints.enter_module(module)
-    try:
-        return recorder.call_module(recorder, original, module, *args, **kwargs)
-    finally:
-        recorder.checkpoints.running.pop()
+    recorder.checkpoints.note(module)
+    return recorder.call_module(recorder, original, module, *args, **kwargs)
 
 
 def _checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -109,7 +106,7 @@ def _call_checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs:
         return recorder.with_values(call)
 
     is_repeated = torch.is_grad_enabled() and kwargs.get("use_reentrant") is False
-    return recorder.checkpoints.run(args[0] if args else None, call, in_pytorch) if is_repeated else call()
+    return recorder.checkpoints.run([*args, *kwargs.values()], call, in_pytorch) if is_repeated else call()
 
 
 def _register_buffer(

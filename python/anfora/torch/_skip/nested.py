@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anfora.torch._skip.purity import native_bases
+from anfora.torch._state.purity import native_bases
 
 # All of a value but its tensors. Two values with equal outlines differ only in those.
 Outline = tuple[str, Any, Any] | None

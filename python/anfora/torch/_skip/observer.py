@@ -2,7 +2,6 @@
 
 import builtins
 import contextlib
-import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,10 +10,10 @@ from typing import Any
 
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.tensor_api import TensorApi
-from anfora.torch._skip.copies import Change
-from anfora.torch._skip.lines import Line, lines_of
-from anfora.torch._skip.purity import MODULE_REGISTRY, SYMBOLIC, UNSEEN_MODULES
-from anfora.torch._skip.snapshot import Snapshot
+from anfora.torch._state.copies import Change
+from anfora.torch._state.lines import Line, lines_of
+from anfora.torch._state.purity import MODULE_REGISTRY, SYMBOLIC, UNSEEN_MODULES
+from anfora.torch._state.snapshot import Snapshot
 
 # The `id` of the code of each method that these classes define themselves.
 _SYMBOLIC = {
@@ -116,12 +115,7 @@ class Observer:
             self.places.setdefault(name, f"{code.co_filename}:{number}")
         if line.is_blind:
             self._doubt(frame)
-        for path in line.globals:
-            _ = snapshot.visit_path(frame.f_globals, path) or snapshot.visit_path(frame.f_builtins, path)
-        for module, *attributes in line.imports:
-            absolute = importlib.util.resolve_name(module, frame.f_globals.get("__package__"))
-            snapshot.visit_path(sys.modules, [absolute, *attributes])
-        snapshot.visit(line.texts, line.names)
+        snapshot.visit_line(line, frame.f_globals, frame.f_builtins)
         for name in line.opened:
             snapshot.open(frame.f_locals.get(name))
         if not line.opened:

@@ -1,5 +1,6 @@
-"""Puts random generators back as they were."""
+"""Finds whether random generators have drawn, and puts them back as they were."""
 
+import pickle
 import random
 from collections.abc import Callable
 from functools import partial
@@ -23,3 +24,9 @@ def resetter(value: Any) -> Callable[[], Any]:
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     return lambda: None
+
+
+def state_of(value: Any) -> bytes:
+    """Empty for what is no generator."""
+    states = getattr(resetter(value), "args", ())[-1:]
+    return b"".join(bytes(x.numpy()) if isinstance(x, torch.Tensor) else pickle.dumps(x) for x in states)

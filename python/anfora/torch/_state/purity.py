@@ -46,7 +46,7 @@ KNOWN = {
 MODULE_REGISTRY = "torch._dynamo.mutation_guard"
 # Their state is no part of what the code computes: Anfora's own, and that behind operators and symbols.
 UNSEEN_MODULES = (
-    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_tape")),
+    *(f"anfora.torch.{name}" for name in ("_record", "_run", "_skip", "_state", "_tape")),
     *(f"anfora.torch.{name}" for name in ("_compiled", "_module", "_distributed")),
     "torch._ops", "torch._library", "torch.autograd.profiler", "torch.fx.experimental", "torch.utils._sympy",
     "sympy", MODULE_REGISTRY,

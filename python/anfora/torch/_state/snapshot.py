@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import importlib.util
 import sys
 import threading
 import types
@@ -19,8 +20,9 @@ from typing import Any
 from torch import Tensor
 
 from anfora._native import Guards
-from anfora.torch._skip import purity
-from anfora.torch._skip.copies import MISSING, Copies, Namespace, attribute_of, misses_of
+from anfora.torch._state import purity
+from anfora.torch._state.copies import MISSING, Copies, Namespace, attribute_of, misses_of
+from anfora.torch._state.lines import Line
 
 _MAX_OBJECTS = 100_000
 _INSTALLED = sys.prefix, sys.base_prefix, "<frozen"
@@ -36,6 +38,7 @@ class Snapshot:
     def __init__(self, doubt: Callable[[Any], None]) -> None:
         self._doubt, self.copies = doubt, Copies()
         self.tensors: list[Tensor] = []
+        self.functions: list[types.FunctionType] = []
         self._seen: dict[int, Any] = {id(sys.modules): sys.modules, id(MISSING): MISSING}
         self._stack: list[Any] = []
         # Each name that has come up, with whether it serves for a module too. Mere text does not.
@@ -62,14 +65,22 @@ class Snapshot:
                 self._seen[id(value)] = value
                 self._enter(value)
 
-    def visit_path(self, entries: dict[str, Any], path: Sequence[str]) -> bool:
+    def visit_line(self, line: Line, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
+        for path in line.globals:
+            _ = self._visit_path(namespace, path) or self._visit_path(builtins, path)
+        for module, *attributes in line.imports:
+            absolute = importlib.util.resolve_name(module, namespace.get("__package__"))
+            self._visit_path(sys.modules, [absolute, *attributes])
+        self.visit(line.texts, line.names)
+
+    def _visit_path(self, entries: dict[str, Any], path: Sequence[str]) -> bool:
         """Follows a name, and the attributes after it while they are modules'. False if it is not there.
 
         The rest of those modules stays out of reach.
         """
         copy = self.copies.globals.setdefault(id(entries), Namespace(entries, None, {})).copy
         value = copy.setdefault(path[0], entries.get(path[0], MISSING))
-        if not (len(path) > 1 and _is_module(value) and self.visit_path(_dict_of(value), path[1:])):
+        if not (len(path) > 1 and _is_module(value) and self._visit_path(_dict_of(value), path[1:])):
             self.visit([value])
         return value is not MISSING
 
@@ -133,8 +144,9 @@ class Snapshot:
             parts = [
                 name for name in ("__code__", "__defaults__", "__kwdefaults__") if attribute_of(value, name)
             ]
+            self.functions.append(value)
             # These are replaced where a user's file is loaded again.
-            if value.__code__.co_filename.startswith(_INSTALLED):
+            if is_installed(value):
                 stack += [attribute_of(value, name) for name in parts]
             else:
                 self._enter_attributes(value, parts)
@@ -197,6 +209,10 @@ class Snapshot:
     def _enter_result(self, function: Callable[[], Any]) -> None:
         self.copies.results.append((function, value := function()))
         self._stack.append(value)
+
+
+def is_installed(function: types.FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(_INSTALLED)
 
 
 def _is_module(value: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anfora._native import Guards
-from anfora.torch._skip.purity import UNSEEN_MODULES
+from anfora.torch._state.purity import UNSEEN_MODULES
 
 MISSING: Any = object()
 # In place of a key: all the items of a sequence, or a function's result.
@@ -64,6 +64,11 @@ class Copies:
         self.results: list[tuple[Callable[[], Any], Any]] = []
 
     def changes(self) -> list[Change]:
+        results = (Change(function, _RESULT, old, function()) for function, old in self.results)
+        return self.edits() + [change for change in results if not _is_same(change.old, change.new)]
+
+    def edits(self) -> list[Change]:
+        """The changes to objects, without those to what functions give."""
         changes = [change for change in self._comparisons() if not _is_same(change.old, change.new)]
         for sequence, items in self.sequences:
             if len(now := list(sequence)) != len(items) or not all(map(_is_same, now, items)):
@@ -80,7 +85,6 @@ class Copies:
             yield from (Change(entries, key, old, entries.get(key, MISSING)) for key, old in copy.items())
         yield from (Change(x, name, old, attribute_of(x, name)) for x, name, old in self.attributes)
         yield from (Change(x, "__class__", old, type(x)) for x, old in self.classes)
-        yield from (Change(function, _RESULT, old, function()) for function, old in self.results)
 
     def restore(self, changes: Iterable[Change]) -> None:
         """What has been imported stays so."""
