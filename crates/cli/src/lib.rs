@@ -74,6 +74,11 @@ fn say(line: impl std::fmt::Display) {
     _ = writeln!(std::io::stdout(), "{line}");
 }
 
+#[cfg(not(all(feature = "images", feature = "text")))]
+fn left_out(feature: &str) -> String {
+    format!("this build reads no {feature}: build it again without --no-default-features")
+}
+
 /// A fault in a file, or in a place within one.
 fn fault(place: impl std::fmt::Display, why: impl std::fmt::Display) -> Error {
     Error::File(format!("{place}: {why}"))

@@ -3,6 +3,8 @@
 mod arrays;
 mod choice;
 mod column;
+#[cfg(feature = "images")]
+mod decode;
 mod images;
 mod layout;
 mod order;
@@ -11,6 +13,7 @@ mod reading;
 mod table;
 mod target;
 mod text;
+mod tokenizer;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anfora::{DType, Error, IGNORED_LABEL, Model, Port, Tensor};
 use anfora_formats::table::DataTable;
 use serde::{Deserialize, Serialize};
-use tokenizers::{EncodeOptions, Encoding, Input, Inputs, Tokenizer, TruncationParams};
 
+use super::tokenizer::{Encoding, Tokenizer};
 use super::{Column, ColumnSource, Dataset, Reading, abridged};
 use crate::fault;
 
@@ -44,20 +44,14 @@ impl Encoder {
             (None, None) => return Ok(None),
         };
         settings.max_length = reading.max_length.map(usize::from).or(settings.max_length);
-        let tokenizer = tokenizers::from_str(settings.tokenizer.trim_start_matches('\u{feff}'));
-        let tokenizer =
-            tokenizer.map_err(|why| fault(place, format!("it is not a tokenizer.json ({why})")))?;
+        let tokenizer = Tokenizer::parse(settings.tokenizer.trim_start_matches('\u{feff}'));
+        let tokenizer = tokenizer.map_err(|why| fault(place, why))?;
         Ok(Some(Self { settings, tokenizer }))
     }
 
     /// Whether a model with this many outputs for each token scores the next one.
     pub fn is_scored_by(&self, outputs: usize) -> bool {
-        outputs >= self.tokenizer.get_vocab_size(true)
-    }
-
-    fn padding(&self) -> u32 {
-        let named = || ["[PAD]", "<pad>"].into_iter().find_map(|name| self.tokenizer.token_to_id(name));
-        self.tokenizer.get_padding().map(|padding| padding.pad_id).or_else(named).unwrap_or(0)
+        outputs >= self.tokenizer.vocabulary()
     }
 }
 
@@ -96,7 +90,7 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn length(&self, row: usize) -> usize {
-        self.encodings[row].len()
+        self.encodings[row].ids.len()
     }
 
     /// Padded at the end to the longest of these rows.
@@ -104,13 +98,11 @@ impl Tokens {
         let length = self.length.or(rows.iter().map(|&row| self.length(row)).max()).unwrap_or(1).max(1);
         let element = |at: usize| {
             let (encoding, position) = (&self.encodings[rows[at / length]], at % length);
-            let id = |position: usize| encoding.ids().get(position).copied().map(i64::from);
+            let id = |position: usize| encoding.ids.get(position).copied().map(i64::from);
             match part {
                 TokenField::Id => id(position).unwrap_or(self.padding.into()),
                 TokenField::Mask => id(position).is_some().into(),
-                TokenField::Segment => {
-                    encoding.type_ids().and_then(|all| all.get(position)).map_or(0, |&own| own.into())
-                }
+                TokenField::Segment => encoding.segments.get(position).map_or(0, |&own| own.into()),
                 TokenField::Position => position as i64,
                 TokenField::NextId => id(position + 1).unwrap_or(IGNORED_LABEL),
             }
@@ -150,36 +142,22 @@ impl Dataset {
             )));
         };
         let length = ports.iter().find_map(|port| port.ty.shape[1].size());
-        let mut stated = encoder
-            .tokenizer
-            .get_truncation()
-            .cloned()
-            .unwrap_or_else(|| TruncationParams::new(USUAL_LENGTH));
-        let limit = encoder
-            .settings
-            .max_length
-            .or(length)
-            .unwrap_or(stated.max_length)
-            .min(length.unwrap_or(usize::MAX));
-        (stated.max_length, stated.stride) = (limit, 0);
-        let options = EncodeOptions::default().without_padding();
-        let cutting = options.clone().with_truncation(stated);
-        let (options, mut encodings, mut cut) = (options.without_truncation(), Vec::new(), 0);
+        let (tokenizer, asked) = (&encoder.tokenizer, encoder.settings.max_length);
+        let limit = asked.or(length).or(tokenizer.max_length()).unwrap_or(USUAL_LENGTH);
+        let limit = limit.min(length.unwrap_or(usize::MAX));
+        if !(1..=2).contains(&texts.len()) {
+            return Err(Error::Usage("with text, --features takes one column or a pair".into()));
+        }
+        let (mut encodings, mut cut) = (Vec::new(), 0);
         for row in 0..self.len() {
-            let encode = |options: &EncodeOptions| {
-                let input = match &texts[..] {
-                    [one] => Input::Single(one[row].clone()),
-                    [first, second] => Input::Pair(first[row].clone(), second[row].clone()),
-                    _ => return Err(Error::Usage("with text, --features takes one column or a pair".into())),
-                };
-                let encoded = encoder.tokenizer.encode(Inputs::Single(input), options).wait();
-                let encoded = encoded.map_err(|why| fault(self.place_of_row(row), why))?.pop();
-                encoded.ok_or_else(|| fault(self.place_of_row(row), "it gives no tokens"))
+            let (first, second) = (&texts[0][row], texts.get(1).map(|column| column[row].as_str()));
+            let encode = |limit: Option<usize>| {
+                tokenizer.encode(first, second, limit).map_err(|why| fault(self.place_of_row(row), why))
             };
-            let whole = encode(&options)?;
-            cut += usize::from(whole.len() > limit);
-            let encoding = if whole.len() > limit { encode(&cutting)? } else { whole };
-            if encoding.len() > limit {
+            let whole = encode(None)?;
+            cut += usize::from(whole.ids.len() > limit);
+            let encoding = if whole.ids.len() > limit { encode(Some(limit))? } else { whole };
+            if encoding.ids.len() > limit {
                 return Err(Error::Usage(format!(
                     "a length of {limit} has no room for the tokenizer's special tokens"
                 )));
@@ -192,7 +170,7 @@ impl Dataset {
                 self.len()
             ));
         }
-        let tokens = Arc::new(Tokens { texts, encodings, padding: encoder.padding(), length });
+        let tokens = Arc::new(Tokens { texts, encodings, padding: tokenizer.padding(), length });
         let typed = parts.into_iter().zip(ports.iter().map(|port| port.ty.dtype));
         for (part, dtype) in typed.chain(predicts_next.then_some((TokenField::NextId, DType::I64))) {
             self.columns.push(Column {

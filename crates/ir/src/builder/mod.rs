@@ -100,7 +100,10 @@ impl Builder {
     /// Applies an operator in program order: weights used as values are loaded, and an operator with
     /// effects gets the state token unless it is given one.
     pub fn apply<'g>(&'g self, op: impl Into<Op>, inputs: &[Val<'g>]) -> Val<'g> {
-        let op = op.into();
+        self.apply_in_order(op.into(), inputs)
+    }
+
+    fn apply_in_order<'g>(&'g self, op: Op, inputs: &[Val<'g>]) -> Val<'g> {
         let references = match op.class() {
             _ if matches!(op, Op::Load(_) | Op::Depend(_) | Op::UpdateState(_) | Op::Grad(_)) => inputs.len(),
             Class::Updates(count) => count,
