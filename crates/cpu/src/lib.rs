@@ -138,7 +138,7 @@ impl Device for Cpu {
         Target {
             cores: self.threads,
             matrix: [DType::F16, DType::BF16, DType::F32, DType::F64].map(microkernel).into(),
-            vector: VectorUnit { lanes: self.isa.lanes(), floats },
+            vector: VectorUnit { lanes: self.isa.lanes(), floats, contracts: true },
             caches: self.caches,
             overlaps_steps: false,
             // LayerNorm's column half is left to join the row half, while its operands are in the cache.

@@ -133,6 +133,11 @@ impl<'a> Clusters<'a> {
         let own =
             if own.points == domain.points { own } else { own.as_rows(row.filter(|_| own.row.is_none())?)? };
         let merged = domain.merge(&own)?;
+        // Half floats that come of a matmul are rounded in its epilogue, so that its sums are never stored.
+        let sums = self.graph[id].operands.first().map(|x| x.node).filter(|&it| self.graph[it].is_matmul());
+        if let Some(sums) = sums.filter(|_| self.graph[id].dtype.is_half()) {
+            merged.merge(&Domain::of(self.graph, sums)?)?;
+        }
         let has_room = data.members.len() < MAX_OPERATIONS && data.streams.len() < MAX_STREAMS;
         (has_room && self.feeds_in_step(id, group, &merged)).then(|| {
             self.groups[group].domain = Some(merged);

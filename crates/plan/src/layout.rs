@@ -105,6 +105,31 @@ impl Layout {
         Some(Self::new(axes.into_iter().rev(), self.offset))
     }
 
+    /// This view of a dense copy of `source`, as a view of what `source` views, if strides can express it.
+    pub fn through(&self, source: &Self) -> Option<Self> {
+        if let [(_, step)] = source.merged_axes()[..] {
+            let axes = self.axes().map(|(size, stride)| (size, stride * step));
+            return Some(Self::new(axes, source.offset + self.offset * step));
+        }
+        let (mut strides, mut offset, mut unit) = (vec![0; self.shape.len()], source.offset, 1);
+        for (size, step) in source.merged_axes().into_iter().rev() {
+            let end = unit * size as isize;
+            let first = self.offset % end / unit;
+            let mut reach = [first; 2];
+            for (at, (count, stride)) in self.axes().enumerate() {
+                if (unit..end).contains(&stride.abs()) {
+                    (stride % unit == 0).then_some(())?;
+                    reach[usize::from(stride > 0)] += (count as isize - 1) * stride / unit;
+                    strides[at] = stride / unit * step;
+                }
+            }
+            // No axis of the view may run on into the source's next.
+            (reach[0] >= 0 && reach[1] < size as isize).then_some(())?;
+            (offset, unit) = (offset + first * step, end);
+        }
+        Some(Self::new(self.shape.iter().copied().zip(strides), offset))
+    }
+
     pub fn permute(&self, order: &[usize]) -> Self {
         Self::new(order.iter().map(|&axis| (self.shape[axis], self.strides[axis])), self.offset)
     }
@@ -128,5 +153,38 @@ impl Layout {
         let stride = self.strides[axis];
         let picked = self.splice(axis..axis + 1, [(size, stride.saturating_mul(step))]);
         Self { offset: self.offset + start as isize * stride, ..picked }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn elements(layout: &Layout) -> Vec<isize> {
+        layout.axes().fold(vec![layout.offset], |starts, (size, stride)| {
+            starts.iter().flat_map(|start| (0..size as isize).map(move |at| start + at * stride)).collect()
+        })
+    }
+
+    #[test]
+    fn a_view_of_a_copy_picks_the_same_elements_from_its_source() {
+        let whole = Layout::row_major(&[4, 3, 6]);
+        let sources =
+            [whole.slice(1, 1, 1, 1), whole.slice(0, 2, 2, -1).slice(1, 0, 2, 2), whole.slice(2, 1, 2, 2)];
+        for source in &sources {
+            for shape in [[24, 1, 1], [4, 2, 3], [2, 2, 6], [3, 2, 4], [2, 6, 2]] {
+                let dense = Layout::row_major(&shape);
+                let (last, flipped) =
+                    (dense.slice(0, 1, shape[0] - 1, 1), dense.slice(2, shape[2] - 1, shape[2], -1));
+                for view in [dense.permute(&[1, 0, 2]), last, flipped, dense] {
+                    let Some(direct) = view.through(source) else { continue };
+                    let expected: Vec<_> =
+                        elements(&view).iter().map(|&at| elements(source)[at as usize]).collect();
+                    assert_eq!(elements(&direct), expected, "{view:?} of {source:?}");
+                }
+            }
+        }
+        let heads = Layout::row_major(&[4, 2, 3]).permute(&[1, 0, 2]).through(&sources[0]);
+        assert_eq!(heads, Some(Layout { shape: vec![2, 4, 3], strides: vec![3, 18, 1], offset: 6 }));
     }
 }

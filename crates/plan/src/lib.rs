@@ -65,8 +65,7 @@ pub struct Options {
     pub epilogues: bool,
     /// From so many results on, a library's matmul does so too.
     pub library_epilogues_from: Option<usize>,
-    /// From so many points on, a kernel computes again what is cheaper to compute than to load. Its copy must round
-    /// as the original does, which a back end that contracts products and sums cannot promise.
+    /// From so many points on, a kernel computes again what is cheaper to compute than to load.
     pub rematerialise_from: Option<usize>,
     /// From so many multiplications on, if no side is shorter than the second number, a library's matmul gets
     /// operands and a result with aligned rows.
@@ -98,14 +97,14 @@ impl Options {
     pub fn of(target: &Target) -> Self {
         /// Enough that reuse seldom ties one branch of a step to another.
         const RESTING_BYTES: usize = 32 << 20;
-        /// A smaller kernel waits on its launch, and not on memory.
+        /// A smaller kernel waits on its launch or finds its operands in the cache, and so not on memory.
         const MEMORY_BOUND_POINTS: usize = 1 << 18;
         let has_cache = target.caches.private > 0;
         Self {
             fuse: true,
             epilogues: true,
             library_epilogues_from: target.epilogues_from(),
-            rematerialise_from: (!has_cache).then_some(MEMORY_BOUND_POINTS),
+            rematerialise_from: Some(MEMORY_BOUND_POINTS),
             align_from: (1 << 28, 64),
             sparse_rows: true,
             blocks: has_cache.then(|| Blocks::of(target)),
@@ -131,7 +130,7 @@ pub fn plan(module: &Module, target: &Target, options: Options) -> Result<Plan, 
         redirect::redirect_attention(&mut lowered.graph, &lowered.entry);
         epilogue::close_for_libraries(&mut lowered.graph, &lowered.entry, target);
         duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
-        rematerialise::rematerialise(&mut lowered.graph, &lowered.entry, options);
+        rematerialise::rematerialise(&mut lowered.graph, &lowered.entry, target, options);
     }
     let emit::Emitted { program, origins, decoded } =
         emit::emit(&lowered.graph, &lowered.entry, &lowered.arguments, options);

@@ -32,7 +32,10 @@ pub fn assign_arena(program: &mut Program, resting_bytes: usize) {
         members.extend(group.into_iter().zip(offsets).map(|(id, offset)| (id, regions.len(), offset)));
         regions.push((span, bytes));
     }
-    let (starts, bytes) = pack(&regions, resting_bytes);
+    // A large buffer that is made late may fit none of the gaps. Backwards in time it is placed before them.
+    let mirrored: Vec<_> = regions.iter().map(|&((first, last), bytes)| ((!last, !first), bytes)).collect();
+    let [forwards, backwards] = [regions, mirrored].map(|regions| pack(&regions, resting_bytes));
+    let (starts, bytes) = std::cmp::min_by_key(forwards, backwards, |&(_, bytes)| bytes);
     for (id, region, offset) in members {
         program.buffers[id.index()].place = Place::Arena(starts[region].saturating_add(offset));
     }

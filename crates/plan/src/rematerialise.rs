@@ -1,9 +1,12 @@
-//! Lets each kernel compute again whatever is cheaper to compute than to store and load, for a device whose
-//! arithmetic outruns its memory. A backward kernel so reads an activation's input, and none of the values between.
+//! Lets each kernel compute again whatever is cheaper to compute than to store and load. A backward kernel
+//! so reads an activation's input, and none of the values between.
 //!
 //! The values that a kernel loads are a minimum cut through the element-wise operations that lead to it.
+//!
+//! Invariant: a copy rounds as its original does.
 
 use anfora_core::{Binary, Unary};
+use anfora_program::Target;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
@@ -14,8 +17,9 @@ use crate::min_cut::Network;
 
 /// How many operations are looked at for one kernel.
 const MAX_CANDIDATES: usize = 96;
-/// Costs are for one point, in simple instructions. Most of those hide behind the accesses, and so count little.
-const COST_OF_BYTE: usize = 32;
+/// Costs are for one point, in simple instructions. On a GPU most of those hide behind the accesses.
+const COST_OF_BYTE_ON_GPU: usize = 32;
+const COST_OF_BYTE_ON_CPU: usize = 8;
 const COST_OF_FUNCTION: usize = 10;
 
 struct Kernel {
@@ -24,43 +28,58 @@ struct Kernel {
     domain: Domain,
 }
 
+#[derive(Default)]
 struct Traffic {
+    cost_of_byte: usize,
     /// The element-wise operations that may be copied, each with its group.
     movable: FxHashMap<OpId, usize>,
-    /// The other groups that load each of those.
+    /// The products among them that are fused into their sums. Storing one would round it.
+    contracted: FxHashSet<OpId>,
+    /// The other groups that load each element-wise operation.
     readers: FxHashMap<OpId, FxHashSet<usize>>,
     /// The values that are stored whatever the kernels load.
     stored: FxHashSet<OpId>,
 }
 
-pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, options: Options) {
+pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, target: &Target, options: Options) {
     let Some(least_points) = options.rematerialise_from else { return };
+    if graph.nodes.iter().all(|node| node.len() < least_points) {
+        return;
+    }
     let clusters = Clusters::new(graph, block, options);
-    let is_kernel =
-        |group: usize| clusters.groups[group].domain.as_ref().is_some_and(|it| it.matrix.is_none());
-    let mut traffic = Traffic {
-        movable: FxHashMap::default(),
-        readers: FxHashMap::default(),
-        stored: FxHashSet::default(),
+    let has_any_epilogue = !target.matrix.iter().any(|unit| unit.is_library);
+    let is_kernel = |domain: &Domain| domain.matrix.is_none() || has_any_epilogue;
+    let is_in_kernel = |id: OpId| {
+        clusters.groups[clusters.group_of[&id]].domain.as_ref().is_some_and(is_kernel)
+            && !graph[id].is_matmul()
     };
-    for (&id, &group) in clusters.group_of.iter().filter(|&(_, &group)| is_kernel(group)) {
+    let is = |id: OpId, function: Binary| graph[id].kind == Kind::Map(Map::Binary(function));
+    let cost_of_byte = if target.caches.private > 0 { COST_OF_BYTE_ON_CPU } else { COST_OF_BYTE_ON_GPU };
+    let mut traffic = Traffic { cost_of_byte, ..Traffic::default() };
+    for (&id, &group) in clusters.group_of.iter().filter(|&(&id, _)| is_in_kernel(id)) {
         // The gradient of a maximum looks for it among its operands, so those have one definition.
-        let is_sought = |user: OpId| graph[user].kind == Kind::Map(Map::Binary(Binary::Eq));
-        if matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }))
-            && !clusters.users(id).any(is_sought)
+        if !matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }))
+            || clusters.users(id).any(|user| is(user, Binary::Eq))
         {
-            let readers: FxHashSet<_> =
-                clusters.users(id).map(|user| clusters.group_of[&user]).filter(|&it| it != group).collect();
-            traffic.stored.extend(readers.iter().any(|&reader| !is_kernel(reader)).then_some(id));
-            traffic.movable.insert(id, group);
-            traffic.readers.insert(id, readers);
+            continue;
         }
+        let readers: FxHashSet<_> =
+            clusters.users(id).map(|user| clusters.group_of[&user]).filter(|&it| it != group).collect();
+        let may_contract = target.vector.contracts
+            && is(id, Binary::Mul)
+            && clusters.users(id).any(|user| is(user, Binary::Add) || is(user, Binary::Sub));
+        let is_contracted = may_contract && readers.is_empty() && clusters.users(id).count() == 1;
+        traffic.stored.extend((!clusters.users(id).all(is_in_kernel)).then_some(id));
+        traffic.contracted.extend(is_contracted.then_some(id));
+        traffic.movable.extend((may_contract == is_contracted).then_some((id, group)));
+        traffic.readers.insert(id, readers);
     }
     let mut groups: Vec<_> = clusters.groups.into_iter().enumerate().collect();
     groups.sort_by_key(|(_, data)| data.position);
     for (group, data) in groups {
-        if let Some(domain) = data.domain.filter(|it| it.matrix.is_none() && it.points >= least_points) {
-            let kernel = Kernel { group, members: data.members, domain };
+        if let Some(domain) = data.domain.filter(|it| is_kernel(it) && it.points >= least_points) {
+            let members = data.members.into_iter().filter(|&id| !graph[id].is_matmul()).collect();
+            let kernel = Kernel { group, members, domain };
             let repeated = traffic.cheaper_to_repeat(graph, &kernel);
             traffic.copy_into(graph, &kernel, &repeated);
         }
@@ -88,8 +107,11 @@ impl Traffic {
         if matches!(node.kind, Kind::Scalar(_) | Kind::Iota) {
             return 0;
         }
-        let load =
-            COST_OF_BYTE * node.dtype.size() * node.len().min(kernel.domain.points) / kernel.domain.points;
+        if self.contracted.contains(&id) {
+            return Network::UNCUT;
+        }
+        let load = self.cost_of_byte * node.dtype.size() * node.len().min(kernel.domain.points)
+            / kernel.domain.points;
         let readers = self.readers.get(&id).filter(|_| !self.stored.contains(&id));
         load + readers
             .map_or(0, |readers| load / (readers.len() + usize::from(!readers.contains(&kernel.group))))

@@ -55,15 +55,13 @@ pub fn schedule(clusters: &Clusters<'_>) -> GroupOrder {
         }
         let mut hazards = BTreeSet::new();
         for (store, old) in overwrites(clusters, group) {
-            if reads_out_of_step(clusters, store, old) {
+            let readers = || clusters.users(old).map(|reader| clusters.group_of[&reader]);
+            // Waiting for a reader that needs this group's results would only put all other work before both.
+            let is_cycle = readers().any(|reader| clusters.producers(reader).any(|it| it == group));
+            if is_cycle || reads_out_of_step(clusters, store, old) {
                 staged.insert(store);
             } else {
-                hazards.extend(
-                    clusters
-                        .users(old)
-                        .map(|reader| clusters.group_of[&reader])
-                        .chain(checks.iter().copied()),
-                );
+                hazards.extend(readers().chain(checks.iter().copied()));
             }
         }
         hazards.remove(&group);

@@ -100,9 +100,10 @@ impl Attention {
         all
     }
 
-    /// The inputs of its matmuls. They may be half floats where the results are `F32`.
+    /// The inputs that it multiplies. They may be half floats where the results are `F32`.
     pub fn multiplied(&self) -> impl Iterator<Item = &View> {
-        [&self.query, &self.key, &self.value].into_iter().chain(self.gradients.iter().map(|it| &it.output))
+        let of_backward = self.gradients.iter().flat_map(|it| [&it.output, &self.output]);
+        [&self.query, &self.key, &self.value].into_iter().chain(of_backward)
     }
 
     /// The views read, and then those written.

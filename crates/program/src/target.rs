@@ -25,6 +25,8 @@ pub struct VectorUnit {
     pub lanes: usize,
     /// The float types that it computes in. The others are only stored.
     pub floats: Vec<DType>,
+    /// Whether a kernel fuses a product into the one sum that uses it, which rounds once less.
+    pub contracts: bool,
 }
 
 /// A way to multiply matrices: a microkernel, or tensor cores.
@@ -92,7 +94,7 @@ impl Default for Target {
         Self {
             cores: 1,
             matrix: floats.iter().map(|&dtype| MatrixUnit::plain(dtype, [4, 4])).collect(),
-            vector: VectorUnit { lanes: 4, floats },
+            vector: VectorUnit { lanes: 4, floats, contracts: false },
             caches: Caches { first: 32 << 10, private: 512 << 10 },
             overlaps_steps: false,
             claims: Vec::new(),
@@ -160,8 +162,8 @@ impl Target {
                     is_native || [a, b].iter().all(|view| reads_as(view, *accumulator))
                 }
                 Step::Attention(attention) => {
-                    let (wanted, width) =
-                        (dtype(&attention.output), attention.width.max(attention.value_width));
+                    let result = attention.gradients.as_ref().map_or(&attention.output, |it| &it.query);
+                    let (wanted, width) = (dtype(result), attention.width.max(attention.value_width));
                     self.claims_attention(wanted, width, usize::MAX)
                         && attention.multiplied().all(|view| reads_as(view, wanted))
                 }

@@ -133,7 +133,7 @@ fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
 }
 
 /// The type of each temporary with at least this many elements.
-fn temporaries(planned: &Planned, least: usize) -> Vec<DType> {
+pub fn temporaries(planned: &Planned, least: usize) -> Vec<DType> {
     let is_large =
         |buffer: &&anfora_program::Buffer| matches!(buffer.place, Place::Arena(_)) && buffer.len >= least;
     planned.program.buffers.iter().filter(is_large).map(|buffer| buffer.dtype).collect()

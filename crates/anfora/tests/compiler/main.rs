@@ -8,5 +8,6 @@ mod mindspore;
 mod operators;
 mod programs;
 mod ranks;
+mod saved;
 mod support;
 mod trainer;

@@ -73,6 +73,7 @@ pub fn in_tiny_blocks(mut compiler: Compiler) -> Compiler {
             *least = 1;
         }
     }
+    compiler.plan.rematerialise_from.iter_mut().for_each(|points| *points = 2);
     compiler.plan.blocks = Some(Blocks {
         cached_bytes: 16,
         least_bytes: 4,

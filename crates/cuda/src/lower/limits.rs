@@ -102,7 +102,7 @@ impl Limits {
         Target {
             cores: self.multiprocessors,
             matrix,
-            vector: VectorUnit { lanes: tiling::WARP, floats },
+            vector: VectorUnit { lanes: tiling::WARP, floats, contracts: false },
             caches: Caches { first: self.shared_bytes, private: 0 },
             overlaps_steps: true,
             claims,

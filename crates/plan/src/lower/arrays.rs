@@ -115,13 +115,12 @@ impl Arrays {
         }
     }
 
-    /// The array that `x` is a cast of, if that has the same order in memory.
+    /// The array that `x` is a cast of, if its rows are contiguous too.
     pub fn before_cast(&self, x: &Array) -> Option<Array> {
         let node = &self.graph[x.node];
         let source = node.operands.first().filter(|_| node.kind == Kind::Map(Map::Cast))?;
-        let is_dense = Layout { offset: 0, ..source.layout.clone() }.sweeps(node.len(), 1);
-        let layout = Layout { offset: x.layout.offset + source.layout.offset, ..x.layout.clone() };
-        is_dense.then_some(Array { node: source.node, layout })
+        let has_rows = source.layout.coalesced().strides.last().is_none_or(|&stride| stride == 1);
+        Some(Array { node: source.node, layout: x.layout.through(&source.layout).filter(|_| has_rows)? })
     }
 
     /// Applies a function to operands that broadcast to `shape`.

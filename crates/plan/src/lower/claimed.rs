@@ -88,7 +88,7 @@ impl<'g> Lowerer<'g> {
     /// The backward pass has four more operands.
     fn attention(&mut self, op: &FusedAttention, mask: Val<'g>, inputs: &[Array]) -> LoweredValue {
         let mut multiplied = inputs.to_vec();
-        for at in [0, 1, 2, 5].into_iter().filter(|&at| at < inputs.len()) {
+        for at in [0, 1, 2, 5, 6].into_iter().filter(|&at| at < inputs.len()) {
             multiplied[at] = matmul_operand(&self.arrays, &inputs[at], self.target);
         }
         let dtype = self.arrays.dtype(&inputs[0]);
@@ -100,12 +100,16 @@ impl<'g> Lowerer<'g> {
         let rows_by = |last: usize| [rows, &[last]].concat();
         let per_row = |layout: &Layout| layout.splice(rank - 1..rank, []);
         let (output, log_sum_exp, gradients) = match &inputs[5..] {
-            [_, y, largest, rest] => {
+            [_, _, largest, rest] => {
                 let like = |x: &Array| step.write(dtype, x.shape(), &x.layout.memory_order(), whole);
                 let [query, key, value] = [query, &inputs[1], value].map(like);
                 let gradients =
                     AttentionGradients { output: step.read(&multiplied[5], whole), query, key, value };
-                (step.read(y, whole), [largest, rest].map(|term| step.read(term, per_row)), Some(gradients))
+                (
+                    step.read(&multiplied[6], whole),
+                    [largest, rest].map(|term| step.read(term, per_row)),
+                    Some(gradients),
+                )
             }
             _ => {
                 let output = step.write(dtype, &rows_by(value_width), &query.layout.memory_order(), whole);
