@@ -130,25 +130,20 @@ impl Device for Cpu {
             speed: self.isa.bf16_unit().filter(|_| operand == DType::BF16).map_or(1, Bf16Unit::speed),
             is_library: false,
         };
-        let attention = Claim::Attention {
-            dtype: DType::F32,
-            max_width: attention::MAX_WIDTH,
-            min_length: attention::MIN_LENGTH,
-        };
+        // LayerNorm's column half is left to join the row half, while its operands are in the cache.
+        let claims = [
+            Claim::GroupedMatmul,
+            Claim::LiveRows { min_work: gemm::MIN_LIVE_WORK },
+            Claim::SoftmaxGrad,
+            Claim::LayerNormRows,
+        ];
         Target {
             cores: self.threads,
             matrix: [DType::F16, DType::BF16, DType::F32, DType::F64].map(microkernel).into(),
             vector: VectorUnit { lanes: self.isa.lanes(), floats, contracts: true },
             caches: self.caches,
             overlaps_steps: false,
-            // LayerNorm's column half is left to join the row half, while its operands are in the cache.
-            claims: vec![
-                attention,
-                Claim::GroupedMatmul,
-                Claim::LiveRows { min_work: gemm::MIN_LIVE_WORK },
-                Claim::SoftmaxGrad,
-                Claim::LayerNormRows,
-            ],
+            claims: attention::claims(self.isa).chain(claims).collect(),
         }
     }
 

@@ -140,8 +140,12 @@ fn ragged_matmuls() {
     check([F32, F16].into_iter().flat_map(|dtype| ragged::grouped(dtype).chain(ragged::live(dtype))));
 }
 
-fn check_bf16_matmuls(unit: Bf16Unit) {
+fn check_bf16(unit: Bf16Unit) {
     check_in_unit(unit, matmuls::of_bf16().chain(ragged::grouped(BF16)).chain(ragged::live(BF16)));
+    if unit != Bf16Unit::Neon {
+        let (lengths, widths) = ([[1, 7, 48, 65], [97, 131, 200, 331]], [[3, 32, 72, 255], [1, 8, 17, 24]]);
+        check_in_unit(unit, seeds(40).map(|seed| attention::with_sizes(seed, BF16, lengths, widths)));
+    }
 }
 
 pub fn check_in_unit(unit: Bf16Unit, cases: impl Iterator<Item = Case>) {
@@ -159,23 +163,23 @@ pub fn check_in_unit(unit: Bf16Unit, cases: impl Iterator<Item = Case>) {
 }
 
 #[test]
-fn bf16_matmuls_in_models_of_their_units() {
-    [Bf16Unit::ModelOfAvx512, Bf16Unit::ModelOfAmx].into_iter().for_each(check_bf16_matmuls);
+fn bf16_in_models_of_their_units() {
+    [Bf16Unit::ModelOfAvx512, Bf16Unit::ModelOfAmx].into_iter().for_each(check_bf16);
 }
 
 #[test]
-fn bf16_matmuls_in_avx512_if_it_is_at_hand() {
-    check_bf16_matmuls(Bf16Unit::Avx512);
+fn bf16_in_avx512_if_it_is_at_hand() {
+    check_bf16(Bf16Unit::Avx512);
 }
 
 #[test]
-fn bf16_matmuls_in_amx_if_it_is_at_hand() {
-    check_bf16_matmuls(Bf16Unit::Amx);
+fn bf16_in_amx_if_it_is_at_hand() {
+    check_bf16(Bf16Unit::Amx);
 }
 
 #[test]
-fn bf16_matmuls_in_neon_if_it_is_at_hand() {
-    check_bf16_matmuls(Bf16Unit::Neon);
+fn bf16_in_neon_if_it_is_at_hand() {
+    check_bf16(Bf16Unit::Neon);
 }
 
 /// Every half float, and the `f32` on either side of each tie between two of them.

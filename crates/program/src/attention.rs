@@ -7,6 +7,7 @@ use crate::{StepOperand, View};
 /// Below, *rows* are the axes `batch..., group, queries`. All floats have one type, but the log-sum-exp of half
 /// floats is `F32`, and so may their mask be. No extent is zero, and nothing that is written overlaps another operand.
 /// A back end may leave out the keys that are hidden, so an infinity or a NaN in one need not reach the results.
+/// In half floats, it may round the probabilities and their gradient.
 #[derive(Clone, Debug)]
 pub struct Attention {
     pub batch: Vec<usize>,
@@ -98,6 +99,11 @@ impl Attention {
             all.extend([query, key, value].into_iter().zip(inputs).map(|(x, extents)| written(x, extents)));
         }
         all
+    }
+
+    /// One of the results that have the step's own type.
+    pub fn result(&self) -> &View {
+        self.gradients.as_ref().map_or(&self.output, |it| &it.query)
     }
 
     /// The inputs that it multiplies. They may be half floats where the results are `F32`.

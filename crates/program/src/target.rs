@@ -162,8 +162,8 @@ impl Target {
                     is_native || [a, b].iter().all(|view| reads_as(view, *accumulator))
                 }
                 Step::Attention(attention) => {
-                    let result = attention.gradients.as_ref().map_or(&attention.output, |it| &it.query);
-                    let (wanted, width) = (dtype(result), attention.width.max(attention.value_width));
+                    let (wanted, width) =
+                        (dtype(attention.result()), attention.width.max(attention.value_width));
                     self.claims_attention(wanted, width, usize::MAX)
                         && attention.multiplied().all(|view| reads_as(view, wanted))
                 }

@@ -41,6 +41,9 @@ impl FlashAttention {
             tiles.div_ceil(tiles.div_ceil(fitting).max(self.wanted_tasks(planner).div_ceil(self.heads())));
         let queries = self.heads() * self.step.group * self.step.queries;
         self.statistics = planner.shared.reserve(queries, size_of::<QueryStatistics>());
+        let is_half = self.halves.iter().any(|(buffer, _)| *buffer == self.step.result().buffer);
+        let needs_totals = is_half && self.spans() > 1;
+        self.totals = needs_totals.then(|| planner.shared.reserve(queries, 4 * self.step.width));
         self.progress = planner.shared.reserve(self.heads() * self.spans(), CACHE_LINE);
         (self.heads() * self.spans(), self.backward_scratch().iter().sum())
     }
@@ -58,7 +61,7 @@ impl FlashAttention {
             rows * padded(step.value_width),
             rows * LANES.max(padded(step.value_width)),
             rows * LANES,
-            self.mask_floats(),
+            self.spare_floats(),
         ]
     }
 
@@ -117,6 +120,11 @@ impl FlashAttention {
                 let (mask, draws) = (self.mask(own_head, context), self.draws(own_head, context));
                 let statistics =
                     context.shared.add(self.statistics).cast::<QueryStatistics>().add(own_head * queries);
+                let totals = self.totals.map(|offset| Strided {
+                    start: context.shared.add(offset + 4 * own_head * queries * width),
+                    steps: [4 * width as isize, 4],
+                    widen: None,
+                });
                 for block in blocks(first_query..queries, self.rows) {
                     let (rows, end) = (block.len(), member * queries + block.end);
                     if let Some(earlier) = task.checked_sub(self.heads()) {
@@ -129,25 +137,33 @@ impl FlashAttention {
                         .peekable();
                     if start == 0 || visible.peek().is_some() {
                         self.load(q, stride, query.at(block.start, 0), [rows, width]);
-                        (self.row_loops.scale)(&mut q[..rows * stride], step.scale as f32);
+                        (self.row_loops.scale)(&mut q[..rows * stride], self.early_scale());
                         self.load(dy, dy_stride, d_output.at(block.start, 0), [rows, value_width]);
                         if start == 0 {
                             dq[..rows * stride].fill(0.0);
                             self.find_statistics(own_head, block.start, statistics, [scores, dy], context);
                         } else {
-                            self.load(dq, stride, d_query.at(block.start, 0), [rows, width]);
+                            self.load(
+                                dq,
+                                stride,
+                                totals.unwrap_or(d_query).at(block.start, 0),
+                                [rows, width],
+                            );
                         }
                         let tiles =
                             [Strided::of(q, stride), Strided::of(dq, stride), Strided::of(dy, dy_stride)];
                         let own = QueryBlock { tiles, statistics, draws };
-                        let mut next = [(query, width), (d_query, width), (d_output, value_width)]
-                            .map(|(matrix, width)| NextRows::of(matrix.at(block.end, 0), width))
-                            .into_iter();
+                        let mut next =
+                            [(query, width), (totals.unwrap_or(d_query), width), (d_output, value_width)]
+                                .map(|(matrix, width)| NextRows::of(matrix.at(block.end, 0), width))
+                                .into_iter();
                         for (visible, keys) in visible {
                             let next = next.next().unwrap_or_default();
                             self.differentiate_tile(&own, &visible, keys, [scores, d_scores, spare], next);
                         }
-                        (self.row_loops.copy)(tiles[1], d_query.at(block.start, 0), [rows, width]);
+                        for to in totals.into_iter().chain([d_query]) {
+                            self.store(tiles[1], to.at(block.start, 0), [rows, width]);
+                        }
                     }
                     if span.end < step.keys {
                         self.progress(task, context).store(end, Release);
@@ -179,9 +195,10 @@ impl FlashAttention {
         let (lanes, tile) = (self.whole_vectors(count), |floats: &mut [f32]| Strided::of(floats, LANES));
         // SAFETY: the caller's promise, and the loops suit the processor.
         unsafe {
-            self.multiply(tile(scores), [q, tile(keys_t)], [rows, lanes, width], false);
+            self.multiply(tile(scores), [q, tile(keys_t)], [rows, lanes, width], false, spare);
+            self.scale_scores(scores);
             self.apply_masks(scores, visible, true, spare);
-            self.multiply(tile(d_scores), [dy, tile(values_t)], [rows, lanes, value_width], false);
+            self.multiply(tile(d_scores), [dy, tile(values_t)], [rows, lanes, value_width], false, spare);
             if let Some(draws) = queries.draws {
                 (loops.draw)(
                     &mut spare[..rows * LANES],
@@ -194,14 +211,29 @@ impl FlashAttention {
             if queries.draws.is_some() {
                 (loops.multiply)(scores, spare, lanes);
             }
+            self.round_for_unit(scores, 1.0);
+            self.round_for_unit(d_scores, self.step.scale as f32);
             self.multiply(
                 tile(d_values_t),
                 [dy.transposed(), tile(scores)],
                 [value_width, lanes, rows],
                 true,
+                spare,
             );
-            self.multiply(tile(d_keys_t), [q.transposed(), tile(d_scores)], [width, lanes, rows], true);
-            self.multiply(dq, [tile(d_scores), Strided::of(keys, padded(width))], [rows, width, count], true);
+            self.multiply(
+                tile(d_keys_t),
+                [q.transposed(), tile(d_scores)],
+                [width, lanes, rows],
+                true,
+                spare,
+            );
+            self.multiply(
+                dq,
+                [tile(d_scores), Strided::of(keys, padded(width))],
+                [rows, width, count],
+                true,
+                spare,
+            );
         }
     }
 
@@ -239,14 +271,14 @@ impl FlashAttention {
     /// # Safety
     /// Both matrices must have that many rows.
     unsafe fn pack_keys(&self, tiles: &mut [f32], [key, value]: [Strided; 2], count: usize) {
-        let Attention { width, value_width, scale, .. } = self.step;
+        let Attention { width, value_width, .. } = self.step;
         let [keys_t, keys, values_t, d_keys_t, d_values_t] = carve(tiles, key_tiles(&self.step));
         // SAFETY: the caller's promise, and the loops suit the processor.
         unsafe {
             self.load(keys, padded(width), key, [count, width]);
             self.load(keys_t, LANES, Strided::of(keys, padded(width)).transposed(), [width, count]);
             self.load(values_t, LANES, value.transposed(), [value_width, count]);
-            (self.row_loops.scale)(&mut keys[..count * padded(width)], scale as f32);
+            (self.row_loops.scale)(&mut keys[..count * padded(width)], self.early_scale());
         }
         [d_keys_t, d_values_t].into_iter().for_each(|total| total.fill(0.0));
     }
@@ -258,9 +290,7 @@ impl FlashAttention {
         for (total, to) in [d_keys_t, d_values_t].into_iter().zip(gradients) {
             let extents = [keys.len(), total.len() / LANES];
             // SAFETY: the caller's promise.
-            unsafe {
-                (self.row_loops.copy)(Strided::of(total, LANES).transposed(), to.at(keys.start, 0), extents)
-            };
+            unsafe { self.store(Strided::of(total, LANES).transposed(), to.at(keys.start, 0), extents) };
         }
     }
 }

@@ -37,7 +37,7 @@ impl FlashAttention {
             rows * padded(width),
             rows * padded(value_width),
             rows * LANES,
-            self.mask_floats(),
+            self.spare_floats(),
         ]
     }
 
@@ -79,7 +79,7 @@ impl FlashAttention {
                     tile.fill(0.0);
                 }
                 self.load(tile, LANES, query.at(range.start, 0).transposed(), [width, range.len()]);
-                (loops.scale)(tile, step.scale as f32);
+                (loops.scale)(tile, self.early_scale());
             }
             for block in blocks(0..if step.causal { step.keys.min(own.end) } else { step.keys }, self.rows) {
                 let mut is_packed = false;
@@ -104,7 +104,8 @@ impl FlashAttention {
                         Strided::of(keys, padded(width)),
                         Strided::of(&mut queries[at * width * LANES..], LANES),
                     ];
-                    self.multiply(Strided::of(scores, LANES), operands, [rows, lanes, width], false);
+                    self.multiply(Strided::of(scores, LANES), operands, [rows, lanes, width], false, spare);
+                    self.scale_scores(scores);
                     self.apply_masks(scores, &visible, false, spare);
                     (loops.fold)(scores, &mut running[at], output, lanes, next.next().unwrap_or_default());
                     if let Some(draws) = draws {
@@ -112,9 +113,16 @@ impl FlashAttention {
                         (loops.draw)(&mut spare[..rows * LANES], draws, lanes);
                         (loops.multiply)(scores, spare, lanes);
                     }
+                    self.round_for_unit(scores, 1.0);
                     let operands =
                         [Strided::of(values, padded(value_width)).transposed(), Strided::of(scores, LANES)];
-                    self.multiply(Strided::of(output, LANES), operands, [value_width, lanes, rows], true);
+                    self.multiply(
+                        Strided::of(output, LANES),
+                        operands,
+                        [value_width, lanes, rows],
+                        true,
+                        spare,
+                    );
                 }
             }
             for ((range, output), running) in
@@ -155,11 +163,7 @@ impl FlashAttention {
                 };
             }
             (self.row_loops.scale_lanes)(output, &factors, self.whole_vectors(queries.len()));
-            (self.row_loops.copy)(
-                Strided::of(output, LANES).transposed(),
-                to,
-                [queries.len(), self.step.value_width],
-            );
+            self.store(Strided::of(output, LANES).transposed(), to, [queries.len(), self.step.value_width]);
         }
     }
 }

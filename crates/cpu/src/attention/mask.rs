@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use anfora_core::DType;
+use half::bf16;
+
 use super::FlashAttention;
 use super::tile::{GRANULE, LANES, Strided};
 use crate::memory::Context;
@@ -52,8 +55,7 @@ impl FlashAttention {
 
     /// One head of the mask, with a row for each query.
     pub(super) fn mask(&self, head: usize, context: &Context) -> Option<Strided> {
-        let size = if self.has_bool_mask { 1 } else { size_of::<f32>() };
-        self.step.mask.as_ref().map(|mask| self.matrix(mask, 2, head, size, context))
+        self.step.mask.as_ref().map(|mask| self.matrix(mask, 2, head, self.mask_type.size(), context))
     }
 
     /// `None` if these queries see none of these keys. The last keys and queries are left out if they are hidden.
@@ -77,10 +79,10 @@ impl FlashAttention {
         };
         // SAFETY: the caller's promise, for a part of the tile.
         let classify = |part: Strided, extents: [usize; 2]| unsafe {
-            if self.has_bool_mask {
-                classify(part, extents, 0u8, 1)
-            } else {
-                classify(part, extents, f32::NEG_INFINITY, 0.0)
+            match self.mask_type {
+                DType::Bool => classify(part, extents, 0u8, 1),
+                DType::BF16 => classify(part, extents, bf16::NEG_INFINITY.to_bits(), 0),
+                _ => classify(part, extents, f32::NEG_INFINITY, 0.0),
             }
         };
         let mut extents = [queries.len(), keys.len()];
@@ -119,10 +121,16 @@ impl FlashAttention {
         if let Some(mut mask) = *mask {
             let (added, widened) = scratch.split_at_mut(self.rows * LANES);
             let mut extents = [queries.len(), keys.len()];
-            if self.has_bool_mask {
-                // SAFETY: the caller's promise.
-                mask = unsafe { widen(mask, extents, widened) };
-            }
+            // SAFETY: the caller's promise.
+            mask = unsafe {
+                match self.mask_type {
+                    DType::Bool => {
+                        widen(mask, extents, widened, |x: u8| if x == 0 { f32::NEG_INFINITY } else { 0.0 })
+                    }
+                    DType::BF16 => widen(mask, extents, widened, bf16::to_f32),
+                    _ => mask,
+                }
+            };
             if !rows_are_queries {
                 (mask, extents) = (mask.transposed(), [extents[1], extents[0]]);
             }
@@ -148,23 +156,29 @@ impl FlashAttention {
     }
 }
 
-/// A mask of `bool` as the floats that it adds. An axis along which it repeats stays one element long.
+/// A mask as the floats that it adds. An axis along which it repeats stays one element long.
 ///
 /// # Safety
 /// The mask must be valid for these extents.
-unsafe fn widen(mask: Strided, extents: [usize; 2], floats: &mut [f32]) -> Strided {
+unsafe fn widen<T: Copy>(
+    mask: Strided,
+    extents: [usize; 2],
+    floats: &mut [f32],
+    added: impl Fn(T) -> f32,
+) -> Strided {
     let [rows, columns] = [0, 1].map(|axis| if mask.steps[axis] == 0 { 1 } else { extents[axis] });
-    let added = |is_visible: u8| if is_visible == 0 { f32::NEG_INFINITY } else { 0.0 };
     for (at, row) in floats[..rows * columns].chunks_exact_mut(columns).enumerate() {
         let first = mask.at(at, 0);
         // SAFETY: the caller's promise.
         unsafe {
-            if mask.steps[1] == 1 {
+            if mask.steps[1] == size_of::<T>() as isize {
                 row.iter_mut()
-                    .zip(std::slice::from_raw_parts(first.start, columns))
-                    .for_each(|(x, &byte)| *x = added(byte));
+                    .zip(std::slice::from_raw_parts(first.start.cast(), columns))
+                    .for_each(|(x, &element)| *x = added(element));
             } else {
-                row.iter_mut().enumerate().for_each(|(column, x)| *x = added(*first.at(0, column).start));
+                row.iter_mut()
+                    .enumerate()
+                    .for_each(|(column, x)| *x = added(*first.at(0, column).start.cast()));
             }
         }
     }

@@ -3,37 +3,49 @@
 //! The scores exist a `tile` at a time, in a core's first-level cache, and tiles that the `mask` hides are
 //! skipped. Tiles are multiplied by the matmul's microkernel, and `rows` has the loops between the matmuls.
 //! The `forward` pass runs its vectors along the queries, and the `backward` pass along the keys, so that
-//! neither sums across a vector.
+//! neither sums across a vector. A step in `bf16` multiplies its tiles in `pairs`.
 //!
 //! Invariant: both passes add the terms of a score in the same order, so they get the same bits for it.
 
 mod backward;
 mod forward;
 mod mask;
+mod pairs;
 mod rows;
 mod tile;
 
 use anfora_core::{DType, random_stream};
-use anfora_program::{Attention, BufferId, Program, View};
+use anfora_program::{Attention, BufferId, Claim, Program, View};
 
-use crate::gemm::{Loops, TASK_WORK};
+use crate::gemm::{AMX_SIDE, Loops, TASK_WORK};
+use crate::isa::{Bf16Unit, Isa};
 use crate::memory::Context;
 use crate::nest::Planner;
 use crate::widen::{self, Widen};
+use pairs::PairUnit;
 use rows::{Draws, RowLoops};
 use tile::Strided;
 
 /// Wider heads would not leave their tiles in the cache, and do better as plain matmuls.
-pub const MAX_WIDTH: usize = 256;
+const MAX_WIDTH: usize = 256;
 /// With fewer queries or keys, filling the tiles costs more than storing the scores does.
-pub const MIN_LENGTH: usize = 32;
+const MIN_LENGTH: usize = 32;
+
+/// In `f32`, and in `bf16` where a unit multiplies pairs of that.
+pub fn claims(isa: Isa) -> impl Iterator<Item = Claim> {
+    let has_pairs = isa.bf16_unit().is_some_and(|unit| unit != Bf16Unit::Neon);
+    let dtypes = [DType::F32].into_iter().chain(has_pairs.then_some(DType::BF16));
+    dtypes.map(|dtype| Claim::Attention { dtype, max_width: MAX_WIDTH, min_length: MIN_LENGTH })
+}
 
 pub struct FlashAttention {
     step: Attention,
-    has_bool_mask: bool,
-    /// The inputs that are half floats.
+    mask_type: DType,
+    /// The operands that are half floats.
     halves: Vec<(BufferId, Widen)>,
     loops: &'static Loops,
+    /// For a step in `bf16`, unless the system refuses it.
+    unit: Option<PairUnit>,
     row_loops: &'static RowLoops,
     /// The rows of a tile.
     rows: usize,
@@ -41,30 +53,33 @@ pub struct FlashAttention {
     span: usize,
     /// The tasks that are handed out together.
     run: usize,
-    /// Offsets in the shared scratch, for the backward pass: of the queries' statistics, and of each task's progress.
+    /// Offsets in the shared scratch, for the backward pass: of the queries' statistics, of each task's progress,
+    /// and of the queries' gradient in `f32`, if several tasks add to one in `bf16`.
     statistics: usize,
     progress: usize,
+    totals: Option<usize>,
 }
 
 impl FlashAttention {
     pub fn plan(step: &Attention, program: &Program, planner: &mut Planner) -> Self {
-        let (isa, has_bool_mask) =
-            (planner.cpu.isa, step.mask.iter().any(|mask| program.buffer(mask.buffer).dtype == DType::Bool));
+        let (isa, dtype) = (planner.cpu.isa, |view: &View| program.buffer(view.buffer).dtype);
+        let unit = (dtype(step.result()) == DType::BF16).then(|| PairUnit::new(isa)).flatten();
+        let rows = tile::rows_that_fit(planner.cpu.caches.first);
         let mut this = Self {
             step: step.clone(),
-            has_bool_mask,
-            halves: (step.multiplied())
-                .filter_map(|view| {
-                    Some((view.buffer, widen::for_type(program.buffer(view.buffer).dtype, isa)?))
-                })
+            mask_type: step.mask.as_ref().map_or(DType::F32, dtype),
+            halves: (step.operands().iter())
+                .filter_map(|operand| Some((operand.view.buffer, widen::for_type(dtype(operand.view), isa)?)))
                 .collect(),
             loops: Loops::new(isa, DType::F32),
+            unit,
             row_loops: RowLoops::new(isa),
-            rows: tile::rows_that_fit(planner.cpu.caches.first),
+            rows: if unit.is_some_and(|unit| unit.is_amx) { rows.next_multiple_of(AMX_SIDE) } else { rows },
             span: 1,
             run: 1,
             statistics: 0,
             progress: 0,
+            totals: None,
         };
         let (tasks, floats) =
             if step.gradients.is_some() { this.plan_backward(planner) } else { this.plan_forward(planner) };
@@ -90,6 +105,11 @@ impl FlashAttention {
     /// With this many, the threads finish together.
     fn wanted_tasks(&self, planner: &Planner) -> usize {
         if planner.cpu.threads == 1 { 1 } else { 4 * planner.cpu.threads }
+    }
+
+    /// Scratch that holds nothing from one use to the next.
+    fn spare_floats(&self) -> usize {
+        self.mask_floats().max(self.pair_floats().iter().sum())
     }
 
     /// The heads of keys.

@@ -7,6 +7,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use anfora_core::uniform;
 
+use super::pairs;
 use super::tile::{self, LANES, Strided};
 use crate::isa::Isa;
 use crate::memory::{CACHE_LINE, prefetch};
@@ -215,7 +216,7 @@ fn unfold<const FUSED: bool>(
 macro_rules! row_loops {
     ($($name:ident($($argument:ident: $type:ty),*) = $body:expr;)*) => {
         /// # Safety
-        /// Each needs the processor that [`RowLoops::new`] was told of, and `copy` what [`tile::copy`] does.
+        /// Each needs the processor that [`RowLoops::new`] was told of, and those on matrices what their bodies do.
         pub struct RowLoops {
             $(pub $name: unsafe fn($($type),*),)*
         }
@@ -237,6 +238,13 @@ macro_rules! row_loops {
 row_loops! {
     // SAFETY: the caller makes the same promise.
     copy(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { tile::copy::<V>(from, to, extents) };
+    // SAFETY: likewise.
+    narrow(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { pairs::narrow(from, to, extents) };
+    // SAFETY: likewise.
+    pair_rows(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { pairs::pair_rows(from, to, extents) };
+    // SAFETY: likewise.
+    pair_columns(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { pairs::pair_columns(from, to, extents) };
+    round(floats: &mut [f32], factor: f32) = pairs::round;
     fold(scores: &mut [f32], running: &mut Running, output: &mut [f32], lanes: usize, next: NextRows) = self::fold::<FUSED>;
     unfold(scores: &mut [f32], gradient: &mut [f32], statistics: &[QueryStatistics], lanes: usize, next: NextRows) = self::unfold::<FUSED>;
     draw(tile: &mut [f32], draws: Draws, lanes: usize) = self::draw;

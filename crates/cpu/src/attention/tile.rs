@@ -30,7 +30,7 @@ pub struct Strided {
     pub start: *mut u8,
     /// In bytes, to the next row and the next column.
     pub steps: [isize; 2],
-    /// If its elements are half floats. Only [`FlashAttention::load`] reads those.
+    /// If its elements are half floats. Only [`FlashAttention::load`] and `store` take those.
     pub widen: Option<Widen>,
 }
 
@@ -38,6 +38,10 @@ impl Strided {
     /// Floats in rows of `stride`.
     pub fn of(floats: &mut [f32], stride: usize) -> Self {
         Self { start: floats.as_mut_ptr().cast(), steps: [stride as isize * 4, 4], widen: None }
+    }
+
+    fn of_strip(floats: &mut MaybeUninit<[[f32; LANES]; GRANULE]>) -> Self {
+        Self { start: floats.as_mut_ptr().cast(), steps: [4 * LANES as isize, 4], widen: None }
     }
 
     #[inline(always)]
@@ -112,7 +116,7 @@ pub unsafe fn copy<V: Vector>(mut from: Strided, mut to: Strided, [mut rows, mut
 impl FlashAttention {
     /// `columns`, as whole vectors.
     pub(super) fn whole_vectors(&self, columns: usize) -> usize {
-        columns.next_multiple_of(self.loops.lanes)
+        columns.next_multiple_of(if self.unit.is_some() { GRANULE } else { self.loops.lanes })
     }
 
     /// Fills a tile, whose rows are `stride` apart, and makes the rest of each row's last vector zero.
@@ -146,9 +150,8 @@ impl FlashAttention {
     /// # Safety
     /// Both matrices must be valid for these extents, and `widen` suit `from`.
     unsafe fn widen_transposed(&self, widen: Widen, from: Strided, to: Strided, [rows, columns]: [usize; 2]) {
-        let mut floats = MaybeUninit::<[[f32; LANES]; GRANULE]>::uninit();
-        let strip =
-            Strided { start: floats.as_mut_ptr().cast(), steps: [4 * LANES as isize, 4], widen: None };
+        let mut floats = MaybeUninit::uninit();
+        let strip = Strided::of_strip(&mut floats);
         for across in blocks(0..columns, GRANULE) {
             for down in blocks(0..rows, LANES) {
                 let (from, to) = (from.at(down.start, across.start), to.at(down.start, across.start));
@@ -161,25 +164,48 @@ impl FlashAttention {
         }
     }
 
+    /// Empties a tile into a result.
+    ///
+    /// # Safety
+    /// Both matrices must be valid for these extents.
+    pub(super) unsafe fn store(&self, tile: Strided, to: Strided, [rows, columns]: [usize; 2]) {
+        let (loops, mut floats) = (self.row_loops, MaybeUninit::uninit());
+        let strip = Strided::of_strip(&mut floats);
+        // SAFETY: the caller's promise. The part of the strip that is read has just been written.
+        unsafe {
+            if to.widen.is_none() {
+                return (loops.copy)(tile, to, [rows, columns]);
+            }
+            for down in blocks(0..rows, GRANULE) {
+                for across in blocks(0..columns, LANES) {
+                    (loops.copy)(tile.at(down.start, across.start), strip, [down.len(), across.len()]);
+                    (loops.narrow)(strip, to.at(down.start, across.start), [down.len(), across.len()]);
+                }
+            }
+        }
+    }
+
     /// `result = tall @ wide`, or `+=` if it `accumulates`.
     ///
     /// # Safety
     /// The three must be valid for these extents, with the columns as whole vectors. The rows of `wide` and of
-    /// `result` must be contiguous.
+    /// `result` must be contiguous, and the rows or the columns of `tall`.
     pub(super) unsafe fn multiply(
         &self,
         result: Strided,
-        [tall, wide]: [Strided; 2],
-        [rows, columns, depth]: [usize; 3],
+        operands: [Strided; 2],
+        extents @ [rows, columns, depth]: [usize; 3],
         accumulates: bool,
+        spare: &mut [f32],
     ) {
+        let (([tall, wide], depth), multiply, panel) = match self.unit {
+            // SAFETY: the caller makes the same promise.
+            Some(unit) => (unsafe { self.paired(unit, operands, extents, spare) }, unit.multiply, LANES),
+            None => ((operands, depth), self.loops.multiply_series, self.loops.panel()),
+        };
         let block = GemmBlock {
             tall: Matrix { start: tall.start, step: tall.steps[0], k_step: tall.steps[1] },
-            panels: Matrix {
-                start: wide.start,
-                step: self.loops.panel() as isize * 4,
-                k_step: wide.steps[0],
-            },
+            panels: Matrix { start: wide.start, step: panel as isize * 4, k_step: wide.steps[0] },
             result: result.start,
             result_step: result.steps[0],
             prefetches_result: false,
@@ -189,7 +215,7 @@ impl FlashAttention {
             streams: &[],
             written_streams: 0,
         };
-        // SAFETY: the caller's promise, and `loops` suits the processor.
-        unsafe { (self.loops.multiply_series)(&block, &Series { count: 1, rows, steps: [0; 3] }) }
+        // SAFETY: the caller's promise, and the loop suits the processor.
+        unsafe { multiply(&block, &Series { count: 1, rows, steps: [0; 3] }) }
     }
 }

@@ -28,7 +28,7 @@ use crate::nest::{Access, Axes, Base, Nest, Planner};
 use crate::sweep::{Id, SweepOp};
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
 pub use accelerate::AccelerateGemm;
-pub use amx::AmxGemm;
+pub use amx::{AmxGemm, SIDE as AMX_SIDE, amx_loop};
 pub use blocking::TASK_WORK;
 pub use driver::Gemm;
 pub use micro::{GemmBlock, ROWS, Series};

@@ -4,6 +4,7 @@
 //! second-level cache, and each strip of the tall one into the first. Both are padded with zeros along `k`. The
 //! sums gather in scratch that has room for whole tiles, and go from there to the epilogue.
 
+mod small;
 mod unit;
 
 use anfora_core::DType;
@@ -17,7 +18,9 @@ use crate::isa::Bf16Unit;
 use crate::memory::{CACHE_LINE, Context};
 use crate::nest::{Access, Base, MAX_RANK, NestLaunch, Planner, Span};
 use crate::pool::Tasks;
-use unit::{PAIRS, ROW_BYTES, SIDE, Strips, Tiles};
+pub use small::amx_loop;
+pub use unit::SIDE;
+use unit::{PAIRS, ROW_BYTES, Strips, Tiles};
 
 /// A strip of the tall operand then takes 32 KiB.
 const MAX_DEPTH: usize = 512;
@@ -172,7 +175,7 @@ impl AmxGemm {
         let wanted = Some([wide.start.addr(), columns.len, k]);
         let is_packed = self.keeps_wide && std::mem::replace(packed, wanted) == wanted;
         let (staged, strip) = (local.wrapping_add(self.staged), local.wrapping_add(self.packed[0]));
-        let panel_bytes = self.depth / 2 * ROW_BYTES;
+        let (panel_bytes, steps) = (self.depth / 2 * ROW_BYTES, [ROW_BYTES, SIDE * ROW_BYTES, ROW_BYTES]);
 
         for done in (0..k).step_by(self.depth) {
             let depth = self.depth.min(k - done);
@@ -197,7 +200,15 @@ impl AmxGemm {
                         let (wide, sums) = (panel(column), sums.add(4 * column));
                         unit::multiply(
                             tiles,
-                            Strips { tall: strip, wide, words, sums, sums_step, accumulates: done > 0 },
+                            Strips {
+                                tall: strip,
+                                wide,
+                                steps,
+                                words,
+                                sums,
+                                sums_step,
+                                accumulates: done > 0,
+                            },
                         );
                     }
                     if done + depth == k {

@@ -8,7 +8,7 @@ use crate::gemm::pairs::PairDot;
 pub const SIDE: usize = 32;
 /// The pairs along `k` that one instruction takes.
 pub const PAIRS: usize = 16;
-/// Both operands are packed in rows of [`SIDE`] words.
+/// A large matmul packs both operands in rows of [`SIDE`] words.
 pub const ROW_BYTES: usize = 4 * SIDE;
 
 /// # Safety
@@ -29,6 +29,8 @@ pub struct Strips {
     pub tall: *const u8,
     /// A row for each word along `k`.
     pub wide: *const u8,
+    /// To the next row of the tall operand, to its next chunk, and to the next row of the wide one.
+    pub steps: [usize; 3],
     /// Along `k`. It is a multiple of [`PAIRS`].
     pub words: usize,
     pub sums: *mut u8,
@@ -40,7 +42,8 @@ pub struct Strips {
 /// The strips must be valid for their words, and the sums for [`SIDE`] rows and columns.
 #[inline(always)]
 pub unsafe fn multiply(tiles: &mut impl Tiles, strips: Strips) {
-    let Strips { tall, wide, words, sums, sums_step: step, accumulates } = strips;
+    let Strips { tall, wide, steps, words, sums, sums_step: step, accumulates } = strips;
+    let [tall_step, chunk_step, wide_step] = steps;
     let half = SIDE / 2;
     let corners = [0, 4 * half, half * step, half * step + 4 * half].map(|offset| sums.wrapping_add(offset));
     // SAFETY: the caller's promise.
@@ -57,14 +60,13 @@ pub unsafe fn multiply(tiles: &mut impl Tiles, strips: Strips) {
             tiles.zero::<3>();
         }
         for word in (0..words).step_by(PAIRS) {
-            let (a, b) =
-                (tall.add(word / SIDE * SIDE * ROW_BYTES + word % SIDE * 4), wide.add(word * ROW_BYTES));
-            tiles.load::<4>(a, ROW_BYTES);
-            tiles.load::<6>(b, ROW_BYTES);
+            let (a, b) = (tall.add(word / SIDE * chunk_step + word % SIDE * 4), wide.add(word * wide_step));
+            tiles.load::<4>(a, tall_step);
+            tiles.load::<6>(b, wide_step);
             tiles.dot::<0, 4, 6>();
-            tiles.load::<7>(b.add(4 * half), ROW_BYTES);
+            tiles.load::<7>(b.add(4 * half), wide_step);
             tiles.dot::<1, 4, 7>();
-            tiles.load::<5>(a.add(half * ROW_BYTES), ROW_BYTES);
+            tiles.load::<5>(a.add(half * tall_step), tall_step);
             tiles.dot::<2, 5, 6>();
             tiles.dot::<3, 5, 7>();
         }
