@@ -1,6 +1,6 @@
 """LoRA on 512 tokens over a billion random 4-bit weights, in TinyLlama's shape.
 
-    python bench/quantised.py [--engine eager] [--weights int8] [--layers N] [--memory-budget BYTES]
+    python bench/quantised.py [--engine eager] [--weights int8] [--layers N] [--checkpoints]
 
 It prints the time of a step, and the most memory that the whole process has held.
 """
@@ -21,16 +21,21 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import anfora.torch
 
 
-def random_weight(shape: torch.Size, kind: str) -> Tensor:
-    """A few rows are quantised and repeated, as quantising all would take minutes and gigabytes."""
-    layer = nn.Linear(shape[1], 256, bias=False, dtype=torch.bfloat16).requires_grad_(False)
+@functools.cache
+def few_rows(width: int, kind: str) -> Tensor:
+    layer = nn.Linear(width, 256, bias=False, dtype=torch.bfloat16).requires_grad_(False)
     if kind == "int8":
         quantization.quantize_(layer, quantization.Int8WeightOnlyConfig())
-    few = layer.weight if kind == "int8" else quantization.to_nf4(layer.weight.detach())
+    return layer.weight if kind == "int8" else quantization.to_nf4(layer.weight.detach())
+
+
+def random_weight(shape: torch.Size, kind: str) -> Tensor:
+    """A few rows are quantised and repeated, as quantising all would take minutes and gigabytes."""
+    few = few_rows(shape[1], kind)
     names, settings = few.__tensor_flatten__()
     times, inner = shape[0] // 256, {name: getattr(few, name) for name in names}
     for name, x in inner.items():
-        inner[name] = x if name in ("nf4", "scaler_mean") else x.repeat(times, *[1] * (x.ndim - 1))
+        inner[name] = x.clone() if name in ("nf4", "scaler_mean") else x.repeat(times, *[1] * (x.ndim - 1))
     if kind == "nf4":
         settings["n_blocks"] *= times
         settings["tensor_meta"] = dataclasses.replace(settings["tensor_meta"], original_shape=shape)
@@ -70,15 +75,16 @@ def main() -> None:
     parser.add_argument("--engine", choices=["anfora", "eager"], default="anfora")
     parser.add_argument("--weights", choices=["nf4", "int8"], default="nf4")
     parser.add_argument("--layers", type=int, default=22)
-    parser.add_argument("--memory-budget", type=int)
+    parser.add_argument("--checkpoints", action="store_true", help="checkpoint each layer, as QLoRA does")
     args = parser.parse_args()
     torch.manual_seed(0)
     model = model_of(args.layers, args.weights)
     count = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Linear))
+    if args.checkpoints:
+        model.gradient_checkpointing_enable()
     model = peft.get_peft_model(model, peft.LoraConfig(r=8))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4)
-    compiled = functools.partial(anfora.torch.train_step, memory_budget=args.memory_budget)
-    make = compiled if args.engine == "anfora" else eager_step
+    make = anfora.torch.train_step if args.engine == "anfora" else eager_step
     step, ids = make(model, optimizer, lambda m, ids: m(ids, labels=ids).loss), torch.randint(32000, (1, 512))
     for _ in range(2):
         start, loss = time.perf_counter(), float(step(ids))
