@@ -35,7 +35,7 @@ struct Traffic {
     movable: FxHashMap<OpId, usize>,
     /// The products among them that are fused into their sums. Storing one would round it.
     contracted: FxHashSet<OpId>,
-    /// The other groups that load each element-wise operation.
+    /// The other groups that load each element-wise operation, or matmul that has an epilogue.
     readers: FxHashMap<OpId, FxHashSet<usize>>,
     /// The values that are stored whatever the kernels load.
     stored: FxHashSet<OpId>,
@@ -49,18 +49,19 @@ pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, target: &Target, op
     let clusters = Clusters::new(graph, block, options);
     let has_any_epilogue = !target.matrix.iter().any(|unit| unit.is_library);
     let is_kernel = |domain: &Domain| domain.matrix.is_none() || has_any_epilogue;
-    let is_in_kernel = |id: OpId| {
-        clusters.groups[clusters.group_of[&id]].domain.as_ref().is_some_and(is_kernel)
-            && !graph[id].is_matmul()
-    };
+    let has_kernel = |group: usize| clusters.groups[group].domain.as_ref().is_some_and(is_kernel);
     let is = |id: OpId, function: Binary| graph[id].kind == Kind::Map(Map::Binary(function));
     let cost_of_byte = if target.caches.private > 0 { COST_OF_BYTE_ON_CPU } else { COST_OF_BYTE_ON_GPU };
     let mut traffic = Traffic { cost_of_byte, ..Traffic::default() };
-    for (&id, &group) in clusters.group_of.iter().filter(|&(&id, _)| is_in_kernel(id)) {
+    // A later reader of a large weight's old value would keep its update from being in place.
+    let overwritten: FxHashSet<_> = (clusters.group_of.keys())
+        .filter_map(|&id| if let Kind::Store { into, .. } = graph[id].kind { Some(into) } else { None })
+        .filter(|&into| graph[into].kind == Kind::Given && graph[into].len() >= least_points)
+        .collect();
+    for (&id, &group) in clusters.group_of.iter().filter(|&(_, &group)| has_kernel(group)) {
+        let is_elementwise = matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }));
         // The gradient of a maximum looks for it among its operands, so those have one definition.
-        if !matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }))
-            || clusters.users(id).any(|user| is(user, Binary::Eq))
-        {
+        if !(is_elementwise || graph[id].is_matmul()) || clusters.users(id).any(|user| is(user, Binary::Eq)) {
             continue;
         }
         let readers: FxHashSet<_> =
@@ -69,9 +70,13 @@ pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, target: &Target, op
             && is(id, Binary::Mul)
             && clusters.users(id).any(|user| is(user, Binary::Add) || is(user, Binary::Sub));
         let is_contracted = may_contract && readers.is_empty() && clusters.users(id).count() == 1;
+        let is_movable = is_elementwise
+            && may_contract == is_contracted
+            && !graph[id].operands.iter().any(|operand| overwritten.contains(&operand.node));
+        let is_in_kernel = |user: OpId| has_kernel(clusters.group_of[&user]) && !graph[user].is_matmul();
         traffic.stored.extend((!clusters.users(id).all(is_in_kernel)).then_some(id));
         traffic.contracted.extend(is_contracted.then_some(id));
-        traffic.movable.extend((may_contract == is_contracted).then_some((id, group)));
+        traffic.movable.extend(is_movable.then_some((id, group)));
         traffic.readers.insert(id, readers);
     }
     let mut groups: Vec<_> = clusters.groups.into_iter().enumerate().collect();

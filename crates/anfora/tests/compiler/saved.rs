@@ -71,3 +71,16 @@ fn logits_in_half_floats_are_never_stored_wide() {
     let planned = planned(&text::parse("case", source).unwrap(), &[]);
     assert_eq!(temporaries(&planned, 16 * 100), [DType::BF16], "{}", planned.program);
 }
+
+#[test]
+fn nothing_is_computed_again_from_a_matmuls_sums_or_from_overwritten_state() {
+    for first in ["h = x @ x + bias;", "h = mean * 0.9 + x; assign(mean, h);"] {
+        let source = format!(
+            "frozen mean: f32[32, 32] = 0.5;
+             fn main(x: f32[32, 32], bias: f32[32]) {{ {first} (tanh(h) @ x @ x) * h * x }}"
+        );
+        let module = text::parse("case", &source).unwrap();
+        let [repeated, stored] = [&[][..], &["rematerialise"]].map(|disabled| planned(&module, disabled));
+        assert_eq!(repeated.program.to_string(), stored.program.to_string());
+    }
+}
