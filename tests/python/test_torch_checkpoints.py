@@ -206,6 +206,8 @@ def test_a_checkpoint_that_fills_a_cache_is_compiled(reentrant):
 
 def test_a_checkpoint_that_writes_only_what_it_has_made_is_compiled():
     def block(x):
+        if not len(x):
+            from . import never_imported  # noqa: F401
         y = norm(x) * 2
         return y.add_(y.sum().item()).relu_()
 

@@ -61,7 +61,10 @@ pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, target: &Target, op
     for (&id, &group) in clusters.group_of.iter().filter(|&(_, &group)| has_kernel(group)) {
         let is_elementwise = matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }));
         // The gradient of a maximum looks for it among its operands, so those have one definition.
-        if !(is_elementwise || graph[id].is_matmul()) || clusters.users(id).any(|user| is(user, Binary::Eq)) {
+        let is_sought = |id: OpId| clusters.users(id).any(|user| is(user, Binary::Eq));
+        let is_sought_widened =
+            clusters.users(id).any(|user| graph[user].kind == Kind::Map(Map::Cast) && is_sought(user));
+        if !(is_elementwise || graph[id].is_matmul()) || is_sought(id) || is_sought_widened {
             continue;
         }
         let readers: FxHashSet<_> =

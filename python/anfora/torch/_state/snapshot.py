@@ -69,8 +69,10 @@ class Snapshot:
         for path in line.globals:
             _ = self._visit_path(namespace, path) or self._visit_path(builtins, path)
         for module, *attributes in line.imports:
-            absolute = importlib.util.resolve_name(module, namespace.get("__package__"))
-            self._visit_path(sys.modules, [absolute, *attributes])
+            # A script may try a relative import, and catch the error.
+            with contextlib.suppress(ImportError):
+                absolute = importlib.util.resolve_name(module, namespace.get("__package__"))
+                self._visit_path(sys.modules, [absolute, *attributes])
         self.visit(line.texts, line.names)
 
     def _visit_path(self, entries: dict[str, Any], path: Sequence[str]) -> bool:
