@@ -1,16 +1,24 @@
 """What a checkpoint changes outside itself is changed as often as in eager code."""
 
+import contextlib
 import copy
+import functools
+import io
 import itertools
+import logging
+import queue
 import random
+import sys
+import warnings
 
 import numpy as np
 import pytest
+import timm.utils
 import torch
 from torch import nn, randn
 from torch.distributed import _composable as composable
 from torch.utils.checkpoint import checkpoint
-from torch_loops import as_eager, sgd
+from torch_loops import as_eager, is_skipped, sgd
 
 import anfora.torch
 
@@ -124,11 +132,16 @@ def count_call():
     [
         *((how, "module") for how in ("global", "list", "closure", "object", "argument", "class")),
         *((how, "module") for how in ("hook", "late", "random", "numpy", "generator", "iterator")),
+        *((how, "module") for how in ("print", "log", "library", "array", "queue")),
+        *(("print", where) for where in ("step", "around")),
         *(("global", where) for where in ("step", "around")),
     ],
 )
 @as_eager
 def test_a_checkpoint_repeats_its_effects_on_any_object(lib, how, where, reentrant):
+    text, logger, meter = io.StringIO(), logging.Logger("layer"), timm.utils.AverageMeter()
+    counts, waiting = np.zeros(2), queue.SimpleQueue()
+    logger.addHandler(logging.StreamHandler(text))
     global CALLS
     CALLS, LOSSES[:], Tally.everywhere, calls = 0, [], 0, 0
     tally, given, numbers = Tally(), Tally(), itertools.count()
@@ -153,6 +166,11 @@ def test_a_checkpoint_repeats_its_effects_on_any_object(lib, how, where, reentra
         "numpy": lambda *_: rng.normal(),
         "generator": lambda *_: randn(2, generator=generator),
         "iterator": lambda *_: next(numbers),
+        "print": lambda *_: print("layer"),
+        "log": lambda *_: logger.warning("layer"),
+        "library": lambda x, _: meter.update(len(x)),
+        "array": lambda *_: np.add(counts, 1, out=counts),
+        "queue": lambda *_: waiting.put(1),
     }.get(how, lambda *_: None)
 
     class Block(nn.Linear):
@@ -180,10 +198,12 @@ def test_a_checkpoint_repeats_its_effects_on_any_object(lib, how, where, reentra
         step = lib.compile(step)
     else:
         lib.compile(model.block if where == "around" else model)
-    for number in range(6):  # noqa: B007
-        step(randn(5, 6))
+    with contextlib.redirect_stdout(text):
+        for number in range(6):  # noqa: B007
+            step(randn(5, 6))
+    outputs = text.getvalue(), meter.count, counts.tolist(), waiting.qsize()
     draws = random.random(), rng.normal(), randn(2, generator=generator), next(numbers)
-    return model, CALLS, list(LOSSES), calls, tally.sizes, given.sizes, Tally.everywhere, draws
+    return model, CALLS, list(LOSSES), calls, tally.sizes, given.sizes, Tally.everywhere, draws, outputs
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -214,6 +234,50 @@ def test_a_checkpoint_that_writes_only_what_it_has_made_is_compiled():
     norm, x = nn.BatchNorm1d(6).eval(), randn(5, 6, requires_grad=True)
     compiled = anfora.torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), strict=True)
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, block)))
+
+
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+def test_a_checkpoint_that_has_printed_once_is_compiled_afterwards(capsys):
+    print_once = functools.cache(lambda text: print(text) or len(text))
+
+    @anfora.torch.compile
+    def step():
+        y = checkpoint(lambda x: x.sin() * print_once("old"), x, use_reentrant=False)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    x = randn(3, requires_grad=True)
+    for _ in range(9):
+        torch.testing.assert_close(step(), 3 * x.detach().cos())
+    assert is_skipped(step)
+    assert capsys.readouterr().out == "old\n"
+
+
+def test_a_checkpoint_that_warns_is_compiled():
+    def block(x):
+        warnings.warn("old", UserWarning, stacklevel=1)
+        return x.sin()
+
+    compiled = anfora.torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), strict=True)
+    with pytest.warns(UserWarning, match="old"):
+        compiled(randn(3, requires_grad=True))
+
+
+def test_a_debugger_sees_the_lines_of_a_checkpoint():
+    def block(x):
+        return x.sin()
+
+    def tracer(frame, *_):
+        calls.append(frame.f_code)
+
+    x, calls = randn(3, requires_grad=True), []
+    compiled = anfora.torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), strict=True)
+    sys.settrace(tracer)
+    try:
+        compiled(x).sum().backward()
+    finally:
+        sys.settrace(None)
+    torch.testing.assert_close(x.grad, x.detach().cos())
+    assert calls.count(block.__code__) == 2
 
 
 def test_a_composable_checkpoint_that_writes_is_refused():

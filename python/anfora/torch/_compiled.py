@@ -22,6 +22,7 @@ from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
 from anfora.torch._skip.shortcut import MISSED
 from anfora.torch._skip.skipper import Family, Skipper
+from anfora.torch._state.observer import is_debugged
 from anfora.torch._versions import can_record
 
 # After this many calls in a row with a new tape that was not worth compiling, some calls are not recorded.
@@ -88,7 +89,8 @@ class Compiled:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, skipper = self._cache, self._skipper
-        if cache.saves_nothing and cache.writes_state and torch.is_grad_enabled():
+        may_repeat = cache.saves_nothing and torch.is_grad_enabled()
+        if may_repeat and (cache.writes_state or is_debugged()):
             return self._leave_to_checkpoint(args, kwargs)
         if skipper.repeat and (result := skipper.repeat.run(args, kwargs)) is not MISSED:
             return result
@@ -114,16 +116,13 @@ class Compiled:
             return self._decline(why, args, kwargs)
         recorder = Recorder(cache)
         recorder.call_module = call_module
-        may_repeat, result = cache.saves_nothing and torch.is_grad_enabled(), MISSED
-        with recorder.checkpoints.unless_it_writes() if may_repeat else contextlib.nullcontext():
-            recorder.checkpoints.note(self.__wrapped__, cache.module, *args, *kwargs.values())
+        result, reached = MISSED, [self.__wrapped__, cache.module, args, kwargs]
+        with recorder.checkpoints.unless_it_changes(reached) if may_repeat else contextlib.nullcontext():
             if call and family:
-                recorded = skipper.observe(recorder, call, family, self._is_atomic)
+                result = skipper.observe(recorder, call, family, self._is_atomic)
             else:
-                recorded = record_call(recorder, self.__wrapped__, args, kwargs, self._is_atomic)
-            recorder.checkpoints.check_effects()
-            result = recorded
-        if result is MISSED:
+                result = record_call(recorder, self.__wrapped__, args, kwargs, self._is_atomic)
+        if may_repeat and cache.writes_state:
             return self._leave_to_checkpoint(args, kwargs)
         recorder.flush()
         self._novel_calls = self._novel_calls + 1 if cache.last_unpaid == cache.calls else 0
@@ -137,8 +136,9 @@ class Compiled:
     def _leave_to_checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A `checkpoint` around the call repeats it only for tensors that PyTorch's operators have saved."""
         self._cache.progress.stop()
-        self._cache.note_slow(self._cache.name, WRITING_CHECKPOINT)
-        self._cache.warn()
+        if not is_debugged():
+            self._cache.note_slow(self._cache.name, WRITING_CHECKPOINT)
+            self._cache.warn()
         return self.__wrapped__(*args, **kwargs)
 
     def _why_declined(self, family: Family | None) -> str:

@@ -13,8 +13,8 @@ from anfora.torch._run.runner import Runner
 from anfora.torch._run.segment import Run, Values
 from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.layers import call_module
-from anfora.torch._skip.observer import Observer
-from anfora.torch._state.generators import default_generators, resetter
+from anfora.torch._state.hidden import default_generators, resetter
+from anfora.torch._state.observer import Observer
 from anfora.torch._tape.meta import Meta
 
 
@@ -23,7 +23,7 @@ class Rehearsal:
 
     def __init__(self, cache: Cache, finishes: bool = True, is_eager: bool = False) -> None:
         self._cache, self.finishes, self._is_eager = cache, finishes, is_eager
-        self.observer = Observer(self._keep_generator)
+        self.observer = Observer(self._keep_state)
         self.undo: list[Callable[[], Any]] = []
         # Each plan that has run, or would have, with what it was given.
         self.plans: list[tuple[Plan, Values, Run]] = []
@@ -31,7 +31,7 @@ class Rehearsal:
 
     def __enter__(self) -> "Rehearsal":
         for generator in default_generators():
-            self._keep_generator(generator)
+            self._keep_state(generator)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,8 +58,9 @@ class Rehearsal:
             recorder.abandon()
         return None
 
-    def _keep_generator(self, value: Any) -> None:
-        self.undo.append(resetter(value))
+    def _keep_state(self, value: Any) -> None:
+        if reset := resetter(value):
+            self.undo.append(reset)
 
     def save(self, tensor: Tensor, of_values: bool) -> None:
         """Saves a tensor's values, or else its storage, its gradient and its `requires_grad`."""

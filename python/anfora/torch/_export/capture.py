@@ -18,9 +18,9 @@ from anfora.torch._run.program import crosses_as_it_is
 from anfora.torch._run.segment import device_of
 from anfora.torch._skip.invocation import Invocation, record_call
 from anfora.torch._skip.nested import Flattened
-from anfora.torch._skip.observer import Observer
 from anfora.torch._state import purity
 from anfora.torch._state.copies import Change
+from anfora.torch._state.observer import Observer
 from anfora.torch._tape.call import Kind
 from anfora.torch._tape.encoding import Encoder
 from anfora.torch._tape.meta import Meta

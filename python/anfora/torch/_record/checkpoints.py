@@ -2,12 +2,12 @@
 
 PyTorch runs a checkpoint's function again in the backward pass, and so makes that change twice. Programs only
 compute values again. So the recording is unwound just before the first such write, and PyTorch takes over.
-Python's objects are compared afterwards, and put back.
+Python's objects are observed, compared afterwards, and put back.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +19,8 @@ from anfora.torch import _private
 from anfora.torch._record.origin import origin
 from anfora.torch._record.stand_in import StandIn, real
 from anfora.torch._state.effects import Effects
-from anfora.torch._state.generators import default_generators, resetter
+from anfora.torch._state.hidden import default_generators, resetter
+from anfora.torch._state.observer import is_debugged
 
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
@@ -31,6 +32,16 @@ class _Unwind(BaseException):
     """Its argument is the depth of the checkpoint that it ends. Users' code must not catch it."""
 
 
+@dataclass
+class _Attempt:
+    """What undoes the recording of one checkpoint."""
+
+    generators: list[Callable[[], Any]]
+    effects: list[Effects] = field(default_factory=list)
+    # Whether it has been ended before a line that prints, or whose effect could not be undone.
+    was_stopped: bool = False
+
+
 class Checkpoints:
     """Memory has an *age*: its slot, counted on through flushes, or -1 if it is older than the call."""
 
@@ -38,82 +49,83 @@ class Checkpoints:
         self._recorder, self._flushed_slots = recorder, 0
         # The age at which each open checkpoint began, the outermost first.
         self.starts: list[int] = []
-        self._effects: list[Effects] = []
         # For real tensors that the call has made, by their storage's address.
         self._ages: dict[int, int] = {}
 
-    def run(self, call: Iterable[Any], recorded: Callable[[], Any], instead: Callable[[], Any]) -> Any:
-        """`call` is the function and its arguments. After one has written, its line goes the other way."""
+    def run(self, reached: Any, recorded: Callable[[], Any], instead: Callable[[], Any]) -> Any:
+        """`reached` is the function and its arguments. Once one has written, its line goes the other way."""
         recorder = self._recorder
         lines, line = recorder.cache.writing_checkpoints, origin(lambda _: "")
-        if line not in lines:
-            with self.unless_it_writes() as reset_generators:
-                self.note(*call)
-                result, first = recorded(), self._effects[-1]
-                if not self._has_changed(first):
-                    return result
+        if line not in lines and not is_debugged():
+            with self._unless_it_writes() as attempt:
                 # A cache that has been filled stays so, and a counter goes on.
-                reset_generators()
-                self._note([second := Effects()], first.noted())
-                result = recorded()
-                if not self._has_changed(second):
-                    return result
+                for _ in range(2):
+                    with self._watching(attempt, reached):
+                        result = recorded()
+                    if not self._has_changed(attempt):
+                        return result
+                    self._reset_generators(attempt)
                 self.before_write(None)
-            lines.add(line)
+            # A line that prints may do so only once.
+            if not attempt.was_stopped:
+                lines.add(line)
         # Its writes may go unseen from here on, and a checkpoint around it must repeat them too.
         self.before_write(None)
         return instead()
 
-    def check_effects(self) -> None:
-        """For a call that cannot be recorded twice, any change counts."""
-        if self._effects and self._has_changed(self._effects[-1]):
+    @contextlib.contextmanager
+    def unless_it_changes(self, reached: Any) -> Iterator[None]:
+        """For a call that cannot be recorded twice. If it is undone, the cache has `writes_state`."""
+        with self._unless_it_writes() as attempt:
+            with self._watching(attempt, reached):
+                yield
+            if self._has_changed(attempt):
+                self.before_write(None)
+
+    @contextlib.contextmanager
+    def _unless_it_writes(self) -> Iterator[_Attempt]:
+        """Leaves the block early if it does, with objects and generators as they were."""
+        recorder, depth = self._recorder, len(self.starts)
+        with recorder.outside():
+            attempt = _Attempt(list(filter(None, map(resetter, default_generators()))))
+        self.starts.append(self._flushed_slots + recorder.pending.at.slots)
+        try:
+            yield attempt
+        except _Unwind as unwind:
+            with recorder.outside():
+                for effects in reversed(attempt.effects):
+                    effects.restore()
+            if unwind.args[0] != depth:
+                raise
+            self._reset_generators(attempt)
+        finally:
+            del self.starts[depth:]
+
+    @contextlib.contextmanager
+    def _watching(self, attempt: _Attempt, reached: Any) -> Iterator[None]:
+        def stop() -> None:
+            attempt.was_stopped = True
             self.before_write(None)
 
-    def _has_changed(self, effects: Effects) -> bool:
+        attempt.effects.append(effects := Effects(stop))
+        with self._recorder.outside():
+            effects.observer.visit(reached)
+        with effects.observer.watching():
+            yield
+
+    def _has_changed(self, attempt: _Attempt) -> bool:
         """A new tensor does not count, unless the call has read the old one: that is a write."""
         with self._recorder.outside():
-            changes = effects.changes()
+            changes = attempt.effects[-1].changes()
         if changes and {id(x.old) for x in changes} & set(map(id, self._recorder.pending.borrowed.values())):
             self.before_write(None)
         return not all(isinstance(x.new, Tensor) for x in changes)
 
-    def note(self, *values: Any) -> None:
-        """Takes a function or a module before it is called, and any arguments."""
-        if self._effects:
-            self._note(self._effects, values)
-
-    def _note(self, each: list[Effects], values: Iterable[Any]) -> None:
+    def _reset_generators(self, attempt: _Attempt) -> None:
+        self._recorder.is_whole = False
         with self._recorder.outside():
-            for effects, value in itertools.product(each, values):
-                effects.note(value)
-        if each[-1].is_blind:
-            self.before_write(None)
-
-    @contextlib.contextmanager
-    def unless_it_writes(self) -> Iterator[Callable[[], None]]:
-        """Leaves the block early if it does, with objects and generators as they were."""
-        recorder, depth = self._recorder, len(self.starts)
-        with recorder.outside():
-            resets = list(map(resetter, default_generators()))
-
-        def reset_generators() -> None:
-            recorder.is_whole = False
-            with recorder.outside():
-                for reset in resets:
-                    reset()
-
-        self.starts.append(self._flushed_slots + recorder.pending.at.slots)
-        self._effects.append(Effects())
-        try:
-            yield reset_generators
-        except _Unwind as unwind:
-            if unwind.args[0] != depth:
-                raise
-            with recorder.outside():
-                self._effects[depth].restore()
-            reset_generators()
-        finally:
-            del self.starts[depth:], self._effects[depth:]
+            for reset in attempt.generators:
+                reset()
 
     def before_write(self, target: Tensor | int | None) -> None:
         """Takes a tensor, the slot that owns its memory, or None for any that is older than the call."""

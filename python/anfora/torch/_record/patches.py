@@ -24,6 +24,7 @@ from anfora.torch._record import control, functional, functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
 from anfora.torch._record.checkpoints import WRITING_CHECKPOINT
 from anfora.torch._record.recorder import Recorder, active
+from anfora.torch._state.observer import is_debugged
 from anfora.torch._tape.rules import Refusal
 
 _HOOK: Any = "anfora"
@@ -80,7 +81,6 @@ def _vmap(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _call_module(recorder: Recorder, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorder.checkpoints.note(module)
     return recorder.call_module(recorder, original, module, *args, **kwargs)
 
 
@@ -99,11 +99,12 @@ def _checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any)
 
 def _call_checkpoint(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The reentrant kind is a custom function, and is seen as one."""
-    call = functools.partial(original, *args, **kwargs)
+    call = functools.partial(recorder.relay, original, *args, **kwargs)
 
     def in_pytorch() -> Any:
-        recorder.note_slow(WRITING_CHECKPOINT)
-        return recorder.with_values(call)
+        if not is_debugged():
+            recorder.note_slow(WRITING_CHECKPOINT)
+        return recorder.with_values(lambda: original(*args, **kwargs))
 
     is_repeated = torch.is_grad_enabled() and kwargs.get("use_reentrant") is False
     return recorder.checkpoints.run([*args, *kwargs.values()], call, in_pytorch) if is_repeated else call()

@@ -26,6 +26,7 @@ from anfora.torch._run.cache import Cache
 from anfora.torch._run.interpreter import Interpreter
 from anfora.torch._run.runner import Runner
 from anfora.torch._run.segment import Run
+from anfora.torch._state.observer import relays
 from anfora.torch._tape.call import Call, Kind, tensors_in
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.operators import Operator, aten, operator_of
@@ -67,7 +68,7 @@ class Recorder:
     def __init__(self, cache: Cache, is_dry: bool = False, sizes: Sizes | None = None) -> None:
         self.cache, self.is_dry, self.sizes = cache, is_dry, sizes
         self.rules = Rules(sizes) if sizes else STATIC
-        self._thread, self.lock = ThreadState(), threading.RLock()
+        self.thread, self.lock = ThreadState(), threading.RLock()
         self.dispatch: Any = None
         self.api: Any = None
         self.observer: Any = None
@@ -109,8 +110,9 @@ class Recorder:
         return origin(self.cache.name_of)
 
     def outside(self, autocast: Sequence[str] = (), keeps_modes: bool = False) -> Outside:
-        return Outside(self._thread, autocast, keeps_modes)
+        return Outside(self.thread, autocast, keeps_modes)
 
+    @relays
     def relay(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls the user's code from the recorder's own."""
         modes = map(_private.get_function_stack_at, range(_private.len_torch_function_stack()))
@@ -392,7 +394,7 @@ class Recorder:
             pending, self.is_whole = self.pending, False
             if pending.at.depth or pending.grads:
                 self.has_flushed = True
-                with _ALREADY if self._thread.is_plain() else self.outside(), _private.DisableTorchFunction():
+                with _ALREADY if self.thread.is_plain() else self.outside(), _private.DisableTorchFunction():
                     self._run(pending, in_pytorch)
             self.pending = self._begin()
             self.actions.clear()

@@ -14,6 +14,7 @@ from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import NEED_VALUES, StandIn, real
 from anfora.torch._record.threads import autocast_devices
 from anfora.torch._run.unread import Unread, read
+from anfora.torch._state.observer import relays
 from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.operators import DATA
 from anfora.torch._tape.rules import Refusal
@@ -34,6 +35,7 @@ class TensorApi(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
+    @relays
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -45,8 +47,9 @@ class TensorApi(TorchFunctionMode):
         if recorder.pending.at.depth > _MAX_CALLS and not (recorder.is_dry or recorder.passes):
             recorder.flush()
         recorder.autocast = autocast_devices() if _private.is_any_autocast_enabled() else ()
-        if _private.len_torch_dispatch_stack() > 1:
-            recorder.note_slow("what is under a dispatch mode")
+        has_mode = _private.len_torch_dispatch_stack() > 1
+        if has_mode or recorder.thread.users_hooks():
+            recorder.note_slow(f"what is under {'a dispatch mode' if has_mode else 'hooks on saved tensors'}")
             recorder.flush()
             with recorder.outside(recorder.autocast, keeps_modes=True):
                 return func(*args, **kwargs or {})
@@ -143,6 +146,7 @@ def _set_data(recorder: Recorder, tensor: Tensor, value: Tensor) -> None:
 def _from_data(function: Any, position: int) -> Callable[..., Any]:
     """It reads the tensors in a list with no operator."""
 
+    @relays
     def make(recorder: Recorder, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Any:
         data = args[position] if position < len(args) else kwargs.get("data")
         if isinstance(data, list | tuple) and tensors_in(data):

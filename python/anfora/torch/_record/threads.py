@@ -3,11 +3,12 @@
 import sys
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from anfora.torch import _private
+from anfora.torch._state.observer import Observer
 
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
@@ -35,6 +36,13 @@ class ThreadState:
             _private.dispatch_tls_local_exclude_set(),
         )
         self.is_inference = torch.is_inference_mode_enabled()
+        self._hooks = _private.saved_tensor_hooks(True)
+
+    def users_hooks(self) -> Any:
+        """Hooks on saved tensors that have been set since. PyTorch's own change no value."""
+        if not (pair := _private.saved_tensor_hooks(True)) or pair == self._hooks:
+            return None
+        return None if str(getattr(pair[1], "__module__", "")).startswith("torch.") else pair
 
     def is_plain(self) -> bool:
         """Whether `Outside` would have nothing to set aside, as is usual once the recording has ended."""
@@ -52,7 +60,7 @@ class ThreadState:
 class Outside:
     """Gradient mode stays as it is now. Autocast is on for the devices named.
 
-    The dispatch modes that may be kept are those which the user's code has put above the recorder's.
+    The modes that may be kept are the dispatch modes and the hooks that the user's code has set.
     """
 
     def __init__(self, state: ThreadState, autocast: Sequence[str], keeps_modes: bool) -> None:
@@ -60,7 +68,7 @@ class Outside:
 
     def __enter__(self) -> None:
         state, has_grad = self._state, torch.is_grad_enabled()
-        self._tracer = tracer if getattr(tracer := sys.gettrace(), "is_observer", False) else None
+        self._tracer = tracer if isinstance(tracer := sys.gettrace(), Observer) else None
         if self._tracer:
             sys.settrace(None)
         self._recorder, active.recorder, excluded = active.recorder, None, state.excluded
@@ -73,7 +81,7 @@ class Outside:
             _private.pop_torch_dispatch_stack(None) for _ in range(_private.len_torch_dispatch_stack())
         ]
         # Those of `checkpoint` would recompute what the recording has never saved.
-        self._hooks = []
+        self._hooks, self._kept_hooks = [], self._keeps_modes and state.users_hooks()
         while pair := _private.saved_tensor_hooks(True):
             self._hooks.append(pair)
             _private.pop_saved_tensor_hooks()
@@ -87,8 +95,12 @@ class Outside:
         self._kept = self._dispatches[:-1] if self._keeps_modes else []
         for mode in reversed(self._kept):
             _private.push_on_torch_dispatch_stack(mode)
+        if self._kept_hooks:
+            _private.push_saved_tensor_hooks(*self._kept_hooks)
 
     def __exit__(self, *_: object) -> None:
+        if self._kept_hooks:
+            _private.pop_saved_tensor_hooks()
         for _mode in self._kept:
             _private.pop_torch_dispatch_stack(None)
         for guard in reversed(self._guards):

@@ -19,6 +19,13 @@ _PLAIN = Tensor, nn.Parameter
 _UNWATCHED = contextlib.nullcontext()
 
 
+def function_modes() -> tuple[Any, ...]:
+    """All that tells apart the modes under which Python can be skipped: those of `with torch.device`."""
+    if not (count := _private.len_torch_function_stack()):
+        return ()
+    return tuple((type(x), vars(x).get("device")) for x in map(_private.get_function_stack_at, range(count)))
+
+
 class Invocation:
     """Its `kind` is all that Python could tell of it but its tensors' values and layouts, or else None."""
 
@@ -27,7 +34,7 @@ class Invocation:
         self.tensors = tensors = self.flat.tensors
         self.kind: Hashable = None
         self.layouts: Any = None
-        kind: list[Any] = [self.flat.outline, _private.len_torch_function_stack()]
+        kind: list[Any] = [self.flat.outline, function_modes()]
         layouts = []
         for x in tensors:
             if type(x) not in _PLAIN or x.__dict__ or x.layout is not torch.strided or x.is_nested:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,8 @@ from anfora.torch._record.stand_in import StandIn
 from anfora.torch._run.interpreter import Interpreter
 from anfora.torch._run.segment import Run
 from anfora.torch._skip.nested import Flattened, unflatten
-from anfora.torch._skip.observer import Observer
 from anfora.torch._skip.shortcut import MISSED, Unskippable, require, require_strides
+from anfora.torch._state.observer import Observer, is_debugged
 
 _MAX_WAIT, _MAX_SITES = 4096, 4
 
@@ -117,7 +116,7 @@ class _Site:
         self._misses += 1
         if self.stretch and self.stretch.uses > self._wait:
             self.stretch.uses, self._wait = 0, 1
-        if self._misses <= self._wait or sys.gettrace():
+        if self._misses <= self._wait or is_debugged():
             return False
         self._misses, self._wait = 0, min(2 * self._wait, _MAX_WAIT)
         return True

@@ -12,11 +12,11 @@ from anfora.torch._record.actions import draw_keys
 from anfora.torch._record.leap import guards_on
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.program import Bindings, address_of
-from anfora.torch._skip.invocation import Invocation
+from anfora.torch._skip.invocation import Invocation, function_modes
 from anfora.torch._skip.nested import unflatten
 from anfora.torch._skip.shortcut import MISSED, Shortcut
 
-_function_modes, _count_writes = _private.len_torch_function_stack, _private.increment_version
+_count_writes = _private.increment_version
 
 
 class Repeat:
@@ -35,7 +35,7 @@ class Repeat:
     def __init__(self, call: Invocation, shortcut: Shortcut, bindings: Bindings, cache: Cache) -> None:
         self._shortcut, self._bindings, self._cache, self.uses = shortcut, bindings, cache, 0
         values = *call.args, *call.kwargs.values()
-        self._form = len(call.args), _function_modes(), *call.kwargs
+        self._form = len(call.args), function_modes(), *call.kwargs
         self._others = [(at, x) for at, x in enumerate(values) if type(x) is not Tensor]
         self._positions = [at for at, x in enumerate(values) if type(x) is Tensor]
         self._check_tensors = guards_on([*call.tensors, *shortcut.kept]).check
@@ -54,7 +54,7 @@ class Repeat:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or `MISSED` with nothing done."""
-        if (len(args), _function_modes(), *kwargs) != self._form:
+        if (len(args), function_modes(), *kwargs) != self._form:
             return MISSED
         shortcut, values = self._shortcut, (*args, *kwargs.values()) if kwargs else args
         for at, value in self._others:

@@ -1,7 +1,6 @@
 """Keeps a function's shortcuts, and decides when a call is worth observing for a new one."""
 
 import logging
-import sys
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,9 +12,9 @@ from anfora.torch._record.origin import Unrecordable
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._run.cache import Cache
 from anfora.torch._skip.invocation import Invocation, record_call
-from anfora.torch._skip.observer import Observer
 from anfora.torch._skip.repeat import Repeat
 from anfora.torch._skip.shortcut import MISSED, Mispredicted, Shortcut, Unskippable
+from anfora.torch._state.observer import Observer, is_debugged
 from anfora.torch._tape.readings import Readings
 from anfora.torch._tape.sizes import Sizes
 
@@ -129,7 +128,7 @@ class Skipper:
         if call.layouts not in family.layouts:
             family.layouts = [*family.layouts[:_MAX_SHORTCUTS], call.layouts]
         # A debugger must see every call.
-        if is_new or sys.gettrace() or self._misses < self._wait:
+        if is_new or is_debugged() or self._misses < self._wait:
             return None
         self._wasted, self._misses = self._wasted + 1, 0
         return family

@@ -20,6 +20,11 @@ class Change(NamedTuple):
     old: Any
     new: Any
 
+    @property
+    def is_edit(self) -> bool:
+        """Whether it is a change to an object, and not to what a function gives."""
+        return self.key is not _RESULT
+
 
 class Namespace(NamedTuple):
     """The dictionary of an instance, a class or a module."""
@@ -64,11 +69,6 @@ class Copies:
         self.results: list[tuple[Callable[[], Any], Any]] = []
 
     def changes(self) -> list[Change]:
-        results = (Change(function, _RESULT, old, function()) for function, old in self.results)
-        return self.edits() + [change for change in results if not _is_same(change.old, change.new)]
-
-    def edits(self) -> list[Change]:
-        """The changes to objects, without those to what functions give."""
         changes = [change for change in self._comparisons() if not _is_same(change.old, change.new)]
         for sequence, items in self.sequences:
             if len(now := list(sequence)) != len(items) or not all(map(_is_same, now, items)):
@@ -84,6 +84,7 @@ class Copies:
         for entries, _, copy in self.globals.values():
             yield from (Change(entries, key, old, entries.get(key, MISSING)) for key, old in copy.items())
         yield from (Change(x, name, old, attribute_of(x, name)) for x, name, old in self.attributes)
+        yield from (Change(function, _RESULT, old, function()) for function, old in self.results)
         yield from (Change(x, "__class__", old, type(x)) for x, old in self.classes)
 
     def restore(self, changes: Iterable[Change]) -> None:

@@ -78,6 +78,9 @@ def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
         elif name == "LOAD_FAST":
             if value in modules:
                 line.imports.add((modules[value], *_attributes(instructions[at - 1], following)))
+        elif name == "MATCH_CLASS":
+            # The class has the names of the attributes that are matched by position.
+            line.is_blind |= value > 0
         elif name.endswith(("_GLOBAL", "_NAME")):
             line.globals.add(
                 path := (

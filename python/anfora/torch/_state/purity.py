@@ -19,7 +19,7 @@ from anfora.torch import _private
 _HEAP_TYPE = 1 << 9
 
 # Nothing that is reached through these can change.
-ATOMS: Any = (
+_ATOMS: Any = (
     types.NoneType, bool, int, float, complex, str, bytes, range, re.Pattern, types.EllipsisType,
     types.NotImplementedType, types.CodeType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType,
@@ -83,6 +83,11 @@ def native_bases(kind: Any) -> frozenset[type]:
         return not base.__flags__ & _HEAP_TYPE or any(method.__objclass__ is base for method in methods)
 
     return frozenset(base for base in kind.__mro__ if is_native(base) and base.__module__ != "typing")
+
+
+def is_atom(kind: type) -> bool:
+    """A number or a string of the user's own class may have attributes."""
+    return issubclass(kind, _ATOMS) and not (kind.__dictoffset__ and issubclass(kind, int | float | str))
 
 
 def is_pure(function: Any) -> bool:

@@ -38,16 +38,20 @@ class Snapshot:
     def __init__(self, doubt: Callable[[Any], None]) -> None:
         self._doubt, self.copies = doubt, Copies()
         self.tensors: list[Tensor] = []
-        self.functions: list[types.FunctionType] = []
         self._seen: dict[int, Any] = {id(sys.modules): sys.modules, id(MISSING): MISSING}
         self._stack: list[Any] = []
+        self._codes: set[int] = set()
         # Each name that has come up, with whether it serves for a module too. Mere text does not.
         self._names: set[tuple[str, bool]] = set()
         # The values of the attributes whose names have not come up.
         self._waiting: dict[tuple[str, bool], list[Any]] = collections.defaultdict(list)
 
     def knows(self, value: Any) -> bool:
-        return id(value) in self._seen or issubclass(type(value), purity.ATOMS)
+        return id(value) in self._seen or purity.is_atom(type(value))
+
+    def has_code(self, code: types.CodeType) -> bool:
+        """Whether it is that of a function that has been reached, or is defined in one."""
+        return id(code) in self._codes
 
     def guards(self) -> Guards:
         return self.copies.guards(self._is_watched)
@@ -135,7 +139,7 @@ class Snapshot:
             self._doubt(value)
         elif issubclass(kind, dict):
             self.copies.mappings.append((value, copy := dict(dict.items(value))))
-            stack += [*(key for key in copy if not isinstance(key, str | type)), *copy.values()]
+            stack += [*filter(_is_followed, copy), *copy.values()]
             stack += [value.default_factory] if isinstance(value, collections.defaultdict) else []
         elif issubclass(kind, list | set | collections.deque):
             self.copies.sequences.append((value, items := list(value)))
@@ -146,9 +150,9 @@ class Snapshot:
             parts = [
                 name for name in ("__code__", "__defaults__", "__kwdefaults__") if attribute_of(value, name)
             ]
-            self.functions.append(value)
+            self._enter_code(value.__code__)
             # These are replaced where a user's file is loaded again.
-            if is_installed(value):
+            if value.__code__.co_filename.startswith(_INSTALLED):
                 stack += [attribute_of(value, name) for name in parts]
             else:
                 self._enter_attributes(value, parts)
@@ -168,6 +172,12 @@ class Snapshot:
         elif issubclass(kind, purity.HOLDERS):
             stack += [x for x in gc.get_referents(value) if x is not _dict_of(value) and type(x) is not str]
 
+    def _enter_code(self, code: types.CodeType) -> None:
+        self._codes.add(id(code))
+        for inner in code.co_consts:
+            if type(inner) is types.CodeType:
+                self._enter_code(inner)
+
     def _enter_class(self, kind: Any) -> None:
         if kind not in purity.native_bases(kind):
             self._stack += [type(kind), *(base for base in kind.__bases__ if base.__module__ != "builtins")]
@@ -183,7 +193,7 @@ class Snapshot:
             self._doubt(function)
         elif purity.is_getter(function):
             with contextlib.suppress(Exception):
-                if isinstance(function(), purity.ATOMS):
+                if purity.is_atom(type(function())):
                     self._enter_result(function)
 
     def _enter_namespace(self, entries: dict[Any, Any], owner: Any) -> None:
@@ -213,8 +223,12 @@ class Snapshot:
         self._stack.append(value)
 
 
-def is_installed(function: types.FunctionType) -> bool:
-    return function.__code__.co_filename.startswith(_INSTALLED)
+def _is_followed(key: Any) -> bool:
+    """Libraries keep tables by class, which would lead to all their classes."""
+    if not isinstance(key, type):
+        return type(key) is not str
+    file = getattr(sys.modules.get(key.__module__), "__file__", None) or ""
+    return key.__module__ == "__main__" or bool(file and not file.startswith(_INSTALLED))
 
 
 def _is_module(value: Any) -> bool:

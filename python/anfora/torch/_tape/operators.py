@@ -73,6 +73,8 @@ _SHORTCUTS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten._is_all_true.default: aten.all.default,
 }
 
+# An operator's parts are found once. The Python of a user's own could give others at the next call.
+_PYTORCHS = ("aten", "prims", "torchao", "quantized_decomposed")
 # PyTorch's decomposition of these gives other results than the operator does.
 _NOT_DECOMPOSED = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
 
@@ -230,6 +232,8 @@ class Aten(Operator):
 
     def decompose(self, *args: Any, **kwargs: Any) -> Any:
         overload = self.overload
+        if overload.namespace not in _PYTORCHS:
+            return NotImplemented
         if has_complex(args, kwargs):
             # Only composites: PyTorch's other decompositions take a complex tensor for a number.
             return overload.decompose(*args, **kwargs)
