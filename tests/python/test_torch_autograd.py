@@ -528,3 +528,80 @@ def test_lazy_and_reparametrised_layers(lib):
     )
     step = lib.train_step(model, sgd(model), classify)
     return [step(*batch) for batch in batches(count=5)], model
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, when_done):
+        ctx.save_for_backward(x)
+        ctx.when_done = when_done
+        return x * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 2 * dy * ctx.saved_tensors[0], None
+
+
+class SquareWithCallback(Square):
+    @staticmethod
+    def backward(ctx, dy):
+        torch.autograd.Variable._execution_engine.queue_callback(ctx.when_done)
+        return Square.backward(ctx, dy)
+
+
+def with_rounded_activations(model, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: (4 * x.detach()).round(), lambda x: x / 4):
+        return Square.apply(model(x), None)
+
+
+def with_a_mutation_allowed(model, x):
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        y = (z := model(x) + 1).sin()
+        (y + z.mul_(2)).mean().backward()
+    return model(x)
+
+
+def with_binary_weights(model, x):
+    """PyTorch saves a view of a linear layer's weight, and the other factor of a product itself."""
+    weights = model[2].weight, model[2].bias
+    originals = [weight.data for weight in weights]
+    for weight in weights:
+        weight.data = weight.data.sign()
+    y = model(x) * model[2].bias
+    for weight, original in zip(weights, originals, strict=True):
+        weight.data = original
+    return y
+
+
+def with_a_callback(model, x):
+    return SquareWithCallback.apply(model(x), lambda: model[0].bias.grad.neg_())
+
+
+def with_a_loss_that_leaves_a_checkpoint(model, x):
+    def block(x):
+        model.penalty = x.square()
+        return x.sin()
+
+    return checkpoint(block, model(x), use_reentrant=True) + model.penalty
+
+
+def with_a_checkpoint_that_asks_for_the_mode(model, x):
+    return checkpoint(lambda x: x * (1 + torch.is_grad_enabled()), model(x), use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        with_rounded_activations,
+        with_a_mutation_allowed,
+        with_binary_weights,
+        with_a_callback,
+        with_a_loss_that_leaves_a_checkpoint,
+        with_a_checkpoint_that_asks_for_the_mode,
+    ],
+)
+@as_eager
+def test_a_backward_pass_that_is_not_the_plain_gradient(lib, forward):
+    model = net()
+    step = lib.train_step(model, sgd(model), lambda m, x, y: F.cross_entropy(forward(m, x), y))
+    return [step(*batch) for batch in batches(count=6)], model

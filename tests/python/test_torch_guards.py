@@ -1,6 +1,7 @@
 """Python's state is honoured however the code reaches it, also once the Python is being skipped."""
 
 import collections
+import contextlib
 import contextvars
 import copy
 import enum
@@ -13,12 +14,14 @@ import sys
 import threading
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.checkpoint import checkpoint
 from torch_loops import as_eager, batches, classify, is_skipped, net, sgd
 
@@ -373,6 +376,70 @@ def test_a_default_device_around_the_call():
         with torch.device(device):
             assert step(x)[1].device.type == device
     assert is_skipped(step)
+
+
+def patched(owner, name, new):
+    return lambda *_: mock.patch.object(owner, name, new)
+
+
+def with_a_parameter_twice(model, optimizer):
+    optimizer.param_groups[0]["params"].append(model[0].bias)
+    return contextlib.nullcontext()
+
+
+def with_a_hook_on_all(model, _):
+    def hook(gradients):
+        model[0].bias.data.add_(gradients[0].sum())
+
+    register_multi_grad_hook(list(model.parameters()), hook)
+    return contextlib.nullcontext()
+
+
+CHANGES = {
+    "zero_grad": patched(torch.optim.Optimizer, "zero_grad", lambda *_: None),
+    "update": patched(sys.modules["torch.optim.adam"], "adam", lambda *_, **__: None),
+    "state": patched(torch.optim.Adam, "_init_group", lambda *_: False),
+    "backward": patched(torch.autograd, "backward", lambda y, *_, run=torch.autograd.backward, **__: run(-y)),
+    "duplicate": with_a_parameter_twice,
+    "hook on all": with_a_hook_on_all,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@as_eager
+def test_what_a_recording_stands_for_is_changed(lib, change):
+    optimizer = torch.optim.Adam((model := net()).parameters(), lr=0.02, eps=1e-3)
+    step = lib.train_step(model, optimizer, classify)
+    losses = [step(*batch) for batch in batches(count=7)]
+    with CHANGES[change](model, optimizer):
+        return losses + [step(*batch) for batch in batches(count=5)], model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_anomaly_detection_names_the_operator(is_inside):
+    @anfora.torch.compile
+    def step(x):
+        with torch.autograd.set_detect_anomaly(True) if is_inside else contextlib.nullcontext():
+            return torch.autograd.grad((x * weight).sqrt().sum(), weight)
+
+    weight = torch.ones(2, requires_grad=True)
+    for _ in range(6):
+        step(torch.ones(2))
+    with (
+        torch.autograd.set_detect_anomaly(not is_inside),
+        pytest.raises(RuntimeError, match=r"MulBackward0.*nan"),
+    ):
+        step(torch.zeros(2))
+
+
+@pytest.mark.parametrize("key", [id, lambda x: x])
+@as_eager
+def test_an_argument_is_known_by_its_identity(lib, key):
+    inputs = [torch.ones(2) for _ in range(9)]
+    factors = {key(inputs[-1]): 2.0}
+    step = lib.compile(lambda x: x * factors.get(id(x) if key is id else x, 1.0))
+    return list(map(step, inputs))
 
 
 class Scaled(nn.Module):

@@ -1,5 +1,7 @@
 """Records `backward` and `autograd.grad`. What cannot be recorded, mistakes included, is left to PyTorch."""
 
+import inspect
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,11 +16,13 @@ from anfora.torch._record.actions import Leaf
 from anfora.torch._record.arguments import Foreign
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
+from anfora.torch._record.stock import are_stock
 from anfora.torch._tape.call import Call, Grad, Kind, Name, tensors_in
 from anfora.torch._tape.operators import aten, operator_of
 from anfora.torch._tape.tape import Tape, history, leading_to
 
 _ONES = operator_of(aten.ones_like.default)
+_OF_ENGINE = {"_current_graph_task_id", "_will_engine_execute_node", "queue_callback"}
 
 
 class _Route(NamedTuple):
@@ -156,6 +160,12 @@ def _has_hidden_hooks(leaf: Tensor) -> bool:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
+def _needs_engine(function: Any) -> bool:
+    """Whether it asks autograd's engine for something, as the hooks of `register_multi_grad_hook` do."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return code is not None and not _OF_ENGINE.isdisjoint(code.co_names)
+
+
 def _begin(
     recorder: Recorder, outputs: list[Any], seeds: Any, inputs: list[Any] | None, accumulates: bool
 ) -> tuple[_Route, list[Tensor], list[Tensor | None]] | None:
@@ -181,7 +191,12 @@ def _begin(
     if route is None or (route.customs and recorder.cache.breaks_in_backward):
         return None
     tensors = [pending.tensor_in(slot) for _, slot in route.targets]
-    shared = [x for x in tensors if x is not None and not isinstance(x, StandIn) and x._use_count() > 1]
+    leaves = [x for x in tensors if x is not None and not isinstance(x, StandIn)]
+    hooks = (table.values() for x in leaves for get in direct_backward.HOOKS if (table := get(x)))
+    customs = (pending.run.customs[call].backward_function for call in route.customs)
+    if any(map(_needs_engine, itertools.chain(customs, *hooks))):
+        return None
+    shared = [x for x in leaves if x._use_count() > 1]
     if accumulates and shared:
         with recorder.outside():
             if any(map(_has_hidden_hooks, shared)):
@@ -237,13 +252,14 @@ def backward(
 ) -> None:  # fmt: skip
     key, start = None, recorder.pending.at
     is_loss = type(tensors) is StandIn and tensors._owner is recorder
-    if is_loss and grad_tensors is None and inputs is None and not create_graph:
+    is_stock = are_stock(recorder, vars(torch.autograd), ["backward"])
+    if is_stock and is_loss and grad_tensors is None and inputs is None and not create_graph:
         key = direct_backward.key_for(tensors._slot, bool(retain_graph))
         if direct_backward.follow(recorder, key):
             return
     asked = None if inputs is None else _listed(inputs)
     asked = None if inputs == () else asked
-    if begun := _begin(recorder, _listed(tensors), grad_tensors, asked, accumulates=True):
+    if is_stock and (begun := _begin(recorder, _listed(tensors), grad_tensors, asked, accumulates=True)):
         route, seeds, leaves = begun
         done = _Pass(recorder, route, create_graph if retain_graph is None else retain_graph)
         with _Differentiating(create_graph):

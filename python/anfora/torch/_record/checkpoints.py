@@ -52,7 +52,13 @@ class Checkpoints:
         # For real tensors that the call has made, by their storage's address.
         self._ages: dict[int, int] = {}
 
-    def run(self, reached: Any, recorded: Callable[[], Any], instead: Callable[[], Any]) -> Any:
+    def run(
+        self,
+        reached: Any,
+        recorded: Callable[[], Any],
+        instead: Callable[[], Any],
+        is_reentrant: bool = False,
+    ) -> Any:
         """`reached` is the function and its arguments. Once one has written, its line goes the other way."""
         recorder = self._recorder
         lines, line = recorder.cache.writing_checkpoints, origin(lambda _: "")
@@ -62,6 +68,8 @@ class Checkpoints:
                 for _ in range(2):
                     with self._watching(attempt, reached):
                         result = recorded()
+                    if is_reentrant and attempt.effects[-1].shows_gradients():
+                        break
                     if not self._has_changed(attempt):
                         return result
                     self._reset_generators(attempt)

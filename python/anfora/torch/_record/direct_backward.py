@@ -9,7 +9,7 @@ from torch import Tensor
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._tape.call import Call, Kind
 
-_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
 def key_for(slot: int, retains_graph: bool) -> Hashable:
@@ -38,7 +38,7 @@ def follow(recorder: Recorder, key: Hashable) -> bool:
     # Whoever keeps hooks on the node that accumulates a gradient holds the tensor too.
     if max(map(Tensor._use_count, leaves), default=1) > 1:
         return False
-    if any(map(_HOOKS[0], leaves)) or any(map(_HOOKS[1], leaves)):
+    if any(map(HOOKS[0], leaves)) or any(map(HOOKS[1], leaves)):
         return False
     for leaf in leaves:
         if recorder.grad_or_slot(leaf) is not None:

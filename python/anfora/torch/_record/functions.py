@@ -97,7 +97,7 @@ class _Application:
 
         # Its own backward pass calls the function again.
         twice = functools.partial(self._apply, recorder, args, kwargs)
-        return recorder.checkpoints.run(args, once, twice) if is_tracked else once()
+        return recorder.checkpoints.run(args, once, twice, is_reentrant=True) if is_tracked else once()
 
     def _apply(self, recorder: Recorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind, context = self._kind, self._context
@@ -147,10 +147,14 @@ class _Application:
             ):
                 self._saved_results[at] = found
         try:
+            if recorder.thread.users_hooks():
+                raise Foreign("tensors that hooks must save")
             slots = list(map(recorder.slot, values + inputs))
         except Foreign as why:
             recorder.note_slow(f"{self._kind.__name__} on {why.args[0]}")
-            attached = recorder.with_values(lambda: self.attach(values, inputs))
+            recorder.flush()
+            with recorder.outside(recorder.autocast, keeps_modes=True):
+                attached = self.attach(values, inputs)
             # `apply` is about to give its own history to whatever is returned.
             if not all(type(y) is Tensor and y.layout == torch.strided for y in attached):
                 raise Error(
@@ -190,8 +194,7 @@ class _Application:
         for at, meta in enumerate(self._outputs):
             if meta and given[at] is None and context.materialize_grads:
                 given[at] = torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
-        function = _own(kind, "backward" if _own(kind, "vjp") is _own(Function, "vjp") else "vjp")
-        returned = (recorder.relay if recorder else self._rerun)(function, context, *given)
+        returned = (recorder.relay if recorder else self._rerun)(self.backward_function, context, *given)
         returned = list(returned) if isinstance(returned, tuple) else [returned]
         count = len(self._inputs)
         if len(returned) < count or any(dx is not None for dx in returned[count:]):
@@ -203,6 +206,11 @@ class _Application:
             _conformed(returned[at], self._inputs[at]) if context.needs_input_grad[at] else None
             for at in self._positions
         ]
+
+    @property
+    def backward_function(self) -> Any:
+        kind = self._kind
+        return _own(kind, "backward" if _own(kind, "vjp") is _own(Function, "vjp") else "vjp")
 
     def release(self) -> None:
         """A stand-in that stayed here would have to be computed and stored."""

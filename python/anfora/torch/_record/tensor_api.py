@@ -47,9 +47,8 @@ class TensorApi(TorchFunctionMode):
         if recorder.pending.at.depth > _MAX_CALLS and not (recorder.is_dry or recorder.passes):
             recorder.flush()
         recorder.autocast = autocast_devices() if _private.is_any_autocast_enabled() else ()
-        has_mode = _private.len_torch_dispatch_stack() > 1
-        if has_mode or recorder.thread.users_hooks():
-            recorder.note_slow(f"what is under {'a dispatch mode' if has_mode else 'hooks on saved tensors'}")
+        if watcher := _watcher_of_operators(recorder):
+            recorder.note_slow(f"what is under {watcher}")
             recorder.flush()
             with recorder.outside(recorder.autocast, keeps_modes=True):
                 return func(*args, **kwargs or {})
@@ -74,6 +73,15 @@ class TensorApi(TorchFunctionMode):
         else:
             result = direct.call(recorder, func, args, kwargs or {})
         return result._value if type(result) is StandIn and result._value is not None else result
+
+
+def _watcher_of_operators(recorder: Recorder) -> str:
+    """Names what must see each operator run, if anything must."""
+    if _private.len_torch_dispatch_stack() > 1:
+        return "a dispatch mode"
+    if torch.is_anomaly_enabled():
+        return "anomaly detection"
+    return "hooks on saved tensors" if recorder.thread.users_hooks() else ""
 
 
 def _on_subclass(

@@ -13,6 +13,8 @@ from anfora.torch._state.observer import Observer
 if TYPE_CHECKING:
     from anfora.torch._record.recorder import Recorder
 
+# These give back the values that they take.
+_HARMLESS_HOOKS = ("torch.utils.checkpoint.", "torch.autograd.graph.save_on_cpu.")
 _AUTOCAST = {"cpu": _private.DispatchKey.AutocastCPU, "cuda": _private.DispatchKey.AutocastCUDA}
 
 
@@ -39,10 +41,11 @@ class ThreadState:
         self._hooks = _private.saved_tensor_hooks(True)
 
     def users_hooks(self) -> Any:
-        """Hooks on saved tensors that have been set since. PyTorch's own change no value."""
+        """Hooks on saved tensors that have been set since."""
         if not (pair := _private.saved_tensor_hooks(True)) or pair == self._hooks:
             return None
-        return None if str(getattr(pair[1], "__module__", "")).startswith("torch.") else pair
+        name = f"{getattr(pair[1], '__module__', '')}.{getattr(pair[1], '__qualname__', '')}"
+        return None if name.startswith(_HARMLESS_HOOKS) else pair
 
     def is_plain(self) -> bool:
         """Whether `Outside` would have nothing to set aside, as is usual once the recording has ended."""

@@ -19,6 +19,7 @@ from anfora.torch._record.counters import Counters
 from anfora.torch._record.leap import Leap
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.stand_in import StandIn
+from anfora.torch._record.stock import are_stock, is_stock
 from anfora.torch._tape.call import Call
 from anfora.torch._tape.meta import as_real
 from anfora.torch._tape.operators import Intrinsic
@@ -147,7 +148,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def zero_grad(
     recorder: Recorder, original: Callable[..., None], optimizer: Optimizer, set_to_none: bool = True
 ) -> None:
-    if not set_to_none:
+    if not (set_to_none and is_stock(original)):
         return recorder.relay(original, optimizer, set_to_none)
     for parameter in parameters_of(optimizer):
         recorder.store_grad(parameter, None)
@@ -187,18 +188,27 @@ def step(
     if closure is not None:
         with torch.enable_grad():
             loss = recorder.relay(closure)
-    # Dynamo wraps `_init_group` in each class.
-    own, stock = getattr(type(optimizer), "_init_group", None), getattr(kind, "_init_group", None)
-    is_other = own is not stock and (not own or not stock or inspect.unwrap(own) is not inspect.unwrap(stock))
-    # FTRL has no `_init_group`, and a subclass may have changed anything of it.
-    is_altered = is_other or (not stock and type(optimizer) is not kind) or "_init_group" in vars(optimizer)
     is_scaled = "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer)
-    is_stock = not (is_altered or is_scaled or recorder.is_eager or torch.is_grad_enabled())
+    is_usual = not (is_scaled or recorder.is_eager or torch.is_grad_enabled())
+    is_usual = (
+        is_usual and not _is_altered(recorder, kind, optimizer) and are_stock(recorder, original.__globals__)
+    )
     with recorder.lock, _private.DisableTorchFunction():
-        is_recorded = is_stock and _record(recorder, optimizer, algorithm)
+        is_recorded = is_usual and _record(recorder, optimizer, algorithm)
     if not is_recorded:
         recorder.relay(original, optimizer)
     return loss
+
+
+def _is_altered(recorder: Recorder, kind: type[Optimizer], optimizer: Optimizer) -> bool:
+    if recorder.observer and recorder.observer.is_on:
+        recorder.observer.snapshot.visit(names=["_init_group"])
+    if not (stock := getattr(kind, "_init_group", None)):
+        # FTRL has none, and a subclass may have changed anything of it.
+        return type(optimizer) is not kind
+    # Dynamo wraps it in each class.
+    own = inspect.unwrap(getattr(type(optimizer), "_init_group"))  # noqa: B009
+    return own is not inspect.unwrap(stock) or not is_stock(stock) or "_init_group" in vars(optimizer)
 
 
 def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> bool:
@@ -213,6 +223,9 @@ def _record(recorder: Recorder, optimizer: Optimizer, algorithm: Algorithm) -> b
         found = {id(p): dx for p in group["params"] if (dx := recorder.grad_or_slot(p)) is not None}
         members.append([p for p in group["params"] if id(p) in found])
         gradients |= found
+    # A parameter that is listed twice is updated twice.
+    if len(gradients) < sum(map(len, members)):
+        return False
     try:
         slots = [
             x if type(x) is int else recorder.slot(x)

@@ -76,6 +76,8 @@ class Differentiable:
         self._variables: dict[tuple[int, ...], list[int]] = {}
         self._plain: Program | None = None
         self._room = Room(cache, device)
+        # The inputs whose memory the backward pass reads, even if `data` has been given other memory since.
+        self.viewed: list[int] = []
         # Whether the forward pass saves nothing, at any sizes and at each that has been met.
         self.recomputes, self._is_short = False, dict[Bindings, bool]()
 
@@ -183,12 +185,12 @@ class _Node(torch.autograd.Function):
         _: Tensor, *inputs: Tensor,
     ) -> Any:  # fmt: skip
         fed, count = inputs if known else module.fed(inputs), len(module._outputs)
-        addresses, ctx.known, ctx.saved = list(map(address_of, fed)), known, None
+        addresses, ctx.known, ctx.saved, ctx.views = list(map(address_of, fed)), known, None, None
         if known:
             outputs, known.outputs, ctx.checksums = known.outputs, (), _checksums(inputs, known.watched)
         elif module.saves(bindings):
             outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
-            ctx.saved = outputs[count:]
+            ctx.saved, ctx.views = outputs[count:], {at: inputs[at].detach() for at in module.viewed}
         else:
             outputs = module.plain().run(numbers, bindings, addresses)
         ctx.module, ctx.numbers, ctx.bindings, ctx.addresses = module, numbers, bindings, addresses
@@ -215,7 +217,7 @@ class _Node(torch.autograd.Function):
             module.expected = seeded
         if not _private.keeps_graph():
             ctx.unused -= given.keys() - module.reusable
-            ctx.saved = None if seeded else ctx.saved
+            ctx.saved, ctx.views = (None, None) if seeded else (ctx.saved, ctx.views)
             ctx.inputs, ctx.known = (ctx.inputs, ctx.known) if ctx.unused else (None, None)
         return None, None, None, None, None, *gradients
 
@@ -259,8 +261,9 @@ def _from_saved(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> S
     for at, is_read in enumerate(split.reads):
         if is_read:
             _check_unchanged(ctx, at)
-            if address_of(ctx.inputs[at]) != addresses[at] or at in module._converted:
-                held.append(module.as_input(at, _same_kind(module, at, ctx.inputs[at])))
+            x = ctx.views.get(at, ctx.inputs[at])
+            if address_of(x) != addresses[at] or at in module._converted:
+                held.append(module.as_input(at, _same_kind(module, at, x)))
                 addresses[at] = address_of(held[-1])
     return split.backward.run(ctx.numbers, ctx.bindings, addresses + later)
 

@@ -16,6 +16,7 @@ from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_
 from anfora.torch._tape.call import Call, Kind
 from anfora.torch._tape.encoding import Encoder
 from anfora.torch._tape.meta import as_stored, as_words
+from anfora.torch._tape.rules import Made
 from anfora.torch._tape.sizes import Size, Sizes
 from anfora.torch._tape.tape import Tape, history
 
@@ -77,6 +78,18 @@ def device_of(tape: Tape) -> torch.device:
     if len(accelerators) > 1:
         raise Error(f"a step on {' and '.join(sorted(map(str, accelerators)))} at once")
     return accelerators.pop() if accelerators else torch.device("cpu")
+
+
+def _saved_themselves(tape: Tape) -> set[int]:
+    """The operands that PyTorch might save as they are. Of the others it saves a view or a copy."""
+    calls = (call for call in tape.calls if call.kind is Kind.OPERATOR)
+    return {
+        slot
+        for call in calls
+        if call.rule.operator.base_name not in ("linear", "to", "_to_copy")
+        and not any(output.made is Made.VIEW for output in call.rule.outputs)
+        for slot in call.operands
+    }
 
 
 class Segment:
@@ -155,7 +168,10 @@ class Segment:
             }
             reusable = {at for at, nodes in earlier.items() if not any(node.saves for node in nodes)}
             self.module = Differentiable(self.model, cache, device, given, results, reach, reusable)
-            self.module.recomputes = is_checkpointed
+            self.module.recomputes, saved = is_checkpointed, _saved_themselves(tape)
+            self.module.viewed = [
+                at for at, slot in enumerate(inputs) if slot not in saved and slot not in words
+            ]
         else:
             target = cache.device(device)
             target = target.recomputing(0) if is_checkpointed and tape.covered else target

@@ -68,8 +68,8 @@ class Repeat:
             list(map(address_of, map(tensors.__getitem__, self._operands))),
             shortcut.numbers.copy(),
         )
-        is_apart = len(set(map(id, arguments))) == len(arguments) and self._spans.conflict(addresses) is None
-        if not is_apart or any(map(vars, arguments)):
+        are_new = len(set(map(id, arguments)) - shortcut.lasting_ids) == len(arguments)
+        if not are_new or self._spans.conflict(addresses) is not None or any(map(vars, arguments)):
             return MISSED
         for update, positions in shortcut.steps:
             if not update.holds():

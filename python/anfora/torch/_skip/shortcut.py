@@ -79,6 +79,7 @@ class Shortcut:
         self._by_id: dict[int, int] = {id(x): at for at, x in reversed(list(enumerate(tensors)))}
         # Which of its two ways the code took to such a tensor is not known.
         self._same = [(at, x) for at, x in enumerate(call.tensors) if id(x) in lasting]
+        self.lasting_ids = frozenset(lasting)
         require(len(self._by_id) + len(self._same) == len(tensors))
         self.places = places = {slot: self._place(x) for slot, x in pending.borrowed.items()}
         kept = range(self._arguments, self._arguments + len(self.kept))
@@ -214,6 +215,9 @@ class Shortcut:
             if tensors[at].grad is not None:
                 return None
         if self._same and any(arguments[at] is not x for at, x in self._same):
+            return None
+        # The code may test an argument's identity, as a dictionary's key.
+        if len(self.lasting_ids.intersection(map(id, arguments))) > len(self._same):
             return None
         if self._unhooked and any(getattr(arguments[at], name) for at in self._unhooked for name in _HOOKS):
             return None

@@ -4,9 +4,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from anfora.torch._state.copies import Change
 from anfora.torch._state.hidden import may_have_effects, resetter, state_of
-from anfora.torch._state.observer import Observer
+from anfora.torch._state.observer import PYTORCH, Observer
 
 # A second import, or a second warning from one line, does nothing. Nor may the first be broken off.
 _ONCE = ("importlib", "_frozen_importlib", "warnings", "_py_warnings")
@@ -29,6 +31,15 @@ class Effects:
     def changes(self) -> list[Change]:
         hidden = [Change(x, "state", state_of(reset), state_of(resetter(x))) for x, reset in self._resets]
         return [x for x in self._edits() + hidden if not _is_equal(x.old, x.new)]
+
+    def shows_gradients(self) -> bool:
+        """Whether the call has asked about gradients, or has left a history outside its results.
+
+        A reentrant checkpoint makes its first call without them.
+        """
+        places = (self.observer.places.get(name, PYTORCH) for name in ("is_grad_enabled", "requires_grad"))
+        has_asked = not all(place.startswith(PYTORCH) for place in places)
+        return has_asked or any(isinstance(change.new, Tensor) for change in self._edits())
 
     def restore(self) -> None:
         self.observer.snapshot.copies.restore(self._edits())

@@ -88,10 +88,9 @@ def lines_of(code: CodeType, filename: str) -> dict[int | None, Line]:
                     *_attributes(instructions[at - 1], following if name.startswith("LOAD") else ()),
                 )
             )
-            # Installed libraries look there only to see what has been imported, and where a class comes from.
-            line.is_blind |= path[:2] == ("sys", "modules") and not filename.startswith(
-                (sys.prefix, sys.base_prefix)
-            )
+            # Installed libraries use these only to see what has been imported, or met before.
+            is_opaque = path[:2] == ("sys", "modules") or path[0] == "id"
+            line.is_blind |= is_opaque and not filename.startswith((sys.prefix, sys.base_prefix))
         elif instruction.opcode in dis.hasname:
             line.names.add(value)
             if value in _WHOLESALE and code.co_name not in _ACCESSORS:

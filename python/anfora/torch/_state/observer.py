@@ -2,11 +2,14 @@
 
 import builtins
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
+
+import torch
 
 from anfora.torch._state.copies import Change
 from anfora.torch._state.lines import Line, lines_of
@@ -15,6 +18,7 @@ from anfora.torch._state.snapshot import Snapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+PYTORCH = os.path.dirname(torch.__file__) + os.sep
 # The `id` of the code of each method that these classes define themselves.
 _SYMBOLIC = {
     id(method.__code__)
@@ -56,8 +60,9 @@ class Observer:
     def __init__(self, doubt: Callable[[Any], None], unseen: tuple[str, ...] = ()) -> None:
         self._doubt, self._unseen = doubt, UNSEEN_MODULES + unseen
         self.snapshot = Snapshot(doubt)
-        self.snapshot.visit(names=_IMPLICIT)
-        # Where each name first came up.
+        # PyTorch's guard on its global state leaves this setting out.
+        self.snapshot.visit([torch.is_anomaly_enabled], _IMPLICIT)
+        # Where each name first came up, outside PyTorch's own code if it has.
         self.places: dict[str, str] = {}
         self.is_on = True
         self.changes: list[Change] = []
@@ -117,8 +122,9 @@ class Observer:
             id(code), (code, lines_of(code, code.co_filename))
         )
         line = lines.get(number) or Line()
-        for name in line.names.union(path[0] for path in line.globals):
-            self.places.setdefault(name, f"{code.co_filename}:{number}")
+        for name in line.names.union(*line.globals):
+            if self.places.get(name, PYTORCH).startswith(PYTORCH):
+                self.places[name] = f"{code.co_filename}:{number}"
         if line.is_blind:
             self._doubt(frame)
         snapshot.visit_line(line, frame.f_globals, frame.f_builtins)
