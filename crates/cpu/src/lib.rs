@@ -140,7 +140,7 @@ impl Device for Cpu {
         Target {
             cores: self.threads,
             matrix: [DType::F16, DType::BF16, DType::F32, DType::F64].map(microkernel).into(),
-            vector: VectorUnit { lanes: self.isa.lanes(), floats, contracts: true },
+            vector: VectorUnit { lanes: self.isa.lanes(), floats, contracts: true, cost_of_byte: 8 },
             caches: self.caches,
             overlaps_steps: false,
             claims: attention::claims(self.isa).chain(claims).collect(),

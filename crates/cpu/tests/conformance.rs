@@ -182,6 +182,22 @@ fn bf16_in_neon_if_it_is_at_hand() {
     check_bf16(Bf16Unit::Neon);
 }
 
+/// Rounding adds to a float's bits, and the carry could make a number of a NaN.
+#[test]
+fn a_chain_of_roundings_keeps_its_nans() {
+    let specials =
+        [f32::NAN, f32::from_bits(!0 >> 1), f32::from_bits(!0), f32::INFINITY, 0.0, 1.00390625, 3.0];
+    let values = specials.map(|x| f64::from(x).into());
+    for dtype in [BF16, F32] {
+        let case = Case::of_kernel("chain", 0.0, &[values.len(); 2], 0, |k| {
+            let [a, b] =
+                [(BF16, [1, 0]), (dtype, [0, 1])].map(|(dtype, at)| k.listed(dtype, &values, &at).cast(F32));
+            (((a * b).cast(BF16).cast(F32) - b).cast(BF16).cast(F32) / a).cast(BF16).output()
+        });
+        executors().into_iter().for_each(|options| case.check(&Cpu::new(options)).unwrap());
+    }
+}
+
 /// Every half float, and the `f32` on either side of each tie between two of them.
 #[test]
 fn halves_are_converted_exactly() {

@@ -100,7 +100,7 @@ impl Device for Cuda {
         let apart = |matmuls| {
             Backend::new(heap.clone(), Limits { tuning: Tuning { matmuls, ..limits.tuning }, ..*limits })
         };
-        trials::try_paths(apart, &program, &mut runtime::lock(&self.tried))?;
+        trials::try_paths(apart, &self.target(), &program, &mut runtime::lock(&self.tried))?;
         self.backend.load(program)
     }
 

@@ -4,7 +4,7 @@
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, attention, conv};
 use anfora_core::{DType, Reduction};
-use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, View};
+use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, Target, View};
 use rustc_hash::FxHashSet;
 
 use crate::lower::Matmuls;
@@ -120,11 +120,12 @@ pub fn with_totals(shape: &MatmulCase) -> Case {
 /// Tries the paths of `program` that have not `passed` yet.
 pub fn try_paths<D: Device>(
     device: impl Fn(Matmuls) -> D + Sync,
+    target: &Target,
     program: &Program,
     passed: &mut FxHashSet<Path>,
 ) -> Result<(), RunError> {
     let mut found = paths_of(program);
-    if let Some(least_points) = device(Matmuls::Fastest).target().epilogues_from() {
+    if let Some(least_points) = target.epilogues_from() {
         pipeline_paths(program, &program.steps, least_points, &mut found);
     }
     let new: Vec<_> = found.difference(passed).copied().collect();
@@ -201,7 +202,7 @@ mod tests {
                 device
             };
             let mut passed = FxHashSet::default();
-            try_paths(device, &case.program, &mut passed).unwrap();
+            try_paths(device, &device(Matmuls::Fastest).target(), &case.program, &mut passed).unwrap();
             passed.len()
         };
         assert_eq!(trials(&fused, true), 3);
@@ -213,12 +214,15 @@ mod tests {
     fn a_wrong_result_stops_the_step() {
         let program = Path::Attention { dtype: DType::BF16, is_wide: false }.case().unwrap().program;
         let (device, mut passed) = (|_| Emulator::device(Tuning::default()), FxHashSet::default());
-        let faulty = |matmuls| Faulty(device(matmuls));
+        let (faulty, target) = (|matmuls| Faulty(device(matmuls)), device(Matmuls::Fastest).target());
         assert!(
-            try_paths(faulty, &program, &mut passed).unwrap_err().to_string().contains("failed the trial")
+            try_paths(faulty, &target, &program, &mut passed)
+                .unwrap_err()
+                .to_string()
+                .contains("failed the trial")
         );
         assert!(passed.is_empty());
-        try_paths(device, &program, &mut passed).unwrap();
-        try_paths(faulty, &program, &mut passed).unwrap();
+        try_paths(device, &target, &program, &mut passed).unwrap();
+        try_paths(faulty, &target, &program, &mut passed).unwrap();
     }
 }

@@ -17,9 +17,7 @@ use crate::min_cut::Network;
 
 /// How many operations are looked at for one kernel.
 const MAX_CANDIDATES: usize = 96;
-/// Costs are for one point, in simple instructions. On a GPU most of those hide behind the accesses.
-const COST_OF_BYTE_ON_GPU: usize = 32;
-const COST_OF_BYTE_ON_CPU: usize = 8;
+/// Costs are for one point, in simple instructions.
 const COST_OF_FUNCTION: usize = 10;
 
 struct Kernel {
@@ -47,51 +45,22 @@ pub fn rematerialise(graph: &mut ArrayGraph, block: &Region, target: &Target, op
         return;
     }
     let clusters = Clusters::new(graph, block, options);
-    let has_any_epilogue = !target.matrix.iter().any(|unit| unit.is_library);
-    let is_kernel = |domain: &Domain| domain.matrix.is_none() || has_any_epilogue;
-    let has_kernel = |group: usize| clusters.groups[group].domain.as_ref().is_some_and(is_kernel);
-    let is = |id: OpId, function: Binary| graph[id].kind == Kind::Map(Map::Binary(function));
-    let cost_of_byte = if target.caches.private > 0 { COST_OF_BYTE_ON_CPU } else { COST_OF_BYTE_ON_GPU };
-    let mut traffic = Traffic { cost_of_byte, ..Traffic::default() };
-    // A later reader of a large weight's old value would keep its update from being in place.
-    let overwritten: FxHashSet<_> = (clusters.group_of.keys())
-        .filter_map(|&id| if let Kind::Store { into, .. } = graph[id].kind { Some(into) } else { None })
-        .filter(|&into| graph[into].kind == Kind::Given && graph[into].len() >= least_points)
-        .collect();
-    for (&id, &group) in clusters.group_of.iter().filter(|&(_, &group)| has_kernel(group)) {
-        let is_elementwise = matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }));
-        // The gradient of a maximum looks for it among its operands, so those have one definition.
-        let is_sought = |id: OpId| clusters.users(id).any(|user| is(user, Binary::Eq));
-        let is_sought_widened =
-            clusters.users(id).any(|user| graph[user].kind == Kind::Map(Map::Cast) && is_sought(user));
-        if !(is_elementwise || graph[id].is_matmul()) || is_sought(id) || is_sought_widened {
-            continue;
-        }
-        let readers: FxHashSet<_> =
-            clusters.users(id).map(|user| clusters.group_of[&user]).filter(|&it| it != group).collect();
-        let may_contract = target.vector.contracts
-            && is(id, Binary::Mul)
-            && clusters.users(id).any(|user| is(user, Binary::Add) || is(user, Binary::Sub));
-        let is_contracted = may_contract && readers.is_empty() && clusters.users(id).count() == 1;
-        let is_movable = is_elementwise
-            && may_contract == is_contracted
-            && !graph[id].operands.iter().any(|operand| overwritten.contains(&operand.node));
-        let is_in_kernel = |user: OpId| has_kernel(clusters.group_of[&user]) && !graph[user].is_matmul();
-        traffic.stored.extend((!clusters.users(id).all(is_in_kernel)).then_some(id));
-        traffic.contracted.extend(is_contracted.then_some(id));
-        traffic.movable.extend(is_movable.then_some((id, group)));
-        traffic.readers.insert(id, readers);
-    }
+    let mut traffic = Traffic::new(graph, &clusters, target, least_points);
     let mut groups: Vec<_> = clusters.groups.into_iter().enumerate().collect();
     groups.sort_by_key(|(_, data)| data.position);
     for (group, data) in groups {
-        if let Some(domain) = data.domain.filter(|it| is_kernel(it) && it.points >= least_points) {
+        if let Some(domain) = data.domain.filter(|it| is_kernel(it, target) && it.points >= least_points) {
             let members = data.members.into_iter().filter(|&id| !graph[id].is_matmul()).collect();
             let kernel = Kernel { group, members, domain };
             let repeated = traffic.cheaper_to_repeat(graph, &kernel);
             traffic.copy_into(graph, &kernel, &repeated);
         }
     }
+}
+
+/// A library's matmul takes no epilogue that is worth adding to.
+fn is_kernel(domain: &Domain, target: &Target) -> bool {
+    domain.matrix.is_none() || !target.matrix.iter().any(|unit| unit.is_library)
 }
 
 fn is_in_step(graph: &ArrayGraph, operand: &Array, points: usize) -> bool {
@@ -109,6 +78,44 @@ fn cost_of_computing(node: &ArrayOp) -> usize {
 }
 
 impl Traffic {
+    fn new(graph: &ArrayGraph, clusters: &Clusters, target: &Target, least_points: usize) -> Self {
+        let has_kernel =
+            |group: usize| clusters.groups[group].domain.as_ref().is_some_and(|it| is_kernel(it, target));
+        let is = |id: OpId, function: Binary| graph[id].kind == Kind::Map(Map::Binary(function));
+        let mut traffic = Self { cost_of_byte: target.vector.cost_of_byte, ..Self::default() };
+        // A later reader of a large weight's old value would keep its update from being in place.
+        let overwritten: FxHashSet<_> = (clusters.group_of.keys())
+            .filter_map(|&id| if let Kind::Store { into, .. } = graph[id].kind { Some(into) } else { None })
+            .filter(|&into| graph[into].kind == Kind::Given && graph[into].len() >= least_points)
+            .collect();
+        for (&id, &group) in clusters.group_of.iter().filter(|&(_, &group)| has_kernel(group)) {
+            let is_elementwise =
+                matches!(graph[id].kind, Kind::Map(map) if !matches!(map, Map::Gather { .. }));
+            // The gradient of a maximum looks for it among its operands, so those have one definition.
+            let is_sought = |id: OpId| clusters.users(id).any(|user| is(user, Binary::Eq));
+            let is_sought_widened =
+                clusters.users(id).any(|user| graph[user].kind == Kind::Map(Map::Cast) && is_sought(user));
+            if !(is_elementwise || graph[id].is_matmul()) || is_sought(id) || is_sought_widened {
+                continue;
+            }
+            let readers: FxHashSet<_> =
+                clusters.users(id).map(|user| clusters.group_of[&user]).filter(|&it| it != group).collect();
+            let may_contract = target.vector.contracts
+                && is(id, Binary::Mul)
+                && clusters.users(id).any(|user| is(user, Binary::Add) || is(user, Binary::Sub));
+            let is_contracted = may_contract && readers.is_empty() && clusters.users(id).count() == 1;
+            let is_movable = is_elementwise
+                && may_contract == is_contracted
+                && !graph[id].operands.iter().any(|operand| overwritten.contains(&operand.node));
+            let is_in_kernel = |user: OpId| has_kernel(clusters.group_of[&user]) && !graph[user].is_matmul();
+            traffic.stored.extend((!clusters.users(id).all(is_in_kernel)).then_some(id));
+            traffic.contracted.extend(is_contracted.then_some(id));
+            traffic.movable.extend(is_movable.then_some((id, group)));
+            traffic.readers.insert(id, readers);
+        }
+        traffic
+    }
+
     /// The readers of a value share the cost of storing it.
     fn cost_of_loading(&self, graph: &ArrayGraph, id: OpId, kernel: &Kernel) -> usize {
         let node = &graph[id];

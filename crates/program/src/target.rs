@@ -27,6 +27,8 @@ pub struct VectorUnit {
     pub floats: Vec<DType>,
     /// Whether a kernel fuses a product into the one sum that uses it, which rounds once less.
     pub contracts: bool,
+    /// How many simple instructions take as long as moving a byte to or from memory.
+    pub cost_of_byte: usize,
 }
 
 /// A way to multiply matrices: a microkernel, or tensor cores.
@@ -94,7 +96,7 @@ impl Default for Target {
         Self {
             cores: 1,
             matrix: floats.iter().map(|&dtype| MatrixUnit::plain(dtype, [4, 4])).collect(),
-            vector: VectorUnit { lanes: 4, floats, contracts: false },
+            vector: VectorUnit { lanes: 4, floats, contracts: false, cost_of_byte: 8 },
             caches: Caches { first: 32 << 10, private: 512 << 10 },
             overlaps_steps: false,
             claims: Vec::new(),

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use anfora_core::DType;
 use anfora_program::{Attention, AttentionGradients};
 
 use super::mask::VisibleTile;
@@ -33,7 +34,7 @@ struct QueryBlock<'a> {
 
 impl FlashAttention {
     /// Gives the number of tasks, and the floats of a thread's scratch.
-    pub(super) fn plan_backward(&mut self, planner: &mut Planner) -> (usize, usize) {
+    pub(super) fn plan_backward(&mut self, result: DType, planner: &mut Planner) -> (usize, usize) {
         let (tiles, tile_bytes) =
             (self.step.keys.div_ceil(LANES), 4 * key_tiles(&self.step).iter().sum::<usize>());
         let fitting = (planner.cpu.caches.private * 3 / 4 / tile_bytes).max(1);
@@ -41,8 +42,7 @@ impl FlashAttention {
             tiles.div_ceil(tiles.div_ceil(fitting).max(self.wanted_tasks(planner).div_ceil(self.heads())));
         let queries = self.heads() * self.step.group * self.step.queries;
         self.statistics = planner.shared.reserve(queries, size_of::<QueryStatistics>());
-        let is_half = self.halves.iter().any(|(buffer, _)| *buffer == self.step.result().buffer);
-        let needs_totals = is_half && self.spans() > 1;
+        let needs_totals = result.is_half() && self.spans() > 1;
         self.totals = needs_totals.then(|| planner.shared.reserve(queries, 4 * self.step.width));
         self.progress = planner.shared.reserve(self.heads() * self.spans(), CACHE_LINE);
         (self.heads() * self.spans(), self.backward_scratch().iter().sum())
@@ -137,7 +137,7 @@ impl FlashAttention {
                         .peekable();
                     if start == 0 || visible.peek().is_some() {
                         self.load(q, stride, query.at(block.start, 0), [rows, width]);
-                        (self.row_loops.scale)(&mut q[..rows * stride], self.early_scale());
+                        self.scale_early(&mut q[..rows * stride]);
                         self.load(dy, dy_stride, d_output.at(block.start, 0), [rows, value_width]);
                         if start == 0 {
                             dq[..rows * stride].fill(0.0);
@@ -278,7 +278,7 @@ impl FlashAttention {
             self.load(keys, padded(width), key, [count, width]);
             self.load(keys_t, LANES, Strided::of(keys, padded(width)).transposed(), [width, count]);
             self.load(values_t, LANES, value.transposed(), [value_width, count]);
-            (self.row_loops.scale)(&mut keys[..count * padded(width)], self.early_scale());
+            self.scale_early(&mut keys[..count * padded(width)]);
         }
         [d_keys_t, d_values_t].into_iter().for_each(|total| total.fill(0.0));
     }

@@ -79,7 +79,7 @@ impl FlashAttention {
                     tile.fill(0.0);
                 }
                 self.load(tile, LANES, query.at(range.start, 0).transposed(), [width, range.len()]);
-                (loops.scale)(tile, self.early_scale());
+                self.scale_early(tile);
             }
             for block in blocks(0..if step.causal { step.keys.min(own.end) } else { step.keys }, self.rows) {
                 let mut is_packed = false;

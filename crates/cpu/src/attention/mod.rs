@@ -63,7 +63,8 @@ pub struct FlashAttention {
 impl FlashAttention {
     pub fn plan(step: &Attention, program: &Program, planner: &mut Planner) -> Self {
         let (isa, dtype) = (planner.cpu.isa, |view: &View| program.buffer(view.buffer).dtype);
-        let unit = (dtype(step.result()) == DType::BF16).then(|| PairUnit::new(isa)).flatten();
+        let result = dtype(step.result());
+        let unit = (result == DType::BF16).then(|| PairUnit::new(isa)).flatten();
         let rows = tile::rows_that_fit(planner.cpu.caches.first);
         let mut this = Self {
             step: step.clone(),
@@ -81,8 +82,11 @@ impl FlashAttention {
             progress: 0,
             totals: None,
         };
-        let (tasks, floats) =
-            if step.gradients.is_some() { this.plan_backward(planner) } else { this.plan_forward(planner) };
+        let (tasks, floats) = if step.gradients.is_some() {
+            this.plan_backward(result, planner)
+        } else {
+            this.plan_forward(planner)
+        };
         this.run = (2.0 * TASK_WORK as f64 * tasks as f64 / step.operations()).ceil() as usize;
         let mut local = crate::memory::Scratch::default();
         local.reserve(floats, size_of::<f32>());

@@ -100,12 +100,15 @@ impl FlashAttention {
         [if self.unit.is_some() { words } else { 0 }; 3]
     }
 
-    /// What the queries, and the keys for the queries' gradient, are multiplied by as they are loaded.
-    pub(super) fn early_scale(&self) -> f32 {
-        if self.unit.is_some() { 1.0 } else { self.step.scale as f32 }
+    /// Without a unit, the queries are scaled as they are loaded, and so are the keys for the queries' gradient.
+    pub(super) fn scale_early(&self, tile: &mut [f32]) {
+        if self.unit.is_none() {
+            // SAFETY: the loops suit the processor.
+            unsafe { (self.row_loops.scale)(tile, self.step.scale as f32) }
+        }
     }
 
-    /// Applies what [`early_scale`](Self::early_scale) has left.
+    /// With one, the scores are.
     pub(super) fn scale_scores(&self, scores: &mut [f32]) {
         if self.unit.is_some() {
             // SAFETY: the loops suit the processor.

@@ -102,7 +102,8 @@ impl Limits {
         Target {
             cores: self.multiprocessors,
             matrix,
-            vector: VectorUnit { lanes: tiling::WARP, floats, contracts: false },
+            // Most instructions hide behind the accesses.
+            vector: VectorUnit { lanes: tiling::WARP, floats, contracts: false, cost_of_byte: 32 },
             caches: Caches { first: self.shared_bytes, private: 0 },
             overlaps_steps: true,
             claims,

@@ -109,7 +109,32 @@ pub fn body<M: Machine>(sweep: &Sweep) -> Option<LoopBody<M>> {
             selector.store(store)?;
         }
     }
+    selector.body.drop_unused_steps();
     Some(selector.body)
+}
+
+impl<M: Machine> LoopBody<M> {
+    /// A machine may look through a step to its sources.
+    fn drop_unused_steps(&mut self) {
+        let mut is_used: Vec<_> = self.steps.iter().map(|step| !step.has_result()).collect();
+        for (at, step) in self.steps.iter().enumerate().rev() {
+            for source in &step.sources {
+                if let &Input::Step(source) = source {
+                    is_used[source] |= is_used[at];
+                }
+            }
+        }
+        let mut positions = Vec::with_capacity(is_used.len());
+        for (mut step, is_used) in std::mem::take(&mut self.steps).into_iter().zip(is_used) {
+            positions.push(self.steps.len());
+            for source in &mut step.sources {
+                if let Input::Step(source) = source {
+                    *source = positions[*source];
+                }
+            }
+            self.steps.extend(is_used.then_some(step));
+        }
+    }
 }
 
 impl Sweep {
@@ -172,6 +197,11 @@ impl<M: Machine> Selector<'_, M> {
     pub fn constant_of(&self, source: Input) -> Option<u64> {
         let Input::Fixed(at) = source else { return None };
         if let Fixed::Bits(bits) = self.body.fixed[at] { Some(bits) } else { None }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn step_of(&self, source: Input) -> Option<&VectorInstruction<M::Instruction>> {
+        if let Input::Step(at) = source { Some(&self.body.steps[at]) } else { None }
     }
 
     pub fn step(&mut self, kind: InstructionKind<M::Instruction>, sources: &[Input]) -> Input {

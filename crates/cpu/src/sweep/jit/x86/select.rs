@@ -6,7 +6,9 @@ use anfora_core::DType::{self, BF16, Bool, F16, F32, I32};
 use anfora_core::{Binary, Scalar, Unary};
 
 use super::assemble::*;
-use crate::sweep::jit::select::{Fixed, Input, InstructionKind, Selector};
+use crate::sweep::jit::select::{Fixed, Input, InstructionKind, Selector, VectorInstruction};
+
+const HIGH_HALF: u32 = 0xffff_0000;
 
 #[derive(Clone, Copy)]
 pub enum Instruction {
@@ -136,12 +138,45 @@ impl Selector<'_, Assembler> {
         })
     }
 
-    /// To the nearest, with ties to even. A NaN becomes all ones, since the carry could make a number of it.
+    /// The opcode and the sources of a value that one instruction makes.
+    fn maker(&self, value: Input) -> Option<(Opcode, &[Input])> {
+        let step = self.step_of(value)?;
+        match step.kind {
+            InstructionKind::Own(Instruction::Plain(opcode, None)) => Some((opcode, &step.sources)),
+            _ => None,
+        }
+    }
+
+    /// `a`, if the value is `with(opcode, a, bits)`.
+    fn source_of(&self, value: Input, opcode: Opcode, bits: u32) -> Option<Input> {
+        let (_, sources) = self.maker(value).filter(|&(own, _)| own == opcode)?;
+        (self.constant_of(sources[1])? as u32 == bits).then_some(sources[0])
+    }
+
+    /// Whether a float's low half is zero if it is NaN. Arithmetic makes such NaNs, and hands on those that it gets.
+    fn has_short_nans(&self, value: Input, depth: usize) -> bool {
+        if let Some(bits) = self.constant_of(value) {
+            return !f32::from_bits(bits as u32).is_nan();
+        }
+        let is_widened = self.source_of(value, SHIFT_LEFT, 16).or(self.source_of(value, AND, HIGH_HALF));
+        let is_arithmetic = |step: &&VectorInstruction<Instruction>| match step.kind {
+            InstructionKind::Own(Instruction::Plain(opcode, None)) => [ADD, SUB, MUL, DIV].contains(&opcode),
+            kind => matches!(kind, InstructionKind::Fused(_)),
+        };
+        is_widened.is_some()
+            || (self.step_of(value).filter(|step| depth > 0 && is_arithmetic(step)))
+                .is_some_and(|step| step.sources.iter().all(|&source| self.has_short_nans(source, depth - 1)))
+    }
+
+    /// To the nearest, with ties to even. Other NaNs become all ones, since the carry could make numbers of them.
     fn round_to_bf16(&mut self, a: Input) -> Input {
         let upper = self.with(SHIFT_RIGHT, a, 16);
         let sources = [self.with(AND, upper, 1), self.with(INT_ADD, a, 0x7fff)];
-        let sources = [self.plain(INT_ADD, &sources), self.compare(predicate::UNORDERED, a, a)];
-        let rounded = self.plain(OR, &sources);
+        let mut rounded = self.plain(INT_ADD, &sources);
+        if !self.has_short_nans(a, 3) {
+            let is_nan = self.compare(predicate::UNORDERED, a, a);
+            rounded = self.plain(OR, &[rounded, is_nan]);
+        }
         self.with(SHIFT_RIGHT, rounded, 16)
     }
 
@@ -154,6 +189,8 @@ impl Selector<'_, Assembler> {
             (F16 | BF16, _) => {
                 let wide = if from == F16 {
                     self.own(Instruction::WidenF16, &[a])
+                } else if let Some(rounded) = self.source_of(a, SHIFT_RIGHT, 16) {
+                    self.with(AND, rounded, HIGH_HALF)
                 } else {
                     self.with(SHIFT_LEFT, a, 16)
                 };
