@@ -1,7 +1,7 @@
 //! The error bounds of the expanded functions.
 
 use anfora_conformance::{Case, ProgramBuilder};
-use anfora_core::DType::F32;
+use anfora_core::DType::{F32, F64};
 use anfora_core::{Binary, Scalar, Tensor, Unary};
 use anfora_cpu::Cpu;
 use anfora_program::{Device, Role, Step, Storage};
@@ -102,25 +102,26 @@ fn special_values_are_exact() {
     }
 }
 
-/// The base, the exponent, the result and the exact power, on each executor.
-fn powers(bases: &[f32], exponents: &[f32]) -> Vec<(f32, f32, f32, f64)> {
+/// Each pair of operands, with the result and the exact value, on each executor.
+fn table(function: Binary, firsts: &[f32], seconds: &[f32]) -> Vec<(f32, f32, f32, f64)> {
     let listed = |values: &[f32]| values.iter().map(|&x| f64::from(x).into()).collect::<Vec<Scalar>>();
-    let case = Case::of_kernel("pow", 0.0, &[exponents.len(), bases.len()], 1, |k| {
-        k.listed(F32, &listed(bases), &[0, 1])
-            .binary(Binary::Pow, k.listed(F32, &listed(exponents), &[1, 0]))
+    let case = Case::of_kernel("table", 0.0, &[seconds.len(), firsts.len()], 1, |k| {
+        k.listed(F32, &listed(firsts), &[0, 1])
+            .binary(function, k.listed(F32, &listed(seconds), &[1, 0]))
             .output()
     });
     let on = |options| {
         let results = case.run(&Cpu::new(options)).unwrap().arguments.pop().unwrap();
-        let pairs = exponents.iter().flat_map(|&y| bases.iter().map(move |&x| (x, y)));
+        let pairs = seconds.iter().flat_map(|&y| firsts.iter().map(move |&x| (x, y)));
         let found = pairs.zip(results.as_slice::<f32>().unwrap());
-        found.map(|((x, y), &found)| (x, y, found, f64::from(x).powf(y.into()))).collect::<Vec<_>>()
+        let exact = |x: f32, y: f32| function.apply(F64, f64::from(x).into(), f64::from(y).into()).as_f64();
+        found.map(|((x, y), &found)| (x, y, found, exact(x, y))).collect::<Vec<_>>()
     };
     executors().into_iter().flat_map(on).collect()
 }
 
 #[test]
-fn powers_stay_within_their_bound() {
+fn powers_and_angles_stay_within_their_bound() {
     let bases = (0..=u32::MAX).step_by(1_000_003).map(f32::from_bits);
     let bases: Vec<_> = bases.chain((1..4000).map(|at| at as f32 / 1999.0)).collect();
     let exponents: Vec<_> = (-45..=45).map(|at| at as f32 * 0.2).chain([0.5, 1e-3, 70.3]).collect();
@@ -128,16 +129,30 @@ fn powers_stay_within_their_bound() {
         rounded if found == rounded || found.is_nan() && rounded.is_nan() => 0.0,
         rounded => ((f64::from(found) - exact) / f64::from(rounded.abs().next_up() - rounded.abs())).abs(),
     };
-    let worst = powers(&bases, &exponents).into_iter().max_by(|a, b| error(a).total_cmp(&error(b))).unwrap();
-    println!("{:.2} ulp at {worst:?}", error(&worst));
-    assert!(error(&worst) <= 3.0, "{worst:?} is off by {} ulp", error(&worst));
+    for function in [Binary::Pow, Binary::Atan2] {
+        let worst = table(function, &bases, &exponents)
+            .into_iter()
+            .max_by(|a, b| error(a).total_cmp(&error(b)))
+            .unwrap();
+        println!("{function:?}: {:.2} ulp at {worst:?}", error(&worst));
+        assert!(error(&worst) <= 3.0, "{function:?} of {worst:?} is off by {} ulp", error(&worst));
+    }
+}
+
+#[test]
+fn angles_of_zeros_and_infinities_are_exact() {
+    let values = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    for (y, x, found, exact) in table(Binary::Atan2, &values, &values) {
+        let is_right = found.to_bits() == (exact as f32).to_bits() || found.is_nan() && exact.is_nan();
+        assert!(is_right, "the angle of ({x}, {y}) is {found}");
+    }
 }
 
 #[test]
 fn special_and_whole_powers_are_exact() {
     let sizes = [0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 10.0, 100.0, f32::INFINITY, f32::NAN];
     let values: Vec<_> = sizes.into_iter().flat_map(|x| [x, -x]).collect();
-    for (x, y, found, exact) in powers(&values, &values) {
+    for (x, y, found, exact) in table(Binary::Pow, &values, &values) {
         let is_representable = f64::from(exact as f32) == exact;
         let is_right = found.to_bits() == (exact as f32).to_bits();
         assert!(found.is_nan() == exact.is_nan() && (is_right || !is_representable), "{x}^{y} is {found}");

@@ -125,12 +125,19 @@ fn average_pool<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     cropped(c, x.average_pool(pool, &counted), rank)
 }
 
-/// A row of positions for each window, and which of them it holds. Those come first.
-fn adaptive_windows<'g>(c: &AtenCall<'_, 'g>, extent: &Dim, size: &Dim) -> (Val<'g>, Val<'g>) {
-    let (window, taps) = (c.b.iota(DType::I64, size).unsqueeze(1), c.b.iota(DType::I64, extent / size + 2));
-    let [extent, size] = [extent, size].map(|dim| c.b.size(DType::I64, dim));
+/// Replaces an axis by one for `size` windows and one for their elements. The mask has those that a window holds,
+/// which come first.
+fn adaptive_windows<'g>(x: Val<'g>, axis: usize, size: &Dim) -> (Val<'g>, Val<'g>) {
+    let (b, extent, width) = (x.builder(), x.dim(axis), x.dim(axis) / size);
+    let along = |holds: Val<'g>| holds.reshape_axes(2..2, &vec![Dim::ONE; x.rank() - axis - 1]);
+    if &width * size == extent {
+        let shape = [size.clone(), width];
+        return (x.reshape_axes(axis..axis + 1, &shape), along(b.full(DType::Bool, &shape, true)));
+    }
+    let (window, taps) = (b.iota(DType::I64, size).unsqueeze(1), b.iota(DType::I64, width + 2));
+    let [extent, size] = [&extent, size].map(|dim| b.size(DType::I64, dim));
     let positions = window * extent / size + taps;
-    (positions, (positions * size).less((window + 1) * extent))
+    (x.gather_clamped(positions, axis), along((positions * size).less((window + 1) * extent)))
 }
 
 fn adaptive_average<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
@@ -138,27 +145,23 @@ fn adaptive_average<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     if extents(c, rank).iter().all(|size| *size == 1) {
         return x.mean(2..x.rank(), true);
     }
-    extents(c, rank).iter().zip(2..).fold(x, |x, (size, axis): (_, usize)| {
-        let (extent, width) = (x.dim(axis), x.dim(axis) / size);
-        if &width * size == extent {
-            return x.reshape_axes(axis..axis + 1, &[size.clone(), width]).mean([axis + 1], false);
-        }
-        let (positions, holds) = adaptive_windows(c, &extent, size);
-        let sums = holds.select(x.move_axis(axis, -1).gather_clamped(positions, -1), 0).sum([-1], false);
-        (sums / holds.cast(x.dtype()).sum([-1], false)).move_axis(-1, axis)
-    })
+    let pooled = extents(c, rank).iter().zip(1..).fold(x.move_axis(1, -1), |x, (size, axis): (_, usize)| {
+        let (windows, holds) = adaptive_windows(x, axis, size);
+        holds.select(windows, 0).sum([axis + 1], false) / holds.cast(x.dtype()).sum([1], false)
+    });
+    pooled.move_axis(-1, 1)
 }
 
 /// One axis at a time from the last, so that the first of equal elements wins.
 fn adaptive_max<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
-    let pooled =
-        extents(c, rank).iter().enumerate().rev().fold([x, spatial_positions(x)], |both, (at, size)| {
-            let (positions, holds) = adaptive_windows(c, &both[0].dim(at + 2), size);
-            let spread = both.map(|x| x.move_axis(at + 2, -1).gather_clamped(positions, -1));
-            let candidates = holds.select(spread[0], f64::NEG_INFINITY);
-            let is_chosen = candidates.coordinates(-1, DType::I64).equal(candidates.argmax(-1, true));
-            spread.map(|x| is_chosen.select(x, 0).sum([-1], false).move_axis(-1, at + 2))
-        });
-    c.b.tuple(&pooled)
+    let both = [x, spatial_positions(x)].map(|x| x.move_axis(1, -1));
+    let pooled = extents(c, rank).iter().enumerate().rev().fold(both, |both, (at, size)| {
+        let [(values, holds), (positions, _)] = both.map(|x| adaptive_windows(x, at + 1, size));
+        let candidates = holds.select(values, f64::NEG_INFINITY);
+        let first = candidates.argmax(at + 2, true).cast(DType::I32);
+        let is_chosen = candidates.coordinates(at + 2, DType::I32).equal(first);
+        [values, positions].map(|x| is_chosen.select(x, 0).sum([at + 2], false))
+    });
+    c.b.tuple(&pooled.map(|x| x.move_axis(-1, 1)))
 }

@@ -43,11 +43,23 @@ pub const TABLE: AtenTable = &[
         let rows = |picks: &[i64]| c.number(0).gather_clamped(c.table(&[picks.len()], picks), 0);
         super::reduce::norm(rows(&firsts) - rows(&seconds), c.real("p"), vec![1], false)
     }),
-    ("_cdist_forward cdist", |c| {
-        let differences = c.number(0).unsqueeze(-2) - c.number(1).unsqueeze(-3);
-        super::reduce::norm(differences, c.real("p"), vec![differences.rank() - 1], false)
-    }),
+    ("_cdist_forward cdist", distances),
 ];
+
+/// As in PyTorch, Euclidean distances come from a matmul if `compute_mode` is 1, or by default for over 25 rows.
+fn distances<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
+    let (a, b, p) = (c.number(0), c.number(1), c.real("p"));
+    let mode = if c.has("compute_mode") { c.int("compute_mode") } else { 0 };
+    let has_many_rows = [a, b].iter().any(|x| x.dim(-2).size().is_none_or(|rows| rows > 25));
+    if p == 2.0 && (mode == 1 || mode == 0 && has_many_rows) {
+        let [own, other] = [a, b].map(|x| x.square().sum([-1], true));
+        let square = own + other.t() - a.matmul(b.t()) * 2;
+        let is_zero = square.at_most(0);
+        return is_zero.select(0, is_zero.select(1, square).sqrt());
+    }
+    let differences = a.unsqueeze(-2) - b.unsqueeze(-3);
+    super::reduce::norm(differences, p, vec![differences.rank() - 1], false)
+}
 
 /// With a `beta` of zero, not even a NaN in the first argument counts.
 fn plus_first<'g>(c: &AtenCall<'_, 'g>, product: Val<'g>) -> Val<'g> {

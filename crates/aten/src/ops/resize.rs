@@ -1,5 +1,4 @@
-//! Resizing of `[batch, channel, spatial...]` tensors. Plain interpolation comes from PyTorch's
-//! decompositions.
+//! Resizing of `[batch, channel, spatial...]` tensors.
 
 use anfora_ir::ops::{Interpolation, ResizeFilter};
 use anfora_ir::{DType, Val};
@@ -11,6 +10,8 @@ use crate::call::{AtenCall, AtenValue};
 pub const TABLE: AtenTable = &[
     ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| nearest(c, 0.0)),
     ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", |c| nearest(c, 0.5)),
+    ("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", |c| filtered(c, ResizeFilter::Linear)),
+    ("upsample_bicubic2d", |c| filtered(c, ResizeFilter::Cubic(-0.75))),
     ("_upsample_bilinear2d_aa", |c| antialiased(c, ResizeFilter::Linear)),
     ("_upsample_bicubic2d_aa", |c| antialiased(c, ResizeFilter::Cubic(-0.5))),
 ];
@@ -42,6 +43,34 @@ fn nearest<'g>(c: &AtenCall<'_, 'g>, center: f64) -> Val<'g> {
         let positions = (c.b.iota(DType::F32, size) + center) * step;
         x.resized(axis, positions, Interpolation::Nearest { offset: 0.0, rounds_up: false })
     })
+}
+
+/// With a vector's worth of channels, those go last, so that each tap reads whole rows of them.
+fn filtered<'g>(c: &AtenCall<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
+    let (x, rank) = (c.number(0), c.shape().len());
+    if !x.dtype().is_float() || rank < 3 {
+        return c.refuse("on integers");
+    }
+    let is_last = x.dim(1).size().is_some_and(|channels| channels >= 8);
+    let x = if is_last { x.move_axis(1, -1).packed(rank - 2..rank) } else { x };
+    let y = c.shape().iter().enumerate().skip(2).rev().fold(x, |x, (at, size)| {
+        let axis = at - usize::from(is_last);
+        // In the type of the elements, as PyTorch rounds it.
+        let [from, to] = [&x.dim(axis), size].map(|dim| c.b.size(x.dtype(), dim));
+        let steps = c.b.iota(x.dtype(), size);
+        let positions = match given_scale(c, at - 2) {
+            _ if c.flag("align_corners") => steps * ((from - 1) / (to - 1).max(1)),
+            Some(scale) => (steps + 0.5) * (1.0 / scale) - 0.5,
+            None => (steps + 0.5) * (from / to) - 0.5,
+        };
+        // A linear filter leaves an axis alone that keeps its size, whatever the factor.
+        let positions = match filter {
+            ResizeFilter::Linear => from.equal(to).select(steps, positions.max(0)),
+            ResizeFilter::Cubic(_) => positions,
+        };
+        x.resized(axis, positions, Interpolation::Filtered { filter, stretch: 1.0, excludes_outside: false })
+    });
+    if is_last { y.move_axis(-1, 1) } else { y }
 }
 
 /// The filter widens as the image shrinks.

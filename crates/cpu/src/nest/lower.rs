@@ -123,6 +123,7 @@ impl Lowering<'_> {
             }
             Inst::Unary(function, a) => builder.function(*function, id(a)),
             Inst::Binary(Binary::Pow, a, b) if builder.dtype(id(a)) == F32 => builder.pow(id(a), id(b)),
+            Inst::Binary(Binary::Atan2, a, b) if builder.dtype(id(a)) == F32 => builder.atan2(id(a), id(b)),
             Inst::Binary(function, a, b) => builder.binary(*function, id(a), id(b)),
             Inst::Select(test, a, b) => builder.select(id(test), id(a), id(b)),
             Inst::Cast(dtype, a) => builder.cast(id(a), *dtype),

@@ -4,15 +4,15 @@
 //! |---|---|
 //! | `exp`, `log` | 1.5 ulp |
 //! | `expm1`, `log1p` | 2 ulp |
-//! | `tanh` | 3 ulp |
+//! | `tanh`, `atan2` | 3 ulp |
 //! | `erf` | 6.5 ulp |
 //!
 //! Subnormal operands and results count. Coefficients are minimax fits of the relative error, lowest
 //! power first.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_PI_2, LN_2, LOG2_E, PI};
 
-use anfora_core::Binary::{Add, And, Div, Eq, Lt, Min, Mul, Or, ShiftLeft, ShiftRight, Sub};
+use anfora_core::Binary::{Add, And, Div, Eq, Lt, Max, Min, Mul, Or, ShiftLeft, ShiftRight, Sub};
 use anfora_core::DType::{F32, I32};
 use anfora_core::Unary;
 
@@ -31,6 +31,10 @@ pub(super) const LOG: [f32; 8] =
 const ERF_ABOVE: [f32; 6] = [1.1283791, 0.18966499, 0.052667864, 0.0037382748, 0.00028506183, 2.066502e-6];
 const ERF_BELOW: [f32; 6] = [1.0, 0.501419, 0.11381822, 0.014914132, 0.0011573613, 3.8270304e-5];
 const ERF_LIMIT: f64 = 3.9375;
+
+/// `(atan t - t) / t³` for `t` from 0 to 1, as a polynomial in `t²`.
+const ATAN: [f32; 8] =
+    [-0.33333153, 0.19993773, -0.14211056, 0.10666004, -0.075522125, 0.043211836, -0.016367912, 0.002920688];
 
 /// The rounding error of [`LN_2`].
 const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
@@ -175,6 +179,27 @@ impl NestBuilder {
         let above = self.binary(Mul, above, x);
         let ratio = self.binary(Div, above, below);
         self.clamp(ratio, -1.0, 1.0)
+    }
+
+    /// Finds the angle in the first octant, and mirrors it.
+    pub(super) fn atan2(&mut self, y: Id, x: Id) -> Id {
+        let [width, height] = [x, y].map(|side| self.unary(Unary::Abs, side));
+        let [short, long] = [Min, Max].map(|function| self.binary(function, width, height));
+        // Two zeros, or two infinities, have no ratio.
+        let (is_diagonal, is_zero) = (self.binary(Eq, short, long), self.with(Eq, long, 0.0));
+        let (diagonal, ratio) = (self.either(is_zero, 0.0, 1.0), self.binary(Div, short, long));
+        let t = self.select(is_diagonal, diagonal, ratio);
+        let square = self.binary(Mul, t, t);
+        let (cube, rest) = (self.binary(Mul, square, t), self.polynomial(square, &ATAN));
+        let mut angle = self.mul_add(cube, rest, t);
+        let bits = self.push(SweepOp::Reinterpret(x), I32);
+        for (is_mirrored, axis) in [(self.binary(Lt, width, height), FRAC_PI_2), (self.with(Lt, bits, 0), PI)]
+        {
+            let axis = self.float(axis);
+            let mirrored = self.binary(Sub, axis, angle);
+            angle = self.select(is_mirrored, mirrored, angle);
+        }
+        self.copy_sign(angle, y)
     }
 
     /// Splits `x`, which is positive and finite, into `2ⁿ · (1 + f)`.

@@ -26,11 +26,22 @@ operator! {
 enum ConvMethod {
     /// One filter for each channel reuses nothing, so it is a weighted sum of the window's taps.
     Depthwise,
+    /// Groups too narrow for a matmul are a sum of depthwise convolutions, one for each of a group's channels.
+    NarrowGroups,
     /// im2col has the channels last, as they lie in memory, and the filters to match.
     ChannelsLast,
     /// With more filters than windows, it is the filters that stay as they lie.
     ChannelsFirst,
+    /// With too few outputs to fill a vector, the matmul comes first, for all taps, and its results are shifted and
+    /// summed (kn2row). The weight's gradient takes the windows of `dy`.
+    FewOutputs,
 }
+
+/// [`ConvMethod::FewOutputs`] takes up to this many, from at least four times as many channels.
+const FEW_OUTPUTS: usize = 8;
+/// [`ConvMethod::NarrowGroups`] takes so many groups or more, with up to so many channels and outputs in each.
+const MANY_GROUPS: usize = 8;
+const NARROW_GROUP: usize = 4;
 
 struct Convolution<'a, 'g> {
     sliding: Sliding<'a>,
@@ -66,9 +77,20 @@ impl Conv {
         }
         let has_few_windows =
             windows.size().zip(outputs.size()).is_some_and(|(rows, all)| rows * self.groups < all);
+        let has_few_outputs = (outputs.size().zip(channels.size()))
+            .is_some_and(|(outputs, channels)| outputs <= FEW_OUTPUTS.min(channels / 4));
+        let has_narrow_groups = self.groups >= MANY_GROUPS
+            && [&channels, &(&outputs / &groups)]
+                .iter()
+                .all(|it| it.size().is_some_and(|it| (1..=NARROW_GROUP).contains(&it)));
+        let has_taps = sizes.iter().any(|&size| size > 1);
         let form = match () {
-            _ if outputs == groups && channels == 1 && sliding.is_small() => ConvMethod::Depthwise,
-            _ if has_few_windows && sizes.iter().any(|&size| size > 1) => ConvMethod::ChannelsFirst,
+            _ if outputs == groups && channels == 1 => ConvMethod::Depthwise,
+            _ if has_narrow_groups && has_taps => ConvMethod::NarrowGroups,
+            _ if has_few_windows && has_taps => ConvMethod::ChannelsFirst,
+            _ if has_few_outputs && has_taps && groups == 1 && sliding.mirrored_pads().is_some() => {
+                ConvMethod::FewOutputs
+            }
             _ => ConvMethod::ChannelsLast,
         };
         then(Convolution { sliding, groups: self.groups, form, x, weight })
@@ -96,41 +118,113 @@ impl<'g> Convolution<'_, 'g> {
         x.flatten(middle..x.rank()).flatten(middle - rows..middle)
     }
 
-    /// A matrix with a row for each window.
-    fn im2col(&self, patches: Val<'g>) -> Val<'g> {
-        let (rank, patches) = (self.rank(), self.grouped(patches, 2 * self.rank() + 1));
+    /// A matrix with a row for each window. Each group is an image of its own, so that a window's rows are contiguous.
+    fn im2col(&self) -> Val<'g> {
+        let (rank, images) = (self.rank(), self.grouped(self.x, 1));
+        let leading = images.rank() - rank - 1;
+        let last = images.move_axis(leading, -1).packed(0..images.rank()).move_axis(-1, leading);
+        let images = if self.groups == 1 { images } else { last };
+        let patches = self.sliding.patches(images.flatten(0..leading), 0.into());
+        let patches = patches.reshape_axes(0..1, &images.shape()[..leading]);
         let channel = patches.rank() - if self.form == ConvMethod::ChannelsFirst { rank + 1 } else { 1 };
         Self::matrices(patches.move_axis(-1, channel), rank + 1, rank + 1)
     }
 
+    /// For each of a group's channels, the depthwise convolution in which every output of the group reads it.
+    fn depthwise_parts(&self) -> impl Iterator<Item = Self> {
+        let (x, [outputs, channels]) =
+            (self.x.widened().move_axis(1, -1), [0, 1].map(|at| self.weight.dim(at)));
+        let last = self.rank() + 1;
+        let (groups, weight) =
+            (x.reshape_axes(last..last + 1, &[self.groups.into(), channels.clone()]), self.weight.widened());
+        let shape = [&x.shape()[..last], &[self.groups.into(), outputs / self.groups]].concat();
+        (0..channels.size().unwrap_or_default()).map(move |at| Self {
+            sliding: Sliding { ..self.sliding },
+            form: ConvMethod::Depthwise,
+            x: groups.slice(-1, at, 1).broadcast(&shape).flatten(last..last + 2).move_axis(-1, 1),
+            weight: weight.slice(1, at, 1),
+            ..*self
+        })
+    }
+
     fn result(&self) -> Val<'g> {
-        let (rank, weight) = (self.rank(), self.weight);
-        if self.form == ConvMethod::Depthwise {
-            let filters = weight.flatten(1..rank + 2).t().packed(0..2);
-            let terms = (0usize..)
-                .zip(self.sliding.taps(self.x, 0.into()))
-                .map(|(at, tap)| tap * filters.index(0, at));
-            return terms.reduce(|total, term| total + term).unwrap_or(self.x).move_axis(-1, 1);
+        match self.form {
+            ConvMethod::Depthwise => self.weighted_taps(),
+            ConvMethod::NarrowGroups => {
+                let sum = self.depthwise_parts().map(|part| part.result()).reduce(|total, part| total + part);
+                sum.unwrap_or(self.x).cast(self.x.dtype())
+            }
+            ConvMethod::FewOutputs => self.shifted_sum(),
+            ConvMethod::ChannelsLast | ConvMethod::ChannelsFirst => self.by_im2col(),
         }
+    }
+
+    fn weighted_taps(&self) -> Val<'g> {
+        let rank = self.rank();
+        let filters = self.weight.flatten(1..rank + 2).t().packed(0..2);
+        if !self.sliding.is_small() {
+            let filters = filters.reshape_axes(0..1, &self.weight.shape()[2..]);
+            let terms = self.sliding.channel_patches(self.x, 0.into()) * filters;
+            return terms.sum(rank + 1..2 * rank + 1, false).move_axis(-1, 1);
+        }
+        let terms =
+            (0usize..).zip(self.sliding.taps(self.x, 0.into())).map(|(at, tap)| tap * filters.index(0, at));
+        terms.reduce(|total, term| total + term).unwrap_or(self.x).move_axis(-1, 1)
+    }
+
+    fn by_im2col(&self) -> Val<'g> {
+        let (rank, weight) = (self.rank(), self.weight);
         let (patches, filters) = (self.sliding.patches(self.x, 0.into()), self.grouped(weight, 0));
         let first = filters.rank() - rank - 2;
         let filters = match self.form {
             ConvMethod::ChannelsFirst => Self::matrices(filters, 1, rank + 1).t(),
             _ => Self::matrices(filters.move_axis(first + 1, -1).move_axis(first, -1), rank + 1, 1),
         };
-        let rows = self.im2col(patches).matmul(filters).move_axis(first, 0);
+        let rows = self.im2col().matmul(filters).move_axis(first, 0);
         rows.reshape(&[&patches.shape()[..rank + 1], &[weight.dim(0)]].concat()).move_axis(-1, 1)
     }
 
+    fn shifted_sum(&self) -> Val<'g> {
+        // Half floats would be rounded before the sum as well as after it.
+        let (rank, padded) = (self.rank(), self.sliding.padded(self.x.widened(), 0.into()));
+        let filters = self.weight.widened().move_axis(1, -1).move_axis(0, rank);
+        let products = filters.flatten(0..rank + 1).matmul(padded.flatten(1..rank + 1).t());
+        // [batch, offset..., output, position...]
+        let shape = [&padded.shape()[..1], &filters.shape()[..=rank], &padded.shape()[1..=rank]].concat();
+        let sum = (0..rank).fold(products.reshape(&shape), |terms, at| {
+            let (size, dilation) = (self.sliding.sizes[at], self.sliding.dilation(at));
+            let extent = padded.dim(at + 1) - (size - 1) * dilation;
+            let tap = |offset: usize| terms.index(1, offset).slice(rank + 1, offset * dilation, &extent);
+            (1..size).fold(tap(0), |total, offset| total + tap(offset))
+        });
+        sum.cast(self.x.dtype())
+    }
+
     fn weight_gradient(&self, dy: Val<'g>) -> Val<'g> {
+        if let (ConvMethod::FewOutputs, Some(pads)) = (self.form, self.sliding.mirrored_pads()) {
+            let (sliding, weight) = (Sliding { pads: &pads, ..self.sliding }, self.weight.swap_axes(0, 1));
+            let swapped = Convolution { sliding, form: ConvMethod::ChannelsLast, x: dy, weight, groups: 1 };
+            let mirrored = swapped.weight_gradient(self.x).swap_axes(0, 1);
+            return (2..self.rank() + 2).fold(mirrored, |sums, axis| sums.flip(axis));
+        }
+        if self.form == ConvMethod::NarrowGroups {
+            let parts: Vec<_> =
+                self.depthwise_parts().map(|part| part.weight_gradient(dy.widened())).collect();
+            return dy.builder().concat(&parts, 1).cast(dy.dtype());
+        }
         let (rank, shape, dy) = (self.rank(), self.weight.shape(), dy.move_axis(1, -1));
+        if self.form == ConvMethod::Depthwise && !self.sliding.is_small() {
+            let terms = self.sliding.channel_patches(self.x, 0.into())
+                * dy.reshape_axes(rank + 1..rank + 1, &vec![Dim::ONE; rank]);
+            return terms.sum(0..rank + 1, false).move_axis(-1, 0).unsqueeze(1);
+        }
         if self.form == ConvMethod::Depthwise {
             let taps = self.sliding.taps(self.x, 0.into());
             let sums: Vec<_> = taps.into_iter().map(|tap| (tap * dy).sum(0..rank + 1, false)).collect();
             return dy.builder().stack(&sums, 0).t().reshape(&shape);
         }
         let rows = Self::matrices(self.grouped(dy, rank + 1), rank + 1, 1);
-        let sums = rows.t().matmul(self.im2col(self.sliding.patches(self.x, 0.into())));
+        let sums = rows.t().matmul(self.im2col());
         match self.form {
             ConvMethod::ChannelsFirst => sums.reshape(&shape),
             _ => sums.reshape(&[&shape[..1], &shape[2..], &shape[1..2]].concat()).move_axis(-1, 1),

@@ -33,10 +33,33 @@ impl MaxPool {
         Sliding { sizes: &self.sizes, strides: &self.strides, dilations: &self.dilations, pads: &self.pads }
     }
 
+    fn gradient(&self) -> MaxPoolGrad {
+        let Self { sizes, strides, dilations, pads } = self.clone();
+        MaxPoolGrad { sizes, strides, dilations, pads }
+    }
+
     /// What each offset of the window sees, in the type that it is compared in.
     fn taps<'g>(&self, x: Val<'g>) -> Vec<Val<'g>> {
         let taps = self.sliding().taps(x, Reduction::Max.identity(x.dtype()));
         taps.into_iter().map(|tap| tap.cast(x.dtype().computed_as())).collect()
+    }
+
+    /// A large window as one along its last axis, and then one along the others. The same element is the first largest.
+    fn separated(&self) -> Option<[Self; 2]> {
+        let (rank, last) = (self.sizes.len(), self.sizes.iter().rposition(|&size| size > 1)?);
+        let part = |has_last: bool| {
+            let is_own = |at: usize| (at % rank == last) == has_last;
+            let own = |all: &[usize]| (0..).zip(all).map(|(at, &x)| if is_own(at) { x } else { 1 }).collect();
+            let pads = (0..).zip(&self.pads).map(|(at, x)| if is_own(at) { x.clone() } else { Dim::ZERO });
+            Self {
+                sizes: own(&self.sizes),
+                strides: own(&self.strides),
+                dilations: own(&self.dilations),
+                pads: pads.collect(),
+            }
+        };
+        (!self.sliding().is_small() && self.sizes[..last].iter().any(|&size| size > 1))
+            .then(|| [true, false].map(part))
     }
 
     /// The result with its channels last, in a form that can be differentiated for any sizes.
@@ -52,16 +75,18 @@ impl MaxPool {
 
 impl Operator for MaxPool {
     fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let x = inputs[0];
+        let (x, rank) = (inputs[0], self.sizes.len());
+        if let Some([first, second]) = self.separated() {
+            return Some(x.apply(first).apply(second));
+        }
         let largest = self.sliding().is_small().then(|| self.taps(x).into_iter().reduce(Val::max)).flatten();
-        Some(largest.unwrap_or_else(|| self.by_selection(x)).cast(x.dtype()).move_axis(-1, 1))
+        let patches = || self.sliding().patches(x.widened(), Reduction::Max.identity(x.dtype()));
+        let largest = largest.unwrap_or_else(|| patches().amax(rank + 1..2 * rank + 1, false));
+        Some(largest.cast(x.dtype()).move_axis(-1, 1))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
-        let Self { sizes, strides, dilations, pads } = self.clone();
-        Some(vec![Some(
-            call.b.apply(MaxPoolGrad { sizes, strides, dilations, pads }, &[call.inputs[0], call.dy]),
-        )])
+        Some(vec![Some(call.b.apply(self.gradient(), &[call.inputs[0], call.dy]))])
     }
 }
 
@@ -72,6 +97,11 @@ impl Operator for MaxPoolGrad {
         let (sliding, y) = (pool.sliding(), x.apply(pool.clone()));
         if !x.dtype().is_float() || !y.ty().may_equal(&dy.ty()) {
             return Some(b.fail(format!("`dy` must be of a float type, and {}", y.ty())));
+        }
+        if let Some([first, second]) = pool.separated() {
+            let (wide, dy) = (x.widened(), dy.widened());
+            let d_between = b.apply(second.gradient(), &[wide.apply(first.clone()), dy]);
+            return Some(b.apply(first.gradient(), &[wide, d_between]).cast(x.dtype()));
         }
         let by_phases = || {
             let taps = pool.taps(x);

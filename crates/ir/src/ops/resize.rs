@@ -62,9 +62,13 @@ impl Val<'_> {
                 }
                 let weights = (weights / weights.sum([1], true)).cast(self.dtype());
                 let inner = vec![Dim::ONE; self.rank().saturating_sub(axis + 1)];
-                let terms =
-                    self.gather_clamped(taps.cast(DType::I32), axis) * weights.reshape_axes(2..2, &inner);
-                terms.sum([axis + 1], false)
+                let (taps, weights) = (taps.cast(DType::I32), weights.reshape_axes(2..2, &inner));
+                if stretch > 1.0 {
+                    return (self.gather_clamped(taps, axis) * weights).sum([axis + 1], false);
+                }
+                // So few taps are combined in registers.
+                let term = |at: usize| self.gather_clamped(taps.index(1, at), axis) * weights.index(1, at);
+                (1..2 * reach as usize).fold(term(0), |total, at| total + term(at))
             }
         }
     }

@@ -6,6 +6,8 @@ use crate::{Dim, Scalar, Val};
 
 /// Larger windows are not written out tap by tap.
 const MAX_TAPS: usize = 64;
+/// Fewer channels than this do not fill a vector.
+pub const FEW_CHANNELS: usize = 8;
 
 /// How windows slide over the spatial axes. An empty list means the default for every axis.
 pub struct Sliding<'a> {
@@ -37,12 +39,29 @@ impl Sliding<'_> {
         self.strides.get(axis).copied().unwrap_or(1)
     }
 
-    fn dilation(&self, axis: usize) -> usize {
+    pub(super) fn dilation(&self, axis: usize) -> usize {
         self.dilations.get(axis).copied().unwrap_or(1)
     }
 
     fn pad(&self, at: usize) -> Dim {
         self.pads.get(at).cloned().unwrap_or(Dim::ZERO)
+    }
+
+    /// `x` with its pads, as `[batch, position..., channel]`.
+    pub(super) fn padded<'g>(&self, x: Val<'g>, border: Scalar) -> Val<'g> {
+        let rank = self.sizes.len();
+        (0..rank).fold(x.move_axis(1, -1), |x, at| x.pad(at + 1, self.pad(at), self.pad(rank + at), border))
+    }
+
+    /// The pads with which the result has a window for each position of the input. `None` if there are strides, or
+    /// some window lies wholly in the pads.
+    pub(super) fn mirrored_pads(&self) -> Option<Vec<Dim>> {
+        let rank = self.sizes.len();
+        let mirrored = |at: usize| {
+            let reach = self.sizes[at % rank].checked_sub(1)? * self.dilation(at % rank);
+            reach.checked_sub(self.pad(at).size()?).filter(|_| self.stride(at % rank) == 1).map(Dim::from)
+        };
+        (0..2 * rank).map(mirrored).collect()
     }
 
     /// The windows of `x`, padded with `border`, as `[batch, position..., offset..., channel]`.
@@ -58,14 +77,23 @@ impl Sliding<'_> {
                 .builder()
                 .fail(format!("the input and the attributes must all have {rank} spatial axes"));
         }
-        let padded = (0..rank)
-            .fold(x.move_axis(1, -1), |x, at| x.pad(at + 1, self.pad(at), self.pad(rank + at), border));
-        let windows = (0..rank).fold(padded.packed(rank..rank + 2), |x, at| {
+        let windows = (0..rank).fold(self.padded(x, border).packed(rank..rank + 2), |x, at| {
             let (stride, dilation) = (self.stride(at), self.dilation(at));
             x.apply(Windows { axis: (2 * at + 1).into(), size: self.sizes[at], stride, dilation })
         });
         let (positions, offsets) = ((0..rank).map(|at| 2 * at + 1), (0..rank).map(|at| 2 * at + 2));
         windows.transpose([0].into_iter().chain(positions).chain(offsets).chain([2 * rank + 1]))
+    }
+
+    /// [`patches`](Self::patches) for work that keeps the channels apart. With too few of them to fill a vector, each
+    /// is a plane in memory, so that vectors run along the positions.
+    pub fn channel_patches<'g>(&self, x: Val<'g>, border: Scalar) -> Val<'g> {
+        let has_strides = self.strides.iter().any(|&stride| stride > 1);
+        if has_strides || x.rank() < 2 || x.dim(1).size().is_none_or(|channels| channels >= FEW_CHANNELS) {
+            return self.patches(x, border);
+        }
+        let planes = self.patches(x.flatten(0..2).unsqueeze(1), border).index(-1, 0);
+        planes.reshape_axes(0..1, &x.shape()[..2]).move_axis(1, -1)
     }
 
     /// Whether a window is small enough for [`taps`](Self::taps).
@@ -77,7 +105,7 @@ impl Sliding<'_> {
     /// kernel can then combine them in registers.
     pub fn taps<'g>(&self, x: Val<'g>, border: Scalar) -> Vec<Val<'g>> {
         let axis = self.sizes.len() + 1;
-        self.sizes.iter().fold(vec![self.patches(x, border)], |taps, &size| {
+        self.sizes.iter().fold(vec![self.channel_patches(x, border)], |taps, &size| {
             taps.into_iter().flat_map(|tap| (0..size).map(move |offset| tap.index(axis, offset))).collect()
         })
     }

@@ -242,6 +242,16 @@ impl Blocker<'_> {
             chain => grow(axis, SEED_SHARE * SEED_SHARE).filter(has_largest).or(Some(chain)),
         };
         let mut chains: Vec<_> = (0..matmul.batch.len() + 3).filter(may_pay).filter_map(grow).collect();
+        // Such a step is better left to the chain that can hide what it writes.
+        let makes_larger_whole = |chain: &Chain| {
+            let mut written = chain.axes.keys().flat_map(|&at| sequence.accesses(at)).filter(|x| x.writes);
+            written.any(|x| {
+                self.is_own(x.buffer)
+                    && !chain.inner.contains_key(&x.buffer)
+                    && self.bytes(x.buffer) > SEED_SHARE * largest
+            })
+        };
+        chains.retain(|chain| !makes_larger_whole(chain));
         chains.sort_by_key(|chain| Reverse(self.inner_bytes(chain)));
         chains
     }

@@ -54,7 +54,7 @@ def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
     return torch.zeros_like(x).flatten(-2).scatter_add(-1, positions, dy.flatten(-2)).reshape(x.shape)
 
 
-# The values of the arguments of `grid_sampler_3d`.
+# The values of the arguments of `grid_sampler`.
 _LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 
@@ -71,7 +71,8 @@ def _source_position(coordinate: Tensor, size: Any, padding: int, align_corners:
     return position if padding == _ZEROS else F.hardtanh(position, 0, size - 1)
 
 
-def _grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+def _grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    """Each tap reads a whole row of channels, where PyTorch's decomposition reads single elements."""
     if mode not in (_LINEAR, _NEAREST):
         return NotImplemented
 
@@ -82,15 +83,16 @@ def _grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_cor
         below = position.floor()
         return [(below, below + 1 - position), (below + 1, position - below)]
 
-    sizes, terms = x.shape[2:], []
-    for corner in itertools.product(*map(neighbours, reversed(grid.flatten(1, 3).unbind(-1)), sizes)):
-        place, share, is_inside = x.new_zeros((), dtype=torch.long), x.new_ones(()), x.new_ones(()).bool()
+    sizes, wide, terms = x.shape[2:], torch.promote_types(x.dtype, torch.float32), []
+    rows, coordinates = x.to(wide).movedim(1, -1).flatten(0, -2), grid.to(wide).flatten(1, -2).unbind(-1)
+    for corner in itertools.product(*map(neighbours, reversed(coordinates), sizes)):
+        place = torch.arange(x.shape[0], device=x.device)[:, None]
+        share, is_inside = rows.new_ones(()), rows.new_ones(()).bool()
         for (position, weight), size in zip(corner, sizes, strict=True):
             place = place * size + position.nan_to_num().clamp(0, size - 1).long()
             share, is_inside = share * weight, is_inside & (position >= 0) & (position < size)
-        values = x.flatten(2).gather(2, place[:, None].expand(-1, x.shape[1], -1))
-        terms.append(torch.where(is_inside[:, None], values * share.expand_as(place)[:, None], 0))
-    return sum(terms[1:], terms[0]).reshape(*x.shape[:2], *grid.shape[1:4])
+        terms.append(torch.where(is_inside[..., None], rows[place] * share.expand_as(place)[..., None], 0))
+    return sum(terms[1:], terms[0]).to(x.dtype).unflatten(1, grid.shape[1:-1]).movedim(-1, 1)
 
 
 def _renormalise_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
@@ -124,7 +126,8 @@ DECOMPOSITIONS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.cov.default: _cov,
     aten.embedding.default: _embedding,
     aten.embedding_renorm_.default: _renormalise_rows,
-    aten.grid_sampler_3d.default: _grid_sampler_3d,
+    aten.grid_sampler_2d.default: _grid_sampler,
+    aten.grid_sampler_3d.default: _grid_sampler,
     aten.hann_window.default: _hann_window,
     aten.hann_window.periodic: _hann_window,
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
