@@ -144,8 +144,15 @@ impl<'g> Masks<'g> {
         if mask.dtype() == DType::Bool {
             return self.apply(ops::Binary::And, &[mask, inside]);
         }
-        let hidden = self.scalar(mask.dtype(), f64::NEG_INFINITY);
-        self.apply(ops::Select {}, &[inside, mask, hidden])
+        // `legalize` has run, and would have widened a half float here.
+        let (dtype, wide) = (mask.dtype(), mask.dtype().computed_as());
+        let operands = [inside, self.cast(mask, wide), self.scalar(wide, f64::NEG_INFINITY)];
+        let hidden = self.apply(ops::Select {}, &operands);
+        self.cast(hidden, dtype)
+    }
+
+    fn cast(&mut self, x: Val<'g>, to: DType) -> Val<'g> {
+        if x.dtype() == to { x } else { self.apply(ops::Cast { to }, &[x]) }
     }
 
     pub fn transposed(&mut self, region: &Region, axes: &[usize]) -> Region {
