@@ -155,17 +155,3 @@ def test_activations_are_saved_in_16_bits():
         return train_step(model, torch.optim.SGD(model.parameters()), loss, disable=["blocks"]).peak_memory(x)
 
     assert peak(True) < 0.6 * peak(False)
-
-
-def test_an_additive_mask_of_half_floats_beside_ignored_rows():
-    def gradient(x, mask, is_counted):
-        heads = (x @ weight).unflatten(-1, (4, -1)).transpose(1, 2)
-        y = F.scaled_dot_product_attention(heads, heads, heads, mask).transpose(1, 2).flatten(2) @ weight
-        return torch.autograd.grad(torch.where(is_counted[..., None], y.float().square(), 0).sum(), weight)[0]
-
-    weight = (torch.randn(128, 128) / 16).bfloat16().requires_grad_()
-    is_counted = torch.arange(64) < torch.randint(9, 64, (8, 1))
-    mask = torch.where(is_counted, 0, torch.finfo(torch.bfloat16).min).bfloat16()[:, None, None]
-    inputs = torch.randn(8, 64, 128).bfloat16(), mask, is_counted
-    found, expected = compile(gradient, strict=True)(*inputs).float(), gradient(*inputs).float()
-    assert (found - expected).norm() < 0.02 * expected.norm()

@@ -8,7 +8,7 @@ from torch import randn
 from torch_opinfo import AGREES, HALVES, UNDEFINED, entries, name_of, outcomes
 
 from anfora import _native
-from anfora.torch import eval_step
+from anfora.torch import PerformanceWarning, compile, eval_step
 from anfora.torch._tape.operators import aten
 
 FUNCTIONAL = """
@@ -153,6 +153,22 @@ def test_a_long_search(right):
     boundaries, values = torch.randint(90, (2, 300)).sort()[0], torch.randint(-3, 93, (2, 50))
     agree(lambda b, v: torch.searchsorted(b, v, right=right), boundaries, values)
     agree(lambda b, v: torch.bucketize(v, b[0], right=right), boundaries, values)
+
+
+def test_a_diagonal_of_any_length_is_compiled():
+    def without_diagonal(x):
+        y = (x @ x.T).fill_diagonal_(-1) * (1 - torch.eye(300)) + torch.eye(300, 1)
+        return torch.autograd.grad(y.square().sum(), x)
+
+    x = randn(300, 2, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(compile(without_diagonal, strict=True)(x), without_diagonal(x))
+
+
+@pytest.mark.parametrize("solve", [torch.linalg.solve, lambda a, b: torch.cholesky_solve(b, a)])
+def test_a_large_system_is_left_to_pytorch(solve):
+    a, b = torch.eye(129) + randn(129, 129) / 99, randn(129, 2)
+    with pytest.warns(PerformanceWarning, match="more than 128 rows"):
+        agree(solve, a, b)
 
 
 def test_hann_windows():

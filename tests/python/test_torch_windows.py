@@ -88,6 +88,11 @@ def test_euclidean_distances(rows, mode):
     agrees(lambda a, b: torch.cdist(a, b, compute_mode=mode), (2, rows, 5), (3, 5), ties=True)
 
 
+def test_frames_are_added_up():
+    window = torch.hann_window(16, dtype=torch.float64)
+    agrees(lambda x: torch.istft(torch.view_as_complex(x), 16, 4, window=window), (2, 9, 20, 2))
+
+
 def test_the_gradient_of_windows_takes_memory_in_proportion():
     def gradient(x):
         x = x.detach().requires_grad_()

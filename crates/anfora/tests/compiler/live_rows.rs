@@ -1,11 +1,14 @@
 //! Skipping a row changes no result, not even one that is NaN.
 
+use std::sync::Arc;
+
 use anfora::Tensor;
+use anfora_cpu::{Bf16Unit, Cpu, Vectors};
 use anfora_ir::Module;
 use anfora_program::{Matmul, Step};
 
 use crate::blocks::{compiler, gradients};
-use crate::support::{Planned, check_planned, in_tiny_blocks};
+use crate::support::{Planned, check_planned, in_tiny_blocks, options};
 
 const BODIES: [&str; 9] = [
     "h * cast(live, to=f32)",
@@ -67,6 +70,20 @@ fn a_nan_in_a_dead_row_of_an_input_reaches_what_it_would_have() {
         let outputs = checked(&module, &with_dead_rows_of(f32::NAN, inputs), body).outputs;
         assert!(outputs[0][2].scalars().any(|x| x.as_f64().is_nan()), "{body}");
     }
+}
+
+#[test]
+fn rows_are_hidden_in_a_mask_of_half_floats() {
+    let (module, inputs) = gradients(
+        "fn main(x: bf16[3, 40, 24], w: bf16[24, 24], mask: bf16[3, 1, 40], live: bool[3, 40, 1]) {
+           h = x @ w / 4;
+           select(live, attention(h, h, h, mask) @ w / 4, 0) / 16
+         }",
+    );
+    let cpu = Cpu::new(anfora_cpu::Options { vectors: Vectors::Portable, ..Default::default() });
+    let cpu = cpu.with_bf16_unit(Bf16Unit::ModelOfAvx512).unwrap();
+    let compiler = in_tiny_blocks(options(&["blocks"]).compiler_on(Arc::new(cpu)).unwrap());
+    assert!(skipping(&check_planned(&module, &inputs, &compiler).unwrap().program.steps) > 0);
 }
 
 /// The first makes NaN of a skipped row's zeros, and the others of what the row really holds.

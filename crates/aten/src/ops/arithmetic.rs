@@ -1,6 +1,6 @@
 //! Element-wise arithmetic, comparisons and logic, with PyTorch's promotion of types.
 
-use std::f64::consts::{FRAC_PI_2, LN_2, LN_10};
+use std::f64::consts::{LN_2, LN_10};
 
 use anfora_ir::{Binary, DType, Unary, Val};
 
@@ -61,7 +61,7 @@ pub const TABLE: AtenTable = &[
     ("cos", |c| c.number(0).cos()),
     ("tan", |c| c.number(0).sin() / c.number(0).cos()),
     ("asin", |c| arcsine(c.number(0))),
-    ("acos", |c| FRAC_PI_2 - arcsine(c.operand(0, DType::F64))),
+    ("acos", |c| arccosine(c.number(0))),
     ("atan", |c| c.number(0).binary(Binary::Atan2, 1)),
     ("atan2", |c| atan2(c.number(0), c.number(1))),
     ("hypot", |c| (c.operand(0, DType::F64).square() + c.operand(1, DType::F64).square()).sqrt()),
@@ -147,6 +147,11 @@ pub fn atan2<'g>(y: Val<'g>, x: Val<'g>) -> Val<'g> {
 fn arcsine(x: Val<'_>) -> Val<'_> {
     let cosine = ((1.0 - x) * (x + 1)).sqrt();
     with_slopes(x.binary(Binary::Atan2, cosine), &[(x, 1.0 / cosine)])
+}
+
+fn arccosine(x: Val<'_>) -> Val<'_> {
+    let sine = ((1.0 - x) * (x + 1)).sqrt();
+    with_slopes(sine.binary(Binary::Atan2, x), &[(x, -1.0 / sine)])
 }
 
 /// Whether the truncated quotient that leaves `rest` lies above the floored one.

@@ -1,5 +1,5 @@
 //! Linear systems, as loops that eliminate one column in each round, in `f64`. Their derivatives of every
-//! order are those of the loops.
+//! order are those of the loops, which keep a matrix for each round. So large systems are left to LAPACK.
 
 use anfora_ir::ops::with_gradient_of;
 use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
@@ -7,32 +7,46 @@ use anfora_ir::{DType, Dim, Reduction, Val, broadcast_shapes};
 use super::{AtenTable, Lower};
 use crate::call::AtenCall;
 
+const MAX_ROWS: i64 = 128;
+
 pub const TABLE: AtenTable = &[
-    ("linalg_solve_triangular", |c| {
-        let (upper, is_unit) = (c.flag("upper"), c.flag("unitriangular"));
-        match c.flag("left") {
-            true => substitute(wide(c, 0), wide(c, 1), upper, is_unit),
-            false => substitute(wide(c, 0).t(), wide(c, 1).t(), !upper, is_unit).t(),
-        }
-    }),
-    ("cholesky_solve", |c| {
-        let lower = transposed_if(c.flag("upper"), wide(c, 1));
-        substitute(lower.t(), substitute(lower, wide(c, 0), false, false), true, false)
-    }),
+    ("linalg_solve_triangular", |c| if_small(c, 0, triangular_solution)),
+    ("cholesky_solve", |c| if_small(c, 1, solution_from_factor)),
     ("linalg_cholesky_ex", |c| unless_empty(c, factor)),
     ("linalg_inv_ex", |c| unless_empty(c, inverse)),
     ("linalg_solve_ex", |c| unless_empty(c, solution)),
     ("linalg_slogdet", |c| unless_empty(c, signed_log_determinant)),
 ];
 
+/// The square matrix is the argument at `position`.
+fn if_small<'g>(c: &AtenCall<'_, 'g>, position: usize, lower: Lower) -> Val<'g> {
+    if c.hint(&c.stored(position).dim(-1)) > MAX_ROWS {
+        return c.refuse(format_args!("with more than {MAX_ROWS} rows"));
+    }
+    lower(c)
+}
+
 /// Of matrices with no rows, a determinant's sign is 1, and any other result is zero or empty.
 fn unless_empty<'g>(c: &AtenCall<'_, 'g>, lower: Lower) -> Val<'g> {
     if c.stored(0).dim(-1) != 0 {
-        return lower(c);
+        return if_small(c, 0, lower);
     }
     let (first, second) = (&c.results[0], &c.results[1]);
     let first = if first.count() == 0 { c.nothing(first) } else { c.b.full(first.dtype, &first.shape, 1) };
     c.b.tuple(&[first, c.b.full(second.dtype, &second.shape, 0)])
+}
+
+fn triangular_solution<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
+    let (upper, is_unit) = (c.flag("upper"), c.flag("unitriangular"));
+    match c.flag("left") {
+        true => substitute(wide(c, 0), wide(c, 1), upper, is_unit),
+        false => substitute(wide(c, 0).t(), wide(c, 1).t(), !upper, is_unit).t(),
+    }
+}
+
+fn solution_from_factor<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
+    let lower = transposed_if(c.flag("upper"), wide(c, 1));
+    substitute(lower.t(), substitute(lower, wide(c, 0), false, false), true, false)
 }
 
 fn factor<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {

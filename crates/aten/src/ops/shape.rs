@@ -1,6 +1,6 @@
 //! Views, and the operators that join, pad and repeat.
 
-use anfora_ir::ops::Windows;
+use anfora_ir::ops::{Fold, Windows};
 use anfora_ir::{DType, Dim, Val};
 
 use super::{AtenTable, LowerViews};
@@ -55,6 +55,16 @@ pub const VIEWS: AtenTable<LowerViews> = &[
 ];
 
 pub const TABLE: AtenTable = &[
+    // `istft` calls it, to add its frames up.
+    ("unfold_backward", |c| {
+        if c.shape().is_empty() {
+            return c.number(0).reshape(&[]);
+        }
+        let axis = c.int("dim").rem_euclid(c.shape().len() as i64) as usize;
+        let (extent, stride) = (c.shape()[axis].clone(), c.int("step") as usize);
+        let fold = Fold { axis: axis.into(), extent, stride, dilation: 1 };
+        c.number(0).move_axis(-1, axis + 1).apply(fold).broadcast(c.shape())
+    }),
     ("cat concat prims.cat", |c| {
         // PyTorch lets an empty vector join tensors of any rank.
         let parts = c.tensors(0).into_iter().filter(|part| part.tensor_type().count() != 0);

@@ -40,6 +40,22 @@ def _cov(
     return (centered @ centered.T / max(rows.shape[1] - correction, 0)).squeeze()
 
 
+def _eye(rows: Any, columns: Any = None, **options: Any) -> Tensor:
+    """PyTorch's counts in the narrowest type that fits, which may be one that programs lack."""
+    own, other = (
+        torch.arange(n, device=options.get("device")) for n in (rows, rows if columns is None else columns)
+    )
+    return (own[:, None] == other).to(options.get("dtype") or torch.get_default_dtype())
+
+
+def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Any:
+    """PyTorch's writes through `as_strided`."""
+    if x.ndim != 2 or wrap:
+        return NotImplemented
+    x.diagonal().fill_(value)
+    return x
+
+
 def _hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
     """PyTorch has a decomposition of its own only after version 2.11."""
     if length == 1:
@@ -126,6 +142,9 @@ DECOMPOSITIONS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.cov.default: _cov,
     aten.embedding.default: _embedding,
     aten.embedding_renorm_.default: _renormalise_rows,
+    aten.eye.default: _eye,
+    aten.eye.m: _eye,
+    aten.fill_diagonal_.default: _fill_diagonal,
     aten.grid_sampler_2d.default: _grid_sampler,
     aten.grid_sampler_3d.default: _grid_sampler,
     aten.hann_window.default: _hann_window,

@@ -65,6 +65,7 @@ _SHORTCUTS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.rnn_relu.data: _packed_results,
     aten.ctc_loss.IntList: _ctc_loss_result,
     aten.ctc_loss.Tensor: _ctc_loss_result,
+    aten.unfold_backward.default: lambda windows, sizes, *_: windows.new_empty(sizes),
     **{
         it: functools.partial(_loss_result, it)
         for it in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)

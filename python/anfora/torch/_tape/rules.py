@@ -131,7 +131,7 @@ class Rules:
             except _READS_VALUES:
                 return Refusal(str(rule.operator), reads_values=True)
             except (Unsupported, Error) as why:
-                return Refusal(why.args[0].removesuffix(" is not supported").removeprefix(": "))
+                return Refusal(why.args[0].replace(" is not supported", "").removeprefix(": "))
             except Exception:
                 return Refusal(f"{rule.operator} with these arguments", is_suspect=True)
             finally:
