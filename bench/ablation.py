@@ -13,6 +13,7 @@ NAMES = [
     "jit",
     "fusion",
     "epilogues",
+    "rematerialise",
     "claims",
     "winograd",
     "blocks",

@@ -54,6 +54,17 @@ def _convolution_gradients(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any
     return tuple(g if is_wanted else None for g, is_wanted in zip(gradients, settings[-1], strict=True))
 
 
+def _signal(
+    spectra: Tensor, size: int, hop: Any = None, _width: Any = None, _window: Any = None, center: bool = True,
+    _normalized: bool = False, _onesided: Any = None, length: Any = None, is_complex: bool = False,
+) -> Tensor:  # fmt: skip
+    """That of `istft`, whose fake tensors would take a step for each point of a frame."""
+    if length is None:
+        length = (hop or size // 4) * (spectra.shape[-1] - 1) + (size % 2 if center else size)
+    dtype = spectra.dtype if is_complex else spectra.dtype.to_real()
+    return spectra.new_empty(*spectra.shape[:-2], length, dtype=dtype)
+
+
 _SHORTCUTS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.lstm.input: _recurrent_results,
     aten.gru.input: _recurrent_results,
@@ -65,6 +76,7 @@ _SHORTCUTS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.rnn_relu.data: _packed_results,
     aten.ctc_loss.IntList: _ctc_loss_result,
     aten.ctc_loss.Tensor: _ctc_loss_result,
+    aten.istft.default: _signal,
     aten.unfold_backward.default: lambda windows, sizes, *_: windows.new_empty(sizes),
     **{
         it: functools.partial(_loss_result, it)
