@@ -1,5 +1,6 @@
 """What a checkpoint changes outside itself is changed as often as in eager code."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -13,7 +14,6 @@ import warnings
 
 import numpy as np
 import pytest
-import timm.utils
 import torch
 from torch import nn, randn
 from torch.distributed import _composable as composable
@@ -139,7 +139,7 @@ def count_call():
 )
 @as_eager
 def test_a_checkpoint_repeats_its_effects_on_any_object(lib, how, where, reentrant):
-    text, logger, meter = io.StringIO(), logging.Logger("layer"), timm.utils.AverageMeter()
+    text, logger, meter = io.StringIO(), logging.Logger("layer"), collections.UserList()
     counts, waiting = np.zeros(2), queue.SimpleQueue()
     logger.addHandler(logging.StreamHandler(text))
     global CALLS
@@ -168,7 +168,7 @@ def test_a_checkpoint_repeats_its_effects_on_any_object(lib, how, where, reentra
         "iterator": lambda *_: next(numbers),
         "print": lambda *_: print("layer"),
         "log": lambda *_: logger.warning("layer"),
-        "library": lambda x, _: meter.update(len(x)),
+        "library": lambda x, _: meter.append(len(x)),
         "array": lambda *_: np.add(counts, 1, out=counts),
         "queue": lambda *_: waiting.put(1),
     }.get(how, lambda *_: None)
@@ -201,7 +201,7 @@ def test_a_checkpoint_repeats_its_effects_on_any_object(lib, how, where, reentra
     with contextlib.redirect_stdout(text):
         for number in range(6):  # noqa: B007
             step(randn(5, 6))
-    outputs = text.getvalue(), meter.count, counts.tolist(), waiting.qsize()
+    outputs = text.getvalue(), len(meter), counts.tolist(), waiting.qsize()
     draws = random.random(), rng.normal(), randn(2, generator=generator), next(numbers)
     return model, CALLS, list(LOSSES), calls, tally.sizes, given.sizes, Tally.everywhere, draws, outputs
 

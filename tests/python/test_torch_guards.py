@@ -415,6 +415,14 @@ def test_what_a_recording_stands_for_is_changed(lib, change):
         return losses + [step(*batch) for batch in batches(count=5)], model
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"])
+def test_an_optimizer_that_nothing_has_changed_is_one_operator(name):
+    model = net()
+    step = anfora.torch.train_step(model, getattr(torch.optim, name)(model.parameters()), classify)
+    step(*batches(count=1)[0])
+    assert step._cache.optimizers
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_anomaly_detection_names_the_operator(is_inside):

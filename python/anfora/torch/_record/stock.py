@@ -7,11 +7,12 @@ from typing import Any
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._state.lines import Line
 
+# The modules of optimizers also import functions from `typing`.
 _MAKERS = ("torch.", "anfora.", "typing")
 
 
 def is_stock(function: Any) -> bool:
-    return type(function) is not FunctionType or function.__globals__["__name__"].startswith(_MAKERS)
+    return type(function) is not FunctionType or function.__globals__.get("__name__", "").startswith(_MAKERS)
 
 
 def are_stock(recorder: Recorder, namespace: dict[str, Any], names: Iterable[str] = ()) -> bool:

@@ -23,7 +23,8 @@ def function_modes() -> tuple[Any, ...]:
     """All that tells apart the modes under which Python can be skipped: those of `with torch.device`."""
     if not (count := _private.len_torch_function_stack()):
         return ()
-    return tuple((type(x), vars(x).get("device")) for x in map(_private.get_function_stack_at, range(count)))
+    modes = map(_private.get_function_stack_at, range(count))
+    return tuple((type(mode), str(getattr(mode, "device", ""))) for mode in modes)
 
 
 class Invocation:
