@@ -53,6 +53,13 @@ def test_convolutions(kind, seed):
     agrees(lambda x, w: conv(x, w, groups=groups, **settings) / 9, (2, groups * channels, *extents), weight)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_mean_of_a_large_window(seed):
+    sizes, settings, extents = window(seed, LARGE)
+    pool = getattr(F, f"avg_pool{len(sizes)}d")
+    agrees(lambda x: pool(x, sizes, settings["stride"], settings["padding"]), (2, 3, *extents))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_first_largest_element_of_a_large_window_gets_the_gradient(seed):
     sizes, settings, extents = window(seed, LARGE)

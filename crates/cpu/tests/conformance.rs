@@ -185,8 +185,7 @@ fn bf16_in_neon_if_it_is_at_hand() {
 /// Rounding adds to a float's bits, and the carry could make a number of a NaN.
 #[test]
 fn a_chain_of_roundings_keeps_its_nans() {
-    let specials =
-        [f32::NAN, f32::from_bits(!0 >> 1), f32::from_bits(!0), f32::INFINITY, 0.0, 1.00390625, 3.0];
+    let specials = [f32::NAN, f32::from_bits(!0 >> 1), f32::from_bits(!0), f32::INFINITY, 0.0, 257.0, 3.0];
     let values = specials.map(|x| f64::from(x).into());
     for dtype in [BF16, F32] {
         let case = Case::of_kernel("chain", 0.0, &[values.len(); 2], 0, |k| {

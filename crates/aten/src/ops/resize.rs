@@ -1,6 +1,6 @@
 //! Resizing of `[batch, channel, spatial...]` tensors.
 
-use anfora_ir::ops::{Interpolation, ResizeFilter};
+use anfora_ir::ops::{FEW_CHANNELS, Interpolation, ResizeFilter};
 use anfora_ir::{DType, Val};
 
 use super::AtenTable;
@@ -51,7 +51,7 @@ fn filtered<'g>(c: &AtenCall<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
     if !x.dtype().is_float() || rank < 3 {
         return c.refuse("on integers");
     }
-    let is_last = x.dim(1).size().is_some_and(|channels| channels >= 8);
+    let is_last = x.dim(1).size().is_some_and(|channels| channels >= FEW_CHANNELS);
     let x = if is_last { x.move_axis(1, -1).packed(rank - 2..rank) } else { x };
     let y = c.shape().iter().enumerate().skip(2).rev().fold(x, |x, (at, size)| {
         let axis = at - usize::from(is_last);

@@ -20,11 +20,41 @@ operator! {
     }
 }
 
+impl SumPool {
+    fn sliding(&self) -> Sliding<'_> {
+        Sliding { sizes: &self.sizes, strides: &self.strides, dilations: &self.dilations, pads: &self.pads }
+    }
+
+    /// A large window as one along its last axis, and then one along the others.
+    fn separated(&self) -> Option<[Self; 2]> {
+        let (rank, last) = (self.sizes.len(), self.sizes.iter().rposition(|&size| size > 1)?);
+        let part = |has_last: bool| {
+            let is_own = |at: usize| (at % rank == last) == has_last;
+            let own = |all: &[usize]| (0..).zip(all).map(|(at, &x)| if is_own(at) { x } else { 1 }).collect();
+            let pads = (0..).zip(&self.pads).map(|(at, x)| if is_own(at) { x.clone() } else { Dim::ZERO });
+            Self {
+                sizes: own(&self.sizes),
+                strides: own(&self.strides),
+                dilations: own(&self.dilations),
+                pads: pads.collect(),
+            }
+        };
+        (!self.sliding().is_small() && self.sizes[..last].iter().any(|&size| size > 1))
+            .then(|| [true, false].map(part))
+    }
+}
+
 impl Operator for SumPool {
     fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let Self { sizes, strides, dilations, pads } = self;
-        let patches = Sliding { sizes, strides, dilations, pads }.patches(inputs[0], 0.into());
-        Some(patches.sum(sizes.len() + 1..2 * sizes.len() + 1, false).move_axis(-1, 1))
+        let (x, rank) = (inputs[0], self.sizes.len());
+        Some(match self.separated() {
+            Some([first, second]) => x.apply(first).apply(second),
+            None => self
+                .sliding()
+                .channel_patches(x, 0.into())
+                .sum(rank + 1..2 * rank + 1, false)
+                .move_axis(-1, 1),
+        })
     }
 }
 
@@ -44,22 +74,16 @@ impl MaxPool {
         taps.into_iter().map(|tap| tap.cast(x.dtype().computed_as())).collect()
     }
 
-    /// A large window as one along its last axis, and then one along the others. The same element is the first largest.
+    /// The same element is the first largest.
     fn separated(&self) -> Option<[Self; 2]> {
-        let (rank, last) = (self.sizes.len(), self.sizes.iter().rposition(|&size| size > 1)?);
-        let part = |has_last: bool| {
-            let is_own = |at: usize| (at % rank == last) == has_last;
-            let own = |all: &[usize]| (0..).zip(all).map(|(at, &x)| if is_own(at) { x } else { 1 }).collect();
-            let pads = (0..).zip(&self.pads).map(|(at, x)| if is_own(at) { x.clone() } else { Dim::ZERO });
-            Self {
-                sizes: own(&self.sizes),
-                strides: own(&self.strides),
-                dilations: own(&self.dilations),
-                pads: pads.collect(),
-            }
-        };
-        (!self.sliding().is_small() && self.sizes[..last].iter().any(|&size| size > 1))
-            .then(|| [true, false].map(part))
+        let Self { sizes, strides, dilations, pads } = self.clone();
+        let parts = SumPool { sizes, strides, dilations, pads }.separated()?;
+        Some(parts.map(|SumPool { sizes, strides, dilations, pads }| Self {
+            sizes,
+            strides,
+            dilations,
+            pads,
+        }))
     }
 
     /// The result with its channels last, in a form that can be differentiated for any sizes.

@@ -43,6 +43,10 @@ impl Sliding<'_> {
         self.dilations.get(axis).copied().unwrap_or(1)
     }
 
+    pub(super) fn has_strides(&self) -> bool {
+        self.strides.iter().any(|&stride| stride > 1)
+    }
+
     fn pad(&self, at: usize) -> Dim {
         self.pads.get(at).cloned().unwrap_or(Dim::ZERO)
     }
@@ -88,8 +92,10 @@ impl Sliding<'_> {
     /// [`patches`](Self::patches) for work that keeps the channels apart. With too few of them to fill a vector, each
     /// is a plane in memory, so that vectors run along the positions.
     pub fn channel_patches<'g>(&self, x: Val<'g>, border: Scalar) -> Val<'g> {
-        let has_strides = self.strides.iter().any(|&stride| stride > 1);
-        if has_strides || x.rank() < 2 || x.dim(1).size().is_none_or(|channels| channels >= FEW_CHANNELS) {
+        if self.has_strides()
+            || x.rank() < 2
+            || x.dim(1).size().is_none_or(|channels| channels >= FEW_CHANNELS)
+        {
             return self.patches(x, border);
         }
         let planes = self.patches(x.flatten(0..2).unsqueeze(1), border).index(-1, 0);

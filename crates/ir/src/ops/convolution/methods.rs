@@ -1,25 +1,9 @@
-//! Convolution over `[batch, channel, spatial...]` tensors, its gradients and its transpose.
-//!
-//! Unless a target claims it, it is im2col and a matmul, which the planner runs in blocks that fit the cache.
+//! The expansions of a convolution and of its gradients. The usual one is im2col and a matmul, which the planner runs
+//! in blocks that fit the cache.
 
-use super::{Phase, Slice, Sliding};
-use crate::operator::{operator, tensors};
-use crate::{Backward, Builder, Dim, Gradients, Operator, Type, Val};
-
-operator! {
-    /// Cross-correlation with a weight of shape `[outputs, channels / groups, size...]`.
-    Conv = "conv"("x, weight"),
-    /// The gradients by `x` and by `weight` of the `conv` with these attributes. It does its own im2col,
-    /// so that the forward pass need not keep one.
-    ConvGrad = "conv_grad"("x, weight, dy")
-    sharing {
-        strides: Vec<usize> = Vec::new(),
-        dilations: Vec<usize> = Vec::new(),
-        /// Before each spatial axis, then after each.
-        pads: Vec<Dim> = Vec::new(),
-        groups: usize = 1,
-    }
-}
+use super::Conv;
+use crate::ops::{Phase, Slice, Sliding};
+use crate::{Dim, Val};
 
 /// How a convolution is computed.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +27,7 @@ const FEW_OUTPUTS: usize = 8;
 const MANY_GROUPS: usize = 8;
 const NARROW_GROUP: usize = 4;
 
-struct Convolution<'a, 'g> {
+pub struct Convolution<'a, 'g> {
     sliding: Sliding<'a>,
     groups: usize,
     form: ConvMethod,
@@ -53,7 +37,7 @@ struct Convolution<'a, 'g> {
 
 impl Conv {
     /// Calls `then`, unless the operands do not fit.
-    fn on<'g>(
+    pub(super) fn on<'g>(
         &self,
         x: Val<'g>,
         weight: Val<'g>,
@@ -79,7 +63,9 @@ impl Conv {
             windows.size().zip(outputs.size()).is_some_and(|(rows, all)| rows * self.groups < all);
         let has_few_outputs = (outputs.size().zip(channels.size()))
             .is_some_and(|(outputs, channels)| outputs <= FEW_OUTPUTS.min(channels / 4));
+        // Each of a group's channels costs a copy of the whole input, which strides would mostly pass over.
         let has_narrow_groups = self.groups >= MANY_GROUPS
+            && (channels == 1 || !sliding.has_strides())
             && [&channels, &(&outputs / &groups)]
                 .iter()
                 .all(|it| it.size().is_some_and(|it| (1..=NARROW_GROUP).contains(&it)));
@@ -122,8 +108,10 @@ impl<'g> Convolution<'_, 'g> {
     fn im2col(&self) -> Val<'g> {
         let (rank, images) = (self.rank(), self.grouped(self.x, 1));
         let leading = images.rank() - rank - 1;
-        let last = images.move_axis(leading, -1).packed(0..images.rank()).move_axis(-1, leading);
-        let images = if self.groups == 1 { images } else { last };
+        let images = match self.groups {
+            1 => images,
+            _ => images.move_axis(leading, -1).packed(0..images.rank()).move_axis(-1, leading),
+        };
         let patches = self.sliding.patches(images.flatten(0..leading), 0.into());
         let patches = patches.reshape_axes(0..1, &images.shape()[..leading]);
         let channel = patches.rank() - if self.form == ConvMethod::ChannelsFirst { rank + 1 } else { 1 };
@@ -147,7 +135,7 @@ impl<'g> Convolution<'_, 'g> {
         })
     }
 
-    fn result(&self) -> Val<'g> {
+    pub fn result(&self) -> Val<'g> {
         match self.form {
             ConvMethod::Depthwise => self.weighted_taps(),
             ConvMethod::NarrowGroups => {
@@ -200,7 +188,7 @@ impl<'g> Convolution<'_, 'g> {
         sum.cast(self.x.dtype())
     }
 
-    fn weight_gradient(&self, dy: Val<'g>) -> Val<'g> {
+    pub fn weight_gradient(&self, dy: Val<'g>) -> Val<'g> {
         if let (ConvMethod::FewOutputs, Some(pads)) = (self.form, self.sliding.mirrored_pads()) {
             let (sliding, weight) = (Sliding { pads: &pads, ..self.sliding }, self.weight.swap_axes(0, 1));
             let swapped = Convolution { sliding, form: ConvMethod::ChannelsLast, x: dy, weight, groups: 1 };
@@ -233,7 +221,7 @@ impl<'g> Convolution<'_, 'g> {
 
     /// Each phase is a convolution of `dy` with some of the taps, mirrored. Failing that, the gradients of
     /// the windows are folded back.
-    fn input_gradient(&self, dy: Val<'g>) -> Val<'g> {
+    pub fn input_gradient(&self, dy: Val<'g>) -> Val<'g> {
         let (b, weight, groups) = (dy.builder(), self.weight, self.groups);
         let phase = |Phase { offsets, arrays }: Phase<'g>| {
             let taps = (2usize..).zip(offsets).fold(weight, |filters, (axis, offsets)| {
@@ -266,87 +254,4 @@ impl<'g> Convolution<'_, 'g> {
             b.vjp(&[x], |_| true, forward)[0].unwrap_or_else(|| x.zeros_like()).cast(self.x.dtype())
         })
     }
-}
-
-impl Operator for Conv {
-    fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        Some(self.on(inputs[0], inputs[1], |convolution| convolution.result()))
-    }
-
-    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
-        let Self { strides, dilations, pads, groups } = self.clone();
-        let both = call
-            .b
-            .apply(ConvGrad { strides, dilations, pads, groups }, &[call.inputs[0], call.inputs[1], call.dy]);
-        Some(vec![call.of(0, || both.get(0)), call.of(1, || both.get(1))])
-    }
-}
-
-impl ConvGrad {
-    /// The convolution that this is the gradient of.
-    pub fn forward(&self) -> Conv {
-        let Self { strides, dilations, pads, groups } = self.clone();
-        Conv { strides, dilations, pads, groups }
-    }
-}
-
-impl Operator for ConvGrad {
-    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
-        let (operands, result) = (tensors(inputs)?, self.forward().infer(&inputs[..2])?);
-        crate::error::ensure!(
-            operands[2].dtype.is_float() && result.may_equal(&inputs[2]),
-            "`dy` must be {result}"
-        );
-        Ok(Type::Tuple(inputs[..2].into()))
-    }
-
-    fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let dy = inputs[2];
-        Some(self.forward().on(inputs[0], inputs[1], |convolution| {
-            b.tuple(&[convolution.input_gradient(dy), convolution.weight_gradient(dy)])
-        }))
-    }
-}
-
-operator! {
-    /// The gradient by its input of the `conv` with this weight and these attributes, whose input has
-    /// the spatial sizes `extents` and whose result has the gradient `x`.
-    ConvTranspose = "conv_transpose"("x, weight") {
-        extents: Vec<Dim>,
-        strides: Vec<usize> = Vec::new(),
-        dilations: Vec<usize> = Vec::new(),
-        /// Before each spatial axis, then after each.
-        pads: Vec<Dim> = Vec::new(),
-        groups: usize = 1,
-    }
-}
-
-impl Operator for ConvTranspose {
-    fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let (x, weight) = (inputs[0], inputs[1]);
-        if !x.dtype().is_float() || !x.dim(1).may_equal(&weight.dim(0)) {
-            return Some(b.fail("the input must be of a float type, with a channel for each filter"));
-        }
-        let Self { extents, strides, dilations, pads, groups } = self.clone();
-        let shape = [&[x.dim(0), weight.dim(1) * groups][..], &extents].concat();
-        let (image, conv) = (b.full(x.dtype(), &shape, 0), ConvGrad { strides, dilations, pads, groups });
-        let y = b.apply(conv.forward(), &[image, weight]);
-        Some(b.apply(conv, &[image, weight, padded_like(x, y)]).get(0))
-    }
-
-    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
-        let (Self { strides, dilations, pads, groups, .. }, x, weight) =
-            (self.clone(), call.inputs[0], call.inputs[1]);
-        let conv = ConvGrad { strides, dilations, pads, groups };
-        let y = call.b.apply(conv.forward(), &[call.dy, weight]);
-        Some(vec![
-            call.of(0, || (2..x.rank()).fold(y, |y, axis| y.slice(axis, 0, x.dim(axis)))),
-            call.of(1, || call.b.apply(conv, &[call.dy, weight, padded_like(x, y)]).get(1)),
-        ])
-    }
-}
-
-/// An output padding beyond the stride makes windows, those of `y`, that `x` has no element for.
-fn padded_like<'g>(x: Val<'g>, y: Val<'g>) -> Val<'g> {
-    (2..x.rank()).fold(x, |x, axis| x.pad(axis, 0, y.dim(axis) - x.dim(axis), 0))
 }
