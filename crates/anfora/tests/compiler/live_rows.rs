@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use anfora::Tensor;
 use anfora_cpu::{Bf16Unit, Cpu, Vectors};
-use anfora_ir::Module;
+use anfora_ir::{DType, Module, text};
 use anfora_program::{Matmul, Step};
 
 use crate::blocks::{compiler, gradients};
-use crate::support::{Planned, check_planned, in_tiny_blocks, options};
+use crate::operators::with_gradients;
+use crate::support::{Planned, Random, check_planned, in_tiny_blocks, options};
 
 const BODIES: [&str; 9] = [
     "h * cast(live, to=f32)",
@@ -74,12 +75,12 @@ fn a_nan_in_a_dead_row_of_an_input_reaches_what_it_would_have() {
 
 #[test]
 fn rows_are_hidden_in_a_mask_of_half_floats() {
-    let (module, inputs) = gradients(
-        "fn main(x: bf16[3, 40, 24], w: bf16[24, 24], mask: bf16[3, 1, 40], live: bool[3, 40, 1]) {
+    let source = "fn main(x: bf16[3, 40, 24], w: bf16[24, 24], mask: bf16[3, 1, 40], live: bool[3, 40, 1]) {
            h = x @ w / 4;
            select(live, attention(h, h, h, mask) @ w / 4, 0) / 16
-         }",
-    );
+         }";
+    let module = with_gradients(&text::parse("case.anf", source).unwrap(), DType::BF16);
+    let inputs = Random(1).inputs(&module);
     let cpu = Cpu::new(anfora_cpu::Options { vectors: Vectors::Portable, ..Default::default() });
     let cpu = cpu.with_bf16_unit(Bf16Unit::ModelOfAvx512).unwrap();
     let compiler = in_tiny_blocks(options(&["blocks"]).compiler_on(Arc::new(cpu)).unwrap());
