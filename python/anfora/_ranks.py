@@ -46,7 +46,7 @@ class Mpi:
 
         self.rank: int = comm.Get_rank()
         self.ranks: int = comm.Get_size()
-        self._comm, self._timeout, self._in_place = comm, timeout, MPI.IN_PLACE
+        self._comm, self.timeout, self._in_place = comm, timeout, MPI.IN_PLACE
         self._may_poll = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
         # Each request with its array and a reduce-scatter's result, which must outlive it.
         self._away: deque[tuple[Any, Any, Any]] = deque()
@@ -98,6 +98,6 @@ class Mpi:
         start = time.monotonic()
         while not request.Test():
             waited = time.monotonic() - start
-            if waited > self._timeout:
-                raise Error(f"some rank has not answered in {self._timeout:g} s")
+            if waited > self.timeout:
+                raise Error(f"some rank has not answered in {self.timeout:g} s")
             time.sleep(_POLL_SECONDS if waited > _EAGER_SECONDS else 0)

@@ -13,6 +13,10 @@ pub enum Device {
     Cpu,
     /// The NVIDIA GPU with this number.
     Cuda(usize),
+    /// For tests: a GPU's programs, run on the CPU.
+    #[cfg(feature = "emulator")]
+    #[doc(hidden)]
+    Emulated,
 }
 
 /// Reads `cpu`, `cuda` or `cuda:1`.
@@ -65,6 +69,8 @@ impl Options {
             Device::Cuda(ordinal) => {
                 Arc::new(anfora_cuda::Cuda::new(anfora_cuda::Options { ordinal, ..Default::default() })?)
             }
+            #[cfg(feature = "emulator")]
+            Device::Emulated => Arc::new(anfora_cuda::emulated(None)),
         })
     }
 

@@ -23,7 +23,7 @@ mod trials;
 use std::sync::{Arc, Mutex};
 
 use anfora_core::Tensor;
-use anfora_program::{Device, Executable, Program, RunError, Storage, Target};
+use anfora_program::{Communicator, Device, Executable, Program, Rendezvous, RunError, Storage, Target};
 use rustc_hash::FxHashSet;
 
 use lower::{Limits, Tuning};
@@ -106,6 +106,10 @@ impl Device for Cuda {
 
     fn extra_bytes(&self, program: &Program) -> Result<usize, RunError> {
         self.backend.extra_bytes(program)
+    }
+
+    fn connect(&self, rendezvous: Rendezvous<'_>) -> Result<Option<Box<dyn Communicator + Send>>, RunError> {
+        self.backend.connect(rendezvous)
     }
 }
 

@@ -133,14 +133,27 @@ pub struct DeviceBucket {
     pub len: usize,
 }
 
-/// Starting and waiting are in the order of the device's stream, so the host need not wait. The device sets and
-/// reads the buckets' flags itself.
-pub trait DevicePeers {
+/// Collectives on a GPU's memory.
+pub trait Communicator {
+    /// Starts one after the work that the device has queued.
     fn start(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result<(), RunError>;
 
-    /// Has later work wait for the earliest collective that is unfinished.
+    /// Has later work wait for the earliest that is unfinished. The host need not wait.
     fn wait(&mut self) -> Result<(), RunError>;
+}
 
+/// What a device needs to reach those of the other ranks.
+pub struct Rendezvous<'a> {
+    pub rank: usize,
+    pub ranks: usize,
+    /// How long a collective may wait for a rank.
+    pub time_limit: Duration,
+    /// Replaces these bytes by rank 0's, once all ranks have come this far.
+    pub broadcast: &'a mut dyn FnMut(&mut [u8]) -> Result<(), RunError>,
+}
+
+/// The device sets and reads the buckets' flags itself.
+pub trait DevicePeers: Communicator {
     /// Hears that a flag has come back set, and whether this rank has a fault of its own.
     fn abandon(&mut self, is_at_fault: bool);
 }
@@ -158,6 +171,11 @@ pub trait Device: Send + Sync {
     /// The memory that a run of the program would take beside its arena: scratch, and copies of its arguments.
     fn extra_bytes(&self, _program: &Program) -> Result<usize, RunError> {
         Ok(0)
+    }
+
+    /// All ranks call it together. A device whose buckets are in the host's memory has no communicator.
+    fn connect(&self, _rendezvous: Rendezvous<'_>) -> Result<Option<Box<dyn Communicator + Send>>, RunError> {
+        Ok(None)
     }
 }
 

@@ -23,7 +23,8 @@ mod verify;
 pub use attention::{Attention, AttentionGradients, Dropout};
 pub use conv::{Conv, ConvAxis, ConvResult};
 pub use device::{
-    Argument, Arguments, Device, DeviceBucket, DevicePeers, DeviceSlice, Executable, Peers, RunError, Storage,
+    Argument, Arguments, Communicator, Device, DeviceBucket, DevicePeers, DeviceSlice, Executable, Peers,
+    Rendezvous, RunError, Storage,
 };
 pub use footprint::{Footprint, Work};
 pub use kernel::{Inst, Kernel, Level, Output, Value, View};

@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use anfora::engine::DeviceBucket;
+use anfora::engine::{Communicator, DeviceBucket, RunError};
 use anfora::{CollectiveKind, DType, Tensor};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
@@ -68,7 +69,7 @@ impl anfora::Collective for PyCollective {
     }
 
     fn start_sum(&mut self, vector: Tensor) -> Result<(), String> {
-        self.start(CollectiveKind::AllReduce, vector)
+        anfora::Collective::start(self, CollectiveKind::AllReduce, vector)
     }
 
     fn finish_sum(&mut self) -> Result<Tensor, String> {
@@ -89,12 +90,24 @@ impl anfora::Collective for PyCollective {
         })
     }
 
-    fn start_on_device(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result<(), String> {
-        let arguments = (kind.name(), bucket.dtype.name(), bucket.address, bucket.len);
-        in_python(|py| self.object.call_method1(py, "start_on_device", arguments).map(drop))
+    fn time_limit(&self) -> Duration {
+        let seconds = in_python(|py| self.object.getattr(py, "timeout")?.extract(py));
+        seconds.ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX)
     }
 
-    fn finish_on_device(&mut self) -> Result<(), String> {
-        in_python(|py| self.object.call_method0(py, "wait").map(drop))
+    fn on_device(&mut self) -> Option<&mut dyn Communicator> {
+        Some(self)
+    }
+}
+
+impl Communicator for PyCollective {
+    fn start(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result<(), RunError> {
+        let arguments = (kind.name(), bucket.dtype.name(), bucket.address, bucket.len);
+        in_python(|py| self.object.call_method1(py, "start_on_device", arguments).map(drop))
+            .map_err(RunError::Peers)
+    }
+
+    fn wait(&mut self) -> Result<(), RunError> {
+        in_python(|py| self.object.call_method0(py, "wait").map(drop)).map_err(RunError::Peers)
     }
 }

@@ -11,7 +11,9 @@ mod split;
 mod step;
 
 pub use anfora_core::{require_room, set_interrupt_test};
-pub use anfora_program::{Argument, Arguments, DeviceBucket, DeviceSlice, Role, RunError, Storage};
+pub use anfora_program::{
+    Argument, Arguments, Communicator, DeviceBucket, DeviceSlice, Role, RunError, Storage,
+};
 pub use bound::Bound;
 pub use buckets::Buckets;
 pub(crate) use buckets::ShapeHistory;

@@ -2,10 +2,9 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 
 use anfora_ir::{
-    Builder, DType, Graph, Initializer, Module, Op, Origin, TensorType, Type, Val, Weight, WeightData, ops,
+    Builder, DType, Graph, Initializer, Module, Node, Op, Origin, Type, Val, Weight, WeightData,
 };
 
 use super::bound::{NON_FINITE_GRADIENT, NON_FINITE_LOSS};
@@ -13,7 +12,7 @@ use super::{Compiler, OptimizerForm};
 use crate::Error;
 use crate::mixed_precision::{Precision, autocast};
 use crate::ranks::replica::{digest, sum_in_buckets, with_own_stream};
-use crate::ranks::{Digest, Shards, Share};
+use crate::ranks::{Digest, Share, UpdateSharder};
 use crate::rebuild::written_weights;
 
 /// The slot in which micro-batches add up their gradients. It starts as zeros.
@@ -31,19 +30,15 @@ pub(crate) struct Ownership {
     /// Whether the gradient is a weighted mean of micro-batches. Two more hyperparameters then give this
     /// micro-batch's weight, and the sum of all the update's.
     pub weighs: bool,
-    /// How many ranks share out the optimizer's state, if they do. A slot is then a vector of this rank's elements, and
-    /// an update leaves those of the parameter in its [`MASTER`].
+    /// How many ranks share out the optimizer's state, if they do. The step then goes through [`UpdateSharder`].
     pub shards: Option<usize>,
 }
 
-/// The other modules of a `Trainer`'s step. They have its weights, and take no batch.
+/// What comes with a `Trainer`'s step.
 pub(crate) struct Companions {
-    /// With weighed micro-batches, it updates by those so far.
+    /// With weighed micro-batches, it updates by those so far. It has the step's weights, and takes no batch.
     pub flush: Option<Module>,
-    /// With shards, it makes the parameters whole after an update.
-    pub gather: Option<Module>,
-    /// With shards, this rank's elements of each slot.
-    pub ranges: Vec<Range<usize>>,
+    pub sharder: Option<UpdateSharder>,
 }
 
 /// Parameters that share an optimizer and its hyperparameters.
@@ -120,25 +115,25 @@ pub(crate) fn owned_step(
         slots: Vec::new(),
         known_slots: HashMap::new(),
         trained: Vec::new(),
-        shards: None,
+        marks: HashSet::new(),
     };
     let update = builder.graph(true);
     let accumulate = (spec.micro_batches > 1).then(|| builder.graph(false));
     let flush = ownership.weighs.then(|| builder.flush());
-    let gather = builder.gather();
-    let ranges = builder.slots.iter().filter_map(|slot| builder.range(slot.of)).collect();
     let digest = identity.map(|model| Digest { update: builder.digest(), ..model }).unwrap_or_default();
-    let StepBuilder { slots, trained, .. } = builder;
+    let StepBuilder { slots, trained, marks, .. } = builder;
     let mut module = b.finish()?;
     debug_assert_eq!(module.weights.len(), first_slot + slots.len());
+    let seat = spec.rank.zip(ownership.shards);
+    let sharder = seat.map(|(rank, ranks)| UpdateSharder::new(&module, &trained, &slots, rank, ranks));
     let mut entered_at = |graph| {
         module.entry = graph;
-        module.compact()
+        sharder.as_ref().map_or_else(|| Ok(module.compact()), |sharder| sharder.run(&module, &marks))
     };
-    let [accumulate, flush, gather] = [accumulate, flush, gather].map(|graph| graph.map(&mut entered_at));
+    let [accumulate, flush] = [accumulate, flush].map(|graph| graph.map(&mut entered_at).transpose());
     Ok((
-        TrainingStep { update: entered_at(update), accumulate, slots, trained, digest },
-        Companions { flush, gather, ranges },
+        TrainingStep { update: entered_at(update)?, accumulate: accumulate?, slots, trained, digest },
+        Companions { flush: flush?, sharder },
     ))
 }
 
@@ -152,8 +147,8 @@ struct StepBuilder<'g> {
     slots: Vec<OptimizerSlot>,
     known_slots: HashMap<(Weight, &'static str), Weight>,
     trained: Vec<Weight>,
-    /// With the parameters that their positions stand for, the last first.
-    shards: Option<(Shards, Vec<Weight>)>,
+    /// What [`UpdateSharder`] starts from.
+    marks: HashSet<Node>,
 }
 
 /// A parameter, the position of its group, and its gradient.
@@ -202,10 +197,12 @@ impl<'g> StepBuilder<'g> {
                     total = total + zero_if_finite(total, NON_FINITE_LOSS).cast(total.dtype());
                 }
                 // Gradients are checked after the all-reduce, so that every rank reaches the same verdict.
-                let all_reduces = share.is_some() && updates && self.ownership.shards.is_none();
-                if let Some((share, ranks)) = share.as_ref().zip(self.ownership.shards) {
+                let (sums_early, sums_late) =
+                    (share.filter(|_| self.shards()), share.filter(|_| !self.shards()));
+                let all_reduces = sums_late.is_some() && updates;
+                if let Some(share) = &sums_early {
                     self.sum_over_ranks(share, &mut total, &mut []);
-                    self.reduce_scatter(&mut gradients, ranks);
+                    self.marks.extend(sum_in_buckets(&mut in_sending_order(&mut gradients)));
                 }
                 if is_guarded && !all_reduces {
                     total = self.with_finite(total, &mut gradients);
@@ -213,7 +210,7 @@ impl<'g> StepBuilder<'g> {
                 if self.spec.micro_batches > 1 {
                     self.accumulate(&mut gradients, hyper[0], updates);
                 }
-                if let Some(share) = share.as_ref().filter(|_| self.shards.is_none()) {
+                if let Some(share) = &sums_late {
                     self.sum_over_ranks(share, &mut total, if updates { &mut gradients } else { &mut [] });
                 }
                 if is_guarded && all_reduces {
@@ -239,8 +236,8 @@ impl<'g> StepBuilder<'g> {
                 let zero = |&weight: &Weight| (weight, groups[&weight], b.scalar(DType::F32, 0));
                 let mut gradients: Vec<_> = self.trained.iter().map(zero).collect();
                 self.accumulate(&mut gradients, hyper[0], true);
-                if self.spec.rank.is_some() && self.shards.is_none() {
-                    sum_in_buckets(&mut gradients.iter_mut().map(|(.., sum)| sum).collect::<Vec<_>>());
+                if self.spec.rank.is_some() && !self.shards() {
+                    sum_in_buckets(&mut in_sending_order(&mut gradients));
                 }
                 self.update(gradients, hyper[0]);
                 b.tuple(&[])
@@ -248,48 +245,9 @@ impl<'g> StepBuilder<'g> {
         })
     }
 
-    /// Leaves this rank's part of each gradient's sum.
-    fn reduce_scatter(&mut self, gradients: &mut [Gradient<'g>], ranks: usize) {
-        gradients.sort_by_key(|&(weight, ..)| Reverse(weight));
-        let (weights, wholes): (Vec<_>, Vec<_>) =
-            gradients.iter().map(|&(weight, _, dx)| (weight, dx)).unzip();
-        let count = |weight: Weight| self.b.module()[weight].ty.count().size().unwrap_or_default();
-        let tensors: Vec<_> =
-            weights.iter().map(|&weight| (self.state_type(weight), count(weight))).collect();
-        let shards = Shards::new(&tensors, self.spec.rank.unwrap_or_default(), ranks);
-        gradients.iter_mut().zip(shards.reduce_scatter(&wholes)).for_each(|((.., dx), part)| *dx = part);
-        self.shards = Some((shards, weights));
-    }
-
-    fn gather(&mut self) -> Option<Graph> {
-        let (b, (shards, weights)) = (self.b, self.shards.clone()?);
-        Some(b.with_origin(Origin::new("the optimizer"), || {
-            b.main(&[], |_| {
-                let parts: Vec<_> =
-                    weights.iter().map(|&weight| self.slot(weight, MASTER).loaded()).collect();
-                for (stored, whole) in
-                    weights.iter().map(|&weight| b.weight(weight)).zip(shards.all_gather(&parts))
-                {
-                    stored.assign(whole.reshape(&stored.shape()).cast(stored.dtype()));
-                }
-                b.tuple(&[])
-            })
-        }))
-    }
-
-    /// The shards, and a parameter's position among them.
-    fn shard(&self, weight: Weight) -> Option<(&Shards, usize)> {
-        let (shards, weights) = self.shards.as_ref()?;
-        Some((shards, weights.binary_search_by_key(&Reverse(weight), |&other| Reverse(other)).ok()?))
-    }
-
-    fn range(&self, weight: Weight) -> Option<Range<usize>> {
-        self.shard(weight).map(|(shards, at)| shards.ranges()[at].clone())
-    }
-
-    /// A sum over this rank's gradients, as one over all elements.
-    fn over_shards(&self, sum: Val<'g>) -> Val<'g> {
-        if self.shards.is_some() { sum.apply(ops::AllReduce {}) } else { sum }
+    /// Gradients then travel at every micro-batch, so that their sums are shared out too, and apart from the loss.
+    fn shards(&self) -> bool {
+        self.ownership.shards.is_some()
     }
 
     /// The position of each parameter's group.
@@ -341,13 +299,13 @@ impl<'g> StepBuilder<'g> {
     }
 
     fn slot(&mut self, of: Weight, name: &'static str) -> Val<'g> {
-        let (b, dtype, range) = (self.b, self.state_type(of), self.range(of));
+        let (b, dtype) = (self.b, self.state_type(of));
         b.weight(*self.known_slots.entry((of, name)).or_insert_with(|| {
             self.slots.push(OptimizerSlot { of, name });
             let weight = b.module()[of].clone();
             b.add_weight(WeightData {
                 name: format!("{}.{name}", weight.name),
-                ty: range.map_or(weight.ty.with_dtype(dtype), |range| TensorType::new(dtype, [range.len()])),
+                ty: weight.ty.with_dtype(dtype),
                 trainable: false,
                 initial: Initializer::Fill(0.into()),
             })
@@ -369,12 +327,9 @@ impl<'g> StepBuilder<'g> {
 
     fn sum_over_ranks(&self, share: &Share<Val<'g>>, loss: &mut Val<'g>, gradients: &mut [Gradient<'g>]) {
         let b = self.b;
-        // Ranks whose graphs were captured for different sizes still number their weights alike.
-        gradients.sort_by_key(|&(weight, ..)| Reverse(weight));
         let mut buffers: Vec<_> =
             self.buffers.iter().map(|&buffer| share.if_leading(b.weight(buffer).loaded())).collect();
-        let values =
-            [loss].into_iter().chain(&mut buffers).chain(gradients.iter_mut().map(|(.., value)| value));
+        let values = [loss].into_iter().chain(&mut buffers).chain(in_sending_order(gradients));
         sum_in_buckets(&mut values.collect::<Vec<_>>());
         for (buffer, value) in self.buffers.iter().map(|&buffer| b.weight(buffer)).zip(buffers) {
             buffer.assign(value.cast(buffer.dtype()));
@@ -388,7 +343,7 @@ impl<'g> StepBuilder<'g> {
         let sum = |x: Val<'g>| x.widened().sum_all().cast(DType::F64);
         // A loss that is not finite is the better message, so its check comes first.
         let all = gradients.iter().fold(sum(loss), |all, &(.., gradient)| all + sum(gradient));
-        let zero = zero_if_finite(self.over_shards(all), NON_FINITE_GRADIENT);
+        let zero = zero_if_finite(all, NON_FINITE_GRADIENT);
         // Clipping waits for all gradients already, and a second factor would make an embedding's dense.
         if !self.spec.clips || self.spec.micro_batches > 1 {
             gradients
@@ -426,16 +381,16 @@ impl<'g> StepBuilder<'g> {
         let squares =
             gradients.iter().map(|(.., gradient)| gradient.widened().square().sum_all().cast(DType::F64));
         let square = spec.clips.then(|| squares.reduce(|total, square| total + square)).flatten();
-        let scale = square.map(|square| (next() / (self.over_shards(square).sqrt() + 1e-6)).min(1));
+        let scale = square.map(|square| (next() / (square.sqrt() + 1e-6)).min(1));
         for (weight, at, gradient) in gradients {
             let (group, hyper, stored) = (&spec.groups[at], &hypers[at], b.weight(weight));
+            self.marks.insert(stored.node());
             let origin = Origin::new(format!("the update of `{}`", b.module()[weight].name));
             b.with_origin(origin, || {
-                let part = self.shard(weight).map(|(shards, at)| shards.part(at, stored.loaded()));
-                let has_master = part.is_some() || self.state_type(weight) != stored.dtype();
+                let has_master = self.state_type(weight) != stored.dtype();
                 let var = if has_master { self.slot(weight, MASTER) } else { stored };
                 if has_master {
-                    let (exact, rounded) = (var.loaded(), part.unwrap_or_else(|| stored.loaded()));
+                    let (exact, rounded) = (var.loaded(), stored.loaded());
                     var.assign(
                         exact.cast(rounded.dtype()).equal(rounded).select(exact, rounded.cast(exact.dtype())),
                     );
@@ -444,12 +399,20 @@ impl<'g> StepBuilder<'g> {
                 let gradient = scale.map_or(gradient, |scale| gradient * like(scale));
                 let slots = group.form.slots().map(|name| self.slot(weight, name));
                 group.form.apply(&[var].into_iter().chain(slots).collect::<Vec<_>>(), gradient, hyper);
-                if has_master && part.is_none() {
+                if has_master {
                     stored.assign(var.loaded().cast(stored.dtype()));
                 }
             });
         }
     }
+}
+
+/// The last weight's first, which all ranks number alike. The gradients keep their own order, and so the slots that of a
+/// process alone.
+fn in_sending_order<'a, 'g>(gradients: &'a mut [Gradient<'g>]) -> Vec<&'a mut Val<'g>> {
+    let mut sorted: Vec<_> = gradients.iter_mut().collect();
+    sorted.sort_by_key(|(weight, ..)| Reverse(*weight));
+    sorted.into_iter().map(|(.., value)| value).collect()
 }
 
 /// A zero whose computation fails the step if `value` is infinite or NaN.

@@ -1,7 +1,7 @@
 //! The collectives of one step. An all-reduce's bucket has one element more than the program needs, which a rank
 //! sets to say that it has given up. So a program that can fail on one rank alone must have an all-reduce.
 
-use anfora_program::{CollectiveKind, DeviceBucket, DevicePeers, Peers, RunError};
+use anfora_program::{CollectiveKind, Communicator, DeviceBucket, DevicePeers, Peers, RunError};
 
 use super::ProcessGroup;
 use crate::{Error, Tensor};
@@ -67,17 +67,19 @@ impl Peers for InFlight<'_> {
     }
 }
 
-impl DevicePeers for InFlight<'_> {
+impl Communicator for InFlight<'_> {
     fn start(&mut self, kind: CollectiveKind, bucket: DeviceBucket) -> Result<(), RunError> {
         self.started += 1;
-        self.process_group.ask(|collective| collective.start_on_device(kind, bucket)).map_err(lost)
+        self.process_group.ask_device(|communicator| communicator.start(kind, bucket)).map_err(lost)
     }
 
     fn wait(&mut self) -> Result<(), RunError> {
         self.finished += 1;
-        self.process_group.ask(|collective| collective.finish_on_device()).map_err(lost)
+        self.process_group.ask_device(|communicator| communicator.wait()).map_err(lost)
     }
+}
 
+impl DevicePeers for InFlight<'_> {
     fn abandon(&mut self, is_at_fault: bool) {
         (self.is_abandoned, self.is_at_fault) = (true, is_at_fault);
     }

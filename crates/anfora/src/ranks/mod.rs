@@ -2,22 +2,27 @@
 //!
 //! Before a step, the ranks agree on what they are about to do ([`process_group`]). The step then sums its
 //! gradients over them, in buckets ([`replica`]) whose all-reduces overlap the backward pass ([`in_flight`]).
-//! With [`shards`], each rank updates only a part of the parameters.
+//! With [`shards`], each rank updates only a part of the parameters ([`shard_update`]).
 //!
 //! Invariant: all ranks start the same sums in the same order, even when one refuses its batch. So a
 //! refusal fails that step everywhere, changes no weight, and leaves the ranks fit to go on.
 
+mod connect;
 mod in_flight;
 mod process_group;
 pub(crate) mod replica;
+mod shard_update;
 mod shards;
 mod statement;
 
 pub use process_group::{Agreement, ProcessGroup, Proposal};
 pub use replica::{Digest, Share};
+pub(crate) use shard_update::UpdateSharder;
 pub use shards::Shards;
 
-use crate::engine::DeviceBucket;
+use std::time::Duration;
+
+use crate::engine::Communicator;
 use crate::{CollectiveKind, Tensor};
 
 /// The processes that train together, as one of them sees the rest. It adapts a library such as MPI.
@@ -54,15 +59,14 @@ pub trait Collective: Send {
         self.start_sum(vector)
     }
 
-    /// Starts a collective on a GPU's memory, after the work that the step has queued.
-    #[doc(hidden)]
-    fn start_on_device(&mut self, _: CollectiveKind, _: DeviceBucket) -> Result<(), String> {
-        Err("its collectives cannot reach a GPU's memory".into())
+    /// How long ranks on GPUs wait for each other in a step, whose collectives are NCCL's. By default, ten minutes.
+    fn time_limit(&self) -> Duration {
+        Duration::from_secs(600)
     }
 
-    /// Has the step's later work wait for the earliest of those.
+    /// The same ranks, if the library itself reaches a GPU's memory.
     #[doc(hidden)]
-    fn finish_on_device(&mut self) -> Result<(), String> {
-        Err("no collective was started".into())
+    fn on_device(&mut self) -> Option<&mut dyn Communicator> {
+        None
     }
 }

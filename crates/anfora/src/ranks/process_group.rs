@@ -1,7 +1,9 @@
 //! The process group: how ranks agree on a step, and tell each other why they cannot take one.
 
+use std::time::Duration;
+
 use anfora_ir::TensorType;
-use anfora_program::Arguments;
+use anfora_program::{Arguments, Communicator, RunError};
 
 use super::in_flight::InFlight;
 use super::replica::digest;
@@ -15,6 +17,8 @@ const MESSAGE_BYTES: usize = 1024;
 
 pub struct ProcessGroup {
     collective: Box<dyn Collective>,
+    /// The device's own, if it has [connected](Self::connect).
+    pub(super) communicator: Option<Box<dyn Communicator + Send>>,
     /// Why the collective can no longer be used.
     loss: Option<String>,
     /// The buckets of earlier steps, and the [`Digest::update`] that they are for.
@@ -46,7 +50,7 @@ impl ProcessGroup {
         if rank >= ranks {
             return Err(Error::Usage(format!("there is no rank {rank} among {ranks}")));
         }
-        Ok(Self { collective, loss: None, spare: Default::default(), has_stepped: false })
+        Ok(Self { collective, communicator: None, loss: None, spare: Default::default(), has_stepped: false })
     }
 
     pub fn rank(&self) -> usize {
@@ -55,6 +59,10 @@ impl ProcessGroup {
 
     pub fn ranks(&self) -> usize {
         self.collective.ranks()
+    }
+
+    pub(super) fn time_limit(&self) -> Duration {
+        self.collective.time_limit()
     }
 
     /// The compiler for a step whose all-reduces have other ranks to reach.
@@ -70,7 +78,24 @@ impl ProcessGroup {
         &mut self,
         call: impl FnOnce(&mut dyn Collective) -> Result<T, String>,
     ) -> Result<T, Error> {
-        let why = match self.loss.take().map_or_else(|| call(&mut *self.collective), Err) {
+        self.unless_lost(|this| call(&mut *this.collective))
+    }
+
+    pub(super) fn ask_device(
+        &mut self,
+        call: impl FnOnce(&mut dyn Communicator) -> Result<(), RunError>,
+    ) -> Result<(), Error> {
+        self.unless_lost(|this| {
+            let communicator = match &mut this.communicator {
+                Some(own) => &mut **own,
+                None => this.collective.on_device().ok_or("its collectives cannot reach a GPU's memory")?,
+            };
+            call(communicator).map_err(|why| why.to_string())
+        })
+    }
+
+    fn unless_lost<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, String>) -> Result<T, Error> {
+        let why = match self.loss.take().map_or_else(|| call(self), Err) {
             Ok(answer) => return Ok(answer),
             Err(why) => self.loss.insert(why).clone(),
         };
@@ -104,9 +129,14 @@ impl ProcessGroup {
 
     /// Rank 0's value. All ranks give one of the same type.
     pub fn broadcast(&mut self, value: &Tensor) -> Result<Tensor, Error> {
-        let length = value.bytes().len();
-        let words = self.exchange(CollectiveKind::Broadcast, length, 0, value.bytes())?;
-        Ok(Tensor::from_bytes(value.dtype(), value.shape(), &words.bytes()[..length])?)
+        let mut first = Tensor::from_bytes(value.dtype(), value.shape(), value.bytes())?;
+        self.broadcast_bytes(first.bytes_mut()).map(|()| first)
+    }
+
+    pub(super) fn broadcast_bytes(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
+        let words = self.exchange(CollectiveKind::Broadcast, bytes.len(), 0, bytes)?;
+        bytes.copy_from_slice(&words.bytes()[..bytes.len()]);
+        Ok(())
     }
 
     /// A tensor of which each rank gives other elements: this one `own`, from the element `start` on.
@@ -221,6 +251,10 @@ impl ProcessGroup {
     }
 
     fn bucket(&mut self, dtype: DType, len: usize) -> Result<Option<Tensor>, Error> {
+        // The host's library is not the one that the others would be waiting in.
+        if self.communicator.is_some() {
+            return Ok(None);
+        }
         Ok(Some(match self.spare.0.iter().position(|spare| (spare.dtype(), spare.len()) == (dtype, len)) {
             Some(at) => self.spare.0.swap_remove(at),
             None => Tensor::zeros(dtype, &[len])?,

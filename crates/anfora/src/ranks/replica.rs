@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use anfora_ir::{DType, Dim, Module, Origin, Val, ops};
+use anfora_ir::{DType, Dim, Module, Node, Origin, Val, ops};
 
 use crate::Error;
 use crate::rebuild::{builder_with, rebuild};
@@ -68,22 +68,25 @@ pub(super) fn in_buckets(tensors: &[(DType, usize)]) -> Vec<Vec<usize>> {
     buckets
 }
 
-/// Replaces each value by its sum over the ranks.
-pub(crate) fn sum_in_buckets<'g>(values: &mut [&mut Val<'g>]) {
+/// Replaces each value by its sum over the ranks, and gives the buckets that are summed.
+pub(crate) fn sum_in_buckets<'g>(values: &mut [&mut Val<'g>]) -> Vec<Node> {
     let sizes: Vec<Dim> = values.iter().map(|value| value.tensor_type().count()).collect();
     let tensors =
         values.iter().zip(&sizes).map(|(value, size)| (value.dtype(), size.size().unwrap_or_default()));
+    let mut buckets = Vec::new();
     for members in in_buckets(&tensors.collect::<Vec<_>>()) {
         let b = values[members[0]].builder();
         b.with_origin(Origin::new("the sum over the ranks"), || {
             let sizes: Vec<_> = members.iter().map(|&at| sizes[at].clone()).collect();
             let parts = members.iter().zip(sizes.chunks(1)).map(|(&at, size)| values[at].reshape(size));
-            let sum = widened(b.concat(&parts.collect::<Vec<_>>(), 0)).apply(ops::AllReduce {});
-            for (&at, part) in members.iter().zip(sum.split(0, &sizes)) {
+            let bucket = widened(b.concat(&parts.collect::<Vec<_>>(), 0));
+            buckets.push(bucket.node());
+            for (&at, part) in members.iter().zip(bucket.apply(ops::AllReduce {}).split(0, &sizes)) {
                 *values[at] = part.reshape(&values[at].shape()).cast(values[at].dtype());
             }
         });
     }
+    buckets
 }
 
 /// Moves the model's random numbers to a stream of this rank's own. The key stays the same on all ranks,

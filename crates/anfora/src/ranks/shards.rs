@@ -9,28 +9,68 @@ use anfora_ir::{DType, Dim, Origin, Val, ops};
 
 use super::replica::{in_buckets, widened};
 
+/// Where a tensor lies in a bucket that is cut into equal shares. Two that are equal on one rank are so on all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Layout {
+    start: usize,
+    pub count: usize,
+    /// The size of each share.
+    share: usize,
+    rank: usize,
+    ranks: usize,
+}
+
+impl Layout {
+    /// This rank's elements, in row-major order.
+    pub fn own(self) -> Range<usize> {
+        let boundary = |rank: usize| (self.share * rank).saturating_sub(self.start).min(self.count);
+        boundary(self.rank)..boundary(self.rank + 1)
+    }
+
+    /// A run of the elements: where this rank's lie among all that it has, and their layout.
+    pub fn slice(self, start: usize, count: usize) -> (Range<usize>, Self) {
+        let (before, slice) =
+            (Self { count: start, ..self }, Self { start: self.start + start, count, ..self });
+        (before.own().len()..before.own().len() + slice.own().len(), slice)
+    }
+
+    /// This rank's elements of a tensor, as a vector.
+    pub fn part_of(self, whole: Val<'_>) -> Val<'_> {
+        let count = [self.count.into()];
+        let flat = if whole.rank() == 0 { whole.broadcast(&count) } else { whole.reshape(&count) };
+        flat.slice(0, self.own().start, self.own().len())
+    }
+
+    /// All elements, with zeros for those of other ranks.
+    pub fn among_zeros(self, own: Val<'_>) -> Val<'_> {
+        own.pad(0, self.own().start, self.count - self.own().end, own.builder().scalar(own.dtype(), 0))
+    }
+
+    /// A bucket, with zeros that fill its last shares.
+    pub fn padded(self, bucket: Val<'_>) -> Val<'_> {
+        bucket.pad(0, 0, self.share * self.ranks - self.count, bucket.builder().scalar(bucket.dtype(), 0))
+    }
+}
+
 /// One rank's parts of some tensors, which are known by their positions.
 #[derive(Clone, Debug)]
 pub struct Shards {
     rank: usize,
     ranks: usize,
-    counts: Vec<usize>,
     buckets: Vec<Vec<usize>>,
-    ranges: Vec<Range<usize>>,
+    layouts: Vec<Layout>,
 }
 
 impl Shards {
     /// Takes each tensor's type and number of elements, in the order in which the step finds their gradients.
     pub fn new(tensors: &[(DType, usize)], rank: usize, ranks: usize) -> Self {
-        let counts = tensors.iter().map(|&(_, count)| count).collect();
-        let ranges = vec![0..0; tensors.len()];
-        let mut this = Self { rank, ranks: ranks.max(1), counts, buckets: in_buckets(tensors), ranges };
+        let layouts = vec![Layout::default(); tensors.len()];
+        let mut this = Self { rank, ranks: ranks.max(1), buckets: in_buckets(tensors), layouts };
         for members in &this.buckets {
-            let (own, mut start) = (this.share(members), 0);
+            let (bucket, mut start) = (this.of_bucket(members.iter().map(|&at| tensors[at].1).sum()), 0);
             for &at in members {
-                let within = |position: usize| position.saturating_sub(start).min(this.counts[at]);
-                this.ranges[at] = within(own.start)..within(own.end);
-                start += this.counts[at];
+                this.layouts[at] = bucket.slice(start, tensors[at].1).1;
+                start += tensors[at].1;
             }
         }
         this
@@ -42,48 +82,55 @@ impl Shards {
     }
 
     /// This rank's elements of each tensor, in row-major order.
-    pub fn ranges(&self) -> &[Range<usize>] {
-        &self.ranges
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.layouts.iter().map(|layout| layout.own())
     }
 
-    fn share(&self, members: &[usize]) -> Range<usize> {
-        let size = members.iter().map(|&at| self.counts[at]).sum::<usize>().div_ceil(self.ranks);
-        size * self.rank..size * (self.rank + 1)
+    pub(super) fn rank(&self) -> usize {
+        self.rank
     }
 
-    /// This rank's part of a tensor, as a vector.
-    pub(crate) fn part<'g>(&self, at: usize, whole: Val<'g>) -> Val<'g> {
-        whole.reshape(&[self.counts[at].into()]).slice(0, self.ranges[at].start, self.ranges[at].len())
+    pub(super) fn layouts(&self) -> &[Layout] {
+        &self.layouts
+    }
+
+    pub(super) fn of_bucket(&self, count: usize) -> Layout {
+        Layout { start: 0, count, share: count.div_ceil(self.ranks), rank: self.rank, ranks: self.ranks }
     }
 
     /// This rank's part of each tensor's sum over the ranks.
     pub(crate) fn reduce_scatter<'g>(&self, wholes: &[Val<'g>]) -> Vec<Val<'g>> {
-        let sums = self.exchange(wholes, |_| 0, |bucket| bucket.apply(ops::ReduceScatter {}));
-        sums.into_iter().enumerate().map(|(at, sum)| self.part(at, sum)).collect()
+        let sums = self.exchange(wholes, |layout, bucket| layout.padded(bucket).apply(ops::ReduceScatter {}));
+        sums.into_iter().zip(&self.layouts).map(|(sum, layout)| layout.part_of(sum)).collect()
     }
 
     /// Each tensor as a vector, from all ranks' parts of it.
-    pub(crate) fn all_gather<'g>(&self, parts: &[Val<'g>]) -> Vec<Val<'g>> {
-        self.exchange(parts, |own| own.start, |bucket| bucket.apply(ops::AllGather {}))
+    pub(super) fn all_gather<'g>(&self, parts: &[Val<'g>]) -> Vec<Val<'g>> {
+        self.exchange(parts, |layout, own| {
+            let filled = Layout { count: layout.share * layout.ranks, ..layout };
+            let before = filled.own().start;
+            let after = Dim::from(filled.count - before) - own.dim(0);
+            own.pad(0, before, after, own.builder().scalar(own.dtype(), 0)).apply(ops::AllGather {})
+        })
     }
 
-    /// Lays the values end to end in their buckets, from `start` on, and gives each whole tensor's place afterwards.
+    /// Lays the values of each bucket end to end, and gives each whole tensor's place in what `collective` makes of that.
     fn exchange<'g>(
         &self,
         values: &[Val<'g>],
-        start: impl Fn(&Range<usize>) -> usize,
-        collective: impl Fn(Val<'g>) -> Val<'g>,
+        collective: impl Fn(Layout, Val<'g>) -> Val<'g>,
     ) -> Vec<Val<'g>> {
         let mut results = values.to_vec();
         for members in &self.buckets {
-            let (b, own) = (values[members[0]].builder(), self.share(members));
+            let (b, counts) =
+                (values[members[0]].builder(), members.iter().map(|&at| self.layouts[at].count));
             b.with_origin(Origin::new("the exchange among the ranks"), || {
                 let flat = members.iter().map(|&at| values[at].reshape(&[values[at].tensor_type().count()]));
                 let joined = widened(b.concat(&flat.collect::<Vec<_>>(), 0));
-                let after = Dim::from(own.len() * self.ranks - start(&own)) - joined.dim(0);
-                let bucket = collective(joined.pad(0, start(&own), after, b.scalar(joined.dtype(), 0)));
-                let sizes: Vec<Dim> = members.iter().map(|&at| self.counts[at].into()).collect();
-                for (&at, whole) in members.iter().zip(bucket.split(0, &sizes)) {
+                let bucket = collective(self.of_bucket(counts.clone().sum()), joined);
+                for (&at, whole) in
+                    members.iter().zip(bucket.split(0, &counts.map(Dim::from).collect::<Vec<_>>()))
+                {
                     results[at] = whole.cast(values[at].dtype());
                 }
             });

@@ -34,7 +34,7 @@ fn difference(a: &RankStatement, b: &RankStatement) -> Option<String> {
     Some(match () {
         () if (a.model == 0) != (b.model == 0) => "only one of them is taking a step".into(),
         () if a.model != b.model => {
-            "the names or types of their weights or optimizer state differ, or their steps so far".into()
+            "the names or types of their weights or optimizer state differ, their kinds of device, or their steps so far".into()
         }
         () if a.update != b.update => another_step("they train other parameters, or in another way"),
         () if a.inputs == b.inputs && a.graph != b.graph => another_step("their models or losses differ"),

@@ -62,6 +62,7 @@ impl Trainer {
             self.replica(seat).inspect_err(|why| process_group.refuse(&why.to_string()))?;
         let weights = self.step.module().weights.values().map(|weight| (&weight.name, weight.ty.to_string()));
         process_group.meet(&format!("{:?} {is_sharded}", weights.collect::<Vec<_>>()))?;
+        process_group.connect(&*self.model.definition.compiler.device)?;
         let mut membership = Membership { process_group, seat, sharding, digest, edits: 0 };
         self.follow_first_rank(&mut membership)?;
         if let Membership { sharding: Some(sharding), process_group, .. } = &mut membership {
@@ -86,27 +87,28 @@ impl Trainer {
             () if self.method.parts.is_empty() => {
                 "a model that has an optimizer of its own cannot train on several ranks"
             }
-            () if definition.options.device != crate::Device::Cpu => {
-                "on GPUs, ranks can train together only from PyTorch"
-            }
             () => {
                 let (step, companions) = Self::build(&self.model, &self.method, self.objective, Some(seat))?;
                 let compiler = ProcessGroup::compiler(&definition.compiler);
                 let micro_step =
                     step.accumulate.map(|module| Compiled::new(module, &compiler)).transpose()?;
-                let gather = companions.gather.map(|module| Compiled::new(module, &compiler)).transpose()?;
-                let sharding = gather.map(|gather| {
+                let sharding = companions.sharder.map(|sharder| {
                     let whole: Vec<_> = self.slot_data().cloned().collect();
                     let positions: HashMap<_, _> = whole.iter().map(|slot| &slot.name).zip(0..).collect();
                     let own = step.update.weights.values().skip(definition.module.weights.len());
                     let positions = own.map(|slot| positions.get(&slot.name).copied());
-                    Sharding { gather, parts: companions.ranges.into_iter().zip(positions).collect(), whole }
+                    let parts = sharder.ranges().into_iter().zip(positions).collect();
+                    Ok::<_, Error>(Sharding {
+                        gather: Compiled::new(sharder.gather()?, &compiler)?,
+                        parts,
+                        whole,
+                    })
                 });
                 return Ok(Replica {
                     step: Compiled::new(step.update, &compiler)?,
                     micro_step,
                     digest: step.digest,
-                    sharding,
+                    sharding: sharding.transpose()?,
                 });
             }
         };

@@ -5,7 +5,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use anfora::engine::{Compiled, OptimizerForm, ParameterGroup, ProcessGroup, StepSpec, training_step};
-use anfora::{Collective, DType, Error, Loss, Model, Optimizer, Options, Recipe, Scalar, Tensor, Trainer};
+use anfora::{
+    Collective, DType, Device, Error, Loss, Model, Optimizer, Options, Recipe, Scalar, Tensor, Trainer,
+};
 use anfora_ir::{TensorType, text};
 
 use crate::support::{Random, check_compiled, options};
@@ -150,6 +152,111 @@ fn shards_match_one_process_and_their_checkpoint_loads_at_any_number_of_ranks() 
     let mut loaded = Trainer::load(&path, &Options::default()).unwrap();
     [&mut loaded, &mut alone].into_iter().for_each(|trainer| trainer.flush().unwrap());
     assert_close(&loaded, &alone);
+}
+
+/// Scalars lie on one rank each, and so meet the other parameters' norms in another way.
+const WITH_SCALARS: &str =
+    "weight gain: f32 = 1; weight table: bf16[50, 7] = normal(0, 1); weight shift: f32 = 0.5;
+    weight head: f32[7, 50] = normal(0, 1); weight single: f32[1] = 2;
+    fn main(ids: i64[batch]) { tanh(cast(gather(table, ids), to=f32) + shift) @ head * gain * single }";
+
+fn clipping_trainer(device: Device, name: &str, settings: &[&str]) -> Trainer {
+    let mut options = Options::default();
+    (options.device, options.threads) = (device, Some(1));
+    let optimizer = Optimizer::new(name).unwrap().with("max_grad_norm", 0.5).unwrap();
+    let value = |setting: &str| if ["momentum", "weight_decay"].contains(&setting) { 0.25 } else { 1.0 };
+    let with = |optimizer: Optimizer, &setting| optimizer.with(setting, value(setting)).unwrap();
+    let model = Model::parse(WITH_SCALARS, &options).unwrap();
+    Trainer::new(&model, Loss::CrossEntropy, settings.iter().fold(optimizer, with)).unwrap()
+}
+
+#[test]
+fn every_optimizer_keeps_its_meaning_in_shards() {
+    let cases: [(_, &[_]); 8] = [
+        ("sgd", &[]),
+        ("sgd", &["momentum", "nesterov", "weight_decay"]),
+        ("rmsprop", &[]),
+        ("rmsprop", &["centered", "momentum"]),
+        ("ftrl", &["weight_decay"]),
+        ("adam", &["amsgrad", "weight_decay"]),
+        ("adamw", &[]),
+        ("adagrad", &[]),
+    ];
+    for (name, settings) in cases {
+        let mut alone = clipping_trainer(Device::Cpu, name, settings);
+        [9, 7, 8].into_iter().for_each(|rows| _ = alone.step(&batch(rows, 0, 1)).unwrap());
+        for own in on_ranks(3, |collective| {
+            let (rank, mut own) = (collective.rank, clipping_trainer(Device::Cpu, name, settings));
+            own.join_sharded(collective).unwrap();
+            [9, 7, 8].into_iter().for_each(|rows| _ = own.step(&batch(rows, rank, 3)).unwrap());
+            own
+        }) {
+            assert_close(&own, &alone);
+        }
+    }
+}
+
+#[test]
+fn optimizer_state_stays_with_its_weight_when_they_are_not_read_in_order() {
+    let text = "weight head: f32[50, 50] = normal(0, 1); weight table: f32[50, 50] = normal(0, 1);
+        fn main(ids: i64[batch]) { tanh(gather(table, ids)) @ head }";
+    for accumulate in [1, 2] {
+        let started = || {
+            let mut own = trainer(text, 0, accumulate);
+            [5, 6, 7].into_iter().for_each(|rows| _ = own.step(&batch(rows, 0, 1)).unwrap());
+            own
+        };
+        let mut alone = started();
+        alone.step(&batch(8, 0, 1)).unwrap();
+        for own in on_ranks(2, |collective| {
+            let (rank, mut own) = (collective.rank, started());
+            own.join(collective).unwrap();
+            own.step(&batch(8, rank, 2)).unwrap();
+            own
+        }) {
+            assert_close(&own, &alone);
+        }
+    }
+}
+
+#[cfg(feature = "emulator")]
+#[test]
+fn ranks_on_emulated_gpus_match_one_process_and_keep_their_buckets_from_the_hosts() {
+    let mut alone = clipping_trainer(Device::Cpu, "sgd", &["momentum"]);
+    let losses = [8, 8].map(|rows| alone.step(&batch(rows, 0, 1)).unwrap());
+    for is_sharded in [false, true] {
+        for own in on_ranks(2, |collective| {
+            let (rank, traffic) = (collective.rank, collective.traffic.clone());
+            let mut own = clipping_trainer(Device::Emulated, "sgd", &["momentum"]);
+            if is_sharded { own.join_sharded(collective) } else { own.join(collective) }.unwrap();
+            let [ids, labels] = batch(8, rank, 2);
+            let labels = if rank == 1 { Tensor::new(&[4], &[0i64, 1, 50, 2]).unwrap() } else { labels };
+            let refusal = own.step(&[ids, labels]).unwrap_err().to_string();
+            assert!(
+                refusal.contains("50") && refusal.starts_with("rank 1 cannot go on") == (rank == 0),
+                "{refusal}"
+            );
+            let before = *traffic.lock().unwrap();
+            for expected in losses {
+                assert!((own.step(&batch(8, rank, 2)).unwrap() - expected).abs() < 1e-5);
+            }
+            assert!(*traffic.lock().unwrap() - before < 100);
+            own
+        }) {
+            assert_close(&own, &alone);
+        }
+    }
+}
+
+#[cfg(feature = "emulator")]
+#[test]
+fn a_rank_on_a_cpu_cannot_join_one_on_a_gpu() {
+    for refusal in on_ranks(2, |collective| {
+        let device = [Device::Cpu, Device::Emulated][collective.rank];
+        clipping_trainer(device, "sgd", &[]).join(collective).unwrap_err().to_string()
+    }) {
+        assert!(refusal.contains("kinds of device"), "{refusal}");
+    }
 }
 
 const SMALL: &str =

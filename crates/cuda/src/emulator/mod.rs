@@ -2,13 +2,14 @@
 //! the flags of g++: `-O1` pays for large steps.
 
 mod libraries;
+mod ranks;
 
 use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_char};
 use std::process::Command;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
-use anfora_program::RunError;
+use anfora_program::{Communicator, Rendezvous, RunError};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 use rustc_hash::FxHashMap;
 
@@ -201,5 +202,9 @@ impl Driver for Emulator {
 
     fn may_overlap(&self) -> bool {
         false
+    }
+
+    fn connect(self: Arc<Self>, rendezvous: Rendezvous<'_>) -> Result<Box<dyn Communicator + Send>> {
+        Ok(Box::new(ranks::ThreadRanks::connect(rendezvous)?))
     }
 }

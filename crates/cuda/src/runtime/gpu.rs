@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
-use anfora_program::RunError;
+use anfora_program::{Communicator, Rendezvous, RunError};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
@@ -12,6 +12,7 @@ use super::blas::Blas;
 use super::dnn::Dnn;
 use super::graph::CudaGraph;
 use super::modules::{Function, Modules};
+use super::nccl::Nccl;
 use super::{Driver, GraphNode, KernelCompiler, Residence, Result, lock};
 use crate::lower::{DeviceWork, Limits, Tuning};
 use crate::source::KernelSource;
@@ -92,7 +93,7 @@ impl Drop for PrimaryContext {
 }
 
 pub struct Gpu {
-    context: Arc<PrimaryContext>,
+    pub(super) context: Arc<PrimaryContext>,
     /// The stream for the next launch, and that of the last.
     streams: Mutex<(Stream, usize)>,
     /// It follows the last launch, whose stream may be gone by the time that anything waits for it.
@@ -100,7 +101,7 @@ pub struct Gpu {
     /// For copies, which are made between runs.
     own_stream: usize,
     /// The newest major version of CUDA that the driver runs.
-    major_version: u32,
+    pub(super) major_version: u32,
     /// With TF32 wherever the GPU has it.
     pub limits: Limits,
     can_launch_early: bool,
@@ -206,7 +207,7 @@ impl Gpu {
         Ok(())
     }
 
-    fn last_launch(&self) -> sys::CUevent {
+    pub(super) fn last_launch(&self) -> sys::CUevent {
         self.last_launch as sys::CUevent
     }
 
@@ -341,5 +342,9 @@ impl Driver for Gpu {
 
     fn may_overlap(&self) -> bool {
         lock(&self.streams).0.overlaps
+    }
+
+    fn connect(self: Arc<Self>, rendezvous: Rendezvous<'_>) -> Result<Box<dyn Communicator + Send>> {
+        Ok(Box::new(Nccl::connect(self, rendezvous)?))
     }
 }

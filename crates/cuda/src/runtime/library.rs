@@ -1,4 +1,4 @@
-//! Finds NVRTC, cuBLASLt and cuDNN. cudarc looks for one major version on the loader's path only, and
+//! Finds NVRTC, cuBLASLt, cuDNN and NCCL. cudarc looks for one major version on the loader's path only, and
 //! PyTorch brings either version in pip's `nvidia` folder.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
@@ -32,6 +32,8 @@ pub const CUBLAS: Named =
     Named { file: "cublasLt", packages: ["nvidia-cublas", "nvidia-cublas-cu12"], version: None };
 pub const CUDNN: Named =
     Named { file: "cudnn", packages: ["nvidia-cudnn-cu13", "nvidia-cudnn-cu12"], version: Some(9) };
+pub const NCCL: Named =
+    Named { file: "nccl", packages: ["nvidia-nccl-cu13", "nvidia-nccl-cu12"], version: Some(2) };
 
 impl Named {
     /// The files to look for, and the package to advise. A driver cannot run what a later major version makes, so
@@ -51,11 +53,13 @@ impl Named {
     }
 }
 
-/// Declares a table of a library's functions, which return a status that is zero for success.
+/// Declares a table of a library's functions, which unless it says otherwise return a status that is zero for success.
 macro_rules! functions {
-    ($table:ident { $($function:ident($($parameter:ty),*);)* }) => {
+    (@result) => { std::ffi::c_int };
+    (@result $result:ty) => { $result };
+    ($table:ident { $($function:ident($($parameter:ty),*) $(-> $result:ty)?;)* }) => {
         #[allow(non_snake_case)]
-        struct $table { $($function: unsafe extern "C" fn($($parameter),*) -> std::ffi::c_int,)* }
+        struct $table { $($function: unsafe extern "C" fn($($parameter),*) -> functions!(@result $($result)?),)* }
 
         impl $table {
             fn load(library: &'static libloading::Library) -> Result<Self> {

@@ -11,6 +11,7 @@ mod gpu;
 mod graph;
 mod library;
 mod modules;
+mod nccl;
 mod nvrtc;
 mod staging;
 
@@ -18,7 +19,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anfora_core::{DType, Tensor};
-use anfora_program::{Argument, Device, DeviceSlice, Executable, Program, Role, RunError, Storage};
+use anfora_program::{
+    Argument, Communicator, Device, DeviceSlice, Executable, Program, Rendezvous, Role, RunError, Storage,
+};
 
 use self::arena::{Arena, Regions};
 use crate::lower::{self, DeviceWork, Limits};
@@ -104,6 +107,8 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Whether the owner of the queue lets a run return while it is still updating state.
     fn may_overlap(&self) -> bool;
+
+    fn connect(self: Arc<Self>, rendezvous: Rendezvous<'_>) -> Result<Box<dyn Communicator + Send>>;
 }
 
 pub struct Backend<D: Driver> {
@@ -156,6 +161,10 @@ impl<D: Driver> Device for Backend<D> {
         let bytes =
             Regions::new(&*self.heap.driver, &layout, &schedule)?.bytes.saturating_add(layout.own_bytes);
         Ok(bytes.saturating_sub(program.arena_bytes))
+    }
+
+    fn connect(&self, rendezvous: Rendezvous<'_>) -> Result<Option<Box<dyn Communicator + Send>>> {
+        self.heap.driver.clone().connect(rendezvous).map(Some)
     }
 }
 

@@ -42,5 +42,5 @@ pub fn shard_layout(tensors: Vec<(String, usize)>, rank: usize, ranks: usize) ->
     let dtype = |name: &str| DType::from_name(name).ok_or_else(|| error(format!("there is no type {name}")));
     let typed = |(name, count): (String, usize)| Ok((dtype(&name)?, count));
     let shards = Shards::new(&tensors.into_iter().map(typed).collect::<PyResult<Vec<_>>>()?, rank, ranks);
-    Ok((shards.buckets().to_vec(), shards.ranges().iter().map(|range| (range.start, range.end)).collect()))
+    Ok((shards.buckets().to_vec(), shards.ranges().map(|range| (range.start, range.end)).collect()))
 }

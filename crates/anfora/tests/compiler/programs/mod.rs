@@ -44,8 +44,8 @@ fn settings(random: &mut Random, unit: Option<Bf16Unit>, is_special: bool) -> Co
     #[cfg(feature = "emulator")]
     if std::env::var_os("ANFORA_EMULATE").is_some() {
         let mut options = options;
-        options.device = anfora::Device::Cuda(0);
-        return options.compiler_on(Arc::new(anfora_cuda::emulated(None))).unwrap();
+        options.device = anfora::Device::Emulated;
+        return options.compiler().unwrap();
     }
     if random.below(5) == 0 {
         return crate::claims::omnivore(&options);
