@@ -1,9 +1,12 @@
 //! Tests on a real GPU: `cargo test -p anfora-cuda tests::gpu -- --ignored`.
 
+use std::time::Duration;
+
 use anfora_conformance::matmuls::{self, MatmulCase};
 use anfora_conformance::{Case, ProgramBuilder, attention, conv};
 use anfora_core::{DType, Reduction, Scalar, Tensor};
-use anfora_program::{Device, Role, Step, Storage, View};
+use anfora_program::CollectiveKind::{AllGather, AllReduce, Broadcast, ReduceScatter};
+use anfora_program::{Argument, Device, DeviceBucket, Rendezvous, Role, Step, Storage, View};
 
 use super::{cases, forcing, loops, planned, protocol};
 use crate::lower::{Limits, Matmuls, TILES, Tuning};
@@ -174,4 +177,22 @@ fn offsets_beyond_32_bits() {
     });
     let case = b.finish("wide", 0.0, vec![Step::Kernel(fill), Step::Kernel(count)]);
     assert_eq!(case.run(&open(Options::default())).unwrap().arguments[0].get(0), Scalar::Int(4 << 20));
+}
+
+/// NCCL refuses two ranks on one GPU. A rank alone still calls all its functions, in place.
+#[test]
+#[ignore = "needs a GPU"]
+fn collectives_of_one_rank() {
+    let (cuda, values) = (open(Options::default()), Tensor::new(&[3], &[1.5f32, -2.0, 7.0]).unwrap());
+    let rendezvous =
+        Rendezvous { rank: 0, ranks: 1, time_limit: Duration::from_secs(60), broadcast: &mut |_| Ok(()) };
+    let (mut nccl, mut stored) =
+        (cuda.connect(rendezvous).unwrap().unwrap(), cuda.store(values.clone()).unwrap());
+    let Argument::Device(slice) = stored.argument(Role::State) else { panic!("it is on the host") };
+    let bucket = DeviceBucket { dtype: DType::F32, address: slice.address(), len: 3 };
+    let kinds = [AllReduce, ReduceScatter, AllGather, Broadcast];
+    kinds.into_iter().for_each(|kind| nccl.start(kind, bucket).unwrap());
+    kinds.into_iter().for_each(|_| nccl.wait().unwrap());
+    assert_eq!(stored.to_tensor().unwrap(), values);
+    assert!(nccl.wait().is_err());
 }

@@ -1,6 +1,7 @@
 """Follows one call of a compiled function, from flush to flush."""
 
 import contextlib
+import functools
 import gc
 import os
 import threading
@@ -137,9 +138,11 @@ class Recorder:
         return tensor._slot if tensor._owner is self else self.pending.borrow(real(tensor))
 
     def new(self, slot: int, meta: Meta) -> StandIn:
-        stand_in: StandIn = _private.make_wrapper_subclass(
-            self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3]
-        )
+        make = _private.make_wrapper_subclass
+        if self.sizes:
+            # Else PyTorch works that out in symbols, which takes half of a capture's time.
+            make = functools.partial(make, storage_size=meta.span)
+        stand_in: StandIn = make(self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3])
         stand_in._slot, stand_in._owner = slot, self
         self.pending.stand_ins[slot] = weakref.ref(stand_in)
         return stand_in
