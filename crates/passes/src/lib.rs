@@ -23,6 +23,7 @@ mod specialise;
 pub use anfora_rewrite::compare;
 pub use fuse::split::{split_node, with_split_token};
 pub use legalize::SWITCHES;
+pub use live_rows::SEED;
 pub use padding::{Complaint, PaddedModule, pad};
 pub use pipeline::{Pass, STAGES, passes};
 pub use run::{Options, PassRun, Pipeline, optimize, prepare, run_passes, run_until, simplify};

@@ -51,17 +51,19 @@ fn with_gradients(
     }
     let b = Builder::new(model);
     let seed_types = results.iter().map(|&at| signature.result.items()[at].clone());
-    let graph = main(&b, signature.parameters.iter().cloned().chain(seed_types), |arguments| {
-        let (inputs, seeds) = arguments.split_at(signature.parameters.len());
-        let outputs = b.inline(b.function(entry), inputs).items();
-        let pick =
-            |values: &[_], positions: &[usize]| positions.iter().map(|&at| values[at]).collect::<Vec<_>>();
-        let variables = pick(inputs, variables);
-        let gradients = b.gradients(b.tuple(&pick(&outputs, results)), b.tuple(seeds), &variables);
-        let gradients =
-            gradients.into_iter().zip(variables).map(|(dx, x)| dx.unwrap_or_else(|| x.zeros_like()));
-        body(&b, arguments, outputs, gradients.collect())
-    });
+    let graph =
+        main(&b, signature.parameters.iter().cloned().chain(seed_types), results.len(), |arguments| {
+            let (inputs, seeds) = arguments.split_at(signature.parameters.len());
+            let outputs = b.inline(b.function(entry), inputs).items();
+            let pick = |values: &[_], positions: &[usize]| {
+                positions.iter().map(|&at| values[at]).collect::<Vec<_>>()
+            };
+            let variables = pick(inputs, variables);
+            let gradients = b.gradients(b.tuple(&pick(&outputs, results)), b.tuple(seeds), &variables);
+            let gradients =
+                gradients.into_iter().zip(variables).map(|(dx, x)| dx.unwrap_or_else(|| x.zeros_like()));
+            body(&b, arguments, outputs, gradients.collect())
+        });
     Ok((b, graph))
 }
 
@@ -91,7 +93,7 @@ pub fn split_gradient(
     let later = cut.saved.iter().chain(&seeds).map(|&node| b.val(node));
     let types: Vec<_> =
         input_types.chain(later.clone().flat_map(|value| value.ty().items().to_vec())).collect();
-    let backward = main(&b, types, |arguments| {
+    let backward = main(&b, types, seeds.len(), |arguments| {
         let mut arguments = arguments.iter().copied();
         let mut copies: HashMap<_, _> = inputs.iter().map(|input| input.node()).zip(&mut arguments).collect();
         for value in later {
@@ -119,12 +121,15 @@ pub fn split_gradient(
     Ok(Split { forward, backward, reads_input })
 }
 
+/// The last few parameters are the gradients of results.
 fn main<'g>(
     b: &'g Builder,
     types: impl IntoIterator<Item = Type>,
+    seeds: usize,
     body: impl FnOnce(&[Val<'g>]) -> Val<'g>,
 ) -> Graph {
-    let parameters: Vec<_> = types.into_iter().map(|ty| ("", ty)).collect();
+    let mut parameters: Vec<_> = types.into_iter().map(|ty| ("", ty)).collect();
+    parameters.iter_mut().rev().take(seeds).for_each(|(name, _)| *name = anfora_passes::SEED);
     b.with_origin(Origin::new("the model"), || b.main(&parameters, body))
 }
 
@@ -146,7 +151,10 @@ impl BackwardCut {
             module.post_order(outputs.iter().map(|y| y.node()), |_| true).into_iter().collect();
         let is_computed = |node: Node| {
             let data = &module[node];
+            // A mask is smaller than the floats that it is cast to, and shows the backward pass where they are zero.
+            let is_mask = |x: Node| module[x].ty.as_tensor().is_ok_and(|ty| !ty.dtype.is_float());
             let is_free = data.inputs.is_empty()
+                || matches!(data.op, Op::Cast(_)) && is_mask(data.inputs[0])
                 || data.op.class() == Class::Values && !matches!(data.op, Op::Load(_))
                 || matches!(
                     data.op,

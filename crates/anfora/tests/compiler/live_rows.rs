@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anfora::Tensor;
+use anfora::engine::gradient_module;
 use anfora_cpu::{Bf16Unit, Cpu, Vectors};
 use anfora_ir::{DType, Module, text};
 use anfora_program::{Matmul, Step};
@@ -11,7 +12,7 @@ use crate::blocks::{compiler, gradients};
 use crate::operators::with_gradients;
 use crate::support::{Planned, Random, check_planned, in_tiny_blocks, options};
 
-const BODIES: [&str; 9] = [
+const BODIES: [&str; 12] = [
     "h * cast(live, to=f32)",
     "select(live, h @ v, 0)",
     "select(live, concat(h, h * h, axis=2) @ concat(v, v, axis=0), 0)",
@@ -20,6 +21,10 @@ const BODIES: [&str; 9] = [
     "softmax(silu(h) @ v) * cast(live, to=f32)",
     "select(live, attention(h, h, h @ v, transpose(live, axes=[0, 2, 1])), 0)",
     "select(live, attention(h, h, h, select(transpose(live, axes=[0, 2, 1]), f32{0}, -1e30)), 0)",
+    "select(live, attention(h, h, h @ v, causal=true), 0)",
+    "g = attention(h, h, h, causal=true) @ v / 8; select(live, attention(g, g, g, causal=true), 0)",
+    "bias = select(transpose(live, axes=[0, 2, 1]), sum(x, axes=[0, 2]) / 8, -1e30);
+     select(live, attention(h, h, h @ v, bias), 0)",
     "slice(h @ v, axis=1, start=3, size=2)",
 ];
 
@@ -70,6 +75,34 @@ fn a_nan_in_a_dead_row_of_an_input_reaches_what_it_would_have() {
         let (module, inputs) = case("tanh(y)", body);
         let outputs = checked(&module, &with_dead_rows_of(f32::NAN, inputs), body).outputs;
         assert!(outputs[0][2].scalars().any(|x| x.as_f64().is_nan()), "{body}");
+    }
+}
+
+/// A formula that grew with each layer would be given up after eight.
+#[test]
+fn a_deep_causal_model_skips_the_rows_after_its_last_label_in_every_layer() {
+    let layer = "h = h + attention(h @ w / 8, h, tanh(h @ v), causal=true);";
+    let (module, inputs) = case("tanh(y)", &format!("{} select(live, h, 0) / 8", layer.repeat(12)));
+    let steps = checked(&module, &with_dead_rows_of(0.5, inputs), "deep").program.steps;
+    assert!(skipping(&steps) >= 12 * 6, "{} matmuls skip rows", skipping(&steps));
+}
+
+#[test]
+fn a_backward_pass_that_is_apart_finds_the_dead_rows_of_its_seed() {
+    let source = "fn main(x: f32[3, 40, 24], w: f32[24, 24], v: f32[24, 24]) { tanh(x @ w / 4) @ v }";
+    let compiler = in_tiny_blocks(compiler(&["blocks"], 2));
+    let module =
+        gradient_module(text::parse("case.anf", source).unwrap(), &[0], &[0, 1, 2], &compiler).unwrap();
+    for (in_x, in_seed) in [(0.5, 0.0), (f64::NAN, 0.0), (0.5, f64::NAN), (0.5, 1e-3)] {
+        let mut inputs = Random(2).inputs(&module);
+        for (at, value, rest) in [(0, in_x, 0.5), (3, in_seed, 0.0)] {
+            let element = |position: usize| match position / 24 % 40 {
+                0..7 => inputs[at].get(position),
+                _ => if position == 24 * 20 + 5 { value } else { rest }.into(),
+            };
+            inputs[at] = Tensor::from_fn(DType::F32, &[3, 40, 24], element).unwrap();
+        }
+        assert_eq!(skipping(&check_planned(&module, &inputs, &compiler).unwrap().program.steps), 5);
     }
 }
 

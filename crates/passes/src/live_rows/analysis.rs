@@ -7,10 +7,8 @@ use anfora_ir::{Binary, Builder, DType, Node, Op, Reduction, Unary, Val, ops};
 use rustc_hash::FxHashMap;
 
 use super::finite::Finite;
+use super::keys::KeyMasks;
 use super::region::{Masks, Region};
-
-/// A key is hidden if an additive mask puts it this far below another.
-const HIDDEN: f64 = 1e8;
 
 /// A tensor, or an item of a tuple.
 type Item = (Node, usize);
@@ -22,8 +20,7 @@ pub struct Analysis<'g> {
     nonzero: FxHashMap<Item, Region>,
     /// What is missing is needed nowhere.
     needed: FxHashMap<Item, Region>,
-    /// By the mask of an attention.
-    visible: FxHashMap<(Node, usize), Region>,
+    pub keys: KeyMasks,
 }
 
 pub fn shape(x: Val<'_>) -> Vec<usize> {
@@ -50,12 +47,16 @@ fn is_by_rows(op: &ops::LayerNormXBackprop, x: Val<'_>) -> bool {
     op.axis.index() + 1 == x.rank()
 }
 
+fn is_along_rows(op: &ops::SoftmaxGradExt, y: Val<'_>) -> bool {
+    matches!(op.axes[..], [axis] if axis.index() + 1 == y.rank())
+}
+
 impl<'g> Analysis<'g> {
     /// `body` has each node after its operands, and ends with the result.
     pub fn new(b: &'g Builder, body: &[Val<'g>], most_rows: usize) -> Self {
         let (masks, finite) = (Masks::new(b, most_rows), Finite::new(b, body));
-        let (nonzero, needed, visible) = Default::default();
-        let mut this = Self { masks, finite, nonzero, needed, visible };
+        let (nonzero, needed, keys) = Default::default();
+        let mut this = Self { masks, finite, nonzero, needed, keys };
         for &y in body {
             let (op, inputs) = (y.data().op.clone(), y.inputs());
             let regions = this.find_nonzero(y, &op, &inputs).into_iter().enumerate();
@@ -99,7 +100,7 @@ impl<'g> Analysis<'g> {
     }
 
     /// Where a product may be other than zero, by the region of one factor alone.
-    fn times(&mut self, region: Region, other: Val<'g>) -> Region {
+    pub fn times(&mut self, region: Region, other: Val<'g>) -> Region {
         if region.is_all() || self.finite.holds(other) { region } else { Region::all() }
     }
 
@@ -146,36 +147,6 @@ impl<'g> Analysis<'g> {
         }
     }
 
-    /// The keys that some query sees, as a region of the keys or the values.
-    pub fn visible(&mut self, attention: Val<'g>, is_causal: bool) -> Region {
-        let (mut mask, rank) = (attention.input(3), attention.input(0).rank());
-        while matches!(mask.data().op, Op::Broadcast(_)) {
-            mask = mask.input(0);
-        }
-        // A query whose earlier keys are all far below a later one still sees them.
-        if !self.finite.is_early(mask)
-            || is_causal && mask.dtype().is_float()
-            || mask.as_uniform().is_some()
-            || !self.finite.holds(attention)
-        {
-            return Region::all();
-        }
-        let of_mask = || {
-            let sizes = [vec![1; rank - mask.rank()], shape(mask)].concat();
-            let mask = mask.reshape(&sizes.iter().map(Into::into).collect::<Vec<_>>());
-            let sees = match mask.dtype() {
-                DType::Bool => mask,
-                dtype => {
-                    let wide = mask.cast(dtype.computed_as());
-                    !(wide - wide.amax([-1], true)).less(-HIDDEN)
-                }
-            };
-            let seen = sees.cast(DType::I32).reduce(Reduction::Max, [rank - 3, rank - 2], false).not_equal(0);
-            self.masks.region(seen, &[shape(seen), vec![1]].concat())
-        };
-        self.visible.entry((mask.node(), rank)).or_insert_with(of_mask).clone()
-    }
-
     /// For each item of `y`, or for the first few.
     fn find_nonzero(&mut self, y: Val<'g>, op: &Op, inputs: &[Val<'g>]) -> Vec<Region> {
         if y.as_uniform().is_some_and(|value| !value.is_true()) {
@@ -183,6 +154,10 @@ impl<'g> Analysis<'g> {
         }
         let of: Vec<_> = inputs.iter().map(|&x| self.nonzero(x)).collect();
         vec![match op {
+            Op::Parameter(input) if input.name == super::SEED && shape(y).len() == 3 => {
+                let rows = y.widened().not_equal(0).cast(DType::I32).amax([-1], true).not_equal(0);
+                self.masks.region(rows, &shape(rows))
+            }
             Op::Cast(_) if inputs[0].dtype().is_integer() && of[0].is_all() && y.dtype().is_float() => {
                 self.may_be(inputs[0], true)
             }
@@ -195,6 +170,8 @@ impl<'g> Analysis<'g> {
                 self.masks.region(y, &shape(y))
             }
             Op::Cast(_) | Op::Unary(Unary::Neg) => of[0].clone(),
+            Op::Unary(Unary::Exp) => self.unhidden_scores(y),
+            Op::SoftmaxGradExt(op) if is_along_rows(op, y) => self.times(of[0].lines(0).and(&of[1]), y),
             Op::Binary(Binary::Div) if !of[0].is_all() && self.finite.divides(inputs[1]) => of[0].clone(),
             Op::Binary(Binary::Mul) => self.product([inputs[0], inputs[1]], [of[0].clone(), of[1].clone()]),
             Op::Binary(Binary::Add | Binary::Sub) => of[0].or(&of[1]),
@@ -224,8 +201,9 @@ impl<'g> Analysis<'g> {
             }
             Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => self.times(of[1].lines(0), y),
             Op::FusedAttentionGrad(op) => {
-                let keys = self.visible(y, op.causal);
-                return vec![self.rows_with_gradient(y), keys.clone(), keys];
+                let rows = self.rows_with_gradient(y);
+                let keys = self.keys_of(y, op.causal, &rows);
+                return vec![rows, keys.clone(), keys];
             }
             _ => Region::all(),
         }]
@@ -239,6 +217,11 @@ impl<'g> Analysis<'g> {
                 (0..2).map(|at| own.and(&self.times(self.nonzero(inputs[1 - at]), inputs[at]))).collect()
             }
             Op::Binary(Binary::Div) => vec![own.clone(), own.and(&self.nonzero(y))],
+            Op::Unary(Unary::Exp) => vec![own.and(&self.nonzero(y))],
+            Op::SoftmaxGradExt(op) if is_along_rows(op, y) => {
+                let [of_dy, of_y] = [self.nonzero(inputs[0]).lines(0), self.nonzero(inputs[1])];
+                [of_y, of_dy].map(|of_other| own.lines(0).and(&self.times(of_other, y))).into()
+            }
             Op::Unary(_) | Op::Binary(_) | Op::Cast(_) | Op::Broadcast(_) | Op::Materialize(_) => {
                 vec![own; 2]
             }
@@ -264,7 +247,9 @@ impl<'g> Analysis<'g> {
                     .collect()
             }
             Op::Reduce(op) => {
-                vec![self.masks.reshaped(&own, &shape(y), &op.result_shape(&shape(inputs[0]), Some(1)))]
+                let lines =
+                    self.masks.reshaped(&own, &shape(y), &op.result_shape(&shape(inputs[0]), Some(1)));
+                vec![lines.and(&self.unhidden_scores(y))]
             }
             Op::MatMul(_) => {
                 let of_operand = |at: usize| {
@@ -280,11 +265,13 @@ impl<'g> Analysis<'g> {
                 vec![of_x.clone(), rows, of_x.clone(), of_x]
             }
             Op::FusedAttention(op) => {
-                let keys = self.visible(y, op.causal);
-                vec![self.needed_rows(y), keys.clone(), keys]
+                let rows = self.needed_rows(y);
+                let keys = self.keys_of(y, op.causal, &rows);
+                vec![rows, keys.clone(), keys]
             }
             Op::FusedAttentionGrad(op) => {
-                let (rows, keys) = (self.rows_with_gradient(y), self.visible(y, op.causal));
+                let rows = self.rows_with_gradient(y);
+                let keys = self.keys_of(y, op.causal, &rows);
                 [vec![rows.clone(), keys.clone(), keys], vec![Region::all(); 3], vec![rows; 3]].concat()
             }
             _ => Vec::new(),

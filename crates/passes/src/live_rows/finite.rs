@@ -229,7 +229,7 @@ fn of_mask(mut mask: Val<'_>, zero_if_masked: bool) -> Option<Val<'_>> {
 }
 
 /// For `x - amax(x)`, that reduction, and whether a row of minus infinity is left as it is.
-fn shift_by_largest(y: Val<'_>) -> Option<(ops::Reduce, bool)> {
+pub fn shift_by_largest(y: Val<'_>) -> Option<(ops::Reduce, bool)> {
     let [x, mut largest] = matches!(y.data().op, Op::Binary(Binary::Sub)).then(|| y.inputs())?[..] else {
         return None;
     };

@@ -7,6 +7,7 @@
 
 mod analysis;
 mod finite;
+mod keys;
 mod range;
 mod region;
 
@@ -15,6 +16,9 @@ use anfora_ir::{Builder, Error, Module, Op, Val, ops};
 use anfora_program::{Claim, Target};
 use anfora_rewrite::Trace;
 use region::Region;
+
+/// An input of this name is a result's gradient. If that is a batch of sequences, the program finds its rows of zeros.
+pub const SEED: &str = "dy";
 
 /// A mask for each query is made for no more scores than this, so that memory stays linear in a long sequence.
 const MAX_MASK: usize = 512 * 512;
@@ -96,7 +100,7 @@ fn scored<'g>(analysis: &mut Analysis<'g>, y: Val<'g>, op: &ops::FusedAttention,
     if !inputs[3].dtype().is_float() {
         return queries;
     }
-    let (keys, by_keys) = (analysis.visible(y, op.causal), shape(inputs[1]));
+    let (keys, by_keys) = (analysis.keys_of(y, op.causal, &Region::all()), shape(inputs[1]));
     let (batch, length) = (&by_keys[..rank - 3], by_keys[rank - 3]);
     let [from, to] = [&[length, 1][..], &[1, 1, length]].map(|last| [batch, last].concat());
     queries.and(&analysis.masks.reshaped(&keys, &from, &to))

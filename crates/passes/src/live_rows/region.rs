@@ -63,6 +63,16 @@ impl Region {
             .unwrap_or_else(Self::all)
     }
 
+    /// Regions that together make this one, and have no alternatives.
+    pub fn terms(&self) -> impl Iterator<Item = Self> {
+        self.0.iter().map(|term| Self([term.clone()].into()))
+    }
+
+    /// By only those masks whose source and sizes, at this rank, pass a test.
+    pub fn only(&self, rank: usize, test: impl Fn(Node, &[usize]) -> bool) -> Self {
+        self.map(|mask| test(mask.source, &mask.sizes_at(rank)).then(|| mask.clone()))
+    }
+
     /// For a tensor of this shape, which broadcasts to the region's own.
     pub fn within(&self, shape: &[usize]) -> Self {
         self.map(|mask| {
