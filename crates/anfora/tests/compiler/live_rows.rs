@@ -12,7 +12,7 @@ use crate::blocks::{compiler, gradients};
 use crate::operators::with_gradients;
 use crate::support::{Planned, Random, check_planned, in_tiny_blocks, options};
 
-const BODIES: [&str; 12] = [
+const BODIES: [&str; 13] = [
     "h * cast(live, to=f32)",
     "select(live, h @ v, 0)",
     "select(live, concat(h, h * h, axis=2) @ concat(v, v, axis=0), 0)",
@@ -25,6 +25,7 @@ const BODIES: [&str; 12] = [
     "g = attention(h, h, h, causal=true) @ v / 8; select(live, attention(g, g, g, causal=true), 0)",
     "bias = select(transpose(live, axes=[0, 2, 1]), sum(x, axes=[0, 2]) / 8, -1e30);
      select(live, attention(h, h, h @ v, bias), 0)",
+    "gather(reshape(h @ v, shape=[120, 24]), i64[3]{5, 47, 5})",
     "slice(h @ v, axis=1, start=3, size=2)",
 ];
 

@@ -47,7 +47,7 @@ fn is_by_rows(op: &ops::LayerNormXBackprop, x: Val<'_>) -> bool {
     op.axis.index() + 1 == x.rank()
 }
 
-fn is_along_rows(op: &ops::SoftmaxGradExt, y: Val<'_>) -> bool {
+fn is_of_rows(op: &ops::SoftmaxGradExt, y: Val<'_>) -> bool {
     matches!(op.axes[..], [axis] if axis.index() + 1 == y.rank())
 }
 
@@ -147,6 +147,21 @@ impl<'g> Analysis<'g> {
         }
     }
 
+    /// The positions along an axis of `x` that some indices name.
+    fn picked(&mut self, x: Val<'g>, indices: Val<'g>, axis: usize) -> Region {
+        let (mut sizes, count) = (shape(x).split_off(axis), shape(indices).iter().product::<usize>());
+        sizes[1..].fill(1);
+        if !(self.finite.is_early(indices) && self.masks.is_small(&sizes) && count < sizes[0]) {
+            return Region::all();
+        }
+        let [none, ones] = [(&sizes[..1], 0), (&shape(indices)[..], 1)]
+            .map(|(sizes, value)| self.masks.full(sizes, DType::I32, value));
+        let hits = self.masks.apply(ops::ScatterAdd { axis: 0.into(), clamp: true }, &[none, indices, ones]);
+        let zero = self.masks.scalar(DType::I32, 0);
+        let booleans = self.masks.apply(Binary::Ne, &[hits, zero]);
+        self.masks.region(booleans, &sizes)
+    }
+
     /// For each item of `y`, or for the first few.
     fn find_nonzero(&mut self, y: Val<'g>, op: &Op, inputs: &[Val<'g>]) -> Vec<Region> {
         if y.as_uniform().is_some_and(|value| !value.is_true()) {
@@ -171,7 +186,7 @@ impl<'g> Analysis<'g> {
             }
             Op::Cast(_) | Op::Unary(Unary::Neg) => of[0].clone(),
             Op::Unary(Unary::Exp) => self.unhidden_scores(y),
-            Op::SoftmaxGradExt(op) if is_along_rows(op, y) => self.times(of[0].lines(0).and(&of[1]), y),
+            Op::SoftmaxGradExt(op) if is_of_rows(op, y) => self.times(of[0].lines(0).and(&of[1]), y),
             Op::Binary(Binary::Div) if !of[0].is_all() && self.finite.divides(inputs[1]) => of[0].clone(),
             Op::Binary(Binary::Mul) => self.product([inputs[0], inputs[1]], [of[0].clone(), of[1].clone()]),
             Op::Binary(Binary::Add | Binary::Sub) => of[0].or(&of[1]),
@@ -199,6 +214,7 @@ impl<'g> Analysis<'g> {
                 });
                 rows.and(&columns)
             }
+            Op::ScatterAdd(op) if !of[0].is_all() => of[0].or(&self.picked(y, inputs[1], op.axis.index())),
             Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => self.times(of[1].lines(0), y),
             Op::FusedAttentionGrad(op) => {
                 let rows = self.rows_with_gradient(y);
@@ -218,7 +234,7 @@ impl<'g> Analysis<'g> {
             }
             Op::Binary(Binary::Div) => vec![own.clone(), own.and(&self.nonzero(y))],
             Op::Unary(Unary::Exp) => vec![own.and(&self.nonzero(y))],
-            Op::SoftmaxGradExt(op) if is_along_rows(op, y) => {
+            Op::SoftmaxGradExt(op) if is_of_rows(op, y) => {
                 let [of_dy, of_y] = [self.nonzero(inputs[0]).lines(0), self.nonzero(inputs[1])];
                 [of_y, of_dy].map(|of_other| own.lines(0).and(&self.times(of_other, y))).into()
             }
@@ -257,6 +273,9 @@ impl<'g> Analysis<'g> {
                     own.lines(at).and(&self.times(terms, inputs[at]))
                 };
                 (0..2).map(of_operand).collect()
+            }
+            Op::Gather(op) if !self.finite.is_early(inputs[0]) => {
+                vec![self.picked(inputs[0], inputs[1], op.axis.index())]
             }
             Op::LayerNormXBackprop(op) if is_by_rows(op, inputs[0]) => {
                 let rows = own.lines(0);

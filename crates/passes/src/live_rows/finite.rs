@@ -55,6 +55,14 @@ impl<'g> Finite<'g> {
         self.early.contains(&x.node())
     }
 
+    /// The scores and the mask, if `x` adds an early value to a late one.
+    pub fn as_masked(&self, x: Val<'g>) -> Option<[Val<'g>; 2]> {
+        let [a, b] = matches!(x.data().op, Op::Binary(Binary::Add)).then(|| x.inputs())?[..] else {
+            return None;
+        };
+        (self.is_early(a) != self.is_early(b)).then(|| if self.is_early(b) { [a, b] } else { [b, a] })
+    }
+
     fn range(&self, x: Val<'g>) -> Option<Range> {
         self.ranges.get(&x.node()).copied().flatten()
     }
@@ -151,7 +159,7 @@ impl<'g> Finite<'g> {
     pub fn failure(&self) -> Option<Val<'g>> {
         let (b, mut seen) = (self.b, FxHashSet::default());
         let mut values: Vec<_> = self.divisors.iter().map(|&x| 1.0 / x.widened()).collect();
-        let mut masks = FxHashSet::default();
+        let mut masks = Vec::new();
         let operands = |(node, is_shared): Use| {
             let (y, mut inputs) = (b.val(node), b.val(node).inputs());
             let op = &y.data().op;
@@ -165,10 +173,15 @@ impl<'g> Finite<'g> {
                     values.extend(inputs.pop().map(|x| 1.0 / x.widened()))
                 }
                 _ if let Some(attention) = attention_of(op).filter(|_| self.is_early(inputs[3])) => {
-                    let mask = inputs.remove(3);
-                    if masks.insert((mask.node(), attention.zero_if_masked)) {
-                        values.extend(of_mask(mask, attention.zero_if_masked));
-                    }
+                    masks.push((inputs.remove(3).node(), attention.zero_if_masked));
+                }
+                // A mask's numbers are far too large for the usual test.
+                _ if let Some((_, spares_masked)) =
+                    shift_by_largest(y).filter(|(it, _)| is_along_rows(it, y))
+                    && let Some([scores, mask]) = self.as_masked(inputs[0]) =>
+                {
+                    masks.push((mask.node(), spares_masked));
+                    inputs = vec![scores];
                 }
                 Op::Depend(_) => inputs.truncate(1),
                 _ => {}
@@ -179,6 +192,11 @@ impl<'g> Finite<'g> {
             floats.map(move |x| (x.node(), are_shared))
         };
         post_order(self.relied_on.iter().copied(), |it| seen.insert(it), operands);
+        masks.sort_unstable();
+        masks.dedup();
+        values.extend(
+            masks.into_iter().filter_map(|(mask, zero_if_masked)| of_mask(b.val(mask), zero_if_masked)),
+        );
         let faults = values.into_iter().map(|x| {
             let is_usual = x.widened().abs().less(MAX_TESTED);
             is_usual.select(0, b.scalar(DType::I32, 1)).amax(0..x.rank(), false)
@@ -189,6 +207,10 @@ impl<'g> Finite<'g> {
 
 fn is_float(x: Val<'_>) -> bool {
     x.ty().as_tensor().is_ok_and(|ty| ty.dtype.is_float())
+}
+
+pub fn is_along_rows(reduce: &ops::Reduce, x: Val<'_>) -> bool {
+    (0..x.rank()).all(|axis| reduce.reduces(axis) == (axis + 1 == x.rank()))
 }
 
 fn moves(op: &Op) -> bool {

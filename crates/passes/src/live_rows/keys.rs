@@ -1,10 +1,10 @@
 //! Finds the keys that count in an attention, fused or written out.
 
-use anfora_ir::{Binary, DType, Node, Op, Reduction, Val};
+use anfora_ir::{DType, Node, Op, Reduction, Val};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::analysis::{Analysis, shape};
-use super::finite::shift_by_largest;
+use super::finite::{is_along_rows, shift_by_largest};
 use super::region::Region;
 
 /// A key is hidden if an additive mask puts it this far below another.
@@ -50,17 +50,12 @@ impl<'g> Analysis<'g> {
                 None => return Region::all(),
             },
         };
-        let is_along_keys =
-            (0..scores.rank()).all(|axis| largest.reduces(axis) == (axis + 1 == scores.rank()));
-        let is_sum = matches!(scores.data().op, Op::Binary(Binary::Add));
-        if !(largest.how == Reduction::Max && is_along_keys && is_sum) {
+        let is_softmax = largest.how == Reduction::Max && is_along_rows(&largest, scores);
+        let Some([unmasked, mask]) = self.finite.as_masked(scores).filter(|_| is_softmax) else {
             return Region::all();
-        }
-        let mut terms = scores.inputs();
-        terms.sort_by_key(|&term| self.finite.is_early(term));
-        let region =
-            if self.finite.is_early(terms[0]) { Region::all() } else { self.seen(terms[1], scores.rank()) };
-        self.times(region, terms[0])
+        };
+        let region = self.seen(mask, scores.rank());
+        self.times(region, unmasked)
     }
 
     /// The keys that a mask lets some query see, as a region of the scores. Only the first axis sets sequences apart,

@@ -130,8 +130,8 @@ impl<'g> Masks<'g> {
         self.apply(ops::Constant { value: Tensor::scalar(dtype, value) }, &[])
     }
 
-    fn full(&mut self, sizes: &[usize], value: bool) -> Val<'g> {
-        let one = self.scalar(DType::Bool, value);
+    pub fn full(&mut self, sizes: &[usize], dtype: DType, value: impl Into<Scalar>) -> Val<'g> {
+        let one = self.scalar(dtype, value);
         self.apply(ops::Broadcast { shape: dims(sizes) }, &[one])
     }
 
@@ -141,10 +141,10 @@ impl<'g> Masks<'g> {
         for term in &region.0 {
             let masks: Vec<_> = term.iter().map(|mask| self.shaped(mask, rank)).collect();
             let all = masks.into_iter().reduce(|all, mask| self.apply(ops::Binary::And, &[all, mask]));
-            let all = all.unwrap_or_else(|| self.full(&vec![1; rank], true));
+            let all = all.unwrap_or_else(|| self.full(&vec![1; rank], DType::Bool, true));
             any = Some(any.map_or(all, |any| self.apply(ops::Binary::Or, &[any, all])));
         }
-        let any = any.unwrap_or_else(|| self.full(&vec![1; rank], false));
+        let any = any.unwrap_or_else(|| self.full(&vec![1; rank], DType::Bool, false));
         self.everywhere.map_or(any, |everywhere| self.apply(ops::Binary::Or, &[any, everywhere]))
     }
 
@@ -222,7 +222,7 @@ impl<'g> Masks<'g> {
         let padded = |this: &mut Self, part: Val<'g>, sizes: &[usize]| {
             let with = |size: usize| [&sizes[..axis], &[size], &sizes[axis + 1..]].concat();
             let [before, after] =
-                [start, whole[axis] - start - size].map(|size| this.full(&with(size), false));
+                [start, whole[axis] - start - size].map(|size| this.full(&with(size), DType::Bool, false));
             let joined = this.apply(ops::Concat { axis: axis.into() }, &[before, part, after]);
             this.is_small(&with(whole[axis])).then(|| Mask::new(joined.node(), &with(whole[axis])))
         };
@@ -238,7 +238,7 @@ impl<'g> Masks<'g> {
             return moved;
         }
         let sizes: Vec<_> = (0..whole.len()).map(|at| if at == axis { size } else { 1 }).collect();
-        let part = self.full(&sizes, true);
+        let part = self.full(&sizes, DType::Bool, true);
         moved.and(&Region([padded(self, part, &sizes).into_iter().collect()].into()))
     }
 }
