@@ -120,6 +120,20 @@ def test_a_models_gradients_are_as_accurate_as_eagers_at_any_thread_count(make, 
     assert (found[0] - exact).norm() <= 1.25 * (eager - exact).norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["linear", "convolution", "attention"])
+def test_a_weight_that_is_rounded_and_widened_again_stays_rounded(name, dtype):
+    shapes = {"linear": [(64, 64)] * 2, "convolution": [(2, 16, 8, 8), (32, 16, 1, 1)]}
+    operands = [torch.randn(shape) for shape in shapes.get(name, CASES[name][1])]
+
+    def function(*operands):
+        return CASES[name][0](*(x.to(dtype).float() for x in operands))
+
+    torch.testing.assert_close(
+        compile(function, strict=True)(*operands), function(*operands), atol=2e-5, rtol=1e-5
+    )
+
+
 def test_a_scaler_skips_the_steps_that_overflow_in_f16():
     def run(wrap):
         torch.manual_seed(0)

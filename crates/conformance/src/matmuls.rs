@@ -21,6 +21,7 @@ pub struct MatmulCase {
     pub dtype: DType,
     /// The types of `a` and `b`.
     pub operands: [DType; 2],
+    pub precision: DType,
     pub batch: Vec<usize>,
     pub mnk: [usize; 3],
     /// Of `a`, `b` and the result.
@@ -32,7 +33,7 @@ impl MatmulCase {
         let [m, n, k] = mnk;
         let sizes = [(m, k), (k, n), (m, n)];
         let strides = [0, 1, 2].map(|at| matrix_strides(batch, sizes[at].0, sizes[at].1, transposed[at]));
-        Self { dtype, operands: [dtype; 2], batch: batch.to_vec(), mnk, strides }
+        Self { dtype, operands: [dtype; 2], precision: dtype, batch: batch.to_vec(), mnk, strides }
     }
 
     pub fn stored(&self) -> Case {
@@ -53,7 +54,7 @@ impl MatmulCase {
         name: &str,
         destination: impl FnOnce(&mut ProgramBuilder, &[usize]) -> Destination,
     ) -> Case {
-        let Self { dtype, operands, batch, mnk: [m, n, k], strides } = self;
+        let Self { dtype, operands, precision, batch, mnk: [m, n, k], strides } = self;
         let extents = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
         let mut builder = ProgramBuilder::default();
         let a = builder.strided(Role::Input, operands[0], &extents(*m, *k), &strides[0]);
@@ -67,6 +68,7 @@ impl MatmulCase {
             a,
             b,
             ragged: None,
+            precision: *precision,
             accumulator: *dtype,
             destination,
         };
@@ -99,6 +101,7 @@ pub fn shapes() -> impl Iterator<Item = Case> {
     let strided = |batch: &[usize], mnk, strides: [&[isize]; 3]| MatmulCase {
         dtype: F32,
         operands: [F32; 2],
+        precision: F32,
         batch: batch.to_vec(),
         mnk,
         strides: strides.map(<[isize]>::to_vec),
@@ -187,4 +190,16 @@ pub fn of_bf16() -> impl Iterator<Item = Case> {
             case.stored()
         }
     })
+}
+
+/// Floats that may be rounded to `BF16`. The expected results are for a unit that does so.
+pub fn rounded() -> impl Iterator<Item = Case> {
+    let sizes = [[25, 33, 1], [50, 70, 600], [27, 130, 513], [101, 38, 18], [26, 600, 41], [290, 35, 2101]];
+    let types = [[BF16, F32], [F32, BF16], [F32, F32]];
+    let shapes = sizes.into_iter().flat_map(|mnk| transposes().map(move |layout| (mnk, layout)));
+    let dense = shapes.map(|(mnk, layout)| MatmulCase::new(F32, &[], mnk, layout));
+    let strides = [vec![-40, 2], vec![3, -60], vec![2, 60]];
+    let apart = MatmulCase { strides, ..MatmulCase::new(F32, &[], [29, 31, 17], [false; 3]) };
+    (dense.chain([apart]).zip(types.into_iter().cycle()))
+        .map(|(case, operands)| MatmulCase { operands, precision: BF16, ..case }.stored())
 }

@@ -35,6 +35,7 @@ fn matmul(
         a,
         b,
         ragged: None,
+        precision: F32,
         accumulator: F32,
         destination: Destination::Store(result),
     }

@@ -220,7 +220,7 @@ pub fn matmul(seed: u64) -> Case {
         layout(&mut rng, &[&batch[..], &matrix].concat(), |axis| !shared || axis >= rank)
     });
     let dtype = if rng.one_in(8) { F64 } else { F32 };
-    let shape = MatmulCase { dtype, operands: [dtype; 2], batch, mnk, strides };
+    let shape = MatmulCase { dtype, operands: [dtype; 2], precision: dtype, batch, mnk, strides };
     if rng.one_in(2) || m * n > 40_000 {
         return shape.stored();
     }

@@ -30,11 +30,20 @@ impl Bf16Unit {
         }
     }
 
-    fn is_present(self) -> bool {
+    /// Whether floats are rounded as they are packed for it. In the faster units, packing is too large a share for that.
+    pub(crate) fn narrows(self) -> bool {
+        matches!(self, Self::Avx512 | Self::ModelOfAvx512)
+    }
+
+    pub(crate) fn is_present(self) -> bool {
         match self {
             Self::ModelOfAvx512 | Self::ModelOfAmx => true,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => widest() == Vectors::Avx512 && is_x86_feature_detected!("avx512bf16"),
+            Self::Avx512 => {
+                widest() == Vectors::Avx512
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512bf16")
+            }
             #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
             Self::Amx => {
                 const TILES_OF_BF16: u32 = 1 << 22 | 1 << 24;

@@ -127,6 +127,8 @@ impl Device for Cpu {
             accumulator: operand.computed_as(),
             tile: [gemm::ROWS, gemm::Loops::new(self.isa, operand.computed_as()).panel()],
             widens: operand.is_half(),
+            narrows: operand == DType::F16
+                || operand == DType::BF16 && self.isa.bf16_unit().is_none_or(Bf16Unit::narrows),
             speed: self.isa.bf16_unit().filter(|_| operand == DType::BF16).map_or(1, Bf16Unit::speed),
             is_library: false,
         };

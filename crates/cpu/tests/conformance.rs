@@ -142,6 +142,9 @@ fn ragged_matmuls() {
 
 fn check_bf16(unit: Bf16Unit) {
     check_in_unit(unit, matmuls::of_bf16().chain(ragged::grouped(BF16)).chain(ragged::live(BF16)));
+    if matches!(unit, Bf16Unit::Avx512 | Bf16Unit::ModelOfAvx512) {
+        check_in_unit(unit, matmuls::rounded());
+    }
     if unit != Bf16Unit::Neon {
         let (lengths, widths) = ([[1, 7, 48, 65], [97, 131, 200, 331]], [[3, 32, 72, 255], [1, 8, 17, 24]]);
         check_in_unit(unit, seeds(40).map(|seed| attention::with_sizes(seed, BF16, lengths, widths)));

@@ -151,13 +151,13 @@ impl<'a> Clusters<'a> {
         let is_in_step = |user: OpId, (at, operand): (usize, &Array)| {
             let needs_memory = match self.graph[user].kind {
                 Kind::Map(Map::Gather { .. }) => at == 0,
-                ref kind => matches!(kind, Kind::Matmul(_)),
+                ref kind => matches!(kind, Kind::Matmul { .. }),
             };
             operand.node != id
                 || !needs_memory && operand.layout.sweeps(node.len(), operand.layout.count() / node.len())
         };
         // A reduction of everything stays apart from its users, so that threads can share its one row.
-        let is_value = matches!(node.kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::Matmul(_))
+        let is_value = matches!(node.kind, Kind::Map(_) | Kind::ReduceRows { .. } | Kind::Matmul { .. })
             && (node.len() > 1 || domain.points == 1);
         let mut users = self.users(id).filter(|user| self.group_of[user] == group);
         users.all(|user| {
@@ -213,7 +213,9 @@ impl<'a> Clusters<'a> {
                 let Group { members, domain: Some(own), is_closed: true, .. } = &self.groups[group] else {
                     return None;
                 };
-                let matmul = members.iter().find(|&&id| graph[id].kind == Kind::Matmul(None))?;
+                let matmul = members
+                    .iter()
+                    .find(|&&id| matches!(graph[id].kind, Kind::Matmul { ragged: None, .. }))?;
                 let k = *graph[*matmul].operands[0].shape().last()?;
                 Some((k, group, own.with_epilogue(domain)?))
             };

@@ -40,7 +40,7 @@ impl Domain {
                 layouts.push(target);
                 None
             }
-            Kind::Matmul(_) => {
+            Kind::Matmul { .. } => {
                 let rank = node.shape.len();
                 let (m, n) = (node.shape[rank - 2], node.shape[rank - 1]);
                 let batches =

@@ -45,7 +45,7 @@ fn is_worth_repeating(graph: &ArrayGraph, id: OpId, users: &FxHashMap<OpId, Vec<
     // A matmul is in memory if anything else uses it, and so is whatever a matmul reads.
     let feeds_matmul = users[&stream.node].iter().any(|&user| graph[user].is_matmul());
     let is_in_memory = match graph[stream.node].kind {
-        Kind::Matmul(_) => users[&stream.node].len() > 1,
+        Kind::Matmul { .. } => users[&stream.node].len() > 1,
         Kind::Map(_) | Kind::ReduceRows { .. } => feeds_matmul,
         _ => true,
     };

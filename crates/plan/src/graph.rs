@@ -79,7 +79,10 @@ pub enum Kind {
         into: OpId,
     },
     /// Its operands are `[batch..., m, k]` and `[batch..., k, n]`, and if it is ragged, what says which rows count.
-    Matmul(Option<Raggedness>),
+    Matmul {
+        ragged: Option<Raggedness>,
+        precision: DType,
+    },
 
     /// The array that its operands have stored, piece by piece, in its buffer. It needs no step.
     Join,
@@ -118,7 +121,7 @@ impl ArrayOp {
     }
 
     pub fn is_matmul(&self) -> bool {
-        matches!(self.kind, Kind::Matmul(_))
+        matches!(self.kind, Kind::Matmul { .. })
     }
 
     /// Whether the value exists without being computed.

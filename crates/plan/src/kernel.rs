@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::cluster::Clusters;
 use crate::domain::Domain;
 use crate::emit::{Emitter, view};
-use crate::graph::{Array, ArrayGraph, Kind, Map, OpId, Raggedness};
+use crate::graph::{Array, ArrayGraph, ArrayOp, Kind, Map, OpId, Raggedness};
 use crate::layout::Layout;
 
 pub fn kernel_step(
@@ -23,7 +23,9 @@ pub fn kernel_step(
     members.iter().for_each(|&member| writer.member(member, clusters.escapes(member)));
     let kernel = writer.kernel;
 
-    let Some(matmul) = members.iter().map(|&member| &graph[member]).find(|node| node.is_matmul()) else {
+    let Some(matmul @ &ArrayOp { kind: Kind::Matmul { ragged, precision }, .. }) =
+        members.iter().map(|&member| &graph[member]).find(|node| node.is_matmul())
+    else {
         return Step::Kernel(kernel);
     };
     let (batch, matrix) = kernel.extents.split_at(row_axis - 1);
@@ -32,8 +34,8 @@ pub fn kernel_step(
         let operand = &matmul.operands[at];
         view(emitter.buffer(operand.node), &refine(&operand.layout, &[batch, &matrix].concat()))
     });
-    let ragged = match (&matmul.kind, &matmul.operands[..]) {
-        (&Kind::Matmul(Some(raggedness)), [_, _, rows]) => {
+    let ragged = match (ragged, &matmul.operands[..]) {
+        (Some(raggedness), [_, _, rows]) => {
             let mut over = |extents: &[usize]| {
                 view(emitter.buffer(rows.node), &refine(&rows.layout, &[batch, extents].concat()))
             };
@@ -52,7 +54,7 @@ pub fn kernel_step(
         ([_], [only]) => Destination::Store(only.view.clone()),
         _ => Destination::Epilogue(kernel),
     };
-    Step::Matmul(Matmul { batch, m, n, k, a, b, ragged, accumulator: matmul.dtype, destination })
+    Step::Matmul(Matmul { batch, m, n, k, a, b, ragged, precision, accumulator: matmul.dtype, destination })
 }
 
 /// A layout over a domain's axes, which have all of its cuts.

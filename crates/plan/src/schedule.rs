@@ -124,7 +124,7 @@ fn reads_out_of_step(clusters: &Clusters<'_>, store: OpId, old: OpId) -> bool {
             .iter()
             .filter(|operand| operand.node == old)
             .map(|operand| &operand.layout);
-        matches!(graph[reader].kind, Kind::Matmul(_) | Kind::Map(Map::Gather { .. }))
+        matches!(graph[reader].kind, Kind::Matmul { .. } | Kind::Map(Map::Gather { .. }))
             || reads.any(|read| read.coalesced() != target.coalesced())
     })
 }

@@ -60,7 +60,9 @@ impl Step {
                 let (rows, row) = kernel.extents.split_at(kernel.row_axis);
                 format!("kernel {rows:?} x {row:?}: {}", traffic(kernel))
             }
-            Self::Matmul(Matmul { batch, m, n, k, a, b, ragged, accumulator, destination }) => {
+            Self::Matmul(Matmul { batch, m, n, k, a, b, ragged, precision, accumulator, destination }) => {
+                let narrowed =
+                    if precision == accumulator { String::new() } else { format!(" as {precision}") };
                 let destination = match destination {
                     Destination::Store(view) => view.to_string(),
                     Destination::Epilogue(kernel) => traffic(kernel),
@@ -71,7 +73,9 @@ impl Step {
                     Some(Ragged::Groups { ends, count, .. }) => format!(" in {count} groups up to {ends}"),
                     Some(Ragged::Ranges(ranges)) => format!(" over {ranges}"),
                 };
-                format!("matmul {batch:?} x {m}x{n}x{k} of {a} and {b}{rows} in {accumulator}: {destination}")
+                format!(
+                    "matmul {batch:?} x {m}x{n}x{k} of {a} and {b}{narrowed}{rows} in {accumulator}: {destination}"
+                )
             }
             Self::Attention(attention) => {
                 let Attention { batch, group, queries, keys, width, value_width, .. } = &**attention;

@@ -19,6 +19,8 @@ pub struct Matmul {
     /// Axes: the batch, `k`, `n`.
     pub b: View,
     pub ragged: Option<Ragged>,
+    /// A back end may round an operand of the accumulator's type to this one.
+    pub precision: DType,
     /// The type of the sums, and so of the result: `F32`, or `F64` for operands of that type.
     pub accumulator: DType,
     pub destination: Destination,

@@ -41,7 +41,9 @@ pub struct MatrixUnit {
     /// Whether it can widen its operands to the accumulator's type as it reads them. Each operand of a matmul,
     /// or of attention, may then have either type.
     pub widens: bool,
-    /// Its rate, as a multiple of that in the accumulator's type. At 1, narrowing an operand gains no time.
+    /// Whether a matmul's operand is best given in the accumulator's type, if a cast of its own would narrow it.
+    pub narrows: bool,
+    /// Its rate, as a multiple of that in the accumulator's type.
     pub speed: usize,
     /// Whether a library drives it. Its only epilogue is then a bias and a cast, but for [`Claim::Epilogues`]. It is
     /// several times slower on a matrix whose rows do not start at multiples of [`ROW_ALIGNMENT`](Self::ROW_ALIGNMENT) bytes.
@@ -53,7 +55,15 @@ impl MatrixUnit {
 
     /// A unit that multiplies and sums in one type, in kernels of our own.
     pub fn plain(dtype: DType, tile: [usize; 2]) -> Self {
-        Self { operand: dtype, accumulator: dtype, tile, widens: false, speed: 1, is_library: false }
+        Self {
+            operand: dtype,
+            accumulator: dtype,
+            tile,
+            widens: false,
+            narrows: false,
+            speed: 1,
+            is_library: false,
+        }
     }
 }
 

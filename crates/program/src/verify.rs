@@ -243,13 +243,13 @@ impl<'p> Verifier<'p> {
 
     fn matmul(
         &mut self,
-        Matmul { batch, m, n, k, a, b, ragged, accumulator, destination }: &Matmul,
+        Matmul { batch, m, n, k, a, b, ragged, precision, accumulator, destination }: &Matmul,
     ) -> Verified {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let (operands, dtype) =
             ([self.read(a, &extents(*m, *k))?, self.read(b, &extents(*k, *n))?], *accumulator);
         let fits = |operand: &DType| operand.is_float() && operand.computed_as() == dtype;
-        require(operands.iter().all(fits), "a matmul's accumulator does not fit")?;
+        require(operands.iter().chain([precision]).all(fits), "a matmul's accumulator does not fit")?;
         let is_well_ragged = match ragged {
             None => true,
             Some(Ragged::Live(live)) => {

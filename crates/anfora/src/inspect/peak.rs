@@ -49,6 +49,7 @@ fn square_matmul(dtype: DType, side: usize) -> Result<Program, RunError> {
         a,
         b,
         ragged: None,
+        precision: DType::F32,
         accumulator: DType::F32,
         destination,
     };

@@ -17,7 +17,16 @@ pub fn gradients(source: &str) -> (Module, Vec<Tensor>) {
 pub fn compiler(disable: &[&str], threads: usize) -> Compiler {
     let mut options = options(disable);
     options.threads = Some(threads);
-    options.compiler().unwrap()
+    for_usual_cache(options.compiler().unwrap())
+}
+
+/// The cases are sized for a second-level cache of 512 KiB, whatever this processor has.
+fn for_usual_cache(mut compiler: Compiler) -> Compiler {
+    compiler.passes.target.caches.private = 512 << 10;
+    let usual = anfora_plan::Options::of(&compiler.passes.target);
+    compiler.plan.blocks = compiler.plan.blocks.and(usual.blocks);
+    compiler.plan.shared_copy_bytes = usual.shared_copy_bytes;
+    compiler
 }
 
 /// The largest temporary, in elements.
@@ -174,7 +183,7 @@ fn a_memory_budget_is_met_with_the_same_bits_or_refused() {
     let within = |budget: Option<usize>| {
         let mut options = options(&[]);
         options.memory_budget = budget;
-        Planned::new(&module, &inputs, &options.compiler().unwrap())
+        Planned::new(&module, &inputs, &for_usual_cache(options.compiler().unwrap()))
     };
     let free = within(None).unwrap();
     let mut steps = free.program.steps.len();

@@ -21,13 +21,16 @@ use crate::pool::wait_until;
 
 /// The floats of the five tiles that each tile of keys has: the keys twice, the values, and two gradients.
 fn key_tiles(step: &Attention) -> [usize; 5] {
-    [step.width, padded(step.width), step.value_width, step.width, step.value_width].map(|rows| rows * LANES)
+    let [width, value_width] = [step.width, step.value_width];
+    [padded(width), padded(width), padded(value_width), width, value_width].map(|rows| rows * LANES)
 }
 
 /// A block of queries in a thread's scratch.
 struct QueryBlock<'a> {
     /// The scaled queries, their gradient, and that of their outputs.
     tiles: [Strided; 3],
+    /// Those of the first and the last.
+    transposes: [Strided; 2],
     statistics: &'a [QueryStatistics],
     draws: Option<Draws>,
 }
@@ -52,13 +55,15 @@ impl FlashAttention {
         self.step.keys.div_ceil(self.span * LANES)
     }
 
-    fn backward_scratch(&self) -> [usize; 7] {
+    fn backward_scratch(&self) -> [usize; 9] {
         let (step, rows) = (&self.step, self.rows);
         [
             self.span * key_tiles(step).iter().sum::<usize>(),
             rows * padded(step.width),
             rows * padded(step.width),
             rows * padded(step.value_width),
+            self.transpose_floats(step.width),
+            self.transpose_floats(step.value_width),
             rows * LANES.max(padded(step.value_width)),
             rows * LANES,
             self.spare_floats(),
@@ -101,7 +106,7 @@ impl FlashAttention {
         let (head, start) = (task % self.heads(), task / self.heads() * self.span * LANES);
         let (span, tile_floats) =
             (start..step.keys.min(start + self.span * LANES), key_tiles(step).iter().sum());
-        let [packed, q, dq, dy, scores, d_scores, spare] = carve(scratch, self.backward_scratch());
+        let [packed, q, dq, dy, q_t, dy_t, scores, d_scores, spare] = carve(scratch, self.backward_scratch());
         let [key, value, d_key, d_value] = [&step.key, &step.value, &gradients.key, &gradients.value]
             .map(|view| self.floats(view, head, context));
         let (stride, dy_stride) = (padded(width), padded(value_width));
@@ -150,9 +155,17 @@ impl FlashAttention {
                                 [rows, width],
                             );
                         }
-                        let tiles =
-                            [Strided::of(q, stride), Strided::of(dq, stride), Strided::of(dy, dy_stride)];
-                        let own = QueryBlock { tiles, statistics, draws };
+                        let (q, dy) = (Strided::of(q, stride), Strided::of(dy, dy_stride));
+                        let transposes = [
+                            self.tall_transpose(q, [rows, width], q_t),
+                            self.tall_transpose(dy, [rows, value_width], dy_t),
+                        ];
+                        let tiles = [
+                            self.tall(q, [rows, width], q),
+                            Strided::of(dq, stride),
+                            self.tall(dy, [rows, value_width], dy),
+                        ];
+                        let own = QueryBlock { tiles, transposes, statistics, draws };
                         let mut next =
                             [(query, width), (totals.unwrap_or(d_query), width), (d_output, value_width)]
                                 .map(|(matrix, width)| NextRows::of(matrix.at(block.end, 0), width))
@@ -191,49 +204,29 @@ impl FlashAttention {
         let (&Attention { width, value_width, .. }, loops) = (&self.step, self.row_loops);
         let [keys_t, keys, values_t, d_keys_t, d_values_t] = carve(keys, key_tiles(&self.step));
         let (rows, count, [q, dq, dy]) = (visible.queries.len(), visible.keys.len(), queries.tiles);
-        let (scores, d_scores) = (&mut scores[..rows * LANES], &mut d_scores[..rows * LANES]);
+        let (used, [q_t, dy_t]) = (..rows * LANES, queries.transposes);
         let (lanes, tile) = (self.whole_vectors(count), |floats: &mut [f32]| Strided::of(floats, LANES));
         // SAFETY: the caller's promise, and the loops suit the processor.
         unsafe {
-            self.multiply(tile(scores), [q, tile(keys_t)], [rows, lanes, width], false, spare);
-            self.scale_scores(scores);
-            self.apply_masks(scores, visible, true, spare);
-            self.multiply(tile(d_scores), [dy, tile(values_t)], [rows, lanes, value_width], false, spare);
+            self.multiply(tile(scores), [q, tile(keys_t)], [rows, lanes, width], false);
+            self.scale_late(&mut scores[used]);
+            self.apply_masks(&mut scores[used], visible, true, spare);
+            self.multiply(tile(d_scores), [dy, tile(values_t)], [rows, lanes, value_width], false);
             if let Some(draws) = queries.draws {
-                (loops.draw)(
-                    &mut spare[..rows * LANES],
-                    draws.at(visible.queries.start, visible.keys.start),
-                    lanes,
-                );
-                (loops.multiply)(d_scores, spare, lanes);
+                (loops.draw)(&mut spare[used], draws.at(visible.queries.start, visible.keys.start), lanes);
+                (loops.multiply)(&mut d_scores[used], spare, lanes);
             }
-            (loops.unfold)(scores, d_scores, queries.statistics, lanes, next);
+            (loops.unfold)(&mut scores[used], d_scores, queries.statistics, lanes, next);
             if queries.draws.is_some() {
-                (loops.multiply)(scores, spare, lanes);
+                (loops.multiply)(&mut scores[used], spare, lanes);
             }
-            self.round_for_unit(scores, 1.0);
-            self.round_for_unit(d_scores, self.step.scale as f32);
-            self.multiply(
-                tile(d_values_t),
-                [dy.transposed(), tile(scores)],
-                [value_width, lanes, rows],
-                true,
-                spare,
-            );
-            self.multiply(
-                tile(d_keys_t),
-                [q.transposed(), tile(d_scores)],
-                [width, lanes, rows],
-                true,
-                spare,
-            );
-            self.multiply(
-                dq,
-                [tile(d_scores), Strided::of(keys, padded(width))],
-                [rows, width, count],
-                true,
-                spare,
-            );
+            self.scale_late(&mut d_scores[used]);
+            let by_rows = self.tall(tile(d_scores), [rows, count], tile(spare));
+            self.multiply(dq, [by_rows, Strided::of(keys, padded(width))], [rows, width, count], true);
+            self.make_wide(tile(d_scores), [rows, lanes]);
+            self.multiply(tile(d_keys_t), [q_t, tile(d_scores)], [width, lanes, rows], true);
+            self.make_wide(tile(scores), [rows, lanes]);
+            self.multiply(tile(d_values_t), [dy_t, tile(scores)], [value_width, lanes, rows], true);
         }
     }
 
@@ -279,6 +272,9 @@ impl FlashAttention {
             self.load(keys_t, LANES, Strided::of(keys, padded(width)).transposed(), [width, count]);
             self.load(values_t, LANES, value.transposed(), [value_width, count]);
             self.scale_early(&mut keys[..count * padded(width)]);
+            self.make_wide(Strided::of(keys, padded(width)), [count, width]);
+            self.make_wide(Strided::of(keys_t, LANES), [width, count]);
+            self.make_wide(Strided::of(values_t, LANES), [value_width, count]);
         }
         [d_keys_t, d_values_t].into_iter().for_each(|total| total.fill(0.0));
     }

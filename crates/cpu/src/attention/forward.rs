@@ -28,14 +28,15 @@ impl FlashAttention {
         self.heads() * self.step.group * self.step.queries.div_ceil(self.span * LANES)
     }
 
-    fn forward_scratch(&self) -> [usize; 6] {
+    fn forward_scratch(&self) -> [usize; 7] {
         let (&Attention { width, value_width, .. }, rows) = (&self.step, self.rows);
         let queries = self.span * LANES;
         [
-            width * queries,
+            padded(width) * queries,
             value_width * queries,
             rows * padded(width),
             rows * padded(value_width),
+            self.transpose_floats(value_width),
             rows * LANES,
             self.spare_floats(),
         ]
@@ -64,7 +65,8 @@ impl FlashAttention {
         context: &Context,
     ) {
         let (step @ &Attention { width, value_width, .. }, loops) = (&self.step, self.row_loops);
-        let [queries, outputs, keys, values, scores, spare] = carve(scratch, self.forward_scratch());
+        let [queries, outputs, keys, values, paired_values, scores, spare] =
+            carve(scratch, self.forward_scratch());
         let [key, value] = [&step.key, &step.value].map(|view| self.floats(view, head / step.group, context));
         let (query, mask) = (self.floats(&step.query, head, context), self.mask(head, context));
         let mut running = [Running { largest: [f32::NEG_INFINITY; LANES], sum: [0.0; LANES] }; MAX_SPAN];
@@ -74,54 +76,59 @@ impl FlashAttention {
         unsafe {
             let draws = self.draws(head, context);
             outputs.fill(0.0);
-            for (range, tile) in tiles.clone().zip(queries.chunks_exact_mut(width * LANES)) {
+            for (range, tile) in tiles.clone().zip(queries.chunks_exact_mut(padded(width) * LANES)) {
                 if range.len() < LANES {
                     tile.fill(0.0);
                 }
                 self.load(tile, LANES, query.at(range.start, 0).transposed(), [width, range.len()]);
-                self.scale_early(tile);
+                self.scale_early(&mut tile[..width * LANES]);
+                self.make_wide(Strided::of(tile, LANES), [width, range.len()]);
             }
             for block in blocks(0..if step.causal { step.keys.min(own.end) } else { step.keys }, self.rows) {
-                let mut is_packed = false;
+                let mut packed = None;
                 let mut next = [(key, width), (value, value_width)]
                     .map(|(matrix, width)| NextRows::of(matrix.at(block.end, 0), width))
                     .into_iter();
                 for (at, range) in tiles.clone().enumerate() {
                     let Some(visible) = self.visible(mask, range, block.clone()) else { continue };
-                    if !std::mem::replace(&mut is_packed, true) {
-                        self.load(keys, padded(width), key.at(block.start, 0), [block.len(), width]);
-                        self.load(
-                            values,
-                            padded(value_width),
-                            value.at(block.start, 0),
-                            [block.len(), value_width],
-                        );
-                    }
+                    let [keys, values_t] = *packed.get_or_insert_with(|| {
+                        let [key_extents, value_extents] =
+                            [width, value_width].map(|width| [block.len(), width]);
+                        self.load(keys, padded(width), key.at(block.start, 0), key_extents);
+                        self.load(values, padded(value_width), value.at(block.start, 0), value_extents);
+                        let (keys, values) =
+                            (Strided::of(keys, padded(width)), Strided::of(values, padded(value_width)));
+                        [
+                            self.tall(keys, key_extents, keys),
+                            self.tall_transpose(values, value_extents, paired_values),
+                        ]
+                    });
                     let (rows, lanes) = (visible.keys.len(), self.whole_vectors(visible.queries.len()));
-                    let scores = &mut scores[..rows * LANES];
+                    let used = ..rows * LANES;
                     let output = &mut outputs[at * value_width * LANES..][..value_width * LANES];
-                    let operands = [
-                        Strided::of(keys, padded(width)),
-                        Strided::of(&mut queries[at * width * LANES..], LANES),
-                    ];
-                    self.multiply(Strided::of(scores, LANES), operands, [rows, lanes, width], false, spare);
-                    self.scale_scores(scores);
-                    self.apply_masks(scores, &visible, false, spare);
-                    (loops.fold)(scores, &mut running[at], output, lanes, next.next().unwrap_or_default());
+                    let queries = Strided::of(&mut queries[at * padded(width) * LANES..], LANES);
+                    self.multiply(Strided::of(scores, LANES), [keys, queries], [rows, lanes, width], false);
+                    self.scale_late(&mut scores[used]);
+                    self.apply_masks(&mut scores[used], &visible, false, spare);
+                    (loops.fold)(
+                        &mut scores[used],
+                        &mut running[at],
+                        output,
+                        lanes,
+                        next.next().unwrap_or_default(),
+                    );
                     if let Some(draws) = draws {
                         let draws = draws.at(visible.queries.start, block.start).transposed();
-                        (loops.draw)(&mut spare[..rows * LANES], draws, lanes);
-                        (loops.multiply)(scores, spare, lanes);
+                        (loops.draw)(&mut spare[used], draws, lanes);
+                        (loops.multiply)(&mut scores[used], spare, lanes);
                     }
-                    self.round_for_unit(scores, 1.0);
-                    let operands =
-                        [Strided::of(values, padded(value_width)).transposed(), Strided::of(scores, LANES)];
+                    let powers = Strided::of(scores, LANES);
+                    self.make_wide(powers, [rows, lanes]);
                     self.multiply(
                         Strided::of(output, LANES),
-                        operands,
+                        [values_t, powers],
                         [value_width, lanes, rows],
                         true,
-                        spare,
                     );
                 }
             }

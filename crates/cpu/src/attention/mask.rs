@@ -48,8 +48,8 @@ unsafe fn classify<T: Copy + PartialEq>(
 }
 
 impl FlashAttention {
-    /// The scratch that [`apply_masks`](Self::apply_masks) takes, in floats.
-    pub(super) fn mask_floats(&self) -> usize {
+    /// The floats of the scratch that holds nothing from one use to the next. Masks take the most of it.
+    pub(super) fn spare_floats(&self) -> usize {
         2 * self.rows * LANES
     }
 

@@ -18,7 +18,7 @@ use anfora_core::{DType, random_stream};
 use anfora_program::{Attention, BufferId, Claim, Program, View};
 
 use crate::gemm::{AMX_SIDE, Loops, TASK_WORK};
-use crate::isa::{Bf16Unit, Isa};
+use crate::isa::Isa;
 use crate::memory::Context;
 use crate::nest::Planner;
 use crate::widen::{self, Widen};
@@ -33,8 +33,7 @@ const MIN_LENGTH: usize = 32;
 
 /// In `f32`, and in `bf16` where a unit multiplies pairs of that.
 pub fn claims(isa: Isa) -> impl Iterator<Item = Claim> {
-    let has_pairs = isa.bf16_unit().is_some_and(|unit| unit != Bf16Unit::Neon);
-    let dtypes = [DType::F32].into_iter().chain(has_pairs.then_some(DType::BF16));
+    let dtypes = [DType::F32].into_iter().chain(PairUnit::is_in(isa).then_some(DType::BF16));
     dtypes.map(|dtype| Claim::Attention { dtype, max_width: MAX_WIDTH, min_length: MIN_LENGTH })
 }
 
@@ -109,11 +108,6 @@ impl FlashAttention {
     /// With this many, the threads finish together.
     fn wanted_tasks(&self, planner: &Planner) -> usize {
         if planner.cpu.threads == 1 { 1 } else { 4 * planner.cpu.threads }
-    }
-
-    /// Scratch that holds nothing from one use to the next.
-    fn spare_floats(&self) -> usize {
-        self.mask_floats().max(self.pair_floats().iter().sum())
     }
 
     /// The heads of keys.

@@ -1,39 +1,52 @@
 //! Attention in `bf16`, on a unit that multiplies pairs of it.
 //!
-//! The tiles stay in `f32`, and each matmul packs its two. Probabilities and their gradient are rounded beforehand, so
-//! packing only drops zeros. The scale is applied to results, as it would round an operand.
+//! Tiles are filled and computed in `f32`. Before its first matmul, an operand is rounded to words of two neighbours
+//! along the sum. Those take the tile's first rows or columns, so its steps stay as they were. Without a unit, the
+//! tiles are the operands.
 
-use super::tile::{LANES, Strided};
-use super::{FlashAttention, carve};
-use crate::gemm::{AMX_SIDE, GemmBlock, Loops, Series, amx_loop};
-use crate::isa::Isa;
+use super::FlashAttention;
+use super::tile::{Strided, padded};
+use crate::gemm::{AMX_SIDE, GemmBlock, Loops, Series, amx_loop, rounding};
+use crate::isa::{Bf16Unit, Isa};
 
 #[derive(Clone, Copy)]
 pub struct PairUnit {
     pub multiply: unsafe fn(&GemmBlock, &Series),
     /// AMX takes whole tiles along `k`, and only rows of the tall operand.
     pub is_amx: bool,
+    round: rounding::Round,
 }
 
 impl PairUnit {
+    pub fn is_in(isa: Isa) -> bool {
+        isa.bf16_unit().is_some_and(|unit| unit != Bf16Unit::Neon)
+    }
+
+    /// `None` also if the system refuses the unit.
     pub fn new(isa: Isa) -> Option<Self> {
-        let vectors = Loops::of_bf16(isa).filter(|loops| loops.terms == 2);
-        let in_vectors = vectors.map(|loops| Self { multiply: loops.multiply_series, is_amx: false });
-        in_vectors.or_else(|| amx_loop(isa).map(|multiply| Self { multiply, is_amx: true }))
+        let vectors = Loops::of_bf16(isa).filter(|_| Self::is_in(isa)).map(|loops| loops.multiply_series);
+        let multiply = vectors.or_else(|| amx_loop(isa))?;
+        Some(Self { multiply, is_amx: vectors.is_none(), round: rounding::for_unit(isa) })
+    }
+
+    /// The words that a sum of so many terms takes.
+    pub fn words(self, depth: usize) -> usize {
+        depth.next_multiple_of(if self.is_amx { AMX_SIDE } else { 2 }) / 2
+    }
+
+    /// Pairs the neighbours in each row. Both matrices must be valid for these extents, [`padded`].
+    unsafe fn pair(self, from: Strided, to: Strided, [rows, depth]: [usize; 2]) {
+        // SAFETY: the caller's promise. The words take no more room than the padded terms.
+        unsafe { (self.round)(from.as_tall(), to.as_tall(), [rows, depth, self.words(depth)]) }
     }
 }
 
-/// The nearest `bf16`, as a float.
+/// The nearest `bf16`.
 #[inline(always)]
-fn rounded(x: f32) -> f32 {
+fn rounded(x: f32) -> u16 {
     let bits = x.to_bits();
     let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    f32::from_bits(if x.is_nan() { f32::NAN.to_bits() } else { nearest & !0xffff })
-}
-
-#[inline(always)]
-pub fn round(floats: &mut [f32], factor: f32) {
-    floats.iter_mut().for_each(|x| *x = rounded(*x * factor));
+    (if x.is_nan() { f32::NAN.to_bits() } else { nearest } >> 16) as u16
 }
 
 /// Stores rows of floats as `bf16`.
@@ -41,128 +54,95 @@ pub fn round(floats: &mut [f32], factor: f32) {
 /// # Safety
 /// Both matrices must be valid for these extents, and the rows of `from` contiguous.
 #[inline(always)]
-pub unsafe fn narrow(from: Strided, to: Strided, extents: [usize; 2]) {
-    // SAFETY: the caller's promise.
-    unsafe { store_halves(from, to, extents, rounded) }
-}
-
-/// The same for floats that need no rounding. Neighbours in a row so become a pair.
-///
-/// # Safety
-/// As for [`narrow`].
-#[inline(always)]
-pub unsafe fn pair_columns(from: Strided, to: Strided, extents: [usize; 2]) {
-    // SAFETY: the caller's promise.
-    unsafe { store_halves(from, to, extents, |x| x) }
-}
-
-#[inline(always)]
-unsafe fn store_halves(from: Strided, to: Strided, [rows, columns]: [usize; 2], round: impl Fn(f32) -> f32) {
-    let half = |x: f32| (round(x).to_bits() >> 16) as u16;
+pub unsafe fn narrow(from: Strided, to: Strided, [rows, columns]: [usize; 2]) {
     for row in 0..rows {
-        // SAFETY: the promise of `narrow`.
+        // SAFETY: the caller's promise.
         unsafe {
             let floats = std::slice::from_raw_parts(from.float(row, 0), columns);
             if to.steps[1] == 2 {
                 let halves = std::slice::from_raw_parts_mut(to.at(row, 0).start.cast(), columns);
-                halves.iter_mut().zip(floats).for_each(|(to, &x)| *to = half(x));
+                halves.iter_mut().zip(floats).for_each(|(to, &x)| *to = rounded(x));
             } else {
-                floats.iter().enumerate().for_each(|(column, &x)| *to.at(row, column).start.cast() = half(x));
-            }
-        }
-    }
-}
-
-/// Makes a row of pairs of each two rows, and of an odd last one with zeros.
-///
-/// # Safety
-/// As for [`narrow`], with half the rows for `to`.
-#[inline(always)]
-pub unsafe fn pair_rows(from: Strided, to: Strided, [rows, columns]: [usize; 2]) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let bits = |row: usize| std::slice::from_raw_parts(from.float(row, 0).cast::<u32>(), columns);
-        for row in (0..rows).step_by(2) {
-            let words = std::slice::from_raw_parts_mut(to.float(row / 2, 0).cast::<u32>(), columns);
-            let (high, kept) = if row + 1 < rows { (bits(row + 1), !0xffff) } else { (bits(row), 0) };
-            for ((word, low), high) in words.iter_mut().zip(bits(row)).zip(high) {
-                *word = low >> 16 | high & kept;
+                floats
+                    .iter()
+                    .enumerate()
+                    .for_each(|(column, &x)| *to.at(row, column).start.cast() = rounded(x));
             }
         }
     }
 }
 
 impl FlashAttention {
-    /// The floats for each of a matmul's two operands in pairs, and for one more before it is transposed.
-    pub(super) fn pair_floats(&self) -> [usize; 3] {
-        let [short, long] = [self.rows.max(LANES), self.step.width.max(self.step.value_width)];
-        let words = short.next_multiple_of(AMX_SIDE) * short.max(long).next_multiple_of(AMX_SIDE) / 2;
-        [if self.unit.is_some() { words } else { 0 }; 3]
+    /// Whether the queries are scaled as they are loaded, and so the keys for the queries' gradient. That would
+    /// round an operand of the unit's, unless the scale is a power of two.
+    fn scales_early(&self) -> bool {
+        self.unit.is_none() || (self.step.scale as f32).to_bits().trailing_zeros() >= f32::MANTISSA_DIGITS - 1
     }
 
-    /// Without a unit, the queries are scaled as they are loaded, and so are the keys for the queries' gradient.
     pub(super) fn scale_early(&self, tile: &mut [f32]) {
-        if self.unit.is_none() {
+        self.scale_if(self.scales_early(), tile);
+    }
+
+    /// For the scores, and their gradient.
+    pub(super) fn scale_late(&self, tile: &mut [f32]) {
+        self.scale_if(!self.scales_early(), tile);
+    }
+
+    fn scale_if(&self, is_due: bool, tile: &mut [f32]) {
+        if is_due && self.step.scale != 1.0 {
             // SAFETY: the loops suit the processor.
             unsafe { (self.row_loops.scale)(tile, self.step.scale as f32) }
         }
     }
 
-    /// With one, the scores are.
-    pub(super) fn scale_scores(&self, scores: &mut [f32]) {
-        if self.unit.is_some() {
-            // SAFETY: the loops suit the processor.
-            unsafe { (self.row_loops.scale)(scores, self.step.scale as f32) }
-        }
-    }
-
-    /// Prepares a tile that has been computed, and `factor` times which is an operand of the unit's.
-    pub(super) fn round_for_unit(&self, tile: &mut [f32], factor: f32) {
-        if self.unit.is_some() {
-            // SAFETY: the loops suit the processor.
-            unsafe { (self.row_loops.round)(tile, factor) }
-        }
-    }
-
-    /// The operands in words, and how many of those lie along `k`.
+    /// Makes a tile the wide operand of a matmul.
     ///
     /// # Safety
-    /// As for [`multiply`](Self::multiply).
-    pub(super) unsafe fn paired(
+    /// The tile must be valid for these extents, with both [`padded`].
+    pub(super) unsafe fn make_wide(&self, tile: Strided, [depth, columns]: [usize; 2]) {
+        if let Some(unit) = self.unit {
+            // SAFETY: the caller makes the same promise.
+            unsafe { unit.pair(tile.transposed(), tile.transposed(), [columns, depth]) }
+        }
+    }
+
+    /// A tile as the tall operand of a matmul. Its pairs go to `room`, which may be the tile.
+    ///
+    /// # Safety
+    /// Both must be valid for these extents, with the depth [`padded`].
+    pub(super) unsafe fn tall(&self, tile: Strided, [rows, depth]: [usize; 2], room: Strided) -> Strided {
+        let Some(unit) = self.unit else { return tile };
+        // SAFETY: the caller makes the same promise.
+        unsafe { unit.pair(tile, room, [rows, depth]) };
+        room
+    }
+
+    /// The room that [`tall_transpose`](Self::tall_transpose) takes, for a block of this width.
+    pub(super) fn transpose_floats(&self, width: usize) -> usize {
+        self.unit.map_or(0, |unit| 2 * unit.words(self.rows) * width.next_multiple_of(AMX_SIDE))
+    }
+
+    /// The transpose of a block, as the tall operand of a matmul. The block stays as it is.
+    ///
+    /// # Safety
+    /// The block must be valid for these extents, with the width [`padded`].
+    pub(super) unsafe fn tall_transpose(
         &self,
-        PairUnit { is_amx, .. }: PairUnit,
-        [tall, wide]: [Strided; 2],
-        [rows, columns, depth]: [usize; 3],
-        scratch: &mut [f32],
-    ) -> ([Strided; 2], usize) {
-        let (loops, words) =
-            (self.row_loops, if is_amx { depth.next_multiple_of(AMX_SIDE) } else { depth }.div_ceil(2));
-        let [by_rows, by_columns, panel] = carve(scratch, self.pair_floats());
-        let [height, stride] = [rows, columns].map(|extent| extent.next_multiple_of(AMX_SIDE));
-        if 2 * words > depth {
-            by_rows[..rows * words].fill(0.0);
-            panel[depth / 2 * stride..words * stride].fill(0.0);
-        }
-        let (by_rows, by_columns, panel) =
-            (Strided::of(by_rows, words), Strided::of(by_columns, height), Strided::of(panel, stride));
-        // SAFETY: the caller's promise, and the loops suit the processor. Of the three extents, two are a tile's
-        // and one is a head's width, for which `pair_floats` has room.
+        block: Strided,
+        [depth, width]: [usize; 2],
+        room: &mut [f32],
+    ) -> Strided {
+        let Some(unit) = self.unit else { return block.transposed() };
+        let (words, (by_columns, by_rows)) = (unit.words(depth), room.split_at_mut(room.len() / 2));
+        let (by_columns, by_rows) = (Strided::of(by_columns, padded(width)), Strided::of(by_rows, words));
+        // SAFETY: the caller's promise, and the loops suit the processor. Each half of the room takes the words.
         unsafe {
-            (loops.pair_rows)(wide, panel, [depth, self.whole_vectors(columns)]);
-            if tall.steps[1] == 4 {
-                (loops.pair_columns)(
-                    tall,
-                    Strided { steps: [by_rows.steps[0], 2], ..by_rows },
-                    [rows, depth],
-                );
-                return ([by_rows, panel], words);
+            unit.pair(block.transposed(), by_columns.transposed(), [width, depth]);
+            if !unit.is_amx {
+                return by_columns.transposed();
             }
-            (loops.pair_rows)(tall.transposed(), by_columns, [depth, rows]);
-            if !is_amx {
-                return ([by_columns.transposed(), panel], words);
-            }
-            (loops.copy)(by_columns.transposed(), by_rows, [rows, depth.div_ceil(2)]);
+            (self.row_loops.copy)(by_columns.transposed(), by_rows, [width, words]);
         }
-        ([by_rows, panel], words)
+        by_rows
     }
 }

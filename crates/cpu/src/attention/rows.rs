@@ -240,11 +240,6 @@ row_loops! {
     copy(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { tile::copy::<V>(from, to, extents) };
     // SAFETY: likewise.
     narrow(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { pairs::narrow(from, to, extents) };
-    // SAFETY: likewise.
-    pair_rows(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { pairs::pair_rows(from, to, extents) };
-    // SAFETY: likewise.
-    pair_columns(from: Strided, to: Strided, extents: [usize; 2]) = |from, to, extents| unsafe { pairs::pair_columns(from, to, extents) };
-    round(floats: &mut [f32], factor: f32) = pairs::round;
     fold(scores: &mut [f32], running: &mut Running, output: &mut [f32], lanes: usize, next: NextRows) = self::fold::<FUSED>;
     unfold(scores: &mut [f32], gradient: &mut [f32], statistics: &[QueryStatistics], lanes: usize, next: NextRows) = self::unfold::<FUSED>;
     draw(tile: &mut [f32], draws: Draws, lanes: usize) = self::draw;

@@ -3,14 +3,14 @@
 use std::mem::MaybeUninit;
 
 use super::{FlashAttention, blocks};
-use crate::gemm::{GemmBlock, Matrix, ROWS, Series, Vector};
+use crate::gemm::{GemmBlock, Matrix, ROWS, Series, Vector, rounding};
 use crate::widen::{Rows, Widen};
 
 /// The columns of a tile of scores: whole register tiles for every vector width.
 pub const LANES: usize = 64;
 
 /// The lanes of the widest vector.
-pub const GRANULE: usize = 16;
+pub const GRANULE: usize = rounding::GRANULE;
 
 /// A row of `width` floats, with room for whole vectors.
 pub fn padded(width: usize) -> usize {
@@ -55,6 +55,11 @@ impl Strided {
     #[inline(always)]
     pub fn transposed(self) -> Self {
         Self { steps: [self.steps[1], self.steps[0]], ..self }
+    }
+
+    /// With its columns along the sum.
+    pub fn as_tall(self) -> Matrix {
+        Matrix { start: self.start, step: self.steps[0], k_step: self.steps[1] }
     }
 
     fn widened_to(self, to: Self, extents: [usize; 2]) -> Rows {
@@ -189,22 +194,20 @@ impl FlashAttention {
     ///
     /// # Safety
     /// The three must be valid for these extents, with the columns as whole vectors. The rows of `wide` and of
-    /// `result` must be contiguous, and the rows or the columns of `tall`.
+    /// `result` must be contiguous. Both operands must have been made ready as such, to this depth or beyond.
     pub(super) unsafe fn multiply(
         &self,
         result: Strided,
-        operands: [Strided; 2],
-        extents @ [rows, columns, depth]: [usize; 3],
+        [tall, wide]: [Strided; 2],
+        [rows, columns, depth]: [usize; 3],
         accumulates: bool,
-        spare: &mut [f32],
     ) {
-        let (([tall, wide], depth), multiply, panel) = match self.unit {
-            // SAFETY: the caller makes the same promise.
-            Some(unit) => (unsafe { self.paired(unit, operands, extents, spare) }, unit.multiply, LANES),
-            None => ((operands, depth), self.loops.multiply_series, self.loops.panel()),
+        let (depth, multiply, panel) = match self.unit {
+            Some(unit) => (unit.words(depth), unit.multiply, LANES),
+            None => (depth, self.loops.multiply_series, self.loops.panel()),
         };
         let block = GemmBlock {
-            tall: Matrix { start: tall.start, step: tall.steps[0], k_step: tall.steps[1] },
+            tall: tall.as_tall(),
             panels: Matrix { start: wide.start, step: panel as isize * 4, k_step: wide.steps[0] },
             result: result.start,
             result_step: result.steps[0],

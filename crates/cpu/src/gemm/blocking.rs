@@ -178,7 +178,8 @@ impl Problem {
         };
         let is_spread =
             |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(depth) > NEAR_BYTES;
-        let has_whole_vectors = wide.dtype == self.dtype
+        let is_as_it_is = |operand: &Access| operand.dtype == self.dtype && loops.terms == 1;
+        let has_whole_vectors = is_as_it_is(wide)
             && wide.strides[column_axis] == self.dtype.size() as isize
             && n.is_multiple_of(loops.lanes);
         let packs_wide = !has_whole_vectors || m > GROUP / 2 && is_spread(wide);
@@ -192,7 +193,7 @@ impl Problem {
             bands: self.bands([m, n], cpu.threads),
             depth,
             stripe: stripe.min(rows),
-            packs_tall: if tall.dtype == self.dtype {
+            packs_tall: if is_as_it_is(tall) {
                 is_spread(tall) && columns > 2 * panel
             } else {
                 tall.is_apart(k_axis)

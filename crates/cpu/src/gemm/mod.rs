@@ -2,7 +2,7 @@
 //!
 //! This file picks the way to compute one. `blocking` sizes its blocks, `driver` walks them, `small`
 //! takes matrices that need none, and `pack` and `micro` are the inner loops, written once over the `vector` types.
-//! Half floats are widened on their way to those loops, or put in `pairs`, or in quads for `neon`. `amx` has
+//! Half floats are widened on their way to those loops, or put in `pairs`, or in quads for `neon`. `rounding` makes pairs of floats. `amx` has
 //! loops of its own, and `accelerate` calls Apple's. `ragged` finds the rows that count.
 
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
@@ -17,6 +17,7 @@ mod neon;
 mod pack;
 mod pairs;
 mod ragged;
+pub mod rounding;
 mod small;
 mod vector;
 
@@ -43,6 +44,8 @@ pub use vector::{Loops, Vector};
 struct Problem {
     /// The type of the sums. An operand may be a half float instead.
     dtype: DType,
+    /// What an operand may be rounded to.
+    precision: DType,
     /// The box, and what becomes of each result, which it loads from [`Base::Matmul`].
     sink: Nest,
     /// The strides of both are those along the box, and then that along `k`.
@@ -80,7 +83,7 @@ fn store_into(target: Access, extents: Vec<usize>) -> Nest {
 
 impl Problem {
     fn new(matmul: &Matmul, program: &Program) -> Self {
-        let Matmul { batch, m, n, k, a, b, ragged, accumulator, destination } = matmul;
+        let Matmul { batch, m, n, k, a, b, ragged, precision, accumulator, destination } = matmul;
         let extents = [&batch[..], &[*m, *n]].concat();
         let operand = |view: &View, [along_m, along_n, along_k]: [Option<usize>; 3]| {
             let stride = |axis: Option<usize>| axis.map_or(0, |axis| view.strides[batch.len() + axis]);
@@ -117,7 +120,7 @@ impl Problem {
             }
             anfora_program::Ragged::Ranges(ranges) => Ragged::Ranges(along_last(ranges)),
         });
-        Self { dtype: *accumulator, sink, a, b, k: *k, last_k: None, ragged }
+        Self { dtype: *accumulator, precision: *precision, sink, a, b, k: *k, last_k: None, ragged }
     }
 
     fn is_grouped(&self) -> bool {
@@ -191,7 +194,10 @@ impl Problem {
         };
         let [a, b] = [&self.a, &self.b].map(cut);
         let (sink, last_k) = (store_into(partials.clone(), extents), Some(self.k - (parts - 1) * k));
-        let mut actions = Gemm::plan(Self { dtype: self.dtype, sink, a, b, k, last_k, ragged }, planner);
+        let mut actions = Gemm::plan(
+            Self { dtype: self.dtype, precision: self.precision, sink, a, b, k, last_k, ragged },
+            planner,
+        );
 
         let mut sums = Nest::flat([&self.sink.extents[..], &[parts]].concat());
         partials.strides.rotate_left(1);

@@ -115,6 +115,11 @@ pub unsafe fn paired(source: Matrix, [count, depth]: [usize; 2], to: *mut u8) ->
             return Matrix { start: to, step: 4, k_step: 4 * count as isize };
         }
         for (line, words) in to_words.chunks_exact_mut(words).enumerate() {
+            if source.k_step == 2 {
+                words[depth.saturating_sub(1) / 2..].fill(0);
+                words.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(source.at(line, 0).start, 2 * depth);
+                continue;
+            }
             let half =
                 |k: usize| if k < depth { u32::from(*source.at(line, k).start.cast::<u16>()) } else { 0 };
             for (at, word) in words.iter_mut().enumerate() {

@@ -1,4 +1,4 @@
-//! Batches of matrices so small that walking their blocks would cost as much as multiplying them.
+//! Matrices so small that walking their blocks would cost as much as multiplying them.
 
 use super::Problem;
 use super::blocking::{MAX_DEPTH, NEAR_BYTES, TASK_WORK};
@@ -23,24 +23,27 @@ impl Small {
     /// `None` unless both operands are near, and `b` and the result have rows of whole vectors.
     pub(super) fn plan(problem: &Problem, planner: &Planner) -> Option<Self> {
         let Problem { dtype, sink, a, b, k, .. } = problem;
-        let [.., count, m, n] = sink.extents[..] else { return None };
+        // A single matrix is a batch of one.
+        let added = usize::from(sink.extents.len() == 2);
+        let extents = [&[1][..added], &sink.extents].concat();
+        let [.., count, m, n] = extents[..] else { return None };
         let target = problem.plain_target().or_else(|| problem.added_target())?;
         let (loops, k_axis) = (Loops::new(planner.cpu.isa, *dtype), sink.extents.len());
         let has_vectors = |access: &Access| access.strides[k_axis - 1] == dtype.size() as isize;
         let is_near =
             |access: &Access| access.strides[k_axis].unsigned_abs().saturating_mul(*k) <= NEAR_BYTES;
         let work = (m * n).saturating_mul(*k);
-        (count > 1
-            && [a, b].iter().all(|operand| operand.dtype == *dtype)
+        ([a, b].iter().all(|operand| operand.dtype == *dtype)
             && *k <= MAX_DEPTH
-            && work <= 4 * TASK_WORK
+            && work <= if count > 1 { 4 * TASK_WORK } else { TASK_WORK }
             && n.is_multiple_of(loops.lanes)
             && [b, target].into_iter().all(has_vectors)
             && [a, b].into_iter().all(is_near))
         .then(|| Self {
-            extents: sink.extents.clone(),
+            extents,
             k: *k,
-            accesses: [a, b, target].map(Access::clone),
+            accesses: [a, b, target]
+                .map(|x| Access { strides: [&[0][..added], &x.strides].concat(), ..x.clone() }),
             accumulates: problem.plain_target().is_none(),
             per_task: if planner.cpu.threads == 1 { count } else { TASK_WORK.div_ceil(work) },
             loops,

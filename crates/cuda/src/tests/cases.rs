@@ -118,7 +118,15 @@ pub fn half_matmuls() -> Vec<Case> {
     }
     let strides = [&[0, 0, 1][..], &[1, 3, 0], &[1, -3, 40]].map(<[isize]>::to_vec);
     cases.push(
-        MatmulCase { dtype: F32, operands: [BF16; 2], batch: vec![3], mnk: [13, 21, 17], strides }.stored(),
+        MatmulCase {
+            dtype: F32,
+            operands: [BF16; 2],
+            precision: F32,
+            batch: vec![3],
+            mnk: [13, 21, 17],
+            strides,
+        }
+        .stored(),
     );
     cases
 }
@@ -197,6 +205,7 @@ pub fn training_step(batch: usize, widths: &[usize]) -> Case {
             a: a.clone(),
             b: b.clone(),
             ragged: None,
+            precision: F32,
             accumulator: F32,
             destination,
         })
@@ -286,6 +295,7 @@ pub fn writes_after_a_failed_check() -> Case {
             a: x.clone(),
             b: x.clone(),
             ragged: None,
+            precision: F32,
             accumulator: F32,
             destination,
         }),

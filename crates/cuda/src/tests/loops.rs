@@ -90,6 +90,7 @@ fn recurrence(dtype: DType, k: usize, n: usize, twist: Twist) -> Case {
         a: h,
         b: matrix,
         ragged: None,
+        precision: dtype,
         accumulator: dtype,
         destination,
     };

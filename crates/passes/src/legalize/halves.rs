@@ -38,7 +38,7 @@ pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
         target.matrix_unit(dtype).is_some_and(|unit| match site.op {
             // A depthwise one has no matmul, and Winograd's transforms need `f32`.
             Op::Conv(_) | Op::ConvGrad(_) if site.inputs[1].dim(1) != 1 => {
-                unit.speed > if winograd::applies(site.op, site.inputs) { winograd::GAIN } else { 1 }
+                unit.speed as f64 > winograd::gain(site.op, site.inputs)
             }
             _ => matches!(site.op, Op::MatMul(_)),
         })

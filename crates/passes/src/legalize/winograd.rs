@@ -20,15 +20,19 @@ const POINTS: usize = 6;
 const LEAST_CHANNELS: usize = 16;
 const LEAST_TILES: usize = 24;
 
-/// How many times fewer multiplications it needs.
-pub const GAIN: usize = 4;
-
-pub fn applies(op: &Op, inputs: &[Val<'_>]) -> bool {
-    match op {
-        Op::Conv(conv) => WinogradTiling::new(conv, inputs[0], inputs[1]).is_some(),
-        Op::ConvGrad(gradient) => WinogradTiling::new(&gradient.forward(), inputs[0], inputs[1]).is_some(),
-        _ => false,
-    }
+/// How many times as fast as im2col it is taken to be: at most 4, and 1 where it does not apply.
+pub fn gain(op: &Op, inputs: &[Val<'_>]) -> f64 {
+    let tiling = match op {
+        Op::Conv(conv) => WinogradTiling::new(conv, inputs[0], inputs[1]),
+        Op::ConvGrad(gradient) => WinogradTiling::new(&gradient.forward(), inputs[0], inputs[1]),
+        _ => None,
+    };
+    tiling.map_or(1.0, |WinogradTiling { batch, results, tiles, .. }| {
+        // A filter's transforms cost what the least tiles save.
+        let filter = LEAST_TILES * (9 * TILE * TILE - POINTS * POINTS);
+        let [results, tiles] = [results, tiles].map(|[rows, columns]| (batch * rows * columns) as f64);
+        (9.0 * results / ((POINTS * POINTS) as f64 * tiles + filter as f64)).max(1.0)
+    })
 }
 
 pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {

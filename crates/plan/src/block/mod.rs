@@ -15,7 +15,7 @@ mod parts;
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use anfora_program::{BufferId, Caches, Footprint, Matmul, Place, Program, Step, Target};
+use anfora_program::{BufferId, Footprint, Matmul, Place, Program, Step, Target};
 use rustc_hash::FxHashSet;
 
 use access::is_depth;
@@ -26,7 +26,7 @@ use chain::{Chain, Sequence};
 pub struct Blocks {
     /// An iteration's temporaries should fit this, which is about half of a second-level cache.
     pub cached_bytes: usize,
-    /// An iteration with less than this spends its time starting steps.
+    /// An iteration with less than this spends its time starting steps, whatever the caches hold.
     pub least_bytes: usize,
     /// With more than this, each thread cannot have an iteration of its own.
     pub most_bytes: usize,
@@ -44,10 +44,10 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn of(target: &Target) -> Self {
-        let Caches { first, private } = target.caches;
+        let private = target.caches.private;
         Self {
             cached_bytes: private / 2,
-            least_bytes: first * 3 / 4,
+            least_bytes: 24 << 10,
             most_bytes: 16 << 20,
             huge_bytes: 64 << 20,
             least_rows: 32,
@@ -210,7 +210,8 @@ impl Blocker<'_> {
         let may_pay = self.outer_iterations == 1
             && matmul.batch.is_empty()
             && matmul.m >= LEAST_ITERATIONS * self.sizes.least_rows
-            && (self.sizes.least_bytes..=self.sizes.narrow_bytes).contains(&largest)
+            && largest <= self.sizes.narrow_bytes
+            && largest.max(matmul.m * matmul.n * matmul.accumulator.size()) >= self.sizes.least_bytes
             && is_narrow(seed, 0)
             && !self.rejected.contains(&(seed, 0));
         may_pay.then(|| sequence.follow_rows(seed, is_narrow, |id| self.is_own(id)))?
@@ -268,9 +269,9 @@ impl Blocker<'_> {
 
     fn worthwhile_loop(&mut self, sequence: &Sequence, chain: &Chain) -> Option<BlockedLoop> {
         let (sizes, inner) = (self.sizes, self.inner_bytes(chain));
-        if inner <= sizes.cached_bytes
-            && (self.outer_iterations == 1 || self.outer_iterations >= ENOUGH_ITERATIONS)
-        {
+        // Row tiling saves barriers, also where the cache would hold the arrays.
+        let enough = if chain.passed.is_empty() { sizes.cached_bytes } else { sizes.narrow_bytes };
+        if inner <= enough && (self.outer_iterations == 1 || self.outer_iterations >= ENOUGH_ITERATIONS) {
             return None;
         }
         let parts = self.parts(sequence, chain, inner)?;

@@ -203,8 +203,8 @@ impl Arrays {
     }
 
     /// The result has the type of the sums.
-    pub fn matmul(&mut self, a: &Array, b: &Array, dtype: DType, shape: &[usize]) -> Array {
-        let (rank, k) = (shape.len(), a.shape()[a.shape().len() - 1]);
+    pub fn matmul(&mut self, a: &Array, b: &Array, precision: DType, shape: &[usize]) -> Array {
+        let (rank, k, dtype) = (shape.len(), a.shape()[a.shape().len() - 1], precision.computed_as());
         let (batch, m, n) = (&shape[..rank - 2], shape[rank - 2], shape[rank - 1]);
         let spread = |x: &Array, rows: usize, columns: usize| {
             x.view(|layout| layout.broadcast(&[batch, &[rows, columns]].concat()))
@@ -212,7 +212,12 @@ impl Arrays {
         if m.min(n).min(k) > 1 {
             let (a, b) =
                 (self.as_matrices(a), self.by_rows_before_loop(b).unwrap_or_else(|| self.as_matrices(b)));
-            return self.pure(Kind::Matmul(None), vec![spread(&a, m, k), spread(&b, k, n)], dtype, shape);
+            return self.pure(
+                Kind::Matmul { ragged: None, precision },
+                vec![spread(&a, m, k), spread(&b, k, n)],
+                dtype,
+                shape,
+            );
         }
         // With a side of one, no element is reused, so this is an ordinary kernel that can be fused.
         let (a, b) = (&self.cast(a, dtype), &self.cast(b, dtype));

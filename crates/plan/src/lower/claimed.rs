@@ -8,7 +8,7 @@ use anfora_program::{
 };
 
 use super::arrays::Arrays;
-use super::primitive::matmul_operand;
+use super::primitive::unwidened;
 use super::{LoweredValue, Lowerer, sizes};
 use crate::emit::view;
 use crate::graph::{Array, Kind};
@@ -89,7 +89,7 @@ impl<'g> Lowerer<'g> {
     fn attention(&mut self, op: &FusedAttention, mask: Val<'g>, inputs: &[Array]) -> LoweredValue {
         let mut multiplied = inputs.to_vec();
         for at in [0, 1, 2, 5, 6].into_iter().filter(|&at| at < inputs.len()) {
-            multiplied[at] = matmul_operand(&self.arrays, &inputs[at], self.target);
+            multiplied[at] = unwidened(&self.arrays, &inputs[at], self.target);
         }
         let dtype = self.arrays.dtype(&inputs[0]);
         let (mut step, whole) = (self.step_builder(), Layout::clone);

@@ -8,18 +8,21 @@ use super::{Lowerer, sizes};
 use crate::CheckSite;
 use crate::graph::{Array, Kind, Map};
 
-/// Where the matrix unit widens half floats itself, it reads them before they are cast. If that is all that it
-/// does with them, it also reads an `f32` weight before that is narrowed, which only makes the result more exact.
-pub(super) fn matmul_operand(arrays: &Arrays, x: &Array, target: &Target) -> Array {
-    let source = arrays.before_cast(x).filter(|source| match (arrays.dtype(source), arrays.dtype(x)) {
-        (DType::F32, narrow) => {
-            target.matrix_unit(narrow).is_some_and(|unit| unit.widens && unit.speed == 1)
-                && arrays.graph[source.node].kind == Kind::Given
-        }
-        (narrow, DType::F32) => target.widens(narrow),
-        _ => false,
-    });
-    source.map_or_else(|| x.clone(), |source| matmul_operand(arrays, &source, target))
+/// Where the matrix unit widens half floats itself, it reads them before they are cast.
+pub(super) fn unwidened(arrays: &Arrays, x: &Array, target: &Target) -> Array {
+    let is_widened = |source: &Array| arrays.dtype(x) == DType::F32 && target.widens(arrays.dtype(source));
+    arrays.before_cast(x).filter(is_widened).unwrap_or_else(|| x.clone())
+}
+
+/// Where it narrows, it reads a weight before that is cast. It rounds as it packs, or else is only more exact.
+fn matmul_operand(arrays: &Arrays, x: &Array, unit: &MatrixUnit, target: &Target) -> Array {
+    let is_weight = |source: &Array| {
+        arrays.dtype(source) == unit.accumulator && arrays.graph[source.node].kind == Kind::Given
+    };
+    arrays
+        .before_cast(x)
+        .filter(|source| unit.narrows && is_weight(source))
+        .unwrap_or_else(|| unwidened(arrays, x, target))
 }
 
 /// Whether a matmul is long enough that an unaligned kernel would lose more than the copies cost.
@@ -34,7 +37,7 @@ fn aligned_matmul(arrays: &mut Arrays, operands: [Array; 2], unit: &MatrixUnit, 
         let matrices = arrays.as_matrices(&x);
         arrays.with_aligned_rows(&matrices)
     });
-    let sums = arrays.matmul(&a, &b, unit.accumulator, shape);
+    let sums = arrays.matmul(&a, &b, unit.operand, shape);
     let result = arrays.cast(&sums, unit.operand);
     arrays.with_aligned_rows(&result)
 }
@@ -88,14 +91,14 @@ impl Lowerer<'_> {
             ) => {
                 let unit =
                     self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
-                let [a, b] = [a, b].map(|x| matmul_operand(arrays, x, self.target));
+                let [a, b] = [a, b].map(|x| matmul_operand(arrays, x, unit, self.target));
                 if unit.is_library && rest.is_empty() && pays_for_aligning(&a, shape, self.options.align_from)
                 {
                     return Ok(aligned_matmul(arrays, [a, b], unit, shape));
                 }
                 let sums = match rest {
-                    [rows] => arrays.ragged_matmul(op, [&a, &b, rows], unit.accumulator, shape),
-                    _ => arrays.matmul(&a, &b, unit.accumulator, shape),
+                    [rows] => arrays.ragged_matmul(op, [&a, &b, rows], dtype, shape),
+                    _ => arrays.matmul(&a, &b, dtype, shape),
                 };
                 arrays.cast(&sums, dtype)
             }

@@ -13,7 +13,7 @@ impl Arrays {
         &mut self,
         op: &Op,
         [a, b, rows]: [&Array; 3],
-        dtype: DType,
+        precision: DType,
         shape: &[usize],
     ) -> Array {
         let (a, b) = (self.as_matrices(a), self.as_matrices(b));
@@ -34,6 +34,11 @@ impl Arrays {
                 (Raggedness::Live, vec![a, b, live])
             }
         };
-        self.pure(Kind::Matmul(Some(raggedness)), operands, dtype, shape)
+        self.pure(
+            Kind::Matmul { ragged: Some(raggedness), precision },
+            operands,
+            precision.computed_as(),
+            shape,
+        )
     }
 }

@@ -147,7 +147,7 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, ragged, destination, .. }: &Matmul) {
+    fn matmul(&mut self, Matmul { batch, m, n, k, a, b, ragged, precision, destination, .. }: &Matmul) {
         let extents = |rows: usize, columns: usize| [batch.as_slice(), &[rows, columns]].concat();
         let (a, (b, bounds)) = (
             self.load(a, &extents(*m, *k)),
@@ -162,6 +162,8 @@ impl Machine<'_> {
                 _ => (self.load(b, &extents(*k, *n)), Vec::new()),
             },
         );
+        let narrowed = |x: Scalar| if precision.is_half() { x.cast(*precision) } else { x }.as_f64();
+        let [a, b] = [a, b].map(|operand| operand.into_iter().map(narrowed).collect::<Vec<_>>());
         let element = |at: usize| {
             let (matrix, row) = (at / (m * n), at / n);
             let (matrix, terms) = match ragged {
@@ -174,11 +176,7 @@ impl Machine<'_> {
                 }
                 _ => (matrix, 0..*k),
             };
-            Scalar::Float(
-                terms
-                    .map(|term| a[row * k + term].as_f64() * b[(matrix * k + term) * n + at % n].as_f64())
-                    .sum(),
-            )
+            Scalar::Float(terms.map(|term| a[row * k + term] * b[(matrix * k + term) * n + at % n]).sum())
         };
         let result: Vec<_> = (0..a.len() / k * n).map(element).collect();
         match destination {

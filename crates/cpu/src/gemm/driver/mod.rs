@@ -9,6 +9,7 @@ use super::ahead::Prefetches;
 use super::blocking::{Blocking, MAX_STREAMS};
 use super::pack::{GROUP, Matrix};
 use super::ragged::{Line, Ragged};
+use super::rounding::{self, GRANULE, Round};
 use super::vector::Loops;
 use super::{AmxGemm, Problem};
 use crate::executable::Action;
@@ -33,6 +34,8 @@ enum Staging {
     Widened(Widen),
     /// Several neighbours along `k` in each.
     InWords,
+    /// The same from floats.
+    Rounded(Round),
 }
 
 pub struct Gemm {
@@ -82,6 +85,15 @@ struct Rows {
 }
 
 impl Problem {
+    /// Whether the operands go to these loops for `bf16`. Floats that meet few rows are quicker read where they lie.
+    fn suits_bf16(&self, loops: &Loops) -> bool {
+        let suits = |operand: &Access, uses: usize| match operand.dtype {
+            DType::F32 => self.precision == DType::BF16 && loops.terms == 2 && uses > GROUP / 2,
+            dtype => dtype == DType::BF16,
+        };
+        matches!(self.sink.extents[..], [.., m, n] if suits(&self.a, n) && suits(&self.b, m))
+    }
+
     /// The distinct buffers that the sink goes through row by row. It writes so many of them, which come first.
     fn streams(&self, row_axis: usize, column_axis: usize) -> (Vec<Access>, usize) {
         let (accesses, mut streams) = (&self.sink.accesses, Vec::<Access>::new());
@@ -110,7 +122,7 @@ impl Gemm {
             Err(problem) => *problem,
         };
         let (isa, size) = (planner.cpu.isa, problem.dtype.size());
-        let narrow = Loops::of_bf16(isa).filter(|_| [problem.a.dtype, problem.b.dtype] == [DType::BF16; 2]);
+        let narrow = Loops::of_bf16(isa).filter(|loops| problem.suits_bf16(loops));
         let loops = narrow.unwrap_or_else(|| Loops::new(isa, problem.dtype));
         let blocking = problem.blocking(loops, &planner.cpu);
         let Blocking { row_axis, column_axis, rows, columns, depth, stripe, most_joined, .. } = blocking;
@@ -152,12 +164,14 @@ impl Gemm {
         let packed_tall = local.reserve(GROUP * words, loops.word);
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
         let [tall_staging, wide_staging] = [&tall, &wide].map(|x| match narrow {
+            Some(_) if x.dtype == DType::F32 => Staging::Rounded(rounding::for_unit(isa)),
             Some(_) => Staging::InWords,
             None => widen::for_type(x.dtype, isa).map_or(Staging::AsItIs, Staging::Widened),
         });
-        let most_staged = (GROUP.max(loops.panel()) * words).max(STAGED + columns);
-        let staged = local
-            .reserve(if tall.dtype.is_half() || wide.dtype.is_half() { most_staged } else { 0 }, loops.word);
+        let is_staged = !matches!([tall_staging, wide_staging], [Staging::AsItIs, Staging::AsItIs]);
+        let most_staged =
+            (GROUP.max(loops.panel()) * words.next_multiple_of(GRANULE)).max(STAGED + columns + GRANULE);
+        let staged = local.reserve(if is_staged { most_staged } else { 0 }, loops.word);
         planner.local = planner.local.max(local);
 
         let Problem { k, last_k, .. } = problem;

@@ -7,6 +7,7 @@ use crate::gemm::ahead::Ahead;
 use crate::gemm::blocking::Blocking;
 use crate::gemm::micro::{GemmBlock, ROWS, Sliver, next_rows};
 use crate::gemm::pack::{GROUP, Matrix};
+use crate::gemm::rounding::{self, GRANULE};
 use crate::gemm::vector::Loops;
 
 impl Gemm {
@@ -38,12 +39,14 @@ impl Gemm {
         panels
     }
 
-    /// Half floats are staged in pieces: whole rows if those are contiguous, or else whole panels.
+    /// An operand is staged in pieces: whole rows if those are contiguous, or else whole panels.
     unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
         let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
-        let [across, down] = match (self.wide_staging, wide.step) {
-            (Staging::AsItIs, _) => [columns, depth],
-            (_, 2) => [columns, STAGED.div_ceil(columns) * terms],
+        let [across, down] = match self.wide_staging {
+            Staging::AsItIs => [columns, depth],
+            _ if wide.step == self.wide.dtype.size() as isize => {
+                [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms]
+            }
             _ => [panel, depth],
         };
         for column in (0..columns).step_by(across) {
@@ -73,6 +76,12 @@ impl Gemm {
                 Staging::AsItIs => piece,
                 Staging::Widened(widen) => piece.widened(widen, extents, to),
                 Staging::InWords => (self.loops.packing.in_words)(piece, extents, to),
+                Staging::Rounded(round) => {
+                    let ([count, depth], words) = (extents, extents[1].div_ceil(2));
+                    let to = rounding::room(to, piece, [count, words]);
+                    round(piece, to, [count, depth, words]);
+                    to
+                }
             }
         }
     }

@@ -290,6 +290,21 @@ impl Assembler {
         self.emit(VEX_Vmaskmovps_ymm_ymm_m256, &[register, SPARE[0], from]);
     }
 
+    /// Whether the next two exist.
+    pub fn masks_narrow_lanes(&self) -> bool {
+        self.is_wide
+    }
+
+    pub fn load_narrow_tail(&mut self, load: Opcode, register: Arg, from: Arg) {
+        self.masked(load[1], &[register, from], TAIL_MASK, true);
+    }
+
+    /// Stores the low byte or two of each lane.
+    pub fn store_narrow_tail(&mut self, to: Arg, register: Arg, size: usize) {
+        let code = if size == 1 { EVEX_Vpmovdb_xmmm128_k1z_zmm } else { EVEX_Vpmovdw_ymmm256_k1z_zmm };
+        self.masked(code, &[to, register], TAIL_MASK, false);
+    }
+
     /// `count` holds the number of the tail's lanes. May change `RAX`.
     pub fn store_tail(&mut self, to: Arg, register: Arg, count: Register) {
         if self.is_wide {

@@ -280,6 +280,9 @@ impl<'s> Operands<'s> {
             if !place.is_tail {
                 return asm.vector(whole, &[register, from]);
             }
+            if asm.masks_narrow_lanes() {
+                return asm.load_narrow_tail(whole, register, from);
+            }
             asm.emit(Lea_r64_m, &[R(RAX), from]);
         } else {
             self.locate(asm, operand, place);
@@ -299,12 +302,15 @@ impl<'s> Operands<'s> {
         register: Arg,
         place: VectorPosition,
     ) {
-        if self.spacings[operand] == Spacing::Adjacent && (dtype.size() == 4 || !place.is_tail) {
+        if self.spacings[operand] == Spacing::Adjacent
+            && (dtype.size() == 4 || !place.is_tail || asm.masks_narrow_lanes())
+        {
             let to = self.adjacent(asm, operand, dtype.size(), place);
             return match dtype.size() {
+                4 if place.is_tail => asm.store_tail(to, register, LIMIT),
+                size if place.is_tail => asm.store_narrow_tail(to, register, size),
                 1 => asm.store_bytes(to, register),
                 2 => asm.store_shorts(to, register),
-                _ if place.is_tail => asm.store_tail(to, register, LIMIT),
                 _ => asm.copy(to, register),
             };
         }
