@@ -168,7 +168,8 @@ def test_torchao(lib, kind, whole):
 
 @pytest.mark.parametrize("kind", TORCHAO)
 def test_the_floats_are_never_kept(kind):
-    width, layers = 1024, 6
+    # A block follows the second-level cache, so a weight must be several times the largest of those.
+    width, layers = 2048, 3
     model = nn.Sequential(nn.Linear(8, width), *(nn.Linear(width, width) for _ in range(layers)))
     TORCHAO[kind](model[1:].requires_grad_(False))
     eager, x = copy.deepcopy(model), torch.randn(16, 8)

@@ -1,8 +1,10 @@
 """Training on the ranks of a torch.distributed process group."""
 
+import atexit
 import functools
 import io
 import itertools
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -29,6 +31,13 @@ from anfora.torch._tape.rules import Refusal
 from anfora.torch._tape.tape import Tape
 
 
+@functools.cache
+def _yield_at_exit() -> None:
+    """Gloo's threads drop a collective's tensors after its wait has ended, and need the GIL for that. Once
+    Python is finalizing, asking for it aborts the process. Nothing tells when they are through."""
+    atexit.register(time.sleep, 0.1)
+
+
 class _Group:
     """The `Collective` of a process group, whose own threads move the data within its own time limit.
 
@@ -40,6 +49,7 @@ class _Group:
         self._group, self.device = group, torch.device("cpu")
         # Each collective's work, its tensor, and the vector that this stands for.
         self._away: deque[tuple[Any, Tensor, Tensor]] = deque()
+        _yield_at_exit()
 
     def start(self, kind: CollectiveKind, vector: ArrayLike) -> None:
         self._start(kind, torch.from_numpy(np.asarray(vector)))
