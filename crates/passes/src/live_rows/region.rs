@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use anfora_ir::{Builder, DType, Dim, Node, Op, Scalar, Tensor, Val, ops};
 use rustc_hash::FxHashMap;
 
-/// A formula with more alternatives is given up.
-const MAX_TERMS: usize = 8;
+/// A formula with more alternatives is given up. The layers of a model share theirs: a BERT classifier has up to 9.
+const MAX_TERMS: usize = 16;
 
 /// The booleans of `source`, in their order, with these sizes. They broadcast, and the first size is not 1.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
