@@ -82,7 +82,7 @@ def main() -> None:
         return optimizer, LambdaLR(optimizer, share_of_peak)
 
     model = Gpt(len(alphabet)).to(args.device)
-    compare(args.engines, model, optimize, next_character_loss, batches, held_out)
+    compare(args, model, optimize, next_character_loss, batches, held_out)
 
 
 if __name__ == "__main__":

@@ -38,9 +38,7 @@ def main() -> None:
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     adapters = LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     model = get_peft_model(base, adapters).to(args.device)
-    compare(
-        args.engines, model, optimize, next_token_loss, batches, [[part] for part in held_out.split(BATCH)]
-    )
+    compare(args, model, optimize, next_token_loss, batches, [[part] for part in held_out.split(BATCH)])
 
 
 if __name__ == "__main__":

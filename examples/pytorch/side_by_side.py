@@ -3,7 +3,7 @@
 import argparse
 import copy
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ def options(description: str, steps: int) -> argparse.ArgumentParser:
     parser.add_argument("text", type=argparse.FileType(encoding="utf-8"), help="the text to learn")
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="train under autocast, and validate in f32")
     parser.add_argument("--engines", nargs="+", choices=["anfora", "eager"], default=["anfora", "eager"])
     return parser
 
@@ -40,7 +41,7 @@ def eager_step(model: nn.Module, optimizer: Optimizer, loss_fn: Loss, *, max_gra
 
 
 def compare(
-    engines: Iterable[str],
+    args: argparse.Namespace,
     original: nn.Module,
     optimize: Callable[[nn.Module], tuple[Optimizer, LRScheduler]],
     loss_fn: Loss,
@@ -54,11 +55,13 @@ def compare(
             return sum(float(loss_fn(model.eval(), *batch)) for batch in held_out) / len(held_out)
 
     rows = [f"{'before':8} {validation_loss(original):16.4f}"]
-    for engine in engines:
+    autocast = torch.autocast(torch.device(args.device).type, torch.bfloat16)
+    training_loss = autocast(loss_fn) if args.bf16 else loss_fn
+    for engine in args.engines:
         model = copy.deepcopy(original).train()
         optimizer, schedule = optimize(model)
         make_step = anfora.torch.train_step if engine == "anfora" else eager_step
-        step, start = make_step(model, optimizer, loss_fn, max_grad_norm=1.0), time.perf_counter()
+        step, start = make_step(model, optimizer, training_loss, max_grad_norm=1.0), time.perf_counter()
         for number, batch in enumerate(batches, 1):
             loss = float(step(*batch))
             schedule.step()
