@@ -4,7 +4,9 @@ use half::bf16;
 
 use super::pack::Matrix;
 use super::vector::Vector;
-use crate::isa::{Bf16Unit, Isa};
+#[cfg(target_arch = "x86_64")]
+use crate::isa::Bf16Unit;
+use crate::isa::Isa;
 
 /// The words that are written at once.
 pub const GRANULE: usize = 16;
