@@ -111,6 +111,16 @@ fn every_operator_is_right_on_a_target_that_claims_everything() {
 }
 
 #[test]
+fn a_filter_of_nan_shows_in_a_claimed_convolutions_padding() {
+    let source =
+        "fn main(x: f32[1, 2, 3, 3], w: f32[3, 2, 2, 2]) { conv(x, log(-exp(w)), pads=[2, 2, 2, 2]) }";
+    let module = text::parse("case", source).unwrap();
+    let planned = check_planned(&module, &Random(1).inputs(&module), &omnivore(&options(&[]))).unwrap();
+    assert_eq!(count(&planned, |step| matches!(step, Step::Conv(_))), 1);
+    assert!(planned.outputs[0][0].scalars().all(|y| y.as_f64().is_nan()));
+}
+
+#[test]
 fn half_floats_reach_a_matrix_unit_as_they_are_or_are_widened() {
     let module =
         text::parse("case", "fn main(x: bf16[5, 40], w: bf16[7, 40]) { tanh(linear(x, w)) @ w }").unwrap();

@@ -120,6 +120,9 @@ impl Machine<'_> {
             ([&step.x, &step.weight, &step.y], step.extents(), step.result_position());
         let mut arrays = [0, 1, 2].map(|at| self.floats(views[at], &extents[at]));
         arrays[result].fill(0.0);
+        // Padding is multiplied like any zero, so a filter that is not finite shows there too.
+        let padding = arrays[0].len();
+        arrays[0].push(0.0);
         let (filter, x_strides) = (&extents[1][2..], contiguous_strides(&extents[0]));
         let filter_len: usize = filter.iter().product();
         for y in 0..arrays[2].len() {
@@ -136,13 +139,14 @@ impl Machine<'_> {
                 let x = source
                     .zip(&x_strides)
                     .map(|(at, &stride)| Some(at? * stride as usize))
-                    .sum::<Option<usize>>();
-                let Some(x) = x else { continue };
+                    .sum::<Option<usize>>()
+                    .unwrap_or(padding);
                 let triple = [x, (point[1] * step.outputs + point[2]) * filter_len + tap, y];
                 let [a, b] = [1, 2].map(|after| (result + after) % 3).map(|at| arrays[at][triple[at]]);
                 arrays[result][triple[result]] += a * b;
             }
         }
+        arrays[0].truncate(padding);
         self.store(views[result], &extents[result], &arrays[result]);
     }
 }
