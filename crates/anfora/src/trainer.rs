@@ -11,7 +11,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
 pub(crate) use accumulate::Accumulation;
-use among::{Membership, Seat};
+use among::{Membership, RankSpec};
 use anfora_formats::Named;
 use anfora_ir::{Dim, Module, Weight, WeightData};
 pub(crate) use curve::Curve;
@@ -133,9 +133,9 @@ impl Trainer {
         model: &Model,
         method: &Method,
         objective: Objective,
-        seat: Option<Seat>,
+        rank_spec: Option<RankSpec>,
     ) -> Result<(TrainingStep, Companions), Error> {
-        let (rank, shards) = (seat.map(|seat| seat.rank), seat.and_then(|seat| seat.shards));
+        let (rank, shards) = (rank_spec.map(|spec| spec.rank), rank_spec.and_then(|spec| spec.shards));
         let (module, spec) = (Self::with_loss(model, objective)?, StepSpec { rank, ..method.spec() });
         let (step, companions) = owned_step(
             module,
@@ -149,8 +149,8 @@ impl Trainer {
         Ok((step, companions))
     }
 
-    fn seat(&self) -> Option<Seat> {
-        self.membership.as_ref().map(|membership| membership.seat)
+    fn rank_spec(&self) -> Option<RankSpec> {
+        self.membership.as_ref().map(|membership| membership.rank_spec)
     }
 
     fn compiler(&self) -> Compiler {
@@ -173,7 +173,7 @@ impl Trainer {
         let objective = self.objective.for_batch(&self.model, batch)?;
         if objective != self.objective {
             let (step, compiler) =
-                (Self::build(&self.model, &self.method, objective, self.seat())?.0, self.compiler());
+                (Self::build(&self.model, &self.method, objective, self.rank_spec())?.0, self.compiler());
             if !step.update.weights.values().eq(self.step.module().weights.values()) {
                 return Err(Error::Usage(
                     "this form of batch gives other weights a gradient: make a new trainer".into(),

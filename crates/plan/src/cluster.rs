@@ -151,7 +151,7 @@ impl<'a> Clusters<'a> {
         let is_in_step = |user: OpId, (at, operand): (usize, &Array)| {
             let needs_memory = match self.graph[user].kind {
                 Kind::Map(Map::Gather { .. }) => at == 0,
-                ref kind => matches!(kind, Kind::Matmul { .. }),
+                _ => self.graph[user].is_matmul(),
             };
             operand.node != id
                 || !needs_memory && operand.layout.sweeps(node.len(), operand.layout.count() / node.len())

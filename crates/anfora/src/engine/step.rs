@@ -124,8 +124,9 @@ pub(crate) fn owned_step(
     let StepBuilder { slots, trained, marks, .. } = builder;
     let mut module = b.finish()?;
     debug_assert_eq!(module.weights.len(), first_slot + slots.len());
-    let seat = spec.rank.zip(ownership.shards);
-    let sharder = seat.map(|(rank, ranks)| UpdateSharder::new(&module, &trained, &slots, rank, ranks));
+    let sharded_rank = spec.rank.zip(ownership.shards);
+    let sharder =
+        sharded_rank.map(|(rank, ranks)| UpdateSharder::new(&module, &trained, &slots, rank, ranks));
     let mut entered_at = |graph| {
         module.entry = graph;
         sharder.as_ref().map_or_else(|| Ok(module.compact()), |sharder| sharder.run(&module, &marks))

@@ -79,7 +79,8 @@ impl Trainer {
         let mut compiled = match self.flush.take() {
             Some(compiled) => compiled,
             None => {
-                let module = Self::build(&self.model, &self.method, self.objective, self.seat())?.1.flush;
+                let module =
+                    Self::build(&self.model, &self.method, self.objective, self.rank_spec())?.1.flush;
                 Compiled::new(module.unwrap_or_default(), &self.compiler())?
             }
         };

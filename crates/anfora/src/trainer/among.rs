@@ -10,7 +10,7 @@ use crate::{Collective, Error, Tensor};
 
 /// What a rank's step is built for.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct RankSpec {
     pub rank: usize,
     /// How many ranks share out the optimizer's state, if they do.
     pub shards: Option<usize>,
@@ -18,7 +18,7 @@ pub(crate) struct Seat {
 
 pub(super) struct Membership {
     pub process_group: ProcessGroup,
-    pub seat: Seat,
+    pub rank_spec: RankSpec,
     pub sharding: Option<Sharding>,
     pub digest: Digest,
     /// How often the model's weights had been replaced when the ranks last made theirs equal.
@@ -57,13 +57,14 @@ impl Trainer {
     }
 
     fn enter(&mut self, mut process_group: ProcessGroup, is_sharded: bool) -> Result<(), Error> {
-        let seat = Seat { rank: process_group.rank(), shards: is_sharded.then(|| process_group.ranks()) };
+        let rank_spec =
+            RankSpec { rank: process_group.rank(), shards: is_sharded.then(|| process_group.ranks()) };
         let Replica { step, micro_step, digest, sharding } =
-            self.replica(seat).inspect_err(|why| process_group.refuse(&why.to_string()))?;
+            self.replica(rank_spec).inspect_err(|why| process_group.refuse(&why.to_string()))?;
         let weights = self.step.module().weights.values().map(|weight| (&weight.name, weight.ty.to_string()));
         process_group.meet(&format!("{:?} {is_sharded}", weights.collect::<Vec<_>>()))?;
         process_group.connect(&*self.model.definition.compiler.device)?;
-        let mut membership = Membership { process_group, seat, sharding, digest, edits: 0 };
+        let mut membership = Membership { process_group, rank_spec, sharding, digest, edits: 0 };
         self.follow_first_rank(&mut membership)?;
         if let Membership { sharding: Some(sharding), process_group, .. } = &mut membership {
             let slots = step.module().weights.values().skip(self.model.weight_names().count());
@@ -80,7 +81,7 @@ impl Trainer {
         self.keep_sums_once()
     }
 
-    fn replica(&self, seat: Seat) -> Result<Replica, Error> {
+    fn replica(&self, rank_spec: RankSpec) -> Result<Replica, Error> {
         let definition = &self.model.definition;
         let obstacle = match () {
             () if self.membership.is_some() => "the trainer has joined other ranks already",
@@ -88,7 +89,8 @@ impl Trainer {
                 "a model that has an optimizer of its own cannot train on several ranks"
             }
             () => {
-                let (step, companions) = Self::build(&self.model, &self.method, self.objective, Some(seat))?;
+                let (step, companions) =
+                    Self::build(&self.model, &self.method, self.objective, Some(rank_spec))?;
                 let compiler = ProcessGroup::compiler(&definition.compiler);
                 let micro_step =
                     step.accumulate.map(|module| Compiled::new(module, &compiler)).transpose()?;
@@ -139,7 +141,7 @@ impl Trainer {
         if self
             .membership
             .as_ref()
-            .is_none_or(|membership| membership.seat.rank == 0 || membership.sharding.is_some())
+            .is_none_or(|membership| membership.rank_spec.rank == 0 || membership.sharding.is_some())
         {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-// The products of `tiles.cuh`, from their definitions. The warps of a team need not wait for each other here.
+// The products of `tiles.cuh`, from their definitions. The warps of a warpgroup need not wait for each other here.
 
 #define power_of_two exp2f
 INLINE void publish_tiles() {}
@@ -24,8 +24,8 @@ template <class T> static void times_rows(TileSums& sums, const char* left, cons
 }
 
 template <class T> static void times_columns(TileSums& sums, const TilePairs& left, const char* right, int step) {
-  static f32 lefts[1024 / TEAM][TILE][TILE];
-  const auto own = lefts[threadIdx.x / TEAM];
+  static f32 lefts[1024 / WARPGROUP][TILE][TILE];
+  const auto own = lefts[threadIdx.x / WARPGROUP];
   for (int i = step * 8; i < step * 8 + 8; i++) own[row_of(i)][column_of(i)] = widen(T{(unsigned short)(left[i / 2] >> i % 2 * 16)});
   exchange(0, 0);
   for (int i = 0; i < 32; i++)

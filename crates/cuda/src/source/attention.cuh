@@ -1,5 +1,5 @@
 
-// Attention without its scores in memory. Each team of a block keeps one tile of queries, or of keys, and the
+// Attention without its scores in memory. Each warpgroup of a block keeps one tile of queries, or of keys, and the
 // tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels.
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
@@ -50,7 +50,7 @@ template <class T, class Index, bool PACKED = false> struct Heads {
       }
   }
 
-  // Has each team store its sums, by way of its tiles, with a factor for each of a thread's two rows.
+  // Has each warpgroup store its sums, by way of its tiles, with a factor for each of a thread's two rows.
   template <int WIDTH, int PANELS>
   METHOD void write(char* tiles, TileSums (&sums)[PANELS], const f32 (&factors)[2], Index head, Index top, Index rows) const {
     UNROLL for (int panel = 0; panel < PANELS; panel++)
@@ -59,8 +59,8 @@ template <class T, class Index, bool PACKED = false> struct Heads {
             pair_of<T>(sums[panel][i] * factors[i / 2 % 2], sums[panel][i + 1] * factors[i / 2 % 2]);
     __syncthreads();
     UNROLL for (int panel = 0; panel < PANELS; panel++)
-      UNROLL for (int down = 0; down < TILE; down += TEAM / 8) {
-        const int row = down + threadIdx.x % TEAM / 8, chunk = threadIdx.x % 8, column = panel * TILE + chunk * 8;
+      UNROLL for (int down = 0; down < TILE; down += WARPGROUP / 8) {
+        const int row = down + threadIdx.x % WARPGROUP / 8, chunk = threadIdx.x % 8, column = panel * TILE + chunk * 8;
         if (top + row >= rows || column >= WIDTH) continue;
         T elements[8];
         load<8>(elements, (const T*)(tiles + panel * TILE_BYTES + place_of(row, chunk)));
@@ -73,16 +73,16 @@ template <class T, class Index, bool PACKED = false> struct Heads {
   }
 };
 
-// Has a team find the visibility of one tile of a mask.
+// Has a warpgroup find the visibility of one tile of a mask.
 template <class Mask, class Index> INLINE void classify(i32* to, Mask mask, Index top, Index left, Index rows, Index columns) {
   u32 seen = 0;
   const Index column = left + threadIdx.x % TILE;
-  _Pragma("unroll 8") for (Index row = top + threadIdx.x / TILE; row < op_min<Index>(rows, top + TILE); row += TEAM / TILE) {
+  _Pragma("unroll 8") for (Index row = top + threadIdx.x / TILE; row < op_min<Index>(rows, top + TILE); row += WARPGROUP / TILE) {
     if (column >= columns) break;
     const f32 score = masked(0, mask.at(0, row, column));
     seen |= (score != HIDDEN_SCORE) | (score != 0) << 1;
   }
-  combine<1, TEAM, false, 1>(&seen, [](u32 a, u32 b) { return a | b; });
+  combine<1, WARPGROUP, false, 1>(&seen, [](u32 a, u32 b) { return a | b; });
   if (threadIdx.x == 0) *to = seen == 1 ? PLAIN : seen == 2 ? HIDDEN : MIXED;
 }
 
@@ -136,7 +136,7 @@ struct NotedDropout : Dropout {
   // Whether the sum `i` of a tile with keys for rows is kept.
   INLINE bool keeps_transposed(const u32* tile, int i) {
     const u32 lane = threadIdx.x % 32, word = tile[i / 8 * 32 + (lane % 4 * 2 + i % 2) * 4 + lane / 8];
-    return word >> (threadIdx.x % TEAM / 32 * 8 + lane / 4 % 2) & 1 << (i / 2 % 2 * 4 + i / 4 % 2 * 2);
+    return word >> (threadIdx.x % WARPGROUP / 32 * 8 + lane / 4 % 2) & 1 << (i / 2 % 2 * 4 + i / 4 % 2 * 2);
   }
 };
 
@@ -144,9 +144,9 @@ struct NotedDropout : Dropout {
 template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   typedef typename Shape::T T;
   typedef typename Shape::Index Index;
-  using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::TEAMS, Shape::STAGES;
+  using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::WARPGROUPS, Shape::STAGES;
   static constexpr int PANELS = ((WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH) + TILE - 1) / TILE;
-  static constexpr int THREADS = TEAMS * TEAM, OPERAND_BYTES = PANELS * TILE_BYTES;
+  static constexpr int THREADS = WARPGROUPS * WARPGROUP, OPERAND_BYTES = PANELS * TILE_BYTES;
   static constexpr bool IS_MASKED = sizeof(Masking) > 1;
   // What the kernel for queries leaves for that for keys, for each query: two terms of its log-sum-exp,
   // and the dot product of its output with that output's gradient.
@@ -157,7 +157,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   Masking mask;
   Dropping dropout;
 
-  INLINE int team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / TEAM, 0) : 0; }
+  INLINE int warpgroup() { return WARPGROUPS > 1 ? __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0) : 0; }
   INLINE Index tiles(Index count) { return (count + TILE - 1) / TILE; }
 
   // Visits `count` pairs of tiles, while the next are on their way into a ring of stages.
@@ -189,7 +189,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       value.template fetch<VALUE_WIDTH, PANELS, THREADS>(ring + (stage * 2 + 1) * OPERAND_BYTES, 0, fetched, keys);
       fetched += TILE;
     };
-    stream(tiles(CAUSAL ? op_min<Index>(keys, first + TEAMS * TILE) : keys), fetch, [&](int stage) {
+    stream(tiles(CAUSAL ? op_min<Index>(keys, first + WARPGROUPS * TILE) : keys), fetch, [&](int stage) {
       const char* const pair = ring + stage * 2 * OPERAND_BYTES;
       if (const int seen = visibility(head, top, left); seen != HIDDEN) visit(pair, pair + OPERAND_BYTES, left, seen);
       left += TILE;
@@ -197,8 +197,8 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   }
 
   template <int COLUMNS, class Matrix> INLINE void fetch_own(char* to, Matrix matrix, Index head, Index first, Index rows) {
-    UNROLL for (int team = 0; team < TEAMS; team++)
-      matrix.template fetch<COLUMNS, PANELS, THREADS>(to + team * OPERAND_BYTES, head, first + team * TILE, rows);
+    UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++)
+      matrix.template fetch<COLUMNS, PANELS, THREADS>(to + warpgroup * OPERAND_BYTES, head, first + warpgroup * TILE, rows);
   }
 
   METHOD int visibility(Index head, Index top, Index left) const {
@@ -229,7 +229,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   }
 
   METHOD u32* noted_words(Index head, Index top, Index left) const {
-    return dropout.words + (((item * group + head) * tiles(queries) + top / TILE) * tiles(keys) + left / TILE) * TEAM;
+    return dropout.words + (((item * group + head) * tiles(queries) + top / TILE) * tiles(keys) + left / TILE) * WARPGROUP;
   }
 
   template <int TERMS> INLINE void dot_rows(TileSums& sums, const char* left, const char* right) {
@@ -258,12 +258,12 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
 
   template <class Q, class K, class V, class Y, class Terms>
   METHOD void forward(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest) const {
-    char* const own = shared_tiles() + team() * OPERAND_BYTES;
-    const Index top = first + team() * TILE;
+    char* const own = shared_tiles() + warpgroup() * OPERAND_BYTES;
+    const Index top = first + warpgroup() * TILE;
     fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
     TileSums mixed[PANELS] = {};
     f32 most[2] = {HIDDEN_SCORE, HIDDEN_SCORE}, total[2] = {};
-    stream_keys(shared_tiles() + TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+    stream_keys(shared_tiles() + WARPGROUPS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
       TileSums scores;
       start_products(), dot_rows<WIDTH>(scores, own, keys), finish_products(), pin(scores);
       score<false>(scores, seen, head, top, left, [](int) { return 0.0f; });
@@ -300,10 +300,10 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   template <class Q, class K, class V, class Y, class Terms, class DY, class DQ>
   METHOD void query_gradient(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest,
                              DY d_output, f32* notes, DQ d_query) const {
-    char* const own = shared_tiles() + team() * OPERAND_BYTES;
-    const Index top = first + team() * TILE;
+    char* const own = shared_tiles() + warpgroup() * OPERAND_BYTES;
+    const Index top = first + warpgroup() * TILE;
     fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
-    fetch_own<VALUE_WIDTH>(shared_tiles() + TEAMS * OPERAND_BYTES, d_output, head, first, queries);
+    fetch_own<VALUE_WIDTH>(shared_tiles() + WARPGROUPS * OPERAND_BYTES, d_output, head, first, queries);
     f32 shift[2], power[2], dot[2];
     UNROLL for (int row = 0; row < 2; row++) {
       const Index at = top + row_of(row * 2);
@@ -324,9 +324,9 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       }
     }
     TileSums sums[PANELS] = {};
-    stream_keys(shared_tiles() + 2 * TEAMS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+    stream_keys(shared_tiles() + 2 * WARPGROUPS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
       TileSums scores, slopes;
-      start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + TEAMS * OPERAND_BYTES, values);
+      start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + WARPGROUPS * OPERAND_BYTES, values);
       finish_products(), pin(scores), pin(slopes);
       score<false>(scores, seen, head, top, left, [&](int i) { return shift[i / 2 % 2]; });
       u32 word = 0;
@@ -335,7 +335,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         if (keeps<false>(i, head, top, left)) word |= 1u << i, slope = fmaf(slopes[i], dropout.scale, slope);
         slopes[i] = power_of_two(fmaf(scores[i], LOG2_E, power[i / 2 % 2])) * slope;
       }
-      if constexpr (Dropping::IS_NOTED) noted_words(head, top, left)[threadIdx.x % TEAM] = word;
+      if constexpr (Dropping::IS_NOTED) noted_words(head, top, left)[threadIdx.x % WARPGROUP] = word;
       TilePairs pairs;
       pack(pairs, slopes), pin_all(sums);
       start_products(), add_product(sums, pairs, keys), finish_products(), pin_all(sums), pin(pairs);
@@ -345,12 +345,12 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
 
   template <class Q, class K, class V, class DY, class DK, class DV>
   METHOD void key_gradient(Index first, Q query, K key, V value, DY d_output, const f32* notes, DK d_key, DV d_value) const {
-    char *const own = shared_tiles() + team() * OPERAND_BYTES, *const ring = shared_tiles() + 2 * TEAMS * OPERAND_BYTES;
+    char *const own = shared_tiles() + warpgroup() * OPERAND_BYTES, *const ring = shared_tiles() + 2 * WARPGROUPS * OPERAND_BYTES;
     f32* const noted = (f32*)(ring + 2 * STAGES * OPERAND_BYTES);
-    u32* const words = (u32*)(noted + STAGES * NOTES) + team() * TEAM;
-    const Index left = first + team() * TILE, earliest = CAUSAL ? first : 0;
+    u32* const words = (u32*)(noted + STAGES * NOTES) + warpgroup() * WARPGROUP;
+    const Index left = first + warpgroup() * TILE, earliest = CAUSAL ? first : 0;
     fetch_own<WIDTH>(shared_tiles(), key, 0, first, keys);
-    fetch_own<VALUE_WIDTH>(shared_tiles() + TEAMS * OPERAND_BYTES, value, 0, first, keys);
+    fetch_own<VALUE_WIDTH>(shared_tiles() + WARPGROUPS * OPERAND_BYTES, value, 0, first, keys);
     struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
     const auto advance = [&](Place& place) {
       if ((place.top += TILE) >= queries) place = {place.head + 1, earliest};
@@ -362,7 +362,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       const f32* const from = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES;
       if (const int at = threadIdx.x * 4; at < NOTES) start_copy<16>(noted + stage * NOTES + at, from + at, true);
       if constexpr (Dropping::IS_NOTED)
-        if (const int at = threadIdx.x % TEAM * 4; at < TEAM && left < keys)
+        if (const int at = threadIdx.x % WARPGROUP * 4; at < WARPGROUP && left < keys)
           start_copy<16>(words + stage * THREADS + at, noted_words(head, top, left) + at, true);
       advance(fetched);
     };
@@ -377,7 +377,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         return ((const Pack<f32, 2>*)(noted + stage * NOTES + which * TILE + column_of(i & ~1)))->at[i % 2];
       };
       TileSums scores, slopes;
-      start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + TEAMS * OPERAND_BYTES, gradients);
+      start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + WARPGROUPS * OPERAND_BYTES, gradients);
       finish_products(), pin(scores), pin(slopes);
       score<true>(scores, seen, head, top, left, [&](int i) { return note(0, i); });
       UNROLL for (int i = 0; i < 32; i++) {
@@ -392,7 +392,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       finish_products(), pin_all(of_values), pin_all(of_keys), pin(weights), pin(pairs);
     });
     d_key.template write<WIDTH>(own, of_keys, {scale, scale}, 0, left, keys);
-    d_value.template write<VALUE_WIDTH>(own + TEAMS * OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
+    d_value.template write<VALUE_WIDTH>(own + WARPGROUPS * OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
   }
 };
 
@@ -401,9 +401,9 @@ INLINE Attention<Shape, Masking, Dropping> attention(Index item, Index group, In
   return {{}, item, group, queries, keys, scale, mask, dropout};
 }
 
-template <class Element, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int TEAM_COUNT, int STAGE_COUNT> struct AttentionShape {
+template <class Element, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int WARPGROUP_COUNT, int STAGE_COUNT> struct AttentionShape {
   typedef Element T;
   typedef Offset Index;
-  static constexpr int WIDTH = W, VALUE_WIDTH = VW, TEAMS = TEAM_COUNT, STAGES = STAGE_COUNT;
+  static constexpr int WIDTH = W, VALUE_WIDTH = VW, WARPGROUPS = WARPGROUP_COUNT, STAGES = STAGE_COUNT;
   static constexpr bool CAUSAL = IS_CAUSAL, ZERO_IF_MASKED = ZERO;
 };

@@ -10,7 +10,7 @@ use crate::memory::Memory;
 /// The queries and the keys of a tile of scores.
 pub const TILE: usize = 64;
 /// The threads that multiply a tile.
-const TEAM: usize = 128;
+const WARPGROUP: usize = 128;
 /// The elements of one access.
 const CHUNK: usize = 8;
 
@@ -33,13 +33,13 @@ pub struct AttentionScratch {
 
 /// How a pass uses a multiprocessor.
 struct Occupancy {
-    teams: usize,
+    warpgroups: usize,
     stages: usize,
     blocks: usize,
     shared_bytes: usize,
 }
 
-/// Two teams halve the traffic of the tiles that stream past. Several blocks keep the tensor cores busy while
+/// Two warpgroups halve the traffic of the tiles that stream past. Several blocks keep the tensor cores busy while
 /// one of them computes its softmax.
 fn occupancy(
     attention: &Attention,
@@ -49,25 +49,25 @@ fn occupancy(
     shared_limit: usize,
 ) -> Occupancy {
     let panels = attention.width.max(attention.value_width).div_ceil(TILE);
-    // The teams that a multiprocessor has registers for.
+    // The warpgroups that a multiprocessor has registers for.
     let resident = match (pass, panels) {
         (AttentionPass::Forward | AttentionPass::QueryGradient, 1) => 4,
         (AttentionPass::KeyGradient, 1) | (AttentionPass::Forward, _) => 3,
         _ => 2,
     };
-    let teams = if resident > 2 && resident % 2 == 0 && rows > TILE { 2 } else { 1 };
+    let warpgroups = if resident > 2 && resident % 2 == 0 && rows > TILE { 2 } else { 1 };
     let (kept, notes) = match pass {
         AttentionPass::Forward => (1, 0),
         AttentionPass::QueryGradient => (2, 0),
         AttentionPass::KeyGradient => {
-            (2, (3 * TILE + usize::from(notes_dropout) * teams * TEAM) * size_of::<f32>())
+            (2, (3 * TILE + usize::from(notes_dropout) * warpgroups * WARPGROUP) * size_of::<f32>())
         }
     };
-    let (operand, blocks) = (panels * TILE * TILE * size_of::<u16>(), resident / teams);
+    let (operand, blocks) = (panels * TILE * TILE * size_of::<u16>(), resident / warpgroups);
     // A kibibyte goes to alignment, and the device keeps another for each block.
-    let bytes = |stages: usize| kept * teams * operand + stages * (2 * operand + notes) + 1024;
+    let bytes = |stages: usize| kept * warpgroups * operand + stages * (2 * operand + notes) + 1024;
     let stages = if blocks * (bytes(3) + 1024) <= shared_limit { 3 } else { 2 };
-    Occupancy { teams, stages, blocks, shared_bytes: bytes(stages) }
+    Occupancy { warpgroups, stages, blocks, shared_bytes: bytes(stages) }
 }
 
 /// Whether a block has the shared memory to read [`AttentionScratch::kept`].
@@ -101,7 +101,7 @@ pub fn classify_mask(memory: &Memory, mask: &View, extents: &[usize], into: &Vie
     let [top, left] = [rank - 2, rank - 1].map(|axis| format!("c{axis} * {TILE}"));
     let [rows, columns] = [rank - 2, rank - 1].map(|axis| size(extents[axis]));
     emit!(w, "classify({to} + {}, {mask}, {top}, {left}, {rows}, {columns});", offset(&into.strides));
-    w.finish(KernelKind::Attention, blocks, TEAM, TEAM * size_of::<u32>())
+    w.finish(KernelKind::Attention, blocks, WARPGROUP, WARPGROUP * size_of::<u32>())
 }
 
 pub fn attention(
@@ -115,9 +115,9 @@ pub fn attention(
         attention;
     let (by_keys, items) = (pass == AttentionPass::KeyGradient, batch.iter().product::<usize>());
     let (owners, rows) = if by_keys { (1, keys) } else { (group, queries) };
-    let Occupancy { teams, stages, blocks, shared_bytes } =
+    let Occupancy { warpgroups, stages, blocks, shared_bytes } =
         occupancy(attention, pass, rows, scratch.kept.is_some(), shared_limit);
-    let (rank, bands) = (batch.len(), rows.div_ceil(teams * TILE));
+    let (rank, bands) = (batch.len(), rows.div_ceil(warpgroups * TILE));
 
     let mut writer = SourceWriter::new(memory, (items * group * queries).max(keys));
     let w = &mut writer;
@@ -125,7 +125,7 @@ pub fn attention(
     w.line("const Offset item = block / bands / owners, head = block / bands % owners;");
     // Under a causal mask, the bands with the most work start first.
     let band = if by_keys { "block % bands" } else { "bands - 1 - block % bands" };
-    emit!(w, "const Offset first = ({band}) * {};", teams * TILE);
+    emit!(w, "const Offset first = ({band}) * {};", warpgroups * TILE);
     w.coordinates("item", &Vec::from_iter(0..rank), batch);
 
     let mask = attention.mask.as_ref().zip(scratch.visibilities.as_ref()).map_or(
@@ -153,7 +153,7 @@ pub fn attention(
     let (dtype, scale) = (memory.dtype(attention.query.buffer), constant(DType::F32, attention.scale.into()));
     emit!(
         w,
-        "typedef AttentionShape<{dtype}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {teams}, {stages}> Shape;"
+        "typedef AttentionShape<{dtype}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {warpgroups}, {stages}> Shape;"
     );
     let sizes = [group, queries, keys].map(size).join(", ");
     emit!(w, "const auto step = attention<Shape>(item, {sizes}, {scale}, {mask}, {dropout});");
@@ -188,7 +188,8 @@ pub fn attention(
         AttentionPass::KeyGradient => "key_gradient",
     };
     emit!(w, "step.{method}({});", operands.join(", "));
-    let mut launch = writer.finish(KernelKind::Attention, items * owners * bands, teams * TEAM, shared_bytes);
+    let mut launch =
+        writer.finish(KernelKind::Attention, items * owners * bands, warpgroups * WARPGROUP, shared_bytes);
     launch.source.resident_blocks = Some(blocks);
     launch
 }

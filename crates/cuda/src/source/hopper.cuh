@@ -47,7 +47,7 @@ template <int BLOCKS> INLINE void copy_tile(char* to, const TileMaps& maps, int 
   if constexpr (BLOCKS > 1) COPY_TILE(".multicast::cluster", ", %5"); else COPY_TILE("", "");
 }
 
-// Teams trade the registers that they were launched with.
+// Warpgroups trade the registers that they were launched with.
 template <int FROM, int TO> INLINE void take_registers() {
   if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
   if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TO));
@@ -76,7 +76,7 @@ INLINE void times_tiles(TileSums* all, const char* left, const char* right, int 
 
 // Has a warp store its 16 rows of a tile of sums.
 INLINE void store_pairs(char* tile, const TilePairs& pairs) {
-  const u32 lane = threadIdx.x % 32, row = threadIdx.x % TEAM / 32 * 16 + lane % 16;
+  const u32 lane = threadIdx.x % 32, row = threadIdx.x % WARPGROUP / 32 * 16 + lane % 16;
   UNROLL for (int i = 0; i < 16; i += 4)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(in_shared(tile + place_of(row, i / 2 + lane / 16))),
                  "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3]) : "memory");

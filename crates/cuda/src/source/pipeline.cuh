@@ -1,11 +1,11 @@
 
 // A matmul of half floats whose epilogue runs beside it. A block stays on its multiprocessor, and takes one tile of
-// 128 rows after another. The copy engine fills a ring of stages with the operands. Two teams multiply them, and leave the
-// rounded results in shared memory. From there the other teams take them through the epilogue, while the next are summed.
+// 128 rows after another. The copy engine fills a ring of stages with the operands. Two warpgroups multiply them, and leave the
+// rounded results in shared memory. From there the other warpgroups take them through the epilogue, while the next are summed.
 //
 // A block keeps its columns until it has come to the last row. The blocks of a cluster have the same, and each copies a part.
 template <class T, int PANELS, int STAGES, int BUFFERS, int CLUSTER, bool A_ALONG_K, bool B_ALONG_K> struct Pipeline {
-  static constexpr int ROWS = 2 * TILE, COLUMNS = PANELS * TILE, SUMMING_WARPS = 2 * TEAM / 32;
+  static constexpr int ROWS = 2 * TILE, COLUMNS = PANELS * TILE, SUMMING_WARPS = 2 * WARPGROUP / 32;
   static constexpr int STAGE_BYTES = (2 + PANELS) * TILE_BYTES, RESULT_BYTES = 2 * PANELS * TILE_BYTES;
   static constexpr int PEERS = HAS_CLUSTERS ? CLUSTER : 1;
 
@@ -60,7 +60,7 @@ template <class T, int PANELS, int STAGES, int BUFFERS, int CLUSTER, bool A_ALON
     }
   }
 
-  // All that the two summing teams do. One of their warps also starts the copies.
+  // All that the two summing warpgroups do. One of their warps also starts the copies.
   template <bool HAS_BIAS> METHOD void multiply(const TileMaps& maps, const T* bias) {
     constexpr int AT_ONCE = PANELS > 1 ? 2 : 1;
     const int warp = this->warp(), lane = threadIdx.x % 32;

@@ -1,10 +1,10 @@
 
-// Products of 64 x 64 tiles of half floats on tensor cores, by a team of four warps.
+// Products of 64 x 64 tiles of half floats on tensor cores, by a warpgroup, which is four warps.
 //
 // A tile lies in shared memory at a multiple of 1024 bytes, in rows of eight 16-byte chunks. The chunks of each
 // row are permuted, so that those of a column fall in different banks.
 
-constexpr int TILE = 64, TEAM = 128, TILE_BYTES = TILE * TILE * 2;
+constexpr int TILE = 64, WARPGROUP = 128, TILE_BYTES = TILE * TILE * 2;
 INLINE u32 place_of(u32 row, u32 chunk) { return row * 128 + (chunk ^ row) % 8 * 16; }
 INLINE char* shared_tiles() {
   DYNAMIC_SHARED(bytes);
@@ -14,7 +14,7 @@ INLINE char* shared_tiles() {
 // A thread has 32 of a product's sums, in two rows. Packed in pairs, they can be the left side of another.
 typedef f32 TileSums[32];
 typedef u32 TilePairs[16];
-INLINE int row_of(int i) { return threadIdx.x % TEAM / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+INLINE int row_of(int i) { return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
 INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 template <class T> constexpr bool IS_BF16 = false;
@@ -96,7 +96,7 @@ template <class T> INLINE void times_rows(TileSums& sums, const char* left, cons
   const u32 lane = threadIdx.x % 32;
   u32 a[4], b[4];
   UNROLL for (int i = 0; i < 32; i++) sums[i] = adds ? sums[i] : 0;
-  load_blocks<false>(a, left + place_of(threadIdx.x % TEAM / 32 * 16 + lane % 16, step * 2 + lane / 16));
+  load_blocks<false>(a, left + place_of(threadIdx.x % WARPGROUP / 32 * 16 + lane % 16, step * 2 + lane / 16));
   UNROLL for (int j = 0; j < 4; j++) {
     load_blocks<false>(b, right + place_of(j * 16 + lane / 16 * 8 + lane % 8, step * 2 + lane / 8 % 2));
     multiply_blocks<T>(sums + j * 8, a, b);
