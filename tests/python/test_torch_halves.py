@@ -169,3 +169,13 @@ def test_activations_are_saved_in_16_bits():
         return train_step(model, torch.optim.SGD(model.parameters()), loss, disable=["blocks"]).peak_memory(x)
 
     assert peak(True) < 0.6 * peak(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_a_linear_layer_rounds_once_after_its_bias(autocasts, dtype):
+    """Small integers make every sum exact in f32, so eager's result is the only right one."""
+    x, weight, bias = (torch.randint(-60, 61, shape).float() for shape in [(3, 20, 9), (48, 9), (48,)])
+    operands = [operand if autocasts else operand.to(dtype) for operand in (x, weight, bias)]
+    function = torch.autocast("cpu", dtype, enabled=autocasts)(lambda *operands: F.linear(*operands))
+    assert torch.equal(compile(function, strict=True)(*operands), F.linear(x, weight, bias).to(dtype))

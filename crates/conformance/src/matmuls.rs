@@ -179,6 +179,7 @@ pub fn of_bf16() -> impl Iterator<Item = Case> {
         [9, 600, 40],
         [16, 28, 2101],
         [290, 35, 530],
+        [55, 80, 600],
     ];
     let shapes = sizes.into_iter().flat_map(|mnk| transposes().map(move |layout| (mnk, layout)));
     shapes.enumerate().map(|(at, (mnk, layout))| {
@@ -186,6 +187,8 @@ pub fn of_bf16() -> impl Iterator<Item = Case> {
         let case = MatmulCase { operands: [BF16; 2], ..MatmulCase::new(F32, batch, mnk, layout) };
         if at % 3 == 0 {
             case.with_epilogue("doubled", |_, matmul| (matmul * 2.0).output())
+        } else if mnk[1].is_multiple_of(16) {
+            case.with_epilogue("rounded", |_, matmul| matmul.cast(BF16).output())
         } else {
             case.stored()
         }

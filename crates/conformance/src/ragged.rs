@@ -9,7 +9,7 @@ use crate::{Case, KernelBuilder, ProgramBuilder};
 
 /// Each size in each layout, with a number that tells the cases apart.
 fn shapes() -> impl Iterator<Item = (usize, [usize; 3], [bool; 3])> {
-    let sizes = [[7, 9, 5], [230, 40, 33], [50, 35, 600], [20, 16, 1100]];
+    let sizes = [[7, 9, 5], [230, 40, 33], [50, 35, 600], [20, 16, 1100], [64, 48, 300]];
     let all = sizes.into_iter().flat_map(|mnk| transposes().map(move |layout| (mnk, layout)));
     all.enumerate().map(|(at, (mnk, layout))| (at + at / 8, mnk, layout))
 }
@@ -77,43 +77,50 @@ pub fn grouped(dtype: DType) -> impl Iterator<Item = Case> {
     })
 }
 
-/// Masks with long runs, short ones, and nothing live. An epilogue hides the dead rows, and the dead terms are zeros.
+/// Masks with long runs, short ones, and nothing live. The results are floats, or rounded to the operands' type.
 pub fn live(dtype: DType) -> impl Iterator<Item = Case> {
-    shapes().flat_map(move |(at, mnk @ [m, n, k], layout)| {
+    shapes().flat_map(move |(at, mnk, layout)| {
         let is_live =
             move |position: usize| [position % 71 < 31, position % 19 == 3, position > 3, false][at % 4];
-        [true, false].map(|by_rows| {
-            let mut builder = ProgramBuilder::default();
-            let mut matmul = matmul(&mut builder, dtype, mnk, layout, 1);
-            let (extent, strides) = if by_rows { (m, [1, 0]) } else { (k, [0, 1]) };
-            let live = listed(&mut builder, Bool, (0..extent).map(is_live), &strides);
-            let mut steps = Vec::new();
-            if by_rows {
-                matmul.destination =
-                    Destination::Epilogue(builder.kernel(&[m, n], 1, |kernel: &KernelBuilder| {
-                        let sums = kernel.push(Inst::Matmul(F32));
-                        kernel.load(&live).select(sums, sums.like(1.0)).store(&matrix_strides(
-                            &[],
-                            m,
-                            n,
-                            layout[2],
-                        ));
-                    }));
-            } else {
-                let masked = View { buffer: builder.temporary(dtype, m * k), offset: 0, ..matmul.a.clone() };
-                steps.push(Step::Kernel(builder.kernel(&[m, k], 1, |kernel: &KernelBuilder| {
-                    let a = kernel.load(&matmul.a).cast(F32);
-                    kernel.load(&live).select(a, a.like(0.0)).cast(dtype).write(&masked, None);
-                })));
-                matmul.a = masked;
-            }
-            matmul.ragged = Some(Ragged::Live(live));
-            steps.push(Step::Matmul(matmul));
-            builder.finish(
-                format!("live {dtype} {mnk:?} {layout:?}, by rows: {by_rows}"),
-                (k as f64).sqrt(),
-                steps,
-            )
-        })
+        let result = if at / 4 % 2 == 0 { F32 } else { dtype };
+        [true, false].map(|by_rows| masked([dtype, result], mnk, layout, by_rows, is_live))
     })
+}
+
+/// A matmul with a mask of rows or of terms. A later kernel hides the dead rows, and the dead terms are zeros.
+pub fn masked(
+    [dtype, of_result]: [DType; 2],
+    mnk @ [m, n, k]: [usize; 3],
+    layout: [bool; 3],
+    by_rows: bool,
+    is_live: impl Fn(usize) -> bool,
+) -> Case {
+    let mut builder = ProgramBuilder::default();
+    let mut matmul = matmul(&mut builder, dtype, mnk, layout, 1);
+    let (extent, strides) = if by_rows { (m, [1, 0]) } else { (k, [0, 1]) };
+    let live = listed(&mut builder, Bool, (0..extent).map(is_live), &strides);
+    let mut steps = Vec::new();
+    if !by_rows {
+        let masked = View { buffer: builder.temporary(dtype, m * k), offset: 0, ..matmul.a.clone() };
+        steps.push(Step::Kernel(builder.kernel(&[m, k], 1, |kernel: &KernelBuilder| {
+            let a = kernel.load(&matmul.a).cast(F32);
+            kernel.load(&live).select(a, a.like(0.0)).cast(dtype).write(&masked, None);
+        })));
+        matmul.a = masked;
+    }
+    let strides = matrix_strides(&[], m, n, layout[2]);
+    let results = View { buffer: builder.temporary(of_result, m * n), offset: 0, strides: strides.clone() };
+    matmul.ragged = Some(Ragged::Live(live.clone()));
+    matmul.destination = Destination::Epilogue(builder.kernel(&[m, n], 1, |kernel: &KernelBuilder| {
+        kernel.push(Inst::Matmul(F32)).cast(of_result).write(&results, None);
+    }));
+    steps.push(Step::Matmul(matmul));
+    steps.push(Step::Kernel(builder.kernel(&[m, n], 1, |kernel: &KernelBuilder| {
+        let sums = kernel.load(&results).cast(F32);
+        // A dead row must still be a number.
+        let shown = if by_rows { kernel.load(&live).select(sums, sums * 0.0 + 1.0) } else { sums };
+        shown.cast(of_result).store(&strides);
+    })));
+    let name = format!("live {dtype} to {of_result} {mnk:?} {layout:?}, by rows: {by_rows}");
+    builder.finish(name, (k as f64).sqrt(), steps)
 }

@@ -46,16 +46,38 @@ fn one<const IS_BF16: bool>(bits: u16) -> f32 {
 #[inline(always)]
 unsafe fn in_eights<const IS_BF16: bool>(rows: Rows, eight: impl Fn([u16; 8]) -> [f32; 8]) {
     let Rows { from, from_steps: [row_step, step], to, to_step, extents: [count, length] } = rows;
-    let whole = if step == 2 { length / 8 } else { 0 };
+    if step != 2 || length < 8 {
+        // SAFETY: the promise of `Widen`.
+        return unsafe { one_by_one::<IS_BF16>(rows) };
+    }
+    let is_dense = [row_step, to_step] == [2, 4].map(|size| size * length as isize);
+    let [count, length] = if is_dense { [1, count * length] } else { [count, length] };
     for row in 0..count as isize {
         let (from, to) = (from.wrapping_offset(row * row_step), to.wrapping_offset(row * to_step));
-        // SAFETY: the promise of `Widen`.
-        unsafe {
-            for at in 0..whole {
-                *to.cast::<[f32; 8]>().add(at) = eight(*from.cast::<[u16; 8]>().add(at));
-            }
-            for at in 8 * whole..length {
-                *to.cast::<f32>().add(at) = one::<IS_BF16>(*from.offset(at as isize * step).cast());
+        // SAFETY: as above.
+        let widen = |at: usize| unsafe { *to.add(4 * at).cast() = eight(*from.add(2 * at).cast()) };
+        let mut at = 0;
+        while at + 16 < length {
+            widen(at);
+            widen(at + 8);
+            at += 16;
+        }
+        // The last eights may overlap what is done.
+        widen(length.saturating_sub(16));
+        widen(length - 8);
+    }
+}
+
+/// Inlined, it would take the registers of the usual case.
+#[inline(never)]
+unsafe fn one_by_one<const IS_BF16: bool>(rows: Rows) {
+    let Rows { from, from_steps: [row_step, step], to, to_step, extents: [count, length] } = rows;
+    for row in 0..count as isize {
+        for at in 0..length as isize {
+            // SAFETY: the promise of `Widen`.
+            unsafe {
+                let half = *from.offset(row * row_step + at * step).cast();
+                *to.offset(row * to_step + 4 * at).cast() = one::<IS_BF16>(half);
             }
         }
     }

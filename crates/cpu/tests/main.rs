@@ -7,3 +7,4 @@ mod conformance;
 mod executor;
 #[cfg(unix)]
 mod process;
+mod rounding;

@@ -41,14 +41,6 @@ impl PairUnit {
     }
 }
 
-/// The nearest `bf16`.
-#[inline(always)]
-fn rounded(x: f32) -> u16 {
-    let bits = x.to_bits();
-    let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    (if x.is_nan() { f32::NAN.to_bits() } else { nearest } >> 16) as u16
-}
-
 /// Stores rows of floats as `bf16`.
 ///
 /// # Safety
@@ -61,12 +53,12 @@ pub unsafe fn narrow(from: Strided, to: Strided, [rows, columns]: [usize; 2]) {
             let floats = std::slice::from_raw_parts(from.float(row, 0), columns);
             if to.steps[1] == 2 {
                 let halves = std::slice::from_raw_parts_mut(to.at(row, 0).start.cast(), columns);
-                halves.iter_mut().zip(floats).for_each(|(to, &x)| *to = rounded(x));
+                halves.iter_mut().zip(floats).for_each(|(to, &x)| *to = rounding::nearest_bf16(x));
             } else {
                 floats
                     .iter()
                     .enumerate()
-                    .for_each(|(column, &x)| *to.at(row, column).start.cast() = rounded(x));
+                    .for_each(|(column, &x)| *to.at(row, column).start.cast() = rounding::nearest_bf16(x));
             }
         }
     }

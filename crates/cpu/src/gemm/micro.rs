@@ -34,6 +34,8 @@ pub struct GemmBlock<'a> {
 pub struct Sliver {
     pub tall: Matrix,
     pub result: *mut u8,
+    /// Where finished sums go as `bf16`, in place of `result`. Rounding them here overlaps the next tile's multiplications.
+    pub rounded: Option<Matrix>,
     pub first_row: usize,
     pub rows: usize,
 }
@@ -67,7 +69,9 @@ pub unsafe fn multiply_series<V: Vector>(first: &GemmBlock, series: &Series) {
             let result = first.result.wrapping_offset(result + row as isize * first.result_step);
             let (tall, rows) = (first.tall.moved(tall).at(row, 0), next_rows(series.rows - row));
             // SAFETY: the caller's promise.
-            unsafe { multiply::<V>(&block, Sliver { tall, result, first_row: row, rows }, None) };
+            unsafe {
+                multiply::<V>(&block, Sliver { tall, result, rounded: None, first_row: row, rows }, None)
+            };
             row += rows;
         }
     }
@@ -124,16 +128,15 @@ unsafe fn panels<V: Vector, const R: usize>(
             prefetches.finish(tiles * (block.depth / UNROLL).div_ceil(iterations_between_prefetches::<V>()));
         }
         let prefetches = prefetches.as_deref_mut();
+        let sliver = Sliver { result, rounded: sliver.rounded.map(|it| it.at(0, column)), ..sliver };
         // SAFETY: the promise of `multiply`.
         unsafe {
             match (block.columns - column).div_ceil(V::LANES) {
-                1 => tile::<V, R, 1>(block, sliver, rows, wide, result, prefetches),
-                _ if const { V::WIDTH == 2 } => {
-                    tile::<V, R, 2>(block, sliver, rows, wide, result, prefetches)
-                }
-                2 => tile::<V, R, 2>(block, sliver, rows, wide, result, prefetches),
-                3 => tile::<V, R, 3>(block, sliver, rows, wide, result, prefetches),
-                _ => tile::<V, R, 4>(block, sliver, rows, wide, result, prefetches),
+                1 => tile::<V, R, 1>(block, sliver, rows, wide, prefetches),
+                _ if const { V::WIDTH == 2 } => tile::<V, R, 2>(block, sliver, rows, wide, prefetches),
+                2 => tile::<V, R, 2>(block, sliver, rows, wide, prefetches),
+                3 => tile::<V, R, 3>(block, sliver, rows, wide, prefetches),
+                _ => tile::<V, R, 4>(block, sliver, rows, wide, prefetches),
             }
         }
     }
@@ -148,10 +151,9 @@ const fn iterations_between_prefetches<V: Vector>() -> usize {
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     block: &GemmBlock,
-    Sliver { tall: Matrix { k_step, .. }, rows: count, .. }: Sliver,
+    Sliver { tall: Matrix { k_step, .. }, result, rounded, rows: count, .. }: Sliver,
     rows: [*const u8; R],
     mut wide: Matrix,
-    result: *mut u8,
     mut prefetches: Option<&mut Prefetches>,
 ) {
     let place = |row: usize, at: usize| {
@@ -180,15 +182,50 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
             (along, wide) = (opaque(along + k_step), wide.at(0, 1));
         }
         V::untangle(&mut sums);
-        for (row, sums) in sums.iter().enumerate() {
-            if V::HEIGHT > 1 && row + 1 == R && count < R {
-                break;
-            }
-            for (at, &sum) in sums.iter().enumerate() {
-                if block.accumulates { sum.add(V::load(place(row, at))) } else { sum }.store(place(row, at));
-            }
+        let count = if V::HEIGHT > 1 { count } else { R };
+        if block.accumulates {
+            for_each(
+                &mut sums,
+                count,
+                #[inline(always)]
+                |sum, row, at| *sum = sum.add(V::load(place(row, at))),
+            );
+        }
+        match rounded.filter(|_| size_of::<V::Element>() == 4) {
+            Some(to) => for_each(
+                &mut sums,
+                count,
+                #[inline(always)]
+                |sum, row, at| sum.store_bf16(to.at(row, 0).start.add(2 * at * V::LANES)),
+            ),
+            None => for_each(
+                &mut sums,
+                count,
+                #[inline(always)]
+                |sum, row, at| sum.store(place(row, at)),
+            ),
         }
     }
+}
+
+/// Visits the first `count` rows of a tile. The compiler would not unroll a loop over them, and so spill the sums.
+#[inline(always)]
+fn for_each<V, const R: usize, const W: usize>(
+    sums: &mut [[V; W]; R],
+    count: usize,
+    visit: impl Fn(&mut V, usize, usize),
+) {
+    macro_rules! rows {
+        ($($row:literal)*) => {
+            const { assert!([$($row),*].len() == ROWS) };
+            $(if let Some(sums) = sums.get_mut($row).filter(|_| $row < count) {
+                for (at, sum) in sums.iter_mut().enumerate() {
+                    visit(sum, $row, at);
+                }
+            })*
+        };
+    }
+    rows!(0 1 2 3 4 5);
 }
 
 /// Hides where an offset came from. That leaves the innermost loop with a register for each row and one

@@ -26,7 +26,7 @@ use anfora_program::{Destination, Matmul, Program, View};
 
 use crate::executable::Action;
 use crate::nest::{Access, Axes, Base, Nest, Planner};
-use crate::sweep::{Id, SweepOp};
+use crate::sweep::{Id, SweepNode, SweepOp};
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
 pub use accelerate::AccelerateGemm;
 pub use amx::{AmxGemm, SIDE as AMX_SIDE, amx_loop};
@@ -127,12 +127,22 @@ impl Problem {
         matches!(self.ragged, Some(Ragged::Groups { .. } | Ragged::Ranges(_)))
     }
 
+    fn is_matmul(&self, id: Id) -> bool {
+        matches!(self.sink.body[id].op, SweepOp::Load(at) if self.sink.accesses[at].base == Base::Matmul)
+    }
+
     /// Where the matmul goes, if nothing else is done with it.
     fn plain_target(&self) -> Option<&Access> {
+        let [only] = self.sink.outputs[..] else { return None };
+        self.is_matmul(only.value).then(|| &self.sink.accesses[only.access])
+    }
+
+    /// Where the matmul goes, if it is only rounded to `bf16`.
+    fn rounded_target(&self) -> Option<&Access> {
         let Nest { accesses, body, outputs, .. } = &self.sink;
-        let is_matmul =
-            |id: Id| matches!(body[id].op, SweepOp::Load(access) if accesses[access].base == Base::Matmul);
-        if let [only] = outputs[..] { is_matmul(only.value).then(|| &accesses[only.access]) } else { None }
+        let [only] = outputs[..] else { return None };
+        let SweepNode { op: SweepOp::Cast(sums), dtype: DType::BF16 } = body[only.value] else { return None };
+        (self.dtype == DType::F32 && self.is_matmul(sums)).then(|| &accesses[only.access])
     }
 
     /// Where the matmul is added to what is there, if nothing else is done with it.

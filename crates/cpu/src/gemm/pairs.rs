@@ -13,6 +13,16 @@ pub trait PairDot: Vector<Element = f32> {
     /// # Safety
     /// The processor must have the instruction.
     unsafe fn dot(self, other: Self, sums: Self) -> Self;
+
+    /// As [`Vector::store_bf16`], but a subnormal sum may become zero.
+    ///
+    /// # Safety
+    /// As for both of those.
+    #[inline(always)]
+    unsafe fn store_sums(self, to: *mut u8) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.store_bf16(to) }
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -23,6 +33,13 @@ impl PairDot for std::arch::x86_64::__m512 {
         let pairs = std::mem::transmute::<Self, __m512bh>;
         // SAFETY: the caller's promise. Both types are 64 bytes, of which any are valid.
         unsafe { _mm512_dpbf16_ps(sums, pairs(self), pairs(other)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_sums(self, to: *mut u8) {
+        use std::arch::x86_64::{__m256bh, _mm512_cvtneps_pbh};
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(self)) }
     }
 }
 
@@ -79,6 +96,12 @@ impl<V: PairDot, const WIDTH: usize> Vector for Paired<V, WIDTH> {
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
         // SAFETY: the caller makes the same promise.
         Self(unsafe { self.0.dot(factor.0, addend.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u8) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.0.store_sums(to) }
     }
 
     #[inline(always)]

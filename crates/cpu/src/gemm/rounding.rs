@@ -1,7 +1,5 @@
 //! Rounds floats to `bf16` in [pairs](super::pairs), so that a cast takes no pass of its own.
 
-use half::bf16;
-
 use super::pack::Matrix;
 use super::vector::Vector;
 #[cfg(target_arch = "x86_64")]
@@ -18,6 +16,14 @@ pub const GRANULE: usize = 16;
 /// lines are neighbours, those of `to` must be, and otherwise its words. That axis of `to` must be valid for whole
 /// [granules](GRANULE). The two may be one matrix.
 pub type Round = unsafe fn(from: Matrix, to: Matrix, [usize; 3]);
+
+/// Unlike `bf16::from_f32` it has no branch, so loops of it become vector instructions.
+#[inline(always)]
+pub fn nearest_bf16(x: f32) -> u16 {
+    let bits = x.to_bits();
+    let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    (if x.is_nan() { f32::NAN.to_bits() } else { nearest } >> 16) as u16
+}
 
 pub fn for_unit(isa: Isa) -> Round {
     match isa.bf16_unit() {
@@ -67,7 +73,7 @@ unsafe fn round<V: Vector<Element = f32>>(
         } else {
             for (line, word) in (0..count).flat_map(|line| (0..words).map(move |word| (line, word))) {
                 let term = |k: usize| if k < depth { *from.at(line, k).start.cast() } else { 0.0 };
-                *to.at(line, word).start.cast() = [term(2 * word), term(2 * word + 1)].map(bf16::from_f32);
+                *to.at(line, word).start.cast() = [term(2 * word), term(2 * word + 1)].map(nearest_bf16);
             }
         }
     }
@@ -75,9 +81,9 @@ unsafe fn round<V: Vector<Element = f32>>(
 
 unsafe fn portable(from: Matrix, to: Matrix, extents: [usize; 3]) {
     type Floats = [f32; GRANULE];
-    let join = |a: Floats, b: Floats| bytemuck::cast([a, b].map(|x| x.map(|x| bf16::from_f32(x).to_bits())));
+    let join = |a: Floats, b: Floats| bytemuck::cast([a, b].map(|x| x.map(nearest_bf16)));
     let interleave = |low: Floats, high: Floats| {
-        let pair = |at: usize| [low[at], high[at]].map(|x| bf16::from_f32(x).to_bits());
+        let pair = |at: usize| [low[at], high[at]].map(nearest_bf16);
         bytemuck::cast(std::array::from_fn::<_, GRANULE, _>(pair))
     };
     // SAFETY: the caller makes the same promise.

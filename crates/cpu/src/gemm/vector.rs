@@ -8,6 +8,7 @@ use super::ahead::Prefetches;
 use super::micro::{self, GemmBlock, Series, Sliver};
 use super::pack::{self, Matrix};
 use super::pairs::{self, Paired};
+use super::rounding::nearest_bf16;
 use crate::isa::{Bf16Unit, Isa};
 
 /// # Safety
@@ -46,6 +47,15 @@ pub trait Vector: Copy {
     unsafe fn store(self, to: *mut u8) {
         // SAFETY: the caller's promise.
         unsafe { to.cast::<Self>().write_unaligned(self) }
+    }
+
+    /// Only for `f32`.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u8) {
+        for lane in 0..Self::LANES {
+            // SAFETY: the caller's promise.
+            unsafe { *to.cast::<u16>().add(lane) = nearest_bf16(*(&raw const self).cast::<f32>().add(lane)) };
+        }
     }
 
     /// The elements that lie `along` the first [`HEIGHT`](Self::HEIGHT) rows, ready to multiply a vector.
@@ -270,7 +280,7 @@ mod x86 {
     use super::Vector;
 
     macro_rules! vector {
-        ($V:ty, $width:literal, $zero:ident, $splat:ident, $load_some:ident, $add:ident, $mul_add:ident) => {
+        ($V:ty, $width:literal, $zero:ident, $splat:ident, $load_some:ident, $add:ident, $mul_add:ident, $store_bf16:ident) => {
             impl Vector for $V {
                 type Element = f32;
                 const WIDTH: usize = $width;
@@ -307,6 +317,12 @@ mod x86 {
                 }
 
                 #[inline(always)]
+                unsafe fn store_bf16(self, to: *mut u8) {
+                    // SAFETY: the caller's promise.
+                    unsafe { to.cast::<[u16; Self::LANES]>().write(bytemuck::cast($store_bf16(self))) }
+                }
+
+                #[inline(always)]
                 unsafe fn transpose(from: *const u8, from_step: isize, to: *mut u8, to_step: isize) {
                     // SAFETY: the caller's promise.
                     unsafe {
@@ -317,8 +333,55 @@ mod x86 {
             }
         };
     }
-    vector!(__m256, 2, _mm256_setzero_ps, _mm256_set1_ps, load_some_of_8, _mm256_add_ps, _mm256_fmadd_ps);
-    vector!(__m512, 4, _mm512_setzero_ps, _mm512_set1_ps, load_some_of_16, _mm512_add_ps, _mm512_fmadd_ps);
+    vector!(
+        __m256,
+        2,
+        _mm256_setzero_ps,
+        _mm256_set1_ps,
+        load_some_of_8,
+        _mm256_add_ps,
+        _mm256_fmadd_ps,
+        round_8
+    );
+    vector!(
+        __m512,
+        4,
+        _mm512_setzero_ps,
+        _mm512_set1_ps,
+        load_some_of_16,
+        _mm512_add_ps,
+        _mm512_fmadd_ps,
+        round_16
+    );
+
+    /// What rounding adds to a float, by the last bit that stays.
+    const INCREMENTS: i64 = 0x8000 << 32 | 0x7fff;
+
+    /// To the nearest `bf16`. A NaN becomes all ones.
+    #[inline(always)]
+    unsafe fn round_8(x: __m256) -> __m128i {
+        // SAFETY: the promise of `Vector::store_bf16`.
+        unsafe {
+            let (bits, table) = (_mm256_castps_si256(x), _mm256_castsi256_ps(_mm256_set1_epi64x(INCREMENTS)));
+            let increments = _mm256_castps_si256(_mm256_permutevar_ps(table, _mm256_srli_epi32::<16>(bits)));
+            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(x, x));
+            let rounded = _mm256_or_si256(_mm256_add_epi32(bits, increments), is_nan);
+            let high_halves = _mm256_shuffle_epi8(rounded, _mm256_set1_epi64x(0x0f0e_0b0a_0706_0302));
+            _mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b1000>(high_halves))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn round_16(x: __m512) -> __m256i {
+        // SAFETY: as above.
+        unsafe {
+            let (bits, table) = (_mm512_castps_si512(x), _mm512_castsi512_ps(_mm512_set1_epi64(INCREMENTS)));
+            let increments = _mm512_castps_si512(_mm512_permutevar_ps(table, _mm512_srli_epi32::<16>(bits)));
+            let is_number = _mm512_cmp_ps_mask::<_CMP_ORD_Q>(x, x);
+            let rounded = _mm512_mask_add_epi32(_mm512_set1_epi32(!0), is_number, bits, increments);
+            _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(rounded))
+        }
+    }
 
     #[inline(always)]
     unsafe fn load_some_of_8(from: *const f32, count: usize) -> __m256 {

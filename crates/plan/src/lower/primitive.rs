@@ -1,6 +1,6 @@
 //! The IR's primitives as array operations.
 
-use anfora_ir::{DType, Dim, Op, Type};
+use anfora_ir::{Binary, DType, Dim, Op, Type};
 use anfora_program::{MatrixUnit, Target};
 
 use super::arrays::Arrays;
@@ -25,21 +25,24 @@ fn matmul_operand(arrays: &Arrays, x: &Array, unit: &MatrixUnit, target: &Target
         .unwrap_or_else(|| unwidened(arrays, x, target))
 }
 
+/// A matmul's sums before they are rounded to half floats, and its bias. PyTorch's `linear` rounds only their total,
+/// and a library does so by itself.
+fn sums_and_bias(arrays: &Arrays, [product, bias]: [&Array; 2], target: &Target) -> Option<Vec<Array>> {
+    let (rounded, narrow) = (arrays.before_cast(product)?, arrays.before_cast(bias)?);
+    let (sums, half) = (arrays.before_cast(&rounded)?, arrays.dtype(&rounded));
+    let is_bias = arrays.dtype(&narrow) == half
+        && narrow.layout.count() < sums.layout.count()
+        && arrays.graph[arrays.before_cast(&narrow).unwrap_or(narrow).node].kind == Kind::Given;
+    let is_own = matches!(arrays.graph[sums.node].kind, Kind::Matmul { precision, .. } if precision == half)
+        && target.matrix_unit(half).is_some_and(|unit| !unit.is_library);
+    (is_bias && is_own).then(|| vec![sums, bias.clone()])
+}
+
 /// Whether a matmul is long enough that an unaligned kernel would lose more than the copies cost.
 fn pays_for_aligning(a: &Array, shape: &[usize], (least_work, least_side): (usize, usize)) -> bool {
     let k = a.shape()[a.shape().len() - 1];
     shape.iter().product::<usize>().saturating_mul(k) >= least_work
         && shape.iter().rev().take(2).chain([&k]).all(|&side| side >= least_side)
-}
-
-fn aligned_matmul(arrays: &mut Arrays, operands: [Array; 2], unit: &MatrixUnit, shape: &[usize]) -> Array {
-    let [a, b] = operands.map(|x| {
-        let matrices = arrays.as_matrices(&x);
-        arrays.with_aligned_rows(&matrices)
-    });
-    let sums = arrays.matmul(&a, &b, unit.operand, shape);
-    let result = arrays.cast(&sums, unit.operand);
-    arrays.with_aligned_rows(&result)
 }
 
 impl Lowerer<'_> {
@@ -54,6 +57,11 @@ impl Lowerer<'_> {
             (Op::Constant(constant), _) => arrays.constant(&constant.value),
             (Op::Iota(_), _) => arrays.iota(dtype, shape[0]),
             (Op::Unary(function), _) => arrays.map(Map::Unary(*function), inputs, dtype, shape),
+            (Op::Binary(Binary::Add), [a, b]) => {
+                let biased =
+                    [[a, b], [b, a]].into_iter().find_map(|it| sums_and_bias(arrays, it, self.target));
+                arrays.map(Map::Binary(Binary::Add), biased.as_deref().unwrap_or(inputs), dtype, shape)
+            }
             (Op::Binary(function), _) => arrays.map(Map::Binary(*function), inputs, dtype, shape),
             (Op::Select(_), _) => arrays.map(Map::Select, inputs, dtype, shape),
             (Op::Cast(_), [x]) => arrays.cast(x, dtype),
@@ -91,16 +99,20 @@ impl Lowerer<'_> {
             ) => {
                 let unit =
                     self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
-                let [a, b] = [a, b].map(|x| matmul_operand(arrays, x, unit, self.target));
-                if unit.is_library && rest.is_empty() && pays_for_aligning(&a, shape, self.options.align_from)
-                {
-                    return Ok(aligned_matmul(arrays, [a, b], unit, shape));
+                let [mut a, mut b] = [a, b].map(|x| matmul_operand(arrays, x, unit, self.target));
+                let aligns = unit.is_library && pays_for_aligning(&a, shape, self.options.align_from);
+                if aligns {
+                    [a, b] = [a, b].map(|x| {
+                        let matrices = arrays.as_matrices(&x);
+                        arrays.with_aligned_rows(&matrices)
+                    });
                 }
                 let sums = match rest {
                     [rows] => arrays.ragged_matmul(op, [&a, &b, rows], dtype, shape),
                     _ => arrays.matmul(&a, &b, dtype, shape),
                 };
-                arrays.cast(&sums, dtype)
+                let result = arrays.cast(&sums, dtype);
+                if aligns { arrays.with_aligned_rows(&result) } else { result }
             }
             (Op::CheckRange(check), [x]) => {
                 let flat = arrays.reshape(x, &[x.layout.count()]);

@@ -24,7 +24,14 @@ enum Sink {
     /// Register tiles are stored straight into the destination.
     Direct(Access),
     /// They are gathered at this offset of the thread's scratch, with rows this many bytes apart.
-    Epilogue { epilogue: Box<NestLaunch>, offset: usize, row_step: isize },
+    Gathered { finish: Finish, offset: usize, row_step: isize },
+}
+
+/// What becomes of gathered sums.
+enum Finish {
+    /// The last tiles along `k` round them to `bf16`, and store them here.
+    Rounded(Access),
+    Epilogue(Box<NestLaunch>),
 }
 
 /// How an operand comes to be in the elements that the microkernel takes.
@@ -80,6 +87,8 @@ struct Rows {
     live: Option<Line>,
     /// Whether each stripe of results can take the place of the last.
     are_reused: bool,
+    /// Where the results go, if this piece rounds them.
+    rounded: Option<Matrix>,
     /// The tall operand of the next piece or task.
     next: Matrix,
 }
@@ -136,23 +145,32 @@ impl Gemm {
 
         let (mut streams, written_streams) = problem.streams(row_axis, column_axis);
         let fits_vectors = |target: &&Access| {
-            target.strides[column_axis] == size as isize && extents[column_axis].is_multiple_of(loops.lanes)
+            target.strides[column_axis] == target.dtype.size() as isize
+                && extents[column_axis].is_multiple_of(loops.lanes)
         };
         let (mut actions, after, sink, mut local) = match problem.plain_target().filter(fits_vectors) {
             Some(target) => (Vec::new(), Vec::new(), Sink::Direct(target.clone()), Scratch::default()),
             None => {
                 // An odd number of cache lines from row to row spreads a column over the cache's sets.
                 let row_step = (((columns * size).div_ceil(CACHE_LINE) | 1) * CACHE_LINE) as isize;
-                let (mut strides, mut block) = (vec![row_step; extents.len()], vec![1; extents.len()]);
-                strides[column_axis] = size as isize;
-                (block[row_axis], block[column_axis]) =
-                    (stripe.min(extents[row_axis]), columns.min(extents[column_axis]));
-                problem.sink.read_matmul_from(&Access::new(Base::Matmul, 0, strides, problem.dtype));
-                let (before, epilogue, after) = planner.epilogue(problem.sink, block);
-                let mut local = epilogue.local();
+                let (before, after, mut local, finish) = match problem.rounded_target().filter(fits_vectors) {
+                    Some(target) => {
+                        (Vec::new(), Vec::new(), Scratch::default(), Finish::Rounded(target.clone()))
+                    }
+                    None => {
+                        let (mut strides, mut block) =
+                            (vec![row_step; extents.len()], vec![1; extents.len()]);
+                        strides[column_axis] = size as isize;
+                        (block[row_axis], block[column_axis]) =
+                            (stripe.min(extents[row_axis]), columns.min(extents[column_axis]));
+                        problem.sink.read_matmul_from(&Access::new(Base::Matmul, 0, strides, problem.dtype));
+                        let (before, epilogue, after) = planner.epilogue(problem.sink, block);
+                        (before, after, epilogue.local(), Finish::Epilogue(Box::new(epilogue)))
+                    }
+                };
                 let offset =
                     local.reserve(if is_one_piece { stripe } else { rows * most_joined }, row_step as usize);
-                (before, after, Sink::Epilogue { epilogue: Box::new(epilogue), offset, row_step }, local)
+                (before, after, Sink::Gathered { finish, offset, row_step }, local)
             }
         };
         if let Sink::Direct(_) = sink {

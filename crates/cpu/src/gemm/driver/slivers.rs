@@ -6,7 +6,7 @@ use super::{Gemm, Rows, STAGED, Staging, Worker};
 use crate::gemm::ahead::Ahead;
 use crate::gemm::blocking::Blocking;
 use crate::gemm::micro::{GemmBlock, ROWS, Sliver, next_rows};
-use crate::gemm::pack::{GROUP, Matrix};
+use crate::gemm::pack::{self, GROUP, Matrix};
 use crate::gemm::rounding::{self, GRANULE};
 use crate::gemm::vector::Loops;
 
@@ -44,6 +44,10 @@ impl Gemm {
         let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
         let [across, down] = match self.wide_staging {
             Staging::AsItIs => [columns, depth],
+            // SAFETY: the caller's promise.
+            Staging::Widened(widen) if wide.step == 2 => {
+                return unsafe { pack::wide_from_halves(widen, wide, [columns, depth], panel, panels) };
+            }
             _ if wide.step == self.wide.dtype.size() as isize => {
                 [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms]
             }
@@ -90,7 +94,7 @@ impl Gemm {
     pub(super) unsafe fn slivers(
         &self,
         block: &GemmBlock,
-        Rows { count: rows, depth, live, are_reused, next: next_tall }: Rows,
+        Rows { count: rows, depth, live, are_reused, rounded, next: next_tall }: Rows,
         &mut Worker { local, ref mut prefetches, .. }: &mut Worker,
         mut finish: impl FnMut(usize, usize, *mut u8),
     ) {
@@ -126,7 +130,22 @@ impl Gemm {
                     let staged = |row: usize, count: usize| {
                         self.stage(block.tall.at(row, 0), self.tall_staging, [count, depth], local)
                     };
-                    let tall = if packs_tall {
+                    let tall = if packs_tall && let Staging::Widened(widen) = self.tall_staging {
+                        // Half floats are less to move, and a sliver that is widened late is in the first-level cache.
+                        let group = row - row % GROUP;
+                        if packed_group.replace(group) != Some(group) {
+                            pack::tall::<u16>(
+                                block.tall.at(group, 0),
+                                GROUP.min(rows - group),
+                                depth,
+                                packed,
+                            );
+                        }
+                        let halves =
+                            Matrix { start: packed.add(row % GROUP * depth * 2), step: 2, k_step: 0 };
+                        let floats = halves.widened(widen, [ROWS * depth, 1], local.add(self.staged));
+                        Matrix { k_step: ROWS as isize * word, ..floats }
+                    } else if packs_tall {
                         let group = row - row % GROUP;
                         if packed_group.replace(group) != Some(group) {
                             let count = GROUP.min(rows - group);
@@ -137,13 +156,17 @@ impl Gemm {
                     } else {
                         staged(row, end - row)
                     };
-                    let sliver = Sliver { tall, result: result(row), first_row: row, rows: end - row };
+                    let rounded = rounded.map(|it| it.at(row, 0));
+                    let sliver =
+                        Sliver { tall, result: result(row), rounded, first_row: row, rows: end - row };
                     (self.loops.multiply)(block, sliver, prefetches);
                 }
                 // A dead row gives zeros whichever rows share its sliver, as that depends on the threads.
-                if (live.is_some() || depth == 0) && (multiplies || !block.accumulates) {
+                if (live.is_some() || depth == 0) && (multiplies || !block.accumulates || rounded.is_some()) {
                     for dead in (row..end).filter(|&row| !is_live(row..row + 1)) {
-                        result(dead).write_bytes(0, block.columns * self.size);
+                        let (row, size) =
+                            rounded.map_or((result(dead), self.size), |it| (it.at(dead, 0).start, 2));
+                        row.write_bytes(0, block.columns * size);
                     }
                 }
             }

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{Gemm, Rows, Sink, Worker};
+use super::{Finish, Gemm, Rows, Sink, Worker};
 use crate::gemm::ahead::{Ahead, PIECE, Prefetches};
 use crate::gemm::blocking::{Blocking, MAX_STREAMS};
 use crate::gemm::micro::{GemmBlock, ROWS};
@@ -117,7 +117,7 @@ impl Gemm {
         let is_packed = k == 0 || keeps_wide && std::mem::replace(&mut worker.packed, wanted) == wanted;
         let (result, result_step) = match &self.sink {
             Sink::Direct(target) => (target.corner(spans, context), target.strides[row_axis]),
-            Sink::Epilogue { offset, row_step, .. } => (local.wrapping_add(*offset), *row_step),
+            Sink::Gathered { offset, row_step, .. } => (local.wrapping_add(*offset), *row_step),
         };
         let mut streams = [SweepOperand::default(); MAX_STREAMS];
         for (stream, access) in streams.iter_mut().zip(&self.streams) {
@@ -153,19 +153,28 @@ impl Gemm {
                 let ahead = (next_wide.filter(|_| self.blocking.prefetches_wide))
                     .map(|next| self.ahead(next, &self.wide, columns.len, [rows.len, columns.len]));
                 worker.prefetches.ahead = [Ahead::default(), ahead.unwrap_or_default()];
-                let epilogue = match &self.sink {
-                    Sink::Epilogue { epilogue, .. } if next.is_none() => Some(epilogue),
+                let finish = match &self.sink {
+                    Sink::Gathered { finish, .. } if next.is_none() => Some(finish),
+                    _ => None,
+                };
+                let rounded = match finish {
+                    Some(Finish::Rounded(to)) => Some(Matrix {
+                        start: to.corner(spans, context),
+                        step: to.strides[row_axis],
+                        k_step: 2,
+                    }),
                     _ => None,
                 };
                 let own = Rows {
                     count: rows.len,
                     depth: piece.len(),
                     live: live_rows,
-                    are_reused: epilogue.is_some() && !accumulates,
+                    are_reused: finish.is_some() && !accumulates,
+                    rounded,
                     next: next.as_ref().map_or(tall.at(rows.len, 0), |next| tall.at(0, next.start)),
                 };
                 self.slivers(&block, own, worker, |first, len, matmuls| {
-                    if let Some(epilogue) = epilogue {
+                    if let Some(Finish::Epilogue(epilogue)) = finish {
                         spans[row_axis] = Span { start: rows.start + first, len };
                         epilogue.run_tile(context, local, spans, matmuls);
                     }

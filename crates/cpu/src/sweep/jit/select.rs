@@ -200,8 +200,8 @@ impl<M: Machine> Selector<'_, M> {
     }
 
     #[cfg(target_arch = "x86_64")]
-    pub fn step_of(&self, source: Input) -> Option<&VectorInstruction<M::Instruction>> {
-        if let Input::Step(at) = source { Some(&self.body.steps[at]) } else { None }
+    pub fn steps(&self) -> &[VectorInstruction<M::Instruction>] {
+        &self.body.steps
     }
 
     pub fn step(&mut self, kind: InstructionKind<M::Instruction>, sources: &[Input]) -> Input {

@@ -207,6 +207,7 @@ impl<'s> CodeEmitter<'s> {
         let may_be_memory = match step.kind {
             Own(Instruction::LoadApart(_)) if is_by_lanes => Some(0),
             InstructionKind::Fused(signs) => return self.fused(signs, result, sources, allocator),
+            Own(Instruction::Plain(SHIFT_LEFT | SHIFT_RIGHT, _)) => None,
             Own(Instruction::Plain(..)) => Some(sources.len() - 1),
             Own(Instruction::Select) => Some(1),
             InstructionKind::Accumulate(_) if sources.len() == 2 => Some(1),

@@ -1,9 +1,10 @@
 //! Machine code for x86-64, with AVX2 or AVX-512.
 //!
-//! `select` picks instructions, `emit` lays out the loops around them, `operands` reads and writes memory,
+//! `select` and `bf16` pick instructions, `emit` lays out the loops around them, `operands` reads and writes memory,
 //! `fallback` calls the C library, and `assemble` encodes it all at either width.
 
 mod assemble;
+mod bf16;
 mod emit;
 mod fallback;
 mod operands;
@@ -98,7 +99,7 @@ impl Machine for Assembler {
     }
 
     fn repeated(&mut self, bits: u64) -> Arg {
-        self.constant(|_| bits as u32)
+        self.constant(|lane| (bits >> (lane % 2 * 32)) as u32)
     }
 
     fn copy(&mut self, to: Arg, from: Arg) {

@@ -9,7 +9,7 @@ use iced_x86::Register::{
 };
 
 use super::assemble::Arg::{self, Immediate, Register as R};
-use super::assemble::{Assembler, LOAD_BYTES, LOAD_SHORTS, SPARE, SPLAT, indexed, memory};
+use super::assemble::{Assembler, LOAD_BYTES, LOAD_SHORTS, SPARE, SPLAT, SPLAT_PAIR, indexed, memory};
 use crate::memory::{CACHE_LINE, Scratch};
 use crate::sweep::jit::select::Fixed;
 use crate::sweep::{POINTER_REGISTERS, Prefetched, Spacing, Sweep, SweepOperand};
@@ -211,7 +211,11 @@ impl<'s> Operands<'s> {
                 asm.emit(Mov_r64_rm64, &[R(RAX), lane_step(operand)]);
                 asm.emit(Sar_rm64_imm8, &[R(RAX), Immediate(shift)]);
             }
-            Fixed::Bits(bits) => asm.emit(Mov_r32_imm32, &[R(EAX), Immediate(bits as i32)]),
+            Fixed::Bits(bits) => {
+                asm.load_rax(bits);
+                asm.emit(Mov_rm64_r64, &[memory(FRAME, self.transfer), R(RAX)]);
+                return asm.vector(SPLAT_PAIR, &[register, memory(FRAME, self.transfer)]);
+            }
         }
         self.splat_eax(asm, register);
     }

@@ -6,9 +6,9 @@ use anfora_core::DType::{self, BF16, Bool, F16, F32, I32};
 use anfora_core::{Binary, Scalar, Unary};
 
 use super::assemble::*;
-use crate::sweep::jit::select::{Fixed, Input, InstructionKind, Selector, VectorInstruction};
+use crate::sweep::jit::select::{Fixed, Input, InstructionKind, Selector};
 
-const HIGH_HALF: u32 = 0xffff_0000;
+pub const SIGN: u32 = 1 << 31;
 
 #[derive(Clone, Copy)]
 pub enum Instruction {
@@ -42,16 +42,20 @@ pub fn arithmetic(function: Binary, dtype: DType) -> Option<Opcode> {
 }
 
 impl Selector<'_, Assembler> {
-    fn plain(&mut self, opcode: Opcode, sources: &[Input]) -> Input {
+    pub fn plain(&mut self, opcode: Opcode, sources: &[Input]) -> Input {
         self.own(Instruction::Plain(opcode, None), sources)
     }
 
-    fn with(&mut self, opcode: Opcode, a: Input, bits: u32) -> Input {
+    pub fn with(&mut self, opcode: Opcode, a: Input, bits: u32) -> Input {
         let constant = self.word(bits);
         self.plain(opcode, &[a, constant])
     }
 
-    fn compare(&mut self, predicate: i32, a: Input, b: Input) -> Input {
+    pub fn shift(&mut self, opcode: Opcode, a: Input, count: i32) -> Input {
+        self.own(Instruction::Plain(opcode, Some(count)), &[a])
+    }
+
+    pub fn compare(&mut self, predicate: i32, a: Input, b: Input) -> Input {
         self.own(Instruction::Plain(COMPARE, Some(predicate)), &[a, b])
     }
 
@@ -79,7 +83,6 @@ impl Selector<'_, Assembler> {
     }
 
     pub fn unary(&mut self, function: Unary, dtype: DType, a: Input) -> Option<Input> {
-        const SIGN: u32 = 1 << 31;
         // Bit 3 keeps the instruction from signalling that it rounded.
         let round = |mode: i32| Instruction::Plain(ROUND, Some(mode | 8));
         Some(match (function, dtype) {
@@ -117,11 +120,15 @@ impl Selector<'_, Assembler> {
                 self.with(XOR, opposite, !0)
             }
             (ShiftLeft | ShiftRight, _) => {
-                let count = match self.constant_of(b) {
-                    Some(count) => self.word(count as u32 % 32),
-                    None => self.with(AND, b, 31),
+                let [by_constant, by_lane] = match function {
+                    ShiftLeft => [SHIFT_LEFT, SHIFT_EACH_LEFT],
+                    _ => [SHIFT_RIGHT, SHIFT_EACH_RIGHT],
                 };
-                self.plain(if function == ShiftLeft { SHIFT_LEFT } else { SHIFT_RIGHT }, &[a, count])
+                if let Some(count) = self.constant_of(b) {
+                    return Some(self.shift(by_constant, a, count as i32 & 31));
+                }
+                let count = self.with(AND, b, 31);
+                self.plain(by_lane, &[a, count])
             }
             (Max | Min, F32) if self.constant_of(b).is_some_and(is_number) => {
                 self.plain(arithmetic(function, dtype)?, &[b, a])
@@ -138,48 +145,6 @@ impl Selector<'_, Assembler> {
         })
     }
 
-    /// The opcode and the sources of a value that one instruction makes.
-    fn maker(&self, value: Input) -> Option<(Opcode, &[Input])> {
-        let step = self.step_of(value)?;
-        match step.kind {
-            InstructionKind::Own(Instruction::Plain(opcode, None)) => Some((opcode, &step.sources)),
-            _ => None,
-        }
-    }
-
-    /// `a`, if the value is `with(opcode, a, bits)`.
-    fn source_of(&self, value: Input, opcode: Opcode, bits: u32) -> Option<Input> {
-        let (_, sources) = self.maker(value).filter(|&(own, _)| own == opcode)?;
-        (self.constant_of(sources[1])? as u32 == bits).then_some(sources[0])
-    }
-
-    /// Whether a float's low half is zero if it is NaN. Arithmetic makes such NaNs, and hands on those that it gets.
-    fn has_short_nans(&self, value: Input, depth: usize) -> bool {
-        if let Some(bits) = self.constant_of(value) {
-            return !f32::from_bits(bits as u32).is_nan();
-        }
-        let is_widened = self.source_of(value, SHIFT_LEFT, 16).or(self.source_of(value, AND, HIGH_HALF));
-        let is_arithmetic = |step: &&VectorInstruction<Instruction>| match step.kind {
-            InstructionKind::Own(Instruction::Plain(opcode, None)) => [ADD, SUB, MUL, DIV].contains(&opcode),
-            kind => matches!(kind, InstructionKind::Fused(_)),
-        };
-        is_widened.is_some()
-            || (self.step_of(value).filter(|step| depth > 0 && is_arithmetic(step)))
-                .is_some_and(|step| step.sources.iter().all(|&source| self.has_short_nans(source, depth - 1)))
-    }
-
-    /// To the nearest, with ties to even. Other NaNs become all ones, since the carry could make numbers of them.
-    fn round_to_bf16(&mut self, a: Input) -> Input {
-        let upper = self.with(SHIFT_RIGHT, a, 16);
-        let sources = [self.with(AND, upper, 1), self.with(INT_ADD, a, 0x7fff)];
-        let mut rounded = self.plain(INT_ADD, &sources);
-        if !self.has_short_nans(a, 3) {
-            let is_nan = self.compare(predicate::UNORDERED, a, a);
-            rounded = self.plain(OR, &[rounded, is_nan]);
-        }
-        self.with(SHIFT_RIGHT, rounded, 16)
-    }
-
     pub fn cast(&mut self, from: DType, to: DType, a: Input) -> Option<Input> {
         Some(match (from, to) {
             (Bool, _) => {
@@ -187,13 +152,8 @@ impl Selector<'_, Assembler> {
                 self.plain(AND, &[a, one])
             }
             (F16 | BF16, _) => {
-                let wide = if from == F16 {
-                    self.own(Instruction::WidenF16, &[a])
-                } else if let Some(rounded) = self.source_of(a, SHIFT_RIGHT, 16) {
-                    self.with(AND, rounded, HIGH_HALF)
-                } else {
-                    self.with(SHIFT_LEFT, a, 16)
-                };
+                let wide =
+                    if from == F16 { self.own(Instruction::WidenF16, &[a]) } else { self.widen_bf16(a) };
                 return if to == F32 { Some(wide) } else { self.cast(F32, to, wide) };
             }
             // By way of `F32` it would round twice.
