@@ -92,9 +92,8 @@ impl Options {
         let disabled = self.disable.iter().filter(|name| !LATER.contains(&name.as_str())).cloned().collect();
         let target = device.target();
         let usual = anfora_plan::Options::of(&target);
-        // Only there do matmuls skip the padding.
-        let skips_rows =
-            target.claims.iter().any(|claim| matches!(claim, anfora_program::Claim::LiveRows { .. }));
+        // Only there do all matmuls skip the padding.
+        let skips_rows = target.live_rows_from(anfora_core::DType::F32).is_some();
         Ok(Compiler {
             device,
             buckets: if skips_rows && self.allows("buckets") {

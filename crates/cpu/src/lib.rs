@@ -133,19 +133,16 @@ impl Device for Cpu {
             is_library: false,
         };
         // LayerNorm's column half is left to join the row half, while its operands are in the cache.
-        let claims = [
-            Claim::GroupedMatmul,
-            Claim::LiveRows { min_work: gemm::MIN_LIVE_WORK },
-            Claim::SoftmaxGrad,
-            Claim::LayerNormRows,
-        ];
+        let claims = [Claim::GroupedMatmul, Claim::SoftmaxGrad, Claim::LayerNormRows];
+        let operands = [DType::F16, DType::BF16, DType::F32, DType::F64];
+        let live_rows = operands.map(|dtype| Claim::LiveRows { dtype, min_work: gemm::MIN_LIVE_WORK });
         Target {
             cores: self.threads,
-            matrix: [DType::F16, DType::BF16, DType::F32, DType::F64].map(microkernel).into(),
+            matrix: operands.map(microkernel).into(),
             vector: VectorUnit { lanes: self.isa.lanes(), floats, contracts: true, cost_of_byte: 8 },
             caches: self.caches,
             overlaps_steps: false,
-            claims: attention::claims(self.isa).chain(claims).collect(),
+            claims: attention::claims(self.isa).chain(claims).chain(live_rows).collect(),
         }
     }
 

@@ -2,14 +2,14 @@
 //! differ with each architecture and each version of the libraries, and few of those have been tested.
 
 use anfora_conformance::matmuls::MatmulCase;
-use anfora_conformance::{Case, attention, conv};
+use anfora_conformance::{Case, attention, conv, ragged};
 use anfora_core::{DType, Reduction};
 use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, Target, View};
 use rustc_hash::FxHashSet;
 
 use crate::lower::Matmuls;
 use crate::runtime::in_parallel;
-use crate::source::TILE;
+use crate::source::{Skips, TILE};
 
 /// TF32 keeps 13 bits fewer than `f32`.
 pub const TF32_SLACK: f64 = 512.0;
@@ -22,6 +22,8 @@ pub enum Path {
         dtype: DType,
         along_k: bool,
     },
+    /// A pipeline that skips dead tiles.
+    Padded(DType, Skips),
     Attention {
         dtype: DType,
         is_wide: bool,
@@ -45,7 +47,7 @@ fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
     }
 }
 
-/// Those of the matmuls with an epilogue, and with at least this many results.
+/// Those of the matmuls with a mask, and of those with an epilogue and at least this many results.
 fn pipeline_paths(program: &Program, steps: &[Step], least_points: usize, found: &mut FxHashSet<Path>) {
     for step in steps {
         if let Step::Matmul(Matmul { a, m, n, destination: Destination::Epilogue(_), .. }) = step
@@ -54,6 +56,12 @@ fn pipeline_paths(program: &Program, steps: &[Step], least_points: usize, found:
             && m * n >= least_points
         {
             found.extend([true, false].map(|along_k| Path::Pipeline { dtype, along_k }));
+        }
+        if let Step::Matmul(matmul) = step
+            && let dtype = program.buffer(matmul.a.buffer).dtype
+            && dtype.is_half()
+        {
+            found.extend(Skips::of(matmul).map(|skips| Path::Padded(dtype, skips)));
         }
         step.blocks().into_iter().for_each(|block| pipeline_paths(program, block, least_points, found));
     }
@@ -92,6 +100,13 @@ impl Path {
                 operands: [dtype; 2],
                 ..MatmulCase::new(DType::F32, &[], [136, 136, 264], [!along_k, along_k, false])
             })),
+            Self::Padded(dtype, skips) => {
+                let by_rows = skips == Skips::Rows;
+                let mnk = if by_rows { [648, 136, 264] } else { [136, 136, 648] };
+                Some(ragged::masked([dtype; 2], mnk, [!by_rows, by_rows, false], by_rows, |at| {
+                    at % 256 == 130
+                }))
+            }
             Self::Matmul(half) => {
                 let shape = MatmulCase {
                     operands: [half; 2],
@@ -134,6 +149,7 @@ pub fn try_paths<D: Device>(
         let (matmuls, advice) = match path {
             Path::Matmul(_) => (Matmuls::Fastest, "`f32` does without it"),
             Path::Pipeline { .. } => (Matmuls::Pipeline(256), "disabling `epilogues` does without it"),
+            Path::Padded(..) => (Matmuls::Pipeline(256), "disabling `live_rows` does without it"),
             _ => (Matmuls::Fastest, "disabling `claims` does without it"),
         };
         case.check(&device(matmuls)).map_err(|why| {
@@ -208,6 +224,16 @@ mod tests {
         assert_eq!(trials(&fused, true), 3);
         // With `epilogues` disabled, every matmul only stores its sums.
         assert_eq!([trials(&shape.stored(), true), trials(&fused, false)], [1, 1]);
+    }
+
+    #[test]
+    fn skipping_is_tried_where_a_matmul_has_a_mask() {
+        let device = |matmuls| Emulator::device(Tuning { matmuls, ..Tuning::default() });
+        for path in [Path::Padded(DType::BF16, Skips::Rows), Path::Padded(DType::F16, Skips::Terms)] {
+            let (program, mut passed) = (path.case().unwrap().program, FxHashSet::default());
+            try_paths(device, &device(Matmuls::Fastest).target(), &program, &mut passed).unwrap();
+            assert!(passed.contains(&path));
+        }
     }
 
     #[test]

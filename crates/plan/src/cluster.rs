@@ -213,9 +213,7 @@ impl<'a> Clusters<'a> {
                 let Group { members, domain: Some(own), is_closed: true, .. } = &self.groups[group] else {
                     return None;
                 };
-                let matmul = members
-                    .iter()
-                    .find(|&&id| matches!(graph[id].kind, Kind::Matmul { ragged: None, .. }))?;
+                let matmul = members.iter().find(|&&id| graph[id].is_matmul())?;
                 let k = *graph[*matmul].operands[0].shape().last()?;
                 Some((k, group, own.with_epilogue(domain)?))
             };

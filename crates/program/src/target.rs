@@ -89,7 +89,7 @@ pub enum Claim {
     /// Matmuls with [groups or ranges](crate::Ragged).
     GroupedMatmul,
     /// It leaves out the rows that are not [live](crate::Ragged::Live). That pays from so many multiplications on.
-    LiveRows { min_work: usize },
+    LiveRows { dtype: DType, min_work: usize },
     /// `softmax_grad_ext`, as one kernel, wherever its axes lie in memory.
     SoftmaxGrad,
     /// `layer_norm_x_backprop`, in the same way.
@@ -136,6 +136,14 @@ impl Target {
     pub fn epilogues_from(&self) -> Option<usize> {
         self.claims.iter().find_map(|claim| match *claim {
             Claim::Epilogues { min_points } => Some(min_points),
+            _ => None,
+        })
+    }
+
+    /// The fewest multiplications in this type for which it claims [live rows](Claim::LiveRows).
+    pub fn live_rows_from(&self, wanted: DType) -> Option<usize> {
+        self.claims.iter().find_map(|claim| match *claim {
+            Claim::LiveRows { dtype, min_work } if dtype == wanted => Some(min_work),
             _ => None,
         })
     }

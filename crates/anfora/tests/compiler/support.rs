@@ -68,7 +68,7 @@ pub fn compare(got: &Tensor, expected: &ExactArray, share: f64) -> Result<(), St
 pub fn in_tiny_blocks(mut compiler: Compiler) -> Compiler {
     for claim in &mut compiler.passes.target.claims {
         if let anfora_program::Claim::Attention { min_length: least, .. }
-        | anfora_program::Claim::LiveRows { min_work: least } = claim
+        | anfora_program::Claim::LiveRows { min_work: least, .. } = claim
         {
             *least = 1;
         }

@@ -2,7 +2,7 @@
 //! flag, and takes in what comes back, so no rank writes state if any has failed a check.
 
 use anfora_core::{Binary, DType, Scalar};
-use anfora_program::{Collective, CollectiveHalf, Inst, Kernel, Output, Value, View};
+use anfora_program::{Collective, CollectiveHalf, Inst, Value, View};
 
 use super::{HostStep, LaunchLowerer};
 use crate::memory::ABANDONED;
@@ -33,11 +33,5 @@ impl LaunchLowerer<'_> {
             self.store_scalar([is_set(&flag), note].concat(), fault);
             self.memory.may_have_failed = true;
         }
-    }
-
-    /// Stores the last value of `body`.
-    fn store_scalar(&mut self, body: Vec<Inst>, view: View) {
-        let outputs = vec![Output { view, value: Value(body.len() as u32 - 1), across_rows: None }];
-        self.kernel(Kernel { extents: vec![1], row_axis: 0, body, outputs });
     }
 }

@@ -3,7 +3,7 @@
 use anfora_core::DType;
 use anfora_program::{Caches, Claim, MatrixUnit, Target, VectorUnit};
 
-use super::{TILES, attention, pipeline, tiling};
+use super::{TILES, attention, padding, pipeline, tiling};
 use crate::source::MatmulTile;
 
 /// Choices that change speed, and nothing else but rounding.
@@ -94,6 +94,9 @@ impl Limits {
         for &dtype in halves {
             matrix.push(MatrixUnit { operand: dtype, speed: 16, is_library: true, ..matrix[0] });
             claims.push(Claim::Attention { dtype, max_width: attention::MAX_WIDTH, min_length: 1 });
+            claims.extend(
+                self.is_hopper.then_some(Claim::LiveRows { dtype, min_work: padding::MIN_LIVE_WORK }),
+            );
         }
         claims.extend(self.is_hopper.then_some(Claim::Epilogues { min_points: pipeline::PIPELINE_POINTS }));
         let convolved = halves.iter().chain(&[DType::F32]).filter(|_| self.has_cudnn);

@@ -68,9 +68,10 @@ impl LaunchLowerer<'_> {
             Matmuls::Generated(_) => false,
         };
         let split = SplitEpilogue::new(&self.memory, &epilogue, operands);
-        if self.by_pipeline(&matmul, &split).is_some()
-            || wants_library && self.by_library(&matmul, split, tf32).is_some()
-        {
+        if let Some(pipeline) = self.pipeline_for(&matmul, &split, self.skips_padding) {
+            return self.by_pipeline(&matmul, &split, pipeline);
+        }
+        if wants_library && self.by_library(&matmul, split, tf32).is_some() {
             return;
         }
         if operands != dtype {
@@ -162,7 +163,7 @@ fn workspace_bytes(&Matmul { m, n, k, .. }: &Matmul, dtype: DType) -> usize {
 }
 
 /// Transposes a matmul and its epilogue if that makes the stores contiguous.
-fn row_major(matmul: &Matmul) -> (Matmul, Kernel) {
+pub fn row_major(matmul: &Matmul) -> (Matmul, Kernel) {
     let (mut matmul, mut epilogue, rank) = (matmul.clone(), epilogue_of(matmul), matmul.batch.len());
     if matmul.m > 1
         && !epilogue.reduces_across_rows()
@@ -171,6 +172,8 @@ fn row_major(matmul: &Matmul) -> (Matmul, Kernel) {
     {
         std::mem::swap(&mut matmul.a, &mut matmul.b);
         std::mem::swap(&mut matmul.m, &mut matmul.n);
+        // A mask of rows would now be one of columns.
+        matmul.ragged.take_if(|live| live.view().strides[rank] != 0);
         epilogue.extents.swap(rank, rank + 1);
         let strides = epilogue.strides_mut().chain([&mut matmul.a.strides, &mut matmul.b.strides]);
         strides.for_each(|strides| strides.swap(rank, rank + 1));

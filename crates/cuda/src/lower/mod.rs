@@ -10,11 +10,12 @@ mod limits;
 mod loops;
 mod matmul;
 mod order;
+mod padding;
 mod pipeline;
 mod tiling;
 
 use anfora_core::DType;
-use anfora_program::{CollectiveKind, Program, Role, Step, View};
+use anfora_program::{CollectiveKind, Inst, Kernel, Output, Program, Role, Step, Value, View};
 use rustc_hash::FxHashMap;
 
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, MemoryMap, Space};
@@ -83,6 +84,8 @@ pub enum HostStep {
 pub struct Test {
     pub run: usize,
     pub condition: Address,
+    /// Whether the host stops there if a check has failed.
+    pub ends_at_fault: bool,
 }
 
 #[derive(Debug, Default)]
@@ -107,41 +110,15 @@ pub fn lower(
         layout,
         limits,
         timed,
+        skips_padding: false,
         memory: Memory::new(program, layout, aligned),
         known: FxHashMap::default(),
         schedule: LaunchSchedule::default(),
         pending: Vec::new(),
     };
-    let transfer = |lowerer: &LaunchLowerer, wanted: Role| {
-        let is_input = wanted == Role::Input;
-        let staged = program.arguments().zip(&layout.staged).filter(|((_, role), _)| *role == wanted);
-        let accesses = (staged.filter_map(|(_, staged)| staged.as_ref()))
-            .map(|staged| MemoryAccess {
-                space: Space::Temporaries,
-                bytes: staged.bytes.clone(),
-                writes: is_input,
-            })
-            .chain([lowerer.fault_access(is_input)]);
-        let table = if is_input { &layout.inbound } else { &layout.outbound };
-        source::transfer(&lowerer.memory, table, accesses.collect(), !is_input)
-    };
-    let stamp = |lowerer: &mut LaunchLowerer, number: usize| {
-        if timed {
-            lowerer.launch(source::stamp(&lowerer.memory, &lowerer.memory.stamp(number)));
-        }
-    };
-    lowerer.launch(transfer(&lowerer, Role::Input));
-    (0..2).for_each(|number| stamp(&mut lowerer, number));
-    for (at, step) in program.steps.iter().enumerate() {
-        lowerer.step(step);
-        stamp(&mut lowerer, at + 2);
-    }
-    lowerer.launch(transfer(&lowerer, Role::Output));
-    // The sooner the results are out, the sooner a caller that overlaps can go on.
-    if !timed {
-        order::hoist_last(&mut lowerer.pending);
-    }
-    lowerer.flush();
+    lowerer.transfer(Role::Input);
+    (0..2).for_each(|number| lowerer.stamp(number));
+    lowerer.steps_from(0, true);
     LaunchSchedule { scratch_bytes: lowerer.memory.scratch_bytes, ..lowerer.schedule }
 }
 
@@ -150,6 +127,8 @@ struct LaunchLowerer<'p> {
     layout: &'p MemoryMap,
     limits: Limits,
     timed: bool,
+    /// Whether these steps are for a batch with much [`padding`].
+    skips_padding: bool,
     memory: Memory,
     known: FxHashMap<KernelSource, usize>,
     schedule: LaunchSchedule,
@@ -158,6 +137,55 @@ struct LaunchLowerer<'p> {
 }
 
 impl LaunchLowerer<'_> {
+    /// Lowers the rest of the program.
+    fn steps_from(&mut self, first: usize, may_fork: bool) {
+        for (at, step) in self.program.steps.iter().enumerate().skip(first) {
+            if let Some(test) = may_fork.then(|| self.test_for_padding(step)).flatten() {
+                let may_have_failed = self.memory.may_have_failed;
+                let [then, otherwise] = [true, false].map(|is_padded| {
+                    (self.skips_padding, self.memory.may_have_failed) = (is_padded, may_have_failed);
+                    self.block(&[], |lowerer| lowerer.steps_from(at, false)).0
+                });
+                return self.schedule.control.push(HostStep::If { test, then, otherwise });
+            }
+            self.step(step);
+            self.stamp(at + 2);
+        }
+        self.transfer(Role::Output);
+        // The sooner the results are out, the sooner a caller that overlaps can go on.
+        if !self.timed {
+            order::hoist_last(&mut self.pending);
+        }
+        self.flush();
+    }
+
+    /// Copies the inputs in, or the outputs out.
+    fn transfer(&mut self, wanted: Role) {
+        let (is_input, layout) = (wanted == Role::Input, self.layout);
+        let staged = self.program.arguments().zip(&layout.staged).filter(|((_, role), _)| *role == wanted);
+        let accesses = (staged.filter_map(|(_, staged)| staged.as_ref()))
+            .map(|staged| MemoryAccess {
+                space: Space::Temporaries,
+                bytes: staged.bytes.clone(),
+                writes: is_input,
+            })
+            .chain([self.fault_access(is_input)]);
+        let table = if is_input { &layout.inbound } else { &layout.outbound };
+        self.launch(source::transfer(&self.memory, table, accesses.collect(), !is_input));
+    }
+
+    fn stamp(&mut self, number: usize) {
+        if self.timed {
+            self.launch(source::stamp(&self.memory, &self.memory.stamp(number)));
+        }
+    }
+
+    /// Stores the last value of `body`.
+    fn store_scalar(&mut self, body: Vec<Inst>, view: View) {
+        let outputs = vec![Output { view, value: Value(body.len() as u32 - 1), across_rows: None }];
+        self.kernel(Kernel { extents: vec![1], row_axis: 0, body, outputs });
+    }
+
     fn launch(&mut self, launch: Launch) {
         self.launch_as(launch, |source, blocks| DeviceWork::Kernel { source, blocks, copies: 1 });
     }
@@ -194,7 +222,7 @@ impl LaunchLowerer<'_> {
     fn test(&mut self, condition: &View) -> Test {
         let accesses = vec![self.memory.access(condition, &[], false), self.fault_access(false)];
         self.launch(source::transfer(&self.memory, &self.layout.decision, accesses, true));
-        Test { run: self.end_run(), condition: self.memory.address(condition) }
+        Test { run: self.end_run(), condition: self.memory.address(condition), ends_at_fault: true }
     }
 
     /// Lowers nested steps, and gives their control along with what `end` makes of their last run.

@@ -1,12 +1,13 @@
-//! Matmuls of half floats that have an epilogue, on Hopper.
+//! Matmuls of half floats that have an epilogue or dead tiles, on Hopper.
 
 use anfora_core::{Binary, Unary};
 use anfora_program::{Inst, Kernel, Matmul, Output, Value, View};
 
 use super::epilogue::SplitEpilogue;
+use super::padding::USUAL_LIVE_SHARE;
 use super::{DeviceWork, LaunchLowerer, Matmuls};
 use crate::memory::PACK_BYTES;
-use crate::source::{self, PipelineTiling, TILE, TiledMatrix};
+use crate::source::{self, PipelineTiling, Skips, TILE, TiledMatrix};
 
 /// Fewer results stay in the cache from a matmul to its kernel.
 pub const PIPELINE_POINTS: usize = 1 << 22;
@@ -26,14 +27,28 @@ const EPILOGUE_RATE: f64 = 85.0;
 /// A multiprocessor's share of the memory's bandwidth.
 const BYTES_PER_CYCLE: f64 = 14.0;
 
+pub struct Pipeline {
+    pub tiling: PipelineTiling,
+    operands: [TiledMatrix; 2],
+}
+
+fn totals(epilogue: &Kernel) -> impl Iterator<Item = &Output> {
+    epilogue.outputs.iter().filter(|output| output.across_rows.is_some())
+}
+
 impl LaunchLowerer<'_> {
-    /// Does nothing if the library would be faster, or the copy engine cannot read the operands.
-    pub(super) fn by_pipeline(&mut self, matmul: &Matmul, split: &SplitEpilogue) -> Option<()> {
+    /// `None` if the library would be faster, or the copy engine cannot read the operands.
+    pub(super) fn pipeline_for(
+        &self,
+        matmul: &Matmul,
+        split: &SplitEpilogue,
+        may_skip: bool,
+    ) -> Option<Pipeline> {
+        let skips = Skips::of(matmul).filter(|_| may_skip);
         let (&Matmul { m, n, k, .. }, rest) = (matmul, &split.rest);
         let fits_columns = |output: &Output| {
             output.view.strides[1] != 0 && (output.across_rows.is_none() || output.combines(0))
         };
-        let totals = || rest.outputs.iter().filter(|output| output.across_rows.is_some());
         let loaded = self.swept_bytes(rest.reads());
         let fits = self.limits.is_hopper
             && split.dtype.is_half()
@@ -42,11 +57,11 @@ impl LaunchLowerer<'_> {
             && m.max(n).max(k) < 1 << 30
             && rest.outputs.iter().all(fits_columns)
             && loaded <= MOST_LOADED_BYTES
-            && totals().count() <= MOST_TOTALS;
+            && totals(rest).count() <= MOST_TOTALS;
         let columns = match self.limits.tuning.matmuls {
             _ if !fits => return None,
             Matmuls::Pipeline(columns) => columns,
-            Matmuls::Fastest => self.fastest_columns(matmul, split)?,
+            Matmuls::Fastest => self.fastest_columns(matmul, split, skips)?,
             _ => return None,
         };
         let cluster = cluster(matmul, columns);
@@ -62,22 +77,30 @@ impl LaunchLowerer<'_> {
             grid: grid(matmul, columns, self.limits.multiprocessors),
             along_k: [a_along, b_along],
             batch: [4, 2].into_iter().find(|batch| batch * loaded <= bytes_in_flight).unwrap_or(1),
+            skips,
         };
-        (tiling.shared_bytes() <= self.limits.shared_bytes).then_some(())?;
+        (tiling.shared_bytes() <= self.limits.shared_bytes).then_some(Pipeline { tiling, operands: [a, b] })
+    }
 
+    pub(super) fn by_pipeline(
+        &mut self,
+        matmul: &Matmul,
+        split: &SplitEpilogue,
+        Pipeline { tiling, operands }: Pipeline,
+    ) {
+        let rest = &split.rest;
         let mut finisher =
-            Kernel { extents: vec![tiling.parts(), n], row_axis: 1, body: vec![], outputs: vec![] };
+            Kernel { extents: vec![tiling.parts(), matmul.n], row_axis: 1, body: vec![], outputs: vec![] };
         let mut partials = Vec::new();
-        for output in totals() {
+        for output in totals(rest) {
             let parts = self.memory.scratch(self.memory.dtype(output.view.buffer), &finisher.extents);
             finisher.outputs.push(Output { value: Value(partials.len() as u32), ..output.clone() });
             finisher.body.push(Inst::Load(parts.clone()));
             partials.push(parts);
         }
         let launch = source::pipeline(&self.memory, matmul, (split.bias.as_ref(), rest), &tiling, &partials);
-        self.launch_as(launch, |source, blocks| DeviceWork::Pipeline { source, blocks, operands: [a, b] });
+        self.launch_as(launch, |source, blocks| DeviceWork::Pipeline { source, blocks, operands });
         self.kernel(finisher);
-        Some(())
     }
 
     /// An operand whose axis `side` is not `k`, and whether its lines run along `k`.
@@ -100,10 +123,11 @@ impl LaunchLowerer<'_> {
         &self,
         matmul @ &Matmul { m, n, k, .. }: &Matmul,
         split: &SplitEpilogue,
+        skips: Option<Skips>,
     ) -> Option<usize> {
         let (rest, multiprocessors) = (&split.rest, self.limits.multiprocessors);
         let is_stored = split.plain_output().is_some();
-        if is_stored && rest.outputs.len() == 1 || m * n < PIPELINE_POINTS {
+        if skips.is_none() && (is_stored && rest.outputs.len() == 1 || m * n < PIPELINE_POINTS) {
             return None;
         }
         // Times are in cycles.
@@ -116,8 +140,11 @@ impl LaunchLowerer<'_> {
         let apart = library + (streams + if is_stored { 0.0 } else { results }).max(computing / KERNEL_RATE);
         let time = |&(columns, rate): &(usize, f64)| {
             let [high, wide] = grid(matmul, columns, multiprocessors);
-            let rounds = matmul.m.div_ceil(ROWS * high) * matmul.n.div_ceil(columns * wide);
-            ((rounds * ROWS * columns * matmul.k.next_multiple_of(TILE)) as f64 / rate)
+            let live = |length: f64, axis: Skips| {
+                (if skips == Some(axis) { length * USUAL_LIVE_SHARE } else { length }).ceil() as usize
+            };
+            let rounds = live(m, Skips::Rows).div_ceil(ROWS * high) * matmul.n.div_ceil(columns * wide);
+            ((rounds * ROWS * columns * live(k, Skips::Terms).next_multiple_of(TILE)) as f64 / rate)
                 .max(operands + streams)
                 .max(computing / EPILOGUE_RATE)
         };

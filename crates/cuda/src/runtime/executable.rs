@@ -278,7 +278,9 @@ impl<D: Driver> Variant<D> {
         let outcome = self.follow(&self.schedule.control, context, ranks);
         // A run that has failed must not leave a bucket travelling, as the arena may go.
         (0..ranks.unfinished).for_each(|_| _ = ranks.wait());
-        let outcome = outcome.and_then(|()| context.staging.receive(&context.layout.outbound));
+        let outcome = outcome
+            .and_then(|()| context.staging.wait_for(&context.layout.outbound))
+            .and_then(|()| context.staging.outcome());
         if outcome.is_err() || !context.driver.may_overlap() {
             context.driver.finish()?;
         }
@@ -321,7 +323,10 @@ impl<D: Driver> Variant<D> {
         let condition = self.resolve(context, test.condition);
         context.staging.ask(&context.layout.decision, condition);
         self.launch(test.run, context)?;
-        context.staging.receive(&context.layout.decision)?;
+        context.staging.wait_for(&context.layout.decision)?;
+        if test.ends_at_fault {
+            context.staging.outcome()?;
+        }
         Ok(context.staging.answer())
     }
 }

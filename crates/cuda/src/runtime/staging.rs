@@ -111,7 +111,7 @@ impl<D: Driver> Staging<D> {
         }
     }
 
-    /// Readies a table for [`receive`](Self::receive).
+    /// Readies a table for [`wait_for`](Self::wait_for).
     pub fn expect(&self, table: &TransferTable) {
         table.clone().for_each(|entry| self.words()[entry * ENTRY_WORDS + DONE].store(0, Ordering::Release));
     }
@@ -126,8 +126,8 @@ impl<D: Driver> Staging<D> {
         self.condition().load(Ordering::Relaxed) != 0
     }
 
-    /// Waits until the device has made a table's copies, and fails if a check has failed.
-    pub fn receive(&self, table: &TransferTable) -> Result {
+    /// Waits until the device has made a table's copies.
+    pub fn wait_for(&self, table: &TransferTable) -> Result {
         /// Asking the driver is slow, but it is the only way to learn that the device has failed.
         const SPINS_BETWEEN_QUERIES: usize = 4096;
         for entry in table.clone() {
@@ -140,6 +140,11 @@ impl<D: Driver> Staging<D> {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Fails if the fault record that came with those says so.
+    pub fn outcome(&self) -> Result {
         let [failed, id, position, value] =
             std::array::from_fn(|at| self.fault()[at].load(Ordering::Relaxed));
         match failed {

@@ -7,7 +7,7 @@ struct Operand {
   const T* matrix;
   Index lines, length, line_stride, k_stride;
 
-  static constexpr int LINES = TILE, PER_THREAD = OWN, TEAM = TILE / OWN;
+  static constexpr int LINES = TILE, PER_THREAD = OWN, GROUP = TILE / OWN;
   static constexpr bool FOR_TENSOR_CORES = TF32;
   static constexpr bool STRIDED = ALONG_K;  // Whether a thread's lines lie apart, or in fours.
   static constexpr int OUTER = ALONG_K ? TILE : DEPTH, INNER = ALONG_K ? DEPTH : TILE;
@@ -28,8 +28,8 @@ struct Operand {
 
   INLINE T at(const T* tile, int line, int k) { return tile[ALONG_K ? line * PITCH + k : k * PITCH + line]; }
 
-  // Which line of the tile is the i-th of a member of the team.
-  INLINE int line(int member, int i) { return ALONG_K ? member + i * TEAM : (i / 4 * TEAM + member) * 4 + i % 4; }
+  // Which line of the tile is the i-th of a member of the group.
+  INLINE int line(int member, int i) { return ALONG_K ? member + i * GROUP : (i / 4 * GROUP + member) * 4 + i % 4; }
 
   // Reads four elements of each of a member's lines.
   INLINE void read(T (&to)[OWN][4], const T* tile, int member, int k) {
@@ -53,8 +53,8 @@ template <class T, class A, class B, bool TF32 = A::FOR_TENSOR_CORES> struct Sum
   template <int DEPTH, int SLICES> METHOD void add(const T* a, const T* b, int member, int slice) {
     UNROLL for (int k = 0; k < DEPTH; k += 4 * SLICES) {
       T left[M][4], right[N][4];
-      A::read(left, a, member / B::TEAM, k + 4 * slice);
-      B::read(right, b, member % B::TEAM, k + 4 * slice);
+      A::read(left, a, member / B::GROUP, k + 4 * slice);
+      B::read(right, b, member % B::GROUP, k + 4 * slice);
       UNROLL for (int l = 0; l < 4; l++)
         UNROLL for (int i = 0; i < M; i++)
           UNROLL for (int j = 0; j < N; j++) sums[i][j] = multiply_add(left[i][l], right[j][l], sums[i][j]);
@@ -62,7 +62,7 @@ template <class T, class A, class B, bool TF32 = A::FOR_TENSOR_CORES> struct Sum
   }
 
   template <int PITCH> METHOD void write(T* to, int member) {
-    const int y = member / B::TEAM, x = member % B::TEAM;
+    const int y = member / B::GROUP, x = member % B::GROUP;
     UNROLL for (int i = 0; i < M; i++)
       UNROLL for (int j = 0; j < N; j += 4) {
         if constexpr (B::STRIDED) {
@@ -100,13 +100,13 @@ template <class T, class A, class B> struct Sums<T, A, B, true> {
   }
 };
 
-// Computes one tile of a matmul. The block's threads form SLICES teams that share out `k`, and each
+// Computes one tile of a matmul. The block's threads form SLICES groups that share out `k`, and each
 // leaves its sums in `shared`, as [SLICES][rows][columns + 4].
 template <int DEPTH, int SLICES, int STAGES, class A, class B, class T, class Index>
 INLINE void multiply(T* shared, const A a, const B b, Index first_row, Index first_column) {
-  constexpr int TEAM = A::TEAM * B::TEAM, THREADS = TEAM * SLICES, STAGE = A::SIZE + B::SIZE;
+  constexpr int GROUP = A::GROUP * B::GROUP, THREADS = GROUP * SLICES, STAGE = A::SIZE + B::SIZE;
   const Index steps = (a.length + DEPTH - 1) / DEPTH;
-  const int member = threadIdx.x % TEAM, slice = threadIdx.x / TEAM;
+  const int member = threadIdx.x % GROUP, slice = threadIdx.x / GROUP;
   Sums<T, A, B> sums = {};
   // The first iterations only fill the pipeline.
   _Pragma("unroll 1") for (Index step = 1 - STAGES; step < steps; step++) {

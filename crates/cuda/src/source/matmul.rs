@@ -13,7 +13,7 @@ pub struct MatmulTile {
     pub block: [usize; 2],
     /// Rows and columns of the result for a thread: 4 or 8.
     pub thread: [usize; 2],
-    /// Teams of threads that share out `k`.
+    /// Groups of threads that share out `k`.
     pub slices: usize,
     /// The length along `k` of what is fetched at once, at least `4 · slices` and at least 8.
     pub depth: usize,

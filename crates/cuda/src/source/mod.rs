@@ -19,7 +19,7 @@ use crate::memory::{Address, Memory, MemoryAccess, Space};
 pub use attention::{AttentionPass, AttentionScratch, TILE, attention, can_note_dropout, classify_mask};
 pub use loops::{LoopSource, LoopStage, row_loop};
 pub use matmul::{MatmulTile, matmul};
-pub use pipeline::{PipelineTiling, TiledMatrix, pipeline};
+pub use pipeline::{PipelineTiling, Skips, TiledMatrix, pipeline};
 pub use rows::{Partial, ThreadTiling, rows};
 pub use small::{check, scatter, stamp, transfer};
 

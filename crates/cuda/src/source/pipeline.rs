@@ -1,6 +1,6 @@
 //! The source of a matmul of half floats on Hopper: a call into `pipeline.cuh`, and the epilogue that runs beside it.
 
-use anfora_program::{Inst, Kernel, Matmul, Value, View};
+use anfora_program::{Inst, Kernel, Matmul, Ragged, Value, View};
 
 use super::rows::{accumulate, combiner, totals};
 use super::values::{Values, constant};
@@ -26,6 +26,38 @@ pub struct TiledMatrix {
     pub tile_lines: usize,
 }
 
+/// The tiles that a pipeline leaves out, where its matmul's mask has nothing live in them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Skips {
+    Rows,
+    Terms,
+}
+
+impl Skips {
+    /// As many as `pipeline.cuh` has room to sort.
+    const MOST_TILES: usize = 2048;
+
+    /// `None` unless the matmul has a contiguous mask, of several tiles and not too many.
+    pub fn of(matmul: &Matmul) -> Option<Self> {
+        let Some(Ragged::Live(live)) = &matmul.ragged else { return None };
+        let skips = match live.strides[..] {
+            [1, 0] => Self::Rows,
+            [0, 1] => Self::Terms,
+            _ => return None,
+        };
+        let [length, tile] = skips.lengths(matmul);
+        (tile + 1..=tile * Self::MOST_TILES).contains(&length).then_some(skips)
+    }
+
+    /// Of the mask, and of a tile.
+    pub fn lengths(self, matmul: &Matmul) -> [usize; 2] {
+        match self {
+            Self::Rows => [matmul.m, PipelineTiling::ROWS],
+            Self::Terms => [matmul.k, TILE],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct PipelineTiling {
     /// The width of a tile of results: 64, 128 or 256.
@@ -40,6 +72,7 @@ pub struct PipelineTiling {
     pub along_k: [bool; 2],
     /// The rows whose loads a thread of the epilogue starts together.
     pub batch: usize,
+    pub skips: Option<Skips>,
 }
 
 impl PipelineTiling {
@@ -48,8 +81,9 @@ impl PipelineTiling {
     pub fn shared_bytes(&self) -> usize {
         let elements =
             self.stages * (Self::ROWS + self.columns) * TILE + self.buffers * Self::ROWS * self.columns;
+        let sorted = self.skips.map_or(0, |_| Skips::MOST_TILES * (size_of::<bool>() + size_of::<u16>()));
         // The rest is for alignment and the barriers.
-        elements * size_of::<u16>() + 1280
+        elements * size_of::<u16>() + sorted + 1280
     }
 
     /// The rows of partial results that a reduction across rows leaves.
@@ -61,7 +95,7 @@ impl PipelineTiling {
 /// `epilogue` takes rounded results. `partials` has a matrix for each of its outputs with `across_rows`, in order.
 pub fn pipeline(
     memory: &Memory,
-    &Matmul { m, n, k, ref a, ref b, .. }: &Matmul,
+    &Matmul { m, n, k, ref a, ref b, ref ragged, .. }: &Matmul,
     (bias, epilogue): (Option<&View>, &Kernel),
     tiling: &PipelineTiling,
     partials: &[View],
@@ -71,9 +105,15 @@ pub fn pipeline(
     w.pointer(a, &[m, k], false);
     w.pointer(b, &[k, n], false);
     let (panels, sizes) = (columns / TILE, [m, n, k, grid[0], grid[1]].map(size).join(", "));
+    let (skips, live) = match (tiling.skips, ragged) {
+        (Some(skips), Some(Ragged::Live(live))) => {
+            (if skips == Skips::Rows { "DEAD_ROWS" } else { "DEAD_TERMS" }, w.pointer(live, &[m, k], false))
+        }
+        _ => ("NOTHING", "nullptr".into()),
+    };
     emit!(
         w,
-        "Pipeline<{dtype}, {panels}, {stages}, {buffers}, {cluster}, {a_along}, {b_along}> pipeline({sizes}, {});",
+        "Pipeline<{dtype}, {panels}, {stages}, {buffers}, {cluster}, {a_along}, {b_along}, {skips}> pipeline({sizes}, {}, {live});",
         THREADS / 32
     );
     // A summing thread has half as many sums as a tile has columns.
@@ -149,7 +189,9 @@ impl Epilogue<'_> {
             emit!(self.w, "{dtype} {total}[{LANES}];");
             emit!(self.w, "{each} {total}[l] = {};", constant(dtype, how.identity(dtype)));
         }
-        self.w.line("_Pragma(\"unroll 1\") for (int top = pipeline.first_top; top < pipeline.bottom; top += pipeline.down) {");
+        self.w.line("_Pragma(\"unroll 1\") for (int turn = pipeline.first_top; turn < pipeline.bottom; turn += pipeline.down) {");
+        self.w
+            .line("const int top = pipeline.top_of(turn), next_top = pipeline.top_of(turn + pipeline.down);");
         self.tile();
         self.w.line("}");
         emit!(
@@ -189,10 +231,7 @@ impl Epilogue<'_> {
         );
         w.line(&each_row);
         if !streams.is_empty() {
-            emit!(
-                w,
-                "const int far = top + row + {lead} + (row + {lead} < {rows} ? 0 : pipeline.down - {rows});"
-            );
+            emit!(w, "const int far = row + {lead} + (row + {lead} < {rows} ? top : next_top - {rows});");
             emit!(w, "if (const Offset c0 = far; c0 < {m}) {{");
             for view in streams.iter().filter_map(stream_of) {
                 let pointer = w.pointer(view, &kernel.extents, false);

@@ -176,8 +176,8 @@ template <int N, class T> INLINE void store(T* to, const T* from) {
   }
 }
 
-// Combines each of N values, in a fixed order, over teams of COUNT threads that lie STRIDE apart.
-// The whole block must call it. The result reaches all of a team if EVERYONE, else its first thread.
+// Combines each of N values, in a fixed order, over groups of COUNT threads that lie STRIDE apart.
+// The whole block must call it. The result reaches all of a group if EVERYONE, else its first thread.
 template <int STRIDE, int COUNT, bool EVERYONE, int N, class T, class F>
 INLINE void combine(T* values, F op) {
   constexpr int SPAN = STRIDE * COUNT, STEP = STRIDE < 32 ? 32 : STRIDE;

@@ -27,13 +27,13 @@ template <int THREADS> INLINE void prefix_sum(u32 count, u32& before, u32& total
 // A thread looks at SHARE indices at a time.
 template <int THREADS, int WIDTH, int SHARE, class Index, class T, class RowOf, class Combine>
 INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Combine combine, T* target, Index row_stride, const T* updates, Index update_stride) {
-  constexpr int TEAMS = THREADS / WIDTH, BATCH = 128;
+  constexpr int GROUPS = THREADS / WIDTH, BATCH = 128;
   __shared__ unsigned short owned[SHARE * THREADS];
   __shared__ Index rows[BATCH];
   __shared__ T values[BATCH][WIDTH];
-  // For each team, a bit for each entry of the batch that it must add.
-  __shared__ u32 due[BATCH / 32][TEAMS];
-  const u32 owner = blockIdx.x % owners, column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
+  // For each group, a bit for each entry of the batch that it must add.
+  __shared__ u32 due[BATCH / 32][GROUPS];
+  const u32 owner = blockIdx.x % owners, column = threadIdx.x % WIDTH, group = threadIdx.x / WIDTH;
   for (Index window = 0; window < count; window += SHARE * THREADS) {
     u32 matches = 0, before, total;
     UNROLL for (int i = 0; i < SHARE; i++) {
@@ -45,9 +45,9 @@ INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Combine co
     for (u32 first = 0; first < total; first += BATCH) {
       const u32 size = op_min<u32>(BATCH, total - first);
       __syncthreads();
-      if (column == 0) UNROLL for (int word = 0; word < BATCH / 32; word++) due[word][team] = 0;
-      UNROLL for (int listed = 0; listed < BATCH; listed += TEAMS) {
-        const u32 entry = listed + team;
+      if (column == 0) UNROLL for (int word = 0; word < BATCH / 32; word++) due[word][group] = 0;
+      UNROLL for (int listed = 0; listed < BATCH; listed += GROUPS) {
+        const u32 entry = listed + group;
         if (entry < size && live) {
           const Index at = window + owned[first + entry];
           values[entry][column] = updates[at * update_stride];
@@ -55,10 +55,10 @@ INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Combine co
         }
       }
       __syncthreads();
-      if (threadIdx.x < size) atomicOr(&due[threadIdx.x / 32][(u32)rows[threadIdx.x] / owners % TEAMS], 1u << threadIdx.x % 32);
+      if (threadIdx.x < size) atomicOr(&due[threadIdx.x / 32][(u32)rows[threadIdx.x] / owners % GROUPS], 1u << threadIdx.x % 32);
       __syncthreads();
       UNROLL for (int word = 0; word < BATCH / 32; word++)
-        for (u32 bits = live ? due[word][team] : 0; bits; bits &= bits - 1) {
+        for (u32 bits = live ? due[word][group] : 0; bits; bits &= bits - 1) {
           const u32 entry = word * 32 + __ffs(bits) - 1;
           combine(target + rows[entry] * row_stride, values[entry][column]);
         }

@@ -44,6 +44,7 @@ INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: 
 INLINE void start_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void finish_products() { asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 INLINE void pin(TileSums& sums) { UNROLL for (int i = 0; i < 32; i++) asm volatile("" : "+f"(sums[i])::"memory"); }
+INLINE void pin(int& value) { asm volatile("" : "+r"(value)); }
 INLINE void pin(TilePairs& pairs) { UNROLL for (int i = 0; i < 16; i++) asm volatile("" : "+r"(pairs[i])::"memory"); }
 
 // An address and the stride of eight rows, in units of 16 bytes, and the permutation's code.

@@ -91,6 +91,12 @@ fn pipelines() {
         device.limits.multiprocessors = 2;
         check(&device, cases::pipelined_matmuls());
     }
+    super::padding::check(|columns, multiprocessors| {
+        let mut device = tuned(&cuda, forcing(Matmuls::Pipeline(columns)));
+        device.limits.multiprocessors = multiprocessors;
+        device
+    });
+    check(&tuned(&cuda, forcing(Matmuls::Pipeline(64))), [super::planned::padded()]);
 }
 
 /// This is how a GPU that is later than its NVRTC runs, and it takes the tensor cores' older instructions.

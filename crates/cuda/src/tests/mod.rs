@@ -3,6 +3,7 @@
 mod cases;
 mod gpu;
 mod loops;
+mod padding;
 mod planned;
 mod protocol;
 mod speed;

@@ -24,22 +24,22 @@ pub const SEED: &str = "dy";
 const MAX_MASK: usize = 512 * 512;
 
 pub fn run(module: Module, target: &Target, trace: &mut Trace) -> Result<Module, Error> {
-    let of_claim =
-        |claim: &Claim| if let Claim::LiveRows { min_work } = *claim { Some(min_work) } else { None };
-    let Some(min_work) = target.claims.iter().find_map(of_claim) else { return Ok(module) };
+    if !target.claims.iter().any(|claim| matches!(claim, Claim::LiveRows { .. })) {
+        return Ok(module);
+    }
     let b = Builder::new(module);
     let entry = b.module().entry;
     let has_changed = b.within(entry, || {
         let body = b.module().body(entry);
         let body: Vec<_> = body.into_iter().map(|node| b.val(node)).collect();
-        let sides = |&y: &Val<'_>| worthwhile(y, min_work).map(|[m, _, k]| m.max(k));
+        let sides = |&y: &Val<'_>| worthwhile(y, target).map(|[m, _, k]| m.max(k));
         let Some(most_rows) = body.iter().filter_map(sides).max() else { return false };
         // The planner will name a size that nothing has given a value.
         if body.iter().any(|y| !y.ty().symbols().is_empty()) {
             return false;
         }
         let mut analysis = Analysis::new(&b, &body, most_rows);
-        let live = body.iter().map(|&y| (y, live_part(&mut analysis, y, min_work)));
+        let live = body.iter().map(|&y| (y, live_part(&mut analysis, y, target)));
         let changes: Vec<_> = live.filter(|(_, live)| !live.is_all()).collect();
         if !changes.is_empty() {
             analysis.masks.everywhere = analysis.finite.failure();
@@ -64,16 +64,17 @@ pub fn run(module: Module, target: &Target, trace: &mut Trace) -> Result<Module,
 }
 
 /// The sizes of a large matmul of two matrices.
-fn worthwhile(y: Val<'_>, min_work: usize) -> Option<[usize; 3]> {
+fn worthwhile(y: Val<'_>, target: &Target) -> Option<[usize; 3]> {
     let [m, n] = matches!(y.data().op, Op::MatMul(_)).then(|| shape(y))?[..] else { return None };
     let k = *shape(y.input(0)).last()?;
-    (m.min(n).min(k) > 1 && (m * n).saturating_mul(k) >= min_work).then_some([m, n, k])
+    (m.min(n).min(k) > 1 && (m * n).saturating_mul(k) >= target.live_rows_from(y.dtype())?)
+        .then_some([m, n, k])
 }
 
 /// For a matmul, the live part of its first operand. For attention, the scores that its mask need not hide.
-fn live_part<'g>(analysis: &mut Analysis<'g>, y: Val<'g>, min_work: usize) -> Region {
+fn live_part<'g>(analysis: &mut Analysis<'g>, y: Val<'g>, target: &Target) -> Region {
     match &y.data().op {
-        Op::MatMul(_) if worthwhile(y, min_work).is_some() => {
+        Op::MatMul(_) if worthwhile(y, target).is_some() => {
             let rows = analysis.needed(y).and(&analysis.nonzero(y)).lines(0);
             if rows.is_all() { analysis.terms([y.input(0), y.input(1)]) } else { rows }
         }
