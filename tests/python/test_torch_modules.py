@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import gc
 import io
 import itertools
@@ -287,6 +288,42 @@ def test_a_compiled_optimizer(lib, kind, is_scheduled_first):
                 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
                 optimizer.register_step_post_hook(lambda *_: calls.append(1))
     return model, optimizer, calls, copy.deepcopy(optimizer)
+
+
+@as_eager
+def test_a_compiled_optimizer_whose_class_gets_another_step(lib):
+    class Patched(torch.optim.SGD):
+        pass
+
+    optimizer = lib.compile(Patched((model := net()).parameters(), 0.1))
+    for at, batch in enumerate(batches(count=8)):
+        if at == 5:
+            Patched.step = lambda self: model[0].bias.data.add_(1)
+        classify(model, *batch).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("last", [nn.Sigmoid(), nn.ReLU(inplace=True), nn.Softmax(1)])
+@pytest.mark.parametrize("change", [lambda y: y.data.clamp_(0.3, 0.4), lambda y: y.detach().numpy().fill(1)])
+def test_a_change_to_a_result_that_pytorch_would_have_saved_is_refused(last, change):
+    model = anfora.torch.compile(nn.Sequential(net(), last))
+    for _ in range(4):
+        change(y := model(randn(5, 6)))
+        with pytest.raises(RuntimeError, match=r"a result of shape \(5, 3\)"):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize("how", ["norm", "inside", "around"])
+@as_eager
+def test_a_change_to_a_result_that_pytorch_does_not_save(lib, how):
+    layers = nn.Sequential(net(), nn.LayerNorm(3) if how == "norm" else nn.Sigmoid())
+    checkpointed = functools.partial(checkpoint, use_reentrant=False)
+    model = lib.compile(functools.partial(checkpointed, layers) if how == "inside" else layers)
+    for x, _ in batches(count=4):
+        y = checkpointed(model, x) if how == "around" else model(x)
+        y.mul_(2).square().sum().backward()
+    return [p.grad for p in layers.parameters()]
 
 
 @as_eager

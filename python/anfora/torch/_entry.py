@@ -54,8 +54,14 @@ def compile(target: Any = None, /, *, strict: bool = False) -> Any:
 
 
 def _compile_optimizer(optimizer: Optimizer, strict: bool) -> None:
+    def of_class(*args: Any, **kwargs: Any) -> Any:
+        """The class may be given another `step` later."""
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
     original = optimizer.step
-    compiled = Compiled(original, strict=strict, name=f"{type(optimizer).__name__}.step")
+    compiled = Compiled(
+        vars(optimizer).get("step", of_class), strict=strict, name=f"{type(optimizer).__name__}.step"
+    )
 
     def step(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         closures = [x for x in (*args[:1], kwargs.get("closure")) if callable(x)]

@@ -19,6 +19,7 @@ _FIRST = 2
 # It makes a result require a gradient even if no input does.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 SECOND_TIME = (
     "Trying to backward through the graph a second time: a compiled call has already freed its saved values. "
     "Specify retain_graph=True if you need to backward through the graph a second time."
@@ -78,6 +79,8 @@ class Differentiable:
         self._room = Room(cache, device)
         # The inputs whose memory the backward pass reads, even if `data` has been given other memory since.
         self.viewed: list[int] = []
+        # The outputs that PyTorch's own backward pass would read, where ours has its own values.
+        self.saved_results: list[int] = []
         # Whether the forward pass saves nothing, at any sizes and at each that has been met.
         self.recomputes, self._is_short = False, dict[Bindings, bool]()
 
@@ -196,6 +199,10 @@ class _Node(torch.autograd.Function):
         ctx.module, ctx.numbers, ctx.bindings, ctx.addresses = module, numbers, bindings, addresses
         ctx.inputs, ctx.versions = inputs, list(map(_version, inputs))
         ctx.expected, ctx.unused = module.expected, set(module._reach)
+        # Under a checkpoint, PyTorch would compute them again.
+        watched = [] if module.recomputes or module._cache.saves_nothing else module.saved_results
+        ctx.results = {at: outputs[at].detach() for at in watched}
+        ctx.result_checksums = _checksums(ctx.results, watched)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[at] for at in module.untracked))
         return tuple(outputs[:count])
@@ -208,6 +215,7 @@ class _Node(torch.autograd.Function):
         if module.variables(seeded):
             if ctx.inputs is None:
                 raise RuntimeError(SECOND_TIME)
+            _check_results(ctx, seeded)
             is_saved = seeded == ctx.expected and ctx.saved is not None and not torch.is_grad_enabled()
             found = _foreseen(ctx, module, given) or (_from_saved if is_saved else _from_inputs)(
                 ctx, module, given
@@ -218,20 +226,29 @@ class _Node(torch.autograd.Function):
         if not _private.keeps_graph():
             ctx.unused -= given.keys() - module.reusable
             ctx.saved, ctx.views = (None, None) if seeded else (ctx.saved, ctx.views)
-            ctx.inputs, ctx.known = (ctx.inputs, ctx.known) if ctx.unused else (None, None)
+            if not ctx.unused:
+                ctx.inputs, ctx.known, ctx.results = None, None, {}
         return None, None, None, None, None, *gradients
 
 
 def _check_unchanged(ctx: Any, at: int, is_known_to_differ: bool = False) -> None:
     if _version(x := ctx.inputs[at]) != ctx.versions[at] or is_known_to_differ:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of shape {tuple(x.shape)} that a compiled call has read"
-        )
+        raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(x.shape)} that a compiled call has read")
 
 
-def _checksums(inputs: Sequence[Tensor], watched: list[int]) -> dict[int, int]:
+def _check_results(ctx: Any, seeded: tuple[int, ...]) -> None:
+    for at, checksum in _checksums(ctx.results, [at for at in seeded if at in ctx.results]).items():
+        if checksum != ctx.result_checksums[at]:
+            shape = tuple(ctx.results[at].shape)
+            raise RuntimeError(
+                f"{_MODIFIED}: a result of shape {shape} of a compiled call; change a copy of it"
+            )
+
+
+def _checksums(inputs: Sequence[Tensor] | dict[int, Tensor], watched: list[int]) -> dict[int, int]:
     """A write through `data` or NumPy leaves a tensor's version alone."""
+    if not watched:
+        return {}
     tensors = {
         at: inputs[at] for at in watched if inputs[at].is_cpu and inputs[at].untyped_storage().nbytes()
     }

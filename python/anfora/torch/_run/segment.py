@@ -16,6 +16,7 @@ from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_
 from anfora.torch._tape.call import Call, Kind
 from anfora.torch._tape.encoding import Encoder
 from anfora.torch._tape.meta import as_stored, as_words
+from anfora.torch._tape.operators import READ_RESULTS
 from anfora.torch._tape.rules import Made
 from anfora.torch._tape.sizes import Size, Sizes
 from anfora.torch._tape.tape import Tape, history
@@ -90,6 +91,12 @@ def _saved_themselves(tape: Tape) -> set[int]:
         and not any(output.made is Made.VIEW for output in call.rule.outputs)
         for slot in call.operands
     }
+
+
+def _is_saved_result(tape: Tape, slot: int) -> bool:
+    storage = tape.storages[slot]
+    last = tape.writes.get(storage) or tape.makers[storage]
+    return last.kind is Kind.OPERATOR and last.rule.operator.base_name in READ_RESULTS
 
 
 class Segment:
@@ -169,6 +176,9 @@ class Segment:
             reusable = {at for at, nodes in earlier.items() if not any(node.saves for node in nodes)}
             self.module = Differentiable(self.model, cache, device, given, results, reach, reusable)
             self.module.recomputes, saved = is_checkpointed, _saved_themselves(tape)
+            self.module.saved_results = [
+                at for at, slot in enumerate(outputs) if slot in tracked and _is_saved_result(tape, slot)
+            ]
             self.module.viewed = [
                 at for at, slot in enumerate(inputs) if slot not in saved and slot not in words
             ]

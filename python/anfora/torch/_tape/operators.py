@@ -105,6 +105,14 @@ _LINEAR = {
 _BILINEAR = {"mul", "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "clamp", "abs"}
 
 
+# PyTorch's gradients of these are known to read their results.
+READ_RESULTS = {
+    "sigmoid", "tanh", "relu", "softmax", "_softmax", "log_softmax", "_log_softmax", "exp", "expm1", "exp2",
+    "sqrt", "rsqrt", "reciprocal", "tan", "logsumexp", "amax", "amin", "prod", "cumprod", "std",
+    "linalg_vector_norm",
+}  # fmt: skip
+
+
 # With the element-wise operators, these are the same for 0 or 1 elements along an axis as for more.
 _FOR_ANY_SIZE = _LINEAR | {
     "_assert_async", "addmm", "alias", "all", "any", "arange", "argsort", "binary_cross_entropy_with_logits",
