@@ -1,7 +1,7 @@
 //! Matches a pattern at a node, by backtracking. A match counts only if everything after it holds too:
 //! types, attributes, guards, the result's type, and the users of what it would remove.
 
-use anfora_ir::{Attr, Node, Op, Scalar, Type, Val};
+use anfora_ir::{Attr, DType, Node, Op, Scalar, Type, Val};
 use rustc_hash::FxHashSet;
 
 use crate::pattern::{Call, Name, PatternForm};
@@ -19,6 +19,8 @@ pub struct Matcher<'a, 'g> {
     goals: Vec<(&'a Pattern, Val<'g>)>,
     /// The pattern of each node in `found.calls`.
     calls: Vec<&'a Call>,
+    /// The casts between those nodes that the match has passed over.
+    roundings: Vec<Val<'g>>,
     typed: Vec<(&'a Name, &'a Type, Val<'g>)>,
     outputs: Vec<(&'a Pattern, Option<Val<'g>>)>,
     /// How far the attempt that got furthest had got, and why it failed.
@@ -30,9 +32,18 @@ type Solved<'g> = Option<Replacement<'g>>;
 impl<'a, 'g> Matcher<'a, 'g> {
     /// The reason for a failure is empty unless the site asks for one.
     pub fn run(rule: &'a Matching, site: &'a Site<'a, 'g>) -> Result<Replacement<'g>, String> {
-        let (goals, calls, typed, outputs, furthest) = Default::default();
-        let mut matcher =
-            Self { rule, site, found: Match::new(site.root), goals, calls, typed, outputs, furthest };
+        let (goals, calls, roundings, typed, outputs, furthest) = Default::default();
+        let mut matcher = Self {
+            rule,
+            site,
+            found: Match::new(site.root),
+            goals,
+            calls,
+            roundings,
+            typed,
+            outputs,
+            furthest,
+        };
         let solved = if let PatternForm::Outputs(outputs) = &*rule.source.0 {
             matcher.outputs = outputs.iter().map(|output| (output, None)).collect();
             (0..outputs.len()).rev().find_map(|at| matcher.output(at, site.root))
@@ -62,6 +73,13 @@ impl<'a, 'g> Matcher<'a, 'g> {
     fn goal(&mut self, pattern: &'a Pattern, value: Val<'g>) -> Solved<'g> {
         let outer = self.site.captured.get(&value.node()).filter(|_| self.rule.crosses_graphs);
         let value = outer.map_or(value, |&outer| self.site.b.val(outer));
+        if self.rule.crosses_roundings && passes_over(pattern, value) {
+            let before = self.roundings.len();
+            self.roundings.extend(matches!(*pattern.0, PatternForm::Call(_)).then_some(value));
+            let solved = self.goal(pattern, value.input(0));
+            self.roundings.truncate(before);
+            return solved;
+        }
         match &*pattern.0 {
             PatternForm::Variable { name, condition: Some(holds), .. } if !holds(value) => {
                 self.fail(0, || format!("the condition on `{name}` does not hold for {}", describe(value)))
@@ -225,7 +243,8 @@ impl<'a, 'g> Matcher<'a, 'g> {
     /// A matched node that something else still needs would be computed as well as its replacement.
     fn check_users(&self, replacement: &Replacement<'g>, first_new: usize) -> Result<(), String> {
         let module = self.site.b.module();
-        let mut inner: Vec<Node> = self.found.calls.iter().map(|call| call.node()).collect();
+        let mut inner: Vec<Node> =
+            self.found.calls.iter().chain(&self.roundings).map(|call| call.node()).collect();
         inner.sort_unstable();
         inner.dedup();
         let follows = |node: Node| node.as_u32() as usize >= first_new || inner.contains(&node);
@@ -241,6 +260,17 @@ impl<'a, 'g> Matcher<'a, 'g> {
         }
         Ok(())
     }
+}
+
+/// Whether a value only widens a half float, or rounds what must be a call to one.
+fn passes_over(pattern: &Pattern, value: Val<'_>) -> bool {
+    let is_cast = matches!(value.builder().module()[value.node()].op, Op::Cast(_));
+    is_cast
+        && match (&*pattern.0, value.input(0).dtype(), value.dtype()) {
+            (PatternForm::Call(_) | PatternForm::Variable { .. }, from, DType::F32) => from.is_half(),
+            (PatternForm::Call(_), DType::F32, to) => to.is_half(),
+            _ => false,
+        }
 }
 
 fn depth(pattern: &Pattern, limit: usize) -> usize {

@@ -96,6 +96,7 @@ pub(crate) struct Matching {
     pub guards: Vec<Arc<Guard>>,
     pub allows_sharing: bool,
     pub crosses_graphs: bool,
+    pub crosses_roundings: bool,
 }
 
 #[derive(Clone)]
@@ -141,8 +142,14 @@ impl Rule {
         let roots =
             source.check_source().and_then(|bound| target.check_target(&bound)).and_then(|()| source.roots());
         let roots = roots.map_err(|why| Error::new(&Origin::default(), format!("rule `{name}`: {why}")))?;
-        let matching =
-            Matching { source, target, guards: Vec::new(), allows_sharing: false, crosses_graphs: false };
+        let matching = Matching {
+            source,
+            target,
+            guards: Vec::new(),
+            allows_sharing: false,
+            crosses_graphs: false,
+            crosses_roundings: false,
+        };
         Ok(Self {
             name: name.into(),
             roots: roots.into(),
@@ -164,6 +171,11 @@ impl Rule {
     /// Lets a pattern go on from a value that a closure has captured into the graph that made the closure.
     pub fn across_graphs(self) -> Self {
         self.edit(|matching| matching.crosses_graphs = true)
+    }
+
+    /// Lets a pattern pass over casts to a half float and back. A variable is then the value before it was widened.
+    pub fn across_roundings(self) -> Self {
+        self.edit(|matching| matching.crosses_roundings = true)
     }
 
     /// Marks the rule as [`Accuracy::FiniteEqual`].
@@ -209,8 +221,11 @@ impl Rule {
 
     /// False if the operators near `node` rule out a match.
     pub(crate) fn resembles(&self, module: &Module, node: Node) -> bool {
-        self.matching()
-            .is_none_or(|matching| matching.crosses_graphs || matching.source.resembles(module, node, GLANCE))
+        self.matching().is_none_or(|matching| {
+            matching.crosses_graphs
+                || matching.crosses_roundings
+                || matching.source.resembles(module, node, GLANCE)
+        })
     }
 
     /// The replacement, or the reason for giving none if the site asks for it.

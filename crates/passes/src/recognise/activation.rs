@@ -25,10 +25,14 @@ pub fn gelu() -> Vec<Rule> {
             x * 0.7978845608028654 * (1 + either(0.044715 * x * x, 0.044715 * (x * x)))
         ))",
     );
-    vec![
-        callback("recognise_gelu_erf", &exact, |m| Some(m["x"].apply(ops::Gelu { tanh: false }))),
-        callback("recognise_gelu_tanh", &approximate, |m| Some(m["x"].apply(ops::Gelu { tanh: true }))),
-    ]
+    // In half floats, the written form rounds nine times, and its gradient twice as often.
+    let rule = |name: &str, pattern: &str, tanh: bool| {
+        callback(name, pattern, move |m| {
+            Some(m["x"].widened().apply(ops::Gelu { tanh }).cast(m.root.dtype()))
+        })
+        .across_roundings()
+    };
+    vec![rule("recognise_gelu_erf", &exact, false), rule("recognise_gelu_tanh", &approximate, true)]
 }
 
 /// The composites subtract the largest element first, so they stay finite where the written form overflows.
