@@ -31,6 +31,8 @@ LAYERS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[int, ...]]] = {
     "max pool 13x13": (nn.MaxPool2d(13, 1, 6), (128, 20, 20)),
     "max pool over time": (nn.MaxPool1d(500), (256, 500)),
     "adaptive average": (nn.AdaptiveAvgPool2d(6), (256, 32, 32)),
+    "nearest": (nn.Upsample(scale_factor=2), (64, 32, 32)),
+    "pixel shuffle": (nn.PixelShuffle(2), (256, 32, 32)),
     "bilinear": (nn.Upsample(scale_factor=2, mode="bilinear"), (64, 32, 32)),
     "bicubic": (nn.Upsample(scale_factor=2, mode="bicubic"), (64, 32, 32)),
     "grid sample": (partial(F.grid_sample, grid=GRID, align_corners=False), (32, 64, 64)),

@@ -1,10 +1,9 @@
 //! Resizing of `[batch, channel, spatial...]` tensors.
 
 use anfora_ir::ops::{FEW_CHANNELS, Interpolation, ResizeFilter};
-use anfora_ir::{DType, Val};
+use anfora_ir::{DType, Dim, Val};
 
 use super::AtenTable;
-use super::shape::repeat_each;
 use crate::call::{AtenCall, AtenValue};
 
 pub const TABLE: AtenTable = &[
@@ -29,20 +28,40 @@ fn given_scale(c: &AtenCall<'_, '_>, at: usize) -> Option<f64> {
 
 /// `center` is where in its cell an output element is taken to lie.
 fn nearest<'g>(c: &AtenCall<'_, 'g>, center: f64) -> Val<'g> {
-    c.shape().iter().enumerate().skip(2).fold(c.stored(0), |x, (axis, size)| {
-        let (extent, scale) = (x.dim(axis), given_scale(c, axis - 2));
-        let times = size / &extent;
-        if &times * &extent == *size
-            && scale.is_none_or(|scale| times.known().map(|times| times as f64) == Some(scale))
-        {
-            return repeat_each(x, axis, times);
+    with_channels_last(c.stored(0), |mut x, first| {
+        // Whole factors are one broadcast, for all their axes.
+        let (mut apart, mut repeated) = (x.shape()[..first].to_vec(), x.shape()[..first].to_vec());
+        let mut shape = x.shape().to_vec();
+        for (at, size) in c.shape().iter().skip(2).enumerate() {
+            let (axis, scale) = (first + at, given_scale(c, at));
+            let (extent, mut times) = (x.dim(axis), size / &x.dim(axis));
+            if &times * &extent != *size
+                || scale.is_some_and(|scale| times.known().map(|times| times as f64) != Some(scale))
+            {
+                // In f32, as PyTorch rounds it.
+                let [from, to] = [&extent, size].map(|dim| c.b.size(DType::F32, dim));
+                let step = scale.map_or(from / to, |scale| c.b.scalar(DType::F32, 1.0 / scale));
+                let positions = (c.b.iota(DType::F32, size) + center) * step;
+                x = x.resized(axis, positions, Interpolation::Nearest { offset: 0.0, rounds_up: false });
+                times = Dim::ONE;
+            }
+            apart.extend([x.dim(axis), Dim::ONE]);
+            repeated.extend([x.dim(axis), times]);
+            shape[axis] = size.clone();
         }
-        // In f32, as PyTorch rounds it.
-        let [from, to] = [&extent, size].map(|dim| c.b.size(DType::F32, dim));
-        let step = scale.map_or(from / to, |scale| c.b.scalar(DType::F32, 1.0 / scale));
-        let positions = (c.b.iota(DType::F32, size) + center) * step;
-        x.resized(axis, positions, Interpolation::Nearest { offset: 0.0, rounds_up: false })
+        let channels = &shape[first + c.shape().len() - 2..];
+        x.reshape(&[&apart, channels].concat()).broadcast(&[&repeated, channels].concat()).reshape(&shape)
     })
+}
+
+/// With a vector's worth of channels, those go last, so that each tap reads whole rows of them. `resize` also gets the
+/// first spatial axis.
+fn with_channels_last<'g>(x: Val<'g>, resize: impl FnOnce(Val<'g>, usize) -> Val<'g>) -> Val<'g> {
+    if x.dim(1).size().is_some_and(|channels| channels >= FEW_CHANNELS) {
+        resize(x.move_axis(1, -1).packed(x.rank() - 2..x.rank()), 1).move_axis(-1, 1)
+    } else {
+        resize(x, 2)
+    }
 }
 
 /// With a vector's worth of channels, those go last, so that each tap reads whole rows of them.
@@ -51,14 +70,12 @@ fn filtered<'g>(c: &AtenCall<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
     if !x.dtype().is_float() || rank < 3 {
         return c.refuse("on integers");
     }
-    let is_last = x.dim(1).size().is_some_and(|channels| channels >= FEW_CHANNELS);
-    let x = if is_last { x.move_axis(1, -1).packed(rank - 2..rank) } else { x };
-    let y = c.shape().iter().enumerate().skip(2).rev().fold(x, |x, (at, size)| {
-        let axis = at - usize::from(is_last);
+    let along = |x: Val<'g>, axis: usize, at: usize| {
+        let size = &c.shape()[2 + at];
         // In the type of the elements, as PyTorch rounds it.
         let [from, to] = [&x.dim(axis), size].map(|dim| c.b.size(x.dtype(), dim));
         let steps = c.b.iota(x.dtype(), size);
-        let positions = match given_scale(c, at - 2) {
+        let positions = match given_scale(c, at) {
             _ if c.flag("align_corners") => steps * ((from - 1) / (to - 1).max(1)),
             Some(scale) => (steps + 0.5) * (1.0 / scale) - 0.5,
             None => (steps + 0.5) * (from / to) - 0.5,
@@ -69,8 +86,8 @@ fn filtered<'g>(c: &AtenCall<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
             ResizeFilter::Cubic(_) => positions,
         };
         x.resized(axis, positions, Interpolation::Filtered { filter, stretch: 1.0, excludes_outside: false })
-    });
-    if is_last { y.move_axis(-1, 1) } else { y }
+    };
+    with_channels_last(x, |x, first| (0..rank - 2).rev().fold(x, |x, at| along(x, first + at, at)))
 }
 
 /// The filter widens as the image shrinks.
