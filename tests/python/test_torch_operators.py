@@ -17,7 +17,7 @@ FUNCTIONAL = """
     embedding embedding_bag gelu group_norm hardswish huber_loss instance_norm interpolate.bilinear
     interpolate.nearest kl_div layer_norm max_pool2d max_unpool1d nll_loss normalize pad.constant
     pad.reflect pdist pixel_shuffle prelu rms_norm scaled_dot_product_attention softplus unfold ctc_loss
-    gaussian_nll_loss
+    gaussian_nll_loss pad.replicate pad.replicate_negative
 """
 OTHERS = """
     __getitem__ addmm amax argmin as_strided atan2 baddbmm cat cdist clamp cummax cumprod cumsum

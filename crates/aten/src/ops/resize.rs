@@ -1,4 +1,4 @@
-//! Resizing of `[batch, channel, spatial...]` tensors.
+//! Resizing and padding of `[batch, channel, spatial...]` tensors.
 
 use anfora_ir::ops::{FEW_CHANNELS, Interpolation, ResizeFilter};
 use anfora_ir::{DType, Dim, Val};
@@ -13,6 +13,10 @@ pub const TABLE: AtenTable = &[
     ("upsample_bicubic2d", |c| filtered(c, ResizeFilter::Cubic(-0.75))),
     ("_upsample_bilinear2d_aa", |c| antialiased(c, ResizeFilter::Linear)),
     ("_upsample_bicubic2d_aa", |c| antialiased(c, ResizeFilter::Cubic(-0.5))),
+    ("reflection_pad1d reflection_pad2d reflection_pad3d", |c| {
+        pad_from_inside(c, |position, last| last - (last - position.abs()).abs())
+    }),
+    ("replication_pad1d replication_pad2d replication_pad3d", |c| pad_from_inside(c, |position, _| position)),
 ];
 
 /// The factor that the caller gave for a spatial axis.
@@ -54,6 +58,21 @@ fn nearest<'g>(c: &AtenCall<'_, 'g>, center: f64) -> Val<'g> {
     })
 }
 
+/// `source` takes the positions along an axis, some beyond its ends, and the last that it has.
+fn pad_from_inside<'g>(c: &AtenCall<'_, 'g>, source: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
+    let (x, amounts) = (c.stored(0), c.dims("padding"));
+    let spatial = amounts.len() / 2;
+    let batched = if x.rank() == spatial + 1 { x.unsqueeze(0) } else { x };
+    let padded = with_channels_last(batched, |x, first| {
+        amounts.chunks_exact(2).zip((first..first + spatial).rev()).fold(x, |x, (ends, axis)| {
+            let [before, last] = [&ends[0], &(x.dim(axis) - 1)].map(|dim| c.b.size(DType::I32, dim));
+            let positions = c.b.iota(DType::I32, x.dim(axis) + &ends[0] + &ends[1]) - before;
+            x.gather_clamped(source(positions, last), axis)
+        })
+    });
+    if batched.rank() > x.rank() { padded.squeeze(0) } else { padded }
+}
+
 /// With a vector's worth of channels, those go last, so that each tap reads whole rows of them. `resize` also gets the
 /// first spatial axis.
 fn with_channels_last<'g>(x: Val<'g>, resize: impl FnOnce(Val<'g>, usize) -> Val<'g>) -> Val<'g> {
@@ -64,7 +83,6 @@ fn with_channels_last<'g>(x: Val<'g>, resize: impl FnOnce(Val<'g>, usize) -> Val
     }
 }
 
-/// With a vector's worth of channels, those go last, so that each tap reads whole rows of them.
 fn filtered<'g>(c: &AtenCall<'_, 'g>, filter: ResizeFilter) -> Val<'g> {
     let (x, rank) = (c.number(0), c.shape().len());
     if !x.dtype().is_float() || rank < 3 {
