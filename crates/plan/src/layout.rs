@@ -24,9 +24,7 @@ impl Layout {
     /// A dense layout whose axes lie in memory in `order`, outermost first.
     pub fn dense(shape: &[usize], order: &[usize]) -> Self {
         let stored: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
-        let mut inverse: Vec<_> = (0..order.len()).collect();
-        inverse.sort_by_key(|&at| order[at]);
-        Self::row_major(&stored).permute(&inverse)
+        Self::row_major(&stored).unpermute(order)
     }
 
     pub fn count(&self) -> usize {
@@ -132,6 +130,13 @@ impl Layout {
 
     pub fn permute(&self, order: &[usize]) -> Self {
         Self::new(order.iter().map(|&axis| (self.shape[axis], self.strides[axis])), self.offset)
+    }
+
+    /// Undoes [`permute`](Self::permute).
+    pub fn unpermute(&self, order: &[usize]) -> Self {
+        let mut inverse: Vec<_> = (0..order.len()).collect();
+        inverse.sort_by_key(|&at| order[at]);
+        self.permute(&inverse)
     }
 
     pub fn broadcast(&self, shape: &[usize]) -> Self {

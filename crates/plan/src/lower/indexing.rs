@@ -11,8 +11,22 @@ use crate::layout::Layout;
 const SPARSITY: usize = 4;
 const MIN_ROW: usize = 8;
 
+/// Moving whole rows is several times faster than transposing them. So where neighbours in memory lie along another axis
+/// than the last or the indexed one, as an image's channels do, this gives the order of memory and `axis` in it.
+fn order_that_keeps_rows(x: &Array, indices: &Array, axis: usize) -> Option<(Vec<usize>, usize)> {
+    let (order, shape) = (x.layout.memory_order(), x.shape());
+    let &inner = order.last().filter(|&&inner| inner != axis && inner + 1 != shape.len())?;
+    let has_rows = x.layout.strides[inner] == 1 && shape[inner] >= MIN_ROW && !x.layout.repeats();
+    let moved = order.iter().position(|&at| at == axis)?;
+    (has_rows && indices.shape().len() == 1).then_some((order, moved))
+}
+
 impl Arrays {
     pub fn gather(&mut self, x: &Array, indices: &Array, axis: usize) -> Array {
+        if let Some((order, axis)) = order_that_keeps_rows(x, indices, axis) {
+            let gathered = self.gather(&x.view(|layout| layout.permute(&order)), indices, axis);
+            return gathered.view(|layout| layout.unpermute(&order));
+        }
         let x = self.in_memory(x);
         let function = Map::Gather { extent: x.shape()[axis], stride: x.layout.strides[axis] };
         let rows =
@@ -64,6 +78,10 @@ impl Arrays {
     ) -> Array {
         if updates.layout.count() == 0 {
             return x.clone();
+        }
+        if let Some((order, axis)) = order_that_keeps_rows(updates, indices, axis) {
+            let [x, updates] = [x, updates].map(|x| x.view(|layout| layout.permute(&order)));
+            return self.scatter(how, &x, indices, &updates, axis).view(|layout| layout.unpermute(&order));
         }
         let (outer, inner) = (x.shape()[..axis].iter().product(), x.shape()[axis + 1..].iter().product());
         let count = indices.layout.count();
