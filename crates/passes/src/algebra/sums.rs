@@ -45,7 +45,7 @@ pub fn transpose_into_matmul() -> Rule {
     })
 }
 
-/// Two terms that fill neighbouring stretches of an axis become one. Once they tile it, the `unslice`
+/// Two terms that fill neighbouring stretches of an axis, or its even and odd places, become one. Once they tile it, the `unslice`
 /// is idle and a `concat` remains.
 fn join_unslices<'g>(site: &Site<'_, 'g>) -> Option<Val<'g>> {
     site.inputs.iter().find_map(|&input| operand_of("unslice", input))?;
@@ -60,16 +60,27 @@ fn join_unslices<'g>(site: &Site<'_, 'g>) -> Option<Val<'g>> {
     }
     let ty = site.root.ty();
     let stretch = |(at, term): (usize, &Val<'g>)| match &term.data().op {
-        Op::Unslice(unslice) if unslice.step == 1 && term.ty() == ty => {
+        Op::Unslice(unslice) if matches!(unslice.step, 1 | 2) && term.ty() == ty => {
             Some((at, unslice.clone(), term.input(0)))
         }
         _ => None,
     };
     let stretches: Vec<_> = terms.iter().enumerate().filter_map(stretch).collect();
     let mut pairs = stretches.iter().flat_map(|first| stretches.iter().map(move |second| (first, second)));
-    let ((first, op, x), (second, _, y)) = pairs
-        .find(|((i, a, x), (j, b, _))| i != j && a.axis == b.axis && &a.start + x.dim(a.axis) == b.start)?;
-    let joined = site.b.concat(&[*x, *y], op.axis).apply(ops::Unslice::clone(op));
+    let ((first, op, x), (second, _, y)) = pairs.find(|((i, a, x), (j, b, y))| {
+        let adjoins = match (a.step, b.step) {
+            (1, 1) => &a.start + x.dim(a.axis) == b.start,
+            (2, 2) => &a.start + 1 == b.start && x.ty() == y.ty(),
+            _ => false,
+        };
+        i != j && a.axis == b.axis && adjoins
+    })?;
+    let at = op.axis.index();
+    let both = match op.step {
+        1 => site.b.concat(&[*x, *y], op.axis),
+        _ => site.b.stack(&[*x, *y], at + 1).flatten(at..at + 2),
+    };
+    let joined = both.apply(ops::Unslice { step: 1, ..op.clone() });
     let others =
         terms.iter().enumerate().rev().filter(|(at, _)| at != first && at != second).map(|(_, &term)| term);
     others.chain([joined]).reduce(|total, term| total + term)

@@ -329,7 +329,13 @@ impl Arrays {
     }
 
     pub fn concat(&mut self, parts: &[Array], axis: usize, shape: &[usize]) -> Array {
-        let order = self.memory_order(parts);
+        let mut order = self.memory_order(parts);
+        // A new axis goes just inside the one before it, so that the two can be flattened without a copy.
+        let others: Vec<_> = order.iter().copied().filter(|&at| at != axis).collect();
+        let before = others.iter().position(|&at| at + 1 == axis).filter(|&place| place + 1 < others.len());
+        if let Some(place) = before.filter(|_| parts.iter().all(|part| part.shape()[axis] == 1)) {
+            order = [&others[..=place], &[axis], &others[place + 1..]].concat();
+        }
         let (stored_axis, mut end) = (order.iter().position(|&at| at == axis).unwrap_or(axis), 0);
         let place = |part: &Array| {
             end += part.shape()[axis];
