@@ -46,7 +46,7 @@ fn one<const IS_BF16: bool>(bits: u16) -> f32 {
 #[inline(always)]
 unsafe fn in_eights<const IS_BF16: bool>(rows: Rows, eight: impl Fn([u16; 8]) -> [f32; 8]) {
     let Rows { from, from_steps: [row_step, step], to, to_step, extents: [count, length] } = rows;
-    if step != 2 || length < 8 {
+    if step != 2 || length < 8 || count == 0 {
         // SAFETY: the promise of `Widen`.
         return unsafe { one_by_one::<IS_BF16>(rows) };
     }

@@ -147,6 +147,22 @@ const fn iterations_between_prefetches<V: Vector>() -> usize {
     16 / V::WIDTH
 }
 
+/// Visits the first `count` rows of a tile. The compiler would not unroll a loop over them, and so spill the sums.
+macro_rules! for_each {
+    ($sums:ident, $count:ident, |$sum:ident, $row:ident, $at:ident| $body:expr) => {
+        for_each!(@ [0 1 2 3 4 5] $sums $count $sum $row $at $body)
+    };
+    (@ [$($index:literal)*] $sums:ident $count:ident $sum:ident $row:ident $at:ident $body:expr) => {{
+        const { assert!([$($index),*].len() == ROWS) };
+        $(let $row = $index;
+        if let Some(sums) = $sums.get_mut($row).filter(|_| $row < $count) {
+            for ($at, $sum) in sums.iter_mut().enumerate() {
+                $body;
+            }
+        })*
+    }};
+}
+
 /// `R` rows of `W` vectors. Meanwhile it prefetches what is queued.
 #[inline(always)]
 unsafe fn tile<V: Vector, const R: usize, const W: usize>(
@@ -184,48 +200,15 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
         V::untangle(&mut sums);
         let count = if V::HEIGHT > 1 { count } else { R };
         if block.accumulates {
-            for_each(
-                &mut sums,
-                count,
-                #[inline(always)]
-                |sum, row, at| *sum = sum.add(V::load(place(row, at))),
-            );
+            for_each!(sums, count, |sum, row, at| *sum = sum.add(V::load(place(row, at))));
         }
         match rounded.filter(|_| size_of::<V::Element>() == 4) {
-            Some(to) => for_each(
-                &mut sums,
-                count,
-                #[inline(always)]
-                |sum, row, at| sum.store_bf16(to.at(row, 0).start.add(2 * at * V::LANES)),
-            ),
-            None => for_each(
-                &mut sums,
-                count,
-                #[inline(always)]
-                |sum, row, at| sum.store(place(row, at)),
-            ),
+            Some(to) => {
+                for_each!(sums, count, |sum, row, at| sum.store_bf16(to.at(row, at * V::LANES).start))
+            }
+            None => for_each!(sums, count, |sum, row, at| sum.store(place(row, at))),
         }
     }
-}
-
-/// Visits the first `count` rows of a tile. The compiler would not unroll a loop over them, and so spill the sums.
-#[inline(always)]
-fn for_each<V, const R: usize, const W: usize>(
-    sums: &mut [[V; W]; R],
-    count: usize,
-    visit: impl Fn(&mut V, usize, usize),
-) {
-    macro_rules! rows {
-        ($($row:literal)*) => {
-            const { assert!([$($row),*].len() == ROWS) };
-            $(if let Some(sums) = sums.get_mut($row).filter(|_| $row < count) {
-                for (at, sum) in sums.iter_mut().enumerate() {
-                    visit(sum, $row, at);
-                }
-            })*
-        };
-    }
-    rows!(0 1 2 3 4 5);
 }
 
 /// Hides where an offset came from. That leaves the innermost loop with a register for each row and one

@@ -20,6 +20,8 @@ mod ragged;
 pub mod rounding;
 mod small;
 mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use anfora_core::{Binary, DType, Reduction};
 use anfora_program::{Destination, Matmul, Program, View};
