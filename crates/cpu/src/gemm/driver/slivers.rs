@@ -44,8 +44,8 @@ impl Gemm {
         let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
         let [across, down] = match self.wide_staging {
             Staging::AsItIs => [columns, depth],
-            // SAFETY: the caller's promise.
             Staging::Widened(widen) if wide.step == 2 => {
+                // SAFETY: the caller's promise.
                 return unsafe { pack::wide_from_halves(widen, wide, [columns, depth], panel, panels) };
             }
             _ if wide.step == self.wide.dtype.size() as isize => {
