@@ -5,7 +5,7 @@ use anfora_core::Scalar;
 use anfora_program::{Destination, Inst, Matmul, Ragged, Role, Step, View};
 
 use crate::matmuls::{matrix_strides, transposes};
-use crate::{Case, KernelBuilder, ProgramBuilder};
+use crate::{Case, KernelBuilder, KernelVal, ProgramBuilder};
 
 /// Each size in each layout, with a number that tells the cases apart.
 fn shapes() -> impl Iterator<Item = (usize, [usize; 3], [bool; 3])> {
@@ -77,17 +77,19 @@ pub fn grouped(dtype: DType) -> impl Iterator<Item = Case> {
     })
 }
 
-/// Masks with long runs, short ones, and nothing live. The results are floats, or rounded to the operands' type.
+/// Masks with long runs, short ones, and nothing live. Each has results in `f32`, and for half floats rounded ones too.
 pub fn live(dtype: DType) -> impl Iterator<Item = Case> {
     shapes().flat_map(move |(at, mnk, layout)| {
         let is_live =
             move |position: usize| [position % 71 < 31, position % 19 == 3, position > 3, false][at % 4];
-        let result = if at / 4 % 2 == 0 { F32 } else { dtype };
-        [true, false].map(|by_rows| masked([dtype, result], mnk, layout, by_rows, is_live))
+        [F32].into_iter().chain(dtype.is_half().then_some(dtype)).flat_map(move |result| {
+            [true, false].map(|by_rows| masked([dtype, result], mnk, layout, by_rows, is_live))
+        })
     })
 }
 
-/// A matmul with a mask of rows or of terms. A later kernel hides the dead rows, and the dead terms are zeros.
+/// A matmul with a mask of rows or of terms. The dead terms are zeros. An epilogue hides the dead rows, or a later
+/// kernel does, so that rounding is all the epilogue that half results have.
 pub fn masked(
     [dtype, of_result]: [DType; 2],
     mnk @ [m, n, k]: [usize; 3],
@@ -109,18 +111,26 @@ pub fn masked(
         matmul.a = masked;
     }
     let strides = matrix_strides(&[], m, n, layout[2]);
-    let results = View { buffer: builder.temporary(of_result, m * n), offset: 0, strides: strides.clone() };
-    matmul.ragged = Some(Ragged::Live(live.clone()));
-    matmul.destination = Destination::Epilogue(builder.kernel(&[m, n], 1, |kernel: &KernelBuilder| {
-        kernel.push(Inst::Matmul(F32)).cast(of_result).write(&results, None);
-    }));
-    steps.push(Step::Matmul(matmul));
-    steps.push(Step::Kernel(builder.kernel(&[m, n], 1, |kernel: &KernelBuilder| {
-        let sums = kernel.load(&results).cast(F32);
+    let show = |kernel: &KernelBuilder, sums: KernelVal| {
         // A dead row must still be a number.
         let shown = if by_rows { kernel.load(&live).select(sums, sums * 0.0 + 1.0) } else { sums };
         shown.cast(of_result).store(&strides);
-    })));
+    };
+    matmul.ragged = Some(Ragged::Live(live.clone()));
+    let mut later = None;
+    if of_result.is_half() {
+        let rounded =
+            View { buffer: builder.temporary(of_result, m * n), offset: 0, strides: strides.clone() };
+        let round =
+            |kernel: &KernelBuilder| kernel.push(Inst::Matmul(F32)).cast(of_result).write(&rounded, None);
+        matmul.destination = Destination::Epilogue(builder.kernel(&[m, n], 1, round));
+        later = Some(builder.kernel(&[m, n], 1, |kernel| show(kernel, kernel.load(&rounded).cast(F32))));
+    } else if by_rows {
+        let epilogue = builder.kernel(&[m, n], 1, |kernel| show(kernel, kernel.push(Inst::Matmul(F32))));
+        matmul.destination = Destination::Epilogue(epilogue);
+    }
+    steps.push(Step::Matmul(matmul));
+    steps.extend(later.map(Step::Kernel));
     let name = format!("live {dtype} to {of_result} {mnk:?} {layout:?}, by rows: {by_rows}");
     builder.finish(name, (k as f64).sqrt(), steps)
 }
