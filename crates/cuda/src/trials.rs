@@ -50,17 +50,13 @@ fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
 /// Those of the matmuls with a mask, and of those with an epilogue and at least this many results.
 fn pipeline_paths(program: &Program, steps: &[Step], least_points: usize, found: &mut FxHashSet<Path>) {
     for step in steps {
-        if let Step::Matmul(Matmul { a, m, n, destination: Destination::Epilogue(_), .. }) = step
+        if let Step::Matmul(matmul @ Matmul { a, m, n, destination, .. }) = step
             && let dtype = program.buffer(a.buffer).dtype
             && dtype.is_half()
-            && m * n >= least_points
         {
-            found.extend([true, false].map(|along_k| Path::Pipeline { dtype, along_k }));
-        }
-        if let Step::Matmul(matmul) = step
-            && let dtype = program.buffer(matmul.a.buffer).dtype
-            && dtype.is_half()
-        {
+            if matches!(destination, Destination::Epilogue(_)) && m * n >= least_points {
+                found.extend([true, false].map(|along_k| Path::Pipeline { dtype, along_k }));
+            }
             found.extend(Skips::of(matmul).map(|skips| Path::Padded(dtype, skips)));
         }
         step.blocks().into_iter().for_each(|block| pipeline_paths(program, block, least_points, found));

@@ -61,16 +61,10 @@ fn nearest<'g>(c: &AtenCall<'_, 'g>, center: f64) -> Val<'g> {
 /// `source` takes the positions along an axis, some beyond its ends, and the last that it has.
 fn pad_from_inside<'g>(c: &AtenCall<'_, 'g>, source: fn(Val<'g>, Val<'g>) -> Val<'g>) -> Val<'g> {
     let (x, amounts) = (c.stored(0), c.dims("padding"));
-    let spatial = amounts.len() / 2;
-    let batched = if x.rank() == spatial + 1 { x.unsqueeze(0) } else { x };
-    let padded = with_channels_last(batched, |x, first| {
-        amounts.chunks_exact(2).zip((first..first + spatial).rev()).fold(x, |x, (ends, axis)| {
-            let [before, last] = [&ends[0], &(x.dim(axis) - 1)].map(|dim| c.b.size(DType::I32, dim));
-            let positions = c.b.iota(DType::I32, x.dim(axis) + &ends[0] + &ends[1]) - before;
-            x.gather_clamped(source(positions, last), axis)
-        })
-    });
-    if batched.rank() > x.rank() { padded.squeeze(0) } else { padded }
+    amounts.chunks_exact(2).zip((0..x.rank()).rev()).fold(x, |x, (ends, axis)| {
+        let [before, last] = [&ends[0], &(x.dim(axis) - 1)].map(|dim| c.b.size(DType::I32, dim));
+        x.gather_clamped(source(c.b.iota(DType::I32, &c.shape()[axis]) - before, last), axis)
+    })
 }
 
 /// With a vector's worth of channels, those go last, so that each tap reads whole rows of them. `resize` also gets the

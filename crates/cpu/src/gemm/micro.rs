@@ -34,7 +34,7 @@ pub struct GemmBlock<'a> {
 pub struct Sliver {
     pub tall: Matrix,
     pub result: *mut u8,
-    /// Where finished sums go as `bf16`, in place of `result`. Rounding them here overlaps the next tile's multiplications.
+    /// Where finished sums go as `bf16`, in place of `result`. That spares an epilogue its pass over them.
     pub rounded: Option<Matrix>,
     pub first_row: usize,
     pub rows: usize,

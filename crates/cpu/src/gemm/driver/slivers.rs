@@ -90,6 +90,40 @@ impl Gemm {
         }
     }
 
+    /// The sliver that starts at `row`. Its group is packed now, unless it is the `packed_group`.
+    #[inline(always)]
+    unsafe fn packed_sliver(
+        &self,
+        block: &GemmBlock,
+        row: usize,
+        [rows, depth]: [usize; 2],
+        packed_group: &mut Option<usize>,
+        local: *mut u8,
+    ) -> Matrix {
+        let (group, packed, word) =
+            (row - row % GROUP, local.wrapping_add(self.packed_tall), self.loops.word);
+        let (source, count) = (block.tall.at(group, 0), GROUP.min(rows - group));
+        let is_new = packed_group.replace(group) != Some(group);
+        // SAFETY: the caller's promise that the scratch holds a group of this depth, and the loops suit the processor.
+        let start = unsafe {
+            if let Staging::Widened(widen) = self.tall_staging {
+                // Half floats are less to move, and a sliver that is widened late is in the first-level cache.
+                if is_new {
+                    pack::tall::<u16>(source, count, depth, packed);
+                }
+                let halves = Matrix { start: packed.add(row % GROUP * depth * 2), step: 2, k_step: 0 };
+                halves.widened(widen, [ROWS * depth, 1], local.add(self.staged)).start
+            } else {
+                if is_new {
+                    let words = self.stage(source, self.tall_staging, [count, depth], local);
+                    (self.loops.pack_tall)(words, count, block.depth, packed);
+                }
+                packed.add(row % GROUP * block.depth * word)
+            }
+        };
+        Matrix { start, step: word as isize, k_step: (ROWS * word) as isize }
+    }
+
     /// Multiplies a block sliver by sliver. `finish` gets each stripe's first row, its rows and its results.
     pub(super) unsafe fn slivers(
         &self,
@@ -99,7 +133,6 @@ impl Gemm {
         mut finish: impl FnMut(usize, usize, *mut u8),
     ) {
         let Blocking { stripe, packs_tall, prefetches_tall, .. } = self.blocking;
-        let (packed, word) = (local.wrapping_add(self.packed_tall), self.loops.word as isize);
         let (mut first, mut stripe_start) = (0, block.result);
         // Rows that share their cache lines are prefetched a group at a time.
         let prefetched_rows = if block.tall.k_step == self.tall.dtype.size() as isize { ROWS } else { GROUP };
@@ -127,34 +160,9 @@ impl Gemm {
                     |rows: Range<usize>| depth > 0 && live.is_none_or(|live| live.first_live(rows).is_some());
                 let multiplies = is_live(row..end);
                 if multiplies {
-                    let staged = |row: usize, count: usize| {
-                        self.stage(block.tall.at(row, 0), self.tall_staging, [count, depth], local)
-                    };
-                    let tall = if packs_tall && let Staging::Widened(widen) = self.tall_staging {
-                        // Half floats are less to move, and a sliver that is widened late is in the first-level cache.
-                        let group = row - row % GROUP;
-                        if packed_group.replace(group) != Some(group) {
-                            pack::tall::<u16>(
-                                block.tall.at(group, 0),
-                                GROUP.min(rows - group),
-                                depth,
-                                packed,
-                            );
-                        }
-                        let halves =
-                            Matrix { start: packed.add(row % GROUP * depth * 2), step: 2, k_step: 0 };
-                        let floats = halves.widened(widen, [ROWS * depth, 1], local.add(self.staged));
-                        Matrix { k_step: ROWS as isize * word, ..floats }
-                    } else if packs_tall {
-                        let group = row - row % GROUP;
-                        if packed_group.replace(group) != Some(group) {
-                            let count = GROUP.min(rows - group);
-                            (self.loops.pack_tall)(staged(group, count), count, block.depth, packed);
-                        }
-                        let start = packed.add(row % GROUP * block.depth * self.loops.word);
-                        Matrix { start, step: word, k_step: ROWS as isize * word }
-                    } else {
-                        staged(row, end - row)
+                    let tall = match packs_tall {
+                        true => self.packed_sliver(block, row, [rows, depth], &mut packed_group, local),
+                        false => self.stage(tall, self.tall_staging, [end - row, depth], local),
                     };
                     let rounded = rounded.map(|it| it.at(row, 0));
                     let sliver =
