@@ -23,6 +23,7 @@ from torch_loops import as_eager, batches, classify, net, sgd
 
 import anfora.torch
 from anfora.torch._run import memory
+from anfora.torch._run.differentiable import _sum_of_words
 from anfora.torch._run.unread import Unread
 
 
@@ -312,6 +313,22 @@ def test_a_change_to_a_result_that_pytorch_would_have_saved_is_refused(last, cha
         change(y := model(randn(5, 6)))
         with pytest.raises(RuntimeError, match=r"a result of shape \(5, 3\)"):
             y.sum().backward()
+
+
+def test_a_write_that_leaves_a_saved_result_equal_is_refused_as_in_eager():
+    for model in (layers := nn.Sequential(net(), nn.ReLU()), anfora.torch.compile(copy.deepcopy(layers))):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            model(randn(5, 6)).mul_(1).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(), (3, 4, 5)])
+def test_the_checksum_for_a_gpu_sees_a_changed_element(shape, dtype):
+    y = torch.full(shape, 0.5, dtype=dtype).permute(tuple(reversed(range(len(shape)))))
+    before = (0, _sum_of_words(y))
+    assert (0, _sum_of_words(y)) == before
+    y.data[(0,) * y.ndim] = 0.25
+    assert (0, _sum_of_words(y)) != before
 
 
 @pytest.mark.parametrize("how", ["norm", "inside", "around"])

@@ -201,8 +201,7 @@ class _Node(torch.autograd.Function):
         ctx.expected, ctx.unused = module.expected, set(module._reach)
         # Under a checkpoint, PyTorch would compute them again.
         watched = [] if module.recomputes or module._cache.saves_nothing else module.saved_results
-        ctx.results = {at: outputs[at].detach() for at in watched}
-        ctx.result_checksums = _checksums(ctx.results, watched)
+        ctx.results = {at: (y := outputs[at].detach(), _fingerprint(y)) for at in watched}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[at] for at in module.untracked))
         return tuple(outputs[:count])
@@ -237,18 +236,24 @@ def _check_unchanged(ctx: Any, at: int, is_known_to_differ: bool = False) -> Non
 
 
 def _check_results(ctx: Any, seeded: tuple[int, ...]) -> None:
-    for at, checksum in _checksums(ctx.results, [at for at in seeded if at in ctx.results]).items():
-        if checksum != ctx.result_checksums[at]:
-            shape = tuple(ctx.results[at].shape)
+    for y, before in filter(None, map(ctx.results.get, seeded)):
+        if _fingerprint(y) != before:
             raise RuntimeError(
-                f"{_MODIFIED}: a result of shape {shape} of a compiled call; change a copy of it"
+                f"{_MODIFIED}: a result of shape {tuple(y.shape)} of a compiled call; change a copy of it"
             )
 
 
-def _checksums(inputs: Sequence[Tensor] | dict[int, Tensor], watched: list[int]) -> dict[int, int]:
+def _fingerprint(y: Tensor) -> tuple[int, Any]:
+    return _version(y), _checksums([y], [0]) if y.is_cpu else _sum_of_words(y)
+
+
+def _sum_of_words(y: Tensor) -> Tensor:
+    """A checksum that stays on its device, so that only its comparison waits for that."""
+    return _densely(y).view(-1).view(torch.int16).sum()
+
+
+def _checksums(inputs: Sequence[Tensor], watched: list[int]) -> dict[int, int]:
     """A write through `data` or NumPy leaves a tensor's version alone."""
-    if not watched:
-        return {}
     tensors = {
         at: inputs[at] for at in watched if inputs[at].is_cpu and inputs[at].untyped_storage().nbytes()
     }
