@@ -91,7 +91,7 @@ fn lookup(k: &KernelBuilder, dtype: DType, index: KernelVal, strides: &[isize], 
 
 /// Transposes, broadcasts, steps, reversals, gathers and indices.
 pub fn layouts() -> impl Iterator<Item = Case> {
-    let shapes = [[1, 1, 1], [2, 3, 5], [3, 17, 40], [5, 70, 67], [40, 30, 2]];
+    let shapes = [[1, 1, 1], [2, 3, 5], [3, 17, 40], [5, 70, 67], [40, 30, 2], [70, 9, 33]];
     let boxes = shapes.into_iter().flat_map(|extents| (0..3).map(move |row_axis| (extents, row_axis)));
     boxes.flat_map(|(extents, row_axis)| {
         let [a, b, c] = extents.map(|extent| extent as isize);
@@ -112,6 +112,13 @@ pub fn layouts() -> impl Iterator<Item = Case> {
                 lookup(k, dtype, k.input(I32, &k.uniform()), &[b, 1, 0], a * b);
             }));
         }
+        cases.push(case("transposed three ways, in place and summed".into(), &|k| {
+            let (state, half) = (k.view(Role::State, F32, &[1, a * c, a]), k.input(BF16, &[0, 1, b]));
+            let sum = k.load(&state) + half.cast(F32) * k.floats();
+            sum.write(&state, None);
+            sum.cast(F16).store(&[b * c, 1, b]);
+            sum.accumulate(Reduction::Sum, &k.per_column());
+        }));
         cases.push(case("broadcast".into(), &|k| {
             (k.input(F32, &[1, 0, 0]) + k.input(F32, &[0, 1, 0]) * k.input(BF16, &[c, 0, 1]).cast(F32))
                 .output();

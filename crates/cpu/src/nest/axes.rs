@@ -29,12 +29,13 @@ impl Nest {
         nest
     }
 
-    /// A rough count of the instructions per point, if vectors of `lanes` run along `axis` for `length`.
-    pub(super) fn lane_cost(&self, axis: usize, length: usize, lanes: usize) -> f64 {
-        let (mut per_vector, mut per_run) = (self.work(), 6);
+    /// A rough count of the instructions per point, if vectors of `lanes` run along `axis` in boxes of this size.
+    fn lane_cost(&self, axis: usize, sizes: &[usize], lanes: usize) -> f64 {
+        let (mut per_vector, mut per_run, length) = (self.work(), 6, sizes[axis]);
         let (varying, ragged) = (self.varying_axes(), !length.is_multiple_of(lanes));
-        let apart = |access: usize, cost: usize| match &self.accesses[access] {
+        let apart = |at: usize, cost: usize| match &self.accesses[at] {
             access if !access.is_apart(axis) => 0,
+            _ if self.transposition(at, axis, sizes).is_some() => lanes,
             access if access.strides[axis].unsigned_abs() < CACHE_LINE => cost * lanes,
             _ => (cost + 1) * lanes,
         };
@@ -59,7 +60,7 @@ impl Nest {
 
     /// The cheapest axis for vectors to run along, in boxes of this size. Of equals, the innermost.
     pub(super) fn lane_axis(&self, sizes: &[usize], lanes: usize) -> Option<usize> {
-        let costs = (0..self.rank()).rev().map(|axis| (axis, self.lane_cost(axis, sizes[axis], lanes)));
+        let costs = (0..self.rank()).rev().map(|axis| (axis, self.lane_cost(axis, sizes, lanes)));
         costs.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(axis, _)| axis)
     }
 

@@ -93,7 +93,7 @@ struct ReadyStage {
 impl ReadyStage {
     /// Adds the stage's accesses to `all`.
     fn new(
-        Stage { nest, axes }: Stage,
+        Stage { nest, axes, transposition }: Stage,
         tiling: &Tiling,
         lookaheads: &Lookaheads,
         all: &mut Vec<Placed>,
@@ -105,7 +105,8 @@ impl ReadyStage {
             let merit = |&at: &usize| (Some(others[at]) == preferred, tiling.block[others[at]].min(8));
             (0..others.len()).max_by_key(merit).map(|at| others.remove(at))
         };
-        let (lane, row) = (take(tiling.lane), take(tiling.second));
+        let (lane, row) =
+            (take(tiling.lane), take(transposition.map(|(across, _)| across).or(tiling.second)));
         others.retain(|&axis| tiling.tile[axis] > 1);
         let plane = others.pop();
         let spacing = |access: &Access| match lane.map(|lane| (lane, access.strides[lane])) {
@@ -138,7 +139,11 @@ impl ReadyStage {
             Placed { access, row_step, lane_step }
         }));
         let max_lanes = if sums_lanes { MAX_SUMMED_LANES } else { usize::MAX };
-        Self { routine: routines.get(sweep), operands, plane, row, lane, others, max_lanes, is_padded }
+        let routine = match transposition {
+            Some((_, transposer)) => Arc::new(Routine::Transposing(transposer)),
+            None => routines.get(sweep),
+        };
+        Self { routine, operands, plane, row, lane, others, max_lanes, is_padded }
     }
 }
 
@@ -173,13 +178,12 @@ pub struct NestLaunch {
 impl NestLaunch {
     pub(super) fn new(nest: &Nest, tiling: Tiling, lookaheads: &Lookaheads, routines: &mut Routines) -> Self {
         let (mut local, mut placed) = (Scratch::default(), Vec::new());
-        let [clearing, passes] =
-            [nest.clearing_stages(), nest.stages(&tiling.block, &mut local)].map(|stages| {
-                stages
-                    .into_iter()
-                    .map(|stage| ReadyStage::new(stage, &tiling, lookaheads, &mut placed, routines))
-                    .collect::<Vec<_>>()
-            });
+        let [clearing, passes] = [nest.clearing_stages(), nest.stages(&tiling, &mut local)].map(|stages| {
+            stages
+                .into_iter()
+                .map(|stage| ReadyStage::new(stage, &tiling, lookaheads, &mut placed, routines))
+                .collect::<Vec<_>>()
+        });
         let operands = local.reserve(placed.len(), size_of::<SweepOperand>());
         let frames = clearing.iter().chain(&passes).map(|pass| pass.routine.frame_bytes());
         let frame = local.reserve(frames.max().unwrap_or(0), 1);

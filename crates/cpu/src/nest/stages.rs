@@ -6,9 +6,10 @@
 
 use anfora_core::Reduction;
 
+use super::tiling::Tiling;
 use super::{Access, Axes, Base, Nest, NestOutput, cost};
 use crate::memory::Scratch;
-use crate::sweep::{Id, SweepOp};
+use crate::sweep::{Id, SweepOp, Transposer};
 
 /// A value that costs more than this to compute again is kept for later stages.
 const SAVING_COST: usize = 5;
@@ -17,13 +18,21 @@ const SAVING_COST: usize = 5;
 pub struct Stage {
     pub nest: Nest,
     pub axes: Axes,
+    /// If it only copies an operand that lies across the lanes, the axis of that one's neighbours.
+    pub transposition: Option<(usize, Transposer)>,
+}
+
+impl Stage {
+    pub fn new(nest: Nest, axes: Axes) -> Self {
+        Self { nest, axes, transposition: None }
+    }
 }
 
 impl Nest {
     fn stage(&self, axes: Axes, add_outputs: impl FnOnce(&mut Nest)) -> Stage {
         let mut nest = Self { outputs: Vec::new(), ..self.clone() };
         add_outputs(&mut nest);
-        Stage { nest: nest.pruned(), axes }
+        Stage::new(nest.pruned(), axes)
     }
 
     fn add_identity(&mut self, access: &Access, reduction: Reduction) {
@@ -38,15 +47,15 @@ impl Nest {
         let stage = |(access, reduction): (&Access, _)| {
             let mut nest = Self::flat(self.extents.clone());
             nest.add_identity(access, reduction);
-            Stage { nest, axes: access.axes() }
+            Stage::new(nest, access.axes())
         };
         combined.map(stage).collect()
     }
 
     /// The stages that compute a block, in order.
-    pub(super) fn stages(&self, block: &[usize], local: &mut Scratch) -> Vec<Stage> {
+    pub(super) fn stages(&self, Tiling { block, lane, .. }: &Tiling, local: &mut Scratch) -> Vec<Stage> {
         if self.is_flat() {
-            return vec![Stage { nest: self.clone(), axes: self.all_axes() }];
+            return self.flat_stages(*lane, block, local);
         }
         let (all, outer, depths) = (self.all_axes(), self.outer_axes(), self.depths());
         let per_row: Vec<_> = self.varying_axes().into_iter().map(|axes| axes & !outer == 0).collect();

@@ -51,6 +51,8 @@ impl Nest {
             (0..self.rank()).map(|axis| if axis < self.row_axis { 1 } else { self.extents[axis] });
         let mut sizes = Sizes { nest: self, lane, sizes: whole_rows.collect() };
         let second = lane.and_then(|lane| self.transposed_axis(lane));
+        let transposed = lane.and_then(|lane| self.transposed_block(lane, &self.extents));
+        transposed.iter().flatten().enumerate().for_each(|(axis, &size)| sizes.grow(axis, size));
         lane.inspect(|&lane| sizes.grow(lane, if second.is_some() || !self.is_flat() { 32 } else { 256 }));
         second.inspect(|&second| sizes.grow(second, 32));
         let smallest = sizes.sizes.clone();
@@ -69,7 +71,7 @@ impl Nest {
         sizes.fill(Axes::MAX, Axes::MAX, budget);
         let tile = sizes.sizes;
 
-        let mut block = if self.is_flat() { tile.clone() } else { smallest };
+        let mut block = if self.is_flat() { tile.clone() } else { smallest.clone() };
         if !self.is_flat() {
             let has_two_sweeps = self.depths().into_iter().all(|depth| depth < 2);
             let points = if has_two_sweeps { TWO_SWEEP_BLOCK_POINTS } else { BLOCK_POINTS };
@@ -77,11 +79,22 @@ impl Nest {
                 let times = (points / volume(&block, Axes::MAX)).max(1);
                 block[axis] = tile[axis].min(block[axis] * times);
             }
+        } else if transposed.is_some() {
+            block = transposed_block(smallest, &tile);
         } else if let (Some(lane), Some(_)) = (lane, second) {
             block[lane] = TRANSPOSED_LANES;
         }
         Tiling { tile, block, lane, second }
     }
+}
+
+/// Grows a block whose operands are transposed until it is worth the calls.
+pub fn transposed_block(mut block: Vec<usize>, tile: &[usize]) -> Vec<usize> {
+    for axis in (0..block.len()).rev() {
+        let times = (2 * BLOCK_POINTS / volume(&block, Axes::MAX)).max(1);
+        block[axis] = tile[axis].min(block[axis] * times);
+    }
+    block
 }
 
 /// A tile that is growing.

@@ -5,6 +5,7 @@ mod interpret;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod jit;
 mod tile;
+mod transpose;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -15,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{Cpu, Vectors};
 use interpret::Interpreter;
+pub use transpose::Transposer;
 
 /// The result of the node at this position of a body.
 pub type Id = usize;
@@ -211,6 +213,16 @@ pub struct Points<'a> {
     pub plane_steps: &'a [isize],
 }
 
+impl Points<'_> {
+    fn each_plane(self, operands: &mut [SweepOperand], mut run: impl FnMut(&mut [SweepOperand])) {
+        for _ in 0..self.planes {
+            run(operands);
+            shift(operands, self.plane_steps, 1);
+        }
+        shift(operands, self.plane_steps, -(self.planes as isize));
+    }
+}
+
 static COMPILED: AtomicUsize = AtomicUsize::new(0);
 static DECLINED: AtomicUsize = AtomicUsize::new(0);
 
@@ -244,6 +256,7 @@ pub enum Routine {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     Compiled(jit::MachineCode),
     Interpreted(Interpreter),
+    Transposing(Transposer),
 }
 
 impl Routine {
@@ -271,6 +284,7 @@ impl Routine {
             #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
             Self::Compiled(compiled) => compiled.frame_bytes(),
             Self::Interpreted(interpreter) => interpreter.frame_bytes(),
+            Self::Transposing(_) => 0,
         }
     }
 
@@ -286,11 +300,12 @@ impl Routine {
                 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
                 Self::Compiled(compiled) => compiled.call(operands, points, frame),
                 Self::Interpreted(interpreter) => {
-                    for _ in 0..points.planes {
-                        interpreter.call(operands, points.rows, points.lanes, frame);
-                        shift(operands, points.plane_steps, 1);
-                    }
-                    shift(operands, points.plane_steps, -(points.planes as isize));
+                    points.each_plane(operands, |plane| {
+                        interpreter.call(plane, points.rows, points.lanes, frame)
+                    });
+                }
+                Self::Transposing(transposer) => {
+                    points.each_plane(operands, |plane| transposer.call(plane, points))
                 }
             }
         }

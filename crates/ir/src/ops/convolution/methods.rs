@@ -215,7 +215,12 @@ impl<'g> Convolution<'_, 'g> {
         let sums = rows.t().matmul(self.im2col());
         match self.form {
             ConvMethod::ChannelsFirst => sums.reshape(&shape),
-            _ => sums.reshape(&[&shape[..1], &shape[2..], &shape[1..2]].concat()).move_axis(-1, 1),
+            _ if shape[2..].iter().all(|size| *size == 1) => sums.reshape(&shape),
+            // A pass of its own lays the gradient out as the weight is, so that the optimizer is one kernel.
+            _ => {
+                let stored = sums.materialized().reshape(&[&shape[..1], &shape[2..], &shape[1..2]].concat());
+                stored.move_axis(-1, 1).packed(0..rank + 2)
+            }
         }
     }
 
