@@ -4,7 +4,12 @@
 use anfora_core::{Binary, Unary};
 use rustc_hash::FxHashMap;
 
-use crate::graph::{ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
+use crate::graph::{Array, ArrayGraph, ArrayOp, Kind, Map, OpId, Region};
+use crate::layout::Layout;
+
+/// Users of parts, such as slices, compute their own unless they read each element more often than this, as the taps
+/// of a window do. They then share the original.
+const MAX_READS: usize = 4;
 
 pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region) {
     let order = graph.live(block);
@@ -14,13 +19,46 @@ pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region) {
         .filter(|&id| users.contains_key(&id) && is_worth_repeating(graph, id, &users))
         .collect();
     for id in repeated {
-        for &user in &users[&id][1..] {
-            let copy = graph.nodes.len();
-            graph.nodes.push(ArrayOp { home: copy, ..graph[id].clone() });
-            let operands = graph.nodes[user].operands.iter_mut();
-            operands.filter(|operand| operand.node == id).for_each(|operand| operand.node = copy);
+        give_copies(graph, id, &users[&id]);
+    }
+}
+
+fn give_copies(graph: &mut ArrayGraph, id: OpId, users: &[OpId]) {
+    let (mut parts, mut wholes) = (Vec::new(), Vec::new());
+    for &user in users {
+        for (at, operand) in graph[user].operands.iter().enumerate().filter(|(_, x)| x.node == id) {
+            let (layout, len) = (&operand.layout, graph[id].len());
+            let is_table = at == 0 && matches!(graph[user].kind, Kind::Map(Map::Gather { .. }));
+            if is_table || layout.sweeps(len, layout.count() / len) {
+                wholes.push((user, at));
+            } else {
+                parts.extend(part_of(&graph[id], layout).map(|part| (user, at, part)));
+            }
         }
     }
+    for own in wholes.chunk_by(|a, b| a.0 == b.0).skip(1) {
+        let copy = push(graph, graph[id].clone());
+        own.iter().for_each(|&(user, at)| graph.nodes[user].operands[at].node = copy);
+    }
+    if parts.iter().map(|(.., part)| part.len()).sum::<usize>() <= MAX_READS * graph[id].len() {
+        for (user, at, part) in parts {
+            let copy = push(graph, part);
+            graph.nodes[user].operands[at] = graph.whole(copy);
+        }
+    }
+}
+
+fn push(graph: &mut ArrayGraph, node: ArrayOp) -> OpId {
+    let home = graph.nodes.len();
+    graph.nodes.push(ArrayOp { home, ..node });
+    home
+}
+
+/// The operation that computes only a view of `node`, if strides can express it.
+fn part_of(node: &ArrayOp, view: &Layout) -> Option<ArrayOp> {
+    let through = |x: &Array| Some(Array { node: x.node, layout: view.through(&x.layout)? });
+    let operands = node.operands.iter().map(through).collect::<Option<_>>().filter(|_| !view.repeats())?;
+    Some(ArrayOp { operands, shape: view.shape.clone(), ..node.clone() })
 }
 
 fn is_worth_repeating(graph: &ArrayGraph, id: OpId, users: &FxHashMap<OpId, Vec<OpId>>) -> bool {

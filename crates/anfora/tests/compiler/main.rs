@@ -2,6 +2,7 @@
 
 mod blocks;
 mod claims;
+mod copies;
 mod lengths;
 mod live_rows;
 mod mindspore;
