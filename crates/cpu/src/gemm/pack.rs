@@ -104,27 +104,20 @@ pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, pane
     }
 }
 
-/// Widens rows of half floats straight into panels of so many columns.
-///
-/// # Safety
-/// As for [`wide`], and `widen` must suit the source and the processor.
-pub unsafe fn wide_from_halves(
-    widen: Widen,
-    source: Matrix,
+/// Has `convert` put rows of neighbouring columns straight into panels of so many, with so many terms in a word.
+#[inline(always)]
+pub fn wide_by_bands(
+    [source, panels]: [Matrix; 2],
     [columns, depth]: [usize; 2],
-    panel: usize,
-    panels: Matrix,
+    [panel, terms]: [usize; 2],
+    convert: impl Fn(Matrix, Matrix, [usize; 2]),
 ) {
     /// The lines of so many rows stay in the first-level cache from panel to panel, however far apart they are.
     const BAND: usize = 8;
     for k in (0..depth).step_by(BAND) {
         for column in (0..columns).step_by(panel) {
-            let (from, to) = (source.at(column, k).start, panels.at(column / panel, k).start);
-            let extents = [BAND.min(depth - k), panel.min(columns - column)];
-            // SAFETY: the caller's promise.
-            unsafe {
-                widen(Rows { from, from_steps: [source.k_step, 2], to, to_step: panels.k_step, extents })
-            };
+            let to = Matrix { step: 4, ..panels.at(column / panel, k / terms) };
+            convert(source.at(column, k), to, [panel.min(columns - column), BAND.min(depth - k)]);
         }
     }
 }

@@ -126,17 +126,12 @@ pub unsafe fn paired(source: Matrix, [count, depth]: [usize; 2], to: *mut u8) ->
     let words = depth.div_ceil(2);
     // SAFETY: the caller's promise.
     unsafe {
-        let to_words = std::slice::from_raw_parts_mut(to.cast::<u32>(), count * words);
         if source.step == 2 {
-            let row = |k: usize| std::slice::from_raw_parts(source.at(0, k).start.cast::<u16>(), count);
-            for (k, words) in (0..depth).step_by(2).zip(to_words.chunks_exact_mut(count)) {
-                let (high, kept) = if k + 1 < depth { (row(k + 1), !0) } else { (row(k), 0) };
-                for ((word, &low), &high) in words.iter_mut().zip(row(k)).zip(high) {
-                    *word = u32::from(low) | (u32::from(high) << 16 & kept);
-                }
-            }
-            return Matrix { start: to, step: 4, k_step: 4 * count as isize };
+            let to = Matrix { start: to, step: 4, k_step: 4 * count as isize };
+            interleave(source, to, [count, depth]);
+            return to;
         }
+        let to_words = std::slice::from_raw_parts_mut(to.cast::<u32>(), count * words);
         for (line, words) in to_words.chunks_exact_mut(words).enumerate() {
             if source.k_step == 2 {
                 words[depth.saturating_sub(1) / 2..].fill(0);
@@ -151,4 +146,43 @@ pub unsafe fn paired(source: Matrix, [count, depth]: [usize; 2], to: *mut u8) ->
         }
     }
     Matrix { start: to, step: 4 * words as isize, k_step: 4 }
+}
+
+/// As [`paired`] for lines that are neighbours, as those of `to` must be.
+///
+/// # Safety
+/// Both matrices must be valid for these extents.
+#[inline(always)]
+pub unsafe fn interleave(source: Matrix, to: Matrix, [count, depth]: [usize; 2]) {
+    // SAFETY: the caller makes the same promise.
+    unsafe {
+        match count {
+            // A whole panel is unrolled.
+            64 => interleave_by::<16>(source, to, [64, depth]),
+            16.. => interleave_by::<16>(source, to, [count, depth]),
+            8.. => interleave_by::<8>(source, to, [count, depth]),
+            _ => interleave_by::<1>(source, to, [count, depth]),
+        }
+    }
+}
+
+/// `N` lines at a time. The last of them may overlap those before.
+#[inline(always)]
+unsafe fn interleave_by<const N: usize>(source: Matrix, to: Matrix, [count, depth]: [usize; 2]) {
+    for k in (0..depth).step_by(2) {
+        let (next, kept) = if k + 1 < depth { (k + 1, !0) } else { (k, 0) };
+        let (low, high, to) = (source.at(0, k).start, source.at(0, next).start, to.at(0, k / 2).start);
+        for piece in 0..count.div_ceil(N) {
+            let (line, mut words) = ((piece * N).min(count - N), [0; N]);
+            // SAFETY: the promise of `interleave`.
+            unsafe {
+                let (low, high) =
+                    (*low.add(2 * line).cast::<[u16; N]>(), *high.add(2 * line).cast::<[u16; N]>());
+                for at in 0..N {
+                    words[at] = u32::from(low[at]) | u32::from(high[at]) << 16 & kept;
+                }
+                *to.add(4 * line).cast() = words;
+            }
+        }
+    }
 }

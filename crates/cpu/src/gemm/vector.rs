@@ -110,7 +110,11 @@ pub struct Packing {
     pub wide: unsafe fn(Matrix, usize, usize, Matrix),
     /// Puts half floats, several along `k`, in the words that the microkernel takes.
     pub in_words: unsafe fn(Matrix, [usize; 2], *mut u8) -> Matrix,
+    /// Where words are pairs, the same for lines that are neighbours, into a given matrix.
+    pub interleave: Option<Interleave>,
 }
+
+pub type Interleave = unsafe fn(from: Matrix, to: Matrix, [usize; 2]);
 
 macro_rules! packing {
     ($V:ty $(, $features:literal)?) => {{
@@ -124,7 +128,12 @@ macro_rules! packing {
             // SAFETY: the caller makes the same promise.
             unsafe { pairs::paired(source, extents, to) }
         }
-        Packing { wide, in_words }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn interleave(source: Matrix, to: Matrix, extents: [usize; 2]) {
+            // SAFETY: the caller makes the same promise.
+            unsafe { pairs::interleave(source, to, extents) }
+        }
+        Packing { wide, in_words, interleave: Some(interleave) }
     }};
 }
 
@@ -187,7 +196,11 @@ impl Loops {
             Bf16Unit::Neon => {
                 &const {
                     // Packing only moves the quads, so it takes them for doubles.
-                    let packing = Packing { wide: pack::wide::<[f64; 4]>, in_words: super::neon::in_quads };
+                    let packing = Packing {
+                        wide: pack::wide::<[f64; 4]>,
+                        in_words: super::neon::in_quads,
+                        interleave: None,
+                    };
                     Loops { pack_tall: pack::tall::<f64>, packing, ..loops!(super::neon::OfQuads) }
                 }
             }

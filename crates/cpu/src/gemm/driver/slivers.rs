@@ -9,6 +9,7 @@ use crate::gemm::micro::{GemmBlock, ROWS, Sliver, next_rows};
 use crate::gemm::pack::{self, GROUP, Matrix};
 use crate::gemm::rounding::{self, GRANULE};
 use crate::gemm::vector::Loops;
+use crate::widen;
 
 impl Gemm {
     /// A piece of the wide operand as the microkernel reads it, packed now if need be.
@@ -42,16 +43,39 @@ impl Gemm {
     /// An operand is staged in pieces: whole rows if those are contiguous, or else whole panels.
     unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
         let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
-        let [across, down] = match self.wide_staging {
-            Staging::AsItIs => [columns, depth],
-            Staging::Widened(widen) if wide.step == 2 => {
-                // SAFETY: the caller's promise.
-                return unsafe { pack::wide_from_halves(widen, wide, [columns, depth], panel, panels) };
+        let is_by_rows = wide.step == self.wide.dtype.size() as isize;
+        let (both, extents, sizes) = ([wide, panels], [columns, depth], [panel, *terms]);
+        // SAFETY: the caller's promise.
+        let [across, down] = unsafe {
+            match (self.wide_staging, packing.interleave) {
+                (Staging::AsItIs, _) => [columns, depth],
+                _ if !is_by_rows => [panel, depth],
+                (Staging::Widened(widen), _) => {
+                    return pack::wide_by_bands(both, extents, sizes, |from, to, [count, depth]| {
+                        let (from_steps, extents) = ([from.k_step, 2], [depth, count]);
+                        widen(widen::Rows {
+                            from: from.start,
+                            from_steps,
+                            to: to.start,
+                            to_step: to.k_step,
+                            extents,
+                        })
+                    });
+                }
+                (Staging::Rounded(round), _) => {
+                    return pack::wide_by_bands(both, extents, sizes, |from, to, [count, depth]| {
+                        round(from, to, [count, depth, depth.div_ceil(2)])
+                    });
+                }
+                (Staging::InWords, Some(interleave)) => {
+                    return pack::wide_by_bands(both, extents, sizes, |from, to, band| {
+                        interleave(from, to, band)
+                    });
+                }
+                (Staging::InWords, None) => {
+                    [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms]
+                }
             }
-            _ if wide.step == self.wide.dtype.size() as isize => {
-                [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms]
-            }
-            _ => [panel, depth],
         };
         for column in (0..columns).step_by(across) {
             for k in (0..depth).step_by(down) {
@@ -106,19 +130,30 @@ impl Gemm {
         let is_new = packed_group.replace(group) != Some(group);
         // SAFETY: the caller's promise that the scratch holds a group of this depth, and the loops suit the processor.
         let start = unsafe {
-            if let Staging::Widened(widen) = self.tall_staging {
-                // Half floats are less to move, and a sliver that is widened late is in the first-level cache.
-                if is_new {
-                    pack::tall::<u16>(source, count, depth, packed);
+            match (self.tall_staging, self.loops.packing.interleave) {
+                (Staging::Widened(widen), _) => {
+                    // Half floats are less to move, and a sliver that is widened late is in the first-level cache.
+                    if is_new {
+                        pack::tall::<u16>(source, count, depth, packed);
+                    }
+                    let halves = Matrix { start: packed.add(row % GROUP * depth * 2), step: 2, k_step: 0 };
+                    halves.widened(widen, [ROWS * depth, 1], local.add(self.staged)).start
                 }
-                let halves = Matrix { start: packed.add(row % GROUP * depth * 2), step: 2, k_step: 0 };
-                halves.widened(widen, [ROWS * depth, 1], local.add(self.staged)).start
-            } else {
-                if is_new {
-                    let words = self.stage(source, self.tall_staging, [count, depth], local);
-                    (self.loops.pack_tall)(words, count, block.depth, packed);
+                // A dense group of words is near enough to be read as it lies.
+                (Staging::InWords, Some(interleave)) if source.step == 2 => {
+                    let words = Matrix { start: packed, step: 4, k_step: 4 * GROUP as isize };
+                    if is_new {
+                        interleave(source, words, [count, depth]);
+                    }
+                    return words.at(row % GROUP, 0);
                 }
-                packed.add(row % GROUP * block.depth * word)
+                (staging, _) => {
+                    if is_new {
+                        let words = self.stage(source, staging, [count, depth], local);
+                        (self.loops.pack_tall)(words, count, block.depth, packed);
+                    }
+                    packed.add(row % GROUP * block.depth * word)
+                }
             }
         };
         Matrix { start, step: word as isize, k_step: (ROWS * word) as isize }

@@ -244,6 +244,9 @@ impl<'s> CodeEmitter<'s> {
             Own(Instruction::LoadApart(operand) | Instruction::Gather(operand)) => {
                 operands.gather(asm, out, operand, args[0], place)
             }
+            Own(Instruction::GatherNarrow(operand, dtype)) => {
+                operands.gather_narrow(asm, out, (operand, dtype), args[0], place)
+            }
             InstructionKind::Address(operand) => operands.address(asm, out, operand, place),
             InstructionKind::Store(operand, dtype) => operands.store(asm, operand, dtype, args[0], place),
             InstructionKind::Accumulate(total) => self.accumulate(total, &args, place),

@@ -74,7 +74,7 @@ impl Machine for Assembler {
     }
 
     fn gather(selector: &mut Selector<Self>, operand: usize, dtype: DType, offsets: Source) -> Option<Input> {
-        (dtype.size() == 4).then(|| selector.gather(operand, offsets.0))
+        selector.gather(operand, dtype, offsets.0)
     }
 
     /// A first source cannot be read straight from memory.

@@ -249,6 +249,26 @@ impl<'s> Operands<'s> {
         asm.gather(register, RAX, offsets, place.is_tail);
     }
 
+    /// Lane by lane, as the instruction for words would read past the last element.
+    pub fn gather_narrow(
+        &self,
+        asm: &mut Assembler,
+        register: Arg,
+        (operand, dtype): (usize, DType),
+        offsets: Arg,
+        place: VectorPosition,
+    ) {
+        let single = if dtype.is_half() { Movzx_r32_rm16 } else { Movzx_r32_rm8 };
+        asm.copy(memory(FRAME, self.transfer), offsets);
+        self.locate(asm, operand, place);
+        self.each_lane(asm, operand, place, |asm, _, lane| {
+            asm.emit(Movsxd_r64_rm32, &[R(R11), lane]);
+            asm.emit(single, &[R(R11D), indexed(RAX, R11, dtype.size(), 0)]);
+            asm.emit(Mov_rm32_r32, &[lane, R(R11D)]);
+        });
+        asm.copy(register, memory(FRAME, self.transfer));
+    }
+
     /// Only for a whole vector of AVX2.
     pub fn load_apart(&self, asm: &mut Assembler, register: Arg, operand: usize, place: VectorPosition) {
         self.locate(asm, operand, place);

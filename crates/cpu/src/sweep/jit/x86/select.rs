@@ -22,6 +22,8 @@ pub enum Instruction {
     LoadApart(usize),
     /// Words at the source's offsets from the first lane's address.
     Gather(usize),
+    /// Half floats or bytes, at the source's offsets from their own lanes' addresses.
+    GatherNarrow(usize, DType),
 }
 
 /// For floats, `MAX` and `MIN` give their second source if either is NaN.
@@ -67,11 +69,14 @@ impl Selector<'_, Assembler> {
         self.own(Instruction::LoadApart(operand), &[ramp])
     }
 
-    /// Only of words.
-    pub fn gather(&mut self, operand: usize, offsets: Input) -> Input {
+    pub fn gather(&mut self, operand: usize, dtype: DType, offsets: Input) -> Option<Input> {
+        if dtype.size() < 4 {
+            let loaded = self.own(Instruction::GatherNarrow(operand, dtype), &[offsets]);
+            return if dtype == Bool { self.truth(loaded) } else { Some(loaded) };
+        }
         let ramp = self.fixed(Fixed::Ramp(operand, 2));
         let offsets = self.plain(INT_ADD, &[offsets, ramp]);
-        self.own(Instruction::Gather(operand), &[offsets])
+        Some(self.own(Instruction::Gather(operand), &[offsets]))
     }
 
     pub fn select(&mut self, test: Input, [then, otherwise]: [Input; 2]) -> Input {
