@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch_loops import as_eager, batches, classify, is_skipped, net, sgd
 
@@ -499,3 +500,37 @@ def sites_of(call):
     return call.memo.get("sites", []) + [
         site for later in call.following.values() for site in sites_of(later)
     ]
+
+
+KERNEL_FLAGS = {
+    "attention": lambda: sdpa_kernel(SDPBackend.MATH),
+    "cudnn": lambda: torch.backends.cudnn.flags(enabled=False),
+}
+
+
+@pytest.mark.parametrize("name", KERNEL_FLAGS)
+@as_eager
+def test_a_choice_of_kernels_that_is_undone_does_not_keep_python_running(lib, name):
+    def loss(model, x, y):
+        with KERNEL_FLAGS[name]():
+            return classify(model, x, y)
+
+    model = net()
+    step = lib.train_step(model, sgd(model), loss)
+    return [step(*batch) for batch in batches(count=20)], model, is_skipped(step)
+
+
+@as_eager
+def test_a_choice_of_kernels_that_stays_is_made_again(lib):
+    def loss(model, x, y):
+        torch.backends.cuda.enable_flash_sdp(True)
+        return classify(model, x, y)
+
+    model, seen = net(), []
+    step = lib.train_step(model, sgd(model), loss)
+    with sdpa_kernel(SDPBackend.MATH):
+        for at, batch in enumerate(batches(count=20)):
+            torch.backends.cuda.enable_flash_sdp(at != 15)
+            step(*batch)
+            seen.append(torch.backends.cuda.flash_sdp_enabled())
+    return seen, model

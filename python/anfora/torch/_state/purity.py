@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,9 @@ _COVERED = re.compile(
     r"|set_eval_frame|_group_tensors|_(cuda|accelerator|xpu|mps)_(get|is|has)|^(intern|exc_info|getrecursionlimit|apply)$"
 )
 _GETTER = re.compile(r"_?(is|has|get|are|len)_")
+# These choose among PyTorch's kernels, and `sdpa_kernel` and `cudnn.flags` set them for a while.
+_KERNEL_FLAG = re.compile(r"(_cuda)?_([gs])et_(cudnn|cublas|mkldnn|onednn|fp32|float32|(\w+_)?sdp)_")
+_PRECISIONS = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
 _CHANGING = ("random", "time", "datetime", "uuid", "urandom", "Generator")
 
 
@@ -110,6 +113,31 @@ def is_pure(function: Any) -> bool:
 def is_getter(function: Any) -> bool:
     """Whether it may give one of PyTorch's settings."""
     return (function.__module__ or "").startswith("torch") and bool(_GETTER.match(function.__name__))
+
+
+def sets_kernel_flag(function: Any) -> bool:
+    match = _KERNEL_FLAG.match(function.__name__)
+    return bool(match and match[2] == "s" and function.__module__ == "torch._C")
+
+
+@functools.cache
+def _flag_getters() -> list[Callable[[], Any]]:
+    names = [name for name in dir(torch._C) if (match := _KERNEL_FLAG.match(name)) and match[2] == "g"]
+    getters = [getattr(torch._C, name) for name in names]
+    return getters + [functools.partial(_private.get_fp32_precision_getter, *key) for key in _PRECISIONS]
+
+
+def kernel_flags() -> str:
+    """All that such a function could change, as one object for each state."""
+
+    def read(getter: Callable[[], Any]) -> Any:
+        try:
+            return getter()
+        except (TypeError, RuntimeError):
+            # It takes arguments, or the old and the new settings for TF32 disagree.
+            return None
+
+    return sys.intern(repr(list(map(read, _flag_getters()))))
 
 
 def is_changing(value: Any) -> bool:

@@ -189,6 +189,10 @@ class Snapshot:
         is_method = function.__module__ is None and function.__self__ is not None
         if is_method and not function.__qualname__.startswith("_VariableFunctionsClass."):
             self._stack.append(function.__self__)
+        elif purity.sets_kernel_flag(function):
+            # Only the first sees them as they were.
+            if all(known is not purity.kernel_flags for known, _ in self.copies.results):
+                self._enter_result(purity.kernel_flags)
         elif not purity.is_pure(function):
             self._doubt(function)
         elif purity.is_getter(function):
