@@ -64,3 +64,21 @@ def test_angles_of_positions_stay_exact(tmp_path):
 def test_another_precision_is_refused(tmp_path):
     with pytest.raises(anfora.Error, match="must be f32 or bf16, but is `f16`"):
         anfora.Trainer(load(tmp_path), precision="f16")
+
+
+def test_a_recurrent_layer_multiplies_in_bf16(tmp_path):
+    text = """
+    weight w: f32[32, 32] = normal(0, 0.1);
+    fn main(x: f32[6, 8, 32], h: f32[8, 32]) { mean(recurrent(x, w, h, cell="tanh")[1]) }
+    """
+    model, x, h = (
+        load(tmp_path, text),
+        *(RANDOM.standard_normal(s, np.float32) for s in [(6, 8, 32), (8, 32)]),
+    )
+    w, state, total = torch.tensor(model.weights["w"], requires_grad=True), torch.tensor(h), 0
+    for item in torch.tensor(x):
+        total += (state := (item + state @ w.T).tanh()).mean() / len(x)
+    total.backward()
+    anfora.Trainer(model, "output", optim.SGD(lr=1), precision="bf16").step(x, h)
+    error = (w.detach() - torch.tensor(model.weights["w"]) - w.grad).norm() / w.grad.norm()
+    assert 1e-4 < error < 2**-7

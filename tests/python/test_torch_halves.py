@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves
 from torch_support import report_of
 
 from anfora.torch import compile, eval_step, train_step
@@ -179,3 +181,46 @@ def test_a_linear_layer_rounds_once_after_its_bias(autocasts, dtype):
     operands = [operand if autocasts else operand.to(dtype) for operand in (x, weight, bias)]
     function = torch.autocast("cpu", dtype, enabled=autocasts)(lambda *operands: F.linear(*operands))
     assert torch.equal(compile(function, strict=True)(*operands), F.linear(x, weight, bias).to(dtype))
+
+
+RECURRENT = {
+    "lstm": (lambda: nn.LSTM(20, 24, 2, bidirectional=True), lambda x: x),
+    "projected": (lambda: nn.LSTM(20, 24, proj_size=16), lambda x: x),
+    "packed": (lambda: nn.LSTM(20, 24), lambda x: pack_padded_sequence(x, [9, 9, 8, 7, 5, 5, 2, 1])),
+    "gru": (lambda: nn.GRU(20, 24, 2), lambda x: x),
+    "tanh": (lambda: nn.RNN(20, 24), lambda x: x),
+    "lstm cell": (lambda: nn.LSTMCell(20, 24), lambda x: x[0]),
+    "gru cell": (lambda: nn.GRUCell(20, 24), lambda x: x[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_layers_under_autocast_have_eagers_types_and_accuracy(name, given):
+    def run(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            results = [y for y in tree_leaves(model(prepare(x))) if y is not None and y.is_floating_point()]
+        loss = sum(y.double().sin().sum() for y in results)
+        return [y.detach() for y in results], torch.autograd.grad(loss, list(model.parameters()))
+
+    torch.manual_seed(0)
+    make, prepare = RECURRENT[name]
+    model, x = make(), torch.randn(9, 8, 20).to(given)
+    # oneDNN's LSTM needs a processor with a unit for bf16, and then gives all its results in that type.
+    is_fused = name == "lstm"
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        exact, eager = run(copy.deepcopy(model).double(), x.double()), run(model, x)
+    found = compile(lambda x: run(model, x), strict=True)(x)
+    assert [y.dtype for y in found[0]] == [torch.bfloat16 if is_fused else y.dtype for y in eager[0]]
+    eager = [y.to(ours.dtype) for y, ours in zip(eager[0], found[0], strict=True)], eager[1]
+    for sides in zip(found, eager, exact, strict=True):
+        ours, theirs, right = (torch.cat([y.double().flatten() for y in side]) for side in sides)
+        assert (ours - right).norm() <= 1.25 * (theirs - right).norm()
+
+
+def test_a_recurrent_layer_mixes_types_only_under_autocast():
+    cell, x, state = nn.GRUCell(4, 4).bfloat16(), torch.ones(2, 4).bfloat16(), torch.ones(2, 4)
+    for function in (cell, compile(lambda *inputs: cell(*inputs))):
+        with pytest.raises(RuntimeError, match="dtype"):
+            function(x, state)

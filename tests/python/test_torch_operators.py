@@ -60,6 +60,21 @@ def test_half_floats_are_as_accurate_as_eagers(name, dtype):
     ] == []
 
 
+UNDER_AUTOCAST = """
+    _batch_norm_with_update native_batch_norm native_group_norm native_layer_norm normal einsum cdist
+    nn.functional.nll_loss nn.functional.cross_entropy nn.functional.prelu nn.functional.interpolate.bilinear
+"""
+
+
+@pytest.mark.parametrize("halves", [0, 1, 9])
+@pytest.mark.parametrize("name", UNDER_AUTOCAST.split())
+def test_autocast_gives_eagers_types(name, halves):
+    results = outcomes(INFOS[name], 3, autocast=halves)
+    assert [
+        (why, sample.summary()) for outcome, why, sample in results if outcome not in (AGREES, UNDEFINED)
+    ] == []
+
+
 @pytest.mark.parametrize("name", ["scatter_reduce.amax", "scatter_reduce.amin", "tril", "triu"])
 def test_booleans_agree(name):
     assert {outcome for outcome, *_ in outcomes(INFOS[name], 3, torch.bool)} == {AGREES}

@@ -1,7 +1,7 @@
 """Runs PyTorch's own OpInfo samples through Anfora, and compares values and gradients with eager.
 
 python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--zeros N] [--part I/N] [--helped]
-    [OPERATOR ...]
+    [--autocast N] [OPERATOR ...]
 """
 
 import argparse
@@ -38,8 +38,8 @@ def name_of(info):
     return info.name + (f".{info.variant_test_name}" if info.variant_test_name else "")
 
 
-def values_and_gradients(info, sample):
-    """A function of the sample's tensors, and those tensors."""
+def values_and_gradients(info, sample, autocast):
+    """A function of the sample's tensors, and those tensors. With `autocast`, that many are in bf16."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
@@ -51,7 +51,8 @@ def values_and_gradients(info, sample):
                 if leaves[at].requires_grad:
                     variables.append(tensor.requires_grad_())
             first, args, kwargs = pytree.tree_unflatten(items, structure)
-            results = pytree.tree_leaves(info.op(first, *args, **kwargs))
+            with torch.autocast("cpu", enabled=autocast is not None):
+                results = pytree.tree_leaves(info.op(first, *args, **kwargs))
             results = [y for y in results if isinstance(y, torch.Tensor | int | float)]
             outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
             if not (outputs and variables):
@@ -59,7 +60,11 @@ def values_and_gradients(info, sample):
             seeds = [(torch.arange(y.numel()).cos() + 0.25).reshape(y.shape).to(y.dtype) for y in outputs]
             return results, torch.autograd.grad(outputs, variables, seeds, materialize_grads=True)
 
-    return run, lambda: [leaves[at].detach().clone() for at in places]
+    halves = [at for at in places if leaves[at].dtype == torch.float32][: autocast or 0]
+    return run, lambda: [
+        leaves[at].detach().to(torch.bfloat16 if at in halves else leaves[at].dtype, copy=True)
+        for at in places
+    ]
 
 
 def difference(found, expected):
@@ -75,10 +80,10 @@ def difference(found, expected):
     return None
 
 
-def check(info, sample, strict):
+def check(info, sample, strict, autocast):
     """The outcome, and what there is to say about it."""
     try:
-        run, tensors = values_and_gradients(info, sample)
+        run, tensors = values_and_gradients(info, sample, autocast)
         torch.manual_seed(0)
         expected = run(None, *tensors())
     except Exception:
@@ -97,16 +102,17 @@ def check(info, sample, strict):
         return UNDEFINED, "random"
     if (
         info.name in UNSTABLE
-        and sample.input.unique().numel() < sample.input.numel()
-        and sample.input.dtype in HALVES
+        and tensors()[0].unique().numel() < sample.input.numel()
+        and tensors()[0].dtype in HALVES
     ):
         return UNDEFINED, "ties"
     # Where a result is all rounding, as the gradient of a norm over one element is, f64 decides.
     with contextlib.suppress(Exception):
         exact = run(None, *(x.double() if x.is_floating_point() else x for x in tensors()))
-        if any(x.dtype in HALVES for x in tensors()) and is_as_accurate(found, expected, exact):
+        has_halves = autocast is not None or any(x.dtype in HALVES for x in tensors())
+        if has_halves and is_as_accurate(found, expected, exact):
             return AGREES, ""
-        if difference(found, pytree.tree_map_only(torch.Tensor, in_single, exact)) is None:
+        if not has_halves and difference(found, pytree.tree_map_only(torch.Tensor, in_single, exact)) is None:
             return AGREES, ""
     return WRONG, complaint
 
@@ -144,7 +150,7 @@ def with_zeros(sample, every):
     return sample.transform(zeroed)
 
 
-def outcomes(info, limit=None, dtype=torch.float32, strict=True, zeros=None):
+def outcomes(info, limit=None, dtype=torch.float32, strict=True, zeros=None, autocast=None):
     torch.manual_seed(0)
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
@@ -153,7 +159,7 @@ def outcomes(info, limit=None, dtype=torch.float32, strict=True, zeros=None):
     samples = [with_zeros(sample, zeros) for sample in samples] if zeros else samples
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [(*check(info, sample, strict), sample) for sample in samples]
+        return [(*check(info, sample, strict, autocast), sample) for sample in samples]
 
 
 def entries(names=(), dtype=torch.float32):
@@ -167,6 +173,7 @@ def main():
     parser.add_argument("--samples", type=int, help="at most this many of each operator's, evenly spread")
     parser.add_argument("--dtype", default=torch.float32, type=lambda name: getattr(torch, name))
     parser.add_argument("--zeros", type=int, help="make every Nth element of each variable zero")
+    parser.add_argument("--autocast", type=int, help="run under autocast, with the first N tensors in bf16")
     parser.add_argument("--part", default="1/1", help="every Nth operator, from the Ith")
     parser.add_argument("--verbose", action="store_true", help="show refusals too")
     parser.add_argument("--helped", action="store_true", help="let PyTorch run what Anfora lacks")
@@ -175,7 +182,7 @@ def main():
     samples, operators = collections.Counter(), collections.Counter()
     first, stride = map(int, args.part.split("/"))
     for info in entries(args.operators, args.dtype)[first - 1 :: stride]:
-        results = outcomes(info, args.samples, args.dtype, not args.helped, args.zeros)
+        results = outcomes(info, args.samples, args.dtype, not args.helped, args.zeros, args.autocast)
         counts = collections.Counter(outcome for outcome, *_ in results)
         samples.update(counts)
         operators["agree in every sample" if set(counts) - {UNDEFINED} == {AGREES} else "do not"] += 1

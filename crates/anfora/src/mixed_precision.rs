@@ -100,6 +100,10 @@ pub(crate) fn autocast(old: Module, precision: Precision) -> Result<Module, Erro
                 let wide: Vec<_> = results.items().into_iter().map(|x| x.cast(DType::F32)).collect();
                 return Some(if let [y] = wide[..] { y } else { b.tuple(&wide) });
             }
+            Op::Recurrent(_) if inputs[1].dim(-1).size().is_none_or(|depth| depth >= LEAST_DEPTH) => {
+                inputs[1] = inputs[1].cast(DType::BF16);
+                return Some(b.apply_exact(op, &inputs));
+            }
             Op::MatMul(_) | Op::Linear(_)
                 if inputs[0].dim(-1).size().is_none_or(|depth| depth >= LEAST_DEPTH) => {}
             Op::Conv(_) | Op::ConvTranspose(_) => {}

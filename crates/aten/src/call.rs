@@ -232,8 +232,12 @@ impl<'a, 'g> AtenCall<'a, 'g> {
     }
 
     pub fn tensors(&self, key: impl Key) -> Vec<Val<'g>> {
-        let tensor =
-            |item: &AtenValue<'a, 'g>| if let AtenValue::Tensor(x) = item { Some(x.widened()) } else { None };
+        self.all_stored(key).into_iter().map(Val::widened).collect()
+    }
+
+    /// A list of tensors, in their own types.
+    pub fn all_stored(&self, key: impl Key) -> Vec<Val<'g>> {
+        let tensor = |item: &AtenValue<'a, 'g>| if let AtenValue::Tensor(x) = item { Some(*x) } else { None };
         self.list(key).iter().map(tensor).collect::<Option<_>>().unwrap_or_else(|| self.misread(key))
     }
 

@@ -1,6 +1,6 @@
-//! Stacks of recurrent layers.
+//! Stacks of recurrent layers. Weights in half floats are multiplied as such, and gates and states are widened.
 
-use anfora_ir::ops::{Cell, CumSum, Linear, Recurrent};
+use anfora_ir::ops::{Cell, CumSum, Recurrent};
 use anfora_ir::{DType, Val};
 
 use super::AtenTable;
@@ -20,11 +20,13 @@ pub const TABLE: AtenTable = &[
     ("gru_cell", |c| single_step(c, Cell::Gru)),
 ];
 
+fn biased<'g>(x: Val<'g>, bias: Option<Val<'g>>) -> Val<'g> {
+    bias.map_or(x, |bias| x + bias)
+}
+
 fn single_step<'g>(c: &AtenCall<'_, 'g>, cell: Cell) -> Val<'g> {
     let state = c.tensors("hx");
-    let project = |x: Val<'g>, weight, bias| {
-        c.b.apply(Linear {}, &[x, c.tensor(weight)].into_iter().chain(c.optional(bias)).collect::<Vec<_>>())
-    };
+    let project = |x: Val<'g>, weight, bias| biased(x.projected(c.stored(weight)), c.optional(bias));
     c.b.tuple(&cell.step(project(c.tensor(0), "w_ih", "b_ih"), project(state[0], "w_hh", "b_hh"), &state))
 }
 
@@ -54,7 +56,7 @@ fn stack<'g>(
     finish: impl FnOnce(Val<'g>) -> Val<'g>,
 ) -> Val<'g> {
     let (layers, directions) = (c.int("num_layers") as usize, 1 + usize::from(c.flag("bidirectional")));
-    let (parameters, firsts) = (c.tensors("params"), c.tensors("hx"));
+    let (parameters, firsts) = (c.all_stored("params"), c.tensors("hx"));
     let each = parameters.len() / (layers * directions).max(1);
     if each < 2 + 2 * usize::from(c.flag("has_biases")) {
         return c.refuse("with so few parameters");
@@ -87,19 +89,18 @@ fn layer<'g>(
     parameters: &[Val<'g>],
     reverse: bool,
 ) -> Vec<Val<'g>> {
-    let (weight, biases) = (parameters[1], c.flag("has_biases").then(|| (parameters[2], parameters[3])));
+    let (weight, biases) =
+        (parameters[1], c.flag("has_biases").then(|| (parameters[2].widened(), parameters[3].widened())));
     // A GRU scales its recurrent bias by a gate, so that one cannot join the input's.
     let bias = biases.map(|(input, recurrent)| if cell == Cell::Gru { input } else { input + recurrent });
-    let gates = c.b.apply(Linear {}, &[x, parameters[0]].into_iter().chain(bias).collect::<Vec<_>>());
+    let gates = biased(x.projected(parameters[0]), bias);
     let recurrent_bias = biases.filter(|_| cell == Cell::Gru).map(|(_, bias)| bias);
     let projection = parameters.last().filter(|_| parameters.len() % 2 == 1);
     if projection.is_some() || is_live.is_some() {
         let sequences: Vec<_> = [gates].into_iter().chain(is_live).collect();
         return c.b.scan(first, &sequences, x.dim(0), reverse, |state, items| {
-            let recurrent = state[0].matmul(weight.t());
-            let mut next =
-                cell.step(items[0], recurrent_bias.map_or(recurrent, |bias| recurrent + bias), state);
-            next[0] = projection.map_or(next[0], |projection| next[0].matmul(projection.t()));
+            let mut next = cell.step(items[0], biased(state[0].projected(weight), recurrent_bias), state);
+            next[0] = projection.map_or(next[0], |&projection| next[0].projected(projection));
             let kept = next
                 .iter()
                 .zip(state)

@@ -45,11 +45,18 @@ impl Cell {
     }
 }
 
+impl Val<'_> {
+    /// This times the transposed `weight`, multiplied in the weight's type and given in this one's.
+    pub fn projected(self, weight: Self) -> Self {
+        self.cast(weight.dtype()).matmul(weight.t()).cast(self.dtype())
+    }
+}
+
 operator! {
     /// One layer in one direction. `x` is `[time, batch, gates]` and has already been through the
     /// input weights; `weight` is `[gates, width]`. `extra` is an LSTM's first cell state, or what a
     /// GRU adds to the recurrent matmul, of `x`'s shape. Gives the last state's items, and then
-    /// the hidden state at every time.
+    /// the hidden state at every time. The matmuls have the weight's type, which may be a half float.
     Recurrent = "recurrent"("x, weight, hidden, extra?") { cell: Cell, reverse: bool = false }
 }
 
@@ -63,7 +70,7 @@ impl Operator for Recurrent {
             _ => return Some(b.fail("a GRU and an LSTM take four operands, and the other cells three")),
         };
         Some(b.tuple(&b.scan(&first, &sequences, x.dim(0), self.reverse, |state, items| {
-            let matmul = state[0].matmul(weight.t());
+            let matmul = state[0].projected(weight);
             let mut next =
                 self.cell.step(items[0], items.get(1).map_or(matmul, |&bias| matmul + bias), state);
             next.push(next[0]);
@@ -88,7 +95,8 @@ impl Operator for Recurrent {
             call.of(1, || {
                 let rest = all.slice(0, usize::from(self.reverse), all.dim(0) - 1);
                 let previous = b.concat(&if self.reverse { [rest, first] } else { [first, rest] }, 0);
-                of_products.flatten(0..2).t().matmul(previous.flatten(0..2))
+                let [dy, x] = [of_products, previous].map(|x| x.flatten(0..2).cast(call.inputs[1].dtype()));
+                dy.t().matmul(x)
             })
         });
         Some(gradients)

@@ -14,14 +14,16 @@ pub(super) fn unwidened(arrays: &Arrays, x: &Array, target: &Target) -> Array {
     arrays.before_cast(x).filter(is_widened).unwrap_or_else(|| x.clone())
 }
 
-/// Where it narrows, it reads a weight before that is cast. It rounds as it packs, or else is only more exact.
+/// Where it narrows, it reads a weight before that is cast. It rounds as it packs, or else is only more exact. A faster
+/// unit in a loop is better served by one rounded copy.
 fn matmul_operand(arrays: &Arrays, x: &Array, unit: &MatrixUnit, target: &Target) -> Array {
     let is_weight = |source: &Array| {
         arrays.dtype(source) == unit.accumulator && arrays.graph[source.node].kind == Kind::Given
     };
+    let narrows = unit.narrows && (unit.speed == 1 || arrays.around_loop.is_none());
     arrays
         .before_cast(x)
-        .filter(|source| unit.narrows && is_weight(source))
+        .filter(|source| narrows && is_weight(source))
         .unwrap_or_else(|| unwidened(arrays, x, target))
 }
 

@@ -16,6 +16,7 @@ from anfora.torch._record.learn import IN_PARTS
 from anfora.torch._record.origin import may_be_caught
 from anfora.torch._record.recorder import Recorder
 from anfora.torch._record.stand_in import StandIn
+from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.decompositions import DECOMPOSITIONS
 from anfora.torch._tape.operators import Aten, Lifts, aten, operator_of
 from anfora.torch._tape.rules import Refusal
@@ -79,9 +80,10 @@ class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
             # Autocast acts on its parts.
             with self._again(), _private.RestorePythonTLSSnapshot(), _private.DisableTorchFunction():
                 return operator.overload.decompose(*args, **kwargs)
-        if "cuda" in recorder.autocast and (dtype := autocast.type_of_parts(operator)):
-            with self._again():
-                args = [autocast.cast(x, dtype) for x in args]
+        for device in recorder.autocast:
+            if types := autocast.types_for(operator, args, device):
+                with self._again():
+                    args = [autocast.cast(x, dtype, device) for x, dtype in zip(args, types, strict=True)]
         refusal = result = recorder.operate(operator, args, kwargs, lifts)
         if type(result) is not Refusal:
             return result
@@ -146,6 +148,13 @@ class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
         """A program would fail only at the flush, too late for the handler."""
         if may_be_caught() and not self._recorder.is_export:
             return self._recorder.help(operator.overload, args, kwargs, Refusal(f"{operator} inside `try`"))
+        return self._record(operator, args, kwargs)
+
+    def _recur(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
+        """Only autocast may mix the types of a recurrent layer. Otherwise PyTorch has the error."""
+        types = {x.dtype for x in tensors_in(args) if x.is_floating_point()}
+        if len(types) > 1 and not self._recorder.autocast:
+            return self._or_help(NotImplemented, operator, args, kwargs)
         return self._record(operator, args, kwargs)
 
     def _lift(self, operator: Aten, args: Args, kwargs: Kwargs) -> Any:
@@ -254,6 +263,8 @@ def _route(operator: Aten) -> tuple[Aten, Handler]:
         return operator, Dispatch._change_view
     if name in _TRIED:
         return operator, Dispatch._try
+    if name in autocast.RECURRENT:
+        return operator, Dispatch._recur
     if name.startswith("_foreach_"):
         return operator, Dispatch._for_each
     if operator.is_random and not draws_masks(operator):

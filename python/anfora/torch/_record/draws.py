@@ -52,7 +52,8 @@ def draw(recorder: Recorder, operator: Aten, args: Sequence[Any], kwargs: dict[s
                 return NotImplemented
             noise = tensors[0].new_empty(tensors[0].shape).normal_(generator=generator)
             # As in PyTorch, it requires a gradient, and that is zero.
-            return torch.where(noise.isnan(), mean + deviation, (noise * deviation + mean).detach())
+            drawn = torch.where(noise.isnan(), mean + deviation, (noise * deviation + mean).detach())
+            return drawn.to(noise.dtype)
         case "multinomial.default" if _is_a_race(*args, **kwargs):
             weights = args[0].detach()
             is_valid = ((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) > 0).all()

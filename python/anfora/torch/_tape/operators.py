@@ -10,81 +10,10 @@ from torch import Tensor
 
 from anfora._native import supports_aten
 from anfora.torch import _private
-from anfora.torch._tape.call import tensors_in
 from anfora.torch._tape.decompositions import DECOMPOSITIONS
+from anfora.torch._tape.results import FAKES
 
 aten = torch.ops.aten
-
-
-def _recurrent_results(x: Tensor, first: Any, *settings: Any) -> tuple[Tensor, ...]:
-    """PyTorch would unroll the layers to find these shapes, which is slow and pins the length."""
-    *_, bidirectional, batch_first = settings
-    states = tensors_in(first)
-    outer = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
-    outputs = x.new_empty((*outer, states[0].shape[-1] * (2 if bidirectional else 1)))
-    return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(s.shape) for s in states)
-
-
-def _packed_results(rows: Tensor, _: Tensor, first: Any, *settings: Any) -> tuple[Tensor, ...]:
-    """PyTorch would read the sizes of the batches."""
-    states = tensors_in(first)
-    outputs = rows.new_empty((rows.shape[0], states[0].shape[-1] * (2 if settings[-1] else 1)))
-    return outputs, *(rows.new_empty(s.shape) for s in states)
-
-
-def _ctc_loss_result(scores: Tensor, *others: Any) -> Tensor:
-    """PyTorch would read the lengths."""
-    is_reduced = len(others) < 5 or others[4] != 0
-    return scores.new_empty(() if is_reduced else scores.shape[1:-1])
-
-
-def _loss_result(overload: _private.OpOverload, x: Tensor, target: Tensor, *others: Any) -> Tensor:
-    """PyTorch would add a guard that there are rows."""
-    if not (
-        x.ndim > 1 and target.ndim and isinstance(x.shape[0], torch.SymInt) and x.shape[0] == target.shape[0]
-    ):
-        return overload(x, target, *others)  # type: ignore[no-any-return]
-    y: Tensor = overload(*(z.new_empty(2, *z.shape[1:]) for z in (x, target)), *others)
-    return y.new_empty(x.shape[0], *y.shape[1:]) if y.ndim else y
-
-
-def _convolution_gradients(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
-    """Versions of PyTorch differ on whether a gradient that was not asked for is `None`."""
-    gradients = aten.convolution_backward.default(dy, x, weight, [dy.shape[1]], *settings[1:-1], [True] * 3)
-    return tuple(g if is_wanted else None for g, is_wanted in zip(gradients, settings[-1], strict=True))
-
-
-def _signal(
-    spectra: Tensor, size: int, hop: Any = None, _width: Any = None, _window: Any = None, center: bool = True,
-    _normalized: bool = False, _onesided: Any = None, length: Any = None, is_complex: bool = False,
-) -> Tensor:  # fmt: skip
-    """That of `istft`, whose fake tensors would take a step for each point of a frame."""
-    if length is None:
-        length = (hop or size // 4) * (spectra.shape[-1] - 1) + (size % 2 if center else size)
-    dtype = spectra.dtype if is_complex else spectra.dtype.to_real()
-    return spectra.new_empty(*spectra.shape[:-2], length, dtype=dtype)
-
-
-_SHORTCUTS: dict[_private.OpOverload, Callable[..., Any]] = {
-    aten.lstm.input: _recurrent_results,
-    aten.gru.input: _recurrent_results,
-    aten.rnn_tanh.input: _recurrent_results,
-    aten.rnn_relu.input: _recurrent_results,
-    aten.lstm.data: _packed_results,
-    aten.gru.data: _packed_results,
-    aten.rnn_tanh.data: _packed_results,
-    aten.rnn_relu.data: _packed_results,
-    aten.ctc_loss.IntList: _ctc_loss_result,
-    aten.ctc_loss.Tensor: _ctc_loss_result,
-    aten.istft.default: _signal,
-    aten.unfold_backward.default: lambda windows, sizes, *_: windows.new_empty(sizes),
-    **{
-        it: functools.partial(_loss_result, it)
-        for it in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)
-    },
-    aten.convolution_backward.default: _convolution_gradients,
-    aten._is_all_true.default: aten.all.default,
-}
 
 # An operator's parts are found once. The Python of a user's own could give others at the next call.
 _PYTORCHS = ("aten", "prims", "torchao", "quantized_decomposed")
@@ -249,7 +178,7 @@ class Aten(Operator):
         self.defaults += [("first_wins", True)] if self.base_name in _FIRST_WINS else []
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
-        return _SHORTCUTS.get(self.overload, self.overload)(*args, **kwargs)
+        return FAKES.get(self.overload, self.overload)(*args, **kwargs)
 
     def decompose(self, *args: Any, **kwargs: Any) -> Any:
         overload = self.overload
