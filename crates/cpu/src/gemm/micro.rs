@@ -178,6 +178,8 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
     // SAFETY: the promise of `multiply`.
     unsafe {
         let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
+        // One vector for each row has too few sums to keep the multipliers busy, so odd steps have their own.
+        let (mut odd_sums, splits) = (sums, W == 1 && V::HEIGHT == 1);
         let mut left = block.depth / UNROLL;
         while left > 0 {
             let mut iterations = left;
@@ -186,8 +188,11 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
                 iterations = opaque(left.min(iterations_between_prefetches::<V>()) as isize) as usize;
             }
             for _ in 0..iterations {
-                for _ in 0..UNROLL {
-                    V::add_products(&mut sums, rows, along, wide.start);
+                for step in 0..UNROLL {
+                    match splits && step % 2 == 1 {
+                        true => V::add_products(&mut odd_sums, rows, along, wide.start),
+                        false => V::add_products(&mut sums, rows, along, wide.start),
+                    }
                     (along, wide) = (opaque(along + k_step), wide.at(0, 1));
                 }
             }
@@ -199,6 +204,9 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
         }
         V::untangle(&mut sums);
         let count = if V::HEIGHT > 1 { count } else { R };
+        if splits {
+            for_each!(sums, count, |sum, row, at| *sum = sum.add(odd_sums[row][at]));
+        }
         if block.accumulates {
             for_each!(sums, count, |sum, row, at| *sum = sum.add(V::load(place(row, at))));
         }
