@@ -175,6 +175,21 @@ fn winograd_convolution_is_right_at_every_edge() {
 }
 
 #[test]
+fn a_volume_takes_winograds_convolution_plane_by_plane() {
+    for (depth, settings) in [
+        (3, "pads=[1, 1, 1, 1, 1, 1]"),
+        (2, "pads=[0, 2, 0, 1, 0, 1], strides=[2, 1, 1]"),
+        (2, "pads=[1, 1, 1, 0, 1, 1], dilations=[2, 1, 1]"),
+    ] {
+        let (module, inputs) = gradients(&format!(
+            "fn main(x: f32[2, 8, 5, 8, 9], w: f32[16, 8, {depth}, 3, 3]) {{ conv(x, w, {settings}) }}"
+        ));
+        let text = check_planned(&module, &inputs, &compiler(&[], 2)).unwrap().program.to_string();
+        assert!(text.contains("f32 0.625"), "{text}");
+    }
+}
+
+#[test]
 fn a_memory_budget_is_met_with_the_same_bits_or_refused() {
     let layer = "x = x + gelu(layer_norm(x, g, g)[0] @ up) @ down;".repeat(8);
     let (module, inputs) = gradients(&format!(

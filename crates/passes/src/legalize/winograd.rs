@@ -3,10 +3,10 @@
 //!
 //! Tiles and filters are polynomials, evaluated at 0, ±A, ±B and infinity along each axis. There, the
 //! convolution is 36 matmuls over the channels. Legal with no strides, dilations or groups, and
-//! equal for finite values only.
+//! equal for finite values only. A volume is taken plane by plane.
 
 use anfora_core::{Scalar, Tensor};
-use anfora_ir::ops::{Conv, Slice};
+use anfora_ir::ops::{Conv, Slice, Windows};
 use anfora_ir::{Dim, Op, Val};
 
 /// These points round several times less than the usual 1 and 2, and their powers are exact in `f32`.
@@ -22,11 +22,10 @@ const LEAST_TILES: usize = 24;
 
 /// How many times as fast as im2col it is taken to be: at most 4, and 1 where it does not apply.
 pub fn gain(op: &Op, inputs: &[Val<'_>]) -> f64 {
-    let tiling = match op {
-        Op::Conv(conv) => WinogradTiling::new(conv, inputs[0], inputs[1]),
-        Op::ConvGrad(gradient) => WinogradTiling::new(&gradient.forward(), inputs[0], inputs[1]),
-        _ => None,
-    };
+    let tiling = forward(op).and_then(|conv| {
+        let (conv, [x, weight]) = by_planes(&conv, inputs).unwrap_or((conv, [inputs[0], inputs[1]]));
+        WinogradTiling::new(&conv, x, weight)
+    });
     tiling.map_or(1.0, |WinogradTiling { batch, results, tiles, .. }| {
         // A filter's transforms cost what the least tiles save.
         let filter = LEAST_TILES * (9 * TILE * TILE - POINTS * POINTS);
@@ -35,9 +34,48 @@ pub fn gain(op: &Op, inputs: &[Val<'_>]) -> f64 {
     })
 }
 
+fn forward(op: &Op) -> Option<Conv> {
+    match op {
+        Op::Conv(conv) => Some(conv.clone()),
+        Op::ConvGrad(gradient) => Some(gradient.forward()),
+        _ => None,
+    }
+}
+
+/// A volume's convolution as one of images. Each has the channels of all the planes that a window reaches.
+fn by_planes<'g>(conv: &Conv, inputs: &[Val<'g>]) -> Option<(Conv, [Val<'g>; 2])> {
+    let [_, _, size, 3, 3] = inputs[1].tensor_type().sizes().filter(|_| conv.groups == 1)?[..] else {
+        return None;
+    };
+    let [stride, dilation] = [&conv.strides, &conv.dilations].map(|all| all.first().copied().unwrap_or(1));
+    let [strides, dilations] =
+        [&conv.strides, &conv.dilations].map(|all| all.iter().copied().skip(1).collect());
+    let pad = |at: usize| conv.pads.get(at).cloned().unwrap_or(Dim::ZERO);
+    let padded = inputs[0].move_axis(1, -1).pad(1, pad(0), pad(3), 0);
+    let planes = padded.apply(Windows { axis: 1.into(), size, stride, dilation });
+    let x = planes.move_axis(2, 4).flatten(4..6).flatten(0..2).move_axis(-1, 1);
+    let conv = Conv { strides, dilations, pads: [1, 2, 4, 5].map(pad).into(), groups: 1 };
+    Some((conv, [x, inputs[1].swap_axes(1, 2).flatten(1..3)]))
+}
+
+fn of_volume<'g>(conv: &Conv, inputs: &[Val<'g>]) -> Option<Val<'g>> {
+    let (conv, [x, weight]) = by_planes(conv, inputs)?;
+    WinogradTiling::new(&conv, x, weight)?;
+    let (y, batch) = (x.builder().apply(conv, &[x, weight]), inputs[0].dim(0));
+    Some(y.reshape_axes(0..1, &[batch.clone(), y.dim(0) / batch]).move_axis(1, 2))
+}
+
 pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
     match (op, inputs) {
         (_, [x, ..]) if x.dtype().is_half() => None,
+        (Op::Conv(conv), [x, _]) if x.rank() == 5 => of_volume(conv, inputs),
+        (Op::ConvGrad(gradient), &[x, weight, dy]) if x.rank() == 5 => {
+            let (b, conv) = (x.builder(), gradient.forward());
+            of_volume(&conv, inputs)?;
+            let gradients =
+                b.vjp(&[x, weight], |_| true, |inputs| (of_volume(&conv, inputs).unwrap_or(dy), dy));
+            Some(b.tuple(&gradients.into_iter().collect::<Option<Vec<_>>>()?))
+        }
         (Op::Conv(conv), &[x, weight]) => {
             let tiling = WinogradTiling::new(conv, x, weight)?;
             Some(tiling.results(tiling.windows(x).matmul(filters(weight.swap_axes(0, 1), false))))
