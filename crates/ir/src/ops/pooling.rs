@@ -25,6 +25,10 @@ impl SumPool {
         Sliding { sizes: &self.sizes, strides: &self.strides, dilations: &self.dilations, pads: &self.pads }
     }
 
+    fn overlaps(&self) -> bool {
+        self.sizes.iter().enumerate().any(|(at, size)| size > self.strides.get(at).unwrap_or(&1))
+    }
+
     /// A large window as one along its last axis, and then one along the others.
     fn separated(&self) -> Option<[Self; 2]> {
         let (rank, last) = (self.sizes.len(), self.sizes.iter().rposition(|&size| size > 1)?);
@@ -47,14 +51,24 @@ impl SumPool {
 impl Operator for SumPool {
     fn expand<'g>(&self, _: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         let (x, rank) = (inputs[0], self.sizes.len());
-        Some(match self.separated() {
-            Some([first, second]) => x.apply(first).apply(second),
-            None => self
-                .sliding()
-                .channel_patches(x, 0.into())
-                .sum(rank + 1..2 * rank + 1, false)
-                .move_axis(-1, 1),
-        })
+        if let Some([first, second]) = self.separated() {
+            return Some(x.apply(first).apply(second));
+        }
+        let sliding = self.sliding();
+        let taps = (sliding.is_small() && self.overlaps()).then(|| sliding.taps(x.widened(), 0.into()));
+        let sum = taps.and_then(|taps| taps.into_iter().reduce(|total, tap| total + tap));
+        let reduced = || sliding.channel_patches(x, 0.into()).sum(rank + 1..2 * rank + 1, false);
+        Some(sum.unwrap_or_else(reduced).cast(x.dtype()).move_axis(-1, 1))
+    }
+
+    /// Where windows overlap, each phase of the gradient is a sum over windows too.
+    fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
+        let phase = |Phase { offsets, arrays }: Phase<'g>| {
+            let (sizes, dilations) = (offsets.iter().map(Vec::len).collect(), self.dilations.clone());
+            arrays[0].apply(Self { sizes, strides: Vec::new(), dilations, pads: Vec::new() }).move_axis(1, -1)
+        };
+        let by_phases = || self.sliding().by_phases(&call.inputs[0].shape(), &[call.dy], phase);
+        Some(vec![Some(self.overlaps().then(by_phases)??)])
     }
 }
 
