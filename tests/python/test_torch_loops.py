@@ -5,6 +5,7 @@ import random
 import types
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -312,3 +313,14 @@ def test_module_inside_a_loop_of_ones_own(lib):
         norms.append(model[2].bias.grad.norm())
         optimizer.step()
     return norms, model
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@as_eager
+def test_an_instance_norm_tracks_its_statistics_and_then_uses_them(lib, affine):
+    norm = nn.InstanceNorm2d(4, momentum=0.3, affine=affine, track_running_stats=True)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), norm)
+    step = lib.train_step(model, sgd(model), lambda model, x: model(x).sin().mean(), strict=True)
+    losses = [step(torch.randn(3, 2, 6, 7)) for _ in range(4)]
+    model.eval()
+    return losses, step(torch.randn(3, 2, 6, 7)), model

@@ -33,6 +33,7 @@ pub const TABLE: AtenTable = &[
             (x.group_norm(&groups, c.real("eps")), affine(c, &[x.dim(1)]));
         c.b.tuple(&[y * gamma.per_channel(x) + beta.per_channel(x), mean, (variance + c.real("eps")).rsqrt()])
     }),
+    ("instance_norm", instance_norm),
     ("_weight_norm", |c| {
         let v = c.number(0);
         let axes = (0..v.rank()).filter(|&axis| c.int("dim") == -1 || axis != c.axis("dim"));
@@ -76,14 +77,30 @@ fn batch_norm<'g>(c: &AtenCall<'_, 'g>, training: bool) -> Val<'g> {
         );
     }
     let normalized = c.b.apply(BatchNorm { epsilon: Real(epsilon) }, &[x, gamma, beta]);
-    let count = c.b.size(x.dtype(), &(x.tensor_type().count() / x.dim(1)));
-    let unbiased = normalized.get(2) * (count / (count - 1));
-    for (key, statistic) in [("running_mean", normalized.get(1)), ("running_var", unbiased)] {
+    track(c, normalized.get(1), normalized.get(2), &(x.tensor_type().count() / x.dim(1)));
+    with_statistics(c, normalized.get(0), normalized.get(1), normalized.get(2))
+}
+
+/// Moves the running statistics, if there are any, toward those of `count` elements.
+fn track<'g>(c: &AtenCall<'_, 'g>, mean: Val<'g>, variance: Val<'g>, count: &Dim) {
+    let count = c.b.size(mean.dtype(), count);
+    for (key, statistic) in [("running_mean", mean), ("running_var", variance * (count / (count - 1)))] {
         if c.has(key) {
             c.overwrite(key, c.number(key) + (statistic - c.number(key)) * c.number("momentum"));
         }
     }
-    with_statistics(c, normalized.get(0), normalized.get(1), normalized.get(2))
+}
+
+/// PyTorch's own parts merge the examples with the channels, which would move channels that lie last.
+fn instance_norm<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
+    if !c.flag("use_input_stats") {
+        return batch_norm(c, false);
+    }
+    let x = c.number(0);
+    let ([y, mean, variance], (gamma, beta)) =
+        (x.group_norm(&x.dim(1), c.real("eps")), affine(c, &[x.dim(1)]));
+    track(c, mean.mean([0], false), variance.mean([0], false), &x.shape()[2..].iter().product());
+    y * gamma.per_channel(x) + beta.per_channel(x)
 }
 
 fn attention<'g>(c: &AtenCall<'_, 'g>) -> Val<'g> {
