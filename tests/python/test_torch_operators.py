@@ -186,6 +186,11 @@ def test_a_large_system_is_left_to_pytorch(solve):
         agree(solve, a, b)
 
 
+def test_the_multilabel_margin_loss_of_one_example_is_a_scalar():
+    loss = torch.nn.MultiLabelMarginLoss(reduction="none")
+    agree(loss, randn(4), torch.tensor([3, 0, -1, 1]))
+
+
 def test_hann_windows():
     agree(
         lambda x: [x * torch.hann_window(n, periodic) for n in (0, 1, 7) for periodic in (False, True)],

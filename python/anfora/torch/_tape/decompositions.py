@@ -70,6 +70,12 @@ def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
     return torch.zeros_like(x).flatten(-2).scatter_add(-1, positions, dy.flatten(-2)).reshape(x.shape)
 
 
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """PyTorch's leaves an axis on the loss of a single example."""
+    loss: Tensor = aten.multilabel_margin_loss_forward(x, target, reduction)[0]
+    return loss if x.ndim == 2 else loss.reshape(())
+
+
 # The values of the arguments of `grid_sampler`.
 _LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
@@ -150,6 +156,7 @@ DECOMPOSITIONS: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.hann_window.default: _hann_window,
     aten.hann_window.periodic: _hann_window,
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+    aten.multilabel_margin_loss.default: _multilabel_margin_loss,
     aten.repeat_interleave.Tensor: _repeat_interleave,
     aten.scaled_dot_product_attention.default: _attention,
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anfora.torch import _private
 from anfora.torch._tape.call import tensors_in
+from anfora.torch._tape.decompositions import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
@@ -100,6 +101,7 @@ FAKES: dict[_private.OpOverload, Callable[..., Any]] = {
     aten.ctc_loss.IntList: _ctc_loss_result,
     aten.ctc_loss.Tensor: _ctc_loss_result,
     aten.istft.default: _signal,
+    aten.multilabel_margin_loss.default: DECOMPOSITIONS[aten.multilabel_margin_loss.default],
     aten.unfold_backward.default: lambda windows, sizes, *_: windows.new_empty(sizes),
     **{
         it: functools.partial(_loss_result, it)
