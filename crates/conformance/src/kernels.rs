@@ -91,7 +91,8 @@ fn lookup(k: &KernelBuilder, dtype: DType, index: KernelVal, strides: &[isize], 
 
 /// Transposes, broadcasts, steps, reversals, gathers and indices.
 pub fn layouts() -> impl Iterator<Item = Case> {
-    let shapes = [[1, 1, 1], [2, 3, 5], [3, 17, 40], [5, 70, 67], [40, 30, 2], [70, 9, 33]];
+    let shapes =
+        [[1, 1, 1], [2, 3, 5], [3, 17, 40], [5, 70, 67], [40, 30, 2], [70, 9, 33], [3, 2, 50], [7, 3, 90]];
     let boxes = shapes.into_iter().flat_map(|extents| (0..3).map(move |row_axis| (extents, row_axis)));
     boxes.flat_map(|(extents, row_axis)| {
         let [a, b, c] = extents.map(|extent| extent as isize);

@@ -58,7 +58,12 @@ impl Nest {
             let points = self.points(varying[id]);
             // A large value costs memory and a pass over it, so it must save more.
             let least_repeats = if points <= 1 << 16 { 4 } else { 32 };
-            total / points >= least_repeats && depths[id] == 0 && !self.body[id].op.is_leaf()
+            let is_work = match self.body[id].op {
+                // Vectors run along the rows, and would gather it each time.
+                SweepOp::Load(access) => !self.is_flat() && self.accesses[access].is_apart(self.rank() - 1),
+                op => !op.is_leaf(),
+            };
+            total / points >= least_repeats && depths[id] == 0 && is_work
         };
         let repeated: Vec<_> = (0..self.body.len()).map(is_repeated).collect();
         self.without(&repeated, shared)

@@ -28,7 +28,7 @@ impl Nest {
         let across = (0..self.rank()).filter(is_adjacent).max_by_key(|&axis| sizes[axis])?;
         let is_plain = !self.body.iter().any(|node| matches!(node.op, SweepOp::Gather(own, _) if own == at))
             && !self.outputs.iter().any(|output| output.access == at && output.combine.is_some());
-        (is_plain && sizes[lane].min(sizes[across]) >= transposer.side()).then_some((across, transposer))
+        (is_plain && sizes[lane] >= transposer.side() && sizes[across] > 1).then_some((across, transposer))
     }
 
     /// The least block, in boxes of this size, that uses up the cache lines of the transposed operands. `None` if

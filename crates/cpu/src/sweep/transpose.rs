@@ -2,6 +2,7 @@
 //! one by one.
 
 use anfora_core::DType;
+use bytemuck::Zeroable;
 
 use super::{Points, SweepOperand};
 use crate::memory::{CACHE_LINE, prefetch};
@@ -21,7 +22,7 @@ impl Transposer {
         matches!(dtype.size(), 2 | 4).then_some(Self { size: dtype.size(), ahead: 0 })
     }
 
-    /// The elements along a side of a square.
+    /// The elements along a side of a square. Fewer lanes than that are moved one by one.
     pub fn side(self) -> usize {
         ROW_BYTES / self.size
     }
@@ -29,63 +30,104 @@ impl Transposer {
     /// # Safety
     /// Both operands must be valid at every point, and must not overlap.
     pub unsafe fn call(self, operands: &[SweepOperand], Points { rows, lanes, .. }: Points) {
-        // SAFETY: the caller's promise.
+        let is_load = operands[1].lane_step == self.size as isize;
+        let [across, along] = if is_load { [operands[0], operands[1]] } else { [operands[1], operands[0]] };
+        let plane = Plane { across, along, is_load, rows, lanes, ahead: self.ahead };
+        // SAFETY: the caller's promise, and each loop gets at least the rows and lanes that it takes at once.
         unsafe {
-            match self.size {
-                2 => transpose::<u16, 8>([operands[0], operands[1]], [rows, lanes], self.ahead),
-                _ => transpose::<u32, 4>([operands[0], operands[1]], [rows, lanes], self.ahead),
+            match (self.size, rows) {
+                (2, _) if lanes < 8 => plane.one_by_one::<u16>(),
+                (2, 8..) => plane.in_squares::<u16, 8, 8>(),
+                (2, 4..) => plane.in_squares::<u16, 8, 4>(),
+                (2, 3) => plane.in_squares::<u16, 8, 3>(),
+                (2, 2) => plane.in_squares::<u16, 8, 2>(),
+                (2, _) => plane.one_by_one::<u16>(),
+                _ if lanes < 4 => plane.one_by_one::<u32>(),
+                (_, 4..) => plane.in_squares::<u32, 4, 4>(),
+                (_, 3) => plane.in_squares::<u32, 4, 3>(),
+                (_, 2) => plane.in_squares::<u32, 4, 2>(),
+                _ => plane.one_by_one::<u32>(),
             }
         }
     }
 }
 
-unsafe fn transpose<T: Copy, const SIDE: usize>(
-    [from, to]: [SweepOperand; 2],
-    [rows, lanes]: [usize; 2],
+#[derive(Clone, Copy)]
+struct Plane {
+    /// The operands that are adjacent along the rows, and along the lanes.
+    across: SweepOperand,
+    along: SweepOperand,
+    /// Whether the first is the source.
+    is_load: bool,
+    rows: usize,
+    lanes: usize,
     ahead: isize,
-) {
-    let at = |operand: SweepOperand, row: usize, lane: usize| {
-        operand.address.wrapping_offset(row as isize * operand.row_step + lane as isize * operand.lane_step)
-    };
-    if rows.min(lanes) < SIDE {
-        for (lane, row) in (0..lanes).flat_map(|lane| (0..rows).map(move |row| (lane, row))) {
-            // SAFETY: the promise of `call`.
-            unsafe { *at(to, row, lane).cast::<T>() = *at(from, row, lane).cast() };
-        }
-        return;
+}
+
+impl Plane {
+    #[inline(always)]
+    fn at(self, row: usize, lane: usize) -> [*mut u8; 2] {
+        [self.across, self.along]
+            .map(|x| x.address.wrapping_offset(row as isize * x.row_step + lane as isize * x.lane_step))
     }
-    // The last square overlaps the one before it.
-    let starts = |extent: usize| (0..extent).step_by(SIDE).map(move |start| start.min(extent - SIDE));
-    let (across, [from_step, to_step]) = match from.lane_step == size_of::<T>() as isize {
-        true => (to, [from.row_step, to.lane_step]),
-        false => (from, [from.lane_step, to.row_step]),
-    };
-    // The processor prefetches lanes that follow each other closely.
-    let lines = match across.lane_step.unsigned_abs() > 2 * CACHE_LINE {
-        true => (rows * size_of::<T>()).div_ceil(CACHE_LINE),
-        false => 0,
-    };
-    for lane in starts(lanes) {
-        for line in 0..lines {
-            let first = at(across, 0, lane).wrapping_offset(ahead).wrapping_add(line * CACHE_LINE);
-            (0..SIDE as isize).for_each(|lane| prefetch(first.wrapping_offset(lane * across.lane_step)));
+
+    unsafe fn one_by_one<T: Copy>(self) {
+        for (lane, row) in (0..self.lanes).flat_map(|lane| (0..self.rows).map(move |row| (lane, row))) {
+            let [across, along] = self.at(row, lane).map(<*mut u8>::cast::<T>);
+            // SAFETY: the promise of `call`.
+            unsafe { if self.is_load { *along = *across } else { *across = *along } }
         }
-        for row in starts(rows) {
-            let (from, to) = (at(from, row, lane), at(to, row, lane));
-            // SAFETY: the promise of `call`, as the square lies inside the points.
-            unsafe {
-                let mut square: [Row; SIDE] = std::array::from_fn(|line| {
-                    from.offset(line as isize * from_step).cast::<Row>().read_unaligned()
-                });
-                for _ in 0..SIDE.ilog2() {
-                    square = std::array::from_fn(|line| {
-                        interleave::<T>(square[line / 2], square[(SIDE + line) / 2])[line % 2]
-                    });
-                }
-                for (line, row) in (0..).zip(square) {
-                    to.offset(line * to_step).cast::<Row>().write_unaligned(row);
+    }
+
+    /// `SIDE` lanes and `ROWS` rows at a time. The last of either may overlap those before.
+    unsafe fn in_squares<T, const SIDE: usize, const ROWS: usize>(self) {
+        let starts =
+            |extent: usize, step: usize| (0..extent).step_by(step).map(move |at| at.min(extent - step));
+        let (lane_step, row_step) = (self.across.lane_step, self.along.row_step);
+        // The processor prefetches lanes that follow each other closely.
+        let is_distant = lane_step.unsigned_abs() > 2 * CACHE_LINE;
+        let lines = if is_distant { (self.rows * size_of::<T>()).div_ceil(CACHE_LINE) } else { 0 };
+        for lane in starts(self.lanes, SIDE) {
+            for line in 0..lines {
+                let first = self.at(0, lane)[0].wrapping_offset(self.ahead).wrapping_add(line * CACHE_LINE);
+                (0..SIDE as isize).for_each(|lane| prefetch(first.wrapping_offset(lane * lane_step)));
+            }
+            for row in starts(self.rows, ROWS) {
+                let [across, along] = self.at(row, lane);
+                // SAFETY: the promise of `call`, as the square lies inside the points.
+                unsafe {
+                    match self.is_load {
+                        true => square::<T, SIDE, SIDE, ROWS>(across, lane_step, along, row_step),
+                        false => square::<T, SIDE, ROWS, SIDE>(along, row_step, across, lane_step),
+                    }
                 }
             }
+        }
+    }
+}
+
+/// Transposes `COUNT` lines of `LENGTH` elements, as a part of a square of `SIDE`.
+#[inline(always)]
+unsafe fn square<T, const SIDE: usize, const COUNT: usize, const LENGTH: usize>(
+    from: *const u8,
+    from_step: isize,
+    to: *mut u8,
+    to_step: isize,
+) {
+    let mut square = [Row::zeroed(); SIDE];
+    // SAFETY: the caller's promise for the lines, none of which is longer than a `Row`.
+    unsafe {
+        for (line, row) in (0..).zip(&mut square[..COUNT]) {
+            from.offset(line * from_step)
+                .copy_to_nonoverlapping((&raw mut *row).cast(), LENGTH * size_of::<T>());
+        }
+        for _ in 0..SIDE.ilog2() {
+            square =
+                std::array::from_fn(|at| interleave::<T>(square[at / 2], square[(SIDE + at) / 2])[at % 2]);
+        }
+        for (line, row) in (0..).zip(&square[..LENGTH]) {
+            to.offset(line * to_step)
+                .copy_from_nonoverlapping((&raw const *row).cast(), COUNT * size_of::<T>());
         }
     }
 }
