@@ -324,3 +324,24 @@ def test_an_instance_norm_tracks_its_statistics_and_then_uses_them(lib, affine):
     losses = [step(torch.randn(3, 2, 6, 7)) for _ in range(4)]
     model.eval()
     return losses, step(torch.randn(3, 2, 6, 7)), model
+
+
+@pytest.mark.parametrize("decay", [0, 0.01])
+@pytest.mark.parametrize("foreach", [False, True])
+@as_eager
+def test_nesterovs_step_leaves_in_the_gradients_what_pytorchs_does(lib, foreach, decay):
+    model, seen = net(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, 0, decay, nesterov=True, foreach=foreach)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=STEPS + 1)
+
+    @lib.compile
+    def step(x, y):
+        optimizer.zero_grad()
+        classify(model, x, y).backward()
+        optimizer.step()
+
+    for batch in batches():
+        step(*batch)
+        seen.append([p.grad.clone() for p in model.parameters()])
+        scheduler.step()
+    return seen, model

@@ -59,6 +59,13 @@ class Algorithm:
         name, found = self._name_of(group), self._in_our_names(group)
         return name, *(setting for setting, *_, shapes in _SETTINGS[name] if shapes and found.get(setting))
 
+    def momentum_in_gradients(self, group: Group) -> int | None:
+        """Nesterov's `foreach` form leaves its step in `p.grad`. If so, which hyperparameter is the momentum."""
+        by_default = not group.get("fused") and not any(p.is_cpu for p in group["params"])
+        is_foreach = by_default if group.get("foreach") is None else group["foreach"]
+        is_in_place = group.get("nesterov") and not (group["weight_decay"] or group["maximize"])
+        return _HYPERPARAMETERS[self.name].index("momentum") if is_foreach and is_in_place else None
+
     def hyperparameters(self, group: Group, updates: float) -> list[float]:
         """Those of a group's next update, given how many it has had, and then that update's number."""
         if self.divides_by_lr and not group["lr"] > 0:

@@ -22,7 +22,7 @@ from anfora.torch._record.stand_in import StandIn
 from anfora.torch._record.stock import are_stock, is_stock
 from anfora.torch._tape.call import Call
 from anfora.torch._tape.meta import as_real
-from anfora.torch._tape.operators import Intrinsic
+from anfora.torch._tape.operators import Intrinsic, aten, operator_of
 from anfora.torch._tape.rules import Refusal
 
 _MAX_UPDATES, _MAX_LEAPS, _IDLE_CALLS = 64, 8, 2
@@ -58,6 +58,7 @@ class Update:
         self._groups, self._counts = [at for at, _ in parts], [count for _, count in parts]
         # Each part's operator, and for each of its parameters that parameter and its slots.
         self.parts = [(_operator(self._forms[at]), states) for (at, _), states in parts.items()]
+        self.momenta = [algorithm.momentum_in_gradients(optimizer.param_groups[at]) for at in self._groups]
         self.tensors = [x for _, states in self.parts for state in states for x in state]
         # For some places in the tree of calls, the slots of the parameters and gradients, and what followed.
         self.leaps: dict[Call, tuple[list[int], Leap]] = {}
@@ -285,9 +286,13 @@ def _update_for(
 
 
 def _operate(recorder: Recorder, update: Update, numbers: list[list[float]]) -> None:
-    for (operator, states), values in zip(update.parts, numbers, strict=True):
+    for (operator, states), values, position in zip(update.parts, numbers, update.momenta, strict=True):
         hyper = recorder.operate(_STACK, [values], {})
         for state in states:
             result = recorder.operate(operator, [[hyper, recorder.grad_of(state[0]), *state]], {})
             if isinstance(result, Refusal):
                 raise Error(f"{recorder.origin()}: the optimizer's state is unfit, for {result.what}")
+            if position is not None and len(state) > 1:
+                momentum = recorder.operate(operator_of(aten.select.int), [hyper, 0, position], {})
+                operands = [recorder.grad_of(state[0]), state[1], momentum]
+                recorder.operate(operator_of(aten.addcmul_.default), operands, {})
