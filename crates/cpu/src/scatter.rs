@@ -3,7 +3,7 @@
 use anfora_core::{DType, Reduction};
 use anfora_program::{Program, Scatter};
 
-use crate::memory::{CACHE_LINE, Context, prefetch_to_write};
+use crate::memory::{CACHE_LINE, Context, Integers, prefetch_to_write};
 
 /// Fewer updated elements than this are not worth another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
@@ -71,6 +71,21 @@ impl ScatterLoop {
             for task in tasks {
                 let (first, share) = (task / shares * slab, task % shares);
                 for o in first as isize..outer.min(first + slab) as isize {
+                    if inner == 1 {
+                        let (target, updates) =
+                            (target.wrapping_offset(o * to[0]), updates.wrapping_offset(o * from[0]));
+                        // SAFETY: as below.
+                        unsafe {
+                            single_elements(
+                                [extent, count],
+                                (target, to[1]),
+                                indices,
+                                (updates, from[1]),
+                                &sum,
+                            )
+                        };
+                        continue;
+                    }
                     for i in 0..count {
                         // SAFETY: the verifier has checked the three views at these extents, the row is
                         // clamped, and no other task has this slab and share.
@@ -88,9 +103,7 @@ impl ScatterLoop {
                             let add = |j: isize, k: isize| {
                                 *target.offset(j) = sum(*target.offset(j), *update.offset(k))
                             };
-                            if inner == 1 {
-                                add(0, 0);
-                            } else if to[2] == 1 && from[2] == 1 {
+                            if to[2] == 1 && from[2] == 1 {
                                 (0..inner as isize).for_each(|j| add(j, j));
                             } else {
                                 (0..inner as isize).for_each(|j| add(j * to[2], j * from[2]));
@@ -100,5 +113,23 @@ impl ScatterLoop {
                 }
             }
         });
+    }
+}
+
+/// A loop so short that the processor finds the next elements by itself.
+#[inline(never)]
+unsafe fn single_elements<T: Copy>(
+    [extent, count]: [usize; 2],
+    (target, target_step): (*mut T, isize),
+    indices: Integers,
+    (updates, update_step): (*mut T, isize),
+    sum: impl Fn(T, T) -> T,
+) {
+    for i in 0..count {
+        // SAFETY: the caller's promise for the three views, and the index is clamped.
+        unsafe {
+            let element = target.offset(indices.get(i).min(extent as i64 - 1).max(0) as isize * target_step);
+            *element = sum(*element, *updates.offset(i as isize * update_step));
+        }
     }
 }
