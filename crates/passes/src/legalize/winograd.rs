@@ -20,12 +20,14 @@ const POINTS: usize = 6;
 const LEAST_CHANNELS: usize = 16;
 const LEAST_TILES: usize = 24;
 
-/// How many times as fast as im2col it is taken to be: at most 4, and 1 where it does not apply.
+/// How many times as fast as im2col it is taken to be: at most 4, and 1 where it does not apply. A volume's
+/// counts as 1, as it gains little over a unit for half floats, and takes twice the memory.
 pub fn gain(op: &Op, inputs: &[Val<'_>]) -> f64 {
-    let tiling = forward(op).and_then(|conv| {
-        let (conv, [x, weight]) = by_planes(&conv, inputs).unwrap_or((conv, [inputs[0], inputs[1]]));
-        WinogradTiling::new(&conv, x, weight)
-    });
+    let tiling = match op {
+        Op::Conv(conv) => WinogradTiling::new(conv, inputs[0], inputs[1]),
+        Op::ConvGrad(gradient) => WinogradTiling::new(&gradient.forward(), inputs[0], inputs[1]),
+        _ => None,
+    };
     tiling.map_or(1.0, |WinogradTiling { batch, results, tiles, .. }| {
         // A filter's transforms cost what the least tiles save.
         let filter = LEAST_TILES * (9 * TILE * TILE - POINTS * POINTS);
@@ -34,19 +36,9 @@ pub fn gain(op: &Op, inputs: &[Val<'_>]) -> f64 {
     })
 }
 
-fn forward(op: &Op) -> Option<Conv> {
-    match op {
-        Op::Conv(conv) => Some(conv.clone()),
-        Op::ConvGrad(gradient) => Some(gradient.forward()),
-        _ => None,
-    }
-}
-
 /// A volume's convolution as one of images. Each has the channels of all the planes that a window reaches.
-fn by_planes<'g>(conv: &Conv, inputs: &[Val<'g>]) -> Option<(Conv, [Val<'g>; 2])> {
-    let [_, _, size, 3, 3] = inputs[1].tensor_type().sizes().filter(|_| conv.groups == 1)?[..] else {
-        return None;
-    };
+fn by_planes<'g>(conv: &Conv, inputs: &[Val<'g>]) -> Option<Val<'g>> {
+    let [_, _, size, 3, 3] = inputs[1].tensor_type().sizes()?[..] else { return None };
     let [stride, dilation] = [&conv.strides, &conv.dilations].map(|all| all.first().copied().unwrap_or(1));
     let [strides, dilations] =
         [&conv.strides, &conv.dilations].map(|all| all.iter().copied().skip(1).collect());
@@ -54,26 +46,21 @@ fn by_planes<'g>(conv: &Conv, inputs: &[Val<'g>]) -> Option<(Conv, [Val<'g>; 2])
     let padded = inputs[0].move_axis(1, -1).pad(1, pad(0), pad(3), 0);
     let planes = padded.apply(Windows { axis: 1.into(), size, stride, dilation });
     let x = planes.move_axis(2, 4).flatten(4..6).flatten(0..2).move_axis(-1, 1);
-    let conv = Conv { strides, dilations, pads: [1, 2, 4, 5].map(pad).into(), groups: 1 };
-    Some((conv, [x, inputs[1].swap_axes(1, 2).flatten(1..3)]))
-}
-
-fn of_volume<'g>(conv: &Conv, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-    let (conv, [x, weight]) = by_planes(conv, inputs)?;
+    let weight = inputs[1].swap_axes(1, 2).flatten(1..3);
+    let conv = Conv { strides, dilations, pads: [1, 2, 4, 5].map(pad).into(), groups: conv.groups };
     WinogradTiling::new(&conv, x, weight)?;
-    let (y, batch) = (x.builder().apply(conv, &[x, weight]), inputs[0].dim(0));
-    Some(y.reshape_axes(0..1, &[batch.clone(), y.dim(0) / batch]).move_axis(1, 2))
+    Some(x.builder().apply(conv, &[x, weight]).reshape_axes(0..1, &planes.shape()[..2]).move_axis(1, 2))
 }
 
 pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
     match (op, inputs) {
         (_, [x, ..]) if x.dtype().is_half() => None,
-        (Op::Conv(conv), [x, _]) if x.rank() == 5 => of_volume(conv, inputs),
+        (Op::Conv(conv), [x, _]) if x.rank() == 5 => by_planes(conv, inputs),
         (Op::ConvGrad(gradient), &[x, weight, dy]) if x.rank() == 5 => {
             let (b, conv) = (x.builder(), gradient.forward());
-            of_volume(&conv, inputs)?;
+            by_planes(&conv, inputs)?;
             let gradients =
-                b.vjp(&[x, weight], |_| true, |inputs| (of_volume(&conv, inputs).unwrap_or(dy), dy));
+                b.vjp(&[x, weight], |_| true, |inputs| (by_planes(&conv, inputs).unwrap_or(dy), dy));
             Some(b.tuple(&gradients.into_iter().collect::<Option<Vec<_>>>()?))
         }
         (Op::Conv(conv), &[x, weight]) => {
@@ -197,7 +184,9 @@ impl WinogradTiling {
     }
 
     fn evaluate<'g>(&self, x: Val<'g>, pads: [usize; 2], size: usize, transform: Transform<'g>) -> Val<'g> {
-        let b = x.builder();
+        // Half floats are padded and kept as they are, and widened as they are read.
+        let is_widened = matches!(x.data().op, Op::Cast(_)) && x.input(0).dtype().is_half();
+        let (b, dtype, x) = (x.builder(), x.dtype(), if is_widened { x.input(0) } else { x });
         let pad = |x: Val<'g>, at: usize| {
             let end = Dim::from(TILE * (self.tiles[at] - 1) + size - pads[at]);
             x.pad(at + 1, pads[at], end - x.dim(at + 1), 0)
@@ -209,7 +198,7 @@ impl WinogradTiling {
                 size: tiles.into(),
                 step: TILE as i64,
             };
-            transform(&(0..size).map(|start| x.apply(pick(start))).collect::<Vec<_>>())
+            transform(&(0..size).map(|start| x.apply(pick(start)).cast(dtype)).collect::<Vec<_>>())
         };
         let padded = pad(pad(x.move_axis(1, -1), 1), 0).packed(2..4);
         // [batch, tile row, point, column, channel]
