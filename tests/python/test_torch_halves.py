@@ -162,9 +162,17 @@ def test_a_scaler_skips_the_steps_that_overflow_in_f16():
     torch.testing.assert_close(weights, expected, rtol=0, atol=2e-3)
 
 
-def test_activations_are_saved_in_16_bits():
-    layers = [layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU())]
-    model, x = nn.Sequential(*layers), torch.randn(4096, 64)
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Linear(64, 64), (4096, 64)),
+        (lambda: nn.Conv2d(64, 64, 3, padding=1, groups=64), (4, 64, 32, 32)),
+        (lambda: nn.Conv1d(64, 64, 31, groups=64), (4, 64, 1024)),
+    ],
+)
+def test_activations_are_saved_in_16_bits(make, shape):
+    layers = [layer for _ in range(8) for layer in (make(), nn.GELU())]
+    model, x = nn.Sequential(*layers), torch.randn(shape)
 
     def peak(autocasts):
         loss = torch.autocast("cpu", torch.bfloat16, enabled=autocasts)(lambda m, x: m(x).sum())

@@ -2,10 +2,11 @@
 
 use anfora_core::DType::{self, BF16, Bool, F16, F32, F64, I32, I64};
 use anfora_core::{Binary, Reduction, Scalar, Unary};
-use anfora_program::{Inst, Role};
+use anfora_program::{Inst, Role, View};
 
 use crate::{Case, KernelBuilder, KernelVal, formulas};
 
+const TAPS: usize = 16;
 const COMPUTED: [DType; 5] = [Bool, I32, I64, F32, F64];
 
 /// Values at which functions and casts go wrong.
@@ -120,6 +121,27 @@ pub fn layouts() -> impl Iterator<Item = Case> {
             sum.cast(F16).store(&[b * c, 1, b]);
             sum.accumulate(Reduction::Sum, &k.per_column());
         }));
+        for dtype in [F32, BF16] {
+            cases.push(case(format!("more taps than pointers {dtype}"), &|k| {
+                // Each is a row of its own in one buffer.
+                let [from, to] = [Role::Input, Role::State].map(|role| {
+                    k.builder.borrow_mut().strided(
+                        role,
+                        dtype,
+                        &[TAPS, extents[0], extents[1], extents[2]],
+                        &[a * b * c, b * c, c, 1],
+                    )
+                });
+                let tap = |all: &View, at: usize| View {
+                    offset: at * (a * b * c) as usize,
+                    strides: k.per_point(),
+                    ..*all
+                };
+                let taps = (0..TAPS).map(|at| k.load(&tap(&from, at)).cast(F32));
+                let sum = taps.reduce(|sum, tap| sum + tap).unwrap_or_else(|| k.floats());
+                [0, 1].into_iter().for_each(|at| sum.cast(dtype).write(&tap(&to, at), None));
+            }));
+        }
         cases.push(case("broadcast".into(), &|k| {
             (k.input(F32, &[1, 0, 0]) + k.input(F32, &[0, 1, 0]) * k.input(BF16, &[c, 0, 1]).cast(F32))
                 .output();

@@ -50,7 +50,7 @@ impl Nest {
             let is_special =
                 |op: SweepOp| matches!(op, SweepOp::Gather(own, _) | SweepOp::Index(own) if own == at);
             spacings[at] == Spacing::Adjacent
-                && self.accesses[at].dtype.size() == 4
+                && matches!(self.accesses[at].dtype.size(), 2 | 4)
                 && !self.body.iter().any(|node| is_special(node.op))
         };
         let mut plain: Vec<_> =

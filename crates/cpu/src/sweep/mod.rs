@@ -180,7 +180,7 @@ pub struct Sweep {
     /// Whether each operand is known to be at the same place in every row of every plane.
     pub is_still: Vec<bool>,
     /// Operands that always lie so many bytes past another, which is not itself one of them. They are
-    /// adjacent words, loaded or stored in place, and need no pointer of their own.
+    /// adjacent words or half floats, loaded or stored in place, and need no pointer of their own.
     pub followers: Vec<Follower>,
     pub prefetched: Vec<Prefetched>,
     pub body: Vec<SweepNode>,

@@ -1,7 +1,8 @@
 //! The policy on half floats. An operator that only moves elements keeps them as they are, and so does a
-//! matmul that a matrix unit takes, or a convolution that gains by one. Any other computes in `f32`, and rounds
-//! once, at its results.
+//! matmul that a matrix unit takes, a convolution that gains by one, and a depthwise one. Any other computes in
+//! `f32`, and rounds once, at its results.
 
+use anfora_ir::ops::{Conv, ConvGrad};
 use anfora_ir::{Class, DType, Op, Type, Val};
 use anfora_program::Target;
 use anfora_rewrite::Site;
@@ -36,7 +37,7 @@ pub fn computes(op: &Op, inputs: &[Val<'_>]) -> bool {
 pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
     let multiplies = |dtype: DType| {
         target.matrix_unit(dtype).is_some_and(|unit| match site.op {
-            // A depthwise one has no matmul, and Winograd's transforms need `f32`.
+            // One channel in each group makes too short a sum, and Winograd's transforms need `f32`.
             Op::Conv(_) | Op::ConvGrad(_) if site.inputs[1].dim(1) != 1 => {
                 unit.speed as f64 > winograd::gain(site.op, site.inputs)
             }
@@ -51,7 +52,14 @@ pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
             && !target.vector.floats.contains(&ty.dtype)
             && !multiplies(ty.dtype))
     };
-    if !computes(site.op, site.inputs) || !site.inputs.iter().any(is_narrow) {
+    // It widens each element as it reads it.
+    let is_depthwise = match site.op {
+        Op::Conv(Conv { groups, .. }) | Op::ConvGrad(ConvGrad { groups, .. }) => {
+            site.inputs[1].dim(0) == *groups as i64 && site.inputs[1].dim(1) == 1
+        }
+        _ => false,
+    };
+    if is_depthwise || !computes(site.op, site.inputs) || !site.inputs.iter().any(is_narrow) {
         return None;
     }
     let widened = |x: &Val<'g>| if is_narrow(x) { x.widened() } else { *x };

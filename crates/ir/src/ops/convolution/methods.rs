@@ -137,7 +137,7 @@ impl<'g> Convolution<'_, 'g> {
 
     pub fn result(&self) -> Val<'g> {
         match self.form {
-            ConvMethod::Depthwise => self.weighted_taps(),
+            ConvMethod::Depthwise => self.weighted_taps().cast(self.x.dtype()),
             ConvMethod::NarrowGroups => {
                 let sum = self.depthwise_parts().map(|part| part.result()).reduce(|total, part| total + part);
                 sum.unwrap_or(self.x).cast(self.x.dtype())
@@ -147,16 +147,18 @@ impl<'g> Convolution<'_, 'g> {
         }
     }
 
+    /// Half floats are widened as each tap reads them, so they are padded and kept as they are.
     fn weighted_taps(&self) -> Val<'g> {
         let rank = self.rank();
-        let filters = self.weight.flatten(1..rank + 2).t().packed(0..2);
+        let filters = self.weight.widened().flatten(1..rank + 2).t().packed(0..2);
         if !self.sliding.is_small() {
             let filters = filters.reshape_axes(0..1, &self.weight.shape()[2..]);
-            let terms = self.sliding.channel_patches(self.x, 0.into()) * filters;
+            let terms = self.sliding.channel_patches(self.x, 0.into()).widened() * filters;
             return terms.sum(rank + 1..2 * rank + 1, false).move_axis(-1, 1);
         }
-        let terms =
-            (0usize..).zip(self.sliding.taps(self.x, 0.into())).map(|(at, tap)| tap * filters.index(0, at));
+        let terms = (0usize..)
+            .zip(self.sliding.taps(self.x, 0.into()))
+            .map(|(at, tap)| tap.widened() * filters.index(0, at));
         terms.reduce(|total, term| total + term).unwrap_or(self.x).move_axis(-1, 1)
     }
 
@@ -202,14 +204,15 @@ impl<'g> Convolution<'_, 'g> {
         }
         let (rank, shape, dy) = (self.rank(), self.weight.shape(), dy.move_axis(1, -1));
         if self.form == ConvMethod::Depthwise && !self.sliding.is_small() {
-            let terms = self.sliding.channel_patches(self.x, 0.into())
-                * dy.reshape_axes(rank + 1..rank + 1, &vec![Dim::ONE; rank]);
-            return terms.sum(0..rank + 1, false).move_axis(-1, 0).unsqueeze(1);
+            let terms = self.sliding.channel_patches(self.x, 0.into()).widened()
+                * dy.widened().reshape_axes(rank + 1..rank + 1, &vec![Dim::ONE; rank]);
+            return terms.sum(0..rank + 1, false).move_axis(-1, 0).unsqueeze(1).cast(dy.dtype());
         }
         if self.form == ConvMethod::Depthwise {
-            let taps = self.sliding.taps(self.x, 0.into());
-            let sums: Vec<_> = taps.into_iter().map(|tap| (tap * dy).sum(0..rank + 1, false)).collect();
-            return dy.builder().stack(&sums, 0).t().reshape(&shape);
+            let (taps, wide) = (self.sliding.taps(self.x, 0.into()), dy.widened());
+            let sums: Vec<_> =
+                taps.into_iter().map(|tap| (tap.widened() * wide).sum(0..rank + 1, false)).collect();
+            return dy.builder().stack(&sums, 0).t().reshape(&shape).cast(dy.dtype());
         }
         let rows = Self::matrices(self.grouped(dy, rank + 1), rank + 1, 1);
         let sums = rows.t().matmul(self.im2col());

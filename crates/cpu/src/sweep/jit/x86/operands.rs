@@ -182,6 +182,9 @@ impl<'s> Operands<'s> {
         asm.emit(Lea_r64_m, &[R(RAX), memory(LANE, place.ahead)]);
         asm.emit(Imul_r64_rm64, &[R(RAX), lane_step(operand)]);
         asm.emit(Add_r64_rm64, &[R(RAX), self.pointers[operand]]);
+        if self.distances[operand] > 0 {
+            asm.emit(Lea_r64_m, &[R(RAX), memory(RAX, self.distances[operand])]);
+        }
     }
 
     pub fn splat_eax(&self, asm: &mut Assembler, register: Arg) {
