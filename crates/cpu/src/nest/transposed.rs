@@ -6,7 +6,9 @@ use super::{Access, Base, Nest, contains};
 use crate::memory::{CACHE_LINE, Scratch};
 use crate::sweep::{SweepOp, Transposer};
 
-/// A block takes this much of each run of neighbours in a transposed operand...
+/// Shorter runs of neighbours are as quick to move lane by lane.
+const LEAST_RUN: usize = 3;
+/// A block takes this much of each run...
 const RUN_BYTES: usize = 4 * CACHE_LINE;
 /// ...and this many lanes.
 const LANES: usize = 64;
@@ -28,7 +30,8 @@ impl Nest {
         let across = (0..self.rank()).filter(is_adjacent).max_by_key(|&axis| sizes[axis])?;
         let is_plain = !self.body.iter().any(|node| matches!(node.op, SweepOp::Gather(own, _) if own == at))
             && !self.outputs.iter().any(|output| output.access == at && output.combine.is_some());
-        (is_plain && sizes[lane] >= transposer.side() && sizes[across] > 1).then_some((across, transposer))
+        (is_plain && sizes[lane] >= transposer.side() && sizes[across] >= LEAST_RUN)
+            .then_some((across, transposer))
     }
 
     /// The least block, in boxes of this size, that uses up the cache lines of the transposed operands. `None` if

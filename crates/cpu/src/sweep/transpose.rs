@@ -40,12 +40,10 @@ impl Transposer {
                 (2, 8..) => plane.in_squares::<u16, 8, 8>(),
                 (2, 4..) => plane.in_squares::<u16, 8, 4>(),
                 (2, 3) => plane.in_squares::<u16, 8, 3>(),
-                (2, 2) => plane.in_squares::<u16, 8, 2>(),
                 (2, _) => plane.one_by_one::<u16>(),
                 _ if lanes < 4 => plane.one_by_one::<u32>(),
                 (_, 4..) => plane.in_squares::<u32, 4, 4>(),
                 (_, 3) => plane.in_squares::<u32, 4, 3>(),
-                (_, 2) => plane.in_squares::<u32, 4, 2>(),
                 _ => plane.one_by_one::<u32>(),
             }
         }
