@@ -71,19 +71,11 @@ impl ScatterLoop {
             for task in tasks {
                 let (first, share) = (task / shares * slab, task % shares);
                 for o in first as isize..outer.min(first + slab) as isize {
+                    let (target, updates) =
+                        (target.wrapping_offset(o * to[0]), updates.wrapping_offset(o * from[0]));
                     if inner == 1 {
-                        let (target, updates) =
-                            (target.wrapping_offset(o * to[0]), updates.wrapping_offset(o * from[0]));
-                        // SAFETY: as below.
-                        unsafe {
-                            single_elements(
-                                [extent, count],
-                                (target, to[1]),
-                                indices,
-                                (updates, from[1]),
-                                &sum,
-                            )
-                        };
+                        // SAFETY: no other task has this slab.
+                        unsafe { self.combine_elements(target, indices, updates, &sum) };
                         continue;
                     }
                     for i in 0..count {
@@ -93,13 +85,13 @@ impl ScatterLoop {
                             let own_row = |i: usize| {
                                 let row = indices.get(i).clamp(0, extent as i64 - 1);
                                 (row as usize & (shares - 1) == share)
-                                    .then(|| target.offset(o * to[0] + row as isize * to[1]))
+                                    .then(|| target.offset(row as isize * to[1]))
                             };
                             if let Some(later) = own_row((i + AHEAD).min(count - 1)) {
                                 prefetch_to_write(later.cast());
                             }
                             let Some(target) = own_row(i) else { continue };
-                            let update = updates.offset(o * from[0] + i as isize * from[1]);
+                            let update = updates.offset(i as isize * from[1]);
                             let add = |j: isize, k: isize| {
                                 *target.offset(j) = sum(*target.offset(j), *update.offset(k))
                             };
@@ -114,22 +106,24 @@ impl ScatterLoop {
             }
         });
     }
-}
 
-/// A loop so short that the processor finds the next elements by itself.
-#[inline(never)]
-unsafe fn single_elements<T: Copy>(
-    [extent, count]: [usize; 2],
-    (target, target_step): (*mut T, isize),
-    indices: Integers,
-    (updates, update_step): (*mut T, isize),
-    sum: impl Fn(T, T) -> T,
-) {
-    for i in 0..count {
-        // SAFETY: the caller's promise for the three views, and the index is clamped.
-        unsafe {
-            let element = target.offset(indices.get(i).min(extent as i64 - 1).max(0) as isize * target_step);
-            *element = sum(*element, *updates.offset(i as isize * update_step));
+    /// A slab whose rows are single elements. The loop is so short that the processor finds the next ones by itself.
+    #[inline(never)]
+    unsafe fn combine_elements<T: Copy>(
+        &self,
+        target: *mut T,
+        indices: Integers,
+        updates: *mut T,
+        sum: impl Fn(T, T) -> T,
+    ) {
+        let (last, to, from) =
+            (self.step.extent as i64 - 1, self.step.target.strides[1], self.step.updates.strides[1]);
+        for i in 0..self.step.count {
+            // SAFETY: the verifier has checked the three views, and the index is clamped.
+            unsafe {
+                let element = target.offset(indices.get(i).min(last).max(0) as isize * to);
+                *element = sum(*element, *updates.offset(i as isize * from));
+            }
         }
     }
 }

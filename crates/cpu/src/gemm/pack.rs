@@ -104,24 +104,6 @@ pub unsafe fn wide<V: Vector>(source: Matrix, columns: usize, depth: usize, pane
     }
 }
 
-/// Has `convert` put rows of neighbouring columns straight into panels of so many, with so many terms in a word.
-#[inline(always)]
-pub fn wide_by_bands(
-    [source, panels]: [Matrix; 2],
-    [columns, depth]: [usize; 2],
-    [panel, terms]: [usize; 2],
-    convert: impl Fn(Matrix, Matrix, [usize; 2]),
-) {
-    /// The lines of so many rows stay in the first-level cache from panel to panel, however far apart they are.
-    const BAND: usize = 8;
-    for k in (0..depth).step_by(BAND) {
-        for column in (0..columns).step_by(panel) {
-            let to = Matrix { step: 4, ..panels.at(column / panel, k / terms) };
-            convert(source.at(column, k), to, [panel.min(columns - column), BAND.min(depth - k)]);
-        }
-    }
-}
-
 /// Packs `rows` rows into slivers, each of which has [`ROWS`] elements for each `k`.
 ///
 /// # Safety

@@ -2,7 +2,8 @@
 //!
 //! `lower` makes a nest from a kernel, `split` takes from it what is better done by nests of their
 //! own, `axes` orders its loops, `tiling` divides its points, `stages` cuts its body into sweeps,
-//! `transposed` turns the operands that lie across the lanes, `lookahead` says what they prefetch, and `launch` runs them.
+//! `transposed` turns the operands that lie across the lanes, `lookahead` says what sweeps prefetch,
+//! and `launch` runs them.
 
 mod axes;
 mod builder;

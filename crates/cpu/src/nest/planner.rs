@@ -1,6 +1,6 @@
 //! Turns nests into launches.
 
-use super::tiling::{Tiling, transposed_block};
+use super::tiling::{Tiling, grown_block};
 use super::{Lookaheads, Nest, NestLaunch};
 use crate::Cpu;
 use crate::executable::Action;
@@ -74,7 +74,7 @@ impl Planner {
         let (before, nest) = self.preludes(points);
         let lane = nest.lane_axis(&block, self.cpu.isa.lanes());
         let transposed = lane.and_then(|lane| nest.transposed_block(lane, &block));
-        let inner = transposed.map_or_else(|| block.clone(), |least| transposed_block(least, &block));
+        let inner = transposed.map_or_else(|| block.clone(), |least| grown_block(least, &block));
         let tiling = Tiling { tile: block, block: inner, lane, second: None };
         // The matmul does the prefetching.
         let epilogue = NestLaunch::new(&nest, tiling, &Lookaheads::default(), &mut self.routines);

@@ -80,7 +80,7 @@ impl Nest {
                 block[axis] = tile[axis].min(block[axis] * times);
             }
         } else if transposed.is_some() {
-            block = transposed_block(smallest, &tile);
+            block = grown_block(smallest, &tile);
         } else if let (Some(lane), Some(_)) = (lane, second) {
             block[lane] = TRANSPOSED_LANES;
         }
@@ -89,7 +89,7 @@ impl Nest {
 }
 
 /// Grows a block whose operands are transposed until it is worth the calls.
-pub fn transposed_block(mut block: Vec<usize>, tile: &[usize]) -> Vec<usize> {
+pub fn grown_block(mut block: Vec<usize>, tile: &[usize]) -> Vec<usize> {
     for axis in (0..block.len()).rev() {
         let times = (2 * BLOCK_POINTS / volume(&block, Axes::MAX)).max(1);
         block[axis] = tile[axis].min(block[axis] * times);

@@ -1,5 +1,4 @@
-//! A sweep that only transposes, a square of 16-byte rows at a time. That is several times faster than moving lanes
-//! one by one.
+//! A sweep that only transposes, a square of 16-byte rows at a time.
 
 use anfora_core::DType;
 use bytemuck::Zeroable;

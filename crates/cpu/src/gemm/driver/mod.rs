@@ -10,7 +10,7 @@ use super::blocking::{Blocking, MAX_STREAMS};
 use super::pack::{GROUP, Matrix};
 use super::ragged::{Line, Ragged};
 use super::rounding::{self, GRANULE, Round};
-use super::vector::Loops;
+use super::vector::{Interleave, Loops};
 use super::{AmxGemm, Problem};
 use crate::executable::Action;
 use crate::memory::{CACHE_LINE, Scratch};
@@ -41,7 +41,9 @@ enum Staging {
     Widened(Widen),
     /// Several neighbours along `k` in each.
     InWords,
-    /// The same from floats.
+    /// The same where those are pairs, which rows of neighbours become in one pass.
+    Interleaved(Interleave),
+    /// Pairs from floats.
     Rounded(Round),
 }
 
@@ -183,7 +185,7 @@ impl Gemm {
         let packed_wide = local.reserve(if blocking.keeps_wide { blocks } else { 1 }, block_bytes);
         let [tall_staging, wide_staging] = [&tall, &wide].map(|x| match narrow {
             Some(_) if x.dtype == DType::F32 => Staging::Rounded(rounding::for_unit(isa)),
-            Some(_) => Staging::InWords,
+            Some(loops) => loops.packing.interleave.map_or(Staging::InWords, Staging::Interleaved),
             None => widen::for_type(x.dtype, isa).map_or(Staging::AsItIs, Staging::Widened),
         });
         let is_staged = !matches!([tall_staging, wide_staging], [Staging::AsItIs, Staging::AsItIs]);

@@ -40,42 +40,15 @@ impl Gemm {
         panels
     }
 
-    /// An operand is staged in pieces: whole rows if those are contiguous, or else whole panels.
+    /// What cannot be converted in one pass is staged in pieces: whole rows if those are contiguous, or else whole panels.
     unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
         let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
-        let is_by_rows = wide.step == self.wide.dtype.size() as isize;
-        let (both, extents, sizes) = ([wide, panels], [columns, depth], [panel, *terms]);
-        // SAFETY: the caller's promise.
-        let [across, down] = unsafe {
-            match (self.wide_staging, packing.interleave) {
-                (Staging::AsItIs, _) => [columns, depth],
-                _ if !is_by_rows => [panel, depth],
-                (Staging::Widened(widen), _) => {
-                    return pack::wide_by_bands(both, extents, sizes, |from, to, [count, depth]| {
-                        let (from_steps, extents) = ([from.k_step, 2], [depth, count]);
-                        widen(widen::Rows {
-                            from: from.start,
-                            from_steps,
-                            to: to.start,
-                            to_step: to.k_step,
-                            extents,
-                        })
-                    });
-                }
-                (Staging::Rounded(round), _) => {
-                    return pack::wide_by_bands(both, extents, sizes, |from, to, [count, depth]| {
-                        round(from, to, [count, depth, depth.div_ceil(2)])
-                    });
-                }
-                (Staging::InWords, Some(interleave)) => {
-                    return pack::wide_by_bands(both, extents, sizes, |from, to, band| {
-                        interleave(from, to, band)
-                    });
-                }
-                (Staging::InWords, None) => {
-                    [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms]
-                }
-            }
+        let [across, down] = match self.wide_staging {
+            Staging::AsItIs => [columns, depth],
+            _ if wide.step != self.wide.dtype.size() as isize => [panel, depth],
+            Staging::InWords => [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms],
+            // SAFETY: the caller's promise.
+            _ => return unsafe { self.convert_wide(wide, [columns, depth], panels) },
         };
         for column in (0..columns).step_by(across) {
             for k in (0..depth).step_by(down) {
@@ -94,6 +67,35 @@ impl Gemm {
         }
     }
 
+    /// Converts rows of neighbouring columns straight into the panels.
+    unsafe fn convert_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix) {
+        /// The lines of so many rows stay in the first-level cache from panel to panel, however far apart they are.
+        const BAND: usize = 8;
+        let (panel, terms) = (self.loops.panel(), self.loops.terms);
+        for k in (0..depth).step_by(BAND) {
+            for column in (0..columns).step_by(panel) {
+                let (from, to) =
+                    (wide.at(column, k), Matrix { step: 4, ..panels.at(column / panel, k / terms) });
+                let (count, rows) = (panel.min(columns - column), BAND.min(depth - k));
+                // SAFETY: the promise of `pack_wide`. Panels have room for whole vectors.
+                unsafe {
+                    match self.wide_staging {
+                        Staging::Widened(widen) => widen(widen::Rows {
+                            from: from.start,
+                            from_steps: [from.k_step, 2],
+                            to: to.start,
+                            to_step: to.k_step,
+                            extents: [rows, count],
+                        }),
+                        Staging::Rounded(round) => round(from, to, [count, rows, rows.div_ceil(2)]),
+                        Staging::Interleaved(interleave) => interleave(from, to, [count, rows]),
+                        Staging::AsItIs | Staging::InWords => {}
+                    }
+                }
+            }
+        }
+    }
+
     /// A piece of an operand in the elements that the microkernel takes. Half floats may go through the scratch.
     #[inline(always)]
     unsafe fn stage(&self, piece: Matrix, staging: Staging, extents: [usize; 2], local: *mut u8) -> Matrix {
@@ -103,7 +105,9 @@ impl Gemm {
             match staging {
                 Staging::AsItIs => piece,
                 Staging::Widened(widen) => piece.widened(widen, extents, to),
-                Staging::InWords => (self.loops.packing.in_words)(piece, extents, to),
+                Staging::InWords | Staging::Interleaved(_) => {
+                    (self.loops.packing.in_words)(piece, extents, to)
+                }
                 Staging::Rounded(round) => {
                     let ([count, depth], words) = (extents, extents[1].div_ceil(2));
                     let to = rounding::room(to, piece, [count, words]);
@@ -130,8 +134,8 @@ impl Gemm {
         let is_new = packed_group.replace(group) != Some(group);
         // SAFETY: the caller's promise that the scratch holds a group of this depth, and the loops suit the processor.
         let start = unsafe {
-            match (self.tall_staging, self.loops.packing.interleave) {
-                (Staging::Widened(widen), _) => {
+            match self.tall_staging {
+                Staging::Widened(widen) => {
                     // Half floats are less to move, and a sliver that is widened late is in the first-level cache.
                     if is_new {
                         pack::tall::<u16>(source, count, depth, packed);
@@ -140,14 +144,14 @@ impl Gemm {
                     halves.widened(widen, [ROWS * depth, 1], local.add(self.staged)).start
                 }
                 // A dense group of words is near enough to be read as it lies.
-                (Staging::InWords, Some(interleave)) if source.step == 2 => {
+                Staging::Interleaved(interleave) if source.step == 2 => {
                     let words = Matrix { start: packed, step: 4, k_step: 4 * GROUP as isize };
                     if is_new {
                         interleave(source, words, [count, depth]);
                     }
                     return words.at(row % GROUP, 0);
                 }
-                (staging, _) => {
+                staging => {
                     if is_new {
                         let words = self.stage(source, staging, [count, depth], local);
                         (self.loops.pack_tall)(words, count, block.depth, packed);
