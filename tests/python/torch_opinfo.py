@@ -110,15 +110,18 @@ def check(info, sample, strict, autocast):
     with contextlib.suppress(Exception):
         exact = run(None, *(x.double() if x.is_floating_point() else x for x in tensors()))
         has_halves = autocast is not None or any(x.dtype in HALVES for x in tensors())
-        if has_halves and is_as_accurate(found, expected, exact):
+        if has_halves and is_as_accurate(found, expected, exact, autocast=autocast is not None):
             return AGREES, ""
         if not has_halves and difference(found, pytree.tree_map_only(torch.Tensor, in_single, exact)) is None:
             return AGREES, ""
     return WRONG, complaint
 
 
-def is_as_accurate(*results):
-    """Whether our largest error in each half float is within twice eager's, and two roundings."""
+def is_as_accurate(*results, autocast):
+    """Whether our largest error in each half float is within twice eager's, and two roundings.
+
+    Under autocast those are of bf16, whatever the result's type.
+    """
     for ours, theirs, exact in zip(*map(pytree.tree_leaves, results), strict=True):
         if not (isinstance(ours, torch.Tensor) and ours.is_floating_point() and ours.numel()):
             torch.testing.assert_close(ours, theirs)
@@ -128,7 +131,7 @@ def is_as_accurate(*results):
         # Elsewhere ours is right, or the same as eager's.
         is_open = ~(ours.isclose(theirs, 0, 0, True) | ours.isclose(exact.to(ours.dtype), 0, 0, True))
         eagers, scale = (x.nan_to_num(0, 0, 0).abs().max() for x in (theirs - exact, exact))
-        allowed = 2 * eagers + torch.finfo(ours.dtype).eps * scale
+        allowed = 2 * eagers + torch.finfo(torch.bfloat16 if autocast else ours.dtype).eps * scale
         if not ((ours - exact).abs()[is_open] <= allowed).all():
             return False
     return True
