@@ -60,7 +60,7 @@ class Algorithm:
         return name, *(setting for setting, *_, shapes in _SETTINGS[name] if shapes and found.get(setting))
 
     def momentum_in_gradients(self, group: Group) -> int | None:
-        """Nesterov's `foreach` form leaves its step in `p.grad`. If so, which hyperparameter is the momentum."""
+        """If PyTorch would leave Nesterov's step in `p.grad`, which hyperparameter is the momentum."""
         by_default = not group.get("fused") and not any(p.is_cpu for p in group["params"])
         is_foreach = by_default if group.get("foreach") is None else group["foreach"]
         is_in_place = group.get("nesterov") and not (group["weight_decay"] or group["maximize"])
