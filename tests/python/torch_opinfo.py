@@ -1,7 +1,7 @@
 """Runs PyTorch's own OpInfo samples through Anfora, and compares values and gradients with eager.
 
 python tests/python/torch_opinfo.py [--samples N] [--dtype NAME] [--zeros N] [--part I/N] [--helped]
-    [--autocast N] [OPERATOR ...]
+    [--autocast N] [--device cuda] [OPERATOR ...]
 """
 
 import argparse
@@ -38,7 +38,7 @@ def name_of(info):
     return info.name + (f".{info.variant_test_name}" if info.variant_test_name else "")
 
 
-def values_and_gradients(info, sample, autocast):
+def values_and_gradients(info, sample, autocast, device):
     """A function of the sample's tensors, and those tensors. With `autocast`, that many are in bf16."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -51,13 +51,14 @@ def values_and_gradients(info, sample, autocast):
                 if leaves[at].requires_grad:
                     variables.append(tensor.requires_grad_())
             first, args, kwargs = pytree.tree_unflatten(items, structure)
-            with torch.autocast("cpu", enabled=autocast is not None):
+            with torch.autocast(device, torch.bfloat16, enabled=autocast is not None):
                 results = pytree.tree_leaves(info.op(first, *args, **kwargs))
             results = [y for y in results if isinstance(y, torch.Tensor | int | float)]
             outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
             if not (outputs and variables):
                 return results, []
-            seeds = [(torch.arange(y.numel()).cos() + 0.25).reshape(y.shape).to(y.dtype) for y in outputs]
+            ramps = [torch.arange(y.numel(), device=y.device).reshape(y.shape) for y in outputs]
+            seeds = [(ramp.cos() + 0.25).to(y.dtype) for ramp, y in zip(ramps, outputs, strict=True)]
             return results, torch.autograd.grad(outputs, variables, seeds, materialize_grads=True)
 
     halves = [at for at in places if leaves[at].dtype == torch.float32][: autocast or 0]
@@ -80,10 +81,10 @@ def difference(found, expected):
     return None
 
 
-def check(info, sample, strict, autocast):
+def check(info, sample, strict, autocast, device):
     """The outcome, and what there is to say about it."""
     try:
-        run, tensors = values_and_gradients(info, sample, autocast)
+        run, tensors = values_and_gradients(info, sample, autocast, device)
         torch.manual_seed(0)
         expected = run(None, *tensors())
     except Exception:
@@ -147,27 +148,27 @@ def with_zeros(sample, every):
     def zeroed(x):
         if not (isinstance(x, torch.Tensor) and x.requires_grad and x.layout == torch.strided):
             return x
-        is_zero = torch.arange(x.numel()).reshape(x.shape) % every == 0
+        is_zero = torch.arange(x.numel(), device=x.device).reshape(x.shape) % every == 0
         return x.detach().masked_fill(is_zero, 0).requires_grad_()
 
     return sample.transform(zeroed)
 
 
-def outcomes(info, limit=None, dtype=torch.float32, strict=True, zeros=None, autocast=None):
+def outcomes(info, limit=None, dtype=torch.float32, strict=True, zeros=None, autocast=None, device="cpu"):
     torch.manual_seed(0)
-    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
+    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    samples = list(info.sample_inputs(device, dtype, requires_grad=has_gradient))
     if limit and len(samples) > limit:
         samples = [samples[at * (len(samples) - 1) // max(limit - 1, 1)] for at in range(limit)]
     samples = [with_zeros(sample, zeros) for sample in samples] if zeros else samples
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings.simplefilter("ignore")
-        return [(*check(info, sample, strict, autocast), sample) for sample in samples]
+        return [(*check(info, sample, strict, autocast, device), sample) for sample in samples]
 
 
-def entries(names=(), dtype=torch.float32):
+def entries(names=(), dtype=torch.float32, device="cpu"):
     chosen = [info for info in op_db if not names or info.name in names or name_of(info) in names]
-    return [info for info in chosen if dtype in info.supported_dtypes("cpu")]
+    return [info for info in chosen if dtype in info.supported_dtypes(device)]
 
 
 def main():
@@ -177,6 +178,7 @@ def main():
     parser.add_argument("--dtype", default=torch.float32, type=lambda name: getattr(torch, name))
     parser.add_argument("--zeros", type=int, help="make every Nth element of each variable zero")
     parser.add_argument("--autocast", type=int, help="run under autocast, with the first N tensors in bf16")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--part", default="1/1", help="every Nth operator, from the Ith")
     parser.add_argument("--verbose", action="store_true", help="show refusals too")
     parser.add_argument("--helped", action="store_true", help="let PyTorch run what Anfora lacks")
@@ -184,8 +186,9 @@ def main():
     logging.disable()
     samples, operators = collections.Counter(), collections.Counter()
     first, stride = map(int, args.part.split("/"))
-    for info in entries(args.operators, args.dtype)[first - 1 :: stride]:
-        results = outcomes(info, args.samples, args.dtype, not args.helped, args.zeros, args.autocast)
+    for info in entries(args.operators, args.dtype, args.device)[first - 1 :: stride]:
+        options = args.samples, args.dtype, not args.helped, args.zeros, args.autocast, args.device
+        results = outcomes(info, *options)
         counts = collections.Counter(outcome for outcome, *_ in results)
         samples.update(counts)
         operators["agree in every sample" if set(counts) - {UNDEFINED} == {AGREES} else "do not"] += 1

@@ -1,10 +1,11 @@
 """Trains many stock architectures, shrunk but otherwise unchanged, compiled and in eager PyTorch.
 
-python tests/python/torch_survey.py [NAME ...]
+python tests/python/torch_survey.py [--device cuda] [NAME ...]
 
 Each takes three steps on batches of three shapes, and must agree in its losses and weight changes.
 """
 
+import argparse
 import logging
 import signal
 import sys
@@ -18,6 +19,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn, randint, randn
+from torch.utils._pytree import tree_map_only
 from torch_support import Twins, sgd
 
 import anfora
@@ -220,7 +222,7 @@ MODELS = {
 }
 
 
-def train(name):
+def train(name, device="cpu"):
     """Gives how many captures the three shapes took."""
     torch.manual_seed(0)
     model, loss, batch = MODELS[name]()
@@ -229,19 +231,19 @@ def train(name):
             part.p = 0.0
     # A small rate, since batch norm over few values soon magnifies any difference in rounding.
     has_batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
-    twins = Twins(model.train(), loss, partial(torch.optim.SGD, lr=1e-3) if has_batch_norm else sgd)
+    optimizer = partial(torch.optim.SGD, lr=1e-3) if has_batch_norm else sgd
+    twins = Twins(model.to(device).train(), loss, optimizer)
     for step in range(3):
-        twins.train(**batch(step))
+        twins.train(**tree_map_only(torch.Tensor, lambda x: x.to(device), batch(step)))
     return twins.step.captures
 
 
-def agrees(name):
+def agrees(name, device):
     start = time.process_time()
     signal.alarm(SECONDS)
     try:
-        print(
-            f"{name}: agrees, in {train(name)} captures and {time.process_time() - start:.1f} s", flush=True
-        )
+        captures = train(name, device)
+        print(f"{name}: agrees, in {captures} captures and {time.process_time() - start:.1f} s", flush=True)
         return True
     except anfora.Error as error:
         print(f"{name}: refused: {error}", flush=True)
@@ -251,11 +253,16 @@ def agrees(name):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    torch.backends.cudnn.allow_tf32 = False
     logging.disable()
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    names = sys.argv[1:] or list(MODELS)
-    failed = [name for name in names if not agrees(name)]
+    names = args.names or list(MODELS)
+    failed = [name for name in names if not agrees(name, args.device)]
     print(f"{len(names) - len(failed)} of {len(names)} agree. Not: {' '.join(failed) or 'none'}")
     sys.exit(bool(failed))
 
