@@ -344,4 +344,5 @@ def test_nesterovs_step_leaves_in_the_gradients_what_pytorchs_does(lib, foreach,
         step(*batch)
         seen.append([p.grad.clone() for p in model.parameters()])
         scheduler.step()
+        optimizer.param_groups[0]["foreach"] ^= len(seen) == STEPS - 2
     return seen, model

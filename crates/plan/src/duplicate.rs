@@ -37,21 +37,15 @@ fn give_copies(graph: &mut ArrayGraph, id: OpId, users: &[OpId]) {
         }
     }
     for own in wholes.chunk_by(|a, b| a.0 == b.0).skip(1) {
-        let copy = push(graph, graph[id].clone());
+        let copy = graph.push_copy(graph[id].clone());
         own.iter().for_each(|&(user, at)| graph.nodes[user].operands[at].node = copy);
     }
     if parts.iter().map(|(.., part)| part.len()).sum::<usize>() <= MAX_READS * graph[id].len() {
         for (user, at, part) in parts {
-            let copy = push(graph, part);
+            let copy = graph.push_copy(part);
             graph.nodes[user].operands[at] = graph.whole(copy);
         }
     }
-}
-
-fn push(graph: &mut ArrayGraph, node: ArrayOp) -> OpId {
-    let home = graph.nodes.len();
-    graph.nodes.push(ArrayOp { home, ..node });
-    home
 }
 
 /// The operation that computes only a view of `node`, if strides can express it.

@@ -185,6 +185,13 @@ impl std::ops::Index<OpId> for ArrayGraph {
 }
 
 impl ArrayGraph {
+    /// Adds an operation that is like another, but has memory of its own.
+    pub fn push_copy(&mut self, node: ArrayOp) -> OpId {
+        let home = self.nodes.len();
+        self.nodes.push(ArrayOp { home, ..node });
+        home
+    }
+
     pub fn whole(&self, node: OpId) -> Array {
         Array { node, layout: Layout::row_major(&self[node].shape) }
     }

@@ -170,7 +170,7 @@ impl Traffic {
         let (first, points) = (graph.nodes.len(), kernel.domain.points);
         let copies: FxHashMap<_, _> = repeated.iter().copied().zip(first..).collect();
         for &id in repeated {
-            graph.nodes.push(ArrayOp { home: copies[&id], ..graph[id].clone() });
+            graph.push_copy(graph[id].clone());
             self.readers.entry(id).or_default().remove(&kernel.group);
             self.readers.insert(copies[&id], FxHashSet::default());
             self.movable.insert(copies[&id], kernel.group);

@@ -75,10 +75,7 @@ impl Nest {
         if !self.is_flat() {
             let has_two_sweeps = self.depths().into_iter().all(|depth| depth < 2);
             let points = if has_two_sweeps { TWO_SWEEP_BLOCK_POINTS } else { BLOCK_POINTS };
-            for axis in (0..self.row_axis).rev() {
-                let times = (points / volume(&block, Axes::MAX)).max(1);
-                block[axis] = tile[axis].min(block[axis] * times);
-            }
+            block = grown(block, &tile[..self.row_axis], points);
         } else if transposed.is_some() {
             block = grown_block(smallest, &tile);
         } else if let (Some(lane), Some(_)) = (lane, second) {
@@ -89,10 +86,15 @@ impl Nest {
 }
 
 /// Grows a block whose operands are transposed until it is worth the calls.
-pub fn grown_block(mut block: Vec<usize>, tile: &[usize]) -> Vec<usize> {
-    for axis in (0..block.len()).rev() {
-        let times = (2 * BLOCK_POINTS / volume(&block, Axes::MAX)).max(1);
-        block[axis] = tile[axis].min(block[axis] * times);
+pub fn grown_block(block: Vec<usize>, tile: &[usize]) -> Vec<usize> {
+    grown(block, tile, 2 * BLOCK_POINTS)
+}
+
+/// Grows the axes that have a limit, the last first, toward so many points.
+fn grown(mut block: Vec<usize>, limits: &[usize], points: usize) -> Vec<usize> {
+    for (axis, &limit) in limits.iter().enumerate().rev() {
+        let times = (points / volume(&block, Axes::MAX)).max(1);
+        block[axis] = limit.min(block[axis] * times);
     }
     block
 }

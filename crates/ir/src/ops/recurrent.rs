@@ -46,9 +46,11 @@ impl Cell {
 }
 
 impl Val<'_> {
-    /// This times the transposed `weight`, multiplied in the weight's type and given in this one's.
+    /// This times the transposed `weight`, which may be a half float. The result has this one's type.
     pub fn projected(self, weight: Self) -> Self {
-        self.cast(weight.dtype()).matmul(weight.t()).cast(self.dtype())
+        let narrow =
+            if weight.dtype().computed_as() == self.dtype() { self.cast(weight.dtype()) } else { self };
+        narrow.matmul(weight.t()).cast(self.dtype())
     }
 }
 

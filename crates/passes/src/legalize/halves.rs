@@ -2,7 +2,6 @@
 //! matmul that a matrix unit takes, a convolution that gains by one, and a depthwise one. Any other computes in
 //! `f32`, and rounds once, at its results.
 
-use anfora_ir::ops::{Conv, ConvGrad};
 use anfora_ir::{Class, DType, Op, Type, Val};
 use anfora_program::Target;
 use anfora_rewrite::Site;
@@ -53,9 +52,8 @@ pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
     };
     // It widens each element as it reads it.
     let is_depthwise = match site.op {
-        Op::Conv(Conv { groups, .. }) | Op::ConvGrad(ConvGrad { groups, .. }) => {
-            site.inputs[1].dim(0) == *groups as i64 && site.inputs[1].dim(1) == 1
-        }
+        Op::Conv(conv) => conv.is_depthwise(site.inputs[1]),
+        Op::ConvGrad(gradient) => gradient.forward().is_depthwise(site.inputs[1]),
         _ => false,
     };
     if is_depthwise || !computes(site.op, site.inputs) || !site.inputs.iter().any(is_narrow) {

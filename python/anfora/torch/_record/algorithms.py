@@ -50,9 +50,9 @@ class Algorithm:
 
     @property
     def shaping_keys(self) -> set[str]:
-        """The keys of a group on which its `form` depends."""
+        """The keys of a group on which its `form` and `momentum_in_gradients` depend."""
         names = (name for name, *_, shapes_step in _SETTINGS[self.name] if shapes_step)
-        return {"decoupled_weight_decay", *(self.renamed.get(name, name) for name in names)}
+        return {"decoupled_weight_decay", "foreach", "fused", *(self.renamed.get(name, name) for name in names)}
 
     def form(self, group: Group) -> tuple[str, ...]:
         """All that the compiled update depends on: the entry's name, and the terms and switches in use."""
@@ -61,10 +61,11 @@ class Algorithm:
 
     def momentum_in_gradients(self, group: Group) -> int | None:
         """If PyTorch would leave Nesterov's step in `p.grad`, which hyperparameter is the momentum."""
+        if not group.get("nesterov") or group["weight_decay"] or group["maximize"]:
+            return None
         by_default = not group.get("fused") and not any(p.is_cpu for p in group["params"])
         is_foreach = by_default if group.get("foreach") is None else group["foreach"]
-        is_in_place = group.get("nesterov") and not (group["weight_decay"] or group["maximize"])
-        return _HYPERPARAMETERS[self.name].index("momentum") if is_foreach and is_in_place else None
+        return _HYPERPARAMETERS[self.name].index("momentum") if is_foreach else None
 
     def hyperparameters(self, group: Group, updates: float) -> list[float]:
         """Those of a group's next update, given how many it has had, and then that update's number."""

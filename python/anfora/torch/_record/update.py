@@ -46,7 +46,7 @@ class Update:
 
     def __init__(self, optimizer: Optimizer, algorithm: Algorithm, members: list[list[Tensor]]) -> None:
         self.optimizer, self._algorithm, self.last_call = optimizer, algorithm, 0
-        self._forms = list(map(algorithm.form, optimizer.param_groups))
+        self._forms, self._momenta = self._shaping()
         parts: dict[tuple[int, float], list[list[Tensor]]] = {}
         self.counters: list[Tensor] = []
         self._guards = Guards()
@@ -58,7 +58,7 @@ class Update:
         self._groups, self._counts = [at for at, _ in parts], [count for _, count in parts]
         # Each part's operator, and for each of its parameters that parameter and its slots.
         self.parts = [(_operator(self._forms[at]), states) for (at, _), states in parts.items()]
-        self.momenta = [algorithm.momentum_in_gradients(optimizer.param_groups[at]) for at in self._groups]
+        self.momenta = [self._momenta[at] for at in self._groups]
         self.tensors = [x for _, states in self.parts for state in states for x in state]
         # For some places in the tree of calls, the slots of the parameters and gradients, and what followed.
         self.leaps: dict[Call, tuple[list[int], Leap]] = {}
@@ -78,6 +78,10 @@ class Update:
         self._counters = Counters(self.counters)
         for counter in self.counters:
             self._guards.result(counter.data_ptr)
+
+    def _shaping(self) -> tuple[list[tuple[str, ...]], list[int | None]]:
+        groups, algorithm = self.optimizer.param_groups, self._algorithm
+        return list(map(algorithm.form, groups)), list(map(algorithm.momentum_in_gradients, groups))
 
     def _count(self, parameter: Tensor) -> float:
         """For an optimizer that does not count, whether there has been any update."""
@@ -111,8 +115,7 @@ class Update:
         return [state[name] for name in slots]
 
     def holds(self) -> bool:
-        groups = self.optimizer.param_groups
-        is_same = self._settings.hold() or list(map(self._algorithm.form, groups)) == self._forms
+        is_same = self._settings.hold() or self._shaping() == (self._forms, self._momenta)
         if not (is_same and self._guards.hold()):
             return False
         if self._counters.are_as_noted():

@@ -110,8 +110,8 @@ class Snapshot:
         elif _module_of(value).startswith(purity.UNSEEN_MODULES) or (is_class and value in purity.SYMBOLIC):
             self._stack += [] if is_class else [attribute_of(value, "__wrapped__")]
         elif is_class:
-            # Only an enumeration from C++ has this name, and it is a constant.
-            if "__entries" not in _dict_of(value):
+            # An enumeration from C++ is a constant.
+            if not (kind.__name__ == "pybind11_type" and "__entries" in _dict_of(value)):
                 self._enter_class(value)
         elif purity.native_bases(kind) <= purity.KNOWN:
             self._enter_instance(value, kind)

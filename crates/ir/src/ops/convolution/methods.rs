@@ -71,7 +71,7 @@ impl Conv {
                 .all(|it| it.size().is_some_and(|it| (1..=NARROW_GROUP).contains(&it)));
         let has_taps = sizes.iter().any(|&size| size > 1);
         let form = match () {
-            _ if outputs == groups && channels == 1 => ConvMethod::Depthwise,
+            _ if self.is_depthwise(weight) => ConvMethod::Depthwise,
             _ if has_narrow_groups && has_taps => ConvMethod::NarrowGroups,
             _ if has_few_windows && has_taps => ConvMethod::ChannelsFirst,
             _ if has_few_outputs && has_taps && groups == 1 && sliding.mirrored_pads().is_some() => {
@@ -80,6 +80,10 @@ impl Conv {
             _ => ConvMethod::ChannelsLast,
         };
         then(Convolution { sliding, groups: self.groups, form, x, weight })
+    }
+
+    pub fn is_depthwise(&self, weight: Val<'_>) -> bool {
+        weight.dim(0) == self.groups as i64 && weight.dim(1) == 1
     }
 }
 
