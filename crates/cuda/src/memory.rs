@@ -158,6 +158,9 @@ pub struct Memory {
     stamps: BufferId,
     /// For each argument, whether it starts at a multiple of [`PACK_BYTES`].
     aligned: Vec<bool>,
+    /// The buffers that are never released, and where the ring starts, after them.
+    lasting: usize,
+    ring_start: usize,
     scratch_end: usize,
     ring_bytes: usize,
     pub scratch_bytes: usize,
@@ -176,6 +179,8 @@ impl Memory {
         let aligned = aligned.to_vec();
         let ring_bytes = (program.arena_bytes / 16).clamp(SCRATCH_RING_BYTES[0], SCRATCH_RING_BYTES[1]);
         Self {
+            lasting: buffers.len(),
+            ring_start: 0,
             buffers,
             fault,
             stamps,
@@ -247,10 +252,17 @@ impl Memory {
 
     /// Ends the life of every scratch buffer.
     pub fn release_scratch(&mut self) {
-        self.buffers.truncate(self.stamps.index() + 1);
-        if self.scratch_end >= self.ring_bytes {
-            self.scratch_end = 0;
+        self.buffers.truncate(self.lasting);
+        if self.scratch_end - self.ring_start >= self.ring_bytes {
+            self.scratch_end = self.ring_start;
         }
+    }
+
+    /// A vector that lasts for the whole run. It must be made before any scratch.
+    pub fn lasting(&mut self, dtype: DType, len: usize) -> View {
+        let view = self.scratch(dtype, &[len]);
+        (self.lasting, self.ring_start) = (self.buffers.len(), self.scratch_end);
+        view
     }
 
     /// A row-major buffer that lasts until [`release_scratch`](Self::release_scratch).

@@ -41,7 +41,7 @@ pub struct Attention {
 }
 
 /// Drops the probabilities whose [`anfora_core::uniform`] number, by row-major position, is below `ratio`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Dropout {
     /// One `I64`, a view with no axes.
     pub key: View,

@@ -48,6 +48,10 @@ template <class T> static T __shfl_xor_sync(unsigned, T value, int lane_mask) {
   __builtin_memcpy(&value, &bits, sizeof value);
   return value;
 }
+static inline bool __any_sync(unsigned, bool holds) {
+  for (int distance = 1; distance < 32; distance *= 2) holds |= __shfl_xor_sync(~0u, holds, distance);
+  return holds;
+}
 // Kernels use it only to tell the compiler that a value is the same in the whole warp.
 #define __shfl_sync(threads, value, lane) (value)
 #define __cvta_generic_to_shared(pointer) ((unsigned long long)(pointer))

@@ -18,7 +18,7 @@ pub struct Tuning {
     /// Whether a loop whose rows never meet becomes a single launch.
     pub row_loops: bool,
     pub matmuls: Matmuls,
-    /// The most scratch in which attention's backward pass notes its dropout mask, and so draws it only once.
+    /// The most words in which an attention saves its dropout mask, so that later kernels need not draw it.
     pub dropout_words: usize,
 }
 

@@ -15,7 +15,7 @@ mod pipeline;
 mod tiling;
 
 use anfora_core::DType;
-use anfora_program::{CollectiveKind, Inst, Kernel, Output, Program, Role, Step, Value, View};
+use anfora_program::{Attention, CollectiveKind, Inst, Kernel, Output, Program, Role, Step, Value, View};
 use rustc_hash::FxHashMap;
 
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, MemoryMap, Space};
@@ -112,10 +112,12 @@ pub fn lower(
         timed,
         skips_padding: false,
         memory: Memory::new(program, layout, aligned),
+        saved_bits: Vec::new(),
         known: FxHashMap::default(),
         schedule: LaunchSchedule::default(),
         pending: Vec::new(),
     };
+    lowerer.reserve_dropout_bits();
     lowerer.transfer(Role::Input);
     (0..2).for_each(|number| lowerer.stamp(number));
     lowerer.steps_from(0, true);
@@ -130,6 +132,8 @@ struct LaunchLowerer<'p> {
     /// Whether these steps are for a batch with much [`padding`].
     skips_padding: bool,
     memory: Memory,
+    /// Forward passes of attention, each with the bits of its dropout.
+    saved_bits: Vec<(Attention, View)>,
     known: FxHashMap<KernelSource, usize>,
     schedule: LaunchSchedule,
     /// The run that is being collected.

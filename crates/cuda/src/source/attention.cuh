@@ -3,6 +3,8 @@
 // tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels.
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
+// A smaller score is scaled and shifted by one instruction, whose error is far below a half float's.
+constexpr f32 LARGE_SCORE = 1024;
 #define HIDDEN_SCORE __uint_as_float(0xff800000)
 
 // What a mask does to a tile of scores.
@@ -34,14 +36,14 @@ template <class T, class Index, bool PACKED = false> struct Heads {
   // Has the block copy 64 rows into PANELS tiles.
   template <int WIDTH, int PANELS, int THREADS> METHOD void fetch(char* tiles, Index head, Index top, Index rows) const {
     const int own_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    const T* const from = &at(head, top + own_row, chunk * 8);
     UNROLL for (int panel = 0; panel < PANELS; panel++)
       UNROLL for (int down = 0; down < TILE; down += THREADS / 8) {
         char* const to = tiles + panel * TILE_BYTES + down * 128 + place_of(own_row, chunk);
         const Index row = top + down + own_row;
         const int column = panel * TILE + chunk * 8;
         if constexpr (PACKED) {
-          const bool inside = row < rows && column < WIDTH;
-          start_copy<16>(to, inside ? &at(head, row, column) : start, inside);
+          start_copy<16>(to, from + ((i64)down * row_stride + panel * TILE), row < rows && column < WIDTH);
         } else {
           T elements[8];
           read<WIDTH>(elements, head, row, column, row < rows);
@@ -93,17 +95,22 @@ template <class Elements, class Visibilities> struct Mask {
 };
 template <class E, class V> INLINE Mask<E, V> mask_of(E elements, V tiles) { return {elements, tiles}; }
 
+// The hash takes longer than the rest of a tile's work, so one kernel may leave its bits for later ones: a word for each
+// thread of each tile.
+enum Bits { DRAWN, DRAWN_AND_SAVED, SAVED };
+
 struct NoDropout {
-  static constexpr bool IS_NOTED = false;
+  static constexpr Bits BITS = DRAWN;
   static constexpr f32 scale = 1;
-  METHOD bool keeps(u32) const { return true; }
+  METHOD bool keeps(u32, u32) const { return true; }
 };
 
 // The numbers of `anfora_core::uniform`, before they become floats.
-struct Dropout {
-  static constexpr bool IS_NOTED = false;
+template <Bits HOW> struct Dropout {
+  static constexpr Bits BITS = HOW;
   u32 low, high, threshold;
   f32 scale;
+  u32* words;
 
   INLINE u64 mix(u64 x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -111,13 +118,14 @@ struct Dropout {
     return x ^ x >> 31;
   }
 
-  METHOD Dropout(u64 key, u64 site, u32 threshold, f32 scale) : threshold(threshold), scale(scale) {
+  METHOD Dropout(u64 key, u64 site, u32 threshold, f32 scale, void* words) : threshold(threshold), scale(scale), words((u32*)words) {
     const u64 stream = mix(mix(key + 1) + site);
     low = (u32)stream ^ (u32)stream >> 16, high = stream >> 32;
   }
 
-  METHOD bool keeps(u32 position) const {
-    u32 x = (position ^ position >> 16 ^ low) * 0x7feb352du;
+  // The position is the sum of the two, which have no bit in common. The second is small.
+  METHOD bool keeps(u32 start, u32 offset) const {
+    u32 x = (start ^ start >> 16 ^ low ^ offset) * 0x7feb352du;
     x = (x ^ x >> 15) * 0x846ca68bu;
     x = (x ^ x >> 16) + high;
     x = (x ^ x >> 16) * 0x7feb352du;
@@ -127,18 +135,17 @@ struct Dropout {
   }
 };
 
-// The hash takes longer than the rest of a tile's work, so the kernel for queries may leave its bits for that
-// for keys: a word for each thread of each tile.
-struct NotedDropout : Dropout {
-  static constexpr bool IS_NOTED = true;
-  u32* words;
-
-  // Whether the sum `i` of a tile with keys for rows is kept.
-  INLINE bool keeps_transposed(const u32* tile, int i) {
-    const u32 lane = threadIdx.x % 32, word = tile[i / 8 * 32 + (lane % 4 * 2 + i % 2) * 4 + lane / 8];
-    return word >> (threadIdx.x % WARPGROUP / 32 * 8 + lane / 4 % 2) & 1 << (i / 2 % 2 * 4 + i / 4 % 2 * 2);
+// The thread's bits of a saved tile, for sums that have keys for rows. That of sum `i` is `transposed_bit(i)`.
+INLINE u32 transposed_bits(const u32* tile) {
+  const u32 lane = threadIdx.x % 32, first = threadIdx.x % WARPGROUP / 32 * 8 + lane / 4 % 2;
+  u32 bits = 0;
+  UNROLL for (int byte = 0; byte < 4; byte++) {
+    const u32* const pair = tile + byte * 32 + lane % 4 * 8 + lane / 8;
+    bits |= (pair[0] >> first & 0x55 | pair[4] >> first << 1 & 0xaa) << byte * 8;
   }
-};
+  return bits;
+}
+INLINE int transposed_bit(int i) { return i & ~6 | (i & 2) * 2 | (i & 4) / 2; }
 
 // One item of the batch. `Shape` has the types and the sizes that the code depends on.
 template <class Shape, class Masking, class Dropping> struct Attention : Shape {
@@ -147,9 +154,9 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::WARPGROUPS, Shape::STAGES;
   static constexpr int PANELS = ((WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH) + TILE - 1) / TILE;
   static constexpr int THREADS = WARPGROUPS * WARPGROUP, OPERAND_BYTES = PANELS * TILE_BYTES;
-  static constexpr bool IS_MASKED = sizeof(Masking) > 1;
-  // What the kernel for queries leaves for that for keys, for each query: two terms of its log-sum-exp,
-  // and the dot product of its output with that output's gradient.
+  static constexpr bool IS_MASKED = sizeof(Masking) > 1, DROPS = sizeof(Dropping) > 1;
+  // What the kernel for queries leaves for that for keys, for each query: the `shift` and the `bias` of its weights,
+  // and the dot product of its output with that output's gradient. Dropout's scale is left to the results.
   static constexpr int NOTES = 3 * TILE;
 
   Index item, group, queries, keys;
@@ -191,7 +198,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     };
     stream(tiles(CAUSAL ? op_min<Index>(keys, first + WARPGROUPS * TILE) : keys), fetch, [&](int stage) {
       const char* const pair = ring + stage * 2 * OPERAND_BYTES;
-      if (const int seen = visibility(head, top, left); seen != HIDDEN) visit(pair, pair + OPERAND_BYTES, left, seen);
+      visit(pair, pair + OPERAND_BYTES, left, visibility(head, top, left));
       left += TILE;
     });
   }
@@ -208,27 +215,44 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     return seen == PLAIN && (CAUSAL && left == top || left + TILE > keys) ? MIXED : seen;
   }
 
-  // Turns dot products into scores, less `shift(i)`. With BY_KEYS, the tile's rows are keys.
-  template <bool BY_KEYS, class Shift>
-  METHOD void score(TileSums& sums, int seen, Index head, Index top, Index left, Shift shift) const {
-    if (seen == PLAIN) {
-      UNROLL for (int i = 0; i < 32; i++) sums[i] = fmaf(sums[i], scale, -shift(i));
-      return;
+  // Applies the masks to dot products, and gives the positive factor that makes scores of them. With BY_KEYS, the tile's
+  // rows are keys, and those past the end need no hiding, as they reach no result.
+  template <bool BY_KEYS> METHOD f32 apply_masks(TileSums& sums, int seen, Index head, Index top, Index left) const {
+    const bool scales = !(scale > 0) || IS_MASKED && seen != PLAIN;
+    if (scales) UNROLL for (int i = 0; i < 32; i++) sums[i] *= scale;
+    if (seen != PLAIN) {
+      UNROLL for (int i = 0; i < 32; i++) {
+        const Index query = top + (BY_KEYS ? column_of(i) : row_of(i)), key = left + (BY_KEYS ? row_of(i) : column_of(i));
+        if constexpr (IS_MASKED) sums[i] = masked(sums[i], mask.elements.at(head, op_min(query, queries - 1), op_min(key, keys - 1)));
+        const int own = column_of(0), other = column_of(i) - own;
+        if (BY_KEYS ? CAUSAL && other < key - top - own : other > (CAUSAL ? op_min(query, keys - 1) : keys - 1) - left - own) sums[i] = HIDDEN_SCORE;
+      }
     }
-    UNROLL for (int i = 0; i < 32; i++) {
-      const Index query = top + (BY_KEYS ? column_of(i) : row_of(i)), key = left + (BY_KEYS ? row_of(i) : column_of(i));
-      f32 score = sums[i] * scale;
-      if constexpr (IS_MASKED) score = masked(score, mask.elements.at(head, op_min(query, queries - 1), op_min(key, keys - 1)));
-      sums[i] = key < keys && (!CAUSAL || key <= query) ? score - shift(i) : HIDDEN_SCORE;
+    return scales ? 1 : scale;
+  }
+
+  // Makes each sum the exponential of its score less `shift(i)`, times two to the power of `bias(i)`.
+  // Shifts are zero unless the scores are large, and the bias then holds them.
+  template <class Shift, class Bias> INLINE void exponentiate(TileSums& sums, f32 factor, bool shifts, Shift shift, Bias bias) {
+    if (shifts) {
+      UNROLL for (int i = 0; i < 32; i++) sums[i] = sums[i] * factor - shift(i);
+      factor = 1;
     }
+    UNROLL for (int i = 0; i < 32; i++) sums[i] = power_of_two(fmaf(sums[i], factor * LOG2_E, bias(i)));
+  }
+
+  INLINE void split(f32 largest, f32& shift, f32& bias) {
+    shift = fabsf(largest) < LARGE_SCORE ? 0 : largest;
+    bias = (shift - largest) * LOG2_E;
   }
 
   template <bool BY_KEYS> METHOD bool keeps(int i, Index head, Index top, Index left) const {
+    const u32 offset = !BY_KEYS && keys % TILE == 0 ? column_of(i) - column_of(0) : 0;
     const u32 query = top + (BY_KEYS ? column_of(i) : row_of(i)), key = left + (BY_KEYS ? row_of(i) : column_of(i));
-    return dropout.keeps((((u32)item * group + head) * queries + query) * keys + key);
+    return dropout.keeps((((u32)item * group + head) * queries + query) * keys + key - offset, offset);
   }
 
-  METHOD u32* noted_words(Index head, Index top, Index left) const {
+  METHOD u32* saved_bits(Index head, Index top, Index left) const {
     return dropout.words + (((item * group + head) * tiles(queries) + top / TILE) * tiles(keys) + left / TILE) * WARPGROUP;
   }
 
@@ -264,24 +288,28 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     TileSums mixed[PANELS] = {};
     f32 most[2] = {HIDDEN_SCORE, HIDDEN_SCORE}, total[2] = {};
     stream_keys(shared_tiles() + WARPGROUPS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+      if (seen == HIDDEN) return;
       TileSums scores;
       start_products(), dot_rows<WIDTH>(scores, own, keys), finish_products(), pin(scores);
-      score<false>(scores, seen, head, top, left, [](int) { return 0.0f; });
-      f32 shift[2], decay[2];
+      const f32 factor = apply_masks<false>(scores, seen, head, top, left);
+      f32 shift[2], bias[2], decay[2];
       UNROLL for (int row = 0; row < 2; row++) {
-        f32 now = most[row];
+        f32 now = HIDDEN_SCORE;
         UNROLL for (int i = row * 2; i < 32; i += 4) now = fmaxf(now, fmaxf(scores[i], scores[i + 1]));
-        now = over_row(now, [](f32 a, f32 b) { return fmaxf(a, b); });
-        shift[row] = now == HIDDEN_SCORE ? 0 : now;
-        decay[row] = power_of_two((most[row] - shift[row]) * LOG2_E);
+        now = fmaxf(most[row], factor * over_row(now, [](f32 a, f32 b) { return fmaxf(a, b); }));
+        const f32 finite = now == HIDDEN_SCORE ? 0 : now;
+        split(finite, shift[row], bias[row]);
+        decay[row] = power_of_two((most[row] - finite) * LOG2_E);
         most[row] = now, total[row] *= decay[row];
       }
+      exponentiate(scores, factor, shift[0] || shift[1], [&](int i) { return shift[i / 2 % 2]; }, [&](int i) { return bias[i / 2 % 2]; });
+      u32 word = 0;
       UNROLL for (int i = 0; i < 32; i++) {
-        const f32 weight = power_of_two((scores[i] - shift[i / 2 % 2]) * LOG2_E);
-        total[i / 2 % 2] += weight;
-        scores[i] = keeps<false>(i, head, top, left) ? weight : 0;
+        total[i / 2 % 2] += scores[i];
+        if (keeps<false>(i, head, top, left)) word |= 1u << i; else scores[i] = 0;
         UNROLL for (int panel = 0; panel < PANELS; panel++) mixed[panel][i] *= decay[i / 2 % 2];
       }
+      if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x % WARPGROUP] = word;
       TilePairs weights;
       pack(weights, scores), pin_all(mixed);
       start_products(), add_product(mixed, weights, values), finish_products(), pin_all(mixed), pin(weights);
@@ -304,7 +332,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     const Index top = first + warpgroup() * TILE;
     fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
     fetch_own<VALUE_WIDTH>(shared_tiles() + WARPGROUPS * OPERAND_BYTES, d_output, head, first, queries);
-    f32 shift[2], power[2], dot[2];
+    f32 shift[2], bias[2], dot[2];
     UNROLL for (int row = 0; row < 2; row++) {
       const Index at = top + row_of(row * 2);
       f32 sum = 0;
@@ -314,33 +342,41 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         d_output.template read<VALUE_WIDTH>(dy, head, at, column + threadIdx.x % 4 * 8, at < queries);
         UNROLL for (int l = 0; l < 8; l++) sum = fmaf(widen(y[l]), widen(dy[l]), sum);
       }
+      split(at < queries ? largest.at(head, at, 0) : 0, shift[row], bias[row]);
       // A query past the end gets no weight.
-      shift[row] = at < queries ? largest.at(head, at, 0) : -HIDDEN_SCORE;
-      power[row] = at < queries ? rest.at(head, at, 0) * -LOG2_E : 0;
-      dot[row] = row_sum(sum);
+      bias[row] = at < queries ? fmaf(rest.at(head, at, 0), -LOG2_E, bias[row]) : HIDDEN_SCORE;
+      dot[row] = row_sum(sum) * (dropout.scale ? 1 / dropout.scale : 0);
       if (top < queries && threadIdx.x % 4 == 0) {
         f32* const note = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES + row_of(row * 2);
-        note[0] = shift[row], note[TILE] = power[row], note[2 * TILE] = dot[row];
+        note[0] = shift[row], note[TILE] = bias[row], note[2 * TILE] = dot[row];
       }
     }
+    const auto word_at = [&](Index left) -> u32 {
+      if constexpr (Dropping::BITS == SAVED) if (top < queries && left < keys) return saved_bits(head, top, left)[threadIdx.x % WARPGROUP];
+      return 0;
+    };
     TileSums sums[PANELS] = {};
+    u32 next_word = word_at(0);
     stream_keys(shared_tiles() + 2 * WARPGROUPS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+      u32 word = next_word;
+      next_word = word_at(left + TILE);
+      if (seen == HIDDEN) return;
       TileSums scores, slopes;
       start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + WARPGROUPS * OPERAND_BYTES, values);
       finish_products(), pin(scores), pin(slopes);
-      score<false>(scores, seen, head, top, left, [&](int i) { return shift[i / 2 % 2]; });
-      u32 word = 0;
+      const f32 factor = apply_masks<false>(scores, seen, head, top, left);
+      exponentiate(scores, factor, shift[0] || shift[1], [&](int i) { return shift[i / 2 % 2]; }, [&](int i) { return bias[i / 2 % 2]; });
       UNROLL for (int i = 0; i < 32; i++) {
-        f32 slope = -dot[i / 2 % 2];
-        if (keeps<false>(i, head, top, left)) word |= 1u << i, slope = fmaf(slopes[i], dropout.scale, slope);
-        slopes[i] = power_of_two(fmaf(scores[i], LOG2_E, power[i / 2 % 2])) * slope;
+        const bool is_kept = Dropping::BITS == SAVED ? word >> i & 1 : keeps<false>(i, head, top, left);
+        if (Dropping::BITS == DRAWN_AND_SAVED && is_kept) word |= 1u << i;
+        slopes[i] = scores[i] * ((is_kept ? slopes[i] : 0) - dot[i / 2 % 2]);
       }
-      if constexpr (Dropping::IS_NOTED) noted_words(head, top, left)[threadIdx.x % WARPGROUP] = word;
+      if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x % WARPGROUP] = word;
       TilePairs pairs;
       pack(pairs, slopes), pin_all(sums);
       start_products(), add_product(sums, pairs, keys), finish_products(), pin_all(sums), pin(pairs);
     });
-    d_query.template write<WIDTH>(own, sums, {scale, scale}, head, top, queries);
+    d_query.template write<WIDTH>(own, sums, {scale * dropout.scale, scale * dropout.scale}, head, top, queries);
   }
 
   template <class Q, class K, class V, class DY, class DK, class DV>
@@ -353,7 +389,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     fetch_own<VALUE_WIDTH>(shared_tiles() + WARPGROUPS * OPERAND_BYTES, value, 0, first, keys);
     struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
     const auto advance = [&](Place& place) {
-      if ((place.top += TILE) >= queries) place = {place.head + 1, earliest};
+      if ((place.top += TILE) >= queries && group > 1) place = {place.head + 1, earliest};
     };
     const auto fetch = [&](int stage) {
       const auto [head, top] = fetched;
@@ -361,9 +397,8 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       d_output.template fetch<VALUE_WIDTH, PANELS, THREADS>(ring + (stage * 2 + 1) * OPERAND_BYTES, head, top, queries);
       const f32* const from = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES;
       if (const int at = threadIdx.x * 4; at < NOTES) start_copy<16>(noted + stage * NOTES + at, from + at, true);
-      if constexpr (Dropping::IS_NOTED)
-        if (const int at = threadIdx.x % WARPGROUP * 4; at < WARPGROUP && left < keys)
-          start_copy<16>(words + stage * THREADS + at, noted_words(head, top, left) + at, true);
+      if constexpr (Dropping::BITS == SAVED)
+        start_copy<4>(words + stage * THREADS + threadIdx.x % WARPGROUP, saved_bits(head, top, left) + threadIdx.x % WARPGROUP, left < keys);
       advance(fetched);
     };
     TileSums of_keys[PANELS] = {}, of_values[PANELS] = {};
@@ -378,20 +413,24 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       };
       TileSums scores, slopes;
       start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + WARPGROUPS * OPERAND_BYTES, gradients);
+      const f32* const shifts = noted + stage * NOTES + threadIdx.x % 32 * 2;
+      const bool has_shifts = __any_sync(~0u, __float_as_uint(shifts[0]) | __float_as_uint(shifts[1]));
+      const u32 word = Dropping::BITS == SAVED ? transposed_bits(words + stage * THREADS) : 0;
       finish_products(), pin(scores), pin(slopes);
-      score<true>(scores, seen, head, top, left, [&](int i) { return note(0, i); });
+      const f32 factor = apply_masks<true>(scores, seen, head, top, left);
+      exponentiate(scores, factor, has_shifts, [&](int i) { return note(0, i); }, [&](int i) { return note(1, i); });
       UNROLL for (int i = 0; i < 32; i++) {
-        const f32 weight = power_of_two(fmaf(scores[i], LOG2_E, note(1, i)));
-        const bool is_kept = Dropping::IS_NOTED ? NotedDropout::keeps_transposed(words + stage * THREADS, i) : keeps<true>(i, head, top, left);
+        const bool is_kept = Dropping::BITS == SAVED ? word >> transposed_bit(i) & 1 : keeps<true>(i, head, top, left);
+        const f32 weight = scores[i];
         scores[i] = is_kept ? weight : 0;
-        slopes[i] = weight * fmaf(is_kept ? slopes[i] : 0, dropout.scale, -note(2, i));
+        slopes[i] = DROPS ? fmaf(scores[i], slopes[i], -weight * note(2, i)) : weight * (slopes[i] - note(2, i));
       }
       TilePairs weights, pairs;
       pack(weights, scores), pack(pairs, slopes), pin_all(of_values), pin_all(of_keys);
       start_products(), add_product(of_values, weights, gradients), add_product(of_keys, pairs, queries);
       finish_products(), pin_all(of_values), pin_all(of_keys), pin(weights), pin(pairs);
     });
-    d_key.template write<WIDTH>(own, of_keys, {scale, scale}, 0, left, keys);
+    d_key.template write<WIDTH>(own, of_keys, {scale * dropout.scale, scale * dropout.scale}, 0, left, keys);
     d_value.template write<VALUE_WIDTH>(own + WARPGROUPS * OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
   }
 };

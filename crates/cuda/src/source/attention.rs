@@ -27,8 +27,8 @@ pub struct AttentionScratch {
     pub visibilities: Option<View>,
     /// For the backward pass: three `F32`s for each query, in whole tiles.
     pub notes: Option<View>,
-    /// For the backward pass, if there is room: a bit for each score, in whole tiles, that says whether dropout keeps it.
-    pub kept: Option<(View, usize)>,
+    /// If there is room: a bit for each score, in whole tiles, that says whether dropout keeps it. This pass writes them.
+    pub kept: Option<(View, AttentionPass)>,
 }
 
 /// How a pass uses a multiprocessor.
@@ -45,7 +45,7 @@ fn occupancy(
     attention: &Attention,
     pass: AttentionPass,
     rows: usize,
-    notes_dropout: bool,
+    reads_bits: bool,
     shared_limit: usize,
 ) -> Occupancy {
     let panels = attention.width.max(attention.value_width).div_ceil(TILE);
@@ -60,7 +60,7 @@ fn occupancy(
         AttentionPass::Forward => (1, 0),
         AttentionPass::QueryGradient => (2, 0),
         AttentionPass::KeyGradient => {
-            (2, (3 * TILE + usize::from(notes_dropout) * warpgroups * WARPGROUP) * size_of::<f32>())
+            (2, (3 * TILE + usize::from(reads_bits) * warpgroups * WARPGROUP) * size_of::<f32>())
         }
     };
     let (operand, blocks) = (panels * TILE * TILE * size_of::<u16>(), resident / warpgroups);
@@ -70,10 +70,14 @@ fn occupancy(
     Occupancy { warpgroups, stages, blocks, shared_bytes: bytes(stages) }
 }
 
-/// Whether a block has the shared memory to read [`AttentionScratch::kept`].
-pub fn can_note_dropout(attention: &Attention, shared_limit: usize) -> bool {
-    occupancy(attention, AttentionPass::KeyGradient, attention.keys, true, shared_limit).shared_bytes
-        <= shared_limit
+/// The length of [`AttentionScratch::kept`], if there is dropout and a block has the shared memory to read it.
+pub fn dropout_words(attention: &Attention, shared_limit: usize) -> Option<usize> {
+    let fits = occupancy(attention, AttentionPass::KeyGradient, attention.keys, true, shared_limit)
+        .shared_bytes
+        <= shared_limit;
+    let tiles = [attention.group, attention.queries.div_ceil(TILE), attention.keys.div_ceil(TILE)];
+    let words = attention.batch.iter().chain(&tiles).try_fold(WARPGROUP, |all, &size| all.checked_mul(size));
+    words.filter(|_| fits && attention.dropout.is_some())
 }
 
 /// The `Heads` of one item of the batch. The view's last two or three axes are a group, rows and columns.
@@ -141,14 +145,15 @@ pub fn attention(
         let threshold = ((f64::from(dropout.ratio as f32) * f64::from(1 << 24)).ceil() * 256.0) as u32;
         let (key, scale) =
             (w.pointer(&dropout.key, &[], false), constant(DType::F32, dropout.scale().into()));
-        let drawn =
-            format!("Dropout(*{key}, {}, {}, {scale})", argument(dropout.site), number(threshold.into()));
-        match &scratch.kept {
-            Some((words, count)) => {
-                format!("NotedDropout{{{drawn}, (u32*){}}}", w.pointer(words, &[*count], !by_keys))
+        let (bits, words) = match scratch.kept.as_ref().zip(dropout_words(attention, shared_limit)) {
+            Some(((words, writer), count)) if *writer == pass => {
+                ("DRAWN_AND_SAVED", w.pointer(words, &[count], true))
             }
-            None => drawn,
-        }
+            Some(((words, _), count)) => ("SAVED", w.pointer(words, &[count], false)),
+            None => ("DRAWN", "nullptr".into()),
+        };
+        let (site, threshold) = (argument(dropout.site), number(threshold.into()));
+        format!("Dropout<{bits}>(*{key}, {site}, {threshold}, {scale}, {words})")
     });
     let (dtype, scale) = (memory.dtype(attention.query.buffer), constant(DType::F32, attention.scale.into()));
     emit!(

@@ -16,7 +16,7 @@ use anfora_program::View;
 
 use crate::memory::{Address, Memory, MemoryAccess, Space};
 
-pub use attention::{AttentionPass, AttentionScratch, TILE, attention, can_note_dropout, classify_mask};
+pub use attention::{AttentionPass, AttentionScratch, TILE, attention, classify_mask, dropout_words};
 pub use loops::{LoopSource, LoopStage, row_loop};
 pub use matmul::{MatmulTile, matmul};
 pub use pipeline::{PipelineTiling, Skips, TiledMatrix, pipeline};

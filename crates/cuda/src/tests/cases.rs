@@ -314,3 +314,15 @@ pub fn writes_after_a_failed_check() -> Case {
     ];
     b.finish("writes after a failed check", 0.0, steps)
 }
+
+/// Attention in half floats, forward and backward.
+pub fn with_dropout() -> impl Iterator<Item = Case> {
+    (0..).map(anfora_conformance::attention::random_halves).filter(|case| case.name.contains("dropout"))
+}
+
+/// In a loop of its own, the backward pass gets no saved bits from the forward pass.
+pub fn with_backward_apart(mut case: Case) -> Case {
+    let body = case.program.steps.split_off(1);
+    case.program.steps.push(Step::Repeat { count: 1, inductions: Vec::new(), body, independent: false });
+    case
+}

@@ -78,7 +78,8 @@ fn half_floats_and_claims() {
     let claimed = (0..60).map(attention::random_halves).chain((0..90).map(conv::random));
     check(&open(Options::default()), claimed.chain(cases::half_matmuls()));
     let drawing = tuned(&open(Options::default()), Tuning { dropout_words: 0, ..Tuning::default() });
-    check(&drawing, (0..24).map(attention::random_halves).filter(|case| case.name.contains("dropout")));
+    check(&drawing, cases::with_dropout().take(8));
+    check(&open(Options::default()), cases::with_dropout().take(8).map(cases::with_backward_apart));
 }
 
 #[test]

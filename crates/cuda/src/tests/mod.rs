@@ -146,8 +146,8 @@ fn emulated_epilogues_that_no_pipeline_takes() {
 #[test]
 fn emulated_attention() {
     emulate(Tuning::default(), (0..24).map(attention::random_halves));
-    let dropping = (24..).map(attention::random_halves).filter(|case| case.name.contains("dropout"));
-    emulate(Tuning { dropout_words: 0, ..Tuning::default() }, dropping.take(3));
+    emulate(Tuning { dropout_words: 0, ..Tuning::default() }, cases::with_dropout().skip(8).take(3));
+    emulate(Tuning::default(), cases::with_dropout().skip(11).take(3).map(cases::with_backward_apart));
 }
 
 #[test]
