@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import gc
+import itertools
 import json
 import os
 import subprocess
@@ -292,7 +293,7 @@ def test_a_stream_may_be_destroyed_after_its_step():
 
 
 @needs_gpu
-@pytest.mark.parametrize("budget", [None, 400 << 20])
+@pytest.mark.parametrize("budget", [None, 500 << 20])
 def test_pytorch_counts_the_memory_that_a_step_reports(budget):
     model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(512, 512), nn.GELU()))).cuda()
     step = anfora.torch.train_step(
@@ -306,7 +307,7 @@ def test_pytorch_counts_the_memory_that_a_step_reports(budget):
     taken, state = torch.cuda.memory_allocated() - before, sum(p.nbytes for p in model.parameters())
     reported = max(map(step.peak_memory, batches))
     assert 0.9 * reported < taken < reported + state + (2 << 20)
-    assert (reported <= 400 << 20) == (budget is not None)
+    assert (reported <= 500 << 20) == (budget is not None)
 
 
 @needs_gpu
@@ -322,12 +323,64 @@ def test_autocast_acts_on_the_parts_of_an_operator():
     def results(model, x, y):
         h = model(x)
         losses = F.cross_entropy(h.mean((2, 3)), y), F.nll_loss(h.mean((2, 3)), y)
-        return h, *losses, h.square(), F.interpolate(h, scale_factor=2), torch.linalg.matmul(x, x)
+        sums = h[0, 0].trace(), torch.einsum("nchw->nc", h), torch.tensordot(x, x[0], 3)
+        return h, *losses, *sums, h.square(), F.interpolate(h, scale_factor=2), torch.linalg.matmul(x, x)
 
     model = nn.Conv2d(4, 8, 3, padding="same").cuda()
     batch = torch.randn(2, 4, 6, 6, device="cuda"), torch.randint(8, (2,), device="cuda")
     found = anfora.torch.eval_step(model, results, strict=True)(*batch)
     torch.testing.assert_close(found, results(model, *batch), rtol=2e-2, atol=2e-2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("has_cudnn", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell])
+def test_recurrent_layers_under_autocast(kind, has_cudnn):
+    model, x = kind(8, 16).cuda(), torch.randn(5, 8, device="cuda")
+    with torch.backends.cudnn.flags(enabled=has_cudnn), torch.autocast("cuda", torch.bfloat16):
+        found = anfora.torch.eval_step(model, strict=True)(x)
+        torch.testing.assert_close(found, model(x), rtol=2e-2, atol=1e-2)
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+def test_a_kernel_that_takes_its_tensors_memory():
+    twice = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return x + x; }")
+    compiled, x = anfora.torch.compile(lambda x: twice(x + 1) + 1), torch.randn(70, device="cuda")
+    assert all(torch.equal(compiled(x), (x + 1) * 2 + 1) for _ in range(3))
+
+
+@needs_gpu
+def test_quotients_are_correctly_rounded():
+    """Every mantissa is a divisor, and random bits give every exponent."""
+    mantissas = torch.arange(1 << 23, dtype=torch.int32, device="cuda") + (127 << 23)
+    bits = torch.randint(-(1 << 31), 1 << 31, (2, 1 << 23), dtype=torch.int32, device="cuda")
+    floats = [*bits.view(torch.float32), mantissas.view(torch.float32), torch.randn(1 << 23, device="cuda")]
+    floats += [floats[3].relu().neg(), torch.ones_like(floats[0]), floats[3].flip(0).mul(12).exp()]
+    divide = anfora.torch.eval_step(nn.Module(), lambda _, a, b: a / b, strict=True)
+    for a, b in itertools.permutations(floats, 2):
+        found, expected = (x.nan_to_num(7).view(torch.int32) for x in (divide(a, b), a / b))
+        assert torch.equal(found, expected)
+
+
+@needs_gpu
+def test_nesterovs_step_leaves_in_the_gradients_what_pytorchs_does():
+    def gradients(compile):
+        torch.manual_seed(0)
+        model, batch = perceptron().cuda(), [x.cuda() for x in labelled(16)]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True)
+
+        @compile
+        def step():
+            optimizer.zero_grad()
+            workloads.classify(model, *batch).backward()
+            optimizer.step()
+
+        for _ in range(4):
+            step()
+        return [p.grad for p in model.parameters()]
+
+    torch.testing.assert_close(gradients(anfora.torch.compile), gradients(lambda step: step))
 
 
 @needs_gpu

@@ -19,6 +19,7 @@ mod source;
 #[allow(unsafe_code)] // Borrows external memory and streams.
 mod tests;
 mod trials;
+mod vacancies;
 
 use std::sync::{Arc, Mutex};
 
@@ -136,7 +137,9 @@ pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError>
             limits.target().accept(program)?;
             let older = Limits { shared_bytes: 163 << 10, is_hopper: false, ..limits };
             let limits = if compiler.is_hopper() { limits } else { older };
-            sources.extend(lower::lower(program, &MemoryMap::new(program), limits, &aligned, false).sources);
+            sources.extend(
+                lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|_| 0).sources,
+            );
         }
     }
     let sources: Vec<_> = sources.iter().collect();

@@ -5,14 +5,16 @@ use std::ops::Range;
 use anfora_core::{DType, contiguous_strides};
 use anfora_program::{BufferId, InductionPointer, Place, Program, Role, View};
 
+use crate::vacancies::Vacancies;
+
 /// The widest access that a kernel makes, in bytes.
 pub const PACK_BYTES: usize = 16;
-const ALIGNMENT: usize = 256;
-/// Scratch memory is handed out round a ring of a sixteenth of the arena, within these sizes. Steps that get
-/// different parts of it can run side by side.
-const SCRATCH_RING_BYTES: [usize; 2] = [32 << 20, 128 << 20];
-/// Convolutions take turns in this many workspaces.
-pub const WORKSPACES: usize = 2;
+pub const ALIGNMENT: usize = 256;
+/// Scratch memory is handed out round a ring, so that steps which get different parts of it can run side by side. The ring
+/// is a vacancy of the arena, or else this much more.
+const SCRATCH_RING_BYTES: usize = 32 << 20;
+/// The copy of an input of this size looks for a vacancy too.
+const LARGE_INPUT_BYTES: usize = 1 << 20;
 /// The fault record's words: whether the step has failed, and a check's id, position and value.
 pub const FAULT_WORDS: usize = 4;
 /// The bits of its first word: for a check, and for a bucket in which some rank has given up.
@@ -29,8 +31,6 @@ pub enum Space {
     /// The planner's arena, and the staged copies of inputs and outputs.
     Temporaries,
     Scratch,
-    /// One of cuDNN's workspaces, whose sizes lowering does not know.
-    Workspace(usize),
     /// The transfer tables, in host memory that the device can reach.
     Tables,
     /// The frozen or state buffer that is the argument at this position.
@@ -83,6 +83,7 @@ pub struct Staged {
 pub struct MemoryMap {
     pub own_bytes: usize,
     pub temporary_bytes: usize,
+    vacancies: Vacancies,
     /// Where each buffer starts; induction pointers have no place of their own.
     pub starts: Vec<Address>,
     /// For each argument that is copied, where its copy lies.
@@ -100,18 +101,23 @@ pub struct MemoryMap {
 
 impl MemoryMap {
     pub fn new(program: &Program) -> Self {
-        let mut layout = Self::default();
+        let mut layout = Self { vacancies: Vacancies::new(program), ..Self::default() };
         reserve(&mut layout.temporary_bytes, program.arena_bytes);
         layout.fault = reserve(&mut layout.own_bytes, 2 * FAULT_WORDS * size_of::<i64>());
         layout.stamps = reserve(&mut layout.own_bytes, (program.steps.len() + 2) * size_of::<i64>());
-        for buffer in &program.buffers {
+        for (id, buffer) in (0..).map(BufferId).zip(&program.buffers) {
             let (space, offset) = match buffer.place {
                 Place::Arena(offset) => (Space::Temporaries, offset),
                 Place::Induction => (Space::Temporaries, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
                 Place::Constant(_) => (Space::Own, reserve(&mut layout.own_bytes, buffer.bytes())),
-                Place::Argument(_) => {
-                    (Space::Temporaries, reserve(&mut layout.temporary_bytes, buffer.bytes()))
+                Place::Argument(role) => {
+                    let is_large_input = role == Role::Input && buffer.bytes() >= LARGE_INPUT_BYTES;
+                    let vacancy = is_large_input.then(|| layout.vacancies.take(id, buffer.bytes())).flatten();
+                    (
+                        Space::Temporaries,
+                        vacancy.unwrap_or_else(|| reserve(&mut layout.temporary_bytes, buffer.bytes())),
+                    )
                 }
                 // It may need room for a flag.
                 Place::Bucket => {
@@ -162,7 +168,10 @@ pub struct Memory {
     lasting: usize,
     ring_start: usize,
     scratch_end: usize,
-    ring_bytes: usize,
+    /// The present period, its vacancy, and how far that has been handed out.
+    period: Option<usize>,
+    vacancy: Range<usize>,
+    vacancy_end: usize,
     pub scratch_bytes: usize,
     /// Whether a check comes earlier, so that writes to state must look at the fault record.
     pub may_have_failed: bool,
@@ -177,7 +186,6 @@ impl Memory {
             BufferId(buffers.len() as u32 - 1)
         });
         let aligned = aligned.to_vec();
-        let ring_bytes = (program.arena_bytes / 16).clamp(SCRATCH_RING_BYTES[0], SCRATCH_RING_BYTES[1]);
         Self {
             lasting: buffers.len(),
             ring_start: 0,
@@ -185,7 +193,9 @@ impl Memory {
             fault,
             stamps,
             aligned,
-            ring_bytes,
+            period: None,
+            vacancy: 0..0,
+            vacancy_end: 0,
             scratch_end: 0,
             scratch_bytes: 0,
             may_have_failed: false,
@@ -250,15 +260,28 @@ impl Memory {
             self.address(&View { buffer: induction.base, offset, strides: Vec::new() });
     }
 
+    /// Comes before each outermost step.
+    pub fn advance_to(&mut self, step: usize, layout: &MemoryMap) {
+        let period = layout.vacancies.period_of(step);
+        if self.period.replace(period) != Some(period) {
+            self.vacancy = layout.vacancies.around(period);
+        }
+        self.release_scratch();
+    }
+
     /// Ends the life of every scratch buffer.
     pub fn release_scratch(&mut self) {
         self.buffers.truncate(self.lasting);
-        if self.scratch_end - self.ring_start >= self.ring_bytes {
+        if self.scratch_end - self.ring_start >= SCRATCH_RING_BYTES {
             self.scratch_end = self.ring_start;
+        }
+        // The next step has half of the vacancy at least.
+        if !(self.vacancy.start..=self.vacancy.start + self.vacancy.len() / 2).contains(&self.vacancy_end) {
+            self.vacancy_end = self.vacancy.start;
         }
     }
 
-    /// A vector that lasts for the whole run. It must be made before any scratch.
+    /// A vector that lasts for the whole run. It must be made before the first step.
     pub fn lasting(&mut self, dtype: DType, len: usize) -> View {
         let view = self.scratch(dtype, &[len]);
         (self.lasting, self.ring_start) = (self.buffers.len(), self.scratch_end);
@@ -267,8 +290,13 @@ impl Memory {
 
     /// A row-major buffer that lasts until [`release_scratch`](Self::release_scratch).
     pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
-        self.buffers.push((dtype, Address { space: Space::Scratch, offset: self.scratch_end }));
-        self.scratch_end += (shape.iter().product::<usize>() * dtype.size()).next_multiple_of(ALIGNMENT);
+        let bytes = (shape.iter().product::<usize>() * dtype.size()).next_multiple_of(ALIGNMENT);
+        let address = if self.vacancy_end + bytes <= self.vacancy.end {
+            Address { space: Space::Temporaries, offset: reserve(&mut self.vacancy_end, bytes) }
+        } else {
+            Address { space: Space::Scratch, offset: reserve(&mut self.scratch_end, bytes) }
+        };
+        self.buffers.push((dtype, address));
         self.scratch_bytes = self.scratch_bytes.max(self.scratch_end);
         let mut strides = contiguous_strides(shape);
         strides.iter_mut().zip(shape).filter(|(_, extent)| **extent == 1).for_each(|(stride, _)| *stride = 0);

@@ -90,7 +90,7 @@ fn stages() -> [Vec<Pass>; STAGES.len()] {
         vec![required("differentiate", Run(differentiate::run), "builds the gradients that `grad` asks for")],
         vec![
             required("drop_gradient_markers", Rules(differentiate::drop_markers()), "drops stop_gradient and custom_gradient"),
-            optional("open_composites", Rules(algebra::open_composites()), "expands linear, attention and softmax_grad"),
+            optional("open_composites", Rules(algebra::open_composites()), "expands linear, attention, softmax_grad and padded max pools"),
             optional("algebra", Simplify(algebra::all()), "folds constants, merges common subexpressions and simplifies"),
             rules(&[]),
             optional("dead_code", Run(dead_code::run), "drops unused outputs, carried values and captures of control flow"),

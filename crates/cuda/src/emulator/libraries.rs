@@ -17,7 +17,7 @@ unsafe fn element<'a>(start: u64, dtype: DType, at: usize) -> &'a mut [u8] {
 /// # Safety
 /// The pointers must be valid for the matrices.
 pub unsafe fn multiply(gemm: BlasGemm, pointers: &[u64]) {
-    let BlasGemm { dtype, result, has_bias, batch, a, b, c, .. } = gemm;
+    let BlasGemm { dtype, result, has_bias, adds, batch, a, b, c, .. } = gemm;
     let shape = |m: BlasMatrix| if m.transposed { (m.columns, m.rows) } else { (m.rows, m.columns) };
     let depth = shape(a).1;
     assert_eq!((shape(a), shape(b)), ((c.rows, depth), (depth, c.columns)));
@@ -42,7 +42,9 @@ pub unsafe fn multiply(gemm: BlasGemm, pointers: &[u64]) {
         let get = |operand, row, column| Scalar::read(dtype, of_matrix(operand, item, row, column)).as_f64();
         let left: Vec<_> = (0..depth * c.rows).map(|at| get(0, at % c.rows, at / c.rows)).collect();
         for column in 0..c.columns {
-            let mut sums: Vec<_> = (0..c.rows).map(bias).collect();
+            let old =
+                |row| if adds { Scalar::read(result, of_matrix(2, item, row, column)).as_f64() } else { 0.0 };
+            let mut sums: Vec<_> = (0..c.rows).map(|row| bias(row) + old(row)).collect();
             for (k, terms) in left.chunks_exact(c.rows).enumerate() {
                 let factor = get(1, k, column);
                 sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term * factor);

@@ -4,6 +4,8 @@
 mod libraries;
 mod ranks;
 
+pub use libraries::CONV_WORKSPACE_BYTES;
+
 use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_char};
 use std::process::Command;
@@ -141,7 +143,7 @@ impl Driver for Emulator {
     }
 
     fn prepare(&self, _: &DeviceWork) -> Result<usize> {
-        Ok(libraries::CONV_WORKSPACE_BYTES)
+        Ok(CONV_WORKSPACE_BYTES)
     }
 
     /// Always takes the last node that is ready, so that a missing dependency shows.

@@ -33,11 +33,14 @@ pub fn simplify(kernel: Kernel) -> Kernel {
 }
 
 /// How far a step along an axis moves in memory, on a logarithmic scale. Broadcast views stay in cache
-/// and do not count, and a scattered write costs more than a scattered read.
+/// and do not count, and a scattered write costs more than a scattered read. A warp reads a few planes, such as an
+/// image's colours, about as fast as one.
 pub fn distance(kernel: &Kernel, axis: usize) -> u32 {
-    let views = kernel.reads().map(|view| (view, 2)).chain(kernel.writes().map(|view| (view, 3)));
-    let dense = views.filter(|(view, _)| !view.strides.contains(&0));
-    dense.map(|(view, weight)| weight * view.strides[axis].unsigned_abs().ilog2()).sum()
+    let farthest_read = if kernel.extents[axis] <= 4 { 1 } else { u32::MAX };
+    let reads = kernel.reads().map(|view| (view, 2, farthest_read));
+    let views = reads.chain(kernel.writes().map(|view| (view, 3, u32::MAX)));
+    let dense = views.filter(|(view, ..)| !view.strides.contains(&0));
+    dense.map(|(view, weight, most)| weight * view.strides[axis].unsigned_abs().ilog2().min(most)).sum()
 }
 
 /// Makes each point a row of its own.

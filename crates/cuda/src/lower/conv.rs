@@ -4,7 +4,7 @@ use anfora_core::{DType, contiguous_strides};
 use anfora_program::{Conv, ConvAxis, ConvResult, View};
 
 use super::{DeviceOp, DeviceWork, LaunchLowerer};
-use crate::memory::{Address, MemoryAccess, PACK_BYTES, Space};
+use crate::memory::PACK_BYTES;
 
 /// A convolution over dense arrays, as cuDNN describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,11 +45,6 @@ impl DenseConv {
             array(self.batch, self.groups * self.outputs, |axis| axis.output),
         ]
     }
-
-    /// Nothing waits for a weight's gradient but the update, so it has a workspace apart.
-    pub fn workspace(&self) -> usize {
-        usize::from(self.result == ConvResult::WeightGradient)
-    }
 }
 
 impl LaunchLowerer<'_> {
@@ -88,9 +83,10 @@ impl LaunchLowerer<'_> {
             pointers.push(self.memory.address(&view));
             accesses.push(self.memory.access(&view, &extents, writes));
         }
-        let space = Space::Workspace(dense.workspace());
-        pointers.push(Address { space, offset: 0 });
-        accesses.push(MemoryAccess { space, bytes: 0..1, writes: true });
+        let bytes = [(self.workspace_bytes)(&dense).max(1)];
+        let workspace = self.memory.scratch(DType::Bool, &bytes);
+        pointers.push(self.memory.address(&workspace));
+        accesses.push(self.memory.access(&workspace, &bytes, true));
         self.pending.push(DeviceOp { work: DeviceWork::Conv(dense), pointers, accesses });
         copy_back.into_iter().for_each(|(from, to, extents)| self.copy(&from, &to, &extents));
     }

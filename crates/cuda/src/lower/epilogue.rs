@@ -61,13 +61,18 @@ impl SplitEpilogue {
                 None => biased(sums),
             });
         let Some((results, bias)) = head else {
-            return Self { dtype: wide, bias: None, rest: epilogue.clone() };
+            return Self::unrounded(epilogue, operands);
         };
         let mut rest = epilogue.clone();
         rest.body[results.index()] = Inst::Matmul(operands);
         let positions = keep_live(&mut rest.body, rest.outputs.iter().map(|output| output.value.index()));
         rest.outputs.iter_mut().for_each(|it| it.value = Value(positions[it.value.index()] as u32));
         Self { dtype: operands, bias, rest }
+    }
+
+    /// Leaves all to the kernel.
+    pub fn unrounded(epilogue: &Kernel, operands: DType) -> Self {
+        Self { dtype: operands.computed_as(), bias: None, rest: epilogue.clone() }
     }
 
     /// The position of an output that is the results as they are.

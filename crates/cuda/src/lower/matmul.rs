@@ -6,56 +6,8 @@ use anfora_program::{Destination, Kernel, Matmul, View};
 
 use super::axes::needs_whole_rows;
 use super::epilogue::{SplitEpilogue, epilogue_of, reading};
-use super::{DeviceOp, DeviceWork, LaunchLowerer, Matmuls};
+use super::{LaunchLowerer, Matmuls};
 use crate::source::{self, MatmulTile};
-
-/// A batch of column-major matrices, as cuBLASLt describes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlasMatrix {
-    /// As stored, before any transposition.
-    pub rows: usize,
-    pub columns: usize,
-    pub leading: usize,
-    pub batch_stride: usize,
-    pub transposed: bool,
-}
-
-/// `c = a · b`, for each of `batch` matrices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlasGemm {
-    /// The type of `a` and `b`.
-    pub dtype: DType,
-    /// The type of `c` and of the bias: that of the operands, or of the sums.
-    pub result: DType,
-    pub tf32: bool,
-    /// Whether a vector is added to each column of `c`.
-    pub has_bias: bool,
-    pub batch: usize,
-    pub a: BlasMatrix,
-    pub b: BlasMatrix,
-    pub c: BlasMatrix,
-    pub workspace_bytes: usize,
-}
-
-impl BlasMatrix {
-    /// Describes the transpose of a view whose axes are `batch`, `rows` and `columns`.
-    fn transpose_of(view: &View, batch: &[usize], rows: usize, columns: usize) -> Option<Self> {
-        let mut axes = batch.iter().zip(&view.strides).filter(|(extent, _)| **extent > 1).rev().peekable();
-        let batch_stride = axes.peek().map_or(0, |&(_, &stride)| stride);
-        axes.try_fold(batch_stride, |expected, (&extent, &stride)| {
-            (stride == expected).then_some(stride * extent as isize)
-        })?;
-        let batch_stride = usize::try_from(batch_stride).ok()?;
-        let stored = |(rows, down): (usize, isize), (columns, across): (usize, isize), transposed| {
-            let leading = if columns == 1 { rows } else { usize::try_from(across).ok()? };
-            let fits =
-                (rows == 1 || down == 1) && leading >= rows && leading.max(columns) <= i32::MAX as usize;
-            fits.then_some(Self { rows, columns, leading, batch_stride, transposed })
-        };
-        let (rows, columns) = ((rows, view.strides[batch.len()]), (columns, view.strides[batch.len() + 1]));
-        stored(columns, rows, false).or_else(|| stored(rows, columns, true))
-    }
-}
 
 impl LaunchLowerer<'_> {
     pub(super) fn matmul(&mut self, matmul: &Matmul) {
@@ -71,7 +23,7 @@ impl LaunchLowerer<'_> {
         if let Some(pipeline) = self.pipeline_for(&matmul, &split, self.skips_padding) {
             return self.by_pipeline(&matmul, &split, pipeline);
         }
-        if wants_library && self.by_library(&matmul, split, tf32).is_some() {
+        if wants_library && self.by_library(&matmul, &epilogue, split, tf32).is_some() {
             return;
         }
         if operands != dtype {
@@ -104,62 +56,6 @@ impl LaunchLowerer<'_> {
         self.copy(view, &wide, &distinct);
         wide
     }
-
-    /// Does nothing if the library cannot express the operands.
-    fn by_library(&mut self, matmul: &Matmul, split: SplitEpilogue, tf32: bool) -> Option<()> {
-        let &Matmul { ref batch, m, n, k, ref a, ref b, .. } = matmul;
-        let (dtype, count) = (self.memory.dtype(a.buffer), batch.iter().product());
-        // A row-major matmul is the column-major matmul of the transposes, in the other order.
-        let (left, right) =
-            (BlasMatrix::transpose_of(b, batch, k, n)?, BlasMatrix::transpose_of(a, batch, m, k)?);
-        u16::try_from(count).ok()?;
-        let result = |view: &View| BlasMatrix::transpose_of(view, batch, m, n).filter(|c| !c.transposed);
-        let direct = split.plain_output().filter(|&at| {
-            let view = &split.rest.outputs[at].view;
-            let is_read = split.rest.reads().any(|read| self.memory.overlap(read, view, &split.rest.extents));
-            result(view).is_some() && !self.memory.is_guarded(view) && !is_read
-        });
-        let SplitEpilogue { dtype: of_results, bias, mut rest } = split;
-        let c = match direct {
-            Some(at) => rest.outputs.remove(at).view,
-            None => self.memory.scratch(of_results, &rest.extents),
-        };
-        let gemm = BlasGemm {
-            dtype,
-            result: self.memory.dtype(c.buffer),
-            tf32,
-            has_bias: bias.is_some(),
-            batch: count,
-            a: left,
-            b: right,
-            c: result(&c)?,
-            workspace_bytes: workspace_bytes(matmul, dtype),
-        };
-        let workspace = self.memory.scratch(DType::Bool, &[gemm.workspace_bytes]);
-        let extents = |rows, columns| [&batch[..], &[rows, columns]].concat();
-        let mut operands = vec![
-            (b, extents(k, n), false),
-            (a, extents(m, k), false),
-            (&c, extents(m, n), true),
-            (&workspace, vec![gemm.workspace_bytes], true),
-        ];
-        operands.extend(bias.as_ref().map(|bias| (bias, extents(m, n), false)));
-        let (pointers, accesses) = (operands.iter())
-            .map(|(view, extents, writes)| {
-                (self.memory.address(view), self.memory.access(view, extents, *writes))
-            })
-            .unzip();
-        self.pending.push(DeviceOp { work: DeviceWork::Gemm(gemm), pointers, accesses });
-        self.kernel(reading(rest, &c));
-        Some(())
-    }
-}
-
-/// Long sums are shared among blocks, which leave their parts in the workspace.
-fn workspace_bytes(&Matmul { m, n, k, .. }: &Matmul, dtype: DType) -> usize {
-    const MOST_PARTS: usize = 16;
-    let parts = if dtype.is_half() && k >= 2048 { MOST_PARTS } else { 0 };
-    (m * n).saturating_mul(parts * size_of::<f32>()).clamp(4 << 20, 32 << 20)
 }
 
 /// Transposes a matmul and its epilogue if that makes the stores contiguous.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod axes;
+mod blas;
 mod collective;
 mod conv;
 mod epilogue;
@@ -21,11 +22,12 @@ use rustc_hash::FxHashMap;
 use crate::memory::{Address, FAULT_WORDS, Memory, MemoryAccess, MemoryMap, Space};
 use crate::source::{self, KernelSource, Launch, TiledMatrix};
 
+pub use blas::BlasGemm;
+#[cfg(any(test, feature = "emulator"))]
+pub use blas::BlasMatrix;
 pub use conv::DenseConv;
 pub use limits::{Limits, Matmuls, Tuning};
-#[cfg(any(test, feature = "emulator"))]
-pub use matmul::BlasMatrix;
-pub use matmul::{BlasGemm, TILES};
+pub use matmul::TILES;
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{GraphSlot, in_branches, in_line};
@@ -97,19 +99,21 @@ pub struct LaunchSchedule {
 }
 
 /// Lowers a verified program. `aligned` says of each argument whether packed accesses suit it, and
-/// `timed` adds a reading of the clock after each outermost step.
+/// `timed` adds a reading of the clock after each outermost step. Only cuDNN knows the `workspace_bytes` that it needs.
 pub fn lower(
     program: &Program,
     layout: &MemoryMap,
     limits: Limits,
     aligned: &[bool],
     timed: bool,
+    workspace_bytes: &dyn Fn(&DenseConv) -> usize,
 ) -> LaunchSchedule {
     let mut lowerer = LaunchLowerer {
         program,
         layout,
         limits,
         timed,
+        workspace_bytes,
         skips_padding: false,
         memory: Memory::new(program, layout, aligned),
         saved_bits: Vec::new(),
@@ -129,6 +133,7 @@ struct LaunchLowerer<'p> {
     layout: &'p MemoryMap,
     limits: Limits,
     timed: bool,
+    workspace_bytes: &'p dyn Fn(&DenseConv) -> usize,
     /// Whether these steps are for a batch with much [`padding`].
     skips_padding: bool,
     memory: Memory,
@@ -144,6 +149,7 @@ impl LaunchLowerer<'_> {
     /// Lowers the rest of the program.
     fn steps_from(&mut self, first: usize, may_fork: bool) {
         for (at, step) in self.program.steps.iter().enumerate().skip(first) {
+            self.memory.advance_to(at, self.layout);
             if let Some(test) = may_fork.then(|| self.test_for_padding(step)).flatten() {
                 let may_have_failed = self.memory.may_have_failed;
                 let [then, otherwise] = [true, false].map(|is_padded| {

@@ -24,7 +24,6 @@ impl LaunchLowerer<'_> {
         let split = SplitEpilogue::new(&self.memory, &epilogue, self.memory.dtype(matmul.a.buffer));
         let [length, tile] = self.pipeline_for(&matmul, &split, true)?.tiling.skips?.lengths(&matmul);
 
-        self.memory.release_scratch();
         let (count, is_padded) =
             (self.memory.scratch(DType::I32, &[1]), self.memory.scratch(DType::Bool, &[1]));
         let total = View { strides: vec![0, 0], ..count.clone() };

@@ -11,7 +11,7 @@ pub const WARP: usize = 32;
 const USUAL_THREADS: usize = 256;
 const MOST_THREADS: usize = 1024;
 /// About how many blocks fill a large device.
-const FULL_GRID: usize = 512;
+const FULL_GRID: usize = 528;
 /// Smaller kernels wait on latency, not on bandwidth, and do better with a thread for each point.
 const PACKED_POINTS: usize = 16384;
 /// The points of a row that a thread keeps in registers, if they come in packs.
@@ -70,7 +70,8 @@ pub fn choose(memory: &Memory, kernel: &Kernel, shared_bytes: usize) -> ThreadTi
         if is_light && is_crowded && fits(MOST_THREADS) { MOST_THREADS } else { USUAL_THREADS.max(group) };
     let reducers = reduced.next_power_of_two().min(threads / group);
     let keepers = (threads / (group * reducers)).min(kept.next_power_of_two().max(WARP / (group * reducers)));
-    let wanted = FULL_GRID.div_ceil(kept.div_ceil(keepers) * segments);
+    // A few blocks too many would run after all the others.
+    let wanted = (FULL_GRID / (kept.div_ceil(keepers) * segments)).max(1);
     let parts = if fits(threads) { 1 } else { wanted.min(reduced.div_ceil(reducers * cheap_iterations / 2)) };
 
     let resident = chunks <= resident_chunks;

@@ -219,7 +219,7 @@ impl Blas {
             std::ptr::from_ref(&1f32).cast()
         };
         // Zero has the same bits in both types.
-        let zero = std::ptr::from_ref(&0f64).cast();
+        let beta = if gemm.adds { one } else { std::ptr::from_ref(&0f64).cast() };
         let [(a, left), (b, right), (c, result)] = std::array::from_fn(|at| (pointers[at], layouts[at].0));
         let (handle, matmul, workspace) = (self.handle.0, self.lt.cublasLtMatmul, pointers[3]);
         // SAFETY: the caller's promise, and the plan's descriptors are live.
@@ -236,7 +236,7 @@ impl Blas {
                 left,
                 b,
                 right,
-                zero,
+                beta,
                 c,
                 result,
                 c,

@@ -10,10 +10,10 @@ use anfora_program::{
 };
 use rustc_hash::FxHashMap;
 
-use super::arena::{Arena, Regions};
+use super::arena::Arena;
 use super::families::Families;
 use super::staging::Staging;
-use super::{Allocation, Backend, Driver, GraphNode, Residence, Result, lock, side_by_side};
+use super::{Allocation, Backend, Driver, GraphNode, Residence, Result, lock, lower_for, side_by_side};
 use crate::lower::{self, DeviceOp, DeviceWork, GraphSlot, HostStep, LaunchSchedule, Limits, Test};
 use crate::memory::{Address, FAULT_WORDS, MemoryMap, PACK_BYTES, Space};
 use crate::source::KernelSource;
@@ -52,7 +52,8 @@ struct Variant<D: Driver> {
     addresses: Vec<u64>,
     arena: u64,
     functions: Vec<D::Function>,
-    regions: Regions,
+    /// Those of the arena that it uses: the temporaries, and then the scratch.
+    bytes: usize,
 }
 
 /// The collectives of one run. Without peers they change nothing.
@@ -185,7 +186,7 @@ impl<D: Driver> Variant<D> {
     fn new(context: &SharedByVariants<D>, timed: bool) -> Result<Self> {
         let SharedByVariants { driver, program, layout, limits, .. } = context;
         let aligned: Vec<_> = context.alignments().collect();
-        let mut schedule = lower::lower(program, layout, *limits, &aligned, timed);
+        let mut schedule = lower_for(&**driver, program, layout, *limits, &aligned, timed);
         lock(&context.families).generalise(&mut schedule.sources);
         let (mut distinct, mut known) = (Vec::new(), FxHashMap::default());
         let mut place = |source| {
@@ -198,10 +199,11 @@ impl<D: Driver> Variant<D> {
             schedule.sources.iter().map(|source| place(source.clone().without_arguments())).collect();
 
         // The libraries load their kernels while ours compile.
-        let (compiled, regions) =
-            side_by_side(|| driver.compile(&distinct), || Regions::new(&**driver, layout, &schedule));
-        let (compiled, regions) = (compiled?, regions?);
-        lock(&context.arena).reserve(&context.own.heap, regions.bytes)?;
+        let prepare = || schedule.runs.iter().flatten().try_for_each(|op| driver.prepare(&op.work).map(drop));
+        let (compiled, prepared) = side_by_side(|| driver.compile(&distinct), prepare);
+        let (compiled, ()) = (compiled?, prepared?);
+        let bytes = layout.temporary_bytes.saturating_add(schedule.scratch_bytes);
+        lock(&context.arena).reserve(&context.own.heap, bytes)?;
         Ok(Self {
             schedule,
             timed,
@@ -210,7 +212,7 @@ impl<D: Driver> Variant<D> {
             addresses: Vec::new(),
             arena: 0,
             functions: places.into_iter().map(|at| compiled[at].clone()).collect(),
-            regions,
+            bytes,
         })
     }
 
@@ -218,8 +220,7 @@ impl<D: Driver> Variant<D> {
         let start = match space {
             Space::Own => context.own.address,
             Space::Temporaries => self.arena,
-            Space::Scratch => self.arena + self.regions.scratch as u64,
-            Space::Workspace(at) => self.arena + self.regions.workspaces[at] as u64,
+            Space::Scratch => self.arena + context.layout.temporary_bytes as u64,
             Space::Tables => context.staging.tables(),
             Space::Argument(position) => context.addresses[position],
         };
@@ -269,7 +270,7 @@ impl<D: Driver> Variant<D> {
         // No other program's graphs may come between those of this run.
         let arena = context.arena.clone();
         let mut arena = lock(&arena);
-        let address = arena.reserve(&context.own.heap, self.regions.bytes)?;
+        let address = arena.reserve(&context.own.heap, self.bytes)?;
         if self.graphs.is_empty() || self.addresses != context.addresses || self.arena != address {
             self.record(context, address)?;
         }

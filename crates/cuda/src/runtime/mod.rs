@@ -23,8 +23,8 @@ use anfora_program::{
     Argument, Communicator, Device, DeviceSlice, Executable, Program, Rendezvous, Role, RunError, Storage,
 };
 
-use self::arena::{Arena, Regions};
-use crate::lower::{self, DeviceWork, Limits};
+use self::arena::Arena;
+use crate::lower::{self, DeviceWork, LaunchSchedule, Limits};
 use crate::memory::MemoryMap;
 use crate::source::KernelSource;
 
@@ -157,15 +157,29 @@ impl<D: Driver> Device for Backend<D> {
     fn extra_bytes(&self, program: &Program) -> Result<usize> {
         self.target().accept(program)?;
         let (layout, aligned) = (MemoryMap::new(program), vec![true; program.arguments().count()]);
-        let schedule = lower::lower(program, &layout, self.limits, &aligned, false);
+        let schedule = lower_for(&*self.heap.driver, program, &layout, self.limits, &aligned, false);
         let bytes =
-            Regions::new(&*self.heap.driver, &layout, &schedule)?.bytes.saturating_add(layout.own_bytes);
+            layout.temporary_bytes.saturating_add(schedule.scratch_bytes).saturating_add(layout.own_bytes);
         Ok(bytes.saturating_sub(program.arena_bytes))
     }
 
     fn connect(&self, rendezvous: Rendezvous<'_>) -> Result<Option<Box<dyn Communicator + Send>>> {
         self.heap.driver.clone().connect(rendezvous).map(Some)
     }
+}
+
+/// A convolution that cuDNN cannot do gets no workspace here, and fails when the program is loaded.
+fn lower_for(
+    driver: &impl Driver,
+    program: &Program,
+    layout: &MemoryMap,
+    limits: Limits,
+    aligned: &[bool],
+    timed: bool,
+) -> LaunchSchedule {
+    lower::lower(program, layout, limits, aligned, timed, &|conv| {
+        driver.prepare(&DeviceWork::Conv(*conv)).unwrap_or(0)
+    })
 }
 
 struct Stored<D: Driver> {

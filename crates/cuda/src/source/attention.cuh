@@ -1,5 +1,5 @@
 
-// Attention without its scores in memory. Each warpgroup of a block keeps one tile of queries, or of keys, and the
+// Attention without its scores in memory. A block is one warpgroup. It keeps one tile of queries, or of keys, and the
 // tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels.
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
@@ -34,11 +34,11 @@ template <class T, class Index, bool PACKED = false> struct Heads {
   }
 
   // Has the block copy 64 rows into PANELS tiles.
-  template <int WIDTH, int PANELS, int THREADS> METHOD void fetch(char* tiles, Index head, Index top, Index rows) const {
+  template <int WIDTH, int PANELS> METHOD void fetch(char* tiles, Index head, Index top, Index rows) const {
     const int own_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
     const T* const from = &at(head, top + own_row, chunk * 8);
     UNROLL for (int panel = 0; panel < PANELS; panel++)
-      UNROLL for (int down = 0; down < TILE; down += THREADS / 8) {
+      UNROLL for (int down = 0; down < TILE; down += WARPGROUP / 8) {
         char* const to = tiles + panel * TILE_BYTES + down * 128 + place_of(own_row, chunk);
         const Index row = top + down + own_row;
         const int column = panel * TILE + chunk * 8;
@@ -52,7 +52,7 @@ template <class T, class Index, bool PACKED = false> struct Heads {
       }
   }
 
-  // Has each warpgroup store its sums, by way of its tiles, with a factor for each of a thread's two rows.
+  // Has the block store its sums, by way of its tiles, with a factor for each of a thread's two rows.
   template <int WIDTH, int PANELS>
   METHOD void write(char* tiles, TileSums (&sums)[PANELS], const f32 (&factors)[2], Index head, Index top, Index rows) const {
     UNROLL for (int panel = 0; panel < PANELS; panel++)
@@ -62,7 +62,7 @@ template <class T, class Index, bool PACKED = false> struct Heads {
     __syncthreads();
     UNROLL for (int panel = 0; panel < PANELS; panel++)
       UNROLL for (int down = 0; down < TILE; down += WARPGROUP / 8) {
-        const int row = down + threadIdx.x % WARPGROUP / 8, chunk = threadIdx.x % 8, column = panel * TILE + chunk * 8;
+        const int row = down + threadIdx.x / 8, chunk = threadIdx.x % 8, column = panel * TILE + chunk * 8;
         if (top + row >= rows || column >= WIDTH) continue;
         T elements[8];
         load<8>(elements, (const T*)(tiles + panel * TILE_BYTES + place_of(row, chunk)));
@@ -137,7 +137,7 @@ template <Bits HOW> struct Dropout {
 
 // The thread's bits of a saved tile, for sums that have keys for rows. That of sum `i` is `transposed_bit(i)`.
 INLINE u32 transposed_bits(const u32* tile) {
-  const u32 lane = threadIdx.x % 32, first = threadIdx.x % WARPGROUP / 32 * 8 + lane / 4 % 2;
+  const u32 lane = threadIdx.x % 32, first = threadIdx.x / 32 * 8 + lane / 4 % 2;
   u32 bits = 0;
   UNROLL for (int byte = 0; byte < 4; byte++) {
     const u32* const pair = tile + byte * 32 + lane % 4 * 8 + lane / 8;
@@ -151,9 +151,9 @@ INLINE int transposed_bit(int i) { return i & ~6 | (i & 2) * 2 | (i & 4) / 2; }
 template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   typedef typename Shape::T T;
   typedef typename Shape::Index Index;
-  using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::WARPGROUPS, Shape::STAGES;
+  using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::STAGES;
   static constexpr int PANELS = ((WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH) + TILE - 1) / TILE;
-  static constexpr int THREADS = WARPGROUPS * WARPGROUP, OPERAND_BYTES = PANELS * TILE_BYTES;
+  static constexpr int OPERAND_BYTES = PANELS * TILE_BYTES;
   static constexpr bool IS_MASKED = sizeof(Masking) > 1, DROPS = sizeof(Dropping) > 1;
   // What the kernel for queries leaves for that for keys, for each query: the `shift` and the `bias` of its weights,
   // and the dot product of its output with that output's gradient. Dropout's scale is left to the results.
@@ -164,7 +164,6 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   Masking mask;
   Dropping dropout;
 
-  INLINE int warpgroup() { return WARPGROUPS > 1 ? __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0) : 0; }
   INLINE Index tiles(Index count) { return (count + TILE - 1) / TILE; }
 
   // Visits `count` pairs of tiles, while the next are on their way into a ring of stages.
@@ -187,29 +186,23 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     __syncthreads();
   }
 
-  // Streams the keys and values that the block's queries, from `first` on, can see.
+  // Streams the keys and values that the block's queries, from `top` on, can see.
   template <class Key, class Value, class Visit>
-  METHOD void stream_keys(char* ring, Key key, Value value, Index head, Index first, Index top, Visit visit) const {
+  METHOD void stream_keys(char* ring, Key key, Value value, Index head, Index top, Visit visit) const {
     Index fetched = 0, left = 0;
     const auto fetch = [&](int stage) {
-      key.template fetch<WIDTH, PANELS, THREADS>(ring + stage * 2 * OPERAND_BYTES, 0, fetched, keys);
-      value.template fetch<VALUE_WIDTH, PANELS, THREADS>(ring + (stage * 2 + 1) * OPERAND_BYTES, 0, fetched, keys);
+      key.template fetch<WIDTH, PANELS>(ring + stage * 2 * OPERAND_BYTES, 0, fetched, keys);
+      value.template fetch<VALUE_WIDTH, PANELS>(ring + (stage * 2 + 1) * OPERAND_BYTES, 0, fetched, keys);
       fetched += TILE;
     };
-    stream(tiles(CAUSAL ? op_min<Index>(keys, first + WARPGROUPS * TILE) : keys), fetch, [&](int stage) {
+    stream(tiles(CAUSAL ? op_min<Index>(keys, top + TILE) : keys), fetch, [&](int stage) {
       const char* const pair = ring + stage * 2 * OPERAND_BYTES;
       visit(pair, pair + OPERAND_BYTES, left, visibility(head, top, left));
       left += TILE;
     });
   }
 
-  template <int COLUMNS, class Matrix> INLINE void fetch_own(char* to, Matrix matrix, Index head, Index first, Index rows) {
-    UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++)
-      matrix.template fetch<COLUMNS, PANELS, THREADS>(to + warpgroup * OPERAND_BYTES, head, first + warpgroup * TILE, rows);
-  }
-
   METHOD int visibility(Index head, Index top, Index left) const {
-    if (top >= queries || left >= keys || CAUSAL && left > top) return HIDDEN;
     int seen = PLAIN;
     if constexpr (IS_MASKED) seen = __shfl_sync(~0u, mask.tiles.at(head, top / TILE, left / TILE), 0);
     return seen == PLAIN && (CAUSAL && left == top || left + TILE > keys) ? MIXED : seen;
@@ -281,13 +274,12 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   INLINE f32 row_sum(f32 value) { return over_row(value, [](f32 a, f32 b) { return a + b; }); }
 
   template <class Q, class K, class V, class Y, class Terms>
-  METHOD void forward(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest) const {
-    char* const own = shared_tiles() + warpgroup() * OPERAND_BYTES;
-    const Index top = first + warpgroup() * TILE;
-    fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
+  METHOD void forward(Index head, Index top, Q query, K key, V value, Y output, Terms largest, Terms rest) const {
+    char* const own = shared_tiles();
+    query.template fetch<WIDTH, PANELS>(own, head, top, queries);
     TileSums mixed[PANELS] = {};
     f32 most[2] = {HIDDEN_SCORE, HIDDEN_SCORE}, total[2] = {};
-    stream_keys(shared_tiles() + WARPGROUPS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+    stream_keys(own + OPERAND_BYTES, key, value, head, top, [&](const char* keys, const char* values, Index left, int seen) {
       if (seen == HIDDEN) return;
       TileSums scores;
       start_products(), dot_rows<WIDTH>(scores, own, keys), finish_products(), pin(scores);
@@ -309,7 +301,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         if (keeps<false>(i, head, top, left)) word |= 1u << i; else scores[i] = 0;
         UNROLL for (int panel = 0; panel < PANELS; panel++) mixed[panel][i] *= decay[i / 2 % 2];
       }
-      if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x % WARPGROUP] = word;
+      if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x] = word;
       TilePairs weights;
       pack(weights, scores), pin_all(mixed);
       start_products(), add_product(mixed, weights, values), finish_products(), pin_all(mixed), pin(weights);
@@ -326,12 +318,11 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   }
 
   template <class Q, class K, class V, class Y, class Terms, class DY, class DQ>
-  METHOD void query_gradient(Index head, Index first, Q query, K key, V value, Y output, Terms largest, Terms rest,
+  METHOD void query_gradient(Index head, Index top, Q query, K key, V value, Y output, Terms largest, Terms rest,
                              DY d_output, f32* notes, DQ d_query) const {
-    char* const own = shared_tiles() + warpgroup() * OPERAND_BYTES;
-    const Index top = first + warpgroup() * TILE;
-    fetch_own<WIDTH>(shared_tiles(), query, head, first, queries);
-    fetch_own<VALUE_WIDTH>(shared_tiles() + WARPGROUPS * OPERAND_BYTES, d_output, head, first, queries);
+    char* const own = shared_tiles();
+    query.template fetch<WIDTH, PANELS>(own, head, top, queries);
+    d_output.template fetch<VALUE_WIDTH, PANELS>(own + OPERAND_BYTES, head, top, queries);
     f32 shift[2], bias[2], dot[2];
     UNROLL for (int row = 0; row < 2; row++) {
       const Index at = top + row_of(row * 2);
@@ -346,23 +337,23 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       // A query past the end gets no weight.
       bias[row] = at < queries ? fmaf(rest.at(head, at, 0), -LOG2_E, bias[row]) : HIDDEN_SCORE;
       dot[row] = row_sum(sum) * (dropout.scale ? 1 / dropout.scale : 0);
-      if (top < queries && threadIdx.x % 4 == 0) {
+      if (threadIdx.x % 4 == 0) {
         f32* const note = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES + row_of(row * 2);
         note[0] = shift[row], note[TILE] = bias[row], note[2 * TILE] = dot[row];
       }
     }
     const auto word_at = [&](Index left) -> u32 {
-      if constexpr (Dropping::BITS == SAVED) if (top < queries && left < keys) return saved_bits(head, top, left)[threadIdx.x % WARPGROUP];
+      if constexpr (Dropping::BITS == SAVED) if (left < keys) return saved_bits(head, top, left)[threadIdx.x];
       return 0;
     };
     TileSums sums[PANELS] = {};
     u32 next_word = word_at(0);
-    stream_keys(shared_tiles() + 2 * WARPGROUPS * OPERAND_BYTES, key, value, head, first, top, [&](const char* keys, const char* values, Index left, int seen) {
+    stream_keys(own + 2 * OPERAND_BYTES, key, value, head, top, [&](const char* keys, const char* values, Index left, int seen) {
       u32 word = next_word;
       next_word = word_at(left + TILE);
       if (seen == HIDDEN) return;
       TileSums scores, slopes;
-      start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + WARPGROUPS * OPERAND_BYTES, values);
+      start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, values);
       finish_products(), pin(scores), pin(slopes);
       const f32 factor = apply_masks<false>(scores, seen, head, top, left);
       exponentiate(scores, factor, shift[0] || shift[1], [&](int i) { return shift[i / 2 % 2]; }, [&](int i) { return bias[i / 2 % 2]; });
@@ -371,7 +362,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         if (Dropping::BITS == DRAWN_AND_SAVED && is_kept) word |= 1u << i;
         slopes[i] = scores[i] * ((is_kept ? slopes[i] : 0) - dot[i / 2 % 2]);
       }
-      if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x % WARPGROUP] = word;
+      if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x] = word;
       TilePairs pairs;
       pack(pairs, slopes), pin_all(sums);
       start_products(), add_product(sums, pairs, keys), finish_products(), pin_all(sums), pin(pairs);
@@ -380,25 +371,25 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   }
 
   template <class Q, class K, class V, class DY, class DK, class DV>
-  METHOD void key_gradient(Index first, Q query, K key, V value, DY d_output, const f32* notes, DK d_key, DV d_value) const {
-    char *const own = shared_tiles() + warpgroup() * OPERAND_BYTES, *const ring = shared_tiles() + 2 * WARPGROUPS * OPERAND_BYTES;
+  METHOD void key_gradient(Index left, Q query, K key, V value, DY d_output, const f32* notes, DK d_key, DV d_value) const {
+    char *const own = shared_tiles(), *const ring = own + 2 * OPERAND_BYTES;
     f32* const noted = (f32*)(ring + 2 * STAGES * OPERAND_BYTES);
-    u32* const words = (u32*)(noted + STAGES * NOTES) + warpgroup() * WARPGROUP;
-    const Index left = first + warpgroup() * TILE, earliest = CAUSAL ? first : 0;
-    fetch_own<WIDTH>(shared_tiles(), key, 0, first, keys);
-    fetch_own<VALUE_WIDTH>(shared_tiles() + WARPGROUPS * OPERAND_BYTES, value, 0, first, keys);
+    u32* const words = (u32*)(noted + STAGES * NOTES);
+    const Index earliest = CAUSAL ? left : 0;
+    key.template fetch<WIDTH, PANELS>(own, 0, left, keys);
+    value.template fetch<VALUE_WIDTH, PANELS>(own + OPERAND_BYTES, 0, left, keys);
     struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
     const auto advance = [&](Place& place) {
       if ((place.top += TILE) >= queries && group > 1) place = {place.head + 1, earliest};
     };
     const auto fetch = [&](int stage) {
       const auto [head, top] = fetched;
-      query.template fetch<WIDTH, PANELS, THREADS>(ring + stage * 2 * OPERAND_BYTES, head, top, queries);
-      d_output.template fetch<VALUE_WIDTH, PANELS, THREADS>(ring + (stage * 2 + 1) * OPERAND_BYTES, head, top, queries);
+      query.template fetch<WIDTH, PANELS>(ring + stage * 2 * OPERAND_BYTES, head, top, queries);
+      d_output.template fetch<VALUE_WIDTH, PANELS>(ring + (stage * 2 + 1) * OPERAND_BYTES, head, top, queries);
       const f32* const from = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES;
       if (const int at = threadIdx.x * 4; at < NOTES) start_copy<16>(noted + stage * NOTES + at, from + at, true);
       if constexpr (Dropping::BITS == SAVED)
-        start_copy<4>(words + stage * THREADS + threadIdx.x % WARPGROUP, saved_bits(head, top, left) + threadIdx.x % WARPGROUP, left < keys);
+        start_copy<4>(words + stage * WARPGROUP + threadIdx.x, saved_bits(head, top, left) + threadIdx.x, true);
       advance(fetched);
     };
     TileSums of_keys[PANELS] = {}, of_values[PANELS] = {};
@@ -412,10 +403,10 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         return ((const Pack<f32, 2>*)(noted + stage * NOTES + which * TILE + column_of(i & ~1)))->at[i % 2];
       };
       TileSums scores, slopes;
-      start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + WARPGROUPS * OPERAND_BYTES, gradients);
+      start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, gradients);
       const f32* const shifts = noted + stage * NOTES + threadIdx.x % 32 * 2;
       const bool has_shifts = __any_sync(~0u, __float_as_uint(shifts[0]) | __float_as_uint(shifts[1]));
-      const u32 word = Dropping::BITS == SAVED ? transposed_bits(words + stage * THREADS) : 0;
+      const u32 word = Dropping::BITS == SAVED ? transposed_bits(words + stage * WARPGROUP) : 0;
       finish_products(), pin(scores), pin(slopes);
       const f32 factor = apply_masks<true>(scores, seen, head, top, left);
       exponentiate(scores, factor, has_shifts, [&](int i) { return note(0, i); }, [&](int i) { return note(1, i); });
@@ -431,7 +422,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       finish_products(), pin_all(of_values), pin_all(of_keys), pin(weights), pin(pairs);
     });
     d_key.template write<WIDTH>(own, of_keys, {scale * dropout.scale, scale * dropout.scale}, 0, left, keys);
-    d_value.template write<VALUE_WIDTH>(own + WARPGROUPS * OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
+    d_value.template write<VALUE_WIDTH>(own + OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
   }
 };
 
@@ -440,9 +431,9 @@ INLINE Attention<Shape, Masking, Dropping> attention(Index item, Index group, In
   return {{}, item, group, queries, keys, scale, mask, dropout};
 }
 
-template <class Element, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int WARPGROUP_COUNT, int STAGE_COUNT> struct AttentionShape {
+template <class Element, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int STAGE_COUNT> struct AttentionShape {
   typedef Element T;
   typedef Offset Index;
-  static constexpr int WIDTH = W, VALUE_WIDTH = VW, WARPGROUPS = WARPGROUP_COUNT, STAGES = STAGE_COUNT;
+  static constexpr int WIDTH = W, VALUE_WIDTH = VW, STAGES = STAGE_COUNT;
   static constexpr bool CAUSAL = IS_CAUSAL, ZERO_IF_MASKED = ZERO;
 };

@@ -13,6 +13,7 @@ pub const TILE: usize = 64;
 const WARPGROUP: usize = 128;
 /// The elements of one access.
 const CHUNK: usize = 8;
+const STREAMED_BYTES: usize = 12 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttentionPass {
@@ -33,48 +34,47 @@ pub struct AttentionScratch {
 
 /// How a pass uses a multiprocessor.
 struct Occupancy {
-    warpgroups: usize,
     stages: usize,
     blocks: usize,
     shared_bytes: usize,
 }
 
-/// Two warpgroups halve the traffic of the tiles that stream past. Several blocks keep the tensor cores busy while
-/// one of them computes its softmax.
-fn occupancy(
-    attention: &Attention,
-    pass: AttentionPass,
-    rows: usize,
-    reads_bits: bool,
-    shared_limit: usize,
-) -> Occupancy {
+/// Several blocks keep the tensor cores busy while one of them computes its softmax.
+fn occupancy(attention: &Attention, pass: AttentionPass, reads_bits: bool, shared_limit: usize) -> Occupancy {
     let panels = attention.width.max(attention.value_width).div_ceil(TILE);
-    // The warpgroups that a multiprocessor has registers for.
-    let resident = match (pass, panels) {
+    // As many as a multiprocessor has registers for.
+    let blocks = match (pass, panels) {
+        (AttentionPass::Forward, 1) if attention.mask.is_none() => 5,
         (AttentionPass::Forward | AttentionPass::QueryGradient, 1) => 4,
         (AttentionPass::KeyGradient, 1) | (AttentionPass::Forward, _) => 3,
         _ => 2,
     };
-    let warpgroups = if resident > 2 && resident % 2 == 0 && rows > TILE { 2 } else { 1 };
     let (kept, notes) = match pass {
         AttentionPass::Forward => (1, 0),
         AttentionPass::QueryGradient => (2, 0),
         AttentionPass::KeyGradient => {
-            (2, (3 * TILE + usize::from(reads_bits) * warpgroups * WARPGROUP) * size_of::<f32>())
+            (2, (3 * TILE + usize::from(reads_bits) * WARPGROUP) * size_of::<f32>())
         }
     };
-    let (operand, blocks) = (panels * TILE * TILE * size_of::<u16>(), resident / warpgroups);
+    let operand = panels * TILE * TILE * size_of::<u16>();
     // A kibibyte goes to alignment, and the device keeps another for each block.
-    let bytes = |stages: usize| kept * warpgroups * operand + stages * (2 * operand + notes) + 1024;
+    let bytes = |stages: usize| kept * operand + stages * (2 * operand + notes) + 1024;
     let stages = if blocks * (bytes(3) + 1024) <= shared_limit { 3 } else { 2 };
-    Occupancy { warpgroups, stages, blocks, shared_bytes: bytes(stages) }
+    Occupancy { stages, blocks, shared_bytes: bytes(stages) }
+}
+
+/// The items whose blocks go band by band. Under a causal mask that starts the longest first, so that none is left to run
+/// alone at the end. What streams past them must stay in the cache.
+fn items_in_step(attention: &Attention, items: usize, streamed_rows: usize) -> usize {
+    let bytes = streamed_rows * (attention.width + attention.value_width) * size_of::<u16>();
+    let most = if attention.causal { (STREAMED_BYTES / bytes.max(1)).min(items) } else { 1 };
+    (1..=most).rfind(|&count| items.is_multiple_of(count)).unwrap_or(1)
 }
 
 /// The length of [`AttentionScratch::kept`], if there is dropout and a block has the shared memory to read it.
 pub fn dropout_words(attention: &Attention, shared_limit: usize) -> Option<usize> {
-    let fits = occupancy(attention, AttentionPass::KeyGradient, attention.keys, true, shared_limit)
-        .shared_bytes
-        <= shared_limit;
+    let fits =
+        occupancy(attention, AttentionPass::KeyGradient, true, shared_limit).shared_bytes <= shared_limit;
     let tiles = [attention.group, attention.queries.div_ceil(TILE), attention.keys.div_ceil(TILE)];
     let words = attention.batch.iter().chain(&tiles).try_fold(WARPGROUP, |all, &size| all.checked_mul(size));
     words.filter(|_| fits && attention.dropout.is_some())
@@ -118,18 +118,24 @@ pub fn attention(
     let &Attention { ref batch, group, queries, keys, width, value_width, causal, zero_if_masked, .. } =
         attention;
     let (by_keys, items) = (pass == AttentionPass::KeyGradient, batch.iter().product::<usize>());
-    let (owners, rows) = if by_keys { (1, keys) } else { (group, queries) };
-    let Occupancy { warpgroups, stages, blocks, shared_bytes } =
-        occupancy(attention, pass, rows, scratch.kept.is_some(), shared_limit);
-    let (rank, bands) = (batch.len(), rows.div_ceil(warpgroups * TILE));
+    let (owners, rows, streamed_rows) =
+        if by_keys { (1, keys, group * queries) } else { (group, queries, keys) };
+    let Occupancy { stages, blocks, shared_bytes } =
+        occupancy(attention, pass, scratch.kept.is_some(), shared_limit);
+    let (rank, bands) = (batch.len(), rows.div_ceil(TILE));
 
     let mut writer = SourceWriter::new(memory, (items * group * queries).max(keys));
     let w = &mut writer;
-    emit!(w, "const Count block = blockIdx.x, bands = {}, owners = {};", size(bands), size(owners));
-    w.line("const Offset item = block / bands / owners, head = block / bands % owners;");
-    // Under a causal mask, the bands with the most work start first.
-    let band = if by_keys { "block % bands" } else { "bands - 1 - block % bands" };
-    emit!(w, "const Offset first = ({band}) * {};", warpgroups * TILE);
+    let abreast = size(owners * items_in_step(attention, items, streamed_rows));
+    emit!(
+        w,
+        "const Count block = blockIdx.x, bands = {}, owners = {}, abreast = {abreast};",
+        size(bands),
+        size(owners)
+    );
+    w.line("const Count owner = block / abreast / bands * abreast + block % abreast, band = block / abreast % bands;");
+    let band = if by_keys { "band" } else { "(bands - 1 - band)" };
+    emit!(w, "const Offset item = owner / owners, head = owner % owners, first = {band} * {TILE};");
     w.coordinates("item", &Vec::from_iter(0..rank), batch);
 
     let mask = attention.mask.as_ref().zip(scratch.visibilities.as_ref()).map_or(
@@ -158,7 +164,7 @@ pub fn attention(
     let (dtype, scale) = (memory.dtype(attention.query.buffer), constant(DType::F32, attention.scale.into()));
     emit!(
         w,
-        "typedef AttentionShape<{dtype}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {warpgroups}, {stages}> Shape;"
+        "typedef AttentionShape<{dtype}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {stages}> Shape;"
     );
     let sizes = [group, queries, keys].map(size).join(", ");
     emit!(w, "const auto step = attention<Shape>(item, {sizes}, {scale}, {mask}, {dropout});");
@@ -193,8 +199,7 @@ pub fn attention(
         AttentionPass::KeyGradient => "key_gradient",
     };
     emit!(w, "step.{method}({});", operands.join(", "));
-    let mut launch =
-        writer.finish(KernelKind::Attention, items * owners * bands, warpgroups * WARPGROUP, shared_bytes);
+    let mut launch = writer.finish(KernelKind::Attention, items * owners * bands, WARPGROUP, shared_bytes);
     launch.source.resident_blocks = Some(blocks);
     launch
 }

@@ -7,7 +7,7 @@ use super::values::{Values, constant};
 use super::{KernelKind, Launch, SourceWriter, TILE, emit, offset, size};
 use crate::memory::Memory;
 
-/// The threads that sum, and as many that run the epilogue.
+/// The threads that sum.
 const THREADS: usize = 256;
 /// The neighbouring results that a thread takes at once.
 const LANES: usize = 8;
@@ -72,6 +72,8 @@ pub struct PipelineTiling {
     pub along_k: [bool; 2],
     /// The rows whose loads a thread of the epilogue starts together.
     pub batch: usize,
+    /// The threads that run the epilogue.
+    pub threads: usize,
     pub skips: Option<Skips>,
 }
 
@@ -88,7 +90,7 @@ impl PipelineTiling {
 
     /// The rows of partial results that a reduction across rows leaves.
     pub fn parts(&self) -> usize {
-        self.grid[0] * THREADS / 32
+        self.grid[0] * self.threads / 32
     }
 }
 
@@ -114,16 +116,26 @@ pub fn pipeline(
     emit!(
         w,
         "Pipeline<{dtype}, {panels}, {stages}, {buffers}, {cluster}, {a_along}, {b_along}, {skips}> pipeline({sizes}, {}, {live});",
-        THREADS / 32
+        tiling.threads / 32
     );
     // A summing thread has half as many sums as a tile has columns.
-    let summing = (columns / 2 + 32).max(96);
+    let (summing, threads) = ((columns / 2 + 32).max(96), THREADS + tiling.threads);
+    let launched = (1 << 16) / threads / 8 * 8;
     w.line("if (pipeline.warp() < pipeline.SUMMING_WARPS) {");
-    emit!(w, "take_registers<128, {summing}>();");
+    emit!(w, "take_registers<{launched}, {summing}>();");
     let vector = bias.map_or("nullptr".into(), |bias| w.pointer(bias, &[m, n], false));
-    emit!(w, "pipeline.multiply<{}>(maps, {vector});", bias.is_some());
+    emit!(
+        w,
+        "pipeline.multiply<{}, {}>(maps, {vector});",
+        bias.is_some(),
+        if launched > 128 { panels } else { panels.min(2) }
+    );
     w.line("} else {");
-    emit!(w, "take_registers<128, {}>();", 256 - summing);
+    emit!(
+        w,
+        "take_registers<{launched}, {}>();",
+        ((launched * threads - summing * THREADS) / tiling.threads).min(232)
+    );
     // A thread's chunks lie in different rows, so all of them count as one.
     let kernel = &Kernel { row_axis: 0, ..epilogue.clone() };
     let values = Values::declare(&mut w, kernel, LANES, tiling.batch);
@@ -131,7 +143,7 @@ pub fn pipeline(
     epilogue.write(partials);
     epilogue.w.line("}");
     let mut launch =
-        epilogue.w.finish(KernelKind::Pipeline, grid[0] * grid[1], 2 * THREADS, tiling.shared_bytes());
+        epilogue.w.finish(KernelKind::Pipeline, grid[0] * grid[1], threads, tiling.shared_bytes());
     (launch.source.resident_blocks, launch.source.cluster) = (Some(1), cluster);
     launch
 }
@@ -163,7 +175,11 @@ impl Epilogue<'_> {
                 .zip(&moves)
                 .any(|(inst, &moves)| moves && inst.operands().any(|it| it == **value))
         };
-        let room = if self.tiling.columns > 128 { MOST_KEPT_VECTORS } else { 2 * MOST_KEPT_VECTORS + 1 };
+        let room = if self.tiling.columns > 128 && self.tiling.threads > 128 {
+            MOST_KEPT_VECTORS
+        } else {
+            2 * MOST_KEPT_VECTORS + 1
+        };
         if found.iter().filter(is_kept).count() > room {
             found.clear();
         }
@@ -197,7 +213,7 @@ impl Epilogue<'_> {
         emit!(
             self.w,
             "const Offset c0 = pipeline.first_top / pipeline.ROWS * {} + member / 32;",
-            THREADS / 32
+            self.tiling.threads / 32
         );
         for ((total, how, output), view) in totals(self.kernel).zip(partials) {
             let (w, dtype) = (&mut self.w, self.values.dtypes[output.value.index()]);
@@ -215,7 +231,7 @@ impl Epilogue<'_> {
         let (kernel, lead) = (self.kernel, PREFETCHED_POINTS / columns);
         let (w, values, m) = (&mut self.w, &self.values, size(kernel.extents[0]));
         let (chunks, rows) = (columns / LANES, PipelineTiling::ROWS);
-        let apart = THREADS / chunks;
+        let apart = self.tiling.threads / chunks;
         let stream_of = |value: &Value| match &kernel.body[value.index()] {
             Inst::Load(view) if !view.strides.contains(&0) => Some(view),
             _ => None,
@@ -224,25 +240,26 @@ impl Epilogue<'_> {
         let (streams, others): (Vec<_>, Vec<_>) = own.partition(|value| stream_of(value).is_some());
         let each_row = format!("UNROLL for (int i = 0, row = first; i < {batch}; i++, row += {apart}) {{");
 
-        emit!(
-            w,
-            "_Pragma(\"unroll 1\") for (int first = member / {chunks}; first < {rows}; first += {}) {{",
-            batch * apart
-        );
-        w.line(&each_row);
-        if !streams.is_empty() {
-            emit!(w, "const int far = row + {lead} + (row + {lead} < {rows} ? top : next_top - {rows});");
+        let fetch = |w: &mut SourceWriter, row: &str| {
+            emit!(
+                w,
+                "const int near = {row}, far = near + {lead} + (near + {lead} < {rows} ? top : next_top - {rows});"
+            );
             emit!(w, "if (const Offset c0 = far; c0 < {m}) {{");
             for view in streams.iter().filter_map(stream_of) {
                 let pointer = w.pointer(view, &kernel.extents, false);
                 emit!(w, "prefetch({pointer} + {});", offset(&view.strides));
             }
             w.line("}");
-        }
-        emit!(w, "const Offset c0 = op_min<Offset>(top + row, {m} - 1);");
-        values.compute(w, &streams);
-        w.line("}");
-        emit!(w, "if (first < {apart}) pipeline.await_results();");
+            emit!(w, "const Offset c0 = op_min<Offset>(top + near, {m} - 1);");
+            values.compute(w, &streams);
+            w.line("}");
+        };
+        emit!(w, "int first = member / {chunks};");
+        w.line(&each_row);
+        fetch(w, "row");
+        w.line("pipeline.await_results();");
+        emit!(w, "_Pragma(\"unroll 1\") for (; first < {rows}; first += {}) {{", batch * apart);
         w.line(&each_row);
         w.line("const Offset c0 = top + row;");
         emit!(w, "if (c0 >= {m} || !has_columns) break;");
@@ -259,6 +276,9 @@ impl Epilogue<'_> {
             );
         }
         kernel.outputs.iter().filter(|it| it.across_rows.is_none()).for_each(|it| values.store_output(w, it));
+        // A row's registers take the next batch's at once, so that its loads are under way while the other rows compute.
+        emit!(w, "if (row + {} < {rows}) {{", batch * apart);
+        fetch(w, &format!("row + {}", batch * apart));
         w.line("}");
         w.line("}");
         w.line("pipeline.release_results();");

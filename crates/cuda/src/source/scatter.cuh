@@ -24,9 +24,10 @@ template <int THREADS> INLINE void prefix_sum(u32 count, u32& before, u32& total
 // A scatter divided by destination. The block owns the rows that are its number modulo `owners`, in
 // WIDTH columns, and within it one thread owns each element. That thread adds in a fixed order, so
 // the sums are repeatable; its additions are atomic only so that it need not wait for them.
+// Updates of one row that follow each other are merged first, since one index, such as padding's, may fill a batch.
 // A thread looks at SHARE indices at a time.
-template <int THREADS, int WIDTH, int SHARE, class Index, class T, class RowOf, class Combine>
-INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Combine combine, T* target, Index row_stride, const T* updates, Index update_stride) {
+template <int THREADS, int WIDTH, int SHARE, class Index, class T, class RowOf, class Merge, class Combine>
+INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Merge merge, Combine combine, T* target, Index row_stride, const T* updates, Index update_stride) {
   constexpr int GROUPS = THREADS / WIDTH, BATCH = 128;
   __shared__ unsigned short owned[SHARE * THREADS];
   __shared__ Index rows[BATCH];
@@ -57,11 +58,20 @@ INLINE void scatter(u32 owners, Index count, bool live, RowOf row_of, Combine co
       __syncthreads();
       if (threadIdx.x < size) atomicOr(&due[threadIdx.x / 32][(u32)rows[threadIdx.x] / owners % GROUPS], 1u << threadIdx.x % 32);
       __syncthreads();
-      UNROLL for (int word = 0; word < BATCH / 32; word++)
-        for (u32 bits = live ? due[word][group] : 0; bits; bits &= bits - 1) {
-          const u32 entry = word * 32 + __ffs(bits) - 1;
-          combine(target + rows[entry] * row_stride, values[entry][column]);
-        }
+      Index row = -1;
+      T merged;
+      UNROLL for (int word = 0; word < BATCH / 32; word++) {
+        const auto take = [&](u32 entry) {
+          const Index next = rows[entry];
+          const T value = values[entry][column];
+          if (next != row && row >= 0) combine(target + row * row_stride, merged);
+          merged = next == row ? merge(merged, value) : value, row = next;
+        };
+        u32 bits = live ? due[word][group] : 0;
+        if (bits == ~0u) UNROLL for (int bit = 0; bit < 32; bit++) take(word * 32 + bit);
+        else for (; bits; bits &= bits - 1) take(word * 32 + __ffs(bits) - 1);
+      }
+      if (row >= 0) combine(target + row * row_stride, merged);
     }
   }
 }

@@ -3,6 +3,7 @@
 use anfora_core::{DType, Reduction};
 use anfora_program::{Check, Scatter, View};
 
+use super::rows::combiner;
 use super::{KernelKind, Launch, SourceWriter, emit, number, offset, size};
 use crate::memory::{Address, FAILED_CHECK, FAULT_WORDS, Memory, MemoryAccess, TransferTable};
 
@@ -45,12 +46,15 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     const THREADS: usize = 512;
     /// Every owner reads all the indices, so there are only as many blocks as fill the device.
     const BLOCKS: usize = 128;
+    /// More blocks are resident, and hide each other's waits, if each has this many updates.
+    const UPDATES_PER_BLOCK: usize = 1 << 14;
     let &Scatter { how, outer, count, inner, extent, ref target, ref indices, ref updates } = scatter;
     // With a larger share, 8-byte elements would overflow the 48 KiB of static shared memory.
     let (columns, share) = (outer * inner, count.div_ceil(THREADS).next_power_of_two().min(28));
     let width = columns.next_power_of_two().min(16);
     let strips = columns.div_ceil(width);
-    let owners = (BLOCKS / strips).clamp(1, extent.min(count.div_ceil(16)));
+    let blocks = (columns * count / UPDATES_PER_BLOCK).clamp(BLOCKS, 4 * BLOCKS);
+    let owners = (blocks / strips).clamp(1, extent.min(count.div_ceil(16)));
 
     let mut w = SourceWriter::new(memory, (columns * count).max(extent));
     let to = w.pointer(target, &[outer, extent, inner], true);
@@ -75,9 +79,10 @@ fn in_fixed_order(memory: &Memory, scatter: &Scatter) -> Launch {
     emit!(w, "const auto combine = []({dtype}* to, {dtype} value) {{ {combine}; }};");
     emit!(
         w,
-        "scatter<{THREADS}, {width}, {share}, Offset>(owners, {}, column < {}, row_of, combine, {}, {});",
+        "scatter<{THREADS}, {width}, {share}, Offset>(owners, {}, column < {}, row_of, {}, combine, {}, {});",
         size(count),
         size(columns),
+        combiner(dtype, how),
         column(&to, target),
         column(&from, updates)
     );

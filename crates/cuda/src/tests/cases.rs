@@ -326,3 +326,20 @@ pub fn with_backward_apart(mut case: Case) -> Case {
     case.program.steps.push(Step::Repeat { count: 1, inductions: Vec::new(), body, independent: false });
     case
 }
+
+/// Matmuls that are large enough for cuBLASLt to get their odd ends apart, as a vocabulary's are.
+pub fn odd_matmuls() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (mnk @ [m, n, k], by_columns) in [([515, 521, 1027], true), ([1024, 1031, 256], false)] {
+        let whole = |length: usize| length.next_multiple_of(8) as isize;
+        let a = if by_columns { vec![1, whole(m)] } else { vec![whole(k), 1] };
+        let strides = [a, vec![1, whole(k)], vec![whole(n), 1]];
+        let shape =
+            MatmulCase { dtype: F32, operands: [BF16; 2], precision: F32, batch: vec![], mnk, strides };
+        cases.push(shape.stored());
+        cases.push(shape.with_epilogue("biased", |k, sums| {
+            (sums + k.input(BF16, &k.per_column()).cast(F32)).cast(BF16).output()
+        }));
+    }
+    cases
+}

@@ -76,7 +76,7 @@ fn matmuls_every_way() {
 #[ignore = "needs a GPU"]
 fn half_floats_and_claims() {
     let claimed = (0..60).map(attention::random_halves).chain((0..90).map(conv::random));
-    check(&open(Options::default()), claimed.chain(cases::half_matmuls()));
+    check(&open(Options::default()), claimed.chain(cases::half_matmuls()).chain(cases::odd_matmuls()));
     let drawing = tuned(&open(Options::default()), Tuning { dropout_words: 0, ..Tuning::default() });
     check(&drawing, cases::with_dropout().take(8));
     check(&open(Options::default()), cases::with_dropout().take(8).map(cases::with_backward_apart));

@@ -30,7 +30,10 @@ impl Emulator {
 
 fn schedule(case: &Case, tuning: Tuning) -> lower::LaunchSchedule {
     let (program, target) = (&case.program, Emulator::device(tuning).limits);
-    lower::lower(program, &MemoryMap::new(program), target, &vec![true; case.arguments.len()], false)
+    let aligned = vec![true; case.arguments.len()];
+    lower::lower(program, &MemoryMap::new(program), target, &aligned, false, &|_| {
+        emulator::CONV_WORKSPACE_BYTES
+    })
 }
 
 fn emulate(tuning: Tuning, cases: impl IntoIterator<Item = Case>) {
@@ -112,6 +115,16 @@ fn emulated_half_matmuls() {
 }
 
 #[test]
+fn emulated_odd_ends() {
+    let calls = |case: &Case| {
+        let run = schedule(case, Tuning::default()).runs.swap_remove(0);
+        run.iter().filter(|op| matches!(op.work, lower::DeviceWork::Gemm(_))).count()
+    };
+    assert_eq!(Vec::from_iter(cases::odd_matmuls().iter().map(calls)), [8, 8, 2, 2]);
+    emulate(Tuning::default(), cases::odd_matmuls());
+}
+
+#[test]
 fn emulated_pipelines() {
     for (at, case) in cases::pipelined_matmuls().into_iter().enumerate() {
         let tuning = forcing(Matmuls::Pipeline([256, 128, 64][at % 3]));
@@ -154,8 +167,14 @@ fn emulated_attention() {
 fn attention_fits_the_least_shared_memory_of_any_ampere() {
     let limits = Limits { shared_bytes: 99 << 10, ..Limits::hopper(false, Tuning::default()) };
     for Case { program, arguments, name, .. } in (0..100).map(attention::random_halves) {
-        let schedule =
-            lower::lower(&program, &MemoryMap::new(&program), limits, &vec![true; arguments.len()], false);
+        let schedule = lower::lower(
+            &program,
+            &MemoryMap::new(&program),
+            limits,
+            &vec![true; arguments.len()],
+            false,
+            &|_| 0,
+        );
         assert!(schedule.sources.iter().all(|source| source.shared_bytes <= limits.shared_bytes), "{name}");
     }
 }

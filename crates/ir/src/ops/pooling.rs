@@ -144,9 +144,12 @@ impl Operator for MaxPoolGrad {
         let by_phases = || {
             let taps = pool.taps(x);
             let largest = taps.iter().copied().reduce(Val::max)?;
-            let first = taps.iter().enumerate().rfold(b.scalar(DType::I32, 0), |later, (at, &tap)| {
+            // It is kept from the forward pass, so it is stored as narrowly as `x` is.
+            let wide = x.dtype().computed_as();
+            let first = taps.iter().enumerate().rfold(b.scalar(wide, 0), |later, (at, &tap)| {
                 (tap.equal(largest) | !tap.equal(tap)).select(at as i64, later)
             });
+            let first = first.cast(x.dtype());
             sliding.by_phases(&x.shape(), &[dy, first.move_axis(-1, 1)], |Phase { offsets, arrays }| {
                 let sizes: Vec<_> = offsets.iter().map(Vec::len).collect();
                 let window = Sliding { sizes: &sizes, strides: &[], dilations: &self.dilations, pads: &[] };
@@ -157,10 +160,9 @@ impl Operator for MaxPoolGrad {
                         .collect()
                 });
                 let taps = window.taps(arrays[0], 0.into()).into_iter().zip(window.taps(arrays[1], 0.into()));
-                let wide = x.dtype().computed_as();
                 let terms = taps
                     .zip(numbers)
-                    .map(|((dy, first), at)| first.equal(at as i64).select(dy.cast(wide), 0));
+                    .map(|((dy, first), at)| first.cast(wide).equal(at as i64).select(dy.cast(wide), 0));
                 terms.reduce(|total, term| total + term).unwrap_or(dy).cast(x.dtype())
             })
         };

@@ -7,7 +7,7 @@ mod scales;
 mod sums;
 mod views;
 
-use anfora_ir::{Error, Module, Op, Val};
+use anfora_ir::{Error, Module, Op, Val, ops};
 use anfora_rewrite::{Rewriter, Rule, Trace};
 pub use sums::transpose_into_matmul;
 
@@ -40,7 +40,17 @@ pub fn open_composites() -> Vec<Rule> {
     let open = |name: &str| {
         Rule::visitor(&format!("open_{name}"), &[name], |site| site.op.expand(site.b, site.inputs))
     };
-    ["linear", "attention", "softmax_grad"].map(open).into()
+    // The two then share one padded copy of the input, and only the place of each window's largest element outlives it.
+    let pools = Rule::visitor("open_max_pool", &["max_pool", "max_pool_grad"], |site| {
+        let (Op::MaxPool(ops::MaxPool { pads, .. }) | Op::MaxPoolGrad(ops::MaxPoolGrad { pads, .. })) =
+            site.op
+        else {
+            return None;
+        };
+        let gains = pads.iter().any(|pad| *pad != 0) && site.inputs[0].tensor_type().sizes().is_some();
+        gains.then(|| site.op.expand(site.b, site.inputs))?
+    });
+    ["linear", "attention", "softmax_grad"].map(open).into_iter().chain([pools]).collect()
 }
 
 /// Clears away the identities and tuples that replacing nodes leaves behind.

@@ -12,6 +12,7 @@ import torch
 from anfora.torch import _private
 from anfora.torch._record import patches
 from anfora.torch._record.dispatch import Dispatch
+from anfora.torch._record.extensions import Watch
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.tensor_api import TensorApi
 
@@ -35,7 +36,7 @@ class Recording:
         gc.disable()
         # A cast that was made before has a history that the tape cannot see.
         torch.clear_autocast_cache()
-        active.recorder = recorder
+        active.recorder, recorder.extensions = recorder, Watch()
         patches.apply()
         below.__enter__()
         recorder.dispatch.__enter__()
@@ -43,6 +44,7 @@ class Recording:
 
     def __exit__(self, *_: object) -> None:
         recorder, (below, dispatch, _api) = self._recorder, self._modes
+        recorder.extensions.stop()
         try:
             _private.pop_torch_function_stack()
             dispatch.__exit__(None, None, None)

@@ -52,7 +52,12 @@ class Algorithm:
     def shaping_keys(self) -> set[str]:
         """The keys of a group on which its `form` and `momentum_in_gradients` depend."""
         names = (name for name, *_, shapes_step in _SETTINGS[self.name] if shapes_step)
-        return {"decoupled_weight_decay", "foreach", "fused", *(self.renamed.get(name, name) for name in names)}
+        return {
+            "decoupled_weight_decay",
+            "foreach",
+            "fused",
+            *(self.renamed.get(name, name) for name in names),
+        }
 
     def form(self, group: Group) -> tuple[str, ...]:
         """All that the compiled update depends on: the entry's name, and the terms and switches in use."""

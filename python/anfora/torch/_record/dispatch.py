@@ -76,7 +76,15 @@ class Dispatch(_private.TorchDispatchMode):  # type: ignore[misc]
 
     def _record(self, operator: Aten, args: Args, kwargs: Kwargs, lifts: Any = None) -> Any:
         recorder = self._recorder
-        if recorder.autocast and operator.is_composite and not operator.is_supported:
+        if (devices := recorder.autocast) and operator.is_composite and operator.overload.namespace == "aten":
+            waiting = [device for device in devices if not autocast.has_acted(operator.name, device)]
+            if len(waiting) < len(devices):
+                recorder.autocast = waiting
+                try:
+                    return self._record(operator, args, kwargs, lifts)
+                finally:
+                    recorder.autocast = devices
+        if devices and operator.is_composite and not operator.is_supported:
             # Autocast acts on its parts.
             with self._again(), _private.RestorePythonTLSSnapshot(), _private.DisableTorchFunction():
                 return operator.overload.decompose(*args, **kwargs)

@@ -9,6 +9,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import ExtensionFileLoader
 from operator import is_
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionMeta
 from torch.optim import Optimizer
-from torch.utils import checkpoint
+from torch.utils import checkpoint, dlpack
 
 from anfora.torch import _private
 from anfora.torch._record import control, functional, functions, update
@@ -123,6 +124,17 @@ def _as_subclass(recorder: Recorder, original: Any, tensor: Tensor, kind: type) 
     return recorder.with_values(lambda: original(tensor, kind))
 
 
+def _load_extension(recorder: Recorder, original: Any, loader: Any, module: Any) -> None:
+    original(loader, module)
+    recorder.extensions.start(recorder)
+
+
+def _on_memory(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One of PyTorch's own functions that, like an extension's, takes a tensor's memory with no operator."""
+    recorder.note_slow(f"`{original.__name__}`")
+    return recorder.with_values(lambda: original(*args, **kwargs))
+
+
 def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.cond` and its kin start Dynamo, which would trace the recording itself."""
     compiled = original(*args, **kwargs)
@@ -177,7 +189,12 @@ def _targets() -> tuple[Any, ...]:
         (torch.nn.Module, "register_buffer", _register_buffer),
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
+        (ExtensionFileLoader, "exec_module", _load_extension),
+        (torch, "to_dlpack", _on_memory),
+        (dlpack, "to_dlpack", _on_memory),
     ]
+    if hasattr(torch._C, "_cuda_jiterator_compile_and_launch_kernel"):
+        handled.append((torch._C, "_cuda_jiterator_compile_and_launch_kernel", _on_memory))
     if hasattr(_private.higher_order_utils, "_hop_compile_and_call"):
         handled.append((_private.higher_order_utils, "_hop_compile_and_call", control.higher_order))
     targets = [(owner, name, functools.partial(_intercepting, handler=it)) for owner, name, it in handled]

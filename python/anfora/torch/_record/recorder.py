@@ -73,6 +73,7 @@ class Recorder:
         self.dispatch: Any = None
         self.api: Any = None
         self.observer: Any = None
+        self.extensions: Any = None
         self.rehearsal: Any = None
         # Is given the recorder, `Module._call_impl` and its arguments.
         self.call_module: Callable[..., Any] = Recorder.relay

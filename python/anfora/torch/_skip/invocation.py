@@ -74,6 +74,7 @@ def record_call(
     observer = recorder.observer
     try:
         with Recording(recorder), observer.watching() if observer else _UNWATCHED:
+            recorder.extensions.start(recorder)
             if observer:
                 with _private.DisableTorchFunction():
                     flat = Flattened((args, kwargs))

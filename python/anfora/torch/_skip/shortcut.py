@@ -1,5 +1,6 @@
 """One recorded call, made again with no Python."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,16 +113,19 @@ class Shortcut:
         self._note_actions(recorder.actions)
         del self._by_id
 
+    @functools.cached_property
+    def _reads_counts(self) -> bool:
+        """If not, a step's counts advance after the program has been launched, while a GPU is busy."""
+        counters = {id(counter) for step in self.steps for counter in step.update.counters}
+        return any(id(x) in counters for x in self._values.values())
+
     @property
     def is_plain(self) -> bool:
         """Whether it is one program, with nothing to do around it but for its numbers."""
         of_gradients = self._with_grad, self._without_grad, self._grads, self._flagged, self._unhooked
         has_draws = any(isinstance(draw, Draw) for draw in self.random)
-        # A step's counts advance after the program here.
-        counters = {id(counter) for step in self.steps for counter in step.update.counters}
-        reads_counts = any(id(x) in counters for x in self._values.values())
         return self.plan.is_plain and not any(
-            [*of_gradients, has_draws, reads_counts, self._same, self._expects]
+            [*of_gradients, has_draws, self._reads_counts, self._same, self._expects]
         )
 
     def _place(self, tensor: Tensor) -> int:
@@ -250,12 +254,13 @@ class Shortcut:
             values[slot] = given[at]
         for at in self.cleared:
             tensors[at].grad = None
-        for update, _ in self.steps:
+        early, late = (self.steps, ()) if self._reads_counts else ((), self.steps)
+        for update, _ in early:
             update.advance()
         try:
             self.plan.run(values, run)
         except BaseException as why:
-            for update, _ in self.steps:
+            for update, _ in early:
                 update.advance(-1)
             if not (isinstance(why, Conflict) or (isinstance(why, Error) and self._expects)):
                 raise
@@ -266,6 +271,8 @@ class Shortcut:
                 self._has_lengths and _OUT_OF_ROOM not in str(why) and self._failures <= 2 + self.uses // 2
             )
             raise Mispredicted(is_lasting=not is_rare) from None
+        for update, _ in late:
+            update.advance()
         for at, source in self._grads:
             tensors[at].grad = source and (values if source[0] else tensors)[source[1]]
         return unflatten(self.outline, ((values if is_slot else tensors)[at] for is_slot, at in self.results))
