@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 NAMES = ["mlp", "gpt", "bert", "lora", "resnet", "lstm", "ctr", "pinn"]
+OURS = ("anfora", "anfora-module", "anfora-loop")
 CHECKED_STEPS = 4
 TURN_SECONDS = 0.5
 SETTLE_SECONDS = 0.25  # lets the last engine's worker threads stop spinning
@@ -234,7 +235,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     engines = list(dict.fromkeys(["eager", *args.engines.split(",")]))
-    if unknown := set(engines) - {"eager", "inductor", "jax", "anfora", "anfora-module", "anfora-loop"}:
+    if unknown := set(engines) - {"eager", "inductor", "jax", *OURS}:
         parser.error(f"there is no engine called {', '.join(sorted(unknown))}")
     if args.suite != "workloads" or args.bf16:  # JAX has twins of the small f32 steps only
         engines = [engine for engine in engines if engine != "jax"]

@@ -11,6 +11,8 @@ inflates `first s`. Then they are timed in turns. The `full_size` suite runs und
     inductor  torch.compile in the mode `reduce-overhead`, which uses CUDA graphs
     captured  torch.compile, with the whole step, optimizer too, in one torch.cuda.CUDAGraph
     jax       one jitted function for the whole step
+
+Anfora's engines are those of race.py.
 """
 
 import argparse
@@ -34,7 +36,7 @@ SUITES = {
     "full_size": ("full_size_gpu", "compile,inductor,anfora", 0.3),
 }
 # What the engines of one full-size workload take together.
-WORKLOAD_BYTES = 40e9
+WORKLOAD_BYTES = 60e9
 SETTLE_SECONDS = 0.005
 STEPS_BEFORE_CAPTURE = 2
 
@@ -56,7 +58,7 @@ def stepper(tf32: bool, bf16: bool, engine: str, name: str, workload: Any) -> St
     torch.backends.cudnn.benchmark = True
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in batch) for batch in workload.batches]
-    if engine == "anfora":
+    if engine.startswith("anfora"):
         return race.stepper(engine, name, workload)
     if workload.images and (tf32 or bf16):  # cuDNN's tensor-core kernels want this layout
         workload.model.to(memory_format=torch.channels_last)
@@ -167,13 +169,13 @@ def main() -> None:
     args = parser.parse_args()
     suite, usual, turn = SUITES[args.suite]
     is_large, engines = args.suite == "full_size", (args.engines or usual).split(",")
-    if unknown := set(engines) - {"eager", "compile", "inductor", "captured", "jax", "anfora"}:
+    if unknown := set(engines) - {"eager", "compile", "inductor", "captured", "jax", *race.OURS}:
         parser.error(f"there is no engine called {', '.join(sorted(unknown))}")
-    if engines[0] == "anfora":
+    if engines[0] in race.OURS:
         engines.insert(0, "eager")
     # The engines share the GPU's memory and the cores.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4" if is_large else "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "8" if is_large else "1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     make_step = functools.partial(stepper, args.precision == "tf32", is_large)
     setup = race.Setup(not args.warm, suite, bf16=is_large, device="cuda" if is_large else "cpu")

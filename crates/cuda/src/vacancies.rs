@@ -68,3 +68,28 @@ impl Vacancies {
         largest
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use anfora_core::DType;
+    use anfora_program::{Check, Role, Step, View};
+
+    use super::*;
+
+    #[test]
+    fn a_vacancy_avoids_what_is_live_and_the_inputs_taken() {
+        let mut program = Program { arena_bytes: 8192, ..Program::default() };
+        let input = program.add_buffer(DType::I32, 256, Place::Argument(Role::Input));
+        let [early, late] = [0, 3072].map(|offset| program.add_buffer(DType::I32, 500, Place::Arena(offset)));
+        let used =
+            (0..6 * LEAST_STEPS).map(|step| [input, early, early, late, late, late][step / LEAST_STEPS]);
+        let values = used.map(|buffer| View { buffer, offset: 0, strides: vec![1] });
+        program.steps =
+            values.map(|values| Step::Check(Check { id: 0, len: 1, values, allowed: 0..1 })).collect();
+
+        let mut vacancies = Vacancies::new(&program);
+        assert_eq!([0, 2, 5].map(|period| vacancies.around(period)), [2048..8192, 5120..8192, 5120..8192]);
+        assert_eq!([9000, 4096].map(|bytes| vacancies.take(input, bytes)), [None, Some(0)]);
+        assert_eq!(vacancies.around(0), 4096..8192);
+    }
+}
