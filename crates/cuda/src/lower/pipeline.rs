@@ -69,9 +69,7 @@ impl LaunchLowerer<'_> {
         let (b, b_along) = self.tiled(&matmul.b, [k, n], 1, columns / cluster)?;
         // The widest tile fills shared memory, and its sums leave the epilogue fewer registers for what it loads.
         let (stages, buffers, bytes_in_flight) = if columns == 256 { (3, 1, 12) } else { (4, 2, 32) };
-        let threads = 256;
         let tiling = PipelineTiling {
-            threads,
             columns,
             stages,
             buffers,

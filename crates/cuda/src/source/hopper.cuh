@@ -70,9 +70,7 @@ INLINE void times_tiles(TileSums* all, const char* left, const char* right, int 
 #define ONE_TILE(T) TIMES_TILES(T, 64, FIRST_32, "%32", "%33", "%34", "%35, %36", SUMS(all[0]))
 #define TWO_TILES(T) TIMES_TILES(T, 128, FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63", "%64", "%65", "%66", "%67, %68", SUMS(all[0]), SUMS(all[1]))
-#define FOUR_TILES(T) TIMES_TILES(T, 256, FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127", "%128", "%129", "%130", "%131, %132", SUMS(all[0]), SUMS(all[1]), SUMS(all[2]), SUMS(all[3]))
-  if constexpr (TILES == 4) { if constexpr (IS_BF16<T>) FOUR_TILES(bf16); else FOUR_TILES(f16); }
-  else if constexpr (TILES == 1) { if constexpr (IS_BF16<T>) ONE_TILE(bf16); else ONE_TILE(f16); }
+  if constexpr (TILES == 1) { if constexpr (IS_BF16<T>) ONE_TILE(bf16); else ONE_TILE(f16); }
   else if constexpr (IS_BF16<T>) TWO_TILES(bf16); else TWO_TILES(f16);
 }
 

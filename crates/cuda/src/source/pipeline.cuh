@@ -102,7 +102,9 @@ template <class T, int PANELS, int STAGES, int BUFFERS, int CLUSTER, bool A_ALON
   }
 
   // All that the two summing warpgroups do. One of their warps also starts the copies.
-  template <bool HAS_BIAS, int AT_ONCE> METHOD void multiply(const TileMaps& maps, const T* bias) {
+  template <bool HAS_BIAS> METHOD void multiply(const TileMaps& maps, const T* bias) {
+    // One product of 256 columns needs more registers than a thread of this block starts with.
+    constexpr int AT_ONCE = PANELS > 1 ? 2 : 1;
     const int warp = this->warp(), lane = threadIdx.x % 32;
     int next_top = first_top, next_left = !SKIPS || (first_top < live_bottom && live_k) ? first_left : n, next_term = 0;
     const auto fetch_next = [&](int stage, u32 parity) {

@@ -7,7 +7,7 @@ use super::values::{Values, constant};
 use super::{KernelKind, Launch, SourceWriter, TILE, emit, offset, size};
 use crate::memory::Memory;
 
-/// The threads that sum.
+/// The threads that sum, and as many that run the epilogue.
 const THREADS: usize = 256;
 /// The neighbouring results that a thread takes at once.
 const LANES: usize = 8;
@@ -72,8 +72,6 @@ pub struct PipelineTiling {
     pub along_k: [bool; 2],
     /// The rows whose loads a thread of the epilogue starts together.
     pub batch: usize,
-    /// The threads that run the epilogue.
-    pub threads: usize,
     pub skips: Option<Skips>,
 }
 
@@ -90,7 +88,7 @@ impl PipelineTiling {
 
     /// The rows of partial results that a reduction across rows leaves.
     pub fn parts(&self) -> usize {
-        self.grid[0] * self.threads / 32
+        self.grid[0] * THREADS / 32
     }
 }
 
@@ -116,26 +114,16 @@ pub fn pipeline(
     emit!(
         w,
         "Pipeline<{dtype}, {panels}, {stages}, {buffers}, {cluster}, {a_along}, {b_along}, {skips}> pipeline({sizes}, {}, {live});",
-        tiling.threads / 32
+        THREADS / 32
     );
     // A summing thread has half as many sums as a tile has columns.
-    let (summing, threads) = ((columns / 2 + 32).max(96), THREADS + tiling.threads);
-    let launched = (1 << 16) / threads / 8 * 8;
+    let summing = (columns / 2 + 32).max(96);
     w.line("if (pipeline.warp() < pipeline.SUMMING_WARPS) {");
-    emit!(w, "take_registers<{launched}, {summing}>();");
+    emit!(w, "take_registers<128, {summing}>();");
     let vector = bias.map_or("nullptr".into(), |bias| w.pointer(bias, &[m, n], false));
-    emit!(
-        w,
-        "pipeline.multiply<{}, {}>(maps, {vector});",
-        bias.is_some(),
-        if launched > 128 { panels } else { panels.min(2) }
-    );
+    emit!(w, "pipeline.multiply<{}>(maps, {vector});", bias.is_some());
     w.line("} else {");
-    emit!(
-        w,
-        "take_registers<{launched}, {}>();",
-        ((launched * threads - summing * THREADS) / tiling.threads).min(232)
-    );
+    emit!(w, "take_registers<128, {}>();", 256 - summing);
     // A thread's chunks lie in different rows, so all of them count as one.
     let kernel = &Kernel { row_axis: 0, ..epilogue.clone() };
     let values = Values::declare(&mut w, kernel, LANES, tiling.batch);
@@ -143,7 +131,7 @@ pub fn pipeline(
     epilogue.write(partials);
     epilogue.w.line("}");
     let mut launch =
-        epilogue.w.finish(KernelKind::Pipeline, grid[0] * grid[1], threads, tiling.shared_bytes());
+        epilogue.w.finish(KernelKind::Pipeline, grid[0] * grid[1], 2 * THREADS, tiling.shared_bytes());
     (launch.source.resident_blocks, launch.source.cluster) = (Some(1), cluster);
     launch
 }
@@ -175,11 +163,7 @@ impl Epilogue<'_> {
                 .zip(&moves)
                 .any(|(inst, &moves)| moves && inst.operands().any(|it| it == **value))
         };
-        let room = if self.tiling.columns > 128 && self.tiling.threads > 128 {
-            MOST_KEPT_VECTORS
-        } else {
-            2 * MOST_KEPT_VECTORS + 1
-        };
+        let room = if self.tiling.columns > 128 { MOST_KEPT_VECTORS } else { 2 * MOST_KEPT_VECTORS + 1 };
         if found.iter().filter(is_kept).count() > room {
             found.clear();
         }
@@ -213,7 +197,7 @@ impl Epilogue<'_> {
         emit!(
             self.w,
             "const Offset c0 = pipeline.first_top / pipeline.ROWS * {} + member / 32;",
-            self.tiling.threads / 32
+            THREADS / 32
         );
         for ((total, how, output), view) in totals(self.kernel).zip(partials) {
             let (w, dtype) = (&mut self.w, self.values.dtypes[output.value.index()]);
@@ -231,7 +215,7 @@ impl Epilogue<'_> {
         let (kernel, lead) = (self.kernel, PREFETCHED_POINTS / columns);
         let (w, values, m) = (&mut self.w, &self.values, size(kernel.extents[0]));
         let (chunks, rows) = (columns / LANES, PipelineTiling::ROWS);
-        let apart = self.tiling.threads / chunks;
+        let apart = THREADS / chunks;
         let stream_of = |value: &Value| match &kernel.body[value.index()] {
             Inst::Load(view) if !view.strides.contains(&0) => Some(view),
             _ => None,
