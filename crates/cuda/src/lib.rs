@@ -14,6 +14,7 @@ mod lower;
 mod memory;
 #[allow(unsafe_code)] // Calls NVIDIA's libraries, and shares memory with the device.
 mod runtime;
+mod scratch;
 mod source;
 #[cfg(test)]
 #[allow(unsafe_code)] // Borrows external memory and streams.

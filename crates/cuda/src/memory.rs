@@ -5,15 +5,13 @@ use std::ops::Range;
 use anfora_core::{DType, contiguous_strides};
 use anfora_program::{BufferId, InductionPointer, Place, Program, Role, View};
 
+use crate::scratch::Scratch;
 use crate::vacancies::Vacancies;
 
 /// The widest access that a kernel makes, in bytes.
 pub const PACK_BYTES: usize = 16;
 pub const ALIGNMENT: usize = 256;
-/// Scratch memory is handed out round a ring, so that steps which get different parts of it can run side by side. The ring
-/// is a vacancy of the arena, or else this much more.
-const SCRATCH_RING_BYTES: usize = 32 << 20;
-/// The copy of an input of this size looks for a vacancy too.
+/// The copy of an input of this size looks for a vacancy in the arena.
 const LARGE_INPUT_BYTES: usize = 1 << 20;
 /// The fault record's words: whether the step has failed, and a check's id, position and value.
 pub const FAULT_WORDS: usize = 4;
@@ -83,7 +81,7 @@ pub struct Staged {
 pub struct MemoryMap {
     pub own_bytes: usize,
     pub temporary_bytes: usize,
-    vacancies: Vacancies,
+    pub vacancies: Vacancies,
     /// Where each buffer starts; induction pointers have no place of their own.
     pub starts: Vec<Address>,
     /// For each argument that is copied, where its copy lies.
@@ -164,15 +162,9 @@ pub struct Memory {
     stamps: BufferId,
     /// For each argument, whether it starts at a multiple of [`PACK_BYTES`].
     aligned: Vec<bool>,
-    /// The buffers that are never released, and where the ring starts, after them.
+    /// How many buffers are never released.
     lasting: usize,
-    ring_start: usize,
-    scratch_end: usize,
-    /// The present period, its vacancy, and how far that has been handed out.
-    period: Option<usize>,
-    vacancy: Range<usize>,
-    vacancy_end: usize,
-    pub scratch_bytes: usize,
+    pub scratch: Scratch,
     /// Whether a check comes earlier, so that writes to state must look at the fault record.
     pub may_have_failed: bool,
 }
@@ -188,16 +180,11 @@ impl Memory {
         let aligned = aligned.to_vec();
         Self {
             lasting: buffers.len(),
-            ring_start: 0,
             buffers,
             fault,
             stamps,
             aligned,
-            period: None,
-            vacancy: 0..0,
-            vacancy_end: 0,
-            scratch_end: 0,
-            scratch_bytes: 0,
+            scratch: Scratch::default(),
             may_have_failed: false,
         }
     }
@@ -260,44 +247,23 @@ impl Memory {
             self.address(&View { buffer: induction.base, offset, strides: Vec::new() });
     }
 
-    /// Comes before each outermost step.
-    pub fn advance_to(&mut self, step: usize, layout: &MemoryMap) {
-        let period = layout.vacancies.period_of(step);
-        if self.period.replace(period) != Some(period) {
-            self.vacancy = layout.vacancies.around(period);
-        }
-        self.release_scratch();
-    }
-
     /// Ends the life of every scratch buffer.
     pub fn release_scratch(&mut self) {
         self.buffers.truncate(self.lasting);
-        if self.scratch_end - self.ring_start >= SCRATCH_RING_BYTES {
-            self.scratch_end = self.ring_start;
-        }
-        // The next step has half of the vacancy at least.
-        if !(self.vacancy.start..=self.vacancy.start + self.vacancy.len() / 2).contains(&self.vacancy_end) {
-            self.vacancy_end = self.vacancy.start;
-        }
+        self.scratch.release();
     }
 
     /// A vector that lasts for the whole run. It must be made before the first step.
     pub fn lasting(&mut self, dtype: DType, len: usize) -> View {
         let view = self.scratch(dtype, &[len]);
-        (self.lasting, self.ring_start) = (self.buffers.len(), self.scratch_end);
+        self.lasting = self.buffers.len();
+        self.scratch.keep();
         view
     }
 
     /// A row-major buffer that lasts until [`release_scratch`](Self::release_scratch).
     pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
-        let bytes = (shape.iter().product::<usize>() * dtype.size()).next_multiple_of(ALIGNMENT);
-        let address = if self.vacancy_end + bytes <= self.vacancy.end {
-            Address { space: Space::Temporaries, offset: reserve(&mut self.vacancy_end, bytes) }
-        } else {
-            Address { space: Space::Scratch, offset: reserve(&mut self.scratch_end, bytes) }
-        };
-        self.buffers.push((dtype, address));
-        self.scratch_bytes = self.scratch_bytes.max(self.scratch_end);
+        self.buffers.push((dtype, self.scratch.take(shape.iter().product::<usize>() * dtype.size())));
         let mut strides = contiguous_strides(shape);
         strides.iter_mut().zip(shape).filter(|(_, extent)| **extent == 1).for_each(|(stride, _)| *stride = 0);
         View { buffer: BufferId(self.buffers.len() as u32 - 1), offset: 0, strides }

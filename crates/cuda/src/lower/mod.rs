@@ -125,7 +125,7 @@ pub fn lower(
     lowerer.transfer(Role::Input);
     (0..2).for_each(|number| lowerer.stamp(number));
     lowerer.steps_from(0, true);
-    LaunchSchedule { scratch_bytes: lowerer.memory.scratch_bytes, ..lowerer.schedule }
+    LaunchSchedule { scratch_bytes: lowerer.memory.scratch.bytes, ..lowerer.schedule }
 }
 
 struct LaunchLowerer<'p> {
@@ -149,7 +149,7 @@ impl LaunchLowerer<'_> {
     /// Lowers the rest of the program.
     fn steps_from(&mut self, first: usize, may_fork: bool) {
         for (at, step) in self.program.steps.iter().enumerate().skip(first) {
-            self.memory.advance_to(at, self.layout);
+            self.memory.scratch.advance_to(at, &self.layout.vacancies);
             if let Some(test) = may_fork.then(|| self.test_for_padding(step)).flatten() {
                 let may_have_failed = self.memory.may_have_failed;
                 let [then, otherwise] = [true, false].map(|is_padded| {
