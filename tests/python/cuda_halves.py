@@ -38,6 +38,7 @@ def bert(scale):
     config = transformers.BertConfig(
         vocab_size=251 * scale - 1, hidden_size=64 * scale, num_attention_heads=4, num_hidden_layers=2,
         intermediate_size=128 * scale, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0,
+        max_position_embeddings=70 * scale,
     )  # fmt: skip
     return transformers.BertForMaskedLM(config), next_token, tokens(scale, padded=True)
 

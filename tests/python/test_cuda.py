@@ -4,7 +4,6 @@ import copy
 import ctypes
 import dataclasses
 import gc
-import itertools
 import json
 import os
 import subprocess
@@ -348,19 +347,6 @@ def test_a_kernel_that_takes_its_tensors_memory():
     twice = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return x + x; }")
     compiled, x = anfora.torch.compile(lambda x: twice(x + 1) + 1), torch.randn(70, device="cuda")
     assert all(torch.equal(compiled(x), (x + 1) * 2 + 1) for _ in range(3))
-
-
-@needs_gpu
-def test_quotients_are_correctly_rounded():
-    """Every mantissa is a divisor, and random bits give every exponent."""
-    mantissas = torch.arange(1 << 23, dtype=torch.int32, device="cuda") + (127 << 23)
-    bits = torch.randint(-(1 << 31), 1 << 31, (2, 1 << 23), dtype=torch.int32, device="cuda")
-    floats = [*bits.view(torch.float32), mantissas.view(torch.float32), torch.randn(1 << 23, device="cuda")]
-    floats += [floats[3].relu().neg(), torch.ones_like(floats[0]), floats[3].flip(0).mul(12).exp()]
-    divide = anfora.torch.eval_step(nn.Module(), lambda _, a, b: a / b, strict=True)
-    for a, b in itertools.permutations(floats, 2):
-        found, expected = (x.nan_to_num(7).view(torch.int32) for x in (divide(a, b), a / b))
-        assert torch.equal(found, expected)
 
 
 @needs_gpu

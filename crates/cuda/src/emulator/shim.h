@@ -28,7 +28,6 @@ unsigned long long nanoseconds();
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __threadfence_system()
-#define rough_reciprocal(x) (1 / (x))
 #define await_dependencies()
 #define release_dependents()
 

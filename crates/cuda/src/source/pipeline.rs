@@ -224,26 +224,25 @@ impl Epilogue<'_> {
         let (streams, others): (Vec<_>, Vec<_>) = own.partition(|value| stream_of(value).is_some());
         let each_row = format!("UNROLL for (int i = 0, row = first; i < {batch}; i++, row += {apart}) {{");
 
-        let fetch = |w: &mut SourceWriter, row: &str| {
-            emit!(
-                w,
-                "const int near = {row}, far = near + {lead} + (near + {lead} < {rows} ? top : next_top - {rows});"
-            );
+        emit!(
+            w,
+            "_Pragma(\"unroll 1\") for (int first = member / {chunks}; first < {rows}; first += {}) {{",
+            batch * apart
+        );
+        w.line(&each_row);
+        if !streams.is_empty() {
+            emit!(w, "const int far = row + {lead} + (row + {lead} < {rows} ? top : next_top - {rows});");
             emit!(w, "if (const Offset c0 = far; c0 < {m}) {{");
             for view in streams.iter().filter_map(stream_of) {
                 let pointer = w.pointer(view, &kernel.extents, false);
                 emit!(w, "prefetch({pointer} + {});", offset(&view.strides));
             }
             w.line("}");
-            emit!(w, "const Offset c0 = op_min<Offset>(top + near, {m} - 1);");
-            values.compute(w, &streams);
-            w.line("}");
-        };
-        emit!(w, "int first = member / {chunks};");
-        w.line(&each_row);
-        fetch(w, "row");
-        w.line("pipeline.await_results();");
-        emit!(w, "_Pragma(\"unroll 1\") for (; first < {rows}; first += {}) {{", batch * apart);
+        }
+        emit!(w, "const Offset c0 = op_min<Offset>(top + row, {m} - 1);");
+        values.compute(w, &streams);
+        w.line("}");
+        emit!(w, "if (first < {apart}) pipeline.await_results();");
         w.line(&each_row);
         w.line("const Offset c0 = top + row;");
         emit!(w, "if (c0 >= {m} || !has_columns) break;");
@@ -260,9 +259,6 @@ impl Epilogue<'_> {
             );
         }
         kernel.outputs.iter().filter(|it| it.across_rows.is_none()).for_each(|it| values.store_output(w, it));
-        // A row's registers take the next batch's at once, so that its loads are under way while the other rows compute.
-        emit!(w, "if (row + {} < {rows}) {{", batch * apart);
-        fetch(w, &format!("row + {}", batch * apart));
         w.line("}");
         w.line("}");
         w.line("pipeline.release_results();");

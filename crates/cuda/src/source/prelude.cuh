@@ -44,7 +44,6 @@ INLINE bf16 to_bf16(f32 x) {
   return {(unsigned short)pair};
 }
 #endif
-INLINE f32 rough_reciprocal(f32 x) { f32 y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
 // Tensor cores, from sm_80 on. The whole warp adds the product of 16 x 8 and 8 x 8 elements to its sums.
@@ -149,18 +148,6 @@ template <class T> INLINE bool op_lt(T a, T b) { return a < b; }
 template <class T> INLINE bool op_le(T a, T b) { return a <= b; }
 template <class T> INLINE T clamp_index(T index, i64 extent) {
   return index < 0 ? 0 : index >= extent ? (T)(extent - 1) : index;
-}
-
-// N correctly rounded quotients. The compiler's own division branches for each, and so would take them one after the other.
-template <int N, class A, class B> INLINE void divide(f32* to, A dividend, B divisor) {
-  bool is_tame = true;
-  UNROLL for (int l = 0; l < N; l++) {
-    const f32 a = dividend(l), b = divisor(l), rough = rough_reciprocal(b);
-    const f32 reciprocal = fmaf(fmaf(-b, rough, 1), rough, rough), quotient = a * reciprocal;
-    to[l] = a == 0 ? quotient : fmaf(fmaf(-b, quotient, a), reciprocal, quotient);
-    is_tame &= fabsf(b) > 0x1p-40f & fabsf(b) < 0x1p40f & fabsf(a) < 0x1p80f & (fabsf(a) > 0x1p-80f | a == 0);
-  }
-  if (!is_tame) UNROLL for (int l = 0; l < N; l++) to[l] = dividend(l) / divisor(l);
 }
 
 // Aligned access to N neighbouring elements at once.

@@ -4,7 +4,7 @@
 //! the row is an array `[chunk][lane]`, which the compiler keeps in registers; any other is a scalar.
 //! Products and sums are never contracted: `x * s - max(x * s)` must be zero at the maximum.
 
-use anfora_core::{Binary, DType, Scalar};
+use anfora_core::{DType, Scalar};
 use anfora_program::{Inst, Kernel, Level, Output, Value, View};
 
 use super::{SourceWriter, emit, number, offset, size};
@@ -134,23 +134,7 @@ impl<'k> Values<'k> {
         if !loads.is_empty() {
             w.line("PIN_LOADS;");
         }
-        let operands = |value: &Value| match self.kernel.body[value.index()] {
-            Inst::Binary(Binary::Div, a, b)
-                if self.dtypes[a.index()] == DType::F32 && self.lanes > 1 && !self.is_tail =>
-            {
-                Some([a, b].map(|operand| format!("[&](int l) {{ return {}; }}", self.name(operand))))
-            }
-            _ => None,
-        };
-        for run in others.split_inclusive(|value| operands(value).is_some()) {
-            match run.split_last().and_then(|(last, before)| Some((last, before, operands(last)?))) {
-                Some((&quotient, before, [a, b])) => {
-                    self.assign(w, before);
-                    emit!(w, "divide<{}>({}, {a}, {b});", self.lanes, self.lanes_of(quotient));
-                }
-                None => self.assign(w, run),
-            }
-        }
+        self.assign(w, &others);
     }
 
     fn assign(&self, w: &mut SourceWriter, values: &[Value]) {
