@@ -6,12 +6,14 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_loops import batches, classify, net, sgd
 from torch_support import Twins
 
 import anfora.torch
 from anfora.torch import _private, _versions
 from anfora.torch._run.program import Program
+from anfora.torch._tape.results import FAKES
 
 
 @pytest.fixture(autouse=True)
@@ -78,3 +80,10 @@ def test_a_version_without_any_of_the_private_names_still_trains():
     run = subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "self-check fails (it lacks torch._assert_async" in run.stderr
+
+
+def test_a_gru_cell_on_a_gpu_has_a_fake_result():
+    with FakeTensorMode(allow_fallback_kernels=False):
+        operands = [torch.empty(shape, device="cuda:0") for shape in [(5, 8), (5, 16), (48, 8), (48, 16)]]
+        state = FAKES[torch.ops.aten.gru_cell.default](*operands)
+    assert (state.shape, state.device) == (operands[1].shape, operands[1].device)

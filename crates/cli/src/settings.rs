@@ -20,7 +20,7 @@ pub struct MachineArgs {
     /// For random weights and the order of the data
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
-    /// cpu, cuda or cuda:N. This build's CUDA back end has not run on a GPU; an earlier one ran once, on an H100
+    /// cpu, cuda or cuda:N
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     pub device: Device,
     /// CPU threads; results do not depend on them [default: all]

@@ -41,10 +41,17 @@ def _packed_results(
 
 
 def _cell_results(overload: _private.OpOverload, x: Tensor, first: Any, *parameters: Any) -> Any:
-    """Under autocast the state may be wider than the weights."""
+    """Under autocast the state may be wider than the weights. PyTorch 2.11 has no fake GRU for a GPU."""
     dtype = _last_states(x, first, True)[0].dtype
     narrowed = _private.tree_map_only(Tensor, lambda state: state.to(x.dtype), first)
-    return _private.tree_map_only(Tensor, lambda state: state.to(dtype), overload(x, narrowed, *parameters))
+    on_cpu = _private.tree_map_only(
+        Tensor, lambda it: it.new_empty(it.shape, device="cpu"), (x, narrowed, *parameters)
+    )
+    if any(it.device != x.device for it in tensors_in([first, *parameters])):
+        raise RuntimeError("the tensors are on different devices")
+    return _private.tree_map_only(
+        Tensor, lambda state: x.new_empty(state.shape, dtype=dtype), overload(*on_cpu)
+    )
 
 
 def _norm_results(overload: _private.OpOverload, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
