@@ -217,6 +217,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       UNROLL for (int i = 0; i < 32; i++) {
         const Index query = top + (BY_KEYS ? column_of(i) : row_of(i)), key = left + (BY_KEYS ? row_of(i) : column_of(i));
         if constexpr (IS_MASKED) sums[i] = masked(sums[i], mask.elements.at(head, op_min(query, queries - 1), op_min(key, keys - 1)));
+        // With a constant on the left and its row's limit on the right, each test is one instruction.
         const int own = column_of(0), other = column_of(i) - own;
         if (BY_KEYS ? CAUSAL && other < key - top - own : other > (CAUSAL ? op_min(query, keys - 1) : keys - 1) - left - own) sums[i] = HIDDEN_SCORE;
       }

@@ -15,6 +15,7 @@ _IN_FLOAT32 = {
     "cpu": ("nll_loss_nd",),
     "cuda": ("cross_entropy_loss", "nll_loss_nd", "square", "trace", "mvlgamma"),
 }
+_IN_WIDEST = {"cuda": ("_unsafe_masked_index_put_accumulate",)}
 _IN_HALVES = ("conv1d.padding", "conv2d.padding", "conv3d.padding", "linalg_matmul.default")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell")
 
@@ -34,7 +35,10 @@ def types_for(operator: Aten, args: Sequence[Any], device: str) -> list[torch.dt
     is_resize = (
         "upsample" in operator.name and operator.is_composite and has_acted(operator.base_name, device)
     )
-    if is_resize or operator.base_name in _IN_FLOAT32.get(device, ()):
+    is_widened = operator.base_name in _IN_WIDEST.get(device, ()) and any(
+        x.dtype == torch.float32 for x in tensors_in(args)
+    )
+    if is_resize or is_widened or operator.base_name in _IN_FLOAT32.get(device, ()):
         return [torch.float32] * len(args)
     return [torch.get_autocast_dtype(device)] * len(args) if operator.name in _IN_HALVES else None
 
