@@ -52,27 +52,6 @@ def test_trainer_on_texts_of_many_lengths(bf16, checkpointing, tmp_path):
     compare(script, rtol=2e-2 if bf16 else 2e-3, atol=0)
 
 
-def test_a_scaler_skips_the_steps_that_overflow_in_f16():
-    def script(compile):
-        model = nn.Sequential(nn.Linear(24, 32), nn.ReLU(), nn.Linear(32, 4)).to("cuda")
-        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cuda", 2.0**22)
-
-        @compile
-        def step(x, y):
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.float16):
-                loss = F.cross_entropy(model(x), y)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-
-        for _ in range(10):
-            step(torch.randn(8, 24).to("cuda"), torch.randint(4, (8,)).to("cuda"))
-        return scaler.get_scale(), model.state_dict()
-
-    compare(script, rtol=1e-2, atol=1e-3)
-
-
 def test_a_loop_that_moves_its_batches_and_schedules_its_rate():
     def script(compile):
         model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1), nn.Flatten()).to(

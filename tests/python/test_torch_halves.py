@@ -136,15 +136,16 @@ def test_a_weight_that_is_rounded_and_widened_again_stays_rounded(name, dtype):
     )
 
 
-def test_a_scaler_skips_the_steps_that_overflow_in_f16():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.needs("a GPU"))])
+def test_a_scaler_skips_the_steps_that_overflow_in_f16(device):
     def run(wrap):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 4))
-        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**22)
+        model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 4)).to(device)
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device, 2.0**22)
 
         def step(x, y):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(device, torch.float16):
                 loss = F.cross_entropy(model(x), y)
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -152,7 +153,7 @@ def test_a_scaler_skips_the_steps_that_overflow_in_f16():
 
         step, scales = wrap(step), []
         for _ in range(10):
-            step(torch.randn(8, 20), torch.randint(4, (8,)))
+            step(torch.randn(8, 20).to(device), torch.randint(4, (8,)).to(device))
             scales.append(scaler.get_scale())
         return scales, model.state_dict()
 

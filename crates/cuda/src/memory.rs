@@ -10,6 +10,8 @@ use crate::vacancies::Vacancies;
 
 /// The widest access that a kernel makes, in bytes.
 pub const PACK_BYTES: usize = 16;
+/// The half floats of such an access.
+pub const PACK: usize = PACK_BYTES / size_of::<u16>();
 pub const ALIGNMENT: usize = 256;
 /// The copy of an input of this size looks for a vacancy in the arena.
 const LARGE_INPUT_BYTES: usize = 1 << 20;

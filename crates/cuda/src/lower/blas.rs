@@ -7,10 +7,8 @@ use anfora_program::{Kernel, Matmul, View};
 
 use super::epilogue::{SplitEpilogue, reading};
 use super::{DeviceOp, DeviceWork, LaunchLowerer};
-use crate::memory::PACK_BYTES;
+use crate::memory::{PACK, PACK_BYTES};
 
-/// The half floats of one access.
-const PACK: usize = PACK_BYTES / size_of::<u16>();
 /// The least that is worth cutting: the multiplications, and `m`, `n` and `k`. Cutting `k` leaves the sums in `f32`.
 const LEAST_CUT_WORK: usize = 1 << 28;
 const LEAST_CUT: [usize; 3] = [128, 128, 1024];

@@ -6,14 +6,12 @@ use anfora_program::{Inst, Kernel, Matmul, Output, Value, View};
 use super::epilogue::SplitEpilogue;
 use super::padding::USUAL_LIVE_SHARE;
 use super::{DeviceWork, LaunchLowerer, Matmuls};
-use crate::memory::PACK_BYTES;
+use crate::memory::{PACK, PACK_BYTES};
 use crate::source::{self, PipelineTiling, Skips, TILE, TiledMatrix};
 
 /// Fewer results stay in the cache from a matmul to its kernel.
 pub const PIPELINE_POINTS: usize = 1 << 22;
 const ROWS: usize = PipelineTiling::ROWS;
-/// The half floats of one access.
-const PACK: usize = PACK_BYTES / size_of::<u16>();
 /// A thread of the epilogue has registers for so many bytes of each point that it loads, and of totals.
 const MOST_LOADED_BYTES: usize = 16;
 const MOST_TOTALS: usize = 4;

@@ -186,7 +186,7 @@ impl<D: Driver> Variant<D> {
     fn new(context: &SharedByVariants<D>, timed: bool) -> Result<Self> {
         let SharedByVariants { driver, program, layout, limits, .. } = context;
         let aligned: Vec<_> = context.alignments().collect();
-        let mut schedule = lower_for(&**driver, program, layout, *limits, &aligned, timed);
+        let mut schedule = lower_for(&**driver, program, layout, *limits, &aligned, timed)?;
         lock(&context.families).generalise(&mut schedule.sources);
         let (mut distinct, mut known) = (Vec::new(), FxHashMap::default());
         let mut place = |source| {
@@ -198,7 +198,7 @@ impl<D: Driver> Variant<D> {
         let places: Vec<_> =
             schedule.sources.iter().map(|source| place(source.clone().without_arguments())).collect();
 
-        // The libraries load their kernels while ours compile.
+        // cuBLASLt loads its kernels while ours compile.
         let prepare = || schedule.runs.iter().flatten().try_for_each(|op| driver.prepare(&op.work).map(drop));
         let (compiled, prepared) = side_by_side(|| driver.compile(&distinct), prepare);
         let (compiled, ()) = (compiled?, prepared?);

@@ -15,6 +15,7 @@ mod nccl;
 mod nvrtc;
 mod staging;
 
+use std::cell::OnceCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -157,7 +158,7 @@ impl<D: Driver> Device for Backend<D> {
     fn extra_bytes(&self, program: &Program) -> Result<usize> {
         self.target().accept(program)?;
         let (layout, aligned) = (MemoryMap::new(program), vec![true; program.arguments().count()]);
-        let schedule = lower_for(&*self.heap.driver, program, &layout, self.limits, &aligned, false);
+        let schedule = lower_for(&*self.heap.driver, program, &layout, self.limits, &aligned, false)?;
         let bytes =
             layout.temporary_bytes.saturating_add(schedule.scratch_bytes).saturating_add(layout.own_bytes);
         Ok(bytes.saturating_sub(program.arena_bytes))
@@ -168,7 +169,7 @@ impl<D: Driver> Device for Backend<D> {
     }
 }
 
-/// A convolution that cuDNN cannot do gets no workspace here, and fails when the program is loaded.
+/// Lowers a program with the workspaces that the driver's convolutions need.
 fn lower_for(
     driver: &impl Driver,
     program: &Program,
@@ -176,10 +177,12 @@ fn lower_for(
     limits: Limits,
     aligned: &[bool],
     timed: bool,
-) -> LaunchSchedule {
-    lower::lower(program, layout, limits, aligned, timed, &|conv| {
-        driver.prepare(&DeviceWork::Conv(*conv)).unwrap_or(0)
-    })
+) -> Result<LaunchSchedule> {
+    let failure = OnceCell::new();
+    let schedule = lower::lower(program, layout, limits, aligned, timed, &|conv| {
+        driver.prepare(&DeviceWork::Conv(*conv)).map_err(|why| failure.set(why)).unwrap_or(0)
+    });
+    failure.into_inner().map_or(Ok(schedule), Err)
 }
 
 struct Stored<D: Driver> {

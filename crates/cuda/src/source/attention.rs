@@ -5,14 +5,13 @@ use anfora_program::{Attention, View};
 
 use super::values::constant;
 use super::{KernelKind, Launch, SourceWriter, argument, emit, number, offset, size};
-use crate::memory::Memory;
+use crate::memory::{Memory, PACK};
 
 /// The queries and the keys of a tile of scores.
 pub const TILE: usize = 64;
 /// The threads that multiply a tile.
 const WARPGROUP: usize = 128;
-/// The elements of one access.
-const CHUNK: usize = 8;
+/// How much of what streams past the blocks stays in the second-level cache.
 const STREAMED_BYTES: usize = 12 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,9 +82,8 @@ pub fn dropout_words(attention: &Attention, shared_limit: usize) -> Option<usize
 /// The `Heads` of one item of the batch. The view's last two or three axes are a group, rows and columns.
 fn heads(w: &mut SourceWriter, view: &View, extents: &[usize], batch: usize, writes: bool) -> String {
     let dtype = w.memory.dtype(view.buffer);
-    let is_packed = dtype.is_half()
-        && extents[extents.len() - 1].is_multiple_of(CHUNK)
-        && w.memory.is_packed(view, CHUNK);
+    let is_packed =
+        dtype.is_half() && extents[extents.len() - 1].is_multiple_of(PACK) && w.memory.is_packed(view, PACK);
     let (pointer, (outer, inner)) = (w.pointer(view, extents, writes), view.strides.split_at(batch));
     let strides = std::iter::repeat_n(&0, 3 - inner.len()).chain(inner).map(|&stride| size(stride));
     format!(
