@@ -89,3 +89,9 @@ def test_an_extension_gets_real_and_current_tensors(folder, how):
 def test_a_capsule_has_the_values():
     compiled = anfora.torch.compile(lambda x: torch.from_dlpack(dlpack.to_dlpack(x + 1)) * 2)
     assert [compiled(torch.ones(2)).tolist() for _ in range(3)] == [[4, 4]] * 3
+
+
+def test_native_code_that_is_not_seen_fails_and_does_not_crash():
+    to_dlpack = dlpack.to_dlpack
+    with pytest.raises(RuntimeError, match="data pointer"):
+        anfora.torch.compile(lambda x: torch.from_dlpack(to_dlpack(x + 1)) * 2)(torch.ones(2))

@@ -30,6 +30,7 @@ assert_async = _find("torch._assert_async")
 foreach_add_ = _find("torch._foreach_add_")
 pad_packed_sequence = _find("torch._pad_packed_sequence")
 
+forbid_data_pointer = _find("torch._C._set_throw_on_mutable_data_ptr")
 make_wrapper_subclass = _find("torch.Tensor._make_wrapper_subclass")
 
 BelowAutograd = _find("torch._C._AutoDispatchBelowADInplaceOrView")

@@ -144,6 +144,8 @@ class Recorder:
             # Else PyTorch works that out in symbols, which takes half of a capture's time.
             make = functools.partial(make, storage_size=meta.span)
         stand_in: StandIn = make(self.stand_in, meta[0], meta[1], 0, None, meta[2], torch.strided, meta[3])
+        # C++ that no mode sees would otherwise get a null pointer.
+        _private.forbid_data_pointer(stand_in)
         stand_in._slot, stand_in._owner = slot, self
         self.pending.stand_ins[slot] = weakref.ref(stand_in)
         return stand_in
