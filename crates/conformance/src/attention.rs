@@ -61,6 +61,12 @@ pub fn random_halves(seed: u64) -> Case {
     with_sizes(seed, dtype, LENGTHS, [[3, 64, 72, 128], [8, 8, 16, 24]])
 }
 
+/// The same with `F32` throughout.
+pub fn random_floats() -> impl Iterator<Item = Case> {
+    let cases = (0..).map(|seed| with_sizes(seed, F32, LENGTHS, [[3, 64, 72, 128], [8, 12, 32, 40]]));
+    cases.filter(|case| case.arguments[0].dtype() == F32)
+}
+
 /// The same with results of this type. The sizes are those to choose from for short sequences, and for long ones.
 pub fn with_sizes(seed: u64, dtype: DType, lengths: [[usize; 4]; 2], widths: [[usize; 4]; 2]) -> Case {
     let mut builder = ProgramBuilder { rng: Rng(seed), ..ProgramBuilder::default() };
@@ -125,4 +131,54 @@ pub fn with_sizes(seed: u64, dtype: DType, lengths: [[usize; 4]; 2], widths: [[u
     let terms = scale.abs() * ((group * queries * value_width) as f64).sqrt();
     // The keys share each query's weight. A half float's tolerance would hide a wrong term if that were left out.
     builder.finish(name, if dtype == F32 { 2.0 + terms } else { 0.25 + terms / (keys as f64).sqrt() }, steps)
+}
+
+/// A forward step as transformers lay it out, with the heads inside the rows, and no mask but a causal one.
+/// It gives the log-sum-exp in its own type, since a library's exponentials may be no more exact than that.
+pub fn plain(
+    dtype: DType,
+    [queries, keys]: [usize; 2],
+    [width, value_width]: [usize; 2],
+    causal: bool,
+) -> Case {
+    let (mut builder, batch, group) = (ProgramBuilder::default(), vec![2, 2], 2);
+    let mut array = |role: Role, group: Option<usize>, length: usize, width: usize| {
+        let extents = Vec::from_iter([batch[0], length, batch[1]].into_iter().chain(group).chain([width]));
+        let mut view = builder.dense(role, dtype, &extents);
+        view.strides[1..extents.len() - 1].rotate_left(1);
+        view
+    };
+    let query = array(Role::Input, Some(group), queries, width);
+    let [key, value] = [width, value_width].map(|width| array(Role::Input, None, keys, width));
+    let output = array(Role::Output, Some(group), queries, value_width);
+    let rows = [&batch[..], &[group, queries]].concat();
+    let log_sum_exp = [(); 2].map(|()| View {
+        buffer: builder.temporary(F32, rows.iter().product()),
+        offset: 0,
+        strides: contiguous_strides(&rows),
+    });
+    let round = builder.kernel(&rows, rows.len() - 1, |k| {
+        log_sum_exp.iter().for_each(|term| k.load(term).cast(dtype).output());
+    });
+    let step = Step::Attention(Box::new(Attention {
+        // Large scores leave few keys with much weight, so that no error is averaged away.
+        scale: 8.0 / (width as f64).sqrt(),
+        zero_if_masked: true,
+        mask: None,
+        dropout: None,
+        gradients: None,
+        batch,
+        group,
+        queries,
+        keys,
+        width,
+        value_width,
+        causal,
+        query,
+        key,
+        value,
+        output,
+        log_sum_exp,
+    }));
+    builder.finish(step.summary(), 1.0, vec![step, Step::Kernel(round)])
 }

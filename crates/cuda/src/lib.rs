@@ -99,10 +99,8 @@ impl Device for Cuda {
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
         // The trials' sizes should not become arguments of the program's kernels.
         let Backend { heap, limits, .. } = &self.backend;
-        let apart = |matmuls| {
-            Backend::new(heap.clone(), Limits { tuning: Tuning { matmuls, ..limits.tuning }, ..*limits })
-        };
-        trials::try_paths(apart, &self.target(), &program, &mut runtime::lock(&self.tried))?;
+        let apart = |limits| Backend::new(heap.clone(), limits);
+        trials::try_paths(apart, *limits, &program, &mut runtime::lock(&self.tried))?;
         self.backend.load(program)
     }
 
@@ -139,7 +137,7 @@ pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError>
             let older = Limits { shared_bytes: 163 << 10, is_hopper: false, ..limits };
             let limits = if compiler.is_hopper() { limits } else { older };
             sources.extend(
-                lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|_| 0).sources,
+                lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|_| None).sources,
             );
         }
     }

@@ -4,15 +4,17 @@
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, attention, conv, ragged};
 use anfora_core::{DType, Reduction};
-use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, Target, View};
+use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, View};
 use rustc_hash::FxHashSet;
 
-use crate::lower::Matmuls;
+use crate::lower::{Limits, Matmuls, PIPELINE_POINTS, Tuning};
 use crate::runtime::in_parallel;
-use crate::source::{Skips, TILE};
+use crate::source::{Skips, TILE, widest_head};
 
 /// TF32 keeps 13 bits fewer than `f32`.
 pub const TF32_SLACK: f64 = 512.0;
+/// From this length on, cuDNN has one kernel for all its multiples.
+const CUDNN_LENGTH: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
@@ -28,49 +30,49 @@ pub enum Path {
         dtype: DType,
         is_wide: bool,
     },
+    DnnAttention {
+        dtype: DType,
+        widths: [usize; 2],
+        causal: bool,
+    },
     Conv(DType, ConvResult),
 }
 
-fn paths(program: &Program, steps: &[Step], found: &mut FxHashSet<Path>) {
+fn paths(program: &Program, steps: &[Step], limits: &Limits, found: &mut FxHashSet<Path>) {
     let dtype = |view: &View| program.buffer(view.buffer).dtype;
     for step in steps {
-        found.extend(match step {
-            Step::Matmul(matmul) => Some(dtype(&matmul.a)).filter(|dtype| dtype.is_half()).map(Path::Matmul),
-            Step::Attention(it) => Some(Path::Attention {
-                dtype: dtype(&it.query),
-                is_wide: it.width.max(it.value_width) > TILE,
-            }),
-            Step::Conv(conv) => Some(Path::Conv(dtype(&conv.x), conv.result)),
-            _ => None,
-        });
-        step.blocks().into_iter().for_each(|block| paths(program, block, found));
-    }
-}
-
-/// Those of the matmuls with a mask, and of those with an epilogue and at least this many results.
-fn pipeline_paths(program: &Program, steps: &[Step], least_points: usize, found: &mut FxHashSet<Path>) {
-    for step in steps {
-        if let Step::Matmul(matmul @ Matmul { a, m, n, destination, .. }) = step
-            && let dtype = program.buffer(a.buffer).dtype
-            && dtype.is_half()
-        {
-            if matches!(destination, Destination::Epilogue(_)) && m * n >= least_points {
-                found.extend([true, false].map(|along_k| Path::Pipeline { dtype, along_k }));
+        match step {
+            Step::Matmul(matmul @ Matmul { a, m, n, destination, .. }) if dtype(a).is_half() => {
+                let dtype = dtype(a);
+                found.insert(Path::Matmul(dtype));
+                if limits.is_hopper {
+                    if matches!(destination, Destination::Epilogue(_)) && m * n >= PIPELINE_POINTS {
+                        found.extend([true, false].map(|along_k| Path::Pipeline { dtype, along_k }));
+                    }
+                    found.extend(Skips::of(matmul).map(|skips| Path::Padded(dtype, skips)));
+                }
             }
-            found.extend(Skips::of(matmul).map(|skips| Path::Padded(dtype, skips)));
+            Step::Attention(it) => {
+                let (dtype, widths) = (dtype(&it.query), [it.width, it.value_width]);
+                found.insert(Path::Attention { dtype, is_wide: it.width.max(it.value_width) > TILE });
+                let by_cudnn = Path::DnnAttention { dtype, widths, causal: it.causal };
+                found.extend(limits.offers_to_cudnn(it, dtype).then_some(by_cudnn));
+            }
+            Step::Conv(conv) => _ = found.insert(Path::Conv(dtype(&conv.x), conv.result)),
+            _ => {}
         }
-        step.blocks().into_iter().for_each(|block| pipeline_paths(program, block, least_points, found));
+        step.blocks().into_iter().for_each(|block| paths(program, block, limits, found));
     }
 }
 
-fn paths_of(program: &Program) -> FxHashSet<Path> {
+fn paths_of(program: &Program, limits: &Limits) -> FxHashSet<Path> {
     let mut found = FxHashSet::default();
-    paths(program, &program.steps, &mut found);
+    paths(program, &program.steps, limits, &mut found);
     found
 }
 
 impl Path {
-    fn case(self) -> Option<Case> {
+    fn case(self, limits: &Limits) -> Option<Case> {
         let is_thorough = |case: &Case| match &case.program.steps[0] {
             Step::Attention(it) => it.batch.is_empty() && it.group > 1 && it.dropout.is_some(),
             Step::Conv(conv) => {
@@ -80,12 +82,21 @@ impl Path {
             _ => false,
         };
         let first = |random: &dyn Fn(u64) -> Case| {
-            (0..10_000).map(random).find(|case| is_thorough(case) && paths_of(&case.program).contains(&self))
+            let fits = |case: &Case| limits.target().accept(&case.program).is_ok();
+            (0..10_000).map(random).find(|case| {
+                is_thorough(case) && fits(case) && paths_of(&case.program, limits).contains(&self)
+            })
         };
         match self {
             Self::Attention { dtype, is_wide } => {
-                let [lengths, widths] = [TILE + 20, TILE << u8::from(is_wide)].map(|size| [[size; 4]; 2]);
-                first(&|seed| attention::with_sizes(seed, dtype, lengths, widths))
+                let width = widest_head(dtype, limits.shared_bytes).min(TILE << u8::from(is_wide));
+                let [lengths, widths] = [TILE + 20, width].map(|size| [[size; 4]; 2]);
+                let case = first(&|seed| attention::with_sizes(seed, dtype, lengths, widths))?;
+                let slack = if dtype == DType::F32 && limits.tf32 { TF32_SLACK } else { 1.0 };
+                Some(Case { scale: case.scale * slack, ..case })
+            }
+            Self::DnnAttention { dtype, widths, causal } => {
+                Some(attention::plain(dtype, [CUDNN_LENGTH; 2], widths, causal))
             }
             // An engine may round more than a plain sum does, by TF32 or in Winograd's transforms.
             Self::Conv(dtype, _) => {
@@ -130,25 +141,22 @@ pub fn with_totals(shape: &MatmulCase) -> Case {
 
 /// Tries the paths of `program` that have not `passed` yet.
 pub fn try_paths<D: Device>(
-    device: impl Fn(Matmuls) -> D + Sync,
-    target: &Target,
+    device: impl Fn(Limits) -> D + Sync,
+    limits: Limits,
     program: &Program,
     passed: &mut FxHashSet<Path>,
 ) -> Result<(), RunError> {
-    let mut found = paths_of(program);
-    if let Some(least_points) = target.epilogues_from() {
-        pipeline_paths(program, &program.steps, least_points, &mut found);
-    }
-    let new: Vec<_> = found.difference(passed).copied().collect();
+    let new: Vec<_> = paths_of(program, &limits).difference(passed).copied().collect();
     in_parallel(&new, |path| {
-        let case = path.case().ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
+        let case = path.case(&limits).ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
         let (matmuls, advice) = match path {
             Path::Matmul(_) => (Matmuls::Fastest, "`f32` does without it"),
             Path::Pipeline { .. } => (Matmuls::Pipeline(256), "disabling `epilogues` does without it"),
             Path::Padded(..) => (Matmuls::Pipeline(256), "disabling `live_rows` does without it"),
             _ => (Matmuls::Fastest, "disabling `claims` does without it"),
         };
-        case.check(&device(matmuls)).map_err(|why| {
+        let tuning = Tuning { matmuls, cudnn_lengths: CUDNN_LENGTH, ..limits.tuning };
+        case.check(&device(Limits { tuning, ..limits })).map_err(|why| {
             RunError::Device(format!(
                 "this GPU has failed the trial of {path:?}, so the step was not run: {why}; {advice}"
             ))
@@ -165,7 +173,6 @@ mod tests {
 
     use super::*;
     use crate::emulator::Emulator;
-    use crate::lower::Tuning;
 
     /// A device that scales its scores wrongly.
     struct Faulty<D>(D);
@@ -187,17 +194,27 @@ mod tests {
         }
     }
 
+    fn hopper() -> Limits {
+        Limits::hopper(false, Tuning::default())
+    }
+
+    fn passed_for(program: &Program, limits: Limits) -> FxHashSet<Path> {
+        let mut passed = FxHashSet::default();
+        try_paths(Emulator::with_limits, limits, program, &mut passed).unwrap();
+        passed
+    }
+
     #[test]
     fn every_path_has_a_trial() {
         for dtype in [DType::F16, DType::BF16, DType::F32] {
             let convs = [ConvResult::Y, ConvResult::InputGradient, ConvResult::WeightGradient]
                 .map(|it| Path::Conv(dtype, it));
-            let others = [false, true]
-                .map(|is_wide| Path::Attention { dtype, is_wide })
-                .into_iter()
-                .chain([Path::Matmul(dtype)]);
-            for path in others.filter(|_| dtype.is_half()).chain(convs) {
-                assert!(paths_of(&path.case().unwrap().program).contains(&path));
+            let attentions = [false, true].map(|is_wide| Path::Attention { dtype, is_wide });
+            let matmul = dtype.is_half().then_some(Path::Matmul(dtype));
+            for path in attentions.into_iter().chain(convs).chain(matmul) {
+                for limits in [hopper(), Limits { shared_bytes: 163 << 10, is_hopper: false, ..hopper() }] {
+                    assert!(paths_of(&path.case(&limits).unwrap().program, &limits).contains(&path));
+                }
             }
         }
     }
@@ -207,16 +224,8 @@ mod tests {
         let shape = MatmulCase::new(DType::F32, &[], [2048, 2048, 8], [false; 3]);
         let shape = MatmulCase { operands: [DType::BF16; 2], ..shape };
         let fused = shape.with_epilogue("rounded", |_, sums| sums.cast(DType::BF16).output());
-        let trials = |case: &Case, is_hopper: bool| {
-            let device = |matmuls| {
-                let mut device = Emulator::device(Tuning { matmuls, ..Tuning::default() });
-                device.limits.is_hopper = is_hopper;
-                device
-            };
-            let mut passed = FxHashSet::default();
-            try_paths(device, &device(Matmuls::Fastest).target(), &case.program, &mut passed).unwrap();
-            passed.len()
-        };
+        let trials =
+            |case: &Case, is_hopper: bool| passed_for(&case.program, Limits { is_hopper, ..hopper() }).len();
         assert_eq!(trials(&fused, true), 3);
         // With `epilogues` disabled, every matmul only stores its sums.
         assert_eq!([trials(&shape.stored(), true), trials(&fused, false)], [1, 1]);
@@ -224,27 +233,31 @@ mod tests {
 
     #[test]
     fn skipping_is_tried_where_a_matmul_has_a_mask() {
-        let device = |matmuls| Emulator::device(Tuning { matmuls, ..Tuning::default() });
         for path in [Path::Padded(DType::BF16, Skips::Rows), Path::Padded(DType::F16, Skips::Terms)] {
-            let (program, mut passed) = (path.case().unwrap().program, FxHashSet::default());
-            try_paths(device, &device(Matmuls::Fastest).target(), &program, &mut passed).unwrap();
-            assert!(passed.contains(&path));
+            assert!(passed_for(&path.case(&hopper()).unwrap().program, hopper()).contains(&path));
         }
     }
 
     #[test]
     fn a_wrong_result_stops_the_step() {
-        let program = Path::Attention { dtype: DType::BF16, is_wide: false }.case().unwrap().program;
-        let (device, mut passed) = (|_| Emulator::device(Tuning::default()), FxHashSet::default());
-        let (faulty, target) = (|matmuls| Faulty(device(matmuls)), device(Matmuls::Fastest).target());
-        assert!(
-            try_paths(faulty, &target, &program, &mut passed)
-                .unwrap_err()
-                .to_string()
-                .contains("failed the trial")
-        );
-        assert!(passed.is_empty());
-        try_paths(device, &target, &program, &mut passed).unwrap();
-        try_paths(faulty, &target, &program, &mut passed).unwrap();
+        let (limits, faulty) =
+            (Limits { is_hopper: false, ..hopper() }, |it| Faulty(Emulator::with_limits(it)));
+        let [of_halves, of_floats] =
+            [DType::BF16, DType::F32].map(|dtype| Path::Attention { dtype, is_wide: false });
+        let by_cudnn = Path::DnnAttention { dtype: DType::BF16, widths: [8, 8], causal: true };
+        for (path, dtype, length) in
+            [(of_halves, DType::BF16, 9), (of_floats, DType::F32, 9), (by_cudnn, DType::BF16, 512)]
+        {
+            let program = attention::plain(dtype, [length; 2], [8, 8], true).program;
+            let mut passed = paths_of(&program, &limits);
+            assert!(passed.remove(&path));
+            let why = try_paths(faulty, limits, &program, &mut passed).unwrap_err().to_string();
+            assert!(
+                why.contains(&format!("failed the trial of {path:?}")) && !passed.contains(&path),
+                "{why}"
+            );
+            try_paths(Emulator::with_limits, limits, &program, &mut passed).unwrap();
+            try_paths(faulty, limits, &program, &mut passed).unwrap();
+        }
     }
 }

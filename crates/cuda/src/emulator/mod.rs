@@ -4,7 +4,7 @@
 mod libraries;
 mod ranks;
 
-pub use libraries::CONV_WORKSPACE_BYTES;
+pub use libraries::DNN_WORKSPACE_BYTES;
 
 use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_char};
@@ -15,7 +15,7 @@ use anfora_program::{Communicator, Rendezvous, RunError};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 use rustc_hash::FxHashMap;
 
-use crate::lower::{BlasGemm, DenseConv, DeviceWork};
+use crate::lower::{BlasGemm, DeviceWork, DnnCall};
 use crate::runtime::{Driver, GraphNode, Residence, Result};
 use crate::source::{self, KernelSource, TiledMatrix};
 
@@ -99,7 +99,7 @@ pub struct Emulator {
 pub enum EmulatedLaunch {
     Kernel(Function, usize, usize, [TiledMatrix; 2]),
     Gemm(BlasGemm),
-    Conv(DenseConv),
+    Dnn(DnnCall),
 }
 
 impl Driver for Emulator {
@@ -143,7 +143,7 @@ impl Driver for Emulator {
     }
 
     fn prepare(&self, _: &DeviceWork) -> Result<usize> {
-        Ok(CONV_WORKSPACE_BYTES)
+        Ok(DNN_WORKSPACE_BYTES)
     }
 
     /// Always takes the last node that is ready, so that a missing dependency shows.
@@ -161,7 +161,7 @@ impl Driver for Emulator {
                     EmulatedLaunch::Kernel(functions[source], blocks, 1, operands)
                 }
                 DeviceWork::Gemm(gemm) => EmulatedLaunch::Gemm(gemm),
-                DeviceWork::Conv(conv) => EmulatedLaunch::Conv(conv),
+                DeviceWork::Dnn(call) => EmulatedLaunch::Dnn(call),
             };
             Some((action, nodes[at].pointers.clone()))
         };
@@ -175,7 +175,7 @@ impl Driver for Emulator {
             unsafe {
                 match *action {
                     EmulatedLaunch::Gemm(gemm) => libraries::multiply(gemm, pointers),
-                    EmulatedLaunch::Conv(conv) => libraries::convolve(&conv, pointers),
+                    EmulatedLaunch::Dnn(call) => libraries::run_cudnn(&call, pointers),
                     EmulatedLaunch::Kernel(
                         Function { address, threads, shared_bytes },
                         blocks,

@@ -55,7 +55,7 @@ static inline bool __any_sync(unsigned, bool holds) {
 // Kernels use it only to tell the compiler that a value is the same in the whole warp.
 #define __shfl_sync(threads, value, lane) (value)
 #define __cvta_generic_to_shared(pointer) ((unsigned long long)(pointer))
-// The emulated tensor cores do not round, so that their layouts can be tested to full precision.
+// Nothing is rounded to TF32, so that the tensor cores' layouts can be tested to full precision.
 #define to_tf32 __float_as_uint
 static inline void multiply_fragments(float* sums, const unsigned* a, const unsigned* b) {
   static float lefts[32][16][8], rights[32][8][8];

@@ -6,8 +6,8 @@ use anfora_program::{Attention, Step, View};
 use super::{LaunchLowerer, Limits};
 use crate::source::{self, AttentionPass, AttentionScratch, TILE};
 
-/// A wider head would not fit a thread's registers.
-pub const MAX_WIDTH: usize = 128;
+/// With fewer queries or keys, the scores of `F32`s take less memory than the operands do, and are stored.
+pub const MIN_FLOAT_LENGTH: usize = 256;
 /// Saved bits add a sixteenth to the arena at most, or a mebibyte.
 const ARENA_BYTES_PER_WORD: usize = 16 * size_of::<u32>();
 
@@ -28,7 +28,7 @@ impl LaunchLowerer<'_> {
         let Limits { tuning, shared_bytes, .. } = self.limits;
         let mut spare = (self.program.arena_bytes / ARENA_BYTES_PER_WORD).max(tuning.dropout_words / 64);
         for (at, &forward) in all.iter().enumerate().filter(|(_, it)| it.gradients.is_none()) {
-            if let Some(words) = source::dropout_words(forward, shared_bytes)
+            if let Some(words) = source::dropout_words(&self.memory, forward, shared_bytes)
                 && words <= spare.min(tuning.dropout_words)
                 && all[at..].iter().any(|other| other.gradients.is_some() && is_pair(forward, other))
             {
@@ -39,6 +39,9 @@ impl LaunchLowerer<'_> {
     }
 
     pub(super) fn attention(&mut self, attention: &Attention) {
+        if self.attend_by_cudnn(attention).is_some() {
+            return;
+        }
         let visibilities = attention.mask.as_ref().map(|mask| self.visibilities(mask, attention));
         let heads = attention.batch.iter().product::<usize>() * attention.group;
         let notes = (attention.gradients.is_some()).then(|| {
@@ -48,7 +51,7 @@ impl LaunchLowerer<'_> {
             None => &[AttentionPass::Forward][..],
             Some(_) => &[AttentionPass::QueryGradient, AttentionPass::KeyGradient],
         };
-        let words = source::dropout_words(attention, self.limits.shared_bytes);
+        let words = source::dropout_words(&self.memory, attention, self.limits.shared_bytes);
         let saved = self.saved_bits.iter().find(|(forward, _)| is_pair(forward, attention));
         let kept = saved.map(|(_, words)| (words.clone(), AttentionPass::Forward)).or_else(|| {
             let words =
@@ -57,7 +60,7 @@ impl LaunchLowerer<'_> {
         });
         let scratch = AttentionScratch { visibilities, notes, kept };
         for &pass in passes {
-            self.launch(source::attention(&self.memory, attention, pass, &scratch, self.limits.shared_bytes));
+            self.launch(source::attention(&self.memory, attention, pass, &scratch, &self.limits));
         }
     }
 

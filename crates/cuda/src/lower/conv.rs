@@ -3,7 +3,7 @@
 use anfora_core::{DType, contiguous_strides};
 use anfora_program::{Conv, ConvAxis, ConvResult, View};
 
-use super::{DeviceOp, DeviceWork, LaunchLowerer};
+use super::{DnnCall, LaunchLowerer};
 use crate::memory::PACK_BYTES;
 
 /// A convolution over dense arrays, as cuDNN describes it.
@@ -60,7 +60,7 @@ impl LaunchLowerer<'_> {
         let dense =
             DenseConv { result, dtype, tf32, channels_last, batch, groups, inputs, outputs, rank, axes };
 
-        let (mut pointers, mut accesses, mut copy_back) = (Vec::new(), Vec::new(), None);
+        let (mut operands, mut copy_back) = (Vec::new(), None);
         let views = [&conv.x, &conv.weight, &conv.y].into_iter().zip(conv.extents());
         for (at, ((view, extents), (_, mut strides))) in views.zip(dense.arrays()).enumerate() {
             let (writes, grouped) = (at == conv.result_position(), usize::from(at != 1));
@@ -80,14 +80,10 @@ impl LaunchLowerer<'_> {
                     false => self.copy(&original, &view, &extents),
                 }
             }
-            pointers.push(self.memory.address(&view));
-            accesses.push(self.memory.access(&view, &extents, writes));
+            operands.push((view, extents, writes));
         }
-        let bytes = [(self.workspace_bytes)(&dense).max(1)];
-        let workspace = self.memory.scratch(DType::Bool, &bytes);
-        pointers.push(self.memory.address(&workspace));
-        accesses.push(self.memory.access(&workspace, &bytes, true));
-        self.pending.push(DeviceOp { work: DeviceWork::Conv(dense), pointers, accesses });
+        let call = DnnCall::Conv(dense);
+        self.call_cudnn(call, operands, (self.workspace_bytes)(&call).unwrap_or(0));
         copy_back.into_iter().for_each(|(from, to, extents)| self.copy(&from, &to, &extents));
     }
 }

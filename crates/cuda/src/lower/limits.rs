@@ -4,7 +4,7 @@ use anfora_core::DType;
 use anfora_program::{Caches, Claim, MatrixUnit, Target, VectorUnit};
 
 use super::{TILES, attention, padding, pipeline, tiling};
-use crate::source::MatmulTile;
+use crate::source::{MatmulTile, widest_head};
 
 /// Choices that change speed, and nothing else but rounding.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +20,8 @@ pub struct Tuning {
     pub matmuls: Matmuls,
     /// The most words in which an attention saves its dropout mask, so that later kernels need not draw it.
     pub dropout_words: usize,
+    /// cuDNN gets an attention only if its lengths are multiples of this, as it compiles for each new shape.
+    pub cudnn_lengths: usize,
 }
 
 impl Default for Tuning {
@@ -31,6 +33,7 @@ impl Default for Tuning {
             row_loops: true,
             matmuls: Matmuls::Fastest,
             dropout_words: 16 << 20,
+            cudnn_lengths: 512,
         }
     }
 }
@@ -51,9 +54,11 @@ pub struct Limits {
     pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
-    /// Whether tensor cores multiply both kinds of half float.
+    /// Whether tensor cores multiply both kinds of half float, and TF32.
     pub has_halves: bool,
     pub has_cudnn: bool,
+    /// Whether cuDNN is recent enough to take an attention as one operation.
+    pub has_cudnn_attention: bool,
     /// Whether kernels may use Hopper's own instructions.
     pub is_hopper: bool,
     /// Whether matmuls, and convolutions, may round `F32` operands to TF32.
@@ -71,6 +76,7 @@ impl Limits {
             shared_bytes,
             has_halves: true,
             has_cudnn: true,
+            has_cudnn_attention: true,
             is_hopper: true,
             tf32,
             conv_tf32: tf32,
@@ -93,10 +99,17 @@ impl Limits {
         let halves = if self.has_halves { &[DType::F16, DType::BF16][..] } else { &[] };
         for &dtype in halves {
             matrix.push(MatrixUnit { operand: dtype, speed: 16, is_library: true, ..matrix[0] });
-            claims.push(Claim::Attention { dtype, max_width: attention::MAX_WIDTH, min_length: 1 });
             claims.extend(
                 self.is_hopper.then_some(Claim::LiveRows { dtype, min_work: padding::MIN_LIVE_WORK }),
             );
+        }
+        for &dtype in halves.iter().chain(self.has_halves.then_some(&DType::F32)) {
+            let min_length = if dtype.is_half() { 1 } else { attention::MIN_FLOAT_LENGTH };
+            claims.push(Claim::Attention {
+                dtype,
+                max_width: widest_head(dtype, self.shared_bytes),
+                min_length,
+            });
         }
         claims.extend(self.is_hopper.then_some(Claim::Epilogues { min_points: pipeline::PIPELINE_POINTS }));
         let convolved = halves.iter().chain(&[DType::F32]).filter(|_| self.has_cudnn);

@@ -5,6 +5,8 @@ mod axes;
 mod blas;
 mod collective;
 mod conv;
+mod dnn;
+mod dnn_attention;
 mod epilogue;
 mod kernel;
 mod limits;
@@ -26,11 +28,14 @@ pub use blas::BlasGemm;
 #[cfg(any(test, feature = "emulator"))]
 pub use blas::BlasMatrix;
 pub use conv::DenseConv;
+pub use dnn::DnnCall;
+pub use dnn_attention::DnnAttention;
 pub use limits::{Limits, Matmuls, Tuning};
 pub use matmul::TILES;
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{GraphSlot, in_branches, in_line};
+pub use pipeline::PIPELINE_POINTS;
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
@@ -45,8 +50,8 @@ pub enum DeviceWork {
     Pipeline { source: usize, blocks: usize, operands: [TiledMatrix; 2] },
     /// Its pointers are the two operands, the result, the workspace, and any bias.
     Gemm(BlasGemm),
-    /// Its pointers are `x`, the weight, `y` and the workspace.
-    Conv(DenseConv),
+    /// Its pointers are the call's arrays and the workspace.
+    Dnn(DnnCall),
 }
 
 #[derive(Debug)]
@@ -99,14 +104,15 @@ pub struct LaunchSchedule {
 }
 
 /// Lowers a verified program. `aligned` says of each argument whether packed accesses suit it, and
-/// `timed` adds a reading of the clock after each outermost step. Only cuDNN knows the `workspace_bytes` that it needs.
+/// `timed` adds a reading of the clock after each outermost step. Only cuDNN knows the `workspace_bytes` that it needs,
+/// which are `None` if it refuses a call.
 pub fn lower(
     program: &Program,
     layout: &MemoryMap,
     limits: Limits,
     aligned: &[bool],
     timed: bool,
-    workspace_bytes: &dyn Fn(&DenseConv) -> usize,
+    workspace_bytes: &dyn Fn(&DnnCall) -> Option<usize>,
 ) -> LaunchSchedule {
     let mut lowerer = LaunchLowerer {
         program,
@@ -133,7 +139,7 @@ struct LaunchLowerer<'p> {
     layout: &'p MemoryMap,
     limits: Limits,
     timed: bool,
-    workspace_bytes: &'p dyn Fn(&DenseConv) -> usize,
+    workspace_bytes: &'p dyn Fn(&DnnCall) -> Option<usize>,
     /// Whether these steps are for a batch with much [`padding`].
     skips_padding: bool,
     memory: Memory,

@@ -158,6 +158,7 @@ impl Gpu {
                 as usize,
             has_halves: is_ampere,
             has_cudnn: dnn.is_some(),
+            has_cudnn_attention: dnn.as_ref().is_some_and(Dnn::has_attention),
             is_hopper: compiler.is_hopper(),
             tf32: is_ampere,
             conv_tf32: is_ampere,
@@ -288,7 +289,7 @@ impl Driver for Gpu {
                 .opened(&mut lock(&self.blas))?
                 .prepare(*gemm, &[256; 5][..4 + usize::from(gemm.has_bias)])
                 .map(|()| 0),
-            DeviceWork::Conv(conv) => lock(&self.dnn).as_mut().map_or(Ok(0), |dnn| dnn.prepare(conv)),
+            DeviceWork::Dnn(call) => lock(&self.dnn).as_mut().map_or(Ok(0), |dnn| dnn.prepare(call)),
         }
     }
 

@@ -104,7 +104,7 @@ unsafe fn capture(
                     launch(stream, &functions[source], [blocks, 1], node, &maps, early)?;
                 }
                 (DeviceWork::Gemm(gemm), (Some(blas), _)) => blas.multiply(gemm, &node.pointers, stream)?,
-                (DeviceWork::Conv(conv), (_, Some(dnn))) => dnn.convolve(&conv, &node.pointers, stream)?,
+                (DeviceWork::Dnn(call), (_, Some(dnn))) => dnn.run(&call, &node.pointers, stream)?,
                 _ => return Err(RunError::Invalid("a library call was not prepared".into())),
             }
             let info = sys::cuStreamGetCaptureInfo_v2(

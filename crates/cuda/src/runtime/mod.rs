@@ -25,7 +25,7 @@ use anfora_program::{
 };
 
 use self::arena::Arena;
-use crate::lower::{self, DeviceWork, LaunchSchedule, Limits};
+use crate::lower::{self, DeviceWork, DnnCall, LaunchSchedule, Limits};
 use crate::memory::MemoryMap;
 use crate::source::KernelSource;
 
@@ -34,7 +34,7 @@ pub use families::Families;
 pub use gpu::{AMPERE, Gpu, Stream};
 pub use nvrtc::KernelCompiler;
 #[cfg(test)]
-pub use {cache::Cache, library::NVRTC};
+pub use {cache::Cache, dnn::Dnn, library::NVRTC};
 
 pub type Result<T = ()> = std::result::Result<T, RunError>;
 
@@ -84,7 +84,7 @@ pub trait Driver: Send + Sync + 'static {
     /// The sources differ from each other. A function must outlive the graphs that launch it.
     fn compile(&self, sources: &[KernelSource]) -> Result<Vec<Self::Function>>;
 
-    /// Readies the library that some work needs. For a convolution, gives the bytes of its workspace.
+    /// Readies the library that some work needs. For cuDNN, gives the bytes of its workspace.
     fn prepare(&self, work: &DeviceWork) -> Result<usize>;
 
     /// `functions` has one for each source that the nodes name.
@@ -169,7 +169,7 @@ impl<D: Driver> Device for Backend<D> {
     }
 }
 
-/// Lowers a program with the workspaces that the driver's convolutions need.
+/// Lowers a program with the workspaces that the driver's cuDNN needs. An attention that it refuses gets a generated kernel.
 fn lower_for(
     driver: &impl Driver,
     program: &Program,
@@ -179,8 +179,9 @@ fn lower_for(
     timed: bool,
 ) -> Result<LaunchSchedule> {
     let failure = OnceCell::new();
-    let schedule = lower::lower(program, layout, limits, aligned, timed, &|conv| {
-        driver.prepare(&DeviceWork::Conv(*conv)).map_err(|why| failure.set(why)).unwrap_or(0)
+    let schedule = lower::lower(program, layout, limits, aligned, timed, &|&call| {
+        let prepared = driver.prepare(&DeviceWork::Dnn(call));
+        prepared.map_err(|why| matches!(call, DnnCall::Conv(_)).then(|| failure.set(why))).ok()
     });
     failure.into_inner().map_or(Ok(schedule), Err)
 }

@@ -3,19 +3,17 @@
 // tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels.
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
-// A smaller score is scaled and shifted by one instruction, whose error is far below a half float's.
-constexpr f32 LARGE_SCORE = 1024;
 #define HIDDEN_SCORE __uint_as_float(0xff800000)
 
 // What a mask does to a tile of scores.
 enum Visibility { HIDDEN, MIXED, PLAIN };
 
 INLINE f32 masked(f32 score, bool mask) { return mask ? score : HIDDEN_SCORE; }
-INLINE f32 masked(f32 score, f32 mask) { return score + mask; }
 template <class T> INLINE f32 masked(f32 score, T mask) { return score + widen(mask); }
 
-// A matrix for each head of a group. If PACKED, its rows are made of aligned chunks of eight elements.
+// A matrix for each head of a group. If PACKED, its rows are made of aligned chunks of 16 bytes.
 template <class T, class Index, bool PACKED = false> struct Heads {
+  static constexpr int CHUNK = 16 / sizeof(T), TILE_COLUMNS = 8 * CHUNK;
   T* start;
   Index head_stride, row_stride, column_stride;
 
@@ -25,51 +23,48 @@ template <class T, class Index, bool PACKED = false> struct Heads {
 
   // A chunk of a row. What lies outside the matrix is zero.
   template <int WIDTH> METHOD void read(T* to, Index head, Index row, int column, bool inside) const {
-    UNROLL for (int l = 0; l < 8; l++) to[l] = {};
+    UNROLL for (int l = 0; l < CHUNK; l++) to[l] = {};
     if constexpr (PACKED) {
-      if (inside && column < WIDTH) load<8>(to, &at(head, row, column));
+      if (inside && column < WIDTH) load<CHUNK>(to, &at(head, row, column));
     } else {
-      UNROLL for (int l = 0; l < 8; l++) if (inside && column + l < WIDTH) to[l] = at(head, row, column + l);
+      UNROLL for (int l = 0; l < CHUNK; l++) if (inside && column + l < WIDTH) to[l] = at(head, row, column + l);
     }
   }
 
-  // Has the block copy 64 rows into PANELS tiles.
-  template <int WIDTH, int PANELS> METHOD void fetch(char* tiles, Index head, Index top, Index rows) const {
+  // Has the block copy 64 rows into tiles.
+  template <int WIDTH> METHOD void fetch(char* tiles, Index head, Index top, Index rows) const {
     const int own_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-    const T* const from = &at(head, top + own_row, chunk * 8);
-    UNROLL for (int panel = 0; panel < PANELS; panel++)
+    const T* const from = &at(head, top + own_row, chunk * CHUNK);
+    UNROLL for (int tile = 0; tile * TILE_COLUMNS < WIDTH; tile++)
       UNROLL for (int down = 0; down < TILE; down += WARPGROUP / 8) {
-        char* const to = tiles + panel * TILE_BYTES + down * 128 + place_of(own_row, chunk);
+        char* const to = tiles + tile * TILE_BYTES + down * 128 + place_of(own_row, chunk);
         const Index row = top + down + own_row;
-        const int column = panel * TILE + chunk * 8;
+        const int column = tile * TILE_COLUMNS + chunk * CHUNK;
         if constexpr (PACKED) {
-          start_copy<16>(to, from + ((i64)down * row_stride + panel * TILE), row < rows && column < WIDTH);
+          start_copy<16>(to, from + ((i64)down * row_stride + tile * TILE_COLUMNS), row < rows && column < WIDTH);
         } else {
-          T elements[8];
+          T elements[CHUNK];
           read<WIDTH>(elements, head, row, column, row < rows);
-          store<8>((T*)to, elements);
+          store<CHUNK>((T*)to, elements);
         }
       }
   }
 
   // Has the block store its sums, by way of its tiles, with a factor for each of a thread's two rows.
-  template <int WIDTH, int PANELS>
+  template <class Products, int WIDTH, int PANELS>
   METHOD void write(char* tiles, TileSums (&sums)[PANELS], const f32 (&factors)[2], Index head, Index top, Index rows) const {
-    UNROLL for (int panel = 0; panel < PANELS; panel++)
-      UNROLL for (int i = 0; i < 32; i += 2)
-        *(u32*)(tiles + panel * TILE_BYTES + place_of(row_of(i), i / 4) + threadIdx.x % 4 * 4) =
-            pair_of<T>(sums[panel][i] * factors[i / 2 % 2], sums[panel][i + 1] * factors[i / 2 % 2]);
+    Products::template spill<WIDTH>(tiles, sums, factors);
     __syncthreads();
-    UNROLL for (int panel = 0; panel < PANELS; panel++)
+    UNROLL for (int tile = 0; tile * TILE_COLUMNS < WIDTH; tile++)
       UNROLL for (int down = 0; down < TILE; down += WARPGROUP / 8) {
-        const int row = down + threadIdx.x / 8, chunk = threadIdx.x % 8, column = panel * TILE + chunk * 8;
+        const int row = down + threadIdx.x / 8, chunk = threadIdx.x % 8, column = tile * TILE_COLUMNS + chunk * CHUNK;
         if (top + row >= rows || column >= WIDTH) continue;
-        T elements[8];
-        load<8>(elements, (const T*)(tiles + panel * TILE_BYTES + place_of(row, chunk)));
+        T elements[CHUNK];
+        load<CHUNK>(elements, (const T*)(tiles + tile * TILE_BYTES + place_of(row, chunk)));
         if constexpr (PACKED) {
-          store<8>(&at(head, top + row, column), elements);
+          store<CHUNK>(&at(head, top + row, column), elements);
         } else {
-          UNROLL for (int l = 0; l < 8; l++) if (column + l < WIDTH) at(head, top + row, column + l) = elements[l];
+          UNROLL for (int l = 0; l < CHUNK; l++) if (column + l < WIDTH) at(head, top + row, column + l) = elements[l];
         }
       }
   }
@@ -149,11 +144,12 @@ INLINE int transposed_bit(int i) { return i & ~6 | (i & 2) * 2 | (i & 4) / 2; }
 
 // One item of the batch. `Shape` has the types and the sizes that the code depends on.
 template <class Shape, class Masking, class Dropping> struct Attention : Shape {
-  typedef typename Shape::T T;
+  typedef typename Shape::Products P;
+  typedef typename P::T T;
   typedef typename Shape::Index Index;
   using Shape::WIDTH, Shape::VALUE_WIDTH, Shape::CAUSAL, Shape::STAGES;
-  static constexpr int PANELS = ((WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH) + TILE - 1) / TILE;
-  static constexpr int OPERAND_BYTES = PANELS * TILE_BYTES;
+  static constexpr int WIDEST = WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH, PANELS = (WIDEST + TILE - 1) / TILE;
+  static constexpr int OPERAND_BYTES = (WIDEST * sizeof(T) + 127) / 128 * TILE_BYTES;
   static constexpr bool IS_MASKED = sizeof(Masking) > 1, DROPS = sizeof(Dropping) > 1;
   // What the kernel for queries leaves for that for keys, for each query: the `shift` and the `bias` of its weights,
   // and the dot product of its output with that output's gradient. Dropout's scale is left to the results.
@@ -191,8 +187,8 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   METHOD void stream_keys(char* ring, Key key, Value value, Index head, Index top, Visit visit) const {
     Index fetched = 0, left = 0;
     const auto fetch = [&](int stage) {
-      key.template fetch<WIDTH, PANELS>(ring + stage * 2 * OPERAND_BYTES, 0, fetched, keys);
-      value.template fetch<VALUE_WIDTH, PANELS>(ring + (stage * 2 + 1) * OPERAND_BYTES, 0, fetched, keys);
+      key.template fetch<WIDTH>(ring + stage * 2 * OPERAND_BYTES, 0, fetched, keys);
+      value.template fetch<VALUE_WIDTH>(ring + (stage * 2 + 1) * OPERAND_BYTES, 0, fetched, keys);
       fetched += TILE;
     };
     stream(tiles(CAUSAL ? op_min<Index>(keys, top + TILE) : keys), fetch, [&](int stage) {
@@ -236,7 +232,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   }
 
   INLINE void split(f32 largest, f32& shift, f32& bias) {
-    shift = fabsf(largest) < LARGE_SCORE ? 0 : largest;
+    shift = fabsf(largest) < P::LARGE_SCORE ? 0 : largest;
     bias = (shift - largest) * LOG2_E;
   }
 
@@ -250,23 +246,6 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     return dropout.words + (((item * group + head) * tiles(queries) + top / TILE) * tiles(keys) + left / TILE) * WARPGROUP;
   }
 
-  template <int TERMS> INLINE void dot_rows(TileSums& sums, const char* left, const char* right) {
-    UNROLL for (int step = 0; step * 16 < TERMS; step++)
-      times_rows<T>(sums, left + step / 4 * TILE_BYTES, right + step / 4 * TILE_BYTES, step % 4, step > 0);
-  }
-
-  INLINE void add_product(TileSums (&sums)[PANELS], const TilePairs& left, const char* right) {
-    UNROLL for (int step = 0; step < 4; step++)
-      UNROLL for (int panel = 0; panel < PANELS; panel++) times_columns<T>(sums[panel], left, right + panel * TILE_BYTES, step);
-  }
-
-  INLINE void pin_all(TileSums (&sums)[PANELS]) { UNROLL for (int panel = 0; panel < PANELS; panel++) pin(sums[panel]); }
-
-  INLINE void pack(TilePairs& pairs, const TileSums& sums) {
-    UNROLL for (int i = 0; i < 16; i++) pairs[i] = pair_of<T>(sums[2 * i], sums[2 * i + 1]);
-    pin(pairs);
-  }
-
   // Combines a value over the four threads that share a row.
   template <class F> INLINE f32 over_row(f32 value, F op) {
     combine<1, 4, true, 1>(&value, op);
@@ -277,13 +256,13 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
   template <class Q, class K, class V, class Y, class Terms>
   METHOD void forward(Index head, Index top, Q query, K key, V value, Y output, Terms largest, Terms rest) const {
     char* const own = shared_tiles();
-    query.template fetch<WIDTH, PANELS>(own, head, top, queries);
+    query.template fetch<WIDTH>(own, head, top, queries);
     TileSums mixed[PANELS] = {};
     f32 most[2] = {HIDDEN_SCORE, HIDDEN_SCORE}, total[2] = {};
     stream_keys(own + OPERAND_BYTES, key, value, head, top, [&](const char* keys, const char* values, Index left, int seen) {
       if (seen == HIDDEN) return;
       TileSums scores;
-      start_products(), dot_rows<WIDTH>(scores, own, keys), finish_products(), pin(scores);
+      P::start(), P::template dot_rows<WIDTH>(scores, own, keys), P::finish(scores);
       const f32 factor = apply_masks<false>(scores, seen, head, top, left);
       f32 shift[2], bias[2], decay[2];
       UNROLL for (int row = 0; row < 2; row++) {
@@ -303,9 +282,9 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         UNROLL for (int panel = 0; panel < PANELS; panel++) mixed[panel][i] *= decay[i / 2 % 2];
       }
       if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x] = word;
-      TilePairs weights;
-      pack(weights, scores), pin_all(mixed);
-      start_products(), add_product(mixed, weights, values), finish_products(), pin_all(mixed), pin(weights);
+      typename P::Left weights;
+      P::pack(weights, scores), P::pin_all(mixed);
+      P::start(), P::template add_product<VALUE_WIDTH>(mixed, weights, values), P::finish(mixed, weights);
     });
     f32 factors[2];
     UNROLL for (int row = 0; row < 2; row++) {
@@ -315,24 +294,24 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       if (const Index at = top + row_of(row * 2); at < queries && threadIdx.x % 4 == 0)
         largest.at(head, at, 0) = is_zero ? 0 : most[row], rest.at(head, at, 0) = is_zero ? 0 : logf(sum);
     }
-    output.template write<VALUE_WIDTH>(own, mixed, factors, head, top, queries);
+    output.template write<P, VALUE_WIDTH>(own, mixed, factors, head, top, queries);
   }
 
   template <class Q, class K, class V, class Y, class Terms, class DY, class DQ>
   METHOD void query_gradient(Index head, Index top, Q query, K key, V value, Y output, Terms largest, Terms rest,
                              DY d_output, f32* notes, DQ d_query) const {
     char* const own = shared_tiles();
-    query.template fetch<WIDTH, PANELS>(own, head, top, queries);
-    d_output.template fetch<VALUE_WIDTH, PANELS>(own + OPERAND_BYTES, head, top, queries);
+    query.template fetch<WIDTH>(own, head, top, queries);
+    d_output.template fetch<VALUE_WIDTH>(own + OPERAND_BYTES, head, top, queries);
     f32 shift[2], bias[2], dot[2];
     UNROLL for (int row = 0; row < 2; row++) {
       const Index at = top + row_of(row * 2);
       f32 sum = 0;
-      UNROLL for (int column = 0; column < VALUE_WIDTH; column += 32) {
-        T y[8], dy[8];
-        output.template read<VALUE_WIDTH>(y, head, at, column + threadIdx.x % 4 * 8, at < queries);
-        d_output.template read<VALUE_WIDTH>(dy, head, at, column + threadIdx.x % 4 * 8, at < queries);
-        UNROLL for (int l = 0; l < 8; l++) sum = fmaf(widen(y[l]), widen(dy[l]), sum);
+      UNROLL for (int column = 0; column < VALUE_WIDTH; column += 4 * Y::CHUNK) {
+        T y[Y::CHUNK], dy[Y::CHUNK];
+        output.template read<VALUE_WIDTH>(y, head, at, column + threadIdx.x % 4 * Y::CHUNK, at < queries);
+        d_output.template read<VALUE_WIDTH>(dy, head, at, column + threadIdx.x % 4 * Y::CHUNK, at < queries);
+        UNROLL for (int l = 0; l < Y::CHUNK; l++) sum = fmaf(widen(y[l]), widen(dy[l]), sum);
       }
       split(at < queries ? largest.at(head, at, 0) : 0, shift[row], bias[row]);
       // A query past the end gets no weight.
@@ -354,8 +333,8 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
       next_word = word_at(left + TILE);
       if (seen == HIDDEN) return;
       TileSums scores, slopes;
-      start_products(), dot_rows<WIDTH>(scores, own, keys), dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, values);
-      finish_products(), pin(scores), pin(slopes);
+      P::start(), P::template dot_rows<WIDTH>(scores, own, keys), P::template dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, values);
+      P::finish(scores, slopes);
       const f32 factor = apply_masks<false>(scores, seen, head, top, left);
       exponentiate(scores, factor, shift[0] || shift[1], [&](int i) { return shift[i / 2 % 2]; }, [&](int i) { return bias[i / 2 % 2]; });
       UNROLL for (int i = 0; i < 32; i++) {
@@ -364,11 +343,11 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         slopes[i] = scores[i] * ((is_kept ? slopes[i] : 0) - dot[i / 2 % 2]);
       }
       if constexpr (Dropping::BITS == DRAWN_AND_SAVED) saved_bits(head, top, left)[threadIdx.x] = word;
-      TilePairs pairs;
-      pack(pairs, slopes), pin_all(sums);
-      start_products(), add_product(sums, pairs, keys), finish_products(), pin_all(sums), pin(pairs);
+      typename P::Left pairs;
+      P::pack(pairs, slopes), P::pin_all(sums);
+      P::start(), P::template add_product<WIDTH>(sums, pairs, keys), P::finish(sums, pairs);
     });
-    d_query.template write<WIDTH>(own, sums, {scale * dropout.scale, scale * dropout.scale}, head, top, queries);
+    d_query.template write<P, WIDTH>(own, sums, {scale * dropout.scale, scale * dropout.scale}, head, top, queries);
   }
 
   template <class Q, class K, class V, class DY, class DK, class DV>
@@ -377,16 +356,16 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     f32* const noted = (f32*)(ring + 2 * STAGES * OPERAND_BYTES);
     u32* const words = (u32*)(noted + STAGES * NOTES);
     const Index earliest = CAUSAL ? left : 0;
-    key.template fetch<WIDTH, PANELS>(own, 0, left, keys);
-    value.template fetch<VALUE_WIDTH, PANELS>(own + OPERAND_BYTES, 0, left, keys);
+    key.template fetch<WIDTH>(own, 0, left, keys);
+    value.template fetch<VALUE_WIDTH>(own + OPERAND_BYTES, 0, left, keys);
     struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
     const auto advance = [&](Place& place) {
       if ((place.top += TILE) >= queries && group > 1) place = {place.head + 1, earliest};
     };
     const auto fetch = [&](int stage) {
       const auto [head, top] = fetched;
-      query.template fetch<WIDTH, PANELS>(ring + stage * 2 * OPERAND_BYTES, head, top, queries);
-      d_output.template fetch<VALUE_WIDTH, PANELS>(ring + (stage * 2 + 1) * OPERAND_BYTES, head, top, queries);
+      query.template fetch<WIDTH>(ring + stage * 2 * OPERAND_BYTES, head, top, queries);
+      d_output.template fetch<VALUE_WIDTH>(ring + (stage * 2 + 1) * OPERAND_BYTES, head, top, queries);
       const f32* const from = notes + ((item * group + head) * tiles(queries) + top / TILE) * NOTES;
       if (const int at = threadIdx.x * 4; at < NOTES) start_copy<16>(noted + stage * NOTES + at, from + at, true);
       if constexpr (Dropping::BITS == SAVED)
@@ -404,11 +383,11 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         return ((const Pack<f32, 2>*)(noted + stage * NOTES + which * TILE + column_of(i & ~1)))->at[i % 2];
       };
       TileSums scores, slopes;
-      start_products(), dot_rows<WIDTH>(scores, own, queries), dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, gradients);
+      P::start(), P::template dot_rows<WIDTH>(scores, own, queries), P::template dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, gradients);
       const f32* const shifts = noted + stage * NOTES + threadIdx.x % 32 * 2;
       const bool has_shifts = __any_sync(~0u, __float_as_uint(shifts[0]) | __float_as_uint(shifts[1]));
       const u32 word = Dropping::BITS == SAVED ? transposed_bits(words + stage * WARPGROUP) : 0;
-      finish_products(), pin(scores), pin(slopes);
+      P::finish(scores, slopes);
       const f32 factor = apply_masks<true>(scores, seen, head, top, left);
       exponentiate(scores, factor, has_shifts, [&](int i) { return note(0, i); }, [&](int i) { return note(1, i); });
       UNROLL for (int i = 0; i < 32; i++) {
@@ -417,13 +396,13 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         scores[i] = is_kept ? weight : 0;
         slopes[i] = DROPS ? fmaf(scores[i], slopes[i], -weight * note(2, i)) : weight * (slopes[i] - note(2, i));
       }
-      TilePairs weights, pairs;
-      pack(weights, scores), pack(pairs, slopes), pin_all(of_values), pin_all(of_keys);
-      start_products(), add_product(of_values, weights, gradients), add_product(of_keys, pairs, queries);
-      finish_products(), pin_all(of_values), pin_all(of_keys), pin(weights), pin(pairs);
+      typename P::Left weights, pairs;
+      P::pack(weights, scores), P::pack(pairs, slopes), P::pin_all(of_values), P::pin_all(of_keys);
+      P::start(), P::template add_product<VALUE_WIDTH>(of_values, weights, gradients), P::template add_product<WIDTH>(of_keys, pairs, queries);
+      P::finish(of_values, of_keys, weights, pairs);
     });
-    d_key.template write<WIDTH>(own, of_keys, {scale * dropout.scale, scale * dropout.scale}, 0, left, keys);
-    d_value.template write<VALUE_WIDTH>(own + OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
+    d_key.template write<P, WIDTH>(own, of_keys, {scale * dropout.scale, scale * dropout.scale}, 0, left, keys);
+    d_value.template write<P, VALUE_WIDTH>(own + OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
   }
 };
 
@@ -432,8 +411,8 @@ INLINE Attention<Shape, Masking, Dropping> attention(Index item, Index group, In
   return {{}, item, group, queries, keys, scale, mask, dropout};
 }
 
-template <class Element, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int STAGE_COUNT> struct AttentionShape {
-  typedef Element T;
+template <class OfElements, class Offset, int W, int VW, bool IS_CAUSAL, bool ZERO, int STAGE_COUNT> struct AttentionShape {
+  typedef OfElements Products;
   typedef Offset Index;
   static constexpr int WIDTH = W, VALUE_WIDTH = VW, STAGES = STAGE_COUNT;
   static constexpr bool CAUSAL = IS_CAUSAL, ZERO_IF_MASKED = ZERO;

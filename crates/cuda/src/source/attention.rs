@@ -5,12 +5,17 @@ use anfora_program::{Attention, View};
 
 use super::values::constant;
 use super::{KernelKind, Launch, SourceWriter, argument, emit, number, offset, size};
-use crate::memory::{Memory, PACK};
+use crate::lower::Limits;
+use crate::memory::{Memory, PACK_BYTES};
 
 /// The queries and the keys of a tile of scores.
 pub const TILE: usize = 64;
 /// The threads that multiply a tile.
 const WARPGROUP: usize = 128;
+/// A wider head would not fit a thread's registers.
+const MAX_WIDTH: usize = 128;
+/// The bytes of a row of a tile.
+const ROW_BYTES: usize = 128;
 /// How much of what streams past the blocks stays in the second-level cache.
 const STREAMED_BYTES: usize = 12 << 20;
 
@@ -38,16 +43,8 @@ struct Occupancy {
     shared_bytes: usize,
 }
 
-/// Several blocks keep the tensor cores busy while one of them computes its softmax.
-fn occupancy(attention: &Attention, pass: AttentionPass, reads_bits: bool, shared_limit: usize) -> Occupancy {
-    let panels = attention.width.max(attention.value_width).div_ceil(TILE);
-    // As many as a multiprocessor has registers for.
-    let blocks = match (pass, panels) {
-        (AttentionPass::Forward, 1) if attention.mask.is_none() => 5,
-        (AttentionPass::Forward | AttentionPass::QueryGradient, 1) => 4,
-        (AttentionPass::KeyGradient, 1) | (AttentionPass::Forward, _) => 3,
-        _ => 2,
-    };
+/// The shared memory of a block, whose operands' rows have so many bytes.
+fn shared_bytes(pass: AttentionPass, row_bytes: usize, stages: usize, reads_bits: bool) -> usize {
     let (kept, notes) = match pass {
         AttentionPass::Forward => (1, 0),
         AttentionPass::QueryGradient => (2, 0),
@@ -55,25 +52,53 @@ fn occupancy(attention: &Attention, pass: AttentionPass, reads_bits: bool, share
             (2, (3 * TILE + usize::from(reads_bits) * WARPGROUP) * size_of::<f32>())
         }
     };
-    let operand = panels * TILE * TILE * size_of::<u16>();
-    // A kibibyte goes to alignment, and the device keeps another for each block.
-    let bytes = |stages: usize| kept * operand + stages * (2 * operand + notes) + 1024;
+    let operand = TILE * row_bytes.next_multiple_of(ROW_BYTES);
+    // A kibibyte goes to alignment.
+    kept * operand + stages * (2 * operand + notes) + 1024
+}
+
+/// The widest head whose tiles fit a block's shared memory.
+pub fn widest_head(dtype: DType, shared_limit: usize) -> usize {
+    let bytes = |width: usize| shared_bytes(AttentionPass::KeyGradient, width * dtype.size(), 2, false);
+    (0..=MAX_WIDTH).rfind(|&width| bytes(width) <= shared_limit).unwrap_or(0)
+}
+
+/// Several blocks keep the tensor cores busy while one of them computes its softmax.
+fn occupancy(
+    attention: &Attention,
+    dtype: DType,
+    pass: AttentionPass,
+    reads_bits: bool,
+    shared_limit: usize,
+) -> Occupancy {
+    let row_bytes = attention.width.max(attention.value_width) * dtype.size();
+    // As many as a multiprocessor has registers for.
+    let blocks = match (pass, row_bytes.div_ceil(ROW_BYTES)) {
+        _ if !dtype.is_half() => 2,
+        (AttentionPass::Forward, 1) if attention.mask.is_none() => 5,
+        (AttentionPass::Forward | AttentionPass::QueryGradient, 1) => 4,
+        (AttentionPass::KeyGradient, 1) | (AttentionPass::Forward, _) => 3,
+        _ => 2,
+    };
+    let bytes = |stages: usize| shared_bytes(pass, row_bytes, stages, reads_bits);
+    // The device keeps a kibibyte for each block.
     let stages = if blocks * (bytes(3) + 1024) <= shared_limit { 3 } else { 2 };
     Occupancy { stages, blocks, shared_bytes: bytes(stages) }
 }
 
 /// The items whose blocks go band by band. Under a causal mask that starts the longest first, so that none is left to run
 /// alone at the end. What streams past them must stay in the cache.
-fn items_in_step(attention: &Attention, items: usize, streamed_rows: usize) -> usize {
-    let bytes = streamed_rows * (attention.width + attention.value_width) * size_of::<u16>();
+fn items_in_step(attention: &Attention, dtype: DType, items: usize, streamed_rows: usize) -> usize {
+    let bytes = streamed_rows * (attention.width + attention.value_width) * dtype.size();
     let most = if attention.causal { (STREAMED_BYTES / bytes.max(1)).min(items) } else { 1 };
     (1..=most).rfind(|&count| items.is_multiple_of(count)).unwrap_or(1)
 }
 
 /// The length of [`AttentionScratch::kept`], if there is dropout and a block has the shared memory to read it.
-pub fn dropout_words(attention: &Attention, shared_limit: usize) -> Option<usize> {
-    let fits =
-        occupancy(attention, AttentionPass::KeyGradient, true, shared_limit).shared_bytes <= shared_limit;
+pub fn dropout_words(memory: &Memory, attention: &Attention, shared_limit: usize) -> Option<usize> {
+    let dtype = memory.dtype(attention.query.buffer);
+    let fits = occupancy(attention, dtype, AttentionPass::KeyGradient, true, shared_limit).shared_bytes
+        <= shared_limit;
     let tiles = [attention.group, attention.queries.div_ceil(TILE), attention.keys.div_ceil(TILE)];
     let words = attention.batch.iter().chain(&tiles).try_fold(WARPGROUP, |all, &size| all.checked_mul(size));
     words.filter(|_| fits && attention.dropout.is_some())
@@ -82,8 +107,10 @@ pub fn dropout_words(attention: &Attention, shared_limit: usize) -> Option<usize
 /// The `Heads` of one item of the batch. The view's last two or three axes are a group, rows and columns.
 fn heads(w: &mut SourceWriter, view: &View, extents: &[usize], batch: usize, writes: bool) -> String {
     let dtype = w.memory.dtype(view.buffer);
-    let is_packed =
-        dtype.is_half() && extents[extents.len() - 1].is_multiple_of(PACK) && w.memory.is_packed(view, PACK);
+    let chunk = PACK_BYTES / dtype.size();
+    let is_packed = dtype.is_float()
+        && extents[extents.len() - 1].is_multiple_of(chunk)
+        && w.memory.is_packed(view, chunk);
     let (pointer, (outer, inner)) = (w.pointer(view, extents, writes), view.strides.split_at(batch));
     let strides = std::iter::repeat_n(&0, 3 - inner.len()).chain(inner).map(|&stride| size(stride));
     format!(
@@ -111,20 +138,21 @@ pub fn attention(
     attention: &Attention,
     pass: AttentionPass,
     scratch: &AttentionScratch,
-    shared_limit: usize,
+    limits: &Limits,
 ) -> Launch {
+    let (dtype, shared_limit) = (memory.dtype(attention.query.buffer), limits.shared_bytes);
     let &Attention { ref batch, group, queries, keys, width, value_width, causal, zero_if_masked, .. } =
         attention;
     let (by_keys, items) = (pass == AttentionPass::KeyGradient, batch.iter().product::<usize>());
     let (owners, rows, streamed_rows) =
         if by_keys { (1, keys, group * queries) } else { (group, queries, keys) };
     let Occupancy { stages, blocks, shared_bytes } =
-        occupancy(attention, pass, scratch.kept.is_some(), shared_limit);
+        occupancy(attention, dtype, pass, scratch.kept.is_some(), shared_limit);
     let (rank, bands) = (batch.len(), rows.div_ceil(TILE));
 
     let mut writer = SourceWriter::new(memory, (items * group * queries).max(keys));
     let w = &mut writer;
-    let abreast = size(owners * items_in_step(attention, items, streamed_rows));
+    let abreast = size(owners * items_in_step(attention, dtype, items, streamed_rows));
     emit!(
         w,
         "const Count block = blockIdx.x, bands = {}, owners = {}, abreast = {abreast};",
@@ -149,7 +177,7 @@ pub fn attention(
         let threshold = ((f64::from(dropout.ratio as f32) * f64::from(1 << 24)).ceil() * 256.0) as u32;
         let (key, scale) =
             (w.pointer(&dropout.key, &[], false), constant(DType::F32, dropout.scale().into()));
-        let (bits, words) = match scratch.kept.as_ref().zip(dropout_words(attention, shared_limit)) {
+        let (bits, words) = match scratch.kept.as_ref().zip(dropout_words(memory, attention, shared_limit)) {
             Some(((words, writer), count)) if *writer == pass => {
                 ("DRAWN_AND_SAVED", w.pointer(words, &[count], true))
             }
@@ -159,10 +187,15 @@ pub fn attention(
         let (site, threshold) = (argument(dropout.site), number(threshold.into()));
         format!("Dropout<{bits}>(*{key}, {site}, {threshold}, {scale}, {words})")
     });
-    let (dtype, scale) = (memory.dtype(attention.query.buffer), constant(DType::F32, attention.scale.into()));
+    let scale = constant(DType::F32, attention.scale.into());
+    let products = if dtype.is_half() {
+        format!("HalfProducts<{dtype}>")
+    } else {
+        format!("FloatProducts<{}>", limits.tf32)
+    };
     emit!(
         w,
-        "typedef AttentionShape<{dtype}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {stages}> Shape;"
+        "typedef AttentionShape<{products}, Offset, {width}, {value_width}, {causal}, {zero_if_masked}, {stages}> Shape;"
     );
     let sizes = [group, queries, keys].map(size).join(", ");
     emit!(w, "const auto step = attention<Shape>(item, {sizes}, {scale}, {mask}, {dropout});");

@@ -16,7 +16,9 @@ use anfora_program::View;
 
 use crate::memory::{Address, Memory, MemoryAccess, Space};
 
-pub use attention::{AttentionPass, AttentionScratch, TILE, attention, classify_mask, dropout_words};
+pub use attention::{
+    AttentionPass, AttentionScratch, TILE, attention, classify_mask, dropout_words, widest_head,
+};
 pub use loops::{LoopSource, LoopStage, row_loop};
 pub use matmul::{MatmulTile, matmul};
 pub use pipeline::{PipelineTiling, Skips, TiledMatrix, pipeline};
@@ -150,6 +152,7 @@ pub fn unit(sources: &[&KernelSource]) -> String {
         (&[KernelKind::Attention, KernelKind::Pipeline], include_str!("tiles.cuh")),
         (&[KernelKind::Pipeline], include_str!("hopper.cuh")),
         (&[KernelKind::Pipeline], include_str!("pipeline.cuh")),
+        (&[KernelKind::Attention], include_str!("products.cuh")),
         (&[KernelKind::Attention], include_str!("attention.cuh")),
         (&[KernelKind::Scatter], include_str!("scatter.cuh")),
         (&[KernelKind::Transfer], include_str!("transfer.cuh")),

@@ -94,6 +94,7 @@ template <int PENDING> INLINE void await_copy_groups() {
 
 // Casts.
 
+INLINE f32 widen(f32 x) { return x; }
 INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 #ifndef HAS_BF16
 INLINE bf16 to_bf16(f32 x) {

@@ -4,9 +4,7 @@ use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, KernelBuilder, KernelVal, ProgramBuilder, formulas};
 use anfora_core::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use anfora_core::{Binary, DType, Reduction, Scalar, Unary, contiguous_strides};
-use anfora_program::{
-    Attention, BufferId, Check, Destination, Inst, Kernel, Matmul, Role, Scatter, Step, View,
-};
+use anfora_program::{BufferId, Check, Destination, Inst, Kernel, Matmul, Role, Scatter, Step, View};
 
 pub fn kernels() -> Vec<Case> {
     let mut cases = vec![
@@ -151,32 +149,6 @@ pub fn pipelined_matmuls() -> Vec<Case> {
     cases
 }
 
-pub fn causal_attention(length: usize) -> Case {
-    let mut builder = ProgramBuilder::default();
-    let [query, output] = [Role::Input, Role::Output].map(|role| builder.dense(role, BF16, &[2, length, 16]));
-    let [key, value] = [(); 2].map(|()| builder.dense(Role::Input, BF16, &[length, 16]));
-    let attention = Attention {
-        batch: Vec::new(),
-        group: 2,
-        queries: length,
-        keys: length,
-        width: 16,
-        value_width: 16,
-        scale: 0.25,
-        causal: true,
-        zero_if_masked: true,
-        log_sum_exp: [(); 2].map(|()| builder.dense(Role::Output, F32, &[2, length])),
-        query,
-        key,
-        value,
-        output,
-        mask: None,
-        dropout: None,
-        gradients: None,
-    };
-    builder.finish(format!("attention over {length}"), 1.0, vec![Step::Attention(Box::new(attention))])
-}
-
 fn view(buffer: BufferId, strides: &[isize]) -> View {
     View { buffer, offset: 0, strides: strides.to_vec() }
 }
@@ -313,18 +285,6 @@ pub fn writes_after_a_failed_check() -> Case {
         Step::While { test: Vec::new(), condition: forever, body: Vec::new() },
     ];
     b.finish("writes after a failed check", 0.0, steps)
-}
-
-/// Attention in half floats, forward and backward.
-pub fn with_dropout() -> impl Iterator<Item = Case> {
-    (0..).map(anfora_conformance::attention::random_halves).filter(|case| case.name.contains("dropout"))
-}
-
-/// In a loop of its own, the backward pass gets no saved bits from the forward pass.
-pub fn with_backward_apart(mut case: Case) -> Case {
-    let body = case.program.steps.split_off(1);
-    case.program.steps.push(Step::Repeat { count: 1, inductions: Vec::new(), body, independent: false });
-    case
 }
 
 /// Matmuls that are large enough for cuBLASLt to get their odd ends apart, as a vocabulary's are.

@@ -8,9 +8,10 @@ use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::CollectiveKind::{AllGather, AllReduce, Broadcast, ReduceScatter};
 use anfora_program::{Argument, Device, DeviceBucket, Rendezvous, Role, Step, Storage, View};
 
+use super::attention::{cudnn_calls, with_backward_apart, with_dropout};
 use super::{cases, forcing, loops, planned, protocol};
-use crate::lower::{Limits, Matmuls, TILES, Tuning};
-use crate::runtime::{AMPERE, Backend, Gpu, in_parallel};
+use crate::lower::{DeviceWork, Limits, Matmuls, TILES, Tuning};
+use crate::runtime::{AMPERE, Backend, Driver, Gpu, in_parallel};
 use crate::trials::TF32_SLACK;
 use crate::{Cuda, Options, Stream};
 
@@ -78,8 +79,34 @@ fn half_floats_and_claims() {
     let claimed = (0..60).map(attention::random_halves).chain((0..90).map(conv::random));
     check(&open(Options::default()), claimed.chain(cases::half_matmuls()).chain(cases::odd_matmuls()));
     let drawing = tuned(&open(Options::default()), Tuning { dropout_words: 0, ..Tuning::default() });
-    check(&drawing, cases::with_dropout().take(8));
-    check(&open(Options::default()), cases::with_dropout().take(8).map(cases::with_backward_apart));
+    check(&drawing, with_dropout().take(8));
+    check(&open(Options::default()), with_dropout().take(8).map(with_backward_apart));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_in_floats() {
+    for (tf32, slack) in [(false, 1.0), (true, TF32_SLACK)] {
+        let cuda = open(Options { tf32, ..Options::default() });
+        let claimed = attention::random_floats().filter(|case| cuda.target().accept(&case.program).is_ok());
+        check(&cuda, claimed.take(24).map(|case| Case { scale: case.scale * slack, ..case }));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_by_cudnn() {
+    let cuda = open(Options::default());
+    assert!(cuda.backend.limits.has_cudnn_attention, "this test needs cuDNN 9.21");
+    let cases = [
+        attention::plain(DType::BF16, [512; 2], [128; 2], true),
+        attention::plain(DType::F16, [1024, 512], [80, 64], false),
+        attention::plain(DType::F16, [512, 1024], [96; 2], true),
+    ];
+    for call in cases.iter().flat_map(|case| cudnn_calls(&super::schedule_for(case, cuda.backend.limits))) {
+        cuda.backend.heap.driver.prepare(&DeviceWork::Dnn(call)).unwrap();
+    }
+    check(&cuda, cases);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Tests that need no GPU. Those that need one are in `gpu`, and are ignored unless asked for.
 
+mod attention;
 mod cases;
+mod cudnn;
 mod gpu;
 mod loops;
 mod padding;
@@ -10,7 +12,8 @@ mod speed;
 
 use std::sync::Arc;
 
-use anfora_conformance::{Case, attention, check_cases, control, conv, kernels};
+use anfora_conformance::attention::{random_floats, random_halves};
+use anfora_conformance::{Case, check_cases, control, conv, kernels};
 use anfora_program::RunError;
 use rustc_hash::FxHashSet;
 
@@ -24,15 +27,22 @@ use crate::{Cuda, Options};
 impl Emulator {
     pub fn device(tuning: Tuning) -> Backend<Self> {
         let tf32 = matches!(tuning.matmuls, Matmuls::Generated(tile) if tile.tf32);
-        Backend::new(Arc::new(Heap { driver: Arc::default(), allocator: None }), Limits::hopper(tf32, tuning))
+        Self::with_limits(Limits::hopper(tf32, tuning))
+    }
+
+    pub fn with_limits(limits: Limits) -> Backend<Self> {
+        Backend::new(Arc::new(Heap { driver: Arc::default(), allocator: None }), limits)
     }
 }
 
 fn schedule(case: &Case, tuning: Tuning) -> lower::LaunchSchedule {
-    let (program, target) = (&case.program, Emulator::device(tuning).limits);
-    let aligned = vec![true; case.arguments.len()];
-    lower::lower(program, &MemoryMap::new(program), target, &aligned, false, &|_| {
-        emulator::CONV_WORKSPACE_BYTES
+    schedule_for(case, Emulator::device(tuning).limits)
+}
+
+fn schedule_for(case: &Case, limits: Limits) -> lower::LaunchSchedule {
+    let (program, aligned) = (&case.program, vec![true; case.arguments.len()]);
+    lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|_| {
+        Some(emulator::DNN_WORKSPACE_BYTES)
     })
 }
 
@@ -157,35 +167,12 @@ fn emulated_epilogues_that_no_pipeline_takes() {
 }
 
 #[test]
-fn emulated_attention() {
-    emulate(Tuning::default(), (0..24).map(attention::random_halves));
-    emulate(Tuning { dropout_words: 0, ..Tuning::default() }, cases::with_dropout().skip(8).take(3));
-    emulate(Tuning::default(), cases::with_dropout().skip(11).take(3).map(cases::with_backward_apart));
-}
-
-#[test]
-fn attention_fits_the_least_shared_memory_of_any_ampere() {
-    let limits = Limits { shared_bytes: 99 << 10, ..Limits::hopper(false, Tuning::default()) };
-    for Case { program, arguments, name, .. } in (0..100).map(attention::random_halves) {
-        let schedule = lower::lower(
-            &program,
-            &MemoryMap::new(&program),
-            limits,
-            &vec![true; arguments.len()],
-            false,
-            &|_| 0,
-        );
-        assert!(schedule.sources.iter().all(|source| source.shared_bytes <= limits.shared_bytes), "{name}");
-    }
-}
-
-#[test]
 fn emulated_convolutions() {
     emulate(Tuning::default(), (0..60).map(conv::random));
 }
 
 fn of_length(rows: usize) -> [Case; 2] {
-    [cases::training_step(rows, &[24, 40, 10]), cases::causal_attention(rows)]
+    [cases::training_step(rows, &[24, 40, 10]), attention::causal(rows)]
 }
 
 #[test]
@@ -198,7 +185,9 @@ fn few_new_lengths_compile_anything() {
     let (mut families, mut compiled) = (Families::default(), FxHashSet::default());
     let compiles = |&rows: &usize| {
         let before = compiled.len();
-        for case in of_length(rows) {
+        let [step, mut attention] = of_length(rows);
+        attention.program.steps.truncate(1);
+        for case in [step, attention] {
             let mut sources = schedule(&case, Tuning::default()).sources;
             families.generalise(&mut sources);
             compiled.extend(sources.into_iter().map(KernelSource::without_arguments));
@@ -242,8 +231,9 @@ fn equal_steps_share_a_kernel() {
 fn nvrtc_compiles_every_kind_of_kernel() {
     let functions = kernels::functions().step_by(9).chain(kernels::casts().step_by(3));
     let steps = [cases::training_step(64, &[784, 512, 10]), cases::writes_after_a_failed_check()];
+    let is_narrow = |case: &Case| attention::ampere().target().accept(&case.program).is_ok();
     let cases = functions.chain(cases::kernels()).chain(cases::matmuls()).chain(steps);
-    let cases = cases.chain((0..4).map(attention::random_halves));
+    let cases = cases.chain((0..4).map(random_halves)).chain(random_floats().filter(is_narrow).take(2));
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
     let programs: Vec<_> = cases.map(|case| case.program).collect();
     for capability in [80, 90] {
@@ -293,7 +283,7 @@ fn the_cache_keeps_what_was_used_last() {
 #[test]
 fn a_gpu_later_than_nvrtc_gets_ptx() {
     let compiler = KernelCompiler::new(990, u32::MAX, None).unwrap();
-    let source = &schedule(&cases::causal_attention(70), Tuning::default()).sources[1];
+    let source = &schedule(&attention::causal(70), Tuning::default()).sources[1];
     let code = compiler.compile(&crate::source::unit(&[source])).unwrap();
     assert!(String::from_utf8_lossy(&code).contains(&format!(".target sm_{}", compiler.capability)));
 }
