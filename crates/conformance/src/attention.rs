@@ -61,6 +61,12 @@ pub fn random_halves(seed: u64) -> Case {
     with_sizes(seed, dtype, LENGTHS, [[3, 64, 72, 128], [8, 8, 16, 24]])
 }
 
+/// The same with wide heads.
+pub fn random_wide_halves(seed: u64) -> Case {
+    let dtype = if seed.is_multiple_of(3) { F16 } else { BF16 };
+    with_sizes(seed, dtype, [[7, 48, 65, 130]; 2], [[64, 131, 192, 256]; 2])
+}
+
 /// The same with `F32` throughout.
 pub fn random_floats() -> impl Iterator<Item = Case> {
     let cases = (0..).map(|seed| with_sizes(seed, F32, LENGTHS, [[3, 64, 72, 128], [8, 12, 32, 40]]));

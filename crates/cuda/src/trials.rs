@@ -28,7 +28,8 @@ pub enum Path {
     Padded(DType, Skips),
     Attention {
         dtype: DType,
-        is_wide: bool,
+        /// How many tiles of columns a head has.
+        panels: usize,
     },
     DnnAttention {
         dtype: DType,
@@ -54,7 +55,7 @@ fn paths(program: &Program, steps: &[Step], limits: &Limits, found: &mut FxHashS
             }
             Step::Attention(it) => {
                 let (dtype, widths) = (dtype(&it.query), [it.width, it.value_width]);
-                found.insert(Path::Attention { dtype, is_wide: it.width.max(it.value_width) > TILE });
+                found.insert(Path::Attention { dtype, panels: it.width.max(it.value_width).div_ceil(TILE) });
                 let by_cudnn = Path::DnnAttention { dtype, widths, causal: it.causal };
                 found.extend(limits.offers_to_cudnn(it, dtype).then_some(by_cudnn));
             }
@@ -88,8 +89,8 @@ impl Path {
             })
         };
         match self {
-            Self::Attention { dtype, is_wide } => {
-                let width = widest_head(dtype, limits.shared_bytes).min(TILE << u8::from(is_wide));
+            Self::Attention { dtype, panels } => {
+                let width = widest_head(dtype, limits.shared_bytes).min(TILE * panels);
                 let [lengths, widths] = [TILE + 20, width].map(|size| [[size; 4]; 2]);
                 let case = first(&|seed| attention::with_sizes(seed, dtype, lengths, widths))?;
                 let slack = if dtype == DType::F32 && limits.tf32 { TF32_SLACK } else { 1.0 };
@@ -209,7 +210,8 @@ mod tests {
         for dtype in [DType::F16, DType::BF16, DType::F32] {
             let convs = [ConvResult::Y, ConvResult::InputGradient, ConvResult::WeightGradient]
                 .map(|it| Path::Conv(dtype, it));
-            let attentions = [false, true].map(|is_wide| Path::Attention { dtype, is_wide });
+            let attentions =
+                [1, 2, if dtype.is_half() { 4 } else { 2 }].map(|panels| Path::Attention { dtype, panels });
             let matmul = dtype.is_half().then_some(Path::Matmul(dtype));
             for path in attentions.into_iter().chain(convs).chain(matmul) {
                 for limits in [hopper(), Limits { shared_bytes: 163 << 10, is_hopper: false, ..hopper() }] {
@@ -243,7 +245,7 @@ mod tests {
         let (limits, faulty) =
             (Limits { is_hopper: false, ..hopper() }, |it| Faulty(Emulator::with_limits(it)));
         let [of_halves, of_floats] =
-            [DType::BF16, DType::F32].map(|dtype| Path::Attention { dtype, is_wide: false });
+            [DType::BF16, DType::F32].map(|dtype| Path::Attention { dtype, panels: 1 });
         let by_cudnn = Path::DnnAttention { dtype: DType::BF16, widths: [8, 8], causal: true };
         for (path, dtype, length) in
             [(of_halves, DType::BF16, 9), (of_floats, DType::F32, 9), (by_cudnn, DType::BF16, 512)]

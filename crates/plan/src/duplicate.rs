@@ -1,5 +1,6 @@
 //! Gives each user its own copy of a value that is one instruction away from an array in memory.
-//! Storing such a value would cost a sweep, and save nothing over reading that array.
+//! Storing such a value would cost a sweep, and save nothing over reading that array. The same goes for a huge
+//! matrix that is a few instructions away from vectors, as a causal mask is.
 
 use anfora_core::{Binary, Unary};
 use rustc_hash::FxHashMap;
@@ -10,8 +11,20 @@ use crate::layout::Layout;
 /// Users of parts, such as slices, compute their own unless they read each element more often than this, as the taps
 /// of a window do. They then share the original.
 const MAX_READS: usize = 4;
+/// The longest way from a huge matrix to its vectors.
+const MAX_DEPTH: usize = 4;
 
-pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region) {
+/// A matrix is `huge` from so many elements on.
+pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region, huge: usize) {
+    for user in graph.live(block) {
+        for at in 0..graph[user].operands.len() {
+            let x = &graph[user].operands[at];
+            if is_simple(&graph[user]) && graph[x.node].len() >= huge && x.layout.repeats() {
+                let x = x.clone();
+                graph.nodes[user].operands[at] = from_vectors(graph, &x, huge, MAX_DEPTH).unwrap_or(x);
+            }
+        }
+    }
     let order = graph.live(block);
     let users = graph.users(&order);
     let repeated: Vec<_> = order
@@ -21,6 +34,27 @@ pub fn duplicate_cheap_values(graph: &mut ArrayGraph, block: &Region) {
     for id in repeated {
         give_copies(graph, id, &users[&id]);
     }
+}
+
+/// One instruction, which no back end fuses with another.
+fn is_simple(node: &ArrayOp) -> bool {
+    use Binary::{Add, And, Le, Lt, Or, Sub};
+    matches!(node.kind, Kind::Map(Map::Select | Map::Cast | Map::Binary(Add | Sub | Lt | Le | And | Or)))
+}
+
+/// A view's elements, computed at each of its points from arrays that are not huge.
+fn from_vectors(graph: &mut ArrayGraph, x: &Array, huge: usize, depth: usize) -> Option<Array> {
+    let node = graph[x.node].clone();
+    if node.len() < huge {
+        return Some(x.clone());
+    }
+    let depth = depth.checked_sub(1).filter(|_| is_simple(&node))?;
+    let through = |own: &Array| {
+        from_vectors(graph, &Array { node: own.node, layout: x.layout.through(&own.layout)? }, huge, depth)
+    };
+    let operands = node.operands.iter().map(through).collect::<Option<_>>()?;
+    let copy = graph.push_copy(ArrayOp { operands, shape: x.layout.shape.clone(), ..node });
+    Some(graph.whole(copy))
 }
 
 fn give_copies(graph: &mut ArrayGraph, id: OpId, users: &[OpId]) {

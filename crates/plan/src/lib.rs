@@ -70,6 +70,8 @@ pub struct Options {
     /// From so many multiplications on, if no side is shorter than the second number, a library's matmul gets
     /// operands and a result with aligned rows.
     pub align_from: (usize, usize),
+    /// From so many elements on, no cache holds a mask, and each head computes it for itself if that is cheap.
+    pub huge_mask: usize,
     /// Whether an embedding's gradient stays a list of rows.
     pub sparse_rows: bool,
     /// How chains of steps are run in blocks, if they are.
@@ -106,8 +108,9 @@ impl Options {
             library_epilogues_from: target.epilogues_from(),
             rematerialise_from: Some(MEMORY_BOUND_POINTS),
             align_from: (1 << 28, 64),
+            huge_mask: 1 << 24,
             sparse_rows: true,
-            blocks: has_cache.then(|| Blocks::of(target)),
+            blocks: Some(Blocks::of(target)),
             in_place_from: Some(if target.overlaps_steps { RESTING_BYTES / 2 } else { 0 }),
             memory_budget: None,
             memory_target: None,
@@ -129,7 +132,7 @@ pub fn plan(module: &Module, target: &Target, options: Options) -> Result<Plan, 
     if options.fuse {
         redirect::redirect_attention(&mut lowered.graph, &lowered.entry);
         epilogue::close_for_libraries(&mut lowered.graph, &lowered.entry, target);
-        duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry);
+        duplicate::duplicate_cheap_values(&mut lowered.graph, &lowered.entry, options.huge_mask);
         rematerialise::rematerialise(&mut lowered.graph, &lowered.entry, target, options);
     }
     let emit::Emitted { program, origins, decoded } =

@@ -59,6 +59,19 @@ fn attention_that_is_not_claimed_never_holds_all_its_scores() {
 }
 
 #[test]
+fn a_huge_causal_mask_is_not_stored() {
+    let (module, inputs) = gradients(
+        "fn main(q: f32[4, 32, 2], k: f32[4, 32, 2], v: f32[4, 32, 2]) { attention(sin(q), k, v, causal=true) }",
+    );
+    let largest_with = |huge_mask: usize| {
+        let mut compiler = in_tiny_blocks(compiler(&["claims"], 2));
+        compiler.plan.huge_mask = huge_mask;
+        largest(&check_planned(&module, &inputs, &compiler).unwrap())
+    };
+    assert!(largest_with(32 * 32) < 32 * 32 && largest_with(usize::MAX) == 32 * 32);
+}
+
+#[test]
 fn blocks_keep_positions_biases_and_dropout_masks() {
     let (module, inputs) = gradients(
         "fn main(q: f32[3, 2, 8, 4], k: f32[3, 2, 12, 4], v: f32[3, 2, 12, 4], bias: f32[2, 8, 12], key: i64) {

@@ -74,6 +74,7 @@ pub fn in_tiny_blocks(mut compiler: Compiler) -> Compiler {
         }
     }
     compiler.plan.rematerialise_from.iter_mut().for_each(|points| *points = 2);
+    compiler.plan.huge_mask = 12;
     compiler.plan.blocks = Some(Blocks {
         cached_bytes: 16,
         least_bytes: 4,
@@ -83,6 +84,8 @@ pub fn in_tiny_blocks(mut compiler: Compiler) -> Compiler {
         least_run: 1,
         narrow_bytes: 1024,
         weight_bytes: 8192,
+        least_reuse: 1,
+        most_plain_matmuls: 3,
     });
     compiler
 }

@@ -1,4 +1,4 @@
-//! Attention, as one launch for the forward pass and two for the backward.
+//! Attention, as one launch for the forward pass and two or three for the backward.
 
 use anfora_core::DType;
 use anfora_program::{Attention, Step, View};
@@ -47,10 +47,6 @@ impl LaunchLowerer<'_> {
         let notes = (attention.gradients.is_some()).then(|| {
             self.memory.scratch(DType::F32, &[3 * heads * attention.queries.next_multiple_of(TILE)])
         });
-        let passes = match notes {
-            None => &[AttentionPass::Forward][..],
-            Some(_) => &[AttentionPass::QueryGradient, AttentionPass::KeyGradient],
-        };
         let words = source::dropout_words(&self.memory, attention, self.limits.shared_bytes);
         let saved = self.saved_bits.iter().find(|(forward, _)| is_pair(forward, attention));
         let kept = saved.map(|(_, words)| (words.clone(), AttentionPass::Forward)).or_else(|| {
@@ -59,7 +55,7 @@ impl LaunchLowerer<'_> {
             Some((self.memory.scratch(DType::I32, &[words]), AttentionPass::QueryGradient))
         });
         let scratch = AttentionScratch { visibilities, notes, kept };
-        for &pass in passes {
+        for pass in AttentionPass::all_of(attention, self.memory.dtype(attention.query.buffer)) {
             self.launch(source::attention(&self.memory, attention, pass, &scratch, &self.limits));
         }
     }

@@ -1,6 +1,6 @@
 
 // Attention without its scores in memory. A block is one warpgroup. It keeps one tile of queries, or of keys, and the
-// tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels.
+// tiles of the other kind stream past it. Every result has one writer, so the backward pass is two kernels, or three.
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
 #define HIDDEN_SCORE __uint_as_float(0xff800000)
@@ -162,7 +162,7 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
 
   INLINE Index tiles(Index count) { return (count + TILE - 1) / TILE; }
 
-  // Visits `count` pairs of tiles, while the next are on their way into a ring of stages.
+  // Visits `count` pairs of tiles, while the next are on their way into a ring of stages. A single stage waits for each.
   template <class Fetch, class Visit> INLINE void stream(Index count, Fetch fetch, Visit visit) {
     UNROLL for (int ahead = 0; ahead < STAGES - 1; ahead++) {
       if (ahead < count) fetch(ahead);
@@ -170,14 +170,16 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     }
     int stage = 0, free = STAGES - 1;
     _Pragma("unroll 1") for (Index at = 0; at < count; at++) {
-      await_copy_groups<STAGES - 2>();
+      if constexpr (STAGES == 1) __syncthreads(), fetch(0), end_copy_group();
+      await_copy_groups<(STAGES > 2 ? STAGES - 2 : 0)>();
       publish_tiles();
       __syncthreads();
-      if (at + STAGES - 1 < count) fetch(free);
+      if (STAGES > 1 && at + STAGES - 1 < count) fetch(free);
       end_copy_group();
       visit(stage);
       free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
     }
+    if constexpr (STAGES == 1) end_copy_group();
     await_copy_groups<0>();
     __syncthreads();
   }
@@ -350,14 +352,15 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
     d_query.template write<P, WIDTH>(own, sums, {scale * dropout.scale, scale * dropout.scale}, head, top, queries);
   }
 
-  template <class Q, class K, class V, class DY, class DK, class DV>
+  // The gradient of the keys, that of the values, or both.
+  template <bool OF_KEYS, bool OF_VALUES, class Q, class K, class V, class DY, class DK, class DV>
   METHOD void key_gradient(Index left, Q query, K key, V value, DY d_output, const f32* notes, DK d_key, DV d_value) const {
     char *const own = shared_tiles(), *const ring = own + 2 * OPERAND_BYTES;
     f32* const noted = (f32*)(ring + 2 * STAGES * OPERAND_BYTES);
     u32* const words = (u32*)(noted + STAGES * NOTES);
     const Index earliest = CAUSAL ? left : 0;
     key.template fetch<WIDTH>(own, 0, left, keys);
-    value.template fetch<VALUE_WIDTH>(own + OPERAND_BYTES, 0, left, keys);
+    if constexpr (OF_KEYS) value.template fetch<VALUE_WIDTH>(own + OPERAND_BYTES, 0, left, keys);
     struct Place { Index head, top; } fetched = {0, earliest}, visited = fetched;
     const auto advance = [&](Place& place) {
       if ((place.top += TILE) >= queries && group > 1) place = {place.head + 1, earliest};
@@ -383,26 +386,35 @@ template <class Shape, class Masking, class Dropping> struct Attention : Shape {
         return ((const Pack<f32, 2>*)(noted + stage * NOTES + which * TILE + column_of(i & ~1)))->at[i % 2];
       };
       TileSums scores, slopes;
-      P::start(), P::template dot_rows<WIDTH>(scores, own, queries), P::template dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, gradients);
+      P::start(), P::template dot_rows<WIDTH>(scores, own, queries);
+      if constexpr (OF_KEYS) P::template dot_rows<VALUE_WIDTH>(slopes, own + OPERAND_BYTES, gradients);
       const f32* const shifts = noted + stage * NOTES + threadIdx.x % 32 * 2;
       const bool has_shifts = __any_sync(~0u, __float_as_uint(shifts[0]) | __float_as_uint(shifts[1]));
       const u32 word = Dropping::BITS == SAVED ? transposed_bits(words + stage * WARPGROUP) : 0;
-      P::finish(scores, slopes);
+      if constexpr (OF_KEYS) P::finish(scores, slopes); else P::finish(scores);
       const f32 factor = apply_masks<true>(scores, seen, head, top, left);
       exponentiate(scores, factor, has_shifts, [&](int i) { return note(0, i); }, [&](int i) { return note(1, i); });
       UNROLL for (int i = 0; i < 32; i++) {
         const bool is_kept = Dropping::BITS == SAVED ? word >> transposed_bit(i) & 1 : keeps<true>(i, head, top, left);
         const f32 weight = scores[i];
         scores[i] = is_kept ? weight : 0;
-        slopes[i] = DROPS ? fmaf(scores[i], slopes[i], -weight * note(2, i)) : weight * (slopes[i] - note(2, i));
+        if constexpr (OF_KEYS) slopes[i] = DROPS ? fmaf(scores[i], slopes[i], -weight * note(2, i)) : weight * (slopes[i] - note(2, i));
       }
       typename P::Left weights, pairs;
-      P::pack(weights, scores), P::pack(pairs, slopes), P::pin_all(of_values), P::pin_all(of_keys);
-      P::start(), P::template add_product<VALUE_WIDTH>(of_values, weights, gradients), P::template add_product<WIDTH>(of_keys, pairs, queries);
-      P::finish(of_values, of_keys, weights, pairs);
+      if constexpr (OF_VALUES) P::pack(weights, scores);
+      if constexpr (OF_KEYS) P::pack(pairs, slopes);
+      if constexpr (OF_VALUES) P::pin_all(of_values);
+      if constexpr (OF_KEYS) P::pin_all(of_keys);
+      P::start();
+      if constexpr (OF_VALUES) P::template add_product<VALUE_WIDTH>(of_values, weights, gradients);
+      if constexpr (OF_KEYS) P::template add_product<WIDTH>(of_keys, pairs, queries);
+      if constexpr (!OF_KEYS) P::finish(of_values, weights);
+      else if constexpr (!OF_VALUES) P::finish(of_keys, pairs);
+      else P::finish(of_values, of_keys, weights, pairs);
     });
-    d_key.template write<P, WIDTH>(own, of_keys, {scale * dropout.scale, scale * dropout.scale}, 0, left, keys);
-    d_value.template write<P, VALUE_WIDTH>(own + OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
+    const f32 factor = scale * dropout.scale;
+    if constexpr (OF_KEYS) d_key.template write<P, WIDTH>(own, of_keys, {factor, factor}, 0, left, keys);
+    if constexpr (OF_VALUES) d_value.template write<P, VALUE_WIDTH>(own + OPERAND_BYTES, of_values, {dropout.scale, dropout.scale}, 0, left, keys);
   }
 };
 

@@ -12,8 +12,6 @@ use crate::memory::{Memory, PACK_BYTES};
 pub const TILE: usize = 64;
 /// The threads that multiply a tile.
 const WARPGROUP: usize = 128;
-/// A wider head would not fit a thread's registers.
-const MAX_WIDTH: usize = 128;
 /// The bytes of a row of a tile.
 const ROW_BYTES: usize = 128;
 /// How much of what streams past the blocks stays in the second-level cache.
@@ -23,8 +21,26 @@ const STREAMED_BYTES: usize = 12 << 20;
 pub enum AttentionPass {
     Forward,
     QueryGradient,
-    /// It gives the values' gradient too, and needs the notes of [`QueryGradient`](Self::QueryGradient).
-    KeyGradient,
+    /// Of the keys, the values or both. It needs the notes of [`QueryGradient`](Self::QueryGradient).
+    KeyGradient {
+        keys: bool,
+        values: bool,
+    },
+}
+
+impl AttentionPass {
+    const BOTH: Self = Self::KeyGradient { keys: true, values: true };
+
+    pub fn all_of(attention: &Attention, dtype: DType) -> Vec<Self> {
+        let apart = [true, false].map(|keys| Self::KeyGradient { keys, values: !keys });
+
+        let columns = attention.width.next_multiple_of(TILE) + attention.value_width.next_multiple_of(TILE);
+        match attention.gradients {
+            None => vec![Self::Forward],
+            Some(_) if columns <= most_columns(dtype) => vec![Self::QueryGradient, Self::BOTH],
+            Some(_) => [&[Self::QueryGradient], &apart[..]].concat(),
+        }
+    }
 }
 
 pub struct AttentionScratch {
@@ -43,12 +59,17 @@ struct Occupancy {
     shared_bytes: usize,
 }
 
+/// The columns of sums that a thread has registers for. Splitting `F32`s takes some too.
+fn most_columns(dtype: DType) -> usize {
+    if dtype.is_half() { 4 * TILE } else { 2 * TILE }
+}
+
 /// The shared memory of a block, whose operands' rows have so many bytes.
 fn shared_bytes(pass: AttentionPass, row_bytes: usize, stages: usize, reads_bits: bool) -> usize {
     let (kept, notes) = match pass {
         AttentionPass::Forward => (1, 0),
         AttentionPass::QueryGradient => (2, 0),
-        AttentionPass::KeyGradient => {
+        AttentionPass::KeyGradient { .. } => {
             (2, (3 * TILE + usize::from(reads_bits) * WARPGROUP) * size_of::<f32>())
         }
     };
@@ -59,8 +80,8 @@ fn shared_bytes(pass: AttentionPass, row_bytes: usize, stages: usize, reads_bits
 
 /// The widest head whose tiles fit a block's shared memory.
 pub fn widest_head(dtype: DType, shared_limit: usize) -> usize {
-    let bytes = |width: usize| shared_bytes(AttentionPass::KeyGradient, width * dtype.size(), 2, false);
-    (0..=MAX_WIDTH).rfind(|&width| bytes(width) <= shared_limit).unwrap_or(0)
+    let bytes = |width: usize| shared_bytes(AttentionPass::BOTH, width * dtype.size(), 1, false);
+    (0..=most_columns(dtype)).rfind(|&width| bytes(width) <= shared_limit).unwrap_or(0)
 }
 
 /// Several blocks keep the tensor cores busy while one of them computes its softmax.
@@ -77,12 +98,18 @@ fn occupancy(
         _ if !dtype.is_half() => 2,
         (AttentionPass::Forward, 1) if attention.mask.is_none() => 5,
         (AttentionPass::Forward | AttentionPass::QueryGradient, 1) => 4,
-        (AttentionPass::KeyGradient, 1) | (AttentionPass::Forward, _) => 3,
+        (AttentionPass::KeyGradient { .. }, 1) | (AttentionPass::Forward, 2) => 3,
         _ => 2,
     };
     let bytes = |stages: usize| shared_bytes(pass, row_bytes, stages, reads_bits);
     // The device keeps a kibibyte for each block.
-    let stages = if blocks * (bytes(3) + 1024) <= shared_limit { 3 } else { 2 };
+    let stages = if blocks * (bytes(3) + 1024) <= shared_limit {
+        3
+    } else if bytes(2) <= shared_limit {
+        2
+    } else {
+        1
+    };
     Occupancy { stages, blocks, shared_bytes: bytes(stages) }
 }
 
@@ -97,8 +124,8 @@ fn items_in_step(attention: &Attention, dtype: DType, items: usize, streamed_row
 /// The length of [`AttentionScratch::kept`], if there is dropout and a block has the shared memory to read it.
 pub fn dropout_words(memory: &Memory, attention: &Attention, shared_limit: usize) -> Option<usize> {
     let dtype = memory.dtype(attention.query.buffer);
-    let fits = occupancy(attention, dtype, AttentionPass::KeyGradient, true, shared_limit).shared_bytes
-        <= shared_limit;
+    let fits =
+        occupancy(attention, dtype, AttentionPass::BOTH, true, shared_limit).shared_bytes <= shared_limit;
     let tiles = [attention.group, attention.queries.div_ceil(TILE), attention.keys.div_ceil(TILE)];
     let words = attention.batch.iter().chain(&tiles).try_fold(WARPGROUP, |all, &size| all.checked_mul(size));
     words.filter(|_| fits && attention.dropout.is_some())
@@ -143,7 +170,8 @@ pub fn attention(
     let (dtype, shared_limit) = (memory.dtype(attention.query.buffer), limits.shared_bytes);
     let &Attention { ref batch, group, queries, keys, width, value_width, causal, zero_if_masked, .. } =
         attention;
-    let (by_keys, items) = (pass == AttentionPass::KeyGradient, batch.iter().product::<usize>());
+    let (by_keys, items) =
+        (matches!(pass, AttentionPass::KeyGradient { .. }), batch.iter().product::<usize>());
     let (owners, rows, streamed_rows) =
         if by_keys { (1, keys, group * queries) } else { (group, queries, keys) };
     let Occupancy { stages, blocks, shared_bytes } =
@@ -219,15 +247,20 @@ pub fn attention(
     if let Some((gradients, notes)) = attention.gradients.as_ref().zip(scratch.notes.as_ref()) {
         operands.push(heads(w, &gradients.output, &of_output, rank, false));
         operands.push(w.pointer(notes, &[3 * items * group * queries.next_multiple_of(TILE)], !by_keys));
-        let results =
-            [(&gradients.query, &of_query), (&gradients.key, &of_key), (&gradients.value, &of_value)];
-        let written = if by_keys { &results[1..] } else { &results[..1] };
-        operands.extend(written.iter().map(|(view, extents)| heads(w, view, extents, rank, true)));
+        let results = match pass {
+            AttentionPass::KeyGradient { keys, values } => {
+                vec![(&gradients.key, &of_key, keys), (&gradients.value, &of_value, values)]
+            }
+            _ => vec![(&gradients.query, &of_query, true)],
+        };
+        for (view, extents, is_wanted) in results {
+            operands.push(if is_wanted { heads(w, view, extents, rank, true) } else { "nullptr".into() });
+        }
     }
     let method = match pass {
-        AttentionPass::Forward => "forward",
-        AttentionPass::QueryGradient => "query_gradient",
-        AttentionPass::KeyGradient => "key_gradient",
+        AttentionPass::Forward => "forward".into(),
+        AttentionPass::QueryGradient => "query_gradient".into(),
+        AttentionPass::KeyGradient { keys, values } => format!("key_gradient<{keys}, {values}>"),
     };
     emit!(w, "step.{method}({});", operands.join(", "));
     let mut launch = writer.finish(KernelKind::Attention, items * owners * bands, WARPGROUP, shared_bytes);

@@ -1,11 +1,12 @@
 //! Attention's generated kernels, and what is given to cuDNN instead.
 
-use anfora_conformance::attention::{plain, random_floats, random_halves, with_sizes};
+use anfora_conformance::attention::{plain, random_floats, random_halves, random_wide_halves, with_sizes};
 use anfora_conformance::{Case, check_cases};
 use anfora_core::DType::{BF16, F16, F32};
+use anfora_ir::text;
 use anfora_program::{Attention, Step};
 
-use super::{emulate, schedule, schedule_for};
+use super::{emulate, planned, schedule, schedule_for};
 use crate::emulator::Emulator;
 use crate::lower::{self, DeviceWork, DnnCall, LaunchSchedule, Limits, Tuning};
 use crate::memory::MemoryMap;
@@ -54,13 +55,26 @@ fn emulated_floats() {
 }
 
 #[test]
+fn emulated_wide_heads() {
+    emulate(Tuning::default(), (0..5).map(random_wide_halves));
+    // These have room for a single stage.
+    let cases = [1, 2].map(|seed| with_sizes(seed, BF16, [[65, 70, 130, 130]; 2], [[192; 4]; 2]));
+    check_cases(&Emulator::with_limits(ampere()), cases);
+}
+
+#[test]
 fn what_is_claimed_fits_shared_memory() {
-    for (kibibytes, widest) in [(99, 64), (163, 96), (227, 128)] {
+    for (kibibytes, widths) in [(99, [192, 96]), (163, [256, 128]), (227, [256, 128])] {
         let limits = Limits { shared_bytes: kibibytes << 10, ..ampere() };
         let claims = |dtype, width| limits.target().claims_attention(dtype, width, usize::MAX);
-        assert!(claims(BF16, 128) && claims(F32, widest) && !claims(F32, widest + 1));
-        let floats = (0..40).map(|seed| with_sizes(seed, F32, [[70; 4]; 2], [[widest; 4]; 2]));
-        for case in (0..40).map(random_halves).chain(floats) {
+        let sizes = [BF16, F32].into_iter().zip(widths);
+        assert!(sizes.clone().all(|(dtype, widest)| claims(dtype, widest) && !claims(dtype, widest + 1)));
+        let cases = sizes.flat_map(|(dtype, widest)| {
+            (0..60).map(move |seed| {
+                with_sizes(seed, dtype, [[70; 4]; 2], [[widest, widest / 2, 64, 128.min(widest)]; 2])
+            })
+        });
+        for case in cases.filter(|case| limits.target().accept(&case.program).is_ok()) {
             let fits =
                 schedule_for(&case, limits).sources.iter().all(|it| it.shared_bytes <= limits.shared_bytes);
             assert!(fits, "{}", case.name);
@@ -113,4 +127,35 @@ fn for_cudnn(tuning: Tuning) -> impl Iterator<Item = Case> {
 fn emulated_forward_passes_by_cudnn() {
     let tuning = Tuning { cudnn_lengths: 1, ..Tuning::default() };
     emulate(tuning, for_cudnn(tuning));
+}
+
+/// The arena of a step of two layers of attention, whose operands have this type and shape.
+fn arena_bytes(dtype: &str, [heads, length, width]: [usize; 3], options: &str) -> usize {
+    let x = format!("{dtype}[1, {heads}, 1, {length}, {width}]");
+    let source = format!(
+        "fn layer(x: {x}, random: i64) {{
+           y = reshape(cos(x), shape=[1, {heads}, {length}, {width}]);
+           get(fused_attention(x, y, y, true, random, {options}), index=0)
+         }}
+         fn loss(x: {x}, random: i64) {{ sum(layer(layer(x, random), random), axes=[0, 1, 2, 3, 4]) }}
+         fn main(x: {x}, random: i64) {{ grad(loss)(x, random) }}"
+    );
+    let target = Limits::hopper(false, Tuning::default()).target();
+    planned::program(text::parse("layers.anf", &source).unwrap(), target, 0).arena_bytes
+}
+
+#[test]
+fn memory_is_linear_in_the_length() {
+    let claimed = [("f32", 8, 64), ("bf16", 8, 256)];
+    let in_blocks = [("f32", 8, 256), ("f32", 1, 512), ("f64", 7, 64)];
+    for (dtype, heads, width) in claimed.into_iter().chain(in_blocks) {
+        for options in ["causal=false", "causal=true", "causal=true, ratio=0.1"] {
+            let [short, long] =
+                [1 << 16, 1 << 18].map(|length| arena_bytes(dtype, [heads, length, width], options));
+            assert!(
+                long <= 5 * short,
+                "{heads} heads of {dtype}[{width}], {options}: {short} bytes, then {long}"
+            );
+        }
+    }
 }

@@ -61,7 +61,7 @@ fn cudnn_plans_for_each_architecture() {
     }
     let dnn = Dnn::open(u32::MAX).unwrap();
     assert!(dnn.has_attention(), "this test needs a later cuDNN");
-    for case in [plain(BF16, [512; 2], [128; 2], true), plain(F16, [1024, 512], [80, 64], false)] {
+    for case in [plain(BF16, [512; 2], [192, 128], true), plain(F16, [1024, 512], [80, 64], false)] {
         let [call] = cudnn_calls(&schedule_for(&case, ampere()))[..] else { panic!("{}", case.name) };
         for (capability, shared) in [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)] {
             let workspace = dnn.prepare_for(&call, &properties(capability, shared));

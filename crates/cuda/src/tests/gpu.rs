@@ -78,6 +78,11 @@ fn matmuls_every_way() {
 fn half_floats_and_claims() {
     let claimed = (0..60).map(attention::random_halves).chain((0..90).map(conv::random));
     check(&open(Options::default()), claimed.chain(cases::half_matmuls()).chain(cases::odd_matmuls()));
+    let cuda = open(Options::default());
+    check(
+        &cuda,
+        (0..24).map(attention::random_wide_halves).filter(|case| cuda.target().accept(&case.program).is_ok()),
+    );
     let drawing = tuned(&open(Options::default()), Tuning { dropout_words: 0, ..Tuning::default() });
     check(&drawing, with_dropout().take(8));
     check(&open(Options::default()), with_dropout().take(8).map(with_backward_apart));

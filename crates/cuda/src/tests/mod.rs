@@ -12,7 +12,7 @@ mod speed;
 
 use std::sync::Arc;
 
-use anfora_conformance::attention::{random_floats, random_halves};
+use anfora_conformance::attention::{random_floats, random_halves, random_wide_halves};
 use anfora_conformance::{Case, check_cases, control, conv, kernels};
 use anfora_program::RunError;
 use rustc_hash::FxHashSet;
@@ -233,7 +233,9 @@ fn nvrtc_compiles_every_kind_of_kernel() {
     let steps = [cases::training_step(64, &[784, 512, 10]), cases::writes_after_a_failed_check()];
     let is_narrow = |case: &Case| attention::ampere().target().accept(&case.program).is_ok();
     let cases = functions.chain(cases::kernels()).chain(cases::matmuls()).chain(steps);
-    let cases = cases.chain((0..4).map(random_halves)).chain(random_floats().filter(is_narrow).take(2));
+    let cases = cases
+        .chain((0..4).map(random_halves).chain([random_wide_halves(1)]))
+        .chain(random_floats().filter(is_narrow).take(2));
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
     let programs: Vec<_> = cases.map(|case| case.program).collect();
     for capability in [80, 90] {

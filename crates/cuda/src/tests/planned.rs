@@ -2,8 +2,8 @@
 
 use anfora_conformance::Case;
 use anfora_core::{Scalar, Tensor};
-use anfora_ir::text;
-use anfora_program::Claim;
+use anfora_ir::{Module, text};
+use anfora_program::{Claim, Program, Target};
 
 pub fn cases() -> Vec<Case> {
     let names = ["transformer", "convolution", "lstm", "slope_in_the_loss"];
@@ -18,6 +18,13 @@ pub fn padded() -> Case {
     case("padded", 0)
 }
 
+pub fn program(module: Module, target: Target, resting_bytes: usize) -> Program {
+    let options = anfora_plan::Options { resting_bytes, ..anfora_plan::Options::of(&target) };
+    let passes = anfora_passes::Options { target, ..Default::default() };
+    let legal = anfora_passes::simplify(anfora_passes::optimize(module, &passes).unwrap(), &passes).unwrap();
+    anfora_plan::plan(&legal, &passes.target, options).unwrap().program
+}
+
 fn case(name: &str, resting_bytes: usize) -> Case {
     let mut module = text::parse("planned.anf", include_str!("planned.anf")).unwrap();
     module.entry = module.graphs().find(|&graph| module[graph].name == name).unwrap();
@@ -27,11 +34,7 @@ fn case(name: &str, resting_bytes: usize) -> Case {
             *min_work = 1;
         }
     }
-    let options = anfora_plan::Options { resting_bytes, ..anfora_plan::Options::of(&target) };
-    let passes = anfora_passes::Options { target, ..Default::default() };
-    let optimised = anfora_passes::optimize(module.compact(), &passes).unwrap();
-    let legal = anfora_passes::simplify(optimised, &passes).unwrap();
-    let program = anfora_plan::plan(&legal, &passes.target, options).unwrap().program;
+    let program = program(module.compact(), target, resting_bytes);
     let arguments = program.arguments().map(|(id, _)| {
         let buffer = program.buffer(id);
         let element = |at: usize| match ((at * at + id.index() * 31) as f64 * 0.73).sin() {

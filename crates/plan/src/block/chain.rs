@@ -11,10 +11,8 @@ use super::access::{ViewAccess, accesses, can_cut, extents, is_depth};
 /// The most steps in a chain, and from its first to its last, which keeps the search linear.
 const MAX_STEPS: usize = 32;
 const MAX_SPAN: usize = 128;
-/// The most matmuls in a chain: of batches, as many as attention has; of plain matrices, as many as one
-/// layer has. Each of those loses speed by being cut.
-const MAX_MATMULS: usize = 8;
-const MAX_PLAIN_MATMULS: usize = 3;
+/// The most matmuls in a chain, which is as many as attention has.
+pub const MAX_MATMULS: usize = 8;
 
 /// Stands for the outcome of the checks, which every write to a state buffer depends on.
 const CHECKS: BufferId = BufferId(u32::MAX);
@@ -32,6 +30,7 @@ pub struct Sequence {
     users: FxHashMap<BufferId, Vec<usize>>,
     /// Whether each step is part of a loop.
     pub is_taken: Vec<bool>,
+    most_plain_matmuls: usize,
 }
 
 #[derive(Clone)]
@@ -66,7 +65,7 @@ fn gcd(a: usize, b: usize) -> usize {
 }
 
 impl Sequence {
-    pub fn new(steps: Vec<Step>, program: &Program) -> Self {
+    pub fn new(steps: Vec<Step>, program: &Program, most_plain_matmuls: usize) -> Self {
         let (mut effects, mut users) = (Vec::new(), FxHashMap::<_, Vec<_>>::default());
         for (at, step) in steps.iter().enumerate() {
             let mut footprint = step.footprint();
@@ -83,7 +82,7 @@ impl Sequence {
         }
         let order: Vec<_> = (0..steps.len()).collect();
         let (accesses, is_taken) = (vec![OnceCell::new(); steps.len()], vec![false; steps.len()]);
-        Self { position: order.clone(), order, accesses, effects, users, is_taken, steps }
+        Self { most_plain_matmuls, position: order.clone(), order, accesses, effects, users, is_taken, steps }
     }
 
     pub fn accesses(&self, step: usize) -> &[ViewAccess] {
@@ -203,7 +202,7 @@ impl Sequence {
         });
         match matmuls.partition::<Vec<_>, _>(|&is_plain| is_plain) {
             (plain, batches) if plain.is_empty() => batches.len() <= MAX_MATMULS,
-            (plain, batches) => batches.is_empty() && plain.len() <= MAX_PLAIN_MATMULS,
+            (plain, batches) => batches.is_empty() && plain.len() <= self.most_plain_matmuls,
         }
     }
 

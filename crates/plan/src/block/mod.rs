@@ -38,13 +38,35 @@ pub struct Blocks {
     pub least_run: usize,
     /// Steps on arrays up to this size lose more between them than in them, and make long chains.
     pub narrow_bytes: usize,
-    /// The most that each band of a recurrence may read again in every iteration.
+    /// The most that each band of a recurrence may read again in every iteration. At zero, neither a recurrence nor
+    /// the decoding of a weight is cut.
     pub weight_bytes: usize,
+    /// A part is at least so many times as large as the operands that it reads again.
+    pub least_reuse: usize,
+    /// The most matmuls in a chain that has no batch. Each loses speed by being cut into parts that fit a cache.
+    pub most_plain_matmuls: usize,
 }
 
 impl Blocks {
+    /// Blocks then only save memory. So each part fills the device, and reads little again.
+    const WITHOUT_CACHE: Self = Self {
+        cached_bytes: 512 << 20,
+        least_bytes: 256 << 20,
+        most_bytes: 0,
+        huge_bytes: 0,
+        least_rows: 128,
+        least_run: 32,
+        narrow_bytes: 0,
+        weight_bytes: 0,
+        least_reuse: 8,
+        most_plain_matmuls: chain::MAX_MATMULS,
+    };
+
     pub fn of(target: &Target) -> Self {
         let private = target.caches.private;
+        if private == 0 {
+            return Self::WITHOUT_CACHE;
+        }
         Self {
             cached_bytes: private / 2,
             least_bytes: 24 << 10,
@@ -54,6 +76,9 @@ impl Blocks {
             least_run: 32,
             narrow_bytes: private / 4,
             weight_bytes: private,
+            least_reuse: 1,
+            // As many as one layer has.
+            most_plain_matmuls: 3,
         }
     }
 }
@@ -109,7 +134,7 @@ struct BlockedLoop {
 impl Blocker<'_> {
     fn steps(&mut self, steps: Vec<Step>) -> Vec<(Step, Vec<usize>)> {
         let count = steps.len();
-        let mut sequence = Sequence::new(steps, self.program);
+        let mut sequence = Sequence::new(steps, self.program, self.sizes.most_plain_matmuls);
         // For each number of the sequence: the steps that replace it, and the old steps that they stand for.
         let mut replaced: Vec<_> = (0..count).map(|at| (None, vec![at])).collect();
         // No other chain may take a decoder in.
@@ -160,7 +185,7 @@ impl Blocker<'_> {
             return None;
         }
         if self.decodes(step) {
-            return self.decoding_loop(sequence, seed, matmul);
+            return (self.sizes.weight_bytes > 0).then(|| self.decoding_loop(sequence, seed, matmul))?;
         }
         let largest =
             step.footprint().buffers().filter(|&id| self.is_own(id)).map(|id| self.bytes(id)).max()?;
@@ -230,7 +255,7 @@ impl Blocker<'_> {
         let may_pay = |&axis: &usize| {
             let (most, repeated) = self.cost(sequence, seed, axis);
             most >= iterations
-                && iterations * repeated <= SEED_SHARE * largest
+                && iterations * self.sizes.least_reuse * repeated <= SEED_SHARE * largest
                 && !self.rejected.contains(&(seed, axis))
         };
         let grow = |axis: usize, share: usize| {

@@ -42,7 +42,9 @@ impl Blocker<'_> {
         let (most, repeated) =
             costs.fold((chain.parts, 0), |(most, repeated), own| (most.min(own.0), repeated + own.1));
         let runs = chain.axes.iter().map(|(&member, &axis)| self.runs(sequence, member, axis));
-        let mut most = runs.fold(most, usize::min).min(inner / self.sizes.least_bytes.max(repeated));
+        let mut most = runs
+            .fold(most, usize::min)
+            .min(inner / self.sizes.least_bytes.max(self.sizes.least_reuse * repeated));
         if !chain.passed.is_empty() {
             // Row tiling has many small steps, which need more rows to be worth starting.
             most = most.min((chain.parts / (2 * self.sizes.least_rows)).max(LEAST_ITERATIONS));

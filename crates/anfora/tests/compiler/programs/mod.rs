@@ -45,7 +45,8 @@ fn settings(random: &mut Random, unit: Option<Bf16Unit>, is_special: bool) -> Co
     if std::env::var_os("ANFORA_EMULATE").is_some() {
         let mut options = options;
         options.device = anfora::Device::Emulated;
-        return options.compiler().unwrap();
+        let compiler = options.compiler().unwrap();
+        return if random.below(2) == 0 { in_tiny_blocks(compiler) } else { compiler };
     }
     if random.below(5) == 0 {
         return crate::claims::omnivore(&options);
