@@ -305,6 +305,20 @@ def test_a_compiled_optimizer_whose_class_gets_another_step(lib):
     return model
 
 
+@as_eager
+def test_a_compiled_module_whose_class_gets_another_call(lib):
+    class Patched(nn.Linear):
+        pass
+
+    model, x = lib.compile(Patched(3, 2)), randn(4, 3)
+    outer, results = lib.compile(lambda x: 2 * model(x)), []
+    for at in range(10):
+        if at == 5:
+            Patched._call_impl = lambda self, x: self.forward(x) + 1
+        results += [outer(x), model(x)]
+    return results
+
+
 @pytest.mark.parametrize("last", [nn.Sigmoid(), nn.ReLU(inplace=True), nn.Softmax(1)])
 @pytest.mark.parametrize("change", [lambda y: y.data.clamp_(0.3, 0.4), lambda y: y.detach().numpy().fill(1)])
 def test_a_change_to_a_result_that_pytorch_would_have_saved_is_refused(last, change):

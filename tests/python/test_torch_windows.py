@@ -107,3 +107,17 @@ def test_the_gradient_of_windows_takes_memory_in_proportion():
 
     x = torch.randn(1 << 16)
     assert anfora.torch.compile(gradient).peak_memory(x) < 32 * x.nbytes
+
+
+@pytest.mark.parametrize("settings", [(3, 2, 1), (2, 2, 1, 1, True), (3, 1, 1, 2), (9, 2, 4), (70, 3, 30)])
+@pytest.mark.parametrize("special", [torch.nan, -torch.inf])
+def test_max_pooling_chooses_the_last_nan_and_never_a_pad(settings, special):
+    def results(x):
+        x = x.detach().requires_grad_()
+        y, positions = F.max_pool2d(x, *settings, return_indices=True)
+        return y.detach(), positions, torch.autograd.grad(y, x, torch.arange(y.numel()).view_as(y) % 3 + 1.0)
+
+    x = torch.randint(3, (2, 9, 13, 14)).float()
+    x[torch.rand(x.shape) < torch.linspace(0, 1, 9)[:, None, None]] = special
+    found = anfora.torch.compile(results, strict=True)(x)
+    torch.testing.assert_close(found, results(x), rtol=0, atol=0, equal_nan=True)

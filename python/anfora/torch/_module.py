@@ -3,14 +3,17 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from anfora.torch import _private
 from anfora.torch._compiled import Compiled
+from anfora.torch._record.patches import unpatched
 from anfora.torch._skip.edits import Edit, giving_edits
 from anfora.torch._skip.nested import Flattened
 from anfora.torch._skip.skipper import Family, Skipper
@@ -86,6 +89,7 @@ class CompiledModule(Compiled):
         super().__init__(function, module, strict)
         self._module, self._cache.looks_ahead = module, True
         self._skipper = Skipper(giving_edits(function), self._cache)
+        self._call_impl = type(module)._call_impl
         # The module's class when it was last called. Sharding gives it another.
         self._kind: type | None = None
         self._forward: CompiledModule | None = None
@@ -100,7 +104,22 @@ class CompiledModule(Compiled):
         """A copy of the module is not compiled, even if its class copies all attributes."""
         return type(None), ()
 
+    def _follow_patch(self) -> None:
+        """A tool may replace the class's `_call_impl` at any time."""
+        module = self._module
+        if (now := type(module)._call_impl) is self._call_impl or module._compiled_call_impl is not self:
+            return
+        if (now := unpatched(now)) is not self._call_impl:
+            self._call_impl, self.__wrapped__ = now, MethodType(now, module)
+            self._skipper = Skipper(giving_edits(self.__wrapped__), self._cache)
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_dynamo_compiling():
+            self._follow_patch()
+        return super()._inline(args, kwargs)
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._follow_patch()
         module, cache, trains = self._module, self._cache, _is_training()
         if type(module) is not self._kind:
             self._inspect()

@@ -1,7 +1,7 @@
 //! Convolution and pooling.
 
-use anfora_ir::ops::{Conv, ConvTranspose, MaxPool, Sliding, SumPool};
-use anfora_ir::{DType, Dim, Reduction, Val};
+use anfora_ir::ops::{Conv, ConvTranspose, MaxPool, SumPool};
+use anfora_ir::{DType, Dim, Val};
 
 use super::AtenTable;
 use crate::call::{AtenCall, AtenValue};
@@ -100,17 +100,12 @@ fn spatial_positions(x: Val<'_>) -> Val<'_> {
 fn max_pool<'g>(c: &AtenCall<'_, 'g>, rank: usize) -> Val<'g> {
     let x = batched(c, rank);
     let SumPool { sizes, strides, dilations, pads } = windows(c, x, rank);
+    let pool = MaxPool { sizes, strides, dilations, pads };
     let positions = (c.results.len() > 1).then(|| {
-        let sliding = Sliding { sizes: &sizes, strides: &strides, dilations: &dilations, pads: &pads };
-        let patches = |x: Val<'g>, border| sliding.patches(x, border).flatten(rank + 1..2 * rank + 1);
-        let values = patches(x, Reduction::Max.identity(x.dtype()));
-        let is_largest = values.equal(values.amax([-2], true)) | values.not_equal(values);
-        is_largest
-            .select(patches(spatial_positions(x), i64::MAX.into()), i64::MAX)
-            .amin([-2], false)
-            .move_axis(-1, 1)
+        let positions = pool.flat_patches(spatial_positions(x), 0.into());
+        pool.choices(x).select(positions, 0).amax([-2], false).move_axis(-1, 1)
     });
-    let results = [x.apply(MaxPool { sizes, strides, dilations, pads })].into_iter().chain(positions);
+    let results = [x.apply(pool)].into_iter().chain(positions);
     c.b.tuple(&results.map(|y| cropped(c, y, rank)).collect::<Vec<_>>())
 }
 

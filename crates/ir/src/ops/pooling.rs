@@ -2,12 +2,12 @@
 
 use super::{Phase, Sliding};
 use crate::operator::operator;
-use crate::{Backward, Builder, DType, Dim, Gradients, Operator, Reduction, Val};
+use crate::{Backward, Builder, DType, Dim, Gradients, Operator, Reduction, Scalar, Val};
 
 operator! {
     /// The sum of each window of a `[batch, channel, spatial...]` tensor that is padded with zeros.
     SumPool = "sum_pool"("x"),
-    /// The largest element of each window. The first of equal ones gets the gradient.
+    /// The largest element of each window. The first of equal ones gets the gradient, or the last NaN, and never a pad.
     MaxPool = "max_pool"("x"),
     /// The gradient by `x` of the `max_pool` with these attributes.
     MaxPoolGrad = "max_pool_grad"("x, dy")
@@ -100,15 +100,49 @@ impl MaxPool {
         }))
     }
 
+    /// Marks the element that each window chooses, among `[batch, position..., offset, channel]`.
+    pub fn choices<'g>(&self, x: Val<'g>) -> Val<'g> {
+        let (values, is_inside) =
+            (self.flat_patches(x, Reduction::Max.identity(x.dtype())), self.flat_patches(ones(x), 0.into()));
+        let (offsets, is_largest) =
+            (values.coordinates(-2, DType::I32), values.equal(values.amax([-2], true)));
+        let earliness = (is_largest & is_inside.equal(1)).select(-offsets, i64::from(i32::MIN));
+        let merit = values.equal(values).select(earliness, offsets + 1);
+        merit.equal(merit.amax([-2], true)) & is_inside.equal(1)
+    }
+
+    pub fn flat_patches<'g>(&self, x: Val<'g>, border: Scalar) -> Val<'g> {
+        let rank = self.sizes.len();
+        self.sliding().patches(x, border).flatten(rank + 1..2 * rank + 1)
+    }
+
+    /// The offset that each of some small windows chooses, with the channels last.
+    fn chosen_offset<'g>(&self, x: Val<'g>) -> Val<'g> {
+        let mut chosen = x.builder().scalar(x.dtype().computed_as(), 0);
+        if self.pads.iter().take(self.sizes.len()).any(|pad| *pad != 0) {
+            let insides = self.sliding().taps(ones(x), 0.into()).into_iter().enumerate();
+            chosen =
+                insides.rfold(chosen, |later, (at, is_inside)| is_inside.equal(1).select(at as i64, later));
+        }
+        let taps = self.taps(x);
+        let mut largest = taps[0];
+        for (at, tap) in (0..).zip(taps).skip(1) {
+            chosen = (largest.less(tap) | tap.not_equal(tap)).select(at, chosen);
+            largest = largest.max(tap);
+        }
+        chosen
+    }
+
     /// The result with its channels last, in a form that can be differentiated for any sizes.
     fn by_selection<'g>(&self, x: Val<'g>) -> Val<'g> {
-        let (rank, dtype, x) = (self.sizes.len(), x.dtype(), x.widened());
-        let patches =
-            self.sliding().patches(x, Reduction::Max.identity(x.dtype())).flatten(rank + 1..2 * rank + 1);
-        let is_first_largest =
-            patches.coordinates(-2, DType::I32).equal(patches.argmax(-2, true).cast(DType::I32));
-        is_first_largest.select(patches, 0).sum([-2], false).cast(dtype)
+        let wide = x.widened();
+        self.choices(wide).select(self.flat_patches(wide, 0.into()), 0).sum([-2], false).cast(x.dtype())
     }
+}
+
+/// One channel of one item, which tells the elements of `x` from its pads.
+fn ones(x: Val<'_>) -> Val<'_> {
+    x.builder().full(DType::I32, &[&[Dim::ONE, Dim::ONE], x.shape().get(2..).unwrap_or_default()].concat(), 1)
 }
 
 impl Operator for MaxPool {
@@ -142,15 +176,10 @@ impl Operator for MaxPoolGrad {
             return Some(b.apply(first.gradient(), &[wide, d_between]).cast(x.dtype()));
         }
         let by_phases = || {
-            let taps = pool.taps(x);
-            let largest = taps.iter().copied().reduce(Val::max)?;
             // It is kept from the forward pass, so it is stored as narrowly as `x` is.
-            let wide = x.dtype().computed_as();
-            let first = taps.iter().enumerate().rfold(b.scalar(wide, 0), |later, (at, &tap)| {
-                (tap.equal(largest) | !tap.equal(tap)).select(at as i64, later)
-            });
-            let first = first.cast(x.dtype());
-            sliding.by_phases(&x.shape(), &[dy, first.move_axis(-1, 1)], |Phase { offsets, arrays }| {
+            let (wide, chosen) = (x.dtype().computed_as(), pool.chosen_offset(x).cast(x.dtype()));
+            let chosen = chosen.broadcast(&dy.move_axis(1, -1).shape());
+            sliding.by_phases(&x.shape(), &[dy, chosen.move_axis(-1, 1)], |Phase { offsets, arrays }| {
                 let sizes: Vec<_> = offsets.iter().map(Vec::len).collect();
                 let window = Sliding { sizes: &sizes, strides: &[], dilations: &self.dilations, pads: &[] };
                 let numbers = offsets.iter().zip(&self.sizes).fold(vec![0], |numbers, (offsets, size)| {
@@ -162,7 +191,7 @@ impl Operator for MaxPoolGrad {
                 let taps = window.taps(arrays[0], 0.into()).into_iter().zip(window.taps(arrays[1], 0.into()));
                 let terms = taps
                     .zip(numbers)
-                    .map(|((dy, first), at)| first.cast(wide).equal(at as i64).select(dy.cast(wide), 0));
+                    .map(|((dy, chosen), at)| chosen.cast(wide).equal(at as i64).select(dy.cast(wide), 0));
                 terms.reduce(|total, term| total + term).unwrap_or(dy).cast(x.dtype())
             })
         };

@@ -201,6 +201,10 @@ def _targets() -> tuple[Any, ...]:
     return tuple(zip(*targets, (profiler, "record_function", _without_optimizers_ranges), strict=True))
 
 
+def unpatched(function: Any) -> Any:
+    return function.__wrapped__ if function in _replacements else function
+
+
 def _install(values: list[Any]) -> None:
     owners, names, _ = _targets()
     list(map(setattr, owners, names, values))
