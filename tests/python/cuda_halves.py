@@ -51,6 +51,15 @@ def llama(scale):
     return transformers.LlamaForCausalLM(config), next_token, tokens(scale)
 
 
+def gemma(scale):
+    """Its heads are wide, and its length suits cuDNN."""
+    config = transformers.GemmaConfig(
+        vocab_size=251, hidden_size=32 * scale, intermediate_size=32, num_hidden_layers=1,
+        num_attention_heads=2 * scale, num_key_value_heads=scale, head_dim=256, use_cache=False,
+    )  # fmt: skip
+    return transformers.GemmaForCausalLM(config), next_token, (torch.randint(251, (scale, 512)),)
+
+
 def convnet(scale):
     def block(inputs, outputs, *settings, **options):
         return (
@@ -82,7 +91,7 @@ def pointwise(scale):
     return model, classify, (torch.randn(9, narrow, 58, 62) + 1, torch.randint(10, (9,)))
 
 
-MODELS = {make.__name__: make for make in (gpt2, bert, llama, convnet, pointwise)}
+MODELS = {make.__name__: make for make in (gpt2, bert, llama, gemma, convnet, pointwise)}
 
 
 def check(name, dtype, device, scale):

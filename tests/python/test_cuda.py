@@ -97,6 +97,7 @@ LAYERS = {
     "lstm on one sequence": (lambda: nn.LSTM(6, 9), (7, 1, 6)),
     "rnn": (lambda: nn.RNN(6, 33, bidirectional=True), (7, 3, 6)),
     "attention": (lambda: nn.TransformerEncoderLayer(24, 3, 40, 0.0, batch_first=True), (3, 11, 24)),
+    "long attention": (lambda: nn.TransformerEncoderLayer(24, 2, 8, 0.0, batch_first=True), (1, 260, 24)),
 }
 
 

@@ -91,7 +91,7 @@ impl<'s> Recurrence<'s> {
                     && (!self.written.contains(&access.buffer) || access.stays_in_its_share(axis, bands))
             })
         };
-        (2..=ENOUGH_ITERATIONS).rev().step_by(2).find(fits).filter(|_| bytes <= sizes.weight_bytes)
+        (2..=ENOUGH_ITERATIONS).rev().step_by(2).find(fits).filter(|_| bytes.max(1) <= sizes.weight_bytes)
     }
 }
 

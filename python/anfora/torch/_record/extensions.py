@@ -89,7 +89,11 @@ class Watch:
             if frame is self._running[0]:
                 outside, self._running = self._running[1], None
                 outside.__exit__()
-        elif event == "c_call" and (function is _TO_DLPACK or _is_of_extension(function.__module__ or "")) and active.recorder:
+        elif (
+            event == "c_call"
+            and (function is _TO_DLPACK or _is_of_extension(function.__module__ or ""))
+            and active.recorder
+        ):
             recorder = active.recorder
             recorder.note_slow(f"the extension's function `{function.__module__}.{function.__name__}`")
             recorder.flush()
