@@ -27,6 +27,7 @@ LAYERS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[int, ...]]] = {
     "groups of 4": (nn.Conv2d(128, 128, 3, padding=1, groups=32), (128, 56, 56)),
     "groups of 16": (nn.Conv2d(512, 512, 3, padding=1, groups=32), (512, 14, 14)),
     "9x9 to 3 channels": (nn.Conv2d(32, 3, 9, padding=4), (32, 64, 64)),
+    "5x5 to fewer channels": (nn.Conv2d(64, 16, 5, padding=2), (64, 48, 48)),
     "dense 5x5": (nn.Conv2d(32, 64, 5, padding=2), (32, 32, 32)),
     "max pool 13x13": (nn.MaxPool2d(13, 1, 6), (128, 20, 20)),
     "max pool over time": (nn.MaxPool1d(500), (256, 500)),

@@ -53,6 +53,27 @@ def test_convolutions(kind, seed):
     agrees(lambda x, w: conv(x, w, groups=groups, **settings) / 9, (2, groups * channels, *extents), weight)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_convolutions_with_long_lines(seed):
+    sizes, settings, extents = window(seed, SMALL)
+    settings["stride"][-1], extents[-1] = 1, extents[-1] + 80
+    conv = getattr(F, f"conv{len(sizes)}d")
+    agrees(lambda x, w: conv(x, w, **settings) / 9, (2, 25, *extents), (10, 25, *sizes))
+
+
+def test_half_floats_with_long_lines_are_rounded_once():
+    def results(x, w, dy):
+        x, w = (it.detach().requires_grad_() for it in (x, w))
+        y = F.conv3d(x, w, padding=1)
+        return y.detach(), *torch.autograd.grad(y, (x, w), dy)
+
+    # Sums of such integers are exact in f32.
+    inputs = [torch.randint(9, shape) for shape in ((2, 16, 3, 4, 20), (16, 16, 3, 3, 3), (2, 16, 3, 4, 20))]
+    found = anfora.torch.compile(results, strict=True)(*(x.bfloat16() for x in inputs))
+    expected = tuple(x.bfloat16() for x in results(*(x.double() for x in inputs)))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_the_mean_of_a_large_window(seed):
     sizes, settings, extents = window(seed, LARGE)

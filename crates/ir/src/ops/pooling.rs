@@ -88,7 +88,7 @@ impl MaxPool {
         taps.into_iter().map(|tap| tap.cast(x.dtype().computed_as())).collect()
     }
 
-    /// The same element is the first largest.
+    /// Together they choose the same element.
     fn separated(&self) -> Option<[Self; 2]> {
         let Self { sizes, strides, dilations, pads } = self.clone();
         let parts = SumPool { sizes, strides, dilations, pads }.separated()?;
@@ -102,35 +102,30 @@ impl MaxPool {
 
     /// Marks the element that each window chooses, among `[batch, position..., offset, channel]`.
     pub fn choices<'g>(&self, x: Val<'g>) -> Val<'g> {
+        let plane = [&[Dim::ONE, Dim::ONE], x.shape().get(2..).unwrap_or_default()].concat();
+        let ones = x.builder().full(DType::I32, &plane, 1);
         let (values, is_inside) =
-            (self.flat_patches(x, Reduction::Max.identity(x.dtype())), self.flat_patches(ones(x), 0.into()));
+            (self.flat_patches(x, Reduction::Max.identity(x.dtype())), self.flat_patches(ones, 0.into()));
         let (offsets, is_largest) =
             (values.coordinates(-2, DType::I32), values.equal(values.amax([-2], true)));
-        let earliness = (is_largest & is_inside.equal(1)).select(-offsets, i64::from(i32::MIN));
-        let merit = values.equal(values).select(earliness, offsets + 1);
-        merit.equal(merit.amax([-2], true)) & is_inside.equal(1)
+        let merits = merit(values, is_largest & is_inside.equal(1), offsets, -offsets);
+        offsets.equal(merits.amax([-2], true).abs())
     }
 
+    /// The windows, with one axis for their offsets.
     pub fn flat_patches<'g>(&self, x: Val<'g>, border: Scalar) -> Val<'g> {
         let rank = self.sizes.len();
         self.sliding().patches(x, border).flatten(rank + 1..2 * rank + 1)
     }
 
-    /// The offset that each of some small windows chooses, with the channels last.
-    fn chosen_offset<'g>(&self, x: Val<'g>) -> Val<'g> {
-        let mut chosen = x.builder().scalar(x.dtype().computed_as(), 0);
-        if self.pads.iter().take(self.sizes.len()).any(|pad| *pad != 0) {
-            let insides = self.sliding().taps(ones(x), 0.into()).into_iter().enumerate();
-            chosen =
-                insides.rfold(chosen, |later, (at, is_inside)| is_inside.equal(1).select(at as i64, later));
-        }
+    /// The offset that each of some small windows chooses, with the channels last. `None` unless the pads are known.
+    fn chosen_offset<'g>(&self, x: Val<'g>) -> Option<Val<'g>> {
         let taps = self.taps(x);
-        let mut largest = taps[0];
-        for (at, tap) in (0..).zip(taps).skip(1) {
-            chosen = (largest.less(tap) | tap.not_equal(tap)).select(at, chosen);
-            largest = largest.max(tap);
-        }
-        chosen
+        let largest = taps.iter().copied().reduce(Val::max)?;
+        let offset = |at: i64| x.builder().scalar(largest.dtype(), at);
+        let merits = (0..).zip(taps).map(|(at, tap)| merit(tap, tap.equal(largest), offset(at), offset(-at)));
+        // A pad equals the largest where all are minus infinity.
+        Some(merits.reduce(Val::max)?.abs().max(self.sliding().first_offsets(largest)?))
     }
 
     /// The result with its channels last, in a form that can be differentiated for any sizes.
@@ -140,9 +135,9 @@ impl MaxPool {
     }
 }
 
-/// One channel of one item, which tells the elements of `x` from its pads.
-fn ones(x: Val<'_>) -> Val<'_> {
-    x.builder().full(DType::I32, &[&[Dim::ONE, Dim::ONE], x.shape().get(2..).unwrap_or_default()].concat(), 1)
+/// It is greatest for a window's last NaN, or else for its first largest element. Those get their offset and its negative.
+fn merit<'g>(element: Val<'g>, is_largest: Val<'g>, offset: Val<'g>, negated: Val<'g>) -> Val<'g> {
+    element.equal(element).select(is_largest.select(negated, i64::from(i32::MIN)), offset)
 }
 
 impl Operator for MaxPool {
@@ -177,8 +172,7 @@ impl Operator for MaxPoolGrad {
         }
         let by_phases = || {
             // It is kept from the forward pass, so it is stored as narrowly as `x` is.
-            let (wide, chosen) = (x.dtype().computed_as(), pool.chosen_offset(x).cast(x.dtype()));
-            let chosen = chosen.broadcast(&dy.move_axis(1, -1).shape());
+            let (wide, chosen) = (x.dtype().computed_as(), pool.chosen_offset(x)?.cast(x.dtype()));
             sliding.by_phases(&x.shape(), &[dy, chosen.move_axis(-1, 1)], |Phase { offsets, arrays }| {
                 let sizes: Vec<_> = offsets.iter().map(Vec::len).collect();
                 let window = Sliding { sizes: &sizes, strides: &[], dilations: &self.dilations, pads: &[] };

@@ -2,7 +2,7 @@
 //! channels last.
 
 use super::Windows;
-use crate::{Dim, Scalar, Val};
+use crate::{DType, Dim, Scalar, Val};
 
 /// Larger windows are not written out tap by tap.
 const MAX_TAPS: usize = 64;
@@ -35,7 +35,7 @@ struct Remainder {
 }
 
 impl Sliding<'_> {
-    fn stride(&self, axis: usize) -> usize {
+    pub(super) fn stride(&self, axis: usize) -> usize {
         self.strides.get(axis).copied().unwrap_or(1)
     }
 
@@ -114,6 +114,22 @@ impl Sliding<'_> {
         self.sizes.iter().fold(vec![self.channel_patches(x, border)], |taps, &size| {
             taps.into_iter().flat_map(|tap| (0..size).map(move |offset| tap.index(axis, offset))).collect()
         })
+    }
+
+    /// For each position of a tap, the number of its window's first offset that is no pad. `None` unless the pads are known.
+    pub(super) fn first_offsets<'g>(&self, tap: Val<'g>) -> Option<Val<'g>> {
+        let mut number = tap.builder().scalar(DType::I32, 0);
+        for axis in 0..self.sizes.len() {
+            let [size, stride, dilation, pad] =
+                [self.sizes[axis], self.stride(axis), self.dilation(axis), self.pad(axis).size()?]
+                    .map(|it| it as i64);
+            number = number * size;
+            if pad > 0 {
+                let hidden = (tap.coordinates(axis + 1, DType::I32) * -stride + pad).max(0);
+                number = number + (hidden + (dilation - 1)) / dilation;
+            }
+        }
+        Some(number.cast(tap.dtype()))
     }
 
     /// The gradient of an input of `shape`, put together from its phases, so that nothing is added in

@@ -301,8 +301,9 @@ impl Blocker<'_> {
         }
         let parts = self.parts(sequence, chain, inner)?;
         let cuts_a_sum = chain.axes.iter().any(|(&at, &axis)| is_depth(&sequence.steps[at], axis));
-        let accumulates =
-            cuts_a_sum && (self.outer_iterations >= LEAST_ITERATIONS || inner / parts > sizes.most_bytes);
+        // A short axis, such as a batch of two, leaves large parts that may be cut again.
+        let (is_large, is_short) = (inner / parts > sizes.most_bytes, chain.parts < LEAST_ITERATIONS);
+        let accumulates = cuts_a_sum && (self.outer_iterations >= LEAST_ITERATIONS || is_large && !is_short);
         let cut::Cut { before, inductions, body, after, shrunk } =
             cut::cut(sequence, chain, parts, accumulates, self.program);
 
@@ -323,8 +324,8 @@ impl Blocker<'_> {
         let independent = !accumulates && private <= sizes.most_bytes;
         let repeat = Step::Repeat { count: parts, inductions, body, independent };
         let is_huge = chain.inner.keys().any(|&id| self.bytes(id) >= sizes.huge_bytes);
-        let is_even =
-            independent && self.outer_iterations * independent_iterations(&repeat) >= LEAST_ITERATIONS;
+        let is_even = independent
+            && (is_large || self.outer_iterations * independent_iterations(&repeat) >= LEAST_ITERATIONS);
         (is_even || self.outer_iterations > 1 || is_huge).then_some(BlockedLoop { before, repeat, after })
     }
 }

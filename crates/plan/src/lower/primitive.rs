@@ -14,6 +14,14 @@ pub(super) fn unwidened(arrays: &Arrays, x: &Array, target: &Target) -> Array {
     arrays.before_cast(x).filter(is_widened).unwrap_or_else(|| x.clone())
 }
 
+/// A unit for half floats sums in `f32`, so it also takes two operands that have only been widened.
+fn as_halves(arrays: &Arrays, operands: [&Array; 2], target: &Target) -> Option<([Array; 2], MatrixUnit)> {
+    let [a, b] = [arrays.before_cast(operands[0])?, arrays.before_cast(operands[1])?];
+    let unit = *target.matrix_unit(arrays.dtype(&a))?;
+    let is_widened = unit.operand.is_half() && arrays.dtype(&b) == unit.operand;
+    (is_widened && arrays.dtype(operands[0]) == unit.accumulator).then_some(([a, b], unit))
+}
+
 /// Where it narrows, it reads a weight before that is cast. It rounds as it packs, or else is only more exact. A faster
 /// unit in a loop is better served by one rounded copy.
 fn matmul_operand(arrays: &Arrays, x: &Array, unit: &MatrixUnit, target: &Target) -> Array {
@@ -101,7 +109,8 @@ impl Lowerer<'_> {
             ) => {
                 let unit =
                     self.target.matrix_unit(dtype).ok_or("the target has no matrix unit for this type")?;
-                let [mut a, mut b] = [a, b].map(|x| matmul_operand(arrays, x, unit, self.target));
+                let ([mut a, mut b], unit) = as_halves(arrays, [a, b], self.target)
+                    .unwrap_or_else(|| ([a, b].map(|x| matmul_operand(arrays, x, unit, self.target)), *unit));
                 let aligns = unit.is_library && pays_for_aligning(&a, shape, self.options.align_from);
                 if aligns {
                     [a, b] = [a, b].map(|x| {

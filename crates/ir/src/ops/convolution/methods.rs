@@ -1,7 +1,7 @@
 //! The expansions of a convolution and of its gradients. The usual one is im2col and a matmul, which the planner runs
 //! in blocks that fit the cache.
 
-use super::Conv;
+use super::{Conv, lines};
 use crate::ops::{Phase, Slice, Sliding};
 use crate::{Dim, Val};
 
@@ -19,6 +19,8 @@ enum ConvMethod {
     /// With too few outputs to fill a vector, the matmul comes first, for all taps, and its results are shifted and
     /// summed (kn2row). The weight's gradient takes the windows of `dy`.
     FewOutputs,
+    /// With more outputs than that, but few for the size of a window: see [`lines`].
+    ByLines,
 }
 
 /// [`ConvMethod::FewOutputs`] takes up to this many, from at least four times as many channels.
@@ -77,6 +79,7 @@ impl Conv {
             _ if has_few_outputs && has_taps && groups == 1 && sliding.mirrored_pads().is_some() => {
                 ConvMethod::FewOutputs
             }
+            _ if groups == 1 && lines::pays(&sliding, x, weight) => ConvMethod::ByLines,
             _ => ConvMethod::ChannelsLast,
         };
         then(Convolution { sliding, groups: self.groups, form, x, weight })
@@ -147,6 +150,7 @@ impl<'g> Convolution<'_, 'g> {
                 sum.unwrap_or(self.x).cast(self.x.dtype())
             }
             ConvMethod::FewOutputs => self.shifted_sum(),
+            ConvMethod::ByLines => lines::result(&self.sliding, self.x, self.weight),
             ConvMethod::ChannelsLast | ConvMethod::ChannelsFirst => self.by_im2col(),
         }
     }
@@ -200,6 +204,9 @@ impl<'g> Convolution<'_, 'g> {
             let swapped = Convolution { sliding, form: ConvMethod::ChannelsLast, x: dy, weight, groups: 1 };
             let mirrored = swapped.weight_gradient(self.x).swap_axes(0, 1);
             return (2..self.rank() + 2).fold(mirrored, |sums, axis| sums.flip(axis));
+        }
+        if self.form == ConvMethod::ByLines {
+            return lines::weight_gradient(&self.sliding, self.x, dy);
         }
         if self.form == ConvMethod::NarrowGroups {
             let parts: Vec<_> =

@@ -1,5 +1,6 @@
 //! Convolution over `[batch, channel, spatial...]` tensors, its gradients and its transpose.
 
+mod lines;
 mod methods;
 
 use crate::operator::{operator, tensors};
