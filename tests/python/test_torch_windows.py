@@ -58,7 +58,7 @@ def test_convolutions_with_long_lines(seed):
     sizes, settings, extents = window(seed, SMALL)
     settings["stride"][-1], extents[-1] = 1, extents[-1] + 80
     conv = getattr(F, f"conv{len(sizes)}d")
-    agrees(lambda x, w: conv(x, w, **settings) / 9, (2, 25, *extents), (10, 25, *sizes))
+    agrees(lambda x, w: conv(x, w, **settings) / 9, (2, 27, *extents), (9, 27, *sizes))
 
 
 def test_half_floats_with_long_lines_are_rounded_once():

@@ -60,13 +60,10 @@ impl Nest {
         block: &[usize],
         local: &mut Scratch,
     ) -> Vec<Stage> {
+        let Some(lane) = lane else { return vec![Stage::new(self.clone(), self.all_axes())] };
         let (mut nest, mut loads, mut stores) = (self.clone(), Vec::new(), Vec::new());
         for (at, access) in self.accesses.iter().enumerate() {
-            let Some((lane, (across, mut transposer))) =
-                lane.zip(lane.and_then(|it| self.transposition(at, it, block)))
-            else {
-                continue;
-            };
+            let Some((across, mut transposer)) = self.transposition(at, lane, block) else { continue };
             let (axes, size) = (access.axes(), access.dtype.size());
             // The lanes go innermost.
             let mut home = Access::new(Base::Local, 0, vec![0; self.rank()], access.dtype);

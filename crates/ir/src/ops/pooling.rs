@@ -55,10 +55,11 @@ impl Operator for SumPool {
             return Some(x.apply(first).apply(second));
         }
         let sliding = self.sliding();
-        let taps = (sliding.is_small() && self.overlaps()).then(|| sliding.taps(x.widened(), 0.into()));
-        let sum = taps.and_then(|taps| taps.into_iter().reduce(|total, tap| total + tap));
-        let reduced = || sliding.channel_patches(x, 0.into()).sum(rank + 1..2 * rank + 1, false);
-        Some(sum.unwrap_or_else(reduced).cast(x.dtype()).move_axis(-1, 1))
+        let sum = match sliding.is_small() && self.overlaps() {
+            true => sliding.taps(x.widened(), 0.into()).into_iter().reduce(|total, tap| total + tap)?,
+            false => sliding.channel_patches(x, 0.into()).sum(rank + 1..2 * rank + 1, false),
+        };
+        Some(sum.cast(x.dtype()).move_axis(-1, 1))
     }
 
     /// Where windows overlap, each phase of the gradient is a sum over windows too.

@@ -1,6 +1,8 @@
 //! A convolution whose im2col leaves out the last axis. The taps along that axis count as further outputs, so much less is
 //! copied and the matmul is wider. The price is a sum of shifted results, and products for the pads of each line.
 
+use anfora_core::element_count;
+
 use crate::ops::{Sliding, Windows};
 use crate::{Dim, Val};
 
@@ -14,10 +16,10 @@ fn last_axis(sliding: &Sliding) -> (usize, usize) {
 pub fn pays(sliding: &Sliding, x: Val<'_>, weight: Val<'_>) -> bool {
     let (size, dilation) = last_axis(sliding);
     let (Some(shape), Some(line)) = (weight.tensor_type().sizes(), x.dim(-1).size()) else { return false };
-    let (outputs, terms) = (shape[0], shape[1..shape.len() - 1].iter().map(|&it| it as f64).product::<f64>());
+    let (outputs, terms) = (shape[0], element_count(&shape[1..shape.len() - 1]).unwrap_or(0));
     size > 2
         && sliding.stride(sliding.sizes.len() - 1) == 1
-        && terms >= 2.5 * outputs as f64
+        && terms / 3 >= outputs
         && (size - 1).saturating_mul(dilation).saturating_mul(outputs.max(64)) / 10 <= line
 }
 
