@@ -101,10 +101,10 @@ def test_a_capsule_by_an_imported_name_has_the_latest_values(monkeypatch):
 
     monkeypatch.setitem(globals(), "capsule", dlpack.to_dlpack)
     assert [step(torch.ones(2)) for _ in range(3)] == [[[n, n], [2, 2]] for n in (1, 2, 3)]
+    assert isinstance(globals()["capsule"], type(len))
 
 
-def test_native_code_that_is_not_seen_fails_and_does_not_crash(monkeypatch):
-    monkeypatch.setattr("anfora.torch._record.extensions.Watch.start", lambda *_: None)
+def test_native_code_that_is_not_seen_fails_and_does_not_crash():
     to_dlpack = dlpack.to_dlpack
     with pytest.raises(RuntimeError, match="data pointer"):
         anfora.torch.compile(lambda x: torch.from_dlpack(to_dlpack(x + 1)) * 2)(torch.ones(2))

@@ -6,7 +6,7 @@ use anfora_program::{Attention, Step, View};
 use super::{LaunchLowerer, Limits};
 use crate::source::{self, AttentionPass, AttentionScratch, TILE};
 
-/// With fewer queries or keys, the scores of `F32`s take less memory than the operands do, and are stored.
+/// With fewer queries or keys, the scores of `F32`s take less memory than a usual head's operands, and are stored.
 pub const MIN_FLOAT_LENGTH: usize = 256;
 /// Saved bits add a sixteenth to the arena at most, or a mebibyte.
 const ARENA_BYTES_PER_WORD: usize = 16 * size_of::<u32>();

@@ -122,7 +122,7 @@ impl Sliding<'_> {
         for axis in 0..self.sizes.len() {
             let [size, stride, dilation, pad] =
                 [self.sizes[axis], self.stride(axis), self.dilation(axis), self.pad(axis).size()?]
-                    .map(|it| it as i64);
+                    .map(|it| it.min(1 << 30) as i64);
             number = number * size;
             if pad > 0 {
                 let hidden = (tap.coordinates(axis + 1, DType::I32) * -stride + pad).max(0);

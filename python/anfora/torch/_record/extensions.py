@@ -12,13 +12,8 @@ from importlib.machinery import ExtensionFileLoader
 from types import FrameType, ModuleType
 from typing import Any
 
-from torch.utils import dlpack
-
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.threads import Outside
-
-# It is like an extension's function, where it has been imported by name and so cannot be patched.
-_TO_DLPACK = dlpack.to_dlpack
 
 
 @functools.cache
@@ -38,14 +33,9 @@ def _is_extension(module: Any) -> bool:
     )
 
 
-def _holds_to_dlpack(name: str, module: Any) -> bool:
-    is_foreign = type(module) is ModuleType and name.partition(".")[0] not in ("torch", "anfora")
-    return is_foreign and id(_TO_DLPACK) in map(id, list(vars(module).values()))
-
-
 @functools.lru_cache(maxsize=1)
-def _is_any_imported(_count_of_modules: int, _holders_of_to_dlpack: int) -> bool:
-    return any(_is_extension(x) or _holds_to_dlpack(name, x) for name, x in list(sys.modules.items()))
+def _is_any_imported(_count_of_modules: int) -> bool:
+    return any(map(_is_extension, list(sys.modules.values())))
 
 
 def _built() -> Collection[str]:
@@ -70,7 +60,7 @@ class Watch:
 
     def start(self, recorder: Recorder) -> None:
         if isinstance(profile := sys.getprofile(), Watch) or not (
-            _built() or _is_any_imported(len(sys.modules), sys.getrefcount(_TO_DLPACK))
+            _built() or _is_any_imported(len(sys.modules))
         ):
             return
         if profile is None:
@@ -89,11 +79,7 @@ class Watch:
             if frame is self._running[0]:
                 outside, self._running = self._running[1], None
                 outside.__exit__()
-        elif (
-            event == "c_call"
-            and (function is _TO_DLPACK or _is_of_extension(function.__module__ or ""))
-            and active.recorder
-        ):
+        elif event == "c_call" and _is_of_extension(function.__module__ or "") and active.recorder:
             recorder = active.recorder
             recorder.note_slow(f"the extension's function `{function.__module__}.{function.__name__}`")
             recorder.flush()

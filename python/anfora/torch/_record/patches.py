@@ -6,11 +6,13 @@ They are replaced only while some thread records, and do as before on the others
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ExtensionFileLoader
 from operator import is_
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionMeta
 from torch.optim import Optimizer
-from torch.utils import checkpoint, dlpack
+from torch.utils import checkpoint
 
 from anfora.torch import _private
 from anfora.torch._record import control, functional, functions, update
@@ -35,6 +37,9 @@ _recordings = 0
 _originals: list[Any] = []
 _replacements: list[Any] = []
 _UNMARKED = contextlib.nullcontext()
+_TO_DLPACK = torch.to_dlpack
+# The globals that hold it, in PyTorch and wherever it has been imported by name.
+_aliases: list[tuple[dict[str, Any], str]] = []
 
 
 @functools.lru_cache(maxsize=64)
@@ -190,8 +195,6 @@ def _targets() -> tuple[Any, ...]:
         (Tensor, "as_subclass", _as_subclass),
         (torch, "compile", _compile),
         (ExtensionFileLoader, "exec_module", _load_extension),
-        (torch, "to_dlpack", _on_memory),
-        (dlpack, "to_dlpack", _on_memory),
     ]
     if hasattr(torch._C, "_cuda_jiterator_compile_and_launch_kernel"):
         handled.append((torch._C, "_cuda_jiterator_compile_and_launch_kernel", _on_memory))
@@ -199,6 +202,20 @@ def _targets() -> tuple[Any, ...]:
         handled.append((_private.higher_order_utils, "_hop_compile_and_call", control.higher_order))
     targets = [(owner, name, functools.partial(_intercepting, handler=it)) for owner, name, it in handled]
     return tuple(zip(*targets, (profiler, "record_function", _without_optimizers_ranges), strict=True))
+
+
+@functools.lru_cache(maxsize=1)
+def _find_aliases(_count_of_modules: int, _count_of_holders: int) -> None:
+    namespaces = (vars(x) for x in list(sys.modules.values()) if type(x) is ModuleType)
+    holders = [x for x in namespaces if x is not globals() and id(_TO_DLPACK) in map(id, list(x.values()))]
+    _aliases[:] = [(x, name) for x in holders for name, value in list(x.items()) if value is _TO_DLPACK]
+
+
+def _swap_aliases(is_patched: bool) -> None:
+    pair = _TO_DLPACK, _intercepting(_TO_DLPACK, handler=_on_memory)
+    for namespace, name in _aliases:
+        if namespace.get(name) is pair[not is_patched]:
+            namespace[name] = pair[is_patched]
 
 
 def unpatched(function: Any) -> Any:
@@ -223,6 +240,8 @@ def apply() -> None:
                     [make(x) for make, x in zip(makers, found, strict=True)],
                 )
             _install(_replacements)
+            _find_aliases(len(sys.modules), sys.getrefcount(_TO_DLPACK))
+            _swap_aliases(is_patched=True)
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign]
             _private.global_optimizer_pre_hooks[_HOOK] = update.keep_state
 
@@ -234,3 +253,4 @@ def remove() -> None:
         if not _recordings:
             del FunctionMeta.__getattribute__, _private.global_optimizer_pre_hooks[_HOOK]
             _install(_originals)
+            _swap_aliases(is_patched=False)
