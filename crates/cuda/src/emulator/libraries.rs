@@ -73,14 +73,14 @@ pub unsafe fn run_cudnn(call: &DnnCall, pointers: &[u64]) {
 /// # Safety
 /// The pointers must be valid for the arrays.
 unsafe fn attend(attention: &DnnAttention, pointers: &[u64]) {
-    let [([batch, heads, queries, width], _), _, ([_, key_heads, keys, value_width], _), ..] =
-        attention.arrays;
+    let arrays = attention.arrays();
+    let [([batch, heads, queries, width], _), _, ([_, key_heads, keys, value_width], _), ..] = arrays;
     let is_aligned =
         |strides: [usize; 4]| strides[3] == 1 && strides[..3].iter().all(|stride| stride % 8 == 0);
-    assert!(attention.arrays[..4].iter().all(|&(_, strides)| is_aligned(strides)), "a stride is not aligned");
+    assert!(arrays[..4].iter().all(|&(_, strides)| is_aligned(strides)), "a stride is not aligned");
     let place = |array: usize, index: [usize; 4]| {
         let dtype = if array < 4 { attention.dtype } else { DType::F32 };
-        let at = index.iter().zip(attention.arrays[array].1).map(|(at, stride)| at * stride).sum();
+        let at = index.iter().zip(arrays[array].1).map(|(at, stride)| at * stride).sum();
         // SAFETY: the caller's promise.
         (dtype, unsafe { element(pointers[array], dtype, at) })
     };

@@ -13,12 +13,21 @@ pub struct DnnAttention {
     pub dtype: DType,
     pub causal: bool,
     scale_bits: u32,
-    /// The extents and strides of the queries, the keys, the values and the output, and then of two arrays of `F32`:
-    /// each row's largest score, and its sum of exponentials. The axes are the batch, heads, rows and columns.
-    pub arrays: [([usize; 4], [usize; 4]); 6],
+    operands: [DnnLayout; 4],
 }
 
+/// Extents and strides, along the batch, heads, rows and columns.
+type DnnLayout = ([usize; 4], [usize; 4]);
+
 impl DnnAttention {
+    /// The queries, the keys, the values and the output, and then two arrays of `F32`: each row's largest score, and
+    /// its sum of exponentials.
+    pub fn arrays(&self) -> [DnnLayout; 6] {
+        let [batch, heads, queries, _] = self.operands[0].0;
+        let per_row = ([batch, heads, queries, 1], [heads * queries, queries, 1, 1]);
+        std::array::from_fn(|at| *self.operands.get(at).unwrap_or(&per_row))
+    }
+
     pub fn scale(&self) -> f32 {
         f32::from_bits(self.scale_bits)
     }
@@ -44,7 +53,7 @@ impl Limits {
 
 /// Joins an array's outer axes into a batch, which ends at `split`, and heads. cuDNN does not check that its
 /// strides are aligned, and gives wrong results otherwise.
-fn four_axes(view: &View, extents: &[usize], split: usize) -> Option<([usize; 4], [usize; 4])> {
+fn four_axes(view: &View, extents: &[usize], split: usize) -> Option<DnnLayout> {
     let rows = extents.len() - 2;
     let (mut joined, mut strides) = ([1; 4], [PACK, PACK, PACK, 1]);
     for (at, axes) in [0..split, split..rows, rows..rows + 1, rows + 1..rows + 2].into_iter().enumerate() {
@@ -82,13 +91,11 @@ impl LaunchLowerer<'_> {
                 .collect::<Option<Vec<_>>>()
         };
         let joined = (rank.min(1)..=rank).chain([0]).find_map(joined)?;
-        let [batch, heads, queries, _] = joined[0].0;
-        let per_row = ([batch, heads, queries, 1], [heads * queries, queries, 1, 1]);
         let call = DnnCall::Attention(DnnAttention {
             dtype,
             causal: attention.causal,
             scale_bits: (attention.scale as f32).to_bits(),
-            arrays: std::array::from_fn(|at| *joined.get(at).unwrap_or(&per_row)),
+            operands: joined.try_into().ok()?,
         });
         let workspace_bytes = (self.workspace_bytes)(&call)?;
 

@@ -37,7 +37,7 @@ _recordings = 0
 _originals: list[Any] = []
 _replacements: list[Any] = []
 _UNMARKED = contextlib.nullcontext()
-_TO_DLPACK = torch.to_dlpack
+_TO_DLPACK = torch.to_dlpack  # type: ignore[attr-defined]
 # The globals that hold it, in PyTorch and wherever it has been imported by name.
 _aliases: list[tuple[dict[str, Any], str]] = []
 

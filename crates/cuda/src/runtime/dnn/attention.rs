@@ -24,12 +24,12 @@ pub(super) fn operation(cudnn: &'static Cudnn, attention: &DnnAttention) -> Resu
         Descriptor::tensor(cudnn, last_id, dtype, [&extents, &strides], kept).map(|it| (it, [last_id]))
     };
     let mut arrays = Vec::new();
-    for (at, layout) in attention.arrays.into_iter().enumerate() {
+    for (at, layout) in attention.arrays().into_iter().enumerate() {
         arrays.push(tensor(if at < 4 { attention.dtype } else { DType::F32 }, layout, Kept::OnDevice)?.0);
     }
     let mut scalar = || tensor(DType::F32, ([1; 4], [1; 4]), Kept::OnHost).map(|(it, _)| it);
     let (scale, hidden) = (scalar()?, scalar()?);
-    let [([batch, heads, queries, _], _), ([_, _, keys, _], _), ..] = attention.arrays;
+    let [([batch, heads, queries, _], _), ([_, _, keys, _], _), ..] = attention.arrays();
     let of_scores = ([batch, heads, queries, keys], [heads * queries * keys, queries * keys, keys, 1]);
     let mut scores = || tensor(DType::F32, of_scores, Kept::Nowhere);
 
