@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import anfora.torch
+from anfora.torch._distributed import _yield_at_exit
 from anfora.torch._run.program import Program
 
 WIDTH = 32
@@ -100,6 +101,8 @@ def check_overlap(model):
 if __name__ == "__main__":
     warnings.simplefilter("error", anfora.torch.PerformanceWarning)
     dist.init_process_group("gloo")
+    # PyTorch's own collectives, which come last here, can abort an exit as ours could.
+    _yield_at_exit()
     check_overlap(compare(replicated))
     compare(replicated, is_wrapped_first=True, has_spare=True)
     compare(replicated, is_checkpointed=True)
