@@ -201,7 +201,7 @@ def race(name: str, engines: list[str], rounds: int, setup: Setup) -> dict[str, 
 def report(name: str, results: dict[str, Result]) -> float | None:
     """Print one workload's rows; return anfora's speed-up over the fastest peer."""
     ranked = {engine: r for engine, r in results.items() if "error" not in r}
-    best = min(r["step_ms"] for engine, r in ranked.items() if not engine.startswith("anfora"))
+    best = min(r["step_ms"] for engine, r in ranked.items() if engine not in OURS)
     for engine, r in results.items():
         cells = r.get("error") or (
             f"{r['step_ms']:9.3f} {best / r['step_ms']:9.2f}x {r['first_s']:9.2f} {r['extra_mb']:9.0f}"

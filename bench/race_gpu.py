@@ -58,7 +58,7 @@ def stepper(tf32: bool, bf16: bool, engine: str, name: str, workload: Any) -> St
     torch.backends.cudnn.benchmark = True
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in batch) for batch in workload.batches]
-    if engine.startswith("anfora"):
+    if engine in race.OURS:
         return race.stepper(engine, name, workload)
     if workload.images and (tf32 or bf16):  # cuDNN's tensor-core kernels want this layout
         workload.model.to(memory_format=torch.channels_last)
