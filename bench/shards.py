@@ -4,6 +4,7 @@ mpiexec -n 4 python bench/shards.py [--shard]
 """
 
 import argparse
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -32,9 +33,9 @@ def main() -> None:
     for _ in range(STEPS):
         start, loss = time.perf_counter(), trainer.step(x, x)
         seconds.append(time.perf_counter() - start)
-    most = comm.reduce(process.memory_info().rss - before, MPI.MAX)
+    most = comm.reduce(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before, MPI.MAX)
     if comm.rank == 0:
-        print(f"weights {4 * LAYERS * WIDTH**2 / 1e6:.0f} MB, resident {most / 1e6:.0f} MB")
+        print(f"weights {4 * LAYERS * WIDTH**2 / 1e6:.0f} MB, peak {most / 1e6:.0f} MB")
         print(f"{np.median(seconds) * 1e3:.0f} ms a step, loss {loss:.6f}")
 
 

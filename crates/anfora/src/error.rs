@@ -2,7 +2,7 @@ use anfora_core::TensorError;
 use anfora_ir::ops::CheckRange;
 use anfora_program::RunError;
 
-/// Whatever went wrong, no weight has changed.
+/// Whatever went wrong, no weight has changed, unless a rank was lost while shards were gathered. The error then says so.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -1,5 +1,6 @@
 mod accumulate;
 mod among;
+mod blank;
 mod curve;
 mod diagnose;
 mod evaluate;
@@ -14,6 +15,7 @@ pub(crate) use accumulate::Accumulation;
 use among::{Membership, RankSpec};
 use anfora_formats::Named;
 use anfora_ir::{Dim, Module, Weight, WeightData};
+use blank::BlankSlot;
 pub(crate) use curve::Curve;
 pub use evaluate::Scores;
 
@@ -93,13 +95,7 @@ impl Trainer {
             let part = method.parts.iter().find(|part| part.weights.contains(&slot.of));
             let mut known = method.optimizers[part.map_or(0, |part| part.optimizer)].slots();
             let initial = known.find(|(name, _)| *name == slot.name).map_or(0.0, |(_, initial)| initial);
-            let shape = ty.sizes().unwrap_or_default();
-            let filled = if initial == 0.0 {
-                Tensor::zeros(ty.dtype, &shape)
-            } else {
-                Tensor::from_fn(ty.dtype, &shape, |_| initial.into())
-            };
-            Ok(compiler.device.store(filled?)?)
+            BlankSlot::boxed(&compiler.device, ty, initial)
         });
         let output = &model.outputs()[0].ty;
         let hyper_count = method.hyper_values(0, 0).count() + 2 * usize::from(method.ownership().weighs);
@@ -107,7 +103,7 @@ impl Trainer {
             model: model.clone(),
             batch: objective.batch(model),
             objective,
-            slots: slots.collect::<Result<_, Error>>()?,
+            slots: slots.collect(),
             trained: step.trained.into_iter().collect(),
             written: written_weights(&step.update),
             step: Compiled::new(step.update, compiler)?,

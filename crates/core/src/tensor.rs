@@ -132,6 +132,22 @@ impl Tensor {
         expect_length(shape, "elements", byte_count(self.dtype, shape)? / self.dtype.size(), self.len())?;
         Ok(Self { shape: shape.to_vec(), ..self.clone() })
     }
+
+    /// The bytes that its memory has room for.
+    #[doc(hidden)]
+    pub fn capacity(&self) -> usize {
+        size_of_val(&self.lines[..])
+    }
+
+    /// A vector of numbers in this tensor's memory, with whatever bits are there, or of zeros if it does not fit.
+    #[doc(hidden)]
+    pub fn recycle(self, dtype: DType, len: usize) -> Result<Self, TensorError> {
+        if dtype != DType::Bool && byte_count(dtype, &[len])? <= self.capacity() {
+            return Ok(Self { dtype, shape: vec![len], lines: self.lines });
+        }
+        drop(self);
+        Self::zeros(dtype, &[len])
+    }
 }
 
 /// The product of `shape`, unless its non-zero extents overflow an `isize`.

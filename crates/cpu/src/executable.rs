@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anfora_core::{DType, Interrupts, Tensor};
+use anfora_core::{DType, Interrupts};
 use anfora_program::{
-    Argument, Arguments, Buffer, BufferId, Check, Collective, CollectiveHalf, CollectiveKind, Device,
-    Executable, Peers, Place, Program, Role, RunError, Step, View,
+    Argument, Arguments, BufferId, Check, Device, Executable, Peers, Place, Program, Role, RunError, Step,
+    View,
 };
 
 use crate::Cpu;
 use crate::attention::FlashAttention;
+use crate::buckets::{BucketEvent, Buckets, Nobody};
 use crate::float_mode::StandardMode;
 use crate::gemm::{self, AmxGemm, Gemm, Small};
 use crate::iterations::{Iterations, Spread};
@@ -45,19 +46,14 @@ pub enum Action {
     Spread(Box<Spread>),
 }
 
-/// An outermost step. A bucket is known by its position among them.
-enum OutermostStep {
-    Work(Vec<Action>),
-    Start(CollectiveKind, usize),
-    Wait(usize),
-}
-
 pub struct CpuExecutable {
     /// Kept without its steps, for the constants that its buffers own.
     program: Program,
     arguments: Vec<(BufferId, Role)>,
-    buckets: Vec<BufferId>,
-    steps: Vec<OutermostStep>,
+    buckets: Buckets,
+    /// The actions of each outermost step, and the events around them.
+    steps: Vec<Vec<Action>>,
+    events: Vec<Vec<BucketEvent>>,
     addresses: Vec<*mut u8>,
     /// Where the arena was when the addresses were set.
     arena: *mut u8,
@@ -81,20 +77,13 @@ impl CpuExecutable {
         let (planner, shared) = (Planner::new(cpu, Lookaheads::new(&program, &steps)), Scratch::default());
         let mut loader =
             Loader { program: &program, planner, shared, has_committed: false, is_spread: false };
-        let buckets: Vec<_> = program.buckets().collect();
-        let position = |bucket: &View| buckets.partition_point(|&id| id < bucket.buffer);
+        let (buckets, events) = Buckets::new(&program, &steps);
         let is_state = |id: BufferId| matches!(program.buffer(id).place, Place::Argument(Role::State));
         let stage = |step: &Step| {
             loader.has_committed = loader.has_committed
                 || matches!(step, Step::Collective(_))
                 || step.footprint().writes.into_iter().any(is_state);
-            match step {
-                Step::Collective(Collective { kind, half, bucket }) => match half {
-                    CollectiveHalf::Start => OutermostStep::Start(*kind, position(bucket)),
-                    CollectiveHalf::Wait => OutermostStep::Wait(position(bucket)),
-                },
-                _ => OutermostStep::Work(loader.step(step)),
-            }
+            loader.step(step)
         };
         let steps = steps.iter().map(stage).collect();
 
@@ -113,6 +102,7 @@ impl CpuExecutable {
             program,
             buckets,
             steps,
+            events,
             arena: std::ptr::null_mut(),
             threads: cpu.threads,
             pool: ThreadPool::get(cpu.threads),
@@ -152,14 +142,10 @@ impl CpuExecutable {
     fn run_steps(
         &mut self,
         arguments: Arguments<'_, '_>,
-        buckets: &mut [Option<Tensor>],
         peers: &mut dyn Peers,
         mut after_each: impl FnMut(),
     ) -> Result<(), RunError> {
         self.bind(arguments)?;
-        for (at, &id) in self.buckets.iter().enumerate() {
-            self.addresses[id.index()] = address_of(buckets.get_mut(at), self.program.buffer(id))?;
-        }
         let workspace = self.workspace.clone();
         let mut borrowed = workspace.borrow(self.spare.bytes());
         let start = borrowed.as_deref_mut().and_then(Option::as_mut).unwrap_or(&mut self.spare).start();
@@ -180,66 +166,35 @@ impl CpuExecutable {
             subpool: None,
         };
         let mode = StandardMode::new();
-        for stage in &self.steps {
-            match *stage {
+        let mut actions = self.steps.iter();
+        for events in &self.events {
+            for &event in events {
+                mode.suspended(|| self.buckets.perform(event, peers, context.addresses))?;
+            }
+            if let Some(actions) = actions.next() {
                 // SAFETY: the arguments and buckets are checked, and like the pages borrowed for this call.
                 // No verified step touches a bucket that is away. The rest of the context was made for
                 // these actions.
-                OutermostStep::Work(ref actions) => unsafe { perform(actions, &mut context) }?,
-                OutermostStep::Start(kind, at) => {
-                    mode.suspended(|| buckets[at].take().map_or(Ok(()), |bucket| peers.start(kind, bucket)))?;
-                }
-                OutermostStep::Wait(at) => {
-                    let id = self.buckets[at];
-                    buckets[at] = Some(mode.suspended(|| peers.wait())?);
-                    context.addresses[id.index()] = address_of(buckets.get_mut(at), self.program.buffer(id))?;
-                }
+                unsafe { perform(actions, &mut context) }?;
+                after_each();
             }
-            after_each();
         }
         Ok(())
     }
 }
 
-fn address_of(bucket: Option<&mut Option<Tensor>>, buffer: &Buffer) -> Result<*mut u8, RunError> {
-    match bucket {
-        Some(Some(tensor)) if tensor.dtype() == buffer.dtype && tensor.len() >= buffer.len => {
-            Ok(tensor.bytes_mut().as_mut_ptr())
-        }
-        _ => Err(RunError::Invalid("a bucket is missing, or does not fit".into())),
-    }
-}
-
-/// The peers of a run that has no buckets.
-struct Nobody;
-
-impl Peers for Nobody {
-    fn start(&mut self, _: CollectiveKind, _: Tensor) -> Result<(), RunError> {
-        self.wait().map(drop)
-    }
-
-    fn wait(&mut self) -> Result<Tensor, RunError> {
-        Err(RunError::Invalid("there are no other ranks".into()))
-    }
-}
-
 impl Executable for CpuExecutable {
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError> {
-        self.run_among(arguments, &mut [], &mut Nobody)
+        self.run_steps(arguments, &mut Nobody, || {})
     }
 
-    fn run_among(
-        &mut self,
-        arguments: Arguments<'_, '_>,
-        buckets: &mut [Option<Tensor>],
-        peers: &mut dyn Peers,
-    ) -> Result<(), RunError> {
-        self.run_steps(arguments, buckets, peers, || {})
+    fn run_among(&mut self, arguments: Arguments<'_, '_>, peers: &mut dyn Peers) -> Result<(), RunError> {
+        self.run_steps(arguments, peers, || {}).inspect_err(|_| self.buckets.release(peers))
     }
 
     fn profile(&mut self, arguments: Arguments<'_, '_>) -> Result<Vec<Duration>, RunError> {
         let (mut times, mut start) = (Vec::with_capacity(self.steps.len()), Instant::now());
-        self.run_steps(arguments, &mut [], &mut Nobody, || {
+        self.run_steps(arguments, &mut Nobody, || {
             let now = Instant::now();
             times.push(now - std::mem::replace(&mut start, now));
         })?;
@@ -276,7 +231,7 @@ impl Loader<'_> {
             Step::Conv(_) => Vec::new(),
             Step::Scatter(scatter) => vec![Action::Scatter(ScatterLoop::new(scatter, program))],
             Step::Check(check) => vec![Action::Check(check.clone(), dtype(check.values.buffer))],
-            // The verifier keeps these outermost, where each is a stage of its own.
+            // The verifier keeps these outermost, where each is an event of its bucket.
             Step::Collective(_) => Vec::new(),
             Step::If { condition, then, otherwise } => {
                 let (then, otherwise) = (self.block(then), self.block(otherwise));

@@ -12,6 +12,7 @@
 
 mod affinity;
 mod attention;
+mod buckets;
 mod executable;
 mod float_mode;
 mod gemm;

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use anfora_core::{DType, contiguous_strides};
-use anfora_program::{BufferId, InductionPointer, Place, Program, Role, View};
+use anfora_program::{Buffer, BufferId, InductionPointer, Place, Program, Role, View};
+use rustc_hash::FxHashMap;
 
 use crate::scratch::Scratch;
 use crate::vacancies::Vacancies;
@@ -13,8 +14,8 @@ pub const PACK_BYTES: usize = 16;
 /// The half floats of such an access.
 pub const PACK: usize = PACK_BYTES / size_of::<u16>();
 pub const ALIGNMENT: usize = 256;
-/// The copy of an input of this size looks for a vacancy in the arena.
-const LARGE_INPUT_BYTES: usize = 1 << 20;
+/// From this size on, a bucket or the copy of an argument looks for a vacancy in the arena.
+const LARGE_BYTES: usize = 1 << 20;
 /// The fault record's words: whether the step has failed, and a check's id, position and value.
 pub const FAULT_WORDS: usize = 4;
 /// The bits of its first word: for a check, and for a bucket in which some rank has given up.
@@ -105,24 +106,28 @@ impl MemoryMap {
         reserve(&mut layout.temporary_bytes, program.arena_bytes);
         layout.fault = reserve(&mut layout.own_bytes, 2 * FAULT_WORDS * size_of::<i64>());
         layout.stamps = reserve(&mut layout.own_bytes, (program.steps.len() + 2) * size_of::<i64>());
+        // A bucket may need room for a flag.
+        let room = |buffer: &Buffer| match buffer.place {
+            Place::Argument(Role::Input | Role::Output) => buffer.bytes(),
+            Place::Bucket => buffer.bytes().saturating_add(buffer.dtype.size()),
+            _ => 0,
+        };
+        let mut large = FxHashMap::default();
+        for (id, buffer) in (0..).map(BufferId).zip(&program.buffers).filter(|it| room(it.1) >= LARGE_BYTES) {
+            large.insert(
+                id,
+                layout.vacancies.take(id, &buffer.place, room(buffer), &mut layout.temporary_bytes),
+            );
+        }
         for (id, buffer) in (0..).map(BufferId).zip(&program.buffers) {
             let (space, offset) = match buffer.place {
                 Place::Arena(offset) => (Space::Temporaries, offset),
                 Place::Induction => (Space::Temporaries, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
                 Place::Constant(_) => (Space::Own, reserve(&mut layout.own_bytes, buffer.bytes())),
-                Place::Argument(role) => {
-                    let is_large_input = role == Role::Input && buffer.bytes() >= LARGE_INPUT_BYTES;
-                    let vacancy = is_large_input.then(|| layout.vacancies.take(id, buffer.bytes())).flatten();
-                    (
-                        Space::Temporaries,
-                        vacancy.unwrap_or_else(|| reserve(&mut layout.temporary_bytes, buffer.bytes())),
-                    )
-                }
-                // It may need room for a flag.
-                Place::Bucket => {
-                    let bytes = buffer.bytes().saturating_add(buffer.dtype.size());
-                    (Space::Temporaries, reserve(&mut layout.temporary_bytes, bytes))
+                Place::Argument(_) | Place::Bucket => {
+                    let after_all = || reserve(&mut layout.temporary_bytes, room(buffer));
+                    (Space::Temporaries, large.get(&id).copied().unwrap_or_else(after_all))
                 }
             };
             layout.starts.push(Address { space, offset });

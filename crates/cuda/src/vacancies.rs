@@ -1,11 +1,11 @@
 //! The parts of the planner's arena that are empty for a while. The arena is full only at the step's peak, so scratch
-//! memory and the copies of inputs can mostly lie there.
+//! memory, buckets and the copies of arguments can mostly lie there.
 
 use std::ops::Range;
 
-use anfora_program::{BufferId, Place, Program};
+use anfora_program::{BufferId, Place, Program, Role};
 
-use crate::memory::ALIGNMENT;
+use crate::memory::{ALIGNMENT, reserve};
 
 /// Time goes in periods of several steps, and in so few that finding all their vacancies is cheap.
 const LEAST_STEPS: usize = 4;
@@ -46,33 +46,42 @@ impl Vacancies {
 
     /// The most bytes that are empty in a period and its neighbours, whose steps may run beside its own.
     pub fn around(&self, period: usize) -> Range<usize> {
-        self.largest([period.saturating_sub(1), period + 1])
+        self.vacancies([period.saturating_sub(1), period + 1]).max_by_key(Range::len).unwrap_or_default()
     }
 
-    /// Takes bytes for an input, from the start of the run until its last use.
-    pub fn take(&mut self, input: BufferId, bytes: usize) -> Option<usize> {
-        let periods = [0, self.lifetimes[input.index()].map_or(0, |[_, last]| last)];
-        let start = Some(self.largest(periods)).filter(|vacancy| vacancy.len() >= bytes)?.start;
-        let place = self.taken.partition_point(|(bytes, _)| bytes.start < start);
-        self.taken.insert(place, (start..start + bytes, periods));
-        Some(start)
+    /// Takes bytes for a buffer that has no place in the arena: a vacancy, or else more after `end`. An input needs them
+    /// from the start of the run, and an output to its end.
+    pub fn take(&mut self, id: BufferId, place: &Place, bytes: usize, end: &mut usize) -> usize {
+        let [first, last] = self.lifetimes[id.index()].unwrap_or_default();
+        let periods = match place {
+            Place::Argument(Role::Input) => [0, last],
+            Place::Argument(_) => [first, MOST_PERIODS],
+            _ => [first, last],
+        };
+        let start = self.vacancies(periods).filter(|vacancy| vacancy.len() >= bytes).min_by_key(Range::len);
+        let start = start.map_or_else(|| reserve(end, bytes), |vacancy| vacancy.start);
+        let position = self.taken.partition_point(|(bytes, _)| bytes.start < start);
+        self.taken.insert(position, (start..start.saturating_add(bytes), periods));
+        self.arena_bytes = *end;
+        start
     }
 
-    fn largest(&self, [first, last]: [usize; 2]) -> Range<usize> {
-        let taken = self.taken.iter().filter(|(_, [from, until])| *from <= last && first <= *until);
-        let (mut largest, mut start) = (0..0, 0);
-        for bytes in taken.map(|(bytes, _)| bytes).chain([&(self.arena_bytes..self.arena_bytes)]) {
-            largest = std::cmp::max_by_key(largest, start..bytes.start.max(start), Range::len);
-            start = start.max(bytes.end.next_multiple_of(ALIGNMENT));
-        }
-        largest
+    fn vacancies(&self, [first, last]: [usize; 2]) -> impl Iterator<Item = Range<usize>> {
+        let taken = self.taken.iter().filter(move |(_, [from, until])| *from <= last && first <= *until);
+        let taken =
+            taken.map(|(bytes, _)| bytes.clone()).chain(std::iter::once(self.arena_bytes..self.arena_bytes));
+        taken.scan(0, |start: &mut usize, bytes| {
+            let vacancy = *start..bytes.start.max(*start);
+            *start = (*start).max(bytes.end.checked_next_multiple_of(ALIGNMENT)?);
+            Some(vacancy)
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use anfora_core::DType;
-    use anfora_program::{Check, Role, Step, View};
+    use anfora_program::{Check, Step, View};
 
     use super::*;
 
@@ -89,7 +98,11 @@ mod tests {
 
         let mut vacancies = Vacancies::new(&program);
         assert_eq!([0, 2, 5].map(|period| vacancies.around(period)), [2048..8192, 5120..8192, 5120..8192]);
-        assert_eq!([9000, 4096].map(|bytes| vacancies.take(input, bytes)), [None, Some(0)]);
+        let (mut end, output) = (8192, Place::Argument(Role::Output));
+        assert_eq!(vacancies.take(input, &program.buffer(input).place, 4096, &mut end), 0);
         assert_eq!(vacancies.around(0), 4096..8192);
+        // The second finds room only after the arena, and the third has that before it.
+        assert_eq!([3072, 4096].map(|bytes| vacancies.take(late, &output, bytes, &mut end)), [0, 8192]);
+        assert_eq!((vacancies.take(early, &Place::Bucket, 10240, &mut end), end), (2048, 12288));
     }
 }

@@ -3,13 +3,16 @@
 //! A store that overwrites something waits for everything that reads the old value, and for every
 //! check. Only where that cannot be arranged is it staged: written aside, and copied at the end.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
-use anfora_program::CollectiveHalf;
+use anfora_program::{CollectiveHalf, CollectiveKind};
 use rustc_hash::FxHashSet;
 
 use crate::cluster::Clusters;
 use crate::graph::{Kind, Map, OpId};
+
+/// With shards, so many buckets travel at once. The memory of those before them is used again.
+const MOST_IN_FLIGHT: usize = 3;
 
 pub struct GroupOrder {
     pub order: Vec<usize>,
@@ -37,11 +40,10 @@ enum Urgency {
 pub fn schedule(clusters: &Clusters<'_>) -> GroupOrder {
     let (graph, groups) = (clusters.graph, &clusters.groups);
     let live: Vec<_> = (0..groups.len()).filter(|&group| !groups[group].members.is_empty()).collect();
-    let may_fail = |&group: &usize| {
-        matches!(
-            graph[groups[group].members[0]].kind,
-            Kind::Check { .. } | Kind::Control(_) | Kind::Collective(_, CollectiveHalf::Wait)
-        )
+    let may_fail = |&group: &usize| match graph[groups[group].members[0]].kind {
+        Kind::Collective(kind, CollectiveHalf::Wait) => kind.precedes_commit(),
+        Kind::Check { .. } | Kind::Control(_) => true,
+        _ => false,
     };
     let checks: Vec<_> = live.iter().copied().filter(may_fail).collect();
 
@@ -85,8 +87,11 @@ pub fn schedule(clusters: &Clusters<'_>) -> GroupOrder {
         .filter(|&&group| waiting[group].producers == 0)
         .map(|&group| priority(group, waiting[group]))
         .collect();
-    let mut order = Vec::new();
-    while let Some((is_blocked, .., group)) = ready.pop_first() {
+    let (mut order, mut in_flight) = (Vec::new(), InFlight::default());
+    loop {
+        let overdue = in_flight.overdue().and_then(|wait| ready.take(&priority(wait, waiting[wait])));
+        let Some((is_blocked, .., group)) = overdue.or_else(|| ready.pop_first()) else { break };
+        in_flight.note(clusters, group);
         if is_blocked {
             staged.extend(overwrites(clusters, group).map(|(store, _)| store));
         }
@@ -102,6 +107,33 @@ pub fn schedule(clusters: &Clusters<'_>) -> GroupOrder {
         }
     }
     GroupOrder { order, staged }
+}
+
+/// The groups that will await the collectives under way, the earliest first.
+#[derive(Default)]
+struct InFlight {
+    waits: VecDeque<usize>,
+    /// Whether the latest works on shards. An all-reduce's bucket holds its sums until the update, so waiting frees nothing.
+    is_sharded: bool,
+}
+
+impl InFlight {
+    fn note(&mut self, clusters: &Clusters<'_>, group: usize) {
+        let (graph, id) = (clusters.graph, clusters.groups[group].members[0]);
+        match graph[id].kind {
+            Kind::Collective(kind, CollectiveHalf::Start) => {
+                let wait = clusters.users(id).find(|&user| graph[user].home == graph[id].home);
+                self.waits.extend(wait.map(|wait| clusters.group_of[&wait]));
+                self.is_sharded = kind != CollectiveKind::AllReduce;
+            }
+            Kind::Collective(_, CollectiveHalf::Wait) => _ = self.waits.pop_front(),
+            _ => {}
+        }
+    }
+
+    fn overdue(&self) -> Option<usize> {
+        (self.is_sharded && self.waits.len() > MOST_IN_FLIGHT).then(|| self.waits[0])
+    }
 }
 
 /// The stores of a group that replace something, each with the node that it replaces.

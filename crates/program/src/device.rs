@@ -86,8 +86,8 @@ pub trait Storage: Send {
     /// `role` says whether the program may write.
     fn argument(&mut self, role: Role) -> Argument<'_>;
 
-    /// Takes whatever memory it needs before it can be written.
-    fn prepare_to_write(&mut self) -> Result<(), RunError> {
+    /// Takes whatever memory it needs before it can be an argument in this role.
+    fn prepare(&mut self, _role: Role) -> Result<(), RunError> {
         Ok(())
     }
 
@@ -103,8 +103,9 @@ impl Storage for Tensor {
         }
     }
 
-    fn prepare_to_write(&mut self) -> Result<(), RunError> {
-        self.unshare().map_err(|_| RunError::OutOfMemory { bytes: self.bytes().len() })
+    fn prepare(&mut self, role: Role) -> Result<(), RunError> {
+        let outcome = if role == Role::State { self.unshare() } else { Ok(()) };
+        outcome.map_err(|_| RunError::OutOfMemory { bytes: self.bytes().len() })
     }
 
     fn to_tensor(&self) -> Result<Tensor, RunError> {
@@ -114,6 +115,12 @@ impl Storage for Tensor {
 
 /// The other ranks, as a running program meets them. A bucket changes hands, and is never copied.
 pub trait Peers {
+    /// A vector with any values in it, for the program to fill.
+    fn lend(&mut self, dtype: DType, len: usize) -> Result<Tensor, RunError>;
+
+    /// Takes one that the program is through with.
+    fn take_back(&mut self, bucket: Tensor);
+
     fn start(&mut self, kind: CollectiveKind, bucket: Tensor) -> Result<(), RunError>;
 
     /// Waits for the earliest collective that is unfinished, and gives its bucket back.
@@ -184,15 +191,9 @@ pub trait Executable: Send {
     /// successful one allocates nothing.
     fn run(&mut self, arguments: Arguments<'_, '_>) -> Result<(), RunError>;
 
-    /// Runs like [`run`](Self::run), with a tensor for each of the program's buckets, of its type and at
-    /// least its length. Those that are away when the run fails are left `None`. A GPU leaves them all alone, and
-    /// waits for each collective that it has started.
-    fn run_among(
-        &mut self,
-        _arguments: Arguments<'_, '_>,
-        _buckets: &mut [Option<Tensor>],
-        _peers: &mut dyn Peers,
-    ) -> Result<(), RunError> {
+    /// Runs like [`run`](Self::run), with other ranks. If it fails, a GPU waits for each collective that it has
+    /// started, and the CPU leaves that to the caller.
+    fn run_among(&mut self, _arguments: Arguments<'_, '_>, _peers: &mut dyn Peers) -> Result<(), RunError> {
         Err(RunError::Invalid("this device has no buckets".into()))
     }
 

@@ -166,6 +166,12 @@ impl CollectiveKind {
         usize::from(self == Self::AllReduce)
     }
 
+    /// Whether it must arrive before any state is written. An all-gather spreads an update that has been made, and
+    /// would otherwise need room for all weights twice.
+    pub fn precedes_commit(self) -> bool {
+        self != Self::AllGather
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "all-reduce",

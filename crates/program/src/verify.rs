@@ -163,13 +163,16 @@ impl<'p> Verifier<'p> {
                 self.away.push(bucket.buffer);
                 Ok(())
             }
-            Step::Collective(Collective { half: CollectiveHalf::Wait, bucket, .. }) => {
+            Step::Collective(Collective { half: CollectiveHalf::Wait, bucket, kind }) => {
                 require(
                     self.away.first() == Some(&bucket.buffer),
                     "a collective is awaited before it starts",
                 )?;
                 self.away.remove(0);
-                require(!self.committed, "a collective is awaited after a write to a state buffer")
+                require(
+                    !(self.committed && kind.precedes_commit()),
+                    "a collective is awaited after a write to a state buffer",
+                )
             }
             Step::If { condition, .. } | Step::While { condition, .. } => {
                 require(self.read(condition, &[])? == DType::Bool, "a condition is not a bool")?;

@@ -47,8 +47,8 @@ class _Group:
     def __init__(self, group: Any) -> None:
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self._group, self.device = group, torch.device("cpu")
-        # Each collective's work, its tensor, and the vector that this stands for.
-        self._away: deque[tuple[Any, Tensor, Tensor]] = deque()
+        # Each collective's work, and what puts its result in place afterwards.
+        self._away: deque[tuple[Any, Callable[[], Any]]] = deque()
         _yield_at_exit()
 
     def start(self, kind: CollectiveKind, vector: ArrayLike) -> None:
@@ -60,21 +60,26 @@ class _Group:
 
     def _start(self, kind: CollectiveKind, vector: Tensor) -> None:
         tensor, group = vector.to(self.device), self._group
+        shares = list(tensor.chunk(self.ranks))
+        # It does nothing if the two are one.
+        finish: Callable[[], Any] = functools.partial(vector.copy_, tensor)
         if kind == "all-gather":
-            shares = list(tensor.chunk(self.ranks))
             work = group.allgather([shares], [shares[self.rank].clone()])
+        elif kind == "reduce-scatter" and tensor.is_cpu:
+            # Gloo's own takes five times as long.
+            terms = torch.empty_like(tensor)
+            work = group.alltoall_base(terms, tensor, [], [])
+            finish = functools.partial(torch.sum, terms.view(self.ranks, -1), 0, out=shares[self.rank])
         elif kind == "reduce-scatter":
-            shares = list(tensor.chunk(self.ranks))
             work = group.reduce_scatter([shares[self.rank]], [shares])
         else:
             work = (group.allreduce if kind == "all-reduce" else group.broadcast)([tensor])
-        self._away.append((work, tensor, vector))
+        self._away.append((work, finish))
 
     def wait(self) -> None:
-        work, tensor, vector = self._away.popleft()
+        work, finish = self._away.popleft()
         work.wait()
-        if tensor is not vector:
-            vector.copy_(tensor)
+        finish()
 
 
 class _Proposal(NamedTuple):

@@ -161,10 +161,9 @@ impl Bound {
     pub(crate) fn run_among(
         &mut self,
         arguments: Arguments<'_, '_>,
-        buckets: &mut [Option<Tensor>],
         peers: &mut dyn Peers,
     ) -> Result<(), Error> {
-        self.launch(arguments, |executable, arguments| executable.run_among(arguments, buckets, peers))
+        self.launch(arguments, |executable, arguments| executable.run_among(arguments, peers))
     }
 
     /// Runs, and gives the time of each of the program's outermost steps.
@@ -212,9 +211,7 @@ impl Bound {
         // A program that lacks an argument does not start.
         let mut readiness = Ok(());
         let weights = weights.zip(roles.iter()).map_while(|(weight, &role)| {
-            if role == Role::State {
-                readiness = weight.prepare_to_write();
-            }
+            readiness = weight.prepare(role);
             readiness.is_ok().then(|| weight.argument(role))
         });
         let outcome = run(self, &mut inputs.chain(outputs).chain(weights));

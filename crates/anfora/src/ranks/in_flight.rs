@@ -4,11 +4,12 @@
 use anfora_program::{CollectiveKind, Communicator, DeviceBucket, DevicePeers, Peers, RunError};
 
 use super::ProcessGroup;
-use crate::{Error, Tensor};
+use crate::{DType, Error, Tensor};
 
 pub(super) struct InFlight<'t> {
     process_group: &'t mut ProcessGroup,
-    kinds: Vec<CollectiveKind>,
+    /// Each with the type and length of its vector.
+    collectives: Vec<(CollectiveKind, DType, usize)>,
     started: usize,
     finished: usize,
     /// Whether a sum has shown that some rank gave up. All ranks then see it.
@@ -18,12 +19,15 @@ pub(super) struct InFlight<'t> {
 }
 
 impl<'t> InFlight<'t> {
-    pub fn new(process_group: &'t mut ProcessGroup, kinds: Vec<CollectiveKind>) -> Self {
-        Self { process_group, kinds, started: 0, finished: 0, is_abandoned: false, is_at_fault: false }
+    pub fn new(
+        process_group: &'t mut ProcessGroup,
+        collectives: Vec<(CollectiveKind, DType, usize)>,
+    ) -> Self {
+        Self { process_group, collectives, started: 0, finished: 0, is_abandoned: false, is_at_fault: false }
     }
 
     fn start_next(&mut self, mut bucket: Tensor, gives_up: bool) -> Result<(), Error> {
-        let (kind, dtype, bytes) = (self.kinds[self.started], bucket.dtype(), bucket.bytes_mut());
+        let (kind, dtype, bytes) = (self.collectives[self.started].0, bucket.dtype(), bucket.bytes_mut());
         if kind.flags() > 0 {
             let flag = bytes.len() - dtype.size();
             crate::Scalar::Int(gives_up.into()).write(dtype, &mut bytes[flag..]);
@@ -34,25 +38,37 @@ impl<'t> InFlight<'t> {
 
     fn finish(&mut self) -> Result<Tensor, Error> {
         let bucket = self.process_group.ask(|collective| collective.finish_sum())?;
-        let flag = bucket.len().checked_sub(1).filter(|_| self.kinds[self.finished].flags() > 0);
+        let flag = bucket.len().checked_sub(1).filter(|_| self.collectives[self.finished].0.flags() > 0);
         self.finished += 1;
         self.is_abandoned |= flag.is_some_and(|flag| bucket.get(flag).is_true());
         Ok(bucket)
     }
 
     /// Does the rest of the collectives of a run that has failed, as the other ranks expect.
-    pub fn give_up(&mut self, buckets: &mut [Option<Tensor>]) -> Result<(), Error> {
-        for bucket in buckets[self.started..].iter_mut().filter_map(Option::take) {
-            self.start_next(bucket, true)?;
-        }
-        for bucket in &mut buckets[self.finished..self.started] {
-            *bucket = Some(self.finish()?);
+    pub fn give_up(&mut self) -> Result<(), Error> {
+        // With a communicator, the host's library is not the one that the others would be waiting in.
+        while self.finished < self.collectives.len() && self.process_group.communicator.is_none() {
+            if self.started == self.finished {
+                let (kind, dtype, len) = self.collectives[self.started];
+                let bucket = self.process_group.bucket(dtype, len + kind.flags())?;
+                self.start_next(bucket, true)?;
+            }
+            let bucket = self.finish()?;
+            self.take_back(bucket);
         }
         Ok(())
     }
 }
 
 impl Peers for InFlight<'_> {
+    fn lend(&mut self, dtype: DType, len: usize) -> Result<Tensor, RunError> {
+        self.process_group.bucket(dtype, len).map_err(lost)
+    }
+
+    fn take_back(&mut self, bucket: Tensor) {
+        self.process_group.spare.0.push(bucket);
+    }
+
     fn start(&mut self, _: CollectiveKind, bucket: Tensor) -> Result<(), RunError> {
         self.start_next(bucket, false).map_err(lost)
     }

@@ -22,7 +22,7 @@ pub struct ProcessGroup {
     /// Why the collective can no longer be used.
     loss: Option<String>,
     /// The buckets of earlier steps, and the [`Digest::update`] that they are for.
-    spare: (Vec<Tensor>, u64),
+    pub(super) spare: (Vec<Tensor>, u64),
     has_stepped: bool,
 }
 
@@ -99,7 +99,7 @@ impl ProcessGroup {
             Ok(answer) => return Ok(answer),
             Err(why) => self.loss.insert(why).clone(),
         };
-        let advice = "no weight has changed, and the ranks can start again from a checkpoint";
+        let advice = "the ranks can start again from a checkpoint";
         Err(Error::Ranks(format!("rank {} has lost touch with the others: {why}; {advice}", self.rank())))
     }
 
@@ -232,32 +232,30 @@ impl ProcessGroup {
 
     /// Runs the step that was agreed on.
     pub fn run(&mut self, program: &mut Bound, arguments: Arguments<'_, '_>) -> Result<(), Error> {
-        let buckets: Result<Vec<_>, _> =
-            program.buckets().map(|(kind, dtype, len)| self.bucket(dtype, len + kind.flags())).collect();
-        let mut buckets = buckets.inspect_err(|why| self.loss = Some(why.to_string()))?;
-        let mut in_flight = InFlight::new(self, program.buckets().map(|(kind, ..)| kind).collect());
-        let mut outcome = program.run_among(arguments, &mut buckets, &mut in_flight);
+        let mut in_flight = InFlight::new(self, program.buckets().collect());
+        let mut outcome = program.run_among(arguments, &mut in_flight);
         if let Err(why) = &outcome {
             let is_own = in_flight.is_at_fault || !in_flight.is_abandoned;
             let fault = if is_own { why.to_string() } else { String::new() };
-            in_flight.give_up(&mut buckets)?;
+            in_flight.give_up()?;
             if in_flight.is_abandoned {
                 let first = self.share_faults(&fault)?;
                 outcome = if fault.is_empty() { Err(first) } else { outcome };
             }
         }
-        self.spare.0.extend(buckets.into_iter().flatten());
         outcome
     }
 
-    fn bucket(&mut self, dtype: DType, len: usize) -> Result<Option<Tensor>, Error> {
-        // The host's library is not the one that the others would be waiting in.
-        if self.communicator.is_some() {
-            return Ok(None);
-        }
-        Ok(Some(match self.spare.0.iter().position(|spare| (spare.dtype(), spare.len()) == (dtype, len)) {
-            Some(at) => self.spare.0.swap_remove(at),
-            None => Tensor::zeros(dtype, &[len])?,
-        }))
+    /// A vector with any values in it. Without memory for it, the others cannot be told, and so this rank is lost to them.
+    pub(super) fn bucket(&mut self, dtype: DType, len: usize) -> Result<Tensor, Error> {
+        self.unless_lost(|Self { spare: (spare, _), .. }| {
+            let bytes = len * dtype.size();
+            // One of about this size: the least that fits, or else one to replace.
+            let alike =
+                (0..spare.len()).filter(|&at| (bytes / 2..=2 * bytes + 64).contains(&spare[at].capacity()));
+            let best = alike.min_by_key(|&at| (spare[at].capacity() < bytes, spare[at].capacity()));
+            best.map_or_else(|| Tensor::zeros(dtype, &[len]), |at| spare.swap_remove(at).recycle(dtype, len))
+                .map_err(|why| why.to_string())
+        })
     }
 }

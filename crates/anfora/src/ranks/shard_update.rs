@@ -151,8 +151,7 @@ impl<'g> ShardCopier<'g, '_> {
         let (own, layout) = match (&op, op.class(), self.part(first)) {
             (Op::AllReduce(_), ..) if is_marked => {
                 let layout = self.sharder.shards.of_bucket(first.dim(0).size()?);
-                let (bucket, own) = (layout.padded(first).apply(ops::ReduceScatter {}), layout.own());
-                (bucket.slice(0, own.start, own.len()), layout)
+                (layout.reduce_scatter(first), layout)
             }
             (Op::Load(_), ..) => (of_weight.map(|_| b.apply_exact(op, inputs))?, of_weight?),
             (Op::Slice(ops::Slice { start, size, step: 1, .. }), _, Some((own, layout, ty)))

@@ -46,9 +46,11 @@ impl Layout {
         own.pad(0, self.own().start, self.count - self.own().end, own.builder().scalar(own.dtype(), 0))
     }
 
-    /// A bucket, with zeros that fill its last shares.
-    pub fn padded(self, bucket: Val<'_>) -> Val<'_> {
-        bucket.pad(0, 0, self.share * self.ranks - self.count, bucket.builder().scalar(bucket.dtype(), 0))
+    /// This rank's elements of a bucket's sum over the ranks.
+    pub fn reduce_scatter(self, bucket: Val<'_>) -> Val<'_> {
+        let zero = bucket.builder().scalar(bucket.dtype(), 0);
+        let (padded, own) = (bucket.pad(0, 0, self.share * self.ranks - self.count, zero), self.own());
+        padded.apply(ops::ReduceScatter { start: own.start.into(), size: own.len().into() })
     }
 }
 
@@ -100,38 +102,37 @@ impl Shards {
 
     /// This rank's part of each tensor's sum over the ranks.
     pub(crate) fn reduce_scatter<'g>(&self, wholes: &[Val<'g>]) -> Vec<Val<'g>> {
-        let sums = self.exchange(wholes, |layout, bucket| layout.padded(bucket).apply(ops::ReduceScatter {}));
-        sums.into_iter().zip(&self.layouts).map(|(sum, layout)| layout.part_of(sum)).collect()
+        self.exchange(wholes, Layout::reduce_scatter, |layout| layout.own().len())
     }
 
     /// Each tensor as a vector, from all ranks' parts of it.
     pub(super) fn all_gather<'g>(&self, parts: &[Val<'g>]) -> Vec<Val<'g>> {
-        self.exchange(parts, |layout, own| {
+        let gather = |layout: Layout, own: Val<'g>| {
             let filled = Layout { count: layout.share * layout.ranks, ..layout };
             let before = filled.own().start;
             let after = Dim::from(filled.count - before) - own.dim(0);
             own.pad(0, before, after, own.builder().scalar(own.dtype(), 0)).apply(ops::AllGather {})
-        })
+        };
+        self.exchange(parts, gather, |layout| layout.count)
     }
 
-    /// Lays the values of each bucket end to end, and gives each whole tensor's place in what `collective` makes of that.
+    /// Lays the values of each bucket end to end, and cuts what `collective` makes of that into vectors of the `length` of each.
     fn exchange<'g>(
         &self,
         values: &[Val<'g>],
         collective: impl Fn(Layout, Val<'g>) -> Val<'g>,
+        length: impl Fn(Layout) -> usize,
     ) -> Vec<Val<'g>> {
         let mut results = values.to_vec();
         for members in &self.buckets {
-            let (b, counts) =
-                (values[members[0]].builder(), members.iter().map(|&at| self.layouts[at].count));
+            let (b, layouts) = (values[members[0]].builder(), members.iter().map(|&at| self.layouts[at]));
             b.with_origin(Origin::new("the exchange among the ranks"), || {
                 let flat = members.iter().map(|&at| values[at].reshape(&[values[at].tensor_type().count()]));
                 let joined = widened(b.concat(&flat.collect::<Vec<_>>(), 0));
-                let bucket = collective(self.of_bucket(counts.clone().sum()), joined);
-                for (&at, whole) in
-                    members.iter().zip(bucket.split(0, &counts.map(Dim::from).collect::<Vec<_>>()))
-                {
-                    results[at] = whole.cast(values[at].dtype());
+                let bucket = collective(self.of_bucket(layouts.clone().map(|it| it.count).sum()), joined);
+                let lengths: Vec<_> = layouts.map(|layout| Dim::from(length(layout))).collect();
+                for (&at, vector) in members.iter().zip(bucket.split(0, &lengths)) {
+                    results[at] = vector.cast(values[at].dtype());
                 }
             });
         }

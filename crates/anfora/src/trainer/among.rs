@@ -128,11 +128,16 @@ impl Trainer {
             self.slots.iter_mut().zip(is_shared).filter_map(|(slot, is_shared)| is_shared.then_some(slot));
         membership.edits = state.edits;
         let homes: Vec<_> = state.weights.iter_mut().chain(slots).collect();
-        let values = homes
-            .iter()
-            .map(|home| Ok(device.store(membership.process_group.broadcast(&home.to_tensor()?)?)?));
-        let values = values.collect::<Result<Vec<_>, Error>>()?;
-        homes.into_iter().zip(values).for_each(|(home, value)| *home = value);
+        // Most ranks start with the same values, and then need no room for a second copy.
+        let mut changes = Vec::new();
+        for home in homes {
+            let own = home.to_tensor()?;
+            let first = membership.process_group.broadcast(&own)?;
+            if first != own {
+                changes.push((home, device.store(first)?));
+            }
+        }
+        changes.into_iter().for_each(|(home, value)| *home = value);
         Ok(())
     }
 

@@ -47,7 +47,8 @@ impl Trainer {
         let (program, mut state) = (sharding.gather.bind(std::iter::empty())?, self.model.lock());
         let weights = state.weights.iter_mut().chain(&mut self.slots);
         program.with_arguments(std::iter::empty(), &mut [], weights, |program, arguments| {
-            process_group.run(program, arguments)
+            let partly = |why| Error::Ranks(format!("{why}, as only some weights have had the last update"));
+            process_group.run(program, arguments).map_err(partly)
         })
     }
 

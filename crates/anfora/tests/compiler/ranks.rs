@@ -1,6 +1,6 @@
 //! Ranks as threads, against one trainer on the whole batch. The Python tests use real processes.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
@@ -24,7 +24,9 @@ struct Channels {
     rank: usize,
     to: Vec<Sender<Tensor>>,
     from: Vec<Receiver<Tensor>>,
-    lengths: VecDeque<usize>,
+    away: VecDeque<Tensor>,
+    /// The address of each vector of a megabyte or more.
+    addresses: Arc<Mutex<HashSet<usize>>>,
     /// The elements that it has summed.
     traffic: Arc<Mutex<usize>>,
 }
@@ -40,19 +42,25 @@ impl Collective for Channels {
 
     fn start_sum(&mut self, vector: Tensor) -> Result<(), String> {
         *self.traffic.lock().unwrap() += vector.len();
-        self.lengths.push_back(vector.len());
-        self.to.iter().try_for_each(|to| to.send(vector.clone())).map_err(|_| "a rank is gone".into())
+        let bytes = vector.bytes();
+        self.addresses.lock().unwrap().extend((bytes.len() >= 1 << 20).then_some(bytes.as_ptr() as usize));
+        let copy = Tensor::from_bytes(vector.dtype(), vector.shape(), bytes).unwrap();
+        self.away.push_back(vector);
+        self.to.iter().try_for_each(|to| to.send(copy.clone())).map_err(|_| "a rank is gone".into())
     }
 
     fn finish_sum(&mut self) -> Result<Tensor, String> {
         let parts: Result<Vec<_>, _> = self.from.iter().map(Receiver::recv).collect();
-        let (parts, length) = (parts.map_err(|_| "a rank is gone")?, self.lengths.pop_front().unwrap());
+        let (parts, mut vector) = (parts.map_err(|_| "a rank is gone")?, self.away.pop_front().unwrap());
+        let length = vector.len();
         assert!(parts.iter().all(|part| (part.dtype(), part.len()) == (parts[0].dtype(), length)));
         let sum = |at: usize| match parts[0].dtype() {
             DType::I64 => Scalar::Int(parts.iter().map(|part| part.get(at).as_i64()).sum()),
             _ => Scalar::Float(parts.iter().map(|part| part.get(at).as_f64()).sum()),
         };
-        Ok(Tensor::from_fn(parts[0].dtype(), &[length], sum).unwrap())
+        let sums = Tensor::from_fn(parts[0].dtype(), &[length], sum).unwrap();
+        vector.bytes_mut().copy_from_slice(sums.bytes());
+        Ok(vector)
     }
 }
 
@@ -61,7 +69,8 @@ fn on_ranks<T: Send>(count: usize, work: impl Fn(Channels) -> T + Sync) -> Vec<T
         rank,
         to: Vec::new(),
         from: Vec::new(),
-        lengths: VecDeque::new(),
+        away: VecDeque::new(),
+        addresses: Arc::default(),
         traffic: Arc::default(),
     };
     let mut ranks: Vec<_> = (0..count).map(blank).collect();
@@ -152,6 +161,39 @@ fn shards_match_one_process_and_their_checkpoint_loads_at_any_number_of_ranks() 
     let mut loaded = Trainer::load(&path, &Options::default()).unwrap();
     [&mut loaded, &mut alone].into_iter().for_each(|trainer| trainer.flush().unwrap());
     assert_close(&loaded, &alone);
+}
+
+/// Each of its layers fills a bucket, and no two have the same size.
+fn deep_model() -> String {
+    let sizes = |at: usize| format!("{}, {}", 1040 - at, 1039 - at);
+    let weights: String =
+        (0..12).map(|at| format!("weight w{at}: f32[{}] = normal(0, 0.03);", sizes(at))).collect();
+    let body = (0..12).fold("gather(table, ids)".into(), |x, at| format!("tanh({x} @ w{at})"));
+    format!("weight table: f32[50, 1040] = normal(0, 1); {weights} fn main(ids: i64[batch]) {{ {body} }}")
+}
+
+#[test]
+fn shards_hold_only_a_few_whole_gradients_at_once_even_when_a_rank_gives_up() {
+    let text = deep_model();
+    let mut alone = trainer(&text, 0, 1);
+    let losses = [6, 6].map(|rows| alone.step(&batch(rows, 0, 1)).unwrap());
+    for own in on_ranks(2, |collective| {
+        let (rank, addresses, mut own) =
+            (collective.rank, collective.addresses.clone(), trainer(&text, 0, 1));
+        own.join_sharded(collective).unwrap();
+        let [ids, labels] = batch(6, rank, 2);
+        let labels = if rank == 1 { Tensor::new(&[3], &[0i64, 5000, 2]).unwrap() } else { labels };
+        assert!(own.step(&[ids, labels]).unwrap_err().to_string().contains("5000"));
+        for expected in losses {
+            addresses.lock().unwrap().clear();
+            assert!((own.step(&batch(6, rank, 2)).unwrap() - expected).abs() < 1e-5);
+        }
+        let count = addresses.lock().unwrap().len();
+        assert!((1..=5).contains(&count), "{count} buckets");
+        own
+    }) {
+        assert_close(&own, &alone);
+    }
 }
 
 /// Scalars lie on one rank each, and so meet the other parameters' norms in another way.

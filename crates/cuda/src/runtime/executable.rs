@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anfora_core::Tensor;
 use anfora_program::{
     Argument, Arguments, CollectiveKind, DeviceBucket, DevicePeers, Executable, Peers, Place, Program, Role,
     RunError,
@@ -122,12 +121,7 @@ impl<D: Driver> Executable for CudaExecutable<D> {
         self.plain.run(&mut self.context, arguments, &mut Ranks::default())
     }
 
-    fn run_among(
-        &mut self,
-        arguments: Arguments<'_, '_>,
-        _: &mut [Option<Tensor>],
-        peers: &mut dyn Peers,
-    ) -> Result {
+    fn run_among(&mut self, arguments: Arguments<'_, '_>, peers: &mut dyn Peers) -> Result {
         let peers = peers.on_device().ok_or_else(|| RunError::Invalid("these ranks have no GPUs".into()))?;
         let ranks = &mut Ranks { peers: Some(&mut *peers), unfinished: 0 };
         let outcome = self.plain.run(&mut self.context, arguments, ranks);

@@ -196,6 +196,9 @@ impl<'m> Evaluator<'m> {
             (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_) | Op::Length(_), [value, ..]) => {
                 value.clone()
             }
+            (Op::ReduceScatter(it), [_, ..]) => {
+                apply(it.slice().into(), &inputs[..1], self.rounds).map_err(fail)?
+            }
             (op, [value, ..]) if op.is_collective() => value.clone(),
             (Op::Load(_), [ExactValue::Weight(weight, _), ..]) => {
                 ExactValue::Array(self.load(*weight, time).map_err(fail)?)

@@ -4,9 +4,10 @@
 //! writes, whenever it is computed. The token may also reach a load or a write through its weight,
 //! as `depend(weight, token)`.
 
+use super::Slice;
 use crate::error::ensure;
 use crate::operator::operator;
-use crate::{Backward, Builder, Class, DType, Gradients, Operator, Type, Val};
+use crate::{Backward, Builder, Class, DType, Dim, Gradients, Operator, Type, Val};
 
 operator! {
     /// The token with which the graph was entered.
@@ -82,8 +83,14 @@ operator! {
 }
 
 operator! {
-    /// An `all_reduce` that need give each rank only its own share. `x` has equal shares, in the order of the ranks.
-    ReduceScatter = "reduce_scatter"("x")
+    /// A slice of an `all_reduce`. The vector `x` has equal shares, in the order of the ranks, and the slice lies in this rank's.
+    ReduceScatter = "reduce_scatter"("x") { start: Dim, size: Dim }
+}
+
+impl ReduceScatter {
+    pub fn slice(&self) -> Slice {
+        Slice { axis: 0.into(), start: self.start.clone(), size: self.size.clone(), step: 1 }
+    }
 }
 
 operator! {
@@ -91,31 +98,53 @@ operator! {
     AllGather = "all_gather"("x")
 }
 
-macro_rules! collectives {
-    ($($name:ident)*) => {$(
-        impl Operator for $name {
-            fn class(&self) -> Class {
-                Class::Values
-            }
-
-            fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
-                let is_summable = inputs[0] == Type::Unknown
-                    || matches!(inputs[0].as_tensor()?.dtype, DType::F32 | DType::F64 | DType::I64);
-                ensure!(is_summable, "the operand must be f32, f64 or i64");
-                Ok(inputs[0].clone())
-            }
-        })*
-
-        impl crate::Op {
-            /// Whether all ranks must do it together.
-            pub fn is_collective(&self) -> bool {
-                matches!(self, $(Self::$name(_))|*)
-            }
-        }
-    };
+fn summable(x: &Type) -> Result<Type, String> {
+    let is_summable =
+        *x == Type::Unknown || matches!(x.as_tensor()?.dtype, DType::F32 | DType::F64 | DType::I64);
+    ensure!(is_summable, "the operand must be f32, f64 or i64");
+    Ok(x.clone())
 }
 
-collectives!(AllReduce ReduceScatter AllGather);
+impl Operator for AllReduce {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        summable(&inputs[0])
+    }
+}
+
+impl Operator for ReduceScatter {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        if inputs[0] == Type::Unknown {
+            return Ok(Type::Unknown);
+        }
+        ensure!(inputs[0].as_tensor()?.rank() == 1, "the operand must be a vector");
+        self.slice().infer(&[summable(&inputs[0])?])
+    }
+}
+
+impl Operator for AllGather {
+    fn class(&self) -> Class {
+        Class::Values
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type, String> {
+        summable(&inputs[0])
+    }
+}
+
+impl crate::Op {
+    /// Whether all ranks must do it together.
+    pub fn is_collective(&self) -> bool {
+        matches!(self, Self::AllReduce(_) | Self::ReduceScatter(_) | Self::AllGather(_))
+    }
+}
 
 operator! {
     /// The token after `state` and after everything else listed.

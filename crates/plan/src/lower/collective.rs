@@ -7,17 +7,23 @@ use super::arrays::Arrays;
 use crate::graph::{Array, Kind};
 
 impl Arrays {
-    /// The bucket is a copy, which costs nothing: the kernels that compute `x` store it there. It is in
-    /// row-major order, on which ranks with batches of different sizes still agree.
-    pub fn collective(&mut self, op: &Op, x: &Array) -> Array {
-        if x.layout.count() == 0 {
-            return x.clone();
-        }
+    /// Without peers nothing travels.
+    pub fn collective(&mut self, op: &Op, x: &Array, has_peers: bool) -> Array {
         let kind = match op {
             Op::ReduceScatter(_) => CollectiveKind::ReduceScatter,
             Op::AllGather(_) => CollectiveKind::AllGather,
             _ => CollectiveKind::AllReduce,
         };
+        let whole = if has_peers && x.layout.count() > 0 { self.exchange(kind, x) } else { x.clone() };
+        let Op::ReduceScatter(share) = op else { return whole };
+        let [start, size] = [&share.start, &share.size].map(|it| it.size().unwrap_or_default());
+        // A copy, so that the bucket is free for later gradients.
+        self.fresh_copy(&whole.view(|layout| layout.slice(0, start, size, 1)))
+    }
+
+    /// The bucket is a copy, which costs nothing: the kernels that compute `x` store it there. It is in
+    /// row-major order, on which ranks with batches of different sizes still agree.
+    fn exchange(&mut self, kind: CollectiveKind, x: &Array) -> Array {
         let [start, wait] =
             [CollectiveHalf::Start, CollectiveHalf::Wait].map(|half| Kind::Collective(kind, half));
         let (bucket, graph, roots) = (self.fresh_copy(x), &self.graph, &self.block.roots);

@@ -176,11 +176,7 @@ impl<'g> Lowerer<'g> {
             (Op::Get(get), [LoweredValue::Tuple(items)]) => items[get.index].clone(),
             (Op::Depend(_) | Op::Identity(_) | Op::CustomGradient(_), [value, ..]) => value.clone(),
             (op, [LoweredValue::Array(x), ..]) if op.is_collective() => {
-                LoweredValue::Array(if self.options.has_peers {
-                    self.arrays.collective(op, x)
-                } else {
-                    x.clone()
-                })
+                LoweredValue::Array(self.arrays.collective(op, x, self.options.has_peers))
             }
             (Op::Load(_), [LoweredValue::Weight(weight), ..]) => {
                 LoweredValue::Array(self.load(*weight, time))
