@@ -59,6 +59,33 @@ fn attention_that_is_not_claimed_never_holds_all_its_scores() {
 }
 
 #[test]
+fn bands_of_attention_keep_its_masks_and_its_dropout() {
+    let cases = [
+        ([389, 5], "true", "ratio=0.3"),
+        ([2053, 9], "row", "causal=true"),
+        ([259, 270], "column > 0", "causal=true, ratio=0.3"),
+        ([259, 131], "row * column", "causal=true, ratio=0.3"),
+        ([389, 5], "row * column", "ratio=0.3"),
+    ];
+    for ([queries, keys], mask, settings) in cases {
+        let (module, inputs) = gradients(&format!(
+            "fn main(q: f32[2, 2, {queries}, 2], k: f32[2, {keys}, 2], row: f32[{keys}], column: f32[{queries}, 1], key: i64) {{
+               fused_attention(q, k, sin(k), stop_gradient({mask}), key, {settings})[0]
+             }}"
+        ));
+        // With so small a cache, a band is a loop.
+        for cache in [8, 1 << 20] {
+            let mut compiler = compiler(&["claims", "blocks"], 2);
+            compiler.passes.target.caches.private = cache;
+            let planned = check_planned(&module, &inputs, &compiler).unwrap();
+            let is_cut = largest(&planned) < 4 * queries * keys;
+            assert_eq!(is_cut, cache == 8 || settings.contains("causal"), "{}", planned.program);
+            assert_eq!(has_loop(&planned.program.steps, false), cache == 8);
+        }
+    }
+}
+
+#[test]
 fn a_huge_causal_mask_is_not_stored() {
     let (module, inputs) = gradients(
         "fn main(q: f32[4, 32, 2], k: f32[4, 32, 2], v: f32[4, 32, 2]) { attention(sin(q), k, v, causal=true) }",

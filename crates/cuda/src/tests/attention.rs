@@ -129,6 +129,13 @@ fn emulated_forward_passes_by_cudnn() {
     emulate(tuning, for_cudnn(tuning));
 }
 
+#[test]
+fn emulated_attention_in_blocks() {
+    let case = planned::unclaimed_attention();
+    assert!(case.program.steps.iter().any(|step| matches!(step, anfora_program::Step::Repeat { .. })));
+    emulate(Tuning::default(), [case]);
+}
+
 /// The arena of a step of two layers of attention, whose operands have this type and shape.
 fn arena_bytes(dtype: &str, [heads, length, width]: [usize; 3], options: &str) -> usize {
     let x = format!("{dtype}[1, {heads}, 1, {length}, {width}]");
@@ -150,12 +157,14 @@ fn memory_is_linear_in_the_length() {
     let in_blocks = [("f32", 8, 256), ("f32", 1, 512), ("f64", 7, 64)];
     for (dtype, heads, width) in claimed.into_iter().chain(in_blocks) {
         for options in ["causal=false", "causal=true", "causal=true, ratio=0.1"] {
-            let [short, long] =
-                [1 << 16, 1 << 18].map(|length| arena_bytes(dtype, [heads, length, width], options));
-            assert!(
-                long <= 5 * short,
-                "{heads} heads of {dtype}[{width}], {options}: {short} bytes, then {long}"
-            );
+            // The powers of two, and the primes after them.
+            for lengths in [[1 << 16, 1 << 18], [65_537, 262_147]] {
+                let [short, long] = lengths.map(|length| arena_bytes(dtype, [heads, length, width], options));
+                assert!(
+                    long <= 5 * short,
+                    "{heads} heads of {dtype}[{width}], {options}: {short} bytes, then {long}"
+                );
+            }
         }
     }
 }

@@ -51,7 +51,10 @@ fn conformance() {
 #[ignore = "needs a GPU"]
 fn kernels_and_steps() {
     let steps = [cases::training_step(64, &[784, 512, 256, 10]), cases::training_step(96, &[64; 20])];
-    let cases = cases::kernels().into_iter().chain(steps).chain([cases::writes_after_a_failed_check()]);
+    let cases = cases::kernels()
+        .into_iter()
+        .chain(steps)
+        .chain([cases::writes_after_a_failed_check(), planned::unclaimed_attention()]);
     check(
         &open(Options::default()),
         cases.chain(planned::cases()).chain(loops::cases().map(|(case, _)| case)),

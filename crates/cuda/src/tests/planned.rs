@@ -10,12 +10,23 @@ pub fn cases() -> Vec<Case> {
     names
         .into_iter()
         .zip([4096, 0, usize::MAX, 0])
-        .map(|(name, resting_bytes)| case(name, resting_bytes))
+        .map(|(name, resting_bytes)| case(name, resting_bytes, |_| {}))
         .collect()
 }
 
 pub fn padded() -> Case {
-    case("padded", 0)
+    case("padded", 0, |target| {
+        for claim in &mut target.claims {
+            if let Claim::LiveRows { min_work, .. } = claim {
+                *min_work = 1;
+            }
+        }
+    })
+}
+
+/// A tiny cache makes a loop of it, as a huge length would.
+pub fn unclaimed_attention() -> Case {
+    case("unclaimed_attention", 0, |target| target.caches.private = 8)
 }
 
 pub fn program(module: Module, target: Target, resting_bytes: usize) -> Program {
@@ -25,15 +36,11 @@ pub fn program(module: Module, target: Target, resting_bytes: usize) -> Program 
     anfora_plan::plan(&legal, &passes.target, options).unwrap().program
 }
 
-fn case(name: &str, resting_bytes: usize) -> Case {
+fn case(name: &str, resting_bytes: usize, change: impl FnOnce(&mut Target)) -> Case {
     let mut module = text::parse("planned.anf", include_str!("planned.anf")).unwrap();
     module.entry = module.graphs().find(|&graph| module[graph].name == name).unwrap();
     let mut target = crate::lower::Limits::hopper(false, Default::default()).target();
-    for claim in &mut target.claims {
-        if let Claim::LiveRows { min_work, .. } = claim {
-            *min_work = 1;
-        }
-    }
+    change(&mut target);
     let program = program(module.compact(), target, resting_bytes);
     let arguments = program.arguments().map(|(id, _)| {
         let buffer = program.buffer(id);

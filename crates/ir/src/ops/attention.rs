@@ -129,22 +129,48 @@ impl FusedAttention {
         FusedAttentionGrad { scale, causal, zero_if_masked, ratio, site }
     }
 
-    /// The scores and the result.
-    fn written_out<'g>(&self, inputs: &[Val<'g>]) -> (Val<'g>, Val<'g>) {
+    /// The scores and the result. If these scores are a part of others, dropout needs their `positions` there.
+    fn written_out<'g>(&self, inputs: &[Val<'g>], positions: Option<Val<'g>>) -> (Val<'g>, Val<'g>) {
         let Self { scale, causal, zero_if_masked, ratio, site } = *self;
         let mask = Some(inputs[3]).filter(|&mask| !hides_nothing(mask) || mask.dtype() != DType::Bool);
         let scores =
             Attention { scale, causal, zero_if_masked }.scores(inputs[0], inputs[1].unsqueeze(-3), mask);
         let mut probabilities = scores.apply(Softmax { axis: Axis::LAST, zero_if_masked });
         if ratio.0 != 0.0 {
-            probabilities = scores.builder().apply(Dropout { ratio, site }, &[probabilities, inputs[4]]);
+            let dropout = Dropout { ratio, site };
+            probabilities = match positions {
+                Some(positions) => dropout.at(probabilities, inputs[4], positions),
+                None => scores.builder().apply(dropout, &[probabilities, inputs[4]]),
+            };
         }
         (scores, probabilities.matmul(inputs[2].widened().unsqueeze(-3)).cast(inputs[2].dtype()))
     }
 
     /// The gradients by the first `count` operands. The probabilities are computed again, and so never kept.
-    fn recomputed_gradients<'g>(&self, inputs: &[Val<'g>], dy: Val<'g>, count: usize) -> Gradients<'g> {
-        dy.builder().vjp(&inputs[..5], |at| at < count, |inputs| (self.written_out(inputs).1, dy))
+    fn recomputed_gradients<'g>(
+        &self,
+        inputs: &[Val<'g>],
+        positions: Option<Val<'g>>,
+        dy: Val<'g>,
+        count: usize,
+    ) -> Gradients<'g> {
+        dy.builder().vjp(&inputs[..5], |at| at < count, |inputs| (self.written_out(inputs, positions).1, dy))
+    }
+
+    /// Its three results, or with the operands of its gradient those of that.
+    pub fn expansion<'g>(&self, inputs: &[Val<'g>], positions: Option<Val<'g>>) -> [Val<'g>; 3] {
+        if let Some(&dy) = inputs.get(5) {
+            let gradients = self.recomputed_gradients(inputs, positions, dy, 3);
+            return [0, 1, 2].map(|at| gradients[at].unwrap_or_else(|| inputs[at].zeros_like()));
+        }
+        let (scores, y) = self.written_out(inputs, positions);
+        let scores = scores.stop_gradient();
+        let largest = scores.amax([-1], true);
+        let unless_masked = |term: Val<'g>| {
+            if self.zero_if_masked { largest.equal(f64::NEG_INFINITY).select(0, term) } else { term }
+        };
+        let rest = (scores - largest).exp().sum([-1], true).log();
+        [y, unless_masked(largest), unless_masked(rest)]
     }
 }
 
@@ -178,21 +204,14 @@ impl Operator for FusedAttention {
     }
 
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let (scores, y) = self.written_out(inputs);
-        let scores = scores.stop_gradient();
-        let largest = scores.amax([-1], true);
-        let unless_masked = |term: Val<'g>| {
-            if self.zero_if_masked { largest.equal(f64::NEG_INFINITY).select(0, term) } else { term }
-        };
-        let rest = (scores - largest).exp().sum([-1], true).log();
-        Some(b.tuple(&[y, unless_masked(largest), unless_masked(rest)]))
+        Some(b.tuple(&self.expansion(inputs, None)))
     }
 
     fn vjp<'g>(&self, call: &Backward<'_, 'g>) -> Option<Gradients<'g>> {
         let Some(dy) = call.dy_item(0) else { return Some(Vec::new()) };
         if call.wants(call.inputs[3]) {
             // The mask's gradient is that of the scores, which the fused form never has whole.
-            return Some(self.recomputed_gradients(call.inputs, dy, 4));
+            return Some(self.recomputed_gradients(call.inputs, None, dy, 4));
         }
         let all = call.b.apply(self.gradient(), &[call.inputs, &[dy], &call.y.items()].concat());
         Some((0..3).map(|at| call.of(at, || all.get(at))).collect())
@@ -218,7 +237,6 @@ impl Operator for FusedAttentionGrad {
     }
 
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let gradients = self.forward().recomputed_gradients(inputs, inputs[5], 3);
-        Some(b.tuple(&[0, 1, 2].map(|at| gradients[at].unwrap_or_else(|| inputs[at].zeros_like()))))
+        Some(b.tuple(&self.forward().expansion(inputs, None)))
     }
 }

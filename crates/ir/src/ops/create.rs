@@ -53,25 +53,40 @@ impl Operator for RandomUniform {
     }
 
     fn expand<'g>(&self, b: &'g Builder, inputs: &[Val<'g>]) -> Option<Val<'g>> {
-        let scramble = |x: Val<'g>, shifts: [i32; 3], factors: [i64; 2]| {
-            let x = (x ^ (x >> shifts[0])) * factors[0];
-            let x = (x ^ (x >> shifts[1])) * factors[1];
-            x ^ (x >> shifts[2])
-        };
-        let mix64 = |x| {
-            scramble(x, [30, 27, 31], [0xbf58_476d_1ce4_e5b9_u64 as i64, 0x94d0_49bb_1331_11eb_u64 as i64])
-        };
-        let mix32 = |x| scramble(x, [16, 15, 16], [0x7feb_352d, (0x846c_a68b_u32 as i32).into()]);
-        let key = mix64(mix64(inputs[0] + 1) + self.site);
-        let position = b.iota(DType::I32, self.shape.iter().product::<Dim>()).reshape(&self.shape);
-        let bits = mix32(mix32(position ^ key.cast(DType::I32)) + (key >> 32).cast(DType::I32));
-        Some((bits >> 8).cast(self.dtype) * 0.5_f64.powi(24))
+        Some(uniform_at(b.positions(&self.shape), inputs[0], self.site, self.dtype))
     }
+}
+
+fn uniform_at<'g>(positions: Val<'g>, key: Val<'g>, site: i64, dtype: DType) -> Val<'g> {
+    let scramble = |x: Val<'g>, shifts: [i32; 3], factors: [i64; 2]| {
+        let x = (x ^ (x >> shifts[0])) * factors[0];
+        let x = (x ^ (x >> shifts[1])) * factors[1];
+        x ^ (x >> shifts[2])
+    };
+    let mix64 =
+        |x| scramble(x, [30, 27, 31], [0xbf58_476d_1ce4_e5b9_u64 as i64, 0x94d0_49bb_1331_11eb_u64 as i64]);
+    let mix32 = |x| scramble(x, [16, 15, 16], [0x7feb_352d, (0x846c_a68b_u32 as i32).into()]);
+    let key = mix64(mix64(key + 1) + site);
+    let bits = mix32(mix32(positions ^ key.cast(DType::I32)) + (key >> 32).cast(DType::I32));
+    (bits >> 8).cast(dtype) * 0.5_f64.powi(24)
 }
 
 operator! {
     /// Zeroes each element with probability `ratio`, and scales the rest to keep the mean.
     Dropout = "dropout"("x, key") { ratio: Real, site: i64 = 0 }
+}
+
+impl Dropout {
+    /// Its result for a part of a tensor, given where the part's elements are in the [whole](Builder::positions).
+    pub fn at<'g>(&self, part: Val<'g>, key: Val<'g>, positions: Val<'g>) -> Val<'g> {
+        self.by_draws(part, uniform_at(positions, key, self.site, DType::F32))
+    }
+
+    fn by_draws<'g>(&self, x: Val<'g>, draws: Val<'g>) -> Val<'g> {
+        let ratio = self.ratio.0;
+        let scale = x.builder().scalar(x.dtype(), if ratio < 1.0 { 1.0 / (1.0 - ratio) } else { 0.0 });
+        x * draws.less(ratio).select(0, scale)
+    }
 }
 
 impl Operator for Dropout {
@@ -82,8 +97,7 @@ impl Operator for Dropout {
         }
         let draw =
             inputs[1].apply(RandomUniform { shape: x.shape().to_vec(), site: self.site, dtype: DType::F32 });
-        let scale = b.scalar(x.dtype(), if ratio < 1.0 { 1.0 / (1.0 - ratio) } else { 0.0 });
-        Some(x * draw.less(ratio).select(0, scale))
+        Some(self.by_draws(x, draw))
     }
 
     /// The mask is drawn again, which is cheaper than keeping it.
@@ -95,6 +109,11 @@ impl Operator for Dropout {
 impl Builder {
     pub fn iota(&self, dtype: DType, size: impl Into<Dim>) -> Val<'_> {
         self.apply(Iota { size: size.into(), dtype }, &[])
+    }
+
+    /// Each element's row-major position, from which its random number is drawn.
+    pub fn positions(&self, shape: &[Dim]) -> Val<'_> {
+        self.iota(DType::I32, shape.iter().product::<Dim>()).reshape(shape)
     }
 
     /// A size as a scalar.

@@ -11,10 +11,10 @@
 //! | `winograd`, `skip_masked_blocks`, `one_pass_batch_norm` | a faster form of an operator that is not claimed |
 //! | `expand` | the definition of such an operator |
 
+mod bands;
 mod claims;
 mod even_pads;
 mod halves;
-mod masked_blocks;
 mod one_pass;
 mod unslice;
 mod winograd;
@@ -54,8 +54,8 @@ pub fn rules(target: &Target, allows: impl Fn(&str) -> bool) -> Vec<Rule> {
         rule("widen_halves", &[], halves::widen),
         rule("leave_unfused", &[], |site, _| leave_unfused(site)),
         rule("winograd", &["conv", "conv_grad"], |site, _| winograd::rewrite(site.op, site.inputs)).finite(),
-        rule("skip_masked_blocks", &["fused_attention", "fused_attention_grad"], |site, _| {
-            masked_blocks::in_bands(site.op, site.inputs)
+        rule("skip_masked_blocks", &["fused_attention", "fused_attention_grad"], |site, target| {
+            bands::in_bands(site.op, site.inputs, target)
         })
         .finite(),
         rule("one_pass_batch_norm", &["batch_norm"], |site, target| {
