@@ -1,10 +1,13 @@
 """C++ extensions, which reach a tensor's memory with no operator. One stays loaded, so cases run apart."""
 
+import functools
+import gc
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import dlpack
@@ -104,7 +107,25 @@ def test_a_capsule_by_an_imported_name_has_the_latest_values(monkeypatch):
     assert isinstance(globals()["capsule"], type(len))
 
 
+def test_a_capsule_by_a_closure_has_the_latest_values():
+    weight, to_dlpack = torch.zeros(2), dlpack.to_dlpack
+
+    @anfora.torch.compile
+    def step(x):
+        weight.add_(x)
+        return [np.from_dlpack(torch.from_dlpack(to_dlpack(y))).tolist() for y in (weight, x + 1)]
+
+    assert [step(torch.ones(2)) for _ in range(3)] == [[[n, n], [2, 2]] for n in (1, 2, 3)]
+    to_dlpack = None
+
+
+def test_python_is_not_slowed_for_a_function_that_only_modules_hold():
+    gc.collect()
+    assert anfora.torch.compile(lambda: sys.getprofile())() is None
+
+
 def test_native_code_that_is_not_seen_fails_and_does_not_crash():
-    to_dlpack = dlpack.to_dlpack
+    from_c = functools.partial(dlpack.to_dlpack)
     with pytest.raises(RuntimeError, match="data pointer"):
-        anfora.torch.compile(lambda x: torch.from_dlpack(to_dlpack(x + 1)) * 2)(torch.ones(2))
+        anfora.torch.compile(lambda x: from_c(x + 1))(torch.ones(2))
+    from_c = None

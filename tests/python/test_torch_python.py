@@ -265,6 +265,61 @@ def test_memory_that_numpy_shares(lib):
     return [function(x) for x, _ in batches(count=4)]
 
 
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+@pytest.mark.parametrize("how", ["viewed", "made of it", "viewed later", "viewed inside"])
+@as_eager
+def test_a_parameter_that_numpy_shares(lib, how):
+    model, views = net(), []
+    if how == "made of it":
+        views.append(np.ones((3,), np.float32))
+        model[-1].bias = nn.Parameter(torch.from_numpy(views[0]))
+    optimizer, seen = sgd(model), []
+
+    def clip(view):
+        seen.append(view.tolist())
+        view[:] = view.clip(-0.01, 0.01)
+
+    @lib.compile
+    def step(x, y, at):
+        own = [model[-1].bias.detach().numpy()] if how == "viewed inside" else views
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        if at >= 4:
+            clip(own[0])
+        return model(x).detach()
+
+    results = []
+    for at, batch in enumerate(batches(count=7)):
+        if at == {"viewed": 0, "viewed later": 4}.get(how):
+            views.append(model[-1].bias.detach().numpy())
+        results.append(step(*batch, at))
+    return results, torch.tensor(seen), model
+
+
+def test_a_parameter_from_numpy_compiles_if_the_step_cannot_reach_the_array():
+    class Table(nn.Module):
+        def __init__(self, array):
+            super().__init__()
+            self.array, self.rows = array, nn.Parameter(torch.from_numpy(array))
+
+        def forward(self, x):
+            return (self.rows * x).sum()
+
+    model = Table(np.ones(3, np.float32))
+    step = anfora.torch.train_step(model, torch.optim.SGD(model.parameters(), 0.25), strict=True)
+    assert [step(torch.ones(3)).item() for _ in range(4)] == [3, 2.25, 1.5, 0.75]
+
+
+@pytest.mark.filterwarnings("ignore::anfora.torch.PerformanceWarning")
+@as_eager
+def test_another_storage_on_the_same_memory_has_the_latest_values(lib):
+    counts = torch.zeros(4)
+    alias = torch.from_dlpack(counts[2:])
+    step = lib.compile(lambda x: (counts.add_(x), alias.tolist(), counts.add_(x), alias[0].item())[1::2])
+    return [step(torch.ones(4)) for _ in range(4)]
+
+
 @as_eager
 def test_other_threads_may_take_part(lib):
     model = net()

@@ -12,6 +12,7 @@ from importlib.machinery import ExtensionFileLoader
 from types import FrameType, ModuleType
 from typing import Any
 
+from anfora.torch._record import dlpack
 from anfora.torch._record.recorder import Recorder, active
 from anfora.torch._record.threads import Outside
 
@@ -52,6 +53,10 @@ def _is_of_extension(name: str) -> bool:
     return is_built or any(_is_extension(sys.modules.get(name)) for name in names)
 
 
+def _takes_memory(function: Any) -> bool:
+    return function is dlpack.TO_DLPACK or _is_of_extension(function.__module__ or "")
+
+
 class Watch:
     """Has each function of an extension run on real tensors, outside the recording."""
 
@@ -60,7 +65,7 @@ class Watch:
 
     def start(self, recorder: Recorder) -> None:
         if isinstance(profile := sys.getprofile(), Watch) or not (
-            _built() or _is_any_imported(len(sys.modules))
+            _built() or _is_any_imported(len(sys.modules)) or dlpack.is_held_elsewhere()
         ):
             return
         if profile is None:
@@ -79,7 +84,7 @@ class Watch:
             if frame is self._running[0]:
                 outside, self._running = self._running[1], None
                 outside.__exit__()
-        elif event == "c_call" and _is_of_extension(function.__module__ or "") and active.recorder:
+        elif event == "c_call" and _takes_memory(function) and active.recorder:
             recorder = active.recorder
             recorder.note_slow(f"the extension's function `{function.__module__}.{function.__name__}`")
             recorder.flush()

@@ -34,6 +34,9 @@ class Leap:
                 self._guards.attribute(tensor, "is_leaf")
             elif not isinstance(tensor, nn.Parameter):
                 self._guards.result(tensor.untyped_storage().resizable)
+        plain = filter(_private.has_storage, self._tensors)
+        self._trained = [x for x in plain if x.requires_grad or isinstance(x, nn.Parameter)]
+        self._holders = self._count_holders()
         calls = list(pending.at.back_to(start.depth))
         self._writes = [x.storages[at] for x in calls if x.kind is Kind.OPERATOR for at in x.rule.writes]
         # The other slots that it reads. Whoever takes it must see that they mean the same.
@@ -48,7 +51,20 @@ class Leap:
             and self._tensor_guards.check(*self._tensors)
             and self._guards.hold()
             and pending.exposed.keys().isdisjoint(self._writes)
+            and not self._has_new_view(pending)
         )
+
+    def _count_holders(self) -> list[int]:
+        return list(map(_private.storage_use_count, map(_private.storage_address, self._trained)))
+
+    def _has_new_view(self, pending: Pending) -> bool:
+        if (holders := self._count_holders()) == self._holders:
+            return False
+        with _private.DisableTorchFunction():
+            if any(map(pending.numpy_views.reach, self._trained)):
+                return True
+        self._holders = holders
+        return False
 
     def take(self, pending: Pending) -> None:
         pending.at = self._end

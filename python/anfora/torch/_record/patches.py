@@ -6,13 +6,11 @@ They are replaced only while some thread records, and do as before on the others
 import contextlib
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ExtensionFileLoader
 from operator import is_
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,7 +21,7 @@ from torch.optim import Optimizer
 from torch.utils import checkpoint
 
 from anfora.torch import _private
-from anfora.torch._record import control, functional, functions, update
+from anfora.torch._record import control, dlpack, functional, functions, update
 from anfora.torch._record.algorithms import ALGORITHMS
 from anfora.torch._record.checkpoints import WRITING_CHECKPOINT
 from anfora.torch._record.recorder import Recorder, active
@@ -37,9 +35,6 @@ _recordings = 0
 _originals: list[Any] = []
 _replacements: list[Any] = []
 _UNMARKED = contextlib.nullcontext()
-_TO_DLPACK = torch.to_dlpack  # type: ignore[attr-defined]
-# The globals that hold it, in PyTorch and wherever it has been imported by name.
-_aliases: list[tuple[dict[str, Any], str]] = []
 
 
 @functools.lru_cache(maxsize=64)
@@ -134,12 +129,6 @@ def _load_extension(recorder: Recorder, original: Any, loader: Any, module: Any)
     recorder.extensions.start(recorder)
 
 
-def _on_memory(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """One of PyTorch's own functions that, like an extension's, takes a tensor's memory with no operator."""
-    recorder.note_slow(f"`{original.__name__}`")
-    return recorder.with_values(lambda: original(*args, **kwargs))
-
-
 def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.cond` and its kin start Dynamo, which would trace the recording itself."""
     compiled = original(*args, **kwargs)
@@ -197,25 +186,11 @@ def _targets() -> tuple[Any, ...]:
         (ExtensionFileLoader, "exec_module", _load_extension),
     ]
     if hasattr(torch._C, "_cuda_jiterator_compile_and_launch_kernel"):
-        handled.append((torch._C, "_cuda_jiterator_compile_and_launch_kernel", _on_memory))
+        handled.append((torch._C, "_cuda_jiterator_compile_and_launch_kernel", dlpack.on_memory))
     if hasattr(_private.higher_order_utils, "_hop_compile_and_call"):
         handled.append((_private.higher_order_utils, "_hop_compile_and_call", control.higher_order))
     targets = [(owner, name, functools.partial(_intercepting, handler=it)) for owner, name, it in handled]
     return tuple(zip(*targets, (profiler, "record_function", _without_optimizers_ranges), strict=True))
-
-
-@functools.lru_cache(maxsize=1)
-def _find_aliases(_count_of_modules: int, _count_of_holders: int) -> None:
-    namespaces = (vars(x) for x in list(sys.modules.values()) if type(x) is ModuleType)
-    holders = [x for x in namespaces if x is not globals() and id(_TO_DLPACK) in map(id, list(x.values()))]
-    _aliases[:] = [(x, name) for x in holders for name, value in list(x.items()) if value is _TO_DLPACK]
-
-
-def _swap_aliases(is_patched: bool) -> None:
-    pair = _TO_DLPACK, _intercepting(_TO_DLPACK, handler=_on_memory)
-    for namespace, name in _aliases:
-        if namespace.get(name) is pair[not is_patched]:
-            namespace[name] = pair[is_patched]
 
 
 def unpatched(function: Any) -> Any:
@@ -240,8 +215,7 @@ def apply() -> None:
                     [make(x) for make, x in zip(makers, found, strict=True)],
                 )
             _install(_replacements)
-            _find_aliases(len(sys.modules), sys.getrefcount(_TO_DLPACK))
-            _swap_aliases(is_patched=True)
+            dlpack.patch()
             FunctionMeta.__getattribute__ = functions.lookup  # type: ignore[method-assign]
             _private.global_optimizer_pre_hooks[_HOOK] = update.keep_state
 
@@ -253,4 +227,4 @@ def remove() -> None:
         if not _recordings:
             del FunctionMeta.__getattribute__, _private.global_optimizer_pre_hooks[_HOOK]
             _install(_originals)
-            _swap_aliases(is_patched=False)
+            dlpack.restore()

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from anfora.torch import _private
-from anfora.torch._record.arguments import check_plain
+from anfora.torch._record.aliases import NumpyViews, Writes
+from anfora.torch._record.arguments import Foreign, check_plain
 from anfora.torch._record.stand_in import StandIn, Values, become
 from anfora.torch._run.cache import Cache
 from anfora.torch._run.interpreter import Interpreter
@@ -46,7 +47,8 @@ class Pending:
         # The optimizers that have stepped, by `id`.
         self.stepped: dict[int, Any] = {}
         self.unchecked_writes: list[int] = []
-        self._written: dict[int, set[int]] = {}
+        self._writes = Writes()
+        self.numpy_views = cache.numpy_views = cache.numpy_views or NumpyViews()
         self._tape: Tape | None = None
 
     @property
@@ -87,6 +89,10 @@ class Pending:
             return slot
         check_plain(tensor)
         is_parameter = nn.Parameter in type(tensor).__mro__
+        # A copy could not stand for one of these, as it does for others below.
+        is_trained = is_parameter or tensor.requires_grad
+        if is_trained and self.numpy_views.reach(tensor):
+            raise Foreign("a tensor that the call can also reach through NumPy")
         form = meta or (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         key = None if meta else form, tensor.requires_grad, tensor.is_leaf, is_parameter
         if (call := self.at.following.get(key)) is None:
@@ -94,7 +100,7 @@ class Pending:
             call.results, call.origin = (call.new_slot(),), self._cache.name_of(tensor)
         self.at, slot = call, call.results[0]
         self.slots[id(tensor)], self.borrowed[slot] = slot, tensor
-        if not (is_parameter or key[1] or tensor.untyped_storage().resizable()) and tensor.ndim:
+        if not (is_trained or tensor.untyped_storage().resizable()) and tensor.ndim:
             with _private.DisableTorchDispatch():
                 self.exposed[slot] = tensor.clone()
         return slot
@@ -116,10 +122,12 @@ class Pending:
 
     def writers_of(self, tensor: Tensor) -> set[int]:
         """The borrowed slots through which the tape writes to a real tensor's storage."""
-        while self.unchecked_writes:
-            if (slot := self.unchecked_writes.pop()) in self.borrowed:
-                self._written.setdefault(_private.storage_address(self.borrowed[slot]), set()).add(slot)
-        return self._written.get(_private.storage_address(tensor), set())
+        if self.unchecked_writes:
+            self._writes.add(
+                {slot: self.borrowed[slot] for slot in self.unchecked_writes if slot in self.borrowed}
+            )
+            self.unchecked_writes.clear()
+        return self._writes.to(tensor)
 
     def tensor_in(self, slot: int) -> Tensor | None:
         """None if nothing holds it any more."""

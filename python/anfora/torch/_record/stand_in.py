@@ -90,7 +90,9 @@ def _on_values(name: str) -> Any:
         if owner := self._owner:
             if "stor" in name or name in ("data_ptr", "is_set_to", "_is_view"):
                 owner.flush_memory_of(self)
-            return owner.with_values(lambda: getattr(real(self), name)(*args, **kwargs))
+            result = owner.with_values(lambda: getattr(real(self), name)(*args, **kwargs))
+            owner.pending.numpy_views.note(result)
+            return result
         return getattr(real(self), name)(*args, **kwargs)
 
     return method

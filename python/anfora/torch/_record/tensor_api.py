@@ -119,7 +119,9 @@ def _touching(function: Any) -> Callable[..., Any]:
     def touch(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         recorder.checkpoints.before_write(tensor)
         recorder.note_change(tensor, of_values=True)
-        return recorder.with_values(lambda: function(real(tensor), *args, **kwargs))
+        result = recorder.with_values(lambda: function(real(tensor), *args, **kwargs))
+        recorder.pending.numpy_views.note(result)
+        return result
 
     return touch
 

@@ -90,6 +90,7 @@ class Cache:
         self.changed_sites: set[Any] = set()
         self._names: tuple[int, dict[int, str]] = -1, {}
         self.ranks: Any = None
+        self.numpy_views: Any = None
         self.counted = Counted()
         # Calls a custom function's backward pass, where PyTorch's own has reached it.
         self.rerun: Any = None

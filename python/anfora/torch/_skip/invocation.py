@@ -71,7 +71,8 @@ def record_call(
 
     If the function raises, what it has recorded is dropped if it `is_atomic`, and else run.
     """
-    observer = recorder.observer
+    observer, views = recorder.observer, recorder.pending.numpy_views
+    views.roots = function, args, kwargs, recorder.cache.module
     try:
         with Recording(recorder), observer.watching() if observer else _UNWATCHED:
             recorder.extensions.start(recorder)
@@ -90,4 +91,6 @@ def record_call(
             with contextlib.suppress(Exception):
                 recorder.flush(in_pytorch=True)
         raise
+    finally:
+        views.roots = ()
     return result

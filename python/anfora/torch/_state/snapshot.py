@@ -25,7 +25,7 @@ from anfora.torch._state.copies import MISSING, Copies, Namespace, attribute_of,
 from anfora.torch._state.lines import Line
 
 _MAX_OBJECTS = 100_000
-_INSTALLED = sys.prefix, sys.base_prefix, "<frozen"
+INSTALLED = sys.prefix, sys.base_prefix, "<frozen"
 # A model has many of these, and an attribute that one lacks is an error to read.
 _SELDOM_ADORNED = types.FunctionType, collections.OrderedDict, staticmethod, classmethod
 # From Python 3.14 on these work out `__annotations__`, and a class's holds all its attributes.
@@ -38,6 +38,7 @@ class Snapshot:
     def __init__(self, doubt: Callable[[Any], None]) -> None:
         self._doubt, self.copies = doubt, Copies()
         self.tensors: list[Tensor] = []
+        self.functions: list[types.FunctionType] = []
         self._seen: dict[int, Any] = {id(sys.modules): sys.modules, id(MISSING): MISSING}
         self._stack: list[Any] = []
         self._codes: set[int] = set()
@@ -152,9 +153,10 @@ class Snapshot:
             parts = [
                 name for name in ("__code__", "__defaults__", "__kwdefaults__") if attribute_of(value, name)
             ]
+            self.functions.append(value)
             self._enter_code(value.__code__)
             # These are replaced where a user's file is loaded again.
-            if value.__code__.co_filename.startswith(_INSTALLED):
+            if value.__code__.co_filename.startswith(INSTALLED):
                 stack += [attribute_of(value, name) for name in parts]
             else:
                 self._enter_attributes(value, parts)
@@ -234,7 +236,7 @@ def _is_followed(key: Any) -> bool:
     if not isinstance(key, type):
         return type(key) is not str
     file = getattr(sys.modules.get(key.__module__), "__file__", None) or ""
-    return key.__module__ == "__main__" or bool(file and not file.startswith(_INSTALLED))
+    return key.__module__ == "__main__" or bool(file and not file.startswith(INSTALLED))
 
 
 def _is_module(value: Any) -> bool:
