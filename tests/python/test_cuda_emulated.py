@@ -9,6 +9,7 @@ import gc
 import re
 
 import cuda_halves
+import cuda_modules
 import pytest
 import test_torch_hazards as hazards
 import test_torch_large_steps as large
@@ -135,6 +136,24 @@ def test_a_memory_budget_counts_the_copies_of_inputs():
     assert arena + x.nbytes <= tight <= free // 3
     with pytest.raises(anfora.Error, match="raise the budget"):
         peak(x.nbytes)
+
+
+def test_a_modules_saved_values_and_parameters_are_used_where_they_are(optimised):
+    cuda_modules.check_passes_apart("cpu")
+
+
+def test_a_modules_passes_hold_no_copy_of_what_is_saved():
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(512, 512), nn.Tanh())))
+    compiled, x = anfora.torch.compile(model)._compiled_call_impl, torch.randn(1 << 15, 512)
+    with compiled._rehearsing(finishes=False) as rehearsal:
+        compiled._call((x,), {})
+    forward, backward = rehearsal.plans[0][0].segments[0].programs
+    assert forward.plan(()).bytes >= 12 * x.nbytes
+    assert max(forward.native.peak_memory(()), backward.native.peak_memory(())) < 6 * x.nbytes
+
+
+def test_a_modules_own_loss(optimised):
+    cuda_modules.check_own_loss("cpu")
 
 
 def test_a_large_matmul_with_an_odd_side(optimised):

@@ -3,6 +3,7 @@
 import random
 
 import cuda_halves
+import cuda_modules
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,14 @@ def compare(script, **tolerances):
         hf.set_seed(0)
         results.append(script(compile))
     torch.testing.assert_close(*results, **tolerances)
+
+
+def test_a_modules_saved_values_and_parameters_are_used_where_they_are():
+    cuda_modules.check_passes_apart("cuda")
+
+
+def test_a_modules_own_loss():
+    cuda_modules.check_own_loss("cuda")
 
 
 def padded(rows):

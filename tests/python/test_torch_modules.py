@@ -23,7 +23,7 @@ from torch_loops import as_eager, batches, classify, net, sgd
 
 import anfora.torch
 from anfora.torch._run import memory
-from anfora.torch._run.differentiable import _sum_of_words
+from anfora.torch._run.checksums import by_sums
 from anfora.torch._run.unread import Unread
 
 
@@ -146,6 +146,20 @@ def test_logits_that_nobody_reads_are_never_made():
     torch.testing.assert_close(top, eager(ids)[1].amax(-1))
 
 
+def test_saved_values_take_the_same_memory_at_any_length_until_training_ends():
+    model = anfora.torch.compile(nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 3)))
+    cache, addresses = model._compiled_call_impl._cache, set()
+    for rows in (200, 400, 300, 400, 250):
+        model(randn(rows, 8)).sum().backward()
+        (slab,) = cache.slabs._slabs
+        addresses |= {slab.memory.data_ptr()} if rows > 200 else set()
+    assert len(addresses) == 1
+    with torch.no_grad():
+        for _ in range(70):
+            model(randn(5, 8))
+    assert not cache.slabs._slabs
+
+
 def test_logits_are_read_in_the_call_that_was_recorded():
     eager, ids = LanguageModel(4096), randint(4096, (4, 20))
     torch.testing.assert_close(anfora.torch.compile(copy.deepcopy(eager))(ids), eager(ids))
@@ -196,8 +210,9 @@ def gradients_and_bytes(model, call):
     """Those of a forward and backward pass, and what is kept in between."""
     torch.manual_seed(1)
     y = call(randn(4096, 8))
-    pools = [x._compiled_call_impl._cache.pool for x in model.modules() if x._compiled_call_impl]
-    kept = sum(size * len(blocks) for pool in pools for size, blocks in pool._given.items())
+    caches = [x._compiled_call_impl._cache for x in model.modules() if x._compiled_call_impl]
+    kept = sum(size * len(blocks) for cache in caches for size, blocks in cache.pool._given.items())
+    kept += sum(len(slab.memory) for cache in caches for slab in cache.slabs._slabs)
     y.square().mean().backward()
     return [p.grad for p in model.parameters()], kept
 
@@ -339,10 +354,10 @@ def test_a_write_that_leaves_a_saved_result_equal_is_refused_as_in_eager():
 @pytest.mark.parametrize("shape", [(), (3, 4, 5)])
 def test_the_checksum_for_a_gpu_sees_a_changed_element(shape, dtype):
     y = torch.full(shape, 0.5, dtype=dtype).permute(tuple(reversed(range(len(shape)))))
-    before = (0, _sum_of_words(y))
-    assert (0, _sum_of_words(y)) == before
+    before = by_sums({0: y, 1: y > 0})
+    assert by_sums({0: y, 1: y > 0}) == before
     y.data[(0,) * y.ndim] = 0.25
-    assert (0, _sum_of_words(y)) != before
+    assert by_sums({0: y, 1: y > 0})[0] != before[0]
 
 
 @pytest.mark.parametrize("how", ["norm", "inside", "around"])

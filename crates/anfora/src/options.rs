@@ -96,6 +96,7 @@ impl Options {
         let skips_rows = target.live_rows_from(anfora_core::DType::F32).is_some();
         Ok(Compiler {
             device,
+            steady: Default::default(),
             buckets: if skips_rows && self.allows("buckets") {
                 Buckets::WhereTheyPay
             } else {

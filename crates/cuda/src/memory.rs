@@ -14,7 +14,7 @@ pub const PACK_BYTES: usize = 16;
 /// The half floats of such an access.
 pub const PACK: usize = PACK_BYTES / size_of::<u16>();
 pub const ALIGNMENT: usize = 256;
-/// From this size on, a bucket or the copy of an argument looks for a vacancy in the arena.
+/// From this size on, a steady argument is not copied, and a bucket or a copy looks for a vacancy in the arena.
 const LARGE_BYTES: usize = 1 << 20;
 /// The fault record's words: whether the step has failed, and a check's id, position and value.
 pub const FAULT_WORDS: usize = 4;
@@ -36,6 +36,8 @@ pub enum Space {
     Tables,
     /// The frozen or state buffer that is the argument at this position.
     Argument(usize),
+    /// An input or output at this position that is used where it is. A failed check need not keep it unchanged.
+    Steady(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +72,7 @@ impl MemoryAccess {
 /// The entries, each a copy for one block to make, that one transfer kernel works through.
 pub type TransferTable = Range<usize>;
 
-/// An input or output. Kernels use a copy at a fixed address, so the graph need not change.
+/// Any other input or output. Kernels use a copy at a fixed address, so the graph need not change.
 #[derive(Clone, Debug)]
 pub struct Staged {
     /// In [`Space::Temporaries`].
@@ -112,12 +114,17 @@ impl MemoryMap {
             Place::Bucket => buffer.bytes().saturating_add(buffer.dtype.size()),
             _ => 0,
         };
+        let is_steady = |id: BufferId| {
+            program.buffer(id).bytes() >= LARGE_BYTES && program.steady.binary_search(&id).is_ok()
+        };
         let mut large = FxHashMap::default();
-        for (id, buffer) in (0..).map(BufferId).zip(&program.buffers).filter(|it| room(it.1) >= LARGE_BYTES) {
-            large.insert(
-                id,
-                layout.vacancies.take(id, &buffer.place, room(buffer), &mut layout.temporary_bytes),
-            );
+        for (id, buffer) in (0..).map(BufferId).zip(&program.buffers) {
+            if room(buffer) >= LARGE_BYTES && !is_steady(id) {
+                large.insert(
+                    id,
+                    layout.vacancies.take(id, &buffer.place, room(buffer), &mut layout.temporary_bytes),
+                );
+            }
         }
         for (id, buffer) in (0..).map(BufferId).zip(&program.buffers) {
             let (space, offset) = match buffer.place {
@@ -125,6 +132,7 @@ impl MemoryMap {
                 Place::Induction => (Space::Temporaries, 0),
                 Place::Argument(Role::Frozen | Role::State) => (Space::Argument(layout.staged.len()), 0),
                 Place::Constant(_) => (Space::Own, reserve(&mut layout.own_bytes, buffer.bytes())),
+                Place::Argument(_) if is_steady(id) => (Space::Steady(layout.staged.len()), 0),
                 Place::Argument(_) | Place::Bucket => {
                     let after_all = || reserve(&mut layout.temporary_bytes, room(buffer));
                     (Space::Temporaries, large.get(&id).copied().unwrap_or_else(after_all))
@@ -142,7 +150,7 @@ impl MemoryMap {
     fn stage(&mut self, program: &Program, wanted: Role, first: usize) -> TransferTable {
         let mut end = first + 1;
         for ((id, role), staged) in program.arguments().zip(&mut self.staged) {
-            if role == wanted {
+            if role == wanted && self.starts[id.index()].space == Space::Temporaries {
                 let (start, bytes) = (self.starts[id.index()].offset, program.buffer(id).bytes());
                 let bytes_per_entry = bytes.div_ceil(256).next_multiple_of(8192).max(8192);
                 let entries = end..end + bytes.div_ceil(bytes_per_entry);
@@ -240,7 +248,8 @@ impl Memory {
     /// Whether a view starts at a multiple of so many bytes, which are at most [`PACK_BYTES`].
     pub fn is_aligned(&self, view: &View, bytes: usize) -> bool {
         let Address { space, offset } = self.address(view);
-        offset.is_multiple_of(bytes) && !matches!(space, Space::Argument(position) if !self.aligned[position])
+        offset.is_multiple_of(bytes)
+            && !matches!(space, Space::Argument(position) | Space::Steady(position) if !self.aligned[position])
     }
 
     /// Whether a write must look at the fault record first, which a library cannot do.

@@ -194,6 +194,8 @@ pub struct Program {
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
     pub arena_bytes: usize,
+    /// Inputs and outputs that are in the device's memory, and like weights seldom move. Ascending.
+    pub steady: Vec<BufferId>,
 }
 
 impl Program {

@@ -28,6 +28,7 @@ def _find(path: str) -> Any:
 
 assert_async = _find("torch._assert_async")
 foreach_add_ = _find("torch._foreach_add_")
+foreach_mul_ = _find("torch._foreach_mul_")
 pad_packed_sequence = _find("torch._pad_packed_sequence")
 
 forbid_data_pointer = _find("torch._C._set_throw_on_mutable_data_ptr")

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anfora_core::DType;
 use anfora_ir::{Bindings, Module, TensorType, Type};
 use anfora_plan::Plan;
-use anfora_program::Device;
+use anfora_program::{BufferId, Device, Program, Role};
 
 use super::bound::{Bound, Shapes};
 use super::buckets::{Buckets, MAX_OWN, ShapeHistory, Work};
@@ -21,6 +21,26 @@ pub struct Compiler {
     pub passes: anfora_passes::Options,
     pub plan: anfora_plan::Options,
     pub buckets: Buckets,
+    pub steady: Steady,
+}
+
+/// The positions of a module's inputs and outputs that are [steady](Program::steady).
+#[derive(Clone, Default)]
+pub struct Steady {
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<usize>,
+}
+
+impl Steady {
+    fn buffers(&self, program: &Program) -> Vec<BufferId> {
+        let pick = |(wanted, positions): (Role, &Vec<usize>)| {
+            let all: Vec<_> = program.arguments().filter(|&(_, role)| role == wanted).collect();
+            positions.iter().filter_map(|&at| Some(all.get(at)?.0)).collect::<Vec<_>>()
+        };
+        let mut all = [(Role::Input, &self.inputs), (Role::Output, &self.outputs)].map(pick).concat();
+        all.sort_unstable();
+        all
+    }
 }
 
 impl Compiler {
@@ -28,7 +48,8 @@ impl Compiler {
     pub(super) fn plan(&self, module: &Module) -> Result<Plan, Error> {
         let mut options = self.plan;
         loop {
-            let plan = anfora_plan::plan(module, &self.passes.target, options)?;
+            let mut plan = anfora_plan::plan(module, &self.passes.target, options)?;
+            plan.program.steady = self.steady.buffers(&plan.program);
             let Some(budget) = options.memory_budget else { return Ok(plan) };
             let extra = self.device.extra_bytes(&plan.program)?;
             if plan.program.arena_bytes.saturating_add(extra) <= budget {

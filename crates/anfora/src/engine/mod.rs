@@ -17,7 +17,7 @@ pub use anfora_program::{
 pub use bound::Bound;
 pub use buckets::Buckets;
 pub(crate) use buckets::ShapeHistory;
-pub use compiled::{Compiled, Compiler};
+pub use compiled::{Compiled, Compiler, Steady};
 pub use external::{ExternalGraph, ExternalPart, ExternalStep};
 pub use intrinsic::intrinsic;
 pub use split::{Split, gradient_module, split_gradient};

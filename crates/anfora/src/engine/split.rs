@@ -1,6 +1,7 @@
 //! A model and its gradient as two modules, for callers who run something else between them.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use anfora_ir::{Builder, Class, Dim, Graph, Module, Node, Op, Origin, Type, Val};
 
@@ -16,6 +17,8 @@ pub struct Split {
     /// For each input, whether `backward` reads it. In place of one that it does not, it takes an empty
     /// tensor with an axis of size 0 before the input's own, to learn their sizes from.
     pub reads_input: Vec<bool>,
+    /// The positions of the saved values among the results of `forward`.
+    pub saved: Range<usize>,
 }
 
 /// The gradient of each input at `variables`, as a function of all the model's inputs and of the
@@ -74,11 +77,13 @@ pub fn split_gradient(
     variables: &[usize],
     compiler: &Compiler,
 ) -> Result<Split, Error> {
-    let mut cut = BackwardCut::default();
+    let (mut cut, mut saved) = (BackwardCut::default(), 0..0);
     let (b, forward) =
         with_gradients(model, results, variables, compiler, |b, arguments, mut outputs, gradients| {
             cut = BackwardCut::new(b, &outputs, &gradients, arguments);
+            saved.start = outputs.len();
             outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
+            saved.end = outputs.len();
             b.tuple(&outputs)
         })?;
     // The gradients of the results belong to the backward pass alone.
@@ -118,7 +123,7 @@ pub fn split_gradient(
         module.entry = graph;
         module.compact()
     });
-    Ok(Split { forward, backward, reads_input })
+    Ok(Split { forward, backward, reads_input, saved })
 }
 
 /// The last few parameters are the gradients of results.

@@ -32,7 +32,7 @@ struct SharedByVariants<D: Driver> {
     layout: MemoryMap,
     /// Each argument's position among the buffers, and its role.
     parameters: Vec<(usize, Role)>,
-    /// The address of each frozen or state argument in the present run, and zero for the others.
+    /// The address of each argument in the present run, or zero if it is staged.
     addresses: Vec<u64>,
     own: Allocation<D>,
     arena: Arc<Mutex<Arena<D>>>,
@@ -46,14 +46,24 @@ struct Variant<D: Driver> {
     timed: bool,
     /// The arguments that the kernels take to be aligned for packed access.
     aligned: Vec<bool>,
-    /// One for each run of the schedule, recorded for `addresses` and `arena`; empty until first needed.
-    graphs: Vec<D::Graph>,
-    addresses: Vec<u64>,
+    /// The most recently used last.
+    recordings: Vec<Recording<D>>,
+    /// The address that they are all for.
     arena: u64,
     functions: Vec<D::Function>,
     /// Those of the arena that it uses: the temporaries, and then the scratch.
     bytes: usize,
 }
+
+/// A graph for each run of the schedule, with the arguments at these addresses.
+struct Recording<D: Driver> {
+    addresses: Vec<u64>,
+    graphs: Vec<D::Graph>,
+}
+
+/// A module that is called several times in a step has as many places for its saved values. Its recordings are
+/// kept while they have no more nodes than this.
+const MOST_RECORDED_NODES: usize = 8192;
 
 /// The collectives of one run. Without peers they change nothing.
 #[derive(Default)]
@@ -202,8 +212,7 @@ impl<D: Driver> Variant<D> {
             schedule,
             timed,
             aligned,
-            graphs: Vec::new(),
-            addresses: Vec::new(),
+            recordings: Vec::new(),
             arena: 0,
             functions: places.into_iter().map(|at| compiled[at].clone()).collect(),
             bytes,
@@ -216,14 +225,28 @@ impl<D: Driver> Variant<D> {
             Space::Temporaries => self.arena,
             Space::Scratch => self.arena + context.layout.temporary_bytes as u64,
             Space::Tables => context.staging.tables(),
-            Space::Argument(position) => context.addresses[position],
+            Space::Argument(position) | Space::Steady(position) => context.addresses[position],
         };
         start + offset as u64
     }
 
-    fn record(&mut self, context: &SharedByVariants<D>, arena: u64) -> Result {
-        self.graphs.clear();
-        self.arena = arena;
+    /// Makes the last recording that for the present addresses.
+    fn choose_recording(&mut self, context: &SharedByVariants<D>, arena: u64) -> Result {
+        if std::mem::replace(&mut self.arena, arena) != arena {
+            self.recordings.clear();
+        }
+        if let Some(at) = self.recordings.iter().rposition(|it| it.addresses == context.addresses) {
+            self.recordings[at..].rotate_left(1);
+            return Ok(());
+        }
+        let nodes = self.schedule.runs.iter().map(Vec::len).sum::<usize>().max(64);
+        self.recordings.drain(..self.recordings.len().saturating_sub(MOST_RECORDED_NODES / nodes));
+        let graphs = self.record(context)?;
+        self.recordings.push(Recording { addresses: context.addresses.clone(), graphs });
+        Ok(())
+    }
+
+    fn record(&self, context: &SharedByVariants<D>) -> Result<Vec<D::Graph>> {
         let tuning = context.limits.tuning;
         let graphs = self.schedule.runs.iter().map(|run| {
             let slots =
@@ -245,9 +268,7 @@ impl<D: Driver> Variant<D> {
                 tuning.early_launch && !self.timed,
             )
         });
-        self.graphs = graphs.collect::<Result<_>>()?;
-        self.addresses.clone_from(&context.addresses);
-        Ok(())
+        graphs.collect()
     }
 
     fn run(
@@ -265,9 +286,7 @@ impl<D: Driver> Variant<D> {
         let arena = context.arena.clone();
         let mut arena = lock(&arena);
         let address = arena.reserve(&context.own.heap, self.bytes)?;
-        if self.graphs.is_empty() || self.addresses != context.addresses || self.arena != address {
-            self.record(context, address)?;
-        }
+        self.choose_recording(context, address)?;
         context.staging.arrange(&context.layout, address);
         context.staging.expect(&context.layout.outbound);
         let outcome = self.follow(&self.schedule.control, context, ranks);
@@ -311,7 +330,7 @@ impl<D: Driver> Variant<D> {
         // SAFETY: the verified program stays inside its buffers. Those that we own wait for the queue
         // before they are freed; `run` waits for it on behalf of the others, unless the stream's
         // owner has promised to.
-        unsafe { context.driver.launch(&self.graphs[run]) }
+        unsafe { context.driver.launch(&self.recordings[self.recordings.len() - 1].graphs[run]) }
     }
 
     fn decide(&self, test: &Test, context: &mut SharedByVariants<D>) -> Result<bool> {

@@ -95,6 +95,13 @@ impl TorchDevice {
         device
     }
 
+    /// The same device, for programs whose inputs at these positions seldom move.
+    fn with_steady(&self, inputs: Vec<usize>) -> Self {
+        let mut device = self.clone();
+        device.compiler.steady.inputs = inputs;
+        device
+    }
+
     /// The same device, for programs whose sums travel among ranks.
     fn with_peers(&self) -> Self {
         Self { compiler: ProcessGroup::compiler(&self.compiler), ..self.clone() }

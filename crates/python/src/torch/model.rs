@@ -53,7 +53,7 @@ impl TorchModel {
     }
 
     /// The forward and the backward program, and which inputs the latter reads. Positions count the
-    /// numbers and the sizes.
+    /// numbers and the sizes. The values that pass between the two should keep their addresses.
     fn split(
         &self,
         py: Python<'_>,
@@ -63,9 +63,14 @@ impl TorchModel {
     ) -> PyResult<(TorchProgram, TorchProgram, Vec<bool>)> {
         let build = || -> Result<_, anfora::Error> {
             let split = split_gradient(self.0.module.clone(), &results, &variables, &device.compiler)?;
-            let [forward, backward] =
-                [split.forward, split.backward].map(|half| TorchProgram::new(half, device));
-            Ok((forward?, backward?, split.reads_input))
+            let (mut giver, mut taker, inputs) = (device.clone(), device.clone(), split.reads_input.len());
+            taker.compiler.steady.inputs.extend(inputs..inputs + split.saved.len());
+            giver.compiler.steady.outputs.extend(split.saved);
+            Ok((
+                TorchProgram::new(split.forward, &giver)?,
+                TorchProgram::new(split.backward, &taker)?,
+                split.reads_input,
+            ))
         };
         py.detach(build).map_err(error)
     }

@@ -79,9 +79,9 @@ class Ahead:
             for slot in (slot for slot in segment.outputs if slot in self._unread):
                 meta = segment.tape.metas[slot]
                 shape = [size if isinstance(size, int) else run.size(Size(size)) for size in meta.shape]
-                made[slot] = blank(shape, meta.dtype)
+                made[slot] = blank(shape, meta.dtype, meta.device)
                 if dx := self._passes[-1][1].get(slot):
-                    made[dx] = blank(shape, meta.dtype)
+                    made[dx] = blank(shape, meta.dtype, meta.device)
             own = {slot: aliases[slot] if slot in aliases else values[slot] for slot in segment.slots}
             found = {x: made.pop(dx) for x, dx in gradients.items()}
             blanks = {slot: aliases[slot] for slot in segment.slots if slot in aliases}
@@ -166,9 +166,10 @@ class _Known:
             for slot, alias in self._blanks.items():
                 alias.data = foresight.read(slot)
             return None
-        for slot, gradient in gradients.items():
-            if foresight.scale != 1 and slot not in self._blanks:
-                gradient.mul_(foresight.scale)
+        if foresight.scale != 1 and (
+            own := [dx for slot, dx in gradients.items() if slot not in self._blanks]
+        ):
+            _private.foreach_mul_(own, foresight.scale)
         if self._segment is (first := foresight.ahead.segments[0]):
             foresight.ahead.note_use()
         # A hook may change a gradient through `data`, which leaves its version alone.

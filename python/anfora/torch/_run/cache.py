@@ -15,6 +15,7 @@ from anfora.torch import _private
 from anfora.torch._run.allocator import Allocator
 from anfora.torch._run.pool import Pool
 from anfora.torch._run.progress import Progress
+from anfora.torch._run.slabs import Slabs
 from anfora.torch._tape.call import Call
 from anfora.torch._tape.readings import Counted
 
@@ -61,7 +62,7 @@ class Cache:
         self.memory_budget = budget(memory_budget)
         self._disable = [disable] if isinstance(disable, str) else list(disable)
         self.name = name or type(module).__name__
-        self.pool, self.progress = Pool(), Progress(self.name)
+        self.pool, self.slabs, self.progress = Pool(), Slabs(), Progress(self.name)
         self.calls = self.captures = 0
         # What has run in PyTorch, each with its place.
         self.slow: dict[tuple[str, str], None] = {}
@@ -106,6 +107,7 @@ class Cache:
     def begin_call(self) -> None:
         self.calls += 1
         self.pool.turn()
+        self.slabs.turn()
         if self.size > _MAX_CALLS:
             self._forget()
 

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from anfora._native import TorchModel, checksums
+from anfora._native import TorchDevice, TorchModel
 from anfora.torch import _private
 from anfora.torch._run.cache import Cache
-from anfora.torch._run.memory import Fitted, Room, bytes_of_results
+from anfora.torch._run.checksums import checksum, checksums
+from anfora.torch._run.memory import Fitted, Room
 from anfora.torch._run.program import Bindings, Program, address_of, crosses_as_it_is
 from anfora.torch._tape.meta import Meta, as_stored
 
@@ -62,13 +63,15 @@ class Differentiable:
 
     def __init__(
         self, model: TorchModel, cache: Cache, device: torch.device, inputs: Sequence[Meta],
-        outputs: Sequence[Meta], reach: dict[int, set[int]], reusable: set[int],
+        outputs: Sequence[Meta], reach: dict[int, set[int]], reusable: set[int], steady: list[int],
     ) -> None:  # fmt: skip
+        """The `steady` inputs keep their addresses from call to call."""
         self._model, self._cache, self._device = model, cache, device
         self._inputs, self._outputs, self._reach = inputs, outputs, reach
         # The outputs through which any number of backward passes may go.
         self.reusable = reusable
         self._converted = [at for at, meta in enumerate(inputs) if not crosses_as_it_is(meta, device)]
+        self._steady = [at for at in steady if at not in self._converted]
         self._orders = [meta.order for meta in inputs]
         self.untracked = [at for at in range(len(outputs)) if at not in reach]
         self.expected = tuple(reach)
@@ -84,6 +87,9 @@ class Differentiable:
         # Whether the forward pass saves nothing, at any sizes and at each that has been met.
         self.recomputes, self._is_short = False, dict[Bindings, bool]()
 
+    def _target(self) -> TorchDevice:
+        return self._cache.device(self._device).with_steady([_FIRST + at for at in self._steady])
+
     def variables(self, seeded: tuple[int, ...]) -> list[int]:
         if seeded not in self._variables:
             self._variables[seeded] = sorted(set().union(*(self._reach[at] for at in seeded)))
@@ -94,7 +100,7 @@ class Differentiable:
             variables, device, pool = self.variables(seeded), self._device, self._cache.pool
             positions = [_FIRST + at for at in variables]
             with self._cache.progress.during():
-                forward, backward, reads = self._model.split(self._cache.device(device), seeded, positions)
+                forward, backward, reads = self._model.split(self._target(), seeded, positions)
             gradients = [self._inputs[at].densely() for at in variables]
             programs = (
                 Program(forward, device, self._outputs, pool),
@@ -119,13 +125,13 @@ class Differentiable:
             reads = [at - _FIRST for at in model.read_inputs if _FIRST <= at < _FIRST + len(self._inputs)]
             self._gradients[seeded] = (
                 reads,
-                Differentiable(model, self._cache, self._device, inputs, outputs, reach, set()),
+                Differentiable(model, self._cache, self._device, inputs, outputs, reach, set(), self._steady),
             )
         return self._gradients[seeded]
 
     def plain(self) -> Program:
         if self._plain is None:
-            target = self._cache.device(self._device)
+            target = self._target()
             with self._cache.progress.during():
                 self._plain = Fitted(self._model.program, target, self._device, self._outputs, self._cache)
         return self._plain
@@ -143,7 +149,7 @@ class Differentiable:
             return False
         if bindings not in self._is_short:
             programs = self.programs()
-            needed = sum(bytes_of_results(program.plan(bindings)) for program in programs)
+            needed = sum(program.plan(bindings).bytes for program in programs)
             needed += max(program.native.peak_memory(bindings) for program in programs)
             self._is_short[bindings] = self._room.if_short(needed) is not None
         return not self._is_short[bindings]
@@ -187,13 +193,15 @@ class _Node(torch.autograd.Function):
         ctx: Any, module: Differentiable, numbers: list[float], bindings: Bindings, known: Known | None,
         _: Tensor, *inputs: Tensor,
     ) -> Any:  # fmt: skip
-        fed, count = inputs if known else module.fed(inputs), len(module._outputs)
+        fed = inputs if known else module.fed(inputs)
         addresses, ctx.known, ctx.saved, ctx.views = list(map(address_of, fed)), known, None, None
         if known:
-            outputs, known.outputs, ctx.checksums = known.outputs, (), _checksums(inputs, known.watched)
+            outputs, known.outputs, ctx.checksums = known.outputs, (), checksums(inputs, known.watched)
         elif module.saves(bindings):
-            outputs = module.split(module.expected).forward.run(numbers, bindings, addresses)
-            ctx.saved, ctx.views = outputs[count:], {at: inputs[at].detach() for at in module.viewed}
+            forward = module.split(module.expected).forward
+            ctx.saved = forward.room_to_save(bindings, module._cache.slabs)
+            outputs = forward.run(numbers, bindings, addresses, saved=ctx.saved.addresses)
+            ctx.views = {at: inputs[at].detach() for at in module.viewed}
         else:
             outputs = module.plain().run(numbers, bindings, addresses)
         ctx.module, ctx.numbers, ctx.bindings, ctx.addresses = module, numbers, bindings, addresses
@@ -204,7 +212,7 @@ class _Node(torch.autograd.Function):
         ctx.results = {at: (y := outputs[at].detach(), _fingerprint(y)) for at in watched}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[at] for at in module.untracked))
-        return tuple(outputs[:count])
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
@@ -244,32 +252,13 @@ def _check_results(ctx: Any, seeded: tuple[int, ...]) -> None:
 
 
 def _fingerprint(y: Tensor) -> tuple[int, Any]:
-    return _version(y), _checksums([y], [0]) if y.is_cpu else _sum_of_words(y)
-
-
-def _sum_of_words(y: Tensor) -> Tensor:
-    """A checksum that stays on its device, so that only its comparison waits for that."""
-    return _densely(y).view(-1).view(torch.int16).sum()
-
-
-def _checksums(inputs: Sequence[Tensor], watched: list[int]) -> dict[int, int]:
-    """A write through `data` or NumPy leaves a tensor's version alone."""
-    tensors = {
-        at: inputs[at] for at in watched if inputs[at].is_cpu and inputs[at].untyped_storage().nbytes()
-    }
-    dense = [x if x.is_contiguous() else _densely(x) for x in tensors.values()]
-    sums = checksums([(address_of(x), x.nbytes) for x in dense], torch.get_num_threads())
-    return dict(zip(tensors, sums, strict=True))
-
-
-def _densely(x: Tensor) -> Tensor:
-    return x.detach().permute(Meta.of(x).order).contiguous()
+    return _version(y), checksum(y)
 
 
 def _foreseen(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor] | None:
     if not ctx.known:
         return None
-    sums = _checksums(ctx.inputs, list(ctx.checksums))
+    sums = checksums(ctx.inputs, list(ctx.checksums))
     if sums != ctx.checksums or list(map(_version, ctx.inputs)) != ctx.versions:
         for at in (at for at, is_read in enumerate(module.split(tuple(seeds)).reads) if is_read):
             _check_unchanged(ctx, at, sums.get(at) != ctx.checksums.get(at))
@@ -279,7 +268,7 @@ def _foreseen(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Seq
 def _from_saved(ctx: Any, module: Differentiable, seeds: dict[int, Tensor]) -> Sequence[Tensor]:
     split, addresses = module.split(ctx.expected), list(ctx.addresses)
     held = [module.as_output(at, seed) for at, seed in seeds.items()]
-    later = [*map(address_of, ctx.saved), *map(address_of, held)]
+    later = [*ctx.saved.addresses, *map(address_of, held)]
     for at, is_read in enumerate(split.reads):
         if is_read:
             _check_unchanged(ctx, at)

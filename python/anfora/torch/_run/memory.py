@@ -5,13 +5,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from anfora._native import TorchDevice, TorchProgram
 from anfora.torch._run.cache import Cache
-from anfora.torch._run.program import Bindings, Program
+from anfora.torch._run.program import Bindings, Planned, Program
 from anfora.torch._tape.meta import Meta
 
 # The rest is left for the optimizer's state, the batches, and other processes.
@@ -73,14 +72,10 @@ class Fitted(Program):
         self._build, self._target = build, target
         self._room: Room | None = Room(cache, device)
 
-    def plan(self, bindings: Bindings) -> Any:
-        results = bytes_of_results(planned := super().plan(bindings))
+    def plan(self, bindings: Bindings) -> Planned:
+        results = (planned := super().plan(bindings)).bytes
         room = self._room.if_short(self.native.peak_memory(bindings) + results) if self._room else None
         if room is None:
             return planned
         self.native, self._room = self._build(self._target.recomputing(max(room - results, 0))), None
         return super().plan(bindings)
-
-
-def bytes_of_results(planned: Sequence[Any]) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, _, dtype, _ in planned)

@@ -111,7 +111,7 @@ class Plan:
         metas = self._tape.metas
         scalars = [node.slot for node in self._visible & self._wanted if not metas[node.slot].shape]
         # A scaled loss keeps `f16` gradients from underflowing, so its scale cannot be applied afterwards.
-        is_fit = all(meta.device.type == "cpu" and meta.dtype is not torch.float16 for meta in metas.values())
+        is_fit = all(meta.dtype is not torch.float16 for meta in metas.values())
         is_one = len(scalars) == 1 and metas[scalars[0]].dtype.is_floating_point
         return scalars[0] if is_one and is_fit and not self._tape.covered else None
 

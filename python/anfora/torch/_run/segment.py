@@ -174,7 +174,12 @@ class Segment:
                 for at, nodes in earlier.items()
             }
             reusable = {at for at, nodes in earlier.items() if not any(node.saves for node in nodes)}
-            self.module = Differentiable(self.model, cache, device, given, results, reach, reusable)
+            steady = [
+                at
+                for at, slot in enumerate(inputs)
+                if tape.makers[slot].detail.is_parameter and slot not in tape.writes
+            ]
+            self.module = Differentiable(self.model, cache, device, given, results, reach, reusable, steady)
             self.module.recomputes, saved = is_checkpointed, _saved_themselves(tape)
             self.module.saved_results = [
                 at for at, slot in enumerate(outputs) if slot in tracked and _is_saved_result(tape, slot)

@@ -14,9 +14,9 @@ _OUTLINE = {
 }
 
 
-def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor that takes no memory, and holds NaN."""
-    memory = torch.full((1,), torch.nan, dtype=dtype, device="cpu")
+    memory = torch.full((1,), torch.nan, dtype=dtype, device=device)
     return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, [0] * len(shape))
 
 
@@ -32,7 +32,7 @@ class _Linked(torch.autograd.Function):
 
 def alias_of(result: Tensor) -> Tensor:
     """Another blank tensor, whose gradient goes to this one."""
-    return _Linked.apply(result, lambda: blank(result.shape, result.dtype))  # type: ignore[no-any-return]
+    return _Linked.apply(result, lambda: blank(result.shape, result.dtype, result.device))  # type: ignore[no-any-return]
 
 
 class Unread(Tensor):
@@ -44,7 +44,10 @@ class Unread(Tensor):
     @staticmethod
     def of(result: Tensor, values: Callable[[], Tensor]) -> "Unread":
         unread: Unread = _Linked.apply(
-            result, lambda: _private.make_wrapper_subclass(Unread, result.shape, dtype=result.dtype)
+            result,
+            lambda: _private.make_wrapper_subclass(
+                Unread, result.shape, dtype=result.dtype, device=result.device
+            ),
         )
         unread._result, unread._compute = result, values
         return unread
