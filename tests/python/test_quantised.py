@@ -178,6 +178,10 @@ def test_the_floats_are_never_kept(kind):
     )
     assert step.peak_memory(x) < 4 * width * width / 2
     torch.testing.assert_close(step(x), eager(x).sum(), rtol=1e-4, atol=1e-4)
+    compiled = anfora.torch.compile(model)._compiled_call_impl
+    model(x).sum().backward()
+    assert sum(len(slab.memory) for slab in compiled._cache.slabs._slabs) < width * width / 2
+    assert compiled.peak_memory(x) < 4 * width * width / 2
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])

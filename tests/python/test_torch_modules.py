@@ -146,6 +146,36 @@ def test_logits_that_nobody_reads_are_never_made():
     torch.testing.assert_close(top, eager(ids)[1].amax(-1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norm_and_its_activation_are_computed_again_from_what_is_saved_anyway(dtype):
+    def block():
+        return nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.Hardswish()
+
+    eager, x = nn.Sequential(*block(), *block(), *block()).to(dtype), randn(8, 16, 32, 32).to(dtype)
+    model = anfora.torch.compile(copy.deepcopy(eager), strict=True)
+    for each in (model, eager):
+        each(x).float().sin().mean().backward()
+    (slab,) = model._compiled_call_impl._cache.slabs._slabs
+    # Each convolution's result, and the operands of the last two.
+    assert 5 <= len(slab.memory) / x.nbytes < 5.1
+    for found, expected in zip(model.parameters(), eager.parameters(), strict=True):
+        assert (found.grad - expected.grad).norm() <= (
+            1e-3 if dtype.itemsize == 4 else 0.05
+        ) * expected.grad.norm()
+
+
+@as_eager
+def test_an_input_that_pytorch_does_not_save_may_change_before_backward(lib):
+    weight, results = randn(5, 3).requires_grad_(), []
+    function = lib.compile(lambda x, y: ((x + weight).sin() * y.float()).tanh() * 2)
+    for _ in range(4):
+        x, y = randn(5, 3), randn(5, 3).bfloat16()
+        loss = function(x, y).sum()
+        x.zero_(), y.zero_(), weight.data.mul_(0.5)
+        results += torch.autograd.grad(loss, weight)
+    return results
+
+
 def test_saved_values_take_the_same_memory_at_any_length_until_training_ends():
     model = anfora.torch.compile(nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 3)))
     cache, addresses = model._compiled_call_impl._cache, set()

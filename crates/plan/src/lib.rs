@@ -36,6 +36,7 @@ use anfora_ir::ops::CheckRange;
 use anfora_ir::{Error, Module, Origin, TensorType};
 use anfora_program::{BufferId, Program, Target};
 pub use block::Blocks;
+pub use min_cut::Network;
 use recompute::Recomputation;
 use rustc_hash::FxHashSet;
 

@@ -1,4 +1,4 @@
-//! The cheapest cut of a small network, by shortest augmenting paths.
+//! The cheapest cut of a network, by shortest augmenting paths.
 
 pub struct Network {
     /// For each vertex, the edges that leave it.
@@ -35,30 +35,33 @@ impl Network {
     pub fn sink_side(mut self) -> Vec<bool> {
         loop {
             let toward_sink = self.paths_to_sink();
-            if toward_sink[Self::SOURCE].is_none() {
-                return (0..toward_sink.len())
-                    .map(|at| at == Self::SINK || toward_sink[at].is_some())
-                    .collect();
+            let reaches_sink = |vertex: usize| vertex == Self::SINK || toward_sink[vertex].is_some();
+            let mut starts = self.edges_from[Self::SOURCE].clone();
+            starts.retain(|&edge| self.edges[edge].1 > 0 && reaches_sink(self.edges[edge].0));
+            if starts.is_empty() {
+                return (0..toward_sink.len()).map(reaches_sink).collect();
             }
-            let path: Vec<_> =
-                std::iter::successors(toward_sink[Self::SOURCE], |&edge| toward_sink[self.edges[edge].0])
-                    .collect();
-            let flow = path.iter().map(|&edge| self.edges[edge].1).min().unwrap_or(0);
-            for edge in path {
-                self.edges[edge].1 -= flow;
-                self.edges[edge ^ 1].1 += flow;
+            // One search serves all paths, so many small problems side by side take as many rounds as one.
+            for start in starts {
+                let path: Vec<_> =
+                    std::iter::successors(Some(start), |&edge| toward_sink[self.edges[edge].0]).collect();
+                let flow = path.iter().map(|&edge| self.edges[edge].1).min().unwrap_or(0);
+                for edge in path {
+                    self.edges[edge].1 -= flow;
+                    self.edges[edge ^ 1].1 += flow;
+                }
             }
         }
     }
 
-    /// For each other vertex that can still send to the sink, the first edge of its shortest path.
+    /// For each inner vertex that can still send to the sink, the first edge of its shortest path.
     fn paths_to_sink(&self) -> Vec<Option<usize>> {
         let (mut first_edges, mut queue, mut next) = (vec![None; self.edges_from.len()], vec![Self::SINK], 0);
-        while let Some(&vertex) = queue.get(next).filter(|_| first_edges[Self::SOURCE].is_none()) {
+        while let Some(&vertex) = queue.get(next) {
             next += 1;
             for &edge in &self.edges_from[vertex] {
                 let other = self.edges[edge].0;
-                if self.edges[edge ^ 1].1 > 0 && other != Self::SINK && first_edges[other].is_none() {
+                if self.edges[edge ^ 1].1 > 0 && other > Self::SINK && first_edges[other].is_none() {
                     first_edges[other] = Some(edge ^ 1);
                     queue.push(other);
                 }

@@ -1,9 +1,14 @@
 //! A model and its gradient as two modules, for callers who run something else between them.
 
-use std::collections::{HashMap, HashSet};
+mod cut;
+mod order;
+mod roles;
+
+use std::collections::HashMap;
 use std::ops::Range;
 
-use anfora_ir::{Builder, Class, Dim, Graph, Module, Node, Op, Origin, Type, Val};
+use anfora_ir::{Builder, Dim, Graph, Module, Origin, Type, Val};
+use cut::BackwardCut;
 
 use super::Compiler;
 use crate::Error;
@@ -78,11 +83,18 @@ pub fn split_gradient(
     compiler: &Compiler,
 ) -> Result<Split, Error> {
     let (mut cut, mut saved) = (BackwardCut::default(), 0..0);
+    let (mut orders, target) = (Default::default(), &compiler.passes.target);
     let (b, forward) =
-        with_gradients(model, results, variables, compiler, |b, arguments, mut outputs, gradients| {
-            cut = BackwardCut::new(b, &outputs, &gradients, arguments);
+        with_gradients(model, results, variables, compiler, |b, _, mut outputs, gradients| {
+            cut = BackwardCut::new(b, &outputs, &gradients, target.vector.cost_of_byte);
+            orders = order::memory_orders(&b.module(), &cut.saved, target);
+            orders.retain(|&node, _| b.val(node).ty().as_tensor().is_ok());
             saved.start = outputs.len();
-            outputs.extend(cut.saved.iter().flat_map(|&saved| b.val(saved).items()));
+            for value in cut.saved.iter().map(|&node| b.val(node)) {
+                outputs.extend(
+                    orders.get(&value.node()).map_or(value, |order| value.transpose(order.clone())).items(),
+                );
+            }
             saved.end = outputs.len();
             b.tuple(&outputs)
         })?;
@@ -95,26 +107,29 @@ pub fn split_gradient(
         true => input.ty(),
         false => Type::tensor(input.dtype(), [&[Dim::ZERO], &input.shape()[..]].concat()),
     });
-    let later = cut.saved.iter().chain(&seeds).map(|&node| b.val(node));
+    let saved_types = b.module().signature(forward).result.items()[saved.clone()].to_vec();
     let types: Vec<_> =
-        input_types.chain(later.clone().flat_map(|value| value.ty().items().to_vec())).collect();
+        input_types.chain(saved_types).chain(seeds.iter().map(|&seed| b.val(seed).ty())).collect();
     let backward = main(&b, types, seeds.len(), |arguments| {
         let mut arguments = arguments.iter().copied();
         let mut copies: HashMap<_, _> = inputs.iter().map(|input| input.node()).zip(&mut arguments).collect();
-        for value in later {
+        for value in cut.saved.iter().chain(&seeds).map(|&node| b.val(node)) {
             let items: Vec<_> = arguments.by_ref().take(value.ty().items().len()).collect();
-            copies.insert(
-                value.node(),
-                if let Type::Tuple(_) = value.ty() { b.tuple(&items) } else { items[0] },
-            );
+            let copy = match (value.ty(), orders.get(&value.node())) {
+                (Type::Tuple(_), _) => b.tuple(&items),
+                (_, Some(order)) => items[0]
+                    .transpose((0..order.len()).filter_map(|axis| order.iter().position(|&it| it == axis))),
+                _ => items[0],
+            };
+            copies.insert(value.node(), copy);
         }
         for value in cut.computed.iter().map(|&node| b.val(node)) {
-            let (data, operands) = (value.data(), value.inputs());
-            let operands: Vec<_> = operands.iter().map(|operand| copies[&operand.node()]).collect();
-            copies.insert(
-                value.node(),
-                b.with_origin(data.origin.clone(), || b.apply_exact(data.op.clone(), &operands)),
-            );
+            let copy = cut.aliases.get(&value.node()).map(|alias| copies[alias]).unwrap_or_else(|| {
+                let data = value.data();
+                let operands: Vec<_> = data.inputs.iter().map(|operand| copies[operand]).collect();
+                b.with_origin(data.origin.clone(), || b.apply_exact(data.op.clone(), &operands))
+            });
+            copies.insert(value.node(), copy);
         }
         b.tuple(&cut.gradients.iter().map(|gradient| copies[gradient]).collect::<Vec<_>>())
     });
@@ -136,46 +151,4 @@ fn main<'g>(
     let mut parameters: Vec<_> = types.into_iter().map(|ty| ("", ty)).collect();
     parameters.iter_mut().rev().take(seeds).for_each(|(name, _)| *name = anfora_passes::SEED);
     b.with_origin(Origin::new("the model"), || b.main(&parameters, body))
-}
-
-/// Where the backward pass gets each value that it needs.
-#[derive(Default)]
-struct BackwardCut {
-    gradients: Vec<Node>,
-    given: HashSet<Node>,
-    saved: Vec<Node>,
-    /// Each after its operands.
-    computed: Vec<Node>,
-}
-
-impl BackwardCut {
-    /// What the forward pass computes anyway is saved, unless it is as cheap to derive again.
-    fn new<'g>(b: &'g Builder, outputs: &[Val<'g>], gradients: &[Val<'g>], at_hand: &[Val<'g>]) -> Self {
-        let module = b.module();
-        let forward: HashSet<_> =
-            module.post_order(outputs.iter().map(|y| y.node()), |_| true).into_iter().collect();
-        let is_computed = |node: Node| {
-            let data = &module[node];
-            // A mask is smaller than the floats that it is cast to, and shows the backward pass where they are zero.
-            let is_mask = |x: Node| module[x].ty.as_tensor().is_ok_and(|ty| !ty.dtype.is_float());
-            let is_free = data.inputs.is_empty()
-                || matches!(data.op, Op::Cast(_)) && is_mask(data.inputs[0])
-                || data.op.class() == Class::Values && !matches!(data.op, Op::Load(_))
-                || matches!(
-                    data.op,
-                    Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) | Op::StopGradient(_)
-                );
-            !matches!(data.op, Op::Parameter(_)) && (is_free || !forward.contains(&node))
-        };
-        let mut cut = Self { gradients: gradients.iter().map(|dx| dx.node()).collect(), ..Self::default() };
-        let at_hand: HashSet<_> = at_hand.iter().map(|value| value.node()).collect();
-        for node in module.post_order(cut.gradients.clone(), is_computed) {
-            match () {
-                () if is_computed(node) => cut.computed.push(node),
-                () if at_hand.contains(&node) => _ = cut.given.insert(node),
-                () => cut.saved.push(node),
-            }
-        }
-        cut
-    }
 }
