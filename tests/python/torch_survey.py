@@ -20,7 +20,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn, randint, randn
 from torch.utils._pytree import tree_map_only
-from torch_support import Twins, sgd
+from torch_support import Twins, eager_step, sgd
 
 import anfora
 
@@ -222,7 +222,7 @@ MODELS = {
 }
 
 
-def train(name, device="cpu"):
+def train(name, device="cpu", apart=False):
     """Gives how many captures the three shapes took."""
     torch.manual_seed(0)
     model, loss, batch = MODELS[name]()
@@ -233,16 +233,19 @@ def train(name, device="cpu"):
     has_batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
     optimizer = partial(torch.optim.SGD, lr=1e-3) if has_batch_norm else sgd
     twins = Twins(model.to(device).train(), loss, optimizer)
+    compiled = anfora.torch.compile(loss) if apart else twins.step
+    if apart:
+        twins.step = partial(eager_step, twins.compiled, twins.optimizers[1], compiled)
     for step in range(3):
         twins.train(**tree_map_only(torch.Tensor, lambda x: x.to(device), batch(step)))
-    return twins.step.captures
+    return compiled.captures
 
 
-def agrees(name, device):
+def agrees(name, device, apart):
     start = time.process_time()
     signal.alarm(SECONDS)
     try:
-        captures = train(name, device)
+        captures = train(name, device, apart)
         print(f"{name}: agrees, in {captures} captures and {time.process_time() - start:.1f} s", flush=True)
         return True
     except anfora.Error as error:
@@ -256,13 +259,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--apart", action="store_true", help="compile the loss alone, in an eager loop")
     args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     logging.disable()
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     names = args.names or list(MODELS)
-    failed = [name for name in names if not agrees(name, args.device)]
+    failed = [name for name in names if not agrees(name, args.device, args.apart)]
     print(f"{len(names) - len(failed)} of {len(names)} agree. Not: {' '.join(failed) or 'none'}")
     sys.exit(bool(failed))
 

@@ -5,6 +5,7 @@ mod generator;
 mod shrink;
 mod sizes;
 mod snippets;
+mod split;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
