@@ -91,8 +91,9 @@ class Differentiable:
         return self._cache.device(self._device).with_steady([_FIRST + at for at in self._steady])
 
     def variables(self, seeded: tuple[int, ...]) -> list[int]:
+        """The last first: a program works toward its results in order, and that one frees memory soonest."""
         if seeded not in self._variables:
-            self._variables[seeded] = sorted(set().union(*(self._reach[at] for at in seeded)))
+            self._variables[seeded] = sorted(set().union(*(self._reach[at] for at in seeded)), reverse=True)
         return self._variables[seeded]
 
     def split(self, seeded: tuple[int, ...]) -> _Split:
