@@ -7,6 +7,8 @@ import gc
 import io
 import itertools
 import resource
+import subprocess
+import sys
 import typing
 import warnings
 import weakref
@@ -105,7 +107,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("words", [9, 4096])
+@pytest.mark.parametrize("words", [9, 8192])
 @pytest.mark.parametrize("use", USES)
 @as_eager
 def test_any_use_of_a_loss_and_its_logits(lib, use, words):
@@ -176,6 +178,25 @@ def test_an_input_that_pytorch_does_not_save_may_change_before_backward(lib):
     return results
 
 
+@pytest.mark.needs("Linux")
+def test_a_module_runs_on_pytorchs_threads_but_not_in_a_forked_child():
+    script = """if True:
+        import os, signal, torch, anfora.torch
+        names = lambda: {open(f"/proc/self/task/{it}/comm").read() for it in os.listdir("/proc/self/task")}
+        torch.set_num_threads(3)
+        model, x = torch.nn.Linear(512, 512), torch.randn(512, 512)
+        expected = model(x).detach().numpy()
+        agrees = lambda: abs(model(x).detach().numpy() - expected).max() < 1e-4
+        anfora.torch.compile(model, strict=True)
+        assert agrees() and "anfora-1\\n" not in names()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(not (agrees() and "anfora-1\\n" in names()))
+        assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_saved_values_take_the_same_memory_at_any_length_until_training_ends():
     model = anfora.torch.compile(nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 3)))
     cache, addresses = model._compiled_call_impl._cache, set()
@@ -188,6 +209,14 @@ def test_saved_values_take_the_same_memory_at_any_length_until_training_ends():
         for _ in range(70):
             model(randn(5, 8))
     assert not cache.slabs._slabs
+
+
+def test_the_gradients_of_a_tied_weight_are_summed_in_place():
+    model = anfora.torch.compile(LanguageModel(8192))
+    model(randint(8192, (4, 20)))[0].backward()
+    gradient = model.words.weight.grad
+    blocks = model._compiled_call_impl._cache.pool._given[gradient.nbytes]
+    assert gradient.data_ptr() in [block.data_ptr() for block in blocks]
 
 
 def test_logits_are_read_in_the_call_that_was_recorded():

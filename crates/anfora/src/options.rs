@@ -60,18 +60,20 @@ impl Options {
             return Err(Error::Usage("the number of threads must be at least 1".into()));
         }
         self.compiler_on(match self.device {
-            Device::Cpu => {
-                let is_narrow = std::env::var_os("ANFORA_AVX512").is_some_and(|value| value == "0");
-                let vectors = if is_narrow { Vectors::Avx2 } else { Vectors::default() };
-                let options = anfora_cpu::Options { threads: self.threads, jit: self.allows("jit"), vectors };
-                Arc::new(anfora_cpu::Cpu::new(options))
-            }
+            Device::Cpu => Arc::new(self.cpu()),
             Device::Cuda(ordinal) => {
                 Arc::new(anfora_cuda::Cuda::new(anfora_cuda::Options { ordinal, ..Default::default() })?)
             }
             #[cfg(feature = "emulator")]
             Device::Emulated => Arc::new(anfora_cuda::emulated(None)),
         })
+    }
+
+    #[doc(hidden)]
+    pub fn cpu(&self) -> anfora_cpu::Cpu {
+        let is_narrow = std::env::var_os("ANFORA_AVX512").is_some_and(|value| value == "0");
+        let vectors = if is_narrow { Vectors::Avx2 } else { Vectors::default() };
+        anfora_cpu::Cpu::new(anfora_cpu::Options { threads: self.threads, jit: self.allows("jit"), vectors })
     }
 
     #[doc(hidden)]

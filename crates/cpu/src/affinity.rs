@@ -8,21 +8,22 @@ pub fn cores() -> usize {
     own.max(openmp::processors().len())
 }
 
-pub use openmp::leave_the_callers_core;
+pub use openmp::{leave_the_callers_core, symbol as openmp_symbol};
 
 #[cfg(target_os = "linux")]
 mod openmp {
     use std::ffi::{CStr, c_int, c_void};
     use std::mem::transmute;
 
+    pub fn symbol(name: &CStr) -> Option<*mut c_void> {
+        // SAFETY: the name ends in a zero.
+        Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|at| !at.is_null())
+    }
+
     /// Empty unless the process has an OpenMP that binds its threads.
     pub fn processors() -> Vec<usize> {
-        let find = |name: &CStr| {
-            // SAFETY: the name ends in a zero.
-            Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|at| !at.is_null())
-        };
         let [Some(places), Some(size), Some(list)] =
-            [c"omp_get_num_places", c"omp_get_place_num_procs", c"omp_get_place_proc_ids"].map(find)
+            [c"omp_get_num_places", c"omp_get_place_num_procs", c"omp_get_place_proc_ids"].map(symbol)
         else {
             return Vec::new();
         };
@@ -63,6 +64,10 @@ mod openmp {
 
 #[cfg(not(target_os = "linux"))]
 mod openmp {
+    pub fn symbol(_: &std::ffi::CStr) -> Option<*mut std::ffi::c_void> {
+        None
+    }
+
     pub fn processors() -> Vec<usize> {
         Vec::new()
     }

@@ -17,8 +17,11 @@ use crate::gemm::{self, AmxGemm, Gemm, Small};
 use crate::iterations::{Iterations, Spread};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Lookaheads, Nest, NestLaunch, Planner};
-use crate::pool::ThreadPool;
+use crate::pool::{OpenMp, ThreadPool};
 use crate::scatter::ScatterLoop;
+
+/// With less work a program seldom wants a second thread, and a parallel region would wait for all of them.
+const WORTH_A_REGION: f64 = 1e6;
 
 /// A part of a step. One step may take several, which talk through the shared scratch.
 pub enum Action {
@@ -58,7 +61,7 @@ pub struct CpuExecutable {
     /// Where the arena was when the addresses were set.
     arena: *mut u8,
     threads: usize,
-    pool: &'static ThreadPool,
+    openmp: Option<OpenMp>,
     local_bytes: usize,
     /// The offsets of the shared scratch and the threads' own, which follow the arena.
     scratch: [usize; 2],
@@ -85,6 +88,8 @@ impl CpuExecutable {
                 || step.footprint().writes.into_iter().any(is_state);
             loader.step(step)
         };
+        let work = steps.iter().map(|step| step.work(&program)).map(|work| work.operations + work.bytes);
+        let openmp = cpu.openmp.filter(|_| cpu.threads > 1 && work.sum::<f64>() >= WORTH_A_REGION);
         let steps = steps.iter().map(stage).collect();
 
         let (mut layout, local_bytes) = (Scratch::default(), loader.planner.local.bytes());
@@ -105,7 +110,7 @@ impl CpuExecutable {
             events,
             arena: std::ptr::null_mut(),
             threads: cpu.threads,
-            pool: ThreadPool::get(cpu.threads),
+            openmp,
             local_bytes,
             scratch: [shared, locals],
             workspace: cpu.workspace.clone(),
@@ -146,16 +151,26 @@ impl CpuExecutable {
         mut after_each: impl FnMut(),
     ) -> Result<(), RunError> {
         self.bind(arguments)?;
+        let (threads, openmp) = (self.threads, self.openmp);
+        let mut run = |pool| self.run_on(pool, peers, &mut after_each);
+        // The process may have forked since the last run.
+        openmp
+            .and_then(|openmp| openmp.with_pool(threads, &mut run))
+            .unwrap_or_else(|| run(ThreadPool::get(threads)))
+    }
+
+    fn run_on(
+        &mut self,
+        pool: &'static ThreadPool,
+        peers: &mut dyn Peers,
+        after_each: &mut dyn FnMut(),
+    ) -> Result<(), RunError> {
         let workspace = self.workspace.clone();
         let mut borrowed = workspace.borrow(self.spare.bytes());
         let start = borrowed.as_deref_mut().and_then(Option::as_mut).unwrap_or(&mut self.spare).start();
         self.settle(start);
-        if self.threads > 1 {
-            // The process may have forked since the last run.
-            self.pool = ThreadPool::get(self.threads);
-        }
         let [shared, locals] = self.scratch.map(|offset| start.wrapping_add(offset));
-        let Self { threads, pool, local_bytes, .. } = *self;
+        let Self { threads, local_bytes, .. } = *self;
         let mut context = Context {
             addresses: &mut self.addresses,
             shared,

@@ -75,6 +75,7 @@ pub struct Cpu {
     isa: Isa,
     caches: Caches,
     workspace: Arc<memory::Workspace>,
+    openmp: Option<pool::OpenMp>,
 }
 
 impl Cpu {
@@ -91,12 +92,18 @@ impl Cpu {
             isa: Isa::detect(options.vectors),
             caches,
             workspace: Arc::default(),
+            openmp: None,
         }
     }
 
     /// Multiplies `bf16` in this unit, and not in the fastest. `None` if the processor lacks it.
     pub fn with_bf16_unit(self, unit: Bf16Unit) -> Option<Self> {
         Some(Self { isa: self.isa.with_bf16_unit(unit)?, ..self })
+    }
+
+    /// Runs on the threads of the process's OpenMP, on Linux, for a caller whose own work between steps does.
+    pub fn with_openmp(self) -> Self {
+        Self { openmp: pool::OpenMp::find(), ..self }
     }
 
     /// The most threads that a step uses.

@@ -62,6 +62,7 @@ def _compile_optimizer(optimizer: Optimizer, strict: bool) -> None:
     compiled = Compiled(
         vars(optimizer).get("step", of_class), strict=strict, name=f"{type(optimizer).__name__}.step"
     )
+    compiled._cache.is_interleaved = True
 
     def step(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         closures = [x for x in (*args[:1], kwargs.get("closure")) if callable(x)]

@@ -87,7 +87,7 @@ class CompiledModule(Compiled):
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], strict: bool) -> None:
         super().__init__(function, module, strict)
-        self._module, self._cache.looks_ahead = module, True
+        self._module, self._cache.looks_ahead, self._cache.is_interleaved = module, True, True
         self._skipper = Skipper(giving_edits(function), self._cache)
         self._call_impl = type(module)._call_impl
         # The module's class when it was last called. Sharding gives it another.

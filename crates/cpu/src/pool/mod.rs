@@ -1,6 +1,7 @@
 //! The process's one thread pool. `tests/loom.rs` checks `threads` and `fork_join` under all interleavings.
 
 mod fork_join;
+mod openmp;
 mod sync;
 mod threads;
 
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use crate::float_mode::StandardMode;
 use fork_join::AbortOnPanic;
 pub use fork_join::{Tasks, wait_until};
+pub use openmp::OpenMp;
 pub use threads::{Subpool, ThreadPool};
 
 pub const MAX_THREADS: usize = 256;

@@ -94,6 +94,20 @@ impl ThreadPool {
         }
     }
 
+    /// The same for a thread that is only borrowed. Nobody wakes it, so past its patience it takes one `nap` after another.
+    pub(super) fn serve_until(&self, worker: usize, is_over: impl Fn() -> bool, nap: impl Fn()) {
+        let (mut last, mut since) = (0, None);
+        while !is_over() {
+            if !spin_until(|| is_over() || self.fork_join.offer(worker, last).is_some()) {
+                let is_patient = since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
+                if is_patient { thread::yield_now() } else { nap() }
+            } else if let Some(epoch) = self.fork_join.offer(worker, last) {
+                self.fork_join.join(worker, epoch);
+                (last, since) = (epoch, None);
+            }
+        }
+    }
+
     /// Waits for a job, other than `last`, that is open to this worker.
     fn next_epoch(&self, worker: usize, last: u64) -> u64 {
         let mut epoch = last;

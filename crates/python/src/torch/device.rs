@@ -2,6 +2,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anfora::Options;
 use anfora::engine::{Argument, Compiler, DeviceSlice, ProcessGroup, Role, RunError};
+use anfora_cpu::Cpu;
 use anfora_cuda::{Allocator, Cuda, Stream};
 use pyo3::prelude::*;
 
@@ -13,6 +14,8 @@ use crate::error;
 pub struct TorchDevice {
     pub compiler: Compiler,
     options: Options,
+    /// The same processor and arena, on PyTorch's threads.
+    on_openmp: Option<Arc<Cpu>>,
     /// The lock keeps threads with different CUDA streams from using the device at once.
     cuda: Option<Arc<Mutex<Arc<Cuda>>>>,
 }
@@ -50,7 +53,9 @@ impl TorchDevice {
     fn cpu(threads: usize) -> PyResult<Self> {
         let mut options = Options::default();
         options.threads = Some(threads);
-        Ok(Self { compiler: options.compiler().map_err(error)?, options, cuda: None })
+        let cpu = options.cpu();
+        let compiler = options.compiler_on(Arc::new(cpu.clone())).map_err(error)?;
+        Ok(Self { compiler, options, on_openmp: Some(Arc::new(cpu.with_openmp())), cuda: None })
     }
 
     #[staticmethod]
@@ -61,7 +66,7 @@ impl TorchDevice {
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(ordinal);
         let compiler = options.compiler_on(cuda.clone()).map_err(error)?;
-        Ok(Self { compiler, options, cuda: Some(Arc::new(cuda.into())) })
+        Ok(Self { compiler, options, on_openmp: None, cuda: Some(Arc::new(cuda.into())) })
     }
 
     /// Plans as for a GPU, and runs the generated source on tensors in host memory.
@@ -73,7 +78,7 @@ impl TorchDevice {
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(0);
         let compiler = options.compiler_on(Arc::new(anfora_cuda::emulated(allocator))).map_err(error)?;
-        Ok(Self { compiler, options, cuda: None })
+        Ok(Self { compiler, options, on_openmp: None, cuda: None })
     }
 
     /// The same device, whose programs keep their temporaries within this many bytes, and go without
@@ -82,16 +87,26 @@ impl TorchDevice {
         let mut options = self.options.clone();
         // The JIT belongs to the processor, whose programs otherwise share their arena.
         let is_another = self.cuda.is_none() && disable.iter().any(|name| name == "jit");
+        let on_openmp = self.on_openmp.clone().filter(|_| !is_another);
         (options.memory_budget, options.disable) = (memory_budget, disable);
         let compiler =
             if is_another { options.compiler() } else { options.compiler_on(self.compiler.device.clone()) };
-        Ok(Self { compiler: compiler.map_err(error)?, options, cuda: self.cuda.clone() })
+        Ok(Self { compiler: compiler.map_err(error)?, options, on_openmp, cuda: self.cuda.clone() })
     }
 
     /// The same device, whose programs recompute values to bring their temporaries down toward this many bytes.
     fn recomputing(&self, bytes: usize) -> Self {
         let mut device = self.clone();
         device.compiler.plan.memory_target = Some(bytes);
+        device
+    }
+
+    /// The same device, for programs that take turns with PyTorch's operators.
+    fn interleaved(&self) -> Self {
+        let mut device = self.clone();
+        if let Some(cpu) = &self.on_openmp {
+            device.compiler.device = cpu.clone();
+        }
         device
     }
 

@@ -71,6 +71,8 @@ class Cache:
         self._has_warned = self.is_short = False
         # Whether a loss's gradients may be worked out before `backward` asks for them.
         self.looks_ahead = False
+        # Whether a call is only a part of a step, whose rest PyTorch runs.
+        self.is_interleaved = False
         # Whether the caller has hooks on saved tensors, as `checkpoint` does, and so wants none kept.
         self.saves_nothing = False
         # Whether a call has changed a tensor from outside it, and the lines whose checkpoints have.
@@ -112,7 +114,8 @@ class Cache:
             self._forget()
 
     def device(self, device: torch.device) -> TorchDevice:
-        return native_device(device, setting_for(device)).within(self.memory_budget, self._disable)
+        target = native_device(device, setting_for(device)).within(self.memory_budget, self._disable)
+        return target.interleaved() if self.is_interleaved else target
 
     def check_options(self) -> None:
         self.device(torch.device("cpu"))

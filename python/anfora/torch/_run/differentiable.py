@@ -88,7 +88,9 @@ class Differentiable:
         self.recomputes, self._is_short = False, dict[Bindings, bool]()
 
     def _target(self) -> TorchDevice:
-        return self._cache.device(self._device).with_steady([_FIRST + at for at in self._steady])
+        return (
+            self._cache.device(self._device).interleaved().with_steady([_FIRST + at for at in self._steady])
+        )
 
     def variables(self, seeded: tuple[int, ...]) -> list[int]:
         """The last first: a program works toward its results in order, and that one frees memory soonest."""

@@ -18,6 +18,7 @@ from anfora.torch._run.ahead import Ahead
 from anfora.torch._run.cache import Cache, setting_for
 from anfora.torch._run.differentiable import as_spent
 from anfora.torch._run.segment import Overlaps, Run, Segment, Values
+from anfora.torch._run.tied import Step, with_tied_weights
 from anfora.torch._tape.call import Call, Kind, borrow_call, tensors_in
 from anfora.torch._tape.meta import Meta
 from anfora.torch._tape.tape import Node, Tape, history
@@ -71,6 +72,7 @@ class Plan:
     ) -> None:
         if tape.fault:
             raise Unplannable(*tape.fault)
+        self._steps: list[Step]
         self._tape, self._is_pure, self._checkpoints = tape, is_pure, cuts.checkpoints(tape)
         held = [] if is_pure else [node for slot in [*live, *tape.borrowed] if (node := tape.node(slot))]
         self._spent = tape.spent(held)
@@ -90,8 +92,10 @@ class Plan:
             self._divide(live, [], make_segment)
         self._overlaps = Overlaps(tape, tape.borrowed) if len(self.segments) > 1 else None
         fixed = {position for segment in self.segments for position in segment.fixed}
+        self._variables: dict[Step, list[int]] = {segment.run: segment.variables for segment in self.segments}
         if loss is not None:
             self._look_ahead(cache, loss, head, max([*pieces, head or 0]), make_segment)
+        self._steps = with_tied_weights(tape, self._steps, [self._variables.get(x, []) for x in self._steps])
         for program in (program for segment in self.segments for program in segment.programs):
             program.plan(run.bindings)
         self._fixed = sorted(fixed.union(*(segment.fixed for segment in self.segments)))
@@ -131,12 +135,13 @@ class Plan:
             make_segment = partial(make_segment, tracked=(), is_checkpointed=False)
             ahead = Ahead(cache, self._part(calls), tail, loss, calls[0].depth == head, make_segment)
             self.segments[-len(tail) :], self._steps[-len(tail) :] = [ahead.segment], [ahead.run]
+            self._variables[ahead.run] = list({slot for segment in tail for slot in segment.variables})
 
     def _divide(self, live: Sequence[int], given: list[int], make_segment: Callable[..., Segment]) -> None:
         self.segments: list[Segment] = []
         # Whether it puts custom functions in PyTorch's graph.
         self.attaches = False
-        self._steps: list[Callable[[Values, Run], None]] = []
+        self._steps = []
         self._calls: dict[Segment, list[Call]] = {}
         # The layouts of the tensors that have been made, where they are not as recorded.
         self._layouts: dict[int, Meta] = {}

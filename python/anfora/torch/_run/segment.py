@@ -81,7 +81,7 @@ def device_of(tape: Tape) -> torch.device:
     return accelerators.pop() if accelerators else torch.device("cpu")
 
 
-def _saved_themselves(tape: Tape) -> set[int]:
+def saved_themselves(tape: Tape) -> set[int]:
     """The operands that PyTorch might save as they are. Of the others it saves a view or a copy."""
     calls = (call for call in tape.calls if call.kind is Kind.OPERATOR)
     return {
@@ -89,7 +89,7 @@ def _saved_themselves(tape: Tape) -> set[int]:
         for call in calls
         if call.rule.operator.base_name not in ("linear", "to", "_to_copy")
         and not any(output.made is Made.VIEW for output in call.rule.outputs)
-        for slot in call.operands
+        for slot in call.operands[call.rule.operator.base_name == "embedding" :]
     }
 
 
@@ -180,7 +180,7 @@ class Segment:
                 if tape.makers[slot].detail.is_parameter and slot not in tape.writes
             ]
             self.module = Differentiable(self.model, cache, device, given, results, reach, reusable, steady)
-            self.module.recomputes, saved = is_checkpointed, _saved_themselves(tape)
+            self.module.recomputes, saved = is_checkpointed, saved_themselves(tape)
             self.module.saved_results = [
                 at for at, slot in enumerate(outputs) if slot in tracked and _is_saved_result(tape, slot)
             ]
@@ -196,6 +196,11 @@ class Segment:
     @property
     def programs(self) -> list[Program]:
         return self.module.programs() if self.module else [self._program]
+
+    @property
+    def variables(self) -> list[int]:
+        """The inputs that get a gradient."""
+        return [self.slots[at] for at in self.module.variables(self.module.expected)] if self.module else []
 
     def reached_from(self, output: int) -> list[int]:
         """The inputs that get a gradient from one output."""
