@@ -106,7 +106,7 @@ class Differentiable:
                 forward, backward, reads = self._model.split(self._target(), seeded, positions)
             gradients = [self._inputs[at].densely() for at in variables]
             programs = (
-                Program(forward, device, self._outputs, pool),
+                Program(forward, device, self._outputs, pool, saves=True),
                 Program(backward, device, gradients, pool),
             )
             self._splits[seeded] = _Split(*programs, reads[_FIRST:])

@@ -52,12 +52,18 @@ class Planned(NamedTuple):
 
 
 class Program:
-    """`outputs` describe the first outputs. Any others are saved for another program alone."""
+    """`outputs` describe the first outputs. Others carry checks, or if it `saves` are for another program."""
 
     def __init__(
-        self, native: TorchProgram, device: torch.device, outputs: Sequence[Meta], pool: Pool
+        self,
+        native: TorchProgram,
+        device: torch.device,
+        outputs: Sequence[Meta],
+        pool: Pool,
+        saves: bool = False,
     ) -> None:
         self.native, self.device, self._outputs, self._pool = native, device, outputs, pool
+        self._saves = saves
         self._cuda_index = device.index if device.type == "cuda" else None
         self._converted = [at for at, meta in enumerate(outputs) if not crosses_as_it_is(meta, device)]
         self._planned: dict[Bindings, Planned] = {}
@@ -67,7 +73,8 @@ class Program:
             self._planned.clear()
         found, outputs = self.native.plan(bindings), []
         sizes = [math.prod(stored) * DTYPES[name].itemsize for stored, name, _ in found]
-        for meta, (stored, name, is_room), size in zip(self._outputs, found, sizes, strict=False):
+        metas = [*self._outputs, *[None] * (0 if self._saves else len(found) - len(self._outputs))]
+        for meta, (stored, name, is_room), size in zip(metas, found, sizes, strict=False):
             layout = _layout(stored, DTYPES[name], None if is_room else meta)
             outputs.append((*layout, size if size >= LEAST_BYTES and self.device.type == "cpu" else 0))
         saved = (size + -size % _ALIGNMENT for size in sizes[len(outputs) :])
@@ -97,7 +104,7 @@ class Program:
         ]
         places = [*addresses, *map(address_of, outputs), *saved]
         for at, stored in self.native.run(numbers, bindings, places, self._stream(), among and among()):
-            if at < len(outputs):
+            if at < len(self._outputs):
                 room = outputs[at]
                 shape, strides, dtype = _layout(stored, room.dtype, self._outputs[at])
                 outputs[at] = room.new_empty(0, dtype=dtype).set_(room.untyped_storage(), 0, shape, strides)
