@@ -91,6 +91,23 @@ fn a_job_for_fewer_threads_leaves_the_others_out() {
 }
 
 #[test]
+fn a_borrowed_thread_takes_part_until_the_run_is_over() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = model.preemption_bound.or(Some(2));
+    model.check(|| {
+        let (pool, is_over) =
+            (Arc::new(ThreadPool::new(2)), Arc::new(std::sync::atomic::AtomicBool::new(false)));
+        let (shared, flag) = (pool.clone(), is_over.clone());
+        let guest = loom::thread::spawn(move || {
+            shared.serve_until(1, || flag.load(Relaxed), loom::thread::yield_now)
+        });
+        [2, 3].into_iter().for_each(|tasks| run_one_job(&pool, 2, tasks));
+        is_over.store(true, Relaxed);
+        guest.join().unwrap();
+    });
+}
+
+#[test]
 fn two_callers_share_the_pool() {
     explore(2, 2, |pool| {
         let shared = pool.clone();
