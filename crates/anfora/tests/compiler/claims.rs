@@ -286,9 +286,9 @@ fn uneven_padding_leaves_a_convolution_with_the_library() {
 
 #[test]
 fn a_convolution_stays_in_bf16_where_a_unit_makes_that_faster() {
-    let operands = |unit: Option<Bf16Unit>, batch: usize, window: usize| {
+    let keeps_bf16 = |unit: Option<Bf16Unit>, batch: usize, window: usize, call: &str| {
         let source = format!(
-            "fn main(x: bf16[{batch}, 16, 16, 16], w: bf16[16, 16, {window}, {window}]) {{ conv(x, w) * 0.1 }}"
+            "fn main(x: bf16[{batch}, 16, 16, 16], w: bf16[16, 16, {window}, {window}]) {{ {call} * 0.1 }}"
         );
         let module = with_gradients(&text::parse("case", &source).unwrap(), DType::BF16);
         let cpu = Cpu::new(anfora_cpu::Options { vectors: Vectors::Portable, ..Default::default() });
@@ -303,9 +303,11 @@ fn a_convolution_stays_in_bf16_where_a_unit_makes_that_faster() {
     };
     // With enough tiles, Winograd's transform gains more than AVX512-BF16 does, and less than AMX.
     let units = [None, Some(Bf16Unit::ModelOfAvx512), Some(Bf16Unit::ModelOfAmx)];
-    assert_eq!(units.map(|unit| operands(unit, 2, 2)), [false, true, true]);
-    assert_eq!(units.map(|unit| operands(unit, 2, 3)), [false, true, true]);
-    assert_eq!(units.map(|unit| operands(unit, 12, 3)), [false, false, true]);
+    assert_eq!(units.map(|unit| keeps_bf16(unit, 2, 2, "conv(x, w)")), [false, true, true]);
+    assert_eq!(units.map(|unit| keeps_bf16(unit, 2, 3, "conv(x, w)")), [false, true, true]);
+    assert_eq!(units.map(|unit| keeps_bf16(unit, 12, 3, "conv(x, w)")), [false, false, true]);
+    let transposed = "conv_transpose(x, w, extents=[32, 32], strides=[2, 2], pads=[1, 1, 1, 1])";
+    assert_eq!(units.map(|unit| keeps_bf16(unit, 2, 4, transposed)), [false, true, true]);
 }
 
 #[test]

@@ -40,6 +40,8 @@ pub fn widen<'g>(site: &Site<'_, 'g>, target: &Target) -> Option<Val<'g>> {
             Op::Conv(_) | Op::ConvGrad(_) if site.inputs[1].dim(1) != 1 => {
                 unit.speed as f64 > winograd::gain(site.op, site.inputs)
             }
+            // It expands to a convolution's gradient, which decides for itself.
+            Op::ConvTranspose(_) => true,
             // Its weight alone may be narrow.
             Op::Recurrent(_) => site.inputs[0].dtype() != dtype,
             _ => matches!(site.op, Op::MatMul(_)),
