@@ -78,6 +78,7 @@ impl Lookaheads {
                 operand,
                 size: nest.accesses[operand].dtype.size(),
                 distance: distance as i32,
+                is_written: nest.outputs.iter().any(|it| nest.accesses[it.access] == nest.accesses[operand]),
             })
             .collect()
     }

@@ -167,6 +167,7 @@ pub struct Prefetched {
     pub operand: usize,
     pub size: usize,
     pub distance: i32,
+    pub is_written: bool,
 }
 
 /// The operands that machine code has registers for.

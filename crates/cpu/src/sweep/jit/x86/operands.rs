@@ -162,11 +162,12 @@ impl<'s> Operands<'s> {
 
     /// Asks for what later iterations will need, as much as an iteration of so many vectors uses.
     pub fn prefetch(&self, asm: &mut Assembler, vectors: usize) {
-        for &Prefetched { operand, size, distance } in self.prefetched {
+        for &Prefetched { operand, size, distance, is_written } in self.prefetched {
+            let code = if is_written { Prefetchw_m8 } else { Prefetcht0_m8 };
             let pointer = self.pointer(asm, operand);
             for line in (0..size * vectors * asm.lanes()).step_by(CACHE_LINE) {
                 let offset = (self.distances[operand] + line).wrapping_add_signed(distance as isize);
-                asm.emit(Prefetcht0_m8, &[indexed(pointer, LANE, size, offset)]);
+                asm.emit(code, &[indexed(pointer, LANE, size, offset)]);
             }
         }
     }
