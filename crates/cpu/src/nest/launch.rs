@@ -8,8 +8,8 @@ use super::tiling::Tiling;
 use super::{Access, Base, Lookaheads, Nest, contains};
 use crate::memory::{CACHE_LINE, Context, Scratch};
 use crate::sweep::{
-    Follower, POINTER_REGISTERS, Points, Routine, Routines, Spacing, Store, Sweep, SweepOp, SweepOperand,
-    see_new_code, shift,
+    Follower, POINTER_REGISTERS, Points, Prefetched, Routine, Routines, Spacing, Store, Sweep, SweepOp,
+    SweepOperand, see_new_code, shift,
 };
 
 pub const MAX_RANK: usize = 64;
@@ -73,6 +73,26 @@ impl Nest {
         }
         followers
     }
+
+    /// Takes the body. `outer` are the axes of the sweep's planes and rows.
+    fn sweep(
+        &mut self,
+        operands: Vec<Spacing>,
+        outer: [Option<usize>; 2],
+        prefetched: Vec<Prefetched>,
+    ) -> Sweep {
+        let is_still = |access: &Access| outer.into_iter().flatten().all(|axis| access.strides[axis] == 0);
+        let stores =
+            self.outputs.iter().map(|it| Store { operand: it.access, value: it.value, combine: it.combine });
+        Sweep {
+            is_still: self.accesses.iter().map(is_still).collect(),
+            followers: self.followers(&operands),
+            stores: stores.collect(),
+            body: std::mem::take(&mut self.body),
+            operands,
+            prefetched,
+        }
+    }
 }
 
 /// A stage, ready to run.
@@ -93,7 +113,7 @@ struct ReadyStage {
 impl ReadyStage {
     /// Adds the stage's accesses to `all`.
     fn new(
-        Stage { nest, axes, transposition }: Stage,
+        Stage { mut nest, axes, transposition }: Stage,
         tiling: &Tiling,
         lookaheads: &Lookaheads,
         all: &mut Vec<Placed>,
@@ -117,21 +137,17 @@ impl ReadyStage {
         };
         let spacings: Vec<_> = nest.accesses.iter().map(spacing).collect();
         let sums_lanes = nest.outputs.iter().any(|output| spacings[output.access] == Spacing::Same);
-        let stores = nest.outputs.iter().map(|out| Store {
-            operand: out.access,
-            value: out.value,
-            combine: out.combine,
-        });
         let is_in_scratch =
             |(access, &spacing): (&Access, _)| access.base == Base::Local && spacing == Spacing::Adjacent;
         let is_padded = row.is_none() && nest.accesses.iter().zip(&spacings).all(is_in_scratch);
         let operands = all.len()..all.len() + spacings.len();
-        let (followers, stores) = (nest.followers(&spacings), stores.collect());
-        let is_still = |access: &Access| row.into_iter().chain(plane).all(|axis| access.strides[axis] == 0);
-        let is_still = nest.accesses.iter().map(is_still).collect();
-        let prefetched =
-            lane.map_or(Vec::new(), |lane| lookaheads.of_sweep(&nest, row, lane, tiling.block[lane]));
-        let sweep = Sweep { operands: spacings, is_still, followers, prefetched, body: nest.body, stores };
+        let routine = match transposition {
+            Some((_, transposer)) => Arc::new(Routine::Transposing(transposer)),
+            None => {
+                let prefetched = lane.map(|lane| lookaheads.of_sweep(&nest, row, lane, tiling.block[lane]));
+                routines.get(nest.sweep(spacings, [plane, row], prefetched.unwrap_or_default()))
+            }
+        };
         all.extend(nest.accesses.into_iter().map(|access| {
             let row_step = row.map_or(0, |row| access.strides[row]);
             // A single lane counts as adjacent, and the lanes of its padding must not fall on it.
@@ -139,10 +155,6 @@ impl ReadyStage {
             Placed { access, row_step, lane_step }
         }));
         let max_lanes = if sums_lanes { MAX_SUMMED_LANES } else { usize::MAX };
-        let routine = match transposition {
-            Some((_, transposer)) => Arc::new(Routine::Transposing(transposer)),
-            None => routines.get(sweep),
-        };
         Self { routine, operands, plane, row, lane, others, max_lanes, is_padded }
     }
 }

@@ -58,7 +58,7 @@ pub fn rewrite<'g>(op: &Op, inputs: &[Val<'g>]) -> Option<Val<'g>> {
         (Op::Conv(conv), [x, _]) if x.rank() == 5 => by_planes(conv, inputs),
         (Op::ConvGrad(gradient), &[x, weight, dy]) if x.rank() == 5 => {
             let (b, conv) = (x.builder(), gradient.forward());
-            by_planes(&conv, inputs)?;
+            // Where it does not apply, `dy` stands in for the result, and gives no gradients.
             let gradients =
                 b.vjp(&[x, weight], |_| true, |inputs| (by_planes(&conv, inputs).unwrap_or(dy), dy));
             Some(b.tuple(&gradients.into_iter().collect::<Option<Vec<_>>>()?))

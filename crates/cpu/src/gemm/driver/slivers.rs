@@ -43,12 +43,34 @@ impl Gemm {
     /// What cannot be converted in one pass is staged in pieces: whole rows if those are contiguous, or else whole panels.
     unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
         let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
-        let [across, down] = match self.wide_staging {
-            Staging::AsItIs => [columns, depth],
-            _ if wide.step != self.wide.dtype.size() as isize => [panel, depth],
-            Staging::InWords => [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms],
-            // SAFETY: the caller's promise.
-            _ => return unsafe { self.convert_wide(wide, [columns, depth], panels) },
+        let extents = [columns, depth];
+        // SAFETY: the caller's promise. Panels have room for whole vectors.
+        let [across, down] = unsafe {
+            match self.wide_staging {
+                Staging::AsItIs => extents,
+                _ if wide.step != self.wide.dtype.size() as isize => [panel, depth],
+                Staging::InWords => [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms],
+                Staging::Interleaved(interleave) => {
+                    return self.in_bands(wide, extents, panels, |from, to, band| interleave(from, to, band));
+                }
+                Staging::Rounded(round) => {
+                    return self.in_bands(wide, extents, panels, |from, to, [count, rows]| {
+                        round(from, to, [count, rows, rows.div_ceil(2)]);
+                    });
+                }
+                Staging::Widened(widen) => {
+                    return self.in_bands(wide, extents, panels, |from, to, [count, rows]| {
+                        let (from_steps, to_step) = ([from.k_step, 2], to.k_step);
+                        widen(widen::Rows {
+                            from: from.start,
+                            from_steps,
+                            to: to.start,
+                            to_step,
+                            extents: [rows, count],
+                        });
+                    });
+                }
+            }
         };
         for column in (0..columns).step_by(across) {
             for k in (0..depth).step_by(down) {
@@ -68,7 +90,13 @@ impl Gemm {
     }
 
     /// Converts rows of neighbouring columns straight into the panels.
-    unsafe fn convert_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix) {
+    fn in_bands(
+        &self,
+        wide: Matrix,
+        [columns, depth]: [usize; 2],
+        panels: Matrix,
+        convert: impl Fn(Matrix, Matrix, [usize; 2]),
+    ) {
         /// The lines of so many rows stay in the first-level cache from panel to panel, however far apart they are.
         const BAND: usize = 8;
         let (panel, terms) = (self.loops.panel(), self.loops.terms);
@@ -76,22 +104,7 @@ impl Gemm {
             for column in (0..columns).step_by(panel) {
                 let (from, to) =
                     (wide.at(column, k), Matrix { step: 4, ..panels.at(column / panel, k / terms) });
-                let (count, rows) = (panel.min(columns - column), BAND.min(depth - k));
-                // SAFETY: the promise of `pack_wide`. Panels have room for whole vectors.
-                unsafe {
-                    match self.wide_staging {
-                        Staging::Widened(widen) => widen(widen::Rows {
-                            from: from.start,
-                            from_steps: [from.k_step, 2],
-                            to: to.start,
-                            to_step: to.k_step,
-                            extents: [rows, count],
-                        }),
-                        Staging::Rounded(round) => round(from, to, [count, rows, rows.div_ceil(2)]),
-                        Staging::Interleaved(interleave) => interleave(from, to, [count, rows]),
-                        Staging::AsItIs | Staging::InWords => {}
-                    }
-                }
+                convert(from, to, [panel.min(columns - column), BAND.min(depth - k)]);
             }
         }
     }
