@@ -14,6 +14,7 @@ use crate::attention::FlashAttention;
 use crate::buckets::{BucketEvent, Buckets, Nobody};
 use crate::float_mode::StandardMode;
 use crate::gemm::{self, AmxGemm, Gemm, Small};
+use crate::im2col::Uses;
 use crate::iterations::{Iterations, Spread};
 use crate::memory::{Context, Pages, Scratch, Workspace};
 use crate::nest::{Lookaheads, Nest, NestLaunch, Planner};
@@ -78,8 +79,15 @@ impl CpuExecutable {
         cpu.target().accept(&program)?;
         let steps = std::mem::take(&mut program.steps);
         let (planner, shared) = (Planner::new(cpu, Lookaheads::new(&program, &steps)), Scratch::default());
-        let mut loader =
-            Loader { program: &program, planner, shared, has_committed: false, is_spread: false };
+        let uses = Uses::of(&steps);
+        let mut loader = Loader {
+            program: &program,
+            uses: &uses,
+            planner,
+            shared,
+            has_committed: false,
+            is_spread: false,
+        };
         let (buckets, events) = Buckets::new(&program, &steps);
         let is_state = |id: BufferId| matches!(program.buffer(id).place, Place::Argument(Role::State));
         let stage = |step: &Step| {
@@ -90,7 +98,8 @@ impl CpuExecutable {
         };
         let work = steps.iter().map(|step| step.work(&program)).map(|work| work.operations + work.bytes);
         let openmp = cpu.openmp.filter(|_| cpu.threads > 1 && work.sum::<f64>() >= WORTH_A_REGION);
-        let steps = steps.iter().map(stage).collect();
+        let mut actions: Vec<_> = steps.iter().map(stage).collect();
+        uses.skip_copies(&program, &steps, &mut actions);
 
         let (mut layout, local_bytes) = (Scratch::default(), loader.planner.local.bytes());
         layout.reserve(program.arena_bytes, 1);
@@ -106,7 +115,7 @@ impl CpuExecutable {
             addresses: addresses.collect(),
             program,
             buckets,
-            steps,
+            steps: actions,
             events,
             arena: std::ptr::null_mut(),
             threads: cpu.threads,
@@ -219,6 +228,7 @@ impl Executable for CpuExecutable {
 
 pub struct Loader<'p> {
     pub program: &'p Program,
+    uses: &'p Uses,
     pub planner: Planner,
     /// The most that any step needs.
     pub shared: Scratch,
@@ -230,7 +240,9 @@ pub struct Loader<'p> {
 
 impl Loader<'_> {
     pub fn block(&mut self, steps: &[Step]) -> Vec<Action> {
-        steps.iter().flat_map(|step| self.step(step)).collect()
+        let mut actions: Vec<_> = steps.iter().map(|step| self.step(step)).collect();
+        self.uses.skip_copies(self.program, steps, &mut actions);
+        actions.into_iter().flatten().collect()
     }
 
     fn step(&mut self, step: &Step) -> Vec<Action> {

@@ -16,6 +16,7 @@ mod buckets;
 mod executable;
 mod float_mode;
 mod gemm;
+mod im2col;
 mod isa;
 mod iterations;
 mod memory;

@@ -43,7 +43,7 @@ pub fn check(cases: impl IntoIterator<Item = Case>) {
 }
 
 /// `ANFORA_SEEDS=100000` makes a long run.
-fn seeds(usual: u64) -> std::ops::Range<u64> {
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
     0..std::env::var("ANFORA_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
 }
 

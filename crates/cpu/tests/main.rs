@@ -5,6 +5,7 @@ mod accuracy;
 mod arm;
 mod conformance;
 mod executor;
+mod im2col;
 #[cfg(unix)]
 mod process;
 mod rounding;

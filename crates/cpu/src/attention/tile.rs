@@ -207,6 +207,7 @@ impl FlashAttention {
             None => (depth, self.loops.multiply_series, self.loops.panel()),
         };
         let block = GemmBlock {
+            windows: None,
             tall: tall.as_tall(),
             panels: Matrix { start: wide.start, step: panel as isize * 4, k_step: wide.steps[0] },
             result: result.start,

@@ -3,7 +3,7 @@
 //! Invariant: only the cuts along `k` change a result's bits, and they do not depend on the threads.
 
 use super::Problem;
-use super::micro::ROWS;
+use super::micro::{ROWS, UNROLL};
 use super::pack::GROUP;
 use super::vector::Loops;
 use crate::Cpu;
@@ -162,7 +162,7 @@ impl Problem {
 
         // Blocks are sized in units of a sum's bytes, of which an operand's word may take two.
         let units = loops.word / self.dtype.size();
-        let depth = piece(self.k, MAX_DEPTH / units * loops.terms, loops.terms);
+        let depth = piece(self.k, MAX_DEPTH / units * loops.terms, UNROLL * loops.terms);
         // A transposed operand costs more to read again for each task.
         let least_columns = if tall.is_apart(k_axis) { 2 * panel } else { panel };
         let (rows, columns, can_keep) = self.task_size(

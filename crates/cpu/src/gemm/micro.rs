@@ -14,6 +14,8 @@ pub const UNROLL: usize = 4;
 /// A task's work for one block along `k`.
 pub struct GemmBlock<'a> {
     pub tall: Matrix,
+    /// If there are some, they take its place.
+    pub windows: Option<WindowBlock<'a>>,
     /// The wide operand. Its `step` leads from panel to panel.
     pub panels: Matrix,
     pub result: *mut u8,
@@ -27,6 +29,22 @@ pub struct GemmBlock<'a> {
     pub streams: &'a [SweepOperand],
     /// How many of them, from the first, it will write.
     pub written_streams: usize,
+}
+
+/// A tall operand whose rows may start anywhere, and each consist of the same runs.
+#[derive(Clone, Copy)]
+pub struct WindowBlock<'a> {
+    pub start: *const u8,
+    /// In bytes from there.
+    pub rows: &'a [isize],
+    pub runs: &'a [Run],
+}
+
+/// Neighbouring words, so many bytes along a row. Each iteration takes [`UNROLL`] of them.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub along: isize,
+    pub iterations: usize,
 }
 
 /// Up to [`ROWS`] rows of a block.
@@ -63,7 +81,7 @@ pub fn next_rows(left: usize) -> usize {
 pub unsafe fn multiply_series<V: Vector>(first: &GemmBlock, series: &Series) {
     for matrix in 0..series.count as isize {
         let [tall, wide, result] = series.steps.map(|step| step.wrapping_mul(matrix));
-        let block = GemmBlock { panels: first.panels.moved(wide), streams: &[], ..*first };
+        let block = GemmBlock { panels: first.panels.moved(wide), streams: &[], windows: None, ..*first };
         let mut row = 0;
         while row < series.rows {
             let result = first.result.wrapping_offset(result + row as isize * first.result_step);
@@ -104,7 +122,10 @@ unsafe fn panels<V: Vector, const R: usize>(
     let rows: [*const u8; R] = std::array::from_fn(|row| {
         // Where rows are multiplied in pairs, an odd one is its own partner.
         let row = if V::HEIGHT > 1 { row.min(sliver.rows - 1) } else { row };
-        sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const()
+        match block.windows {
+            Some(windows) => windows.start.wrapping_offset(windows.rows[sliver.first_row + row]),
+            None => sliver.tall.start.wrapping_offset(opaque(row as isize * sliver.tall.step)).cast_const(),
+        }
     });
     let panel_columns = V::WIDTH * V::LANES;
     let strip = PIECE / size_of::<V::Element>();
@@ -180,8 +201,15 @@ unsafe fn tile<V: Vector, const R: usize, const W: usize>(
         let (mut sums, mut along) = ([[V::zero(); W]; R], 0);
         // One vector for each row has too few sums to keep the multipliers busy, so odd steps have their own.
         let (mut odd_sums, splits) = (sums, W == 1 && V::HEIGHT == 1);
-        let mut left = block.depth / UNROLL;
-        while left > 0 {
+        let (mut left, mut runs) = match block.windows {
+            Some(windows) => (0, windows.runs.iter()),
+            None => (block.depth / UNROLL, [].iter()),
+        };
+        loop {
+            if left == 0 {
+                let Some(run) = runs.next() else { break };
+                (along, left) = (run.along, run.iterations);
+            }
             let mut iterations = left;
             if let Some(prefetches) = &mut prefetches {
                 prefetches.ask();

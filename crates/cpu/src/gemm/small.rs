@@ -67,6 +67,7 @@ impl Small {
                 let corner = |access: &Access| access.corner(&spans[..=axis], context);
                 let panel = b.strides[n_axis] * self.loops.panel() as isize;
                 let first = GemmBlock {
+                    windows: None,
                     tall: Matrix { start: corner(a), step: a.strides[m_axis], k_step: a.strides[k_axis] },
                     panels: Matrix { start: corner(b), step: panel, k_step: b.strides[k_axis] },
                     result: corner(target),

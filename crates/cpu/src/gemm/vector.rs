@@ -29,6 +29,7 @@ pub trait Vector: Copy {
     const HEIGHT: usize = 1;
 
     unsafe fn zero() -> Self;
+    /// The element need not be aligned: a pair of a window may start at any half float.
     unsafe fn splat(element: *const u8) -> Self;
     /// Reads fewer elements than there are lanes, and makes the rest zero.
     unsafe fn load_some(from: *const u8, count: usize) -> Self;
@@ -250,7 +251,7 @@ impl<T: Float, const N: usize> Vector for [T; N] {
     #[inline(always)]
     unsafe fn splat(element: *const u8) -> Self {
         // SAFETY: the caller's promise.
-        [unsafe { *element.cast() }; N]
+        [unsafe { element.cast::<T>().read_unaligned() }; N]
     }
 
     #[inline(always)]

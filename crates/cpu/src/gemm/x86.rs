@@ -20,7 +20,7 @@ macro_rules! vector {
             #[inline(always)]
             unsafe fn splat(element: *const u8) -> Self {
                 // SAFETY: the caller's promise.
-                unsafe { $splat(*element.cast()) }
+                unsafe { $splat(element.cast::<f32>().read_unaligned()) }
             }
 
             #[inline(always)]

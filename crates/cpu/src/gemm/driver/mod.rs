@@ -1,9 +1,12 @@
 //! Prepares a matmul's blocks and scratch. `tasks` then walks the blocks, and `slivers` multiplies one.
+//! `windows` spares a convolution the copy of an operand.
 
 mod slivers;
 mod tasks;
+mod windows;
 
 use anfora_core::DType;
+use windows::{Located, Windows};
 
 use super::ahead::Prefetches;
 use super::blocking::{Blocking, MAX_STREAMS};
@@ -56,6 +59,8 @@ pub struct Gemm {
     size: usize,
     tall: Access,
     wide: Access,
+    /// What either would be a copy of.
+    windows: [Option<Windows>; 2],
     sink: Sink,
     /// What the epilogue goes through row by row, and how many of those, from the first, it writes.
     streams: Vec<Access>,
@@ -74,8 +79,9 @@ pub struct Gemm {
 }
 
 /// What a thread keeps from task to task.
-struct Worker {
+struct Worker<'g> {
     local: *mut u8,
+    windows: [Option<Located<'g>>; 2],
     /// Which columns of which matrix its scratch holds.
     packed: Option<[usize; 3]>,
     prefetches: Prefetches,
@@ -203,6 +209,7 @@ impl Gemm {
             size,
             tall,
             wide,
+            windows: [None, None],
             sink,
             streams,
             written_streams,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::windows::Located;
 use super::{Gemm, Rows, STAGED, Staging, Worker};
 use crate::gemm::ahead::Ahead;
 use crate::gemm::blocking::Blocking;
@@ -15,7 +16,7 @@ impl Gemm {
     /// A piece of the wide operand as the microkernel reads it, packed now if need be.
     pub(super) unsafe fn panels(
         &self,
-        local: *mut u8,
+        &Worker { local, windows: [_, windows], .. }: &Worker,
         wide: Matrix,
         piece: Range<usize>,
         columns: usize,
@@ -35,9 +36,31 @@ impl Gemm {
                 .at(0, within / self.loops.terms);
         if !is_packed && !piece.is_empty() {
             // SAFETY: the scratch was reserved for whole panels, and `loops` suits the processor.
-            unsafe { self.pack_wide(wide, [columns, piece.len()], panels, local) };
+            unsafe {
+                match windows {
+                    Some(windows) => self.gather_wide(windows, wide, [columns, piece.len()], panels),
+                    None => self.pack_wide(wide, [columns, piece.len()], panels, local),
+                }
+            }
         }
         panels
+    }
+
+    unsafe fn gather_wide(&self, windows: Located, wide: Matrix, extents: [usize; 2], panels: Matrix) {
+        let (Loops { packing, terms, word, .. }, panel) = (self.loops, self.loops.panel());
+        windows.for_each_matrix(wide, extents, panel, |from, [column, k], [count, depth]| {
+            let to = panels.at(column / panel, k / terms).moved((column % panel * word) as isize);
+            // SAFETY: the promise of `panels`. The verifier has checked the copy's source, and runs of floats are
+            // whole vectors.
+            unsafe {
+                match self.wide_staging {
+                    Staging::Interleaved(interleave) => {
+                        interleave(from, Matrix { step: 4, ..to }, [count, depth])
+                    }
+                    _ => (packing.wide)(from, count, depth, to),
+                }
+            }
+        });
     }
 
     /// What cannot be converted in one pass is staged in pieces: whole rows if those are contiguous, or else whole panels.
@@ -140,6 +163,7 @@ impl Gemm {
         [rows, depth]: [usize; 2],
         packed_group: &mut Option<usize>,
         local: *mut u8,
+        windows: Option<Located>,
     ) -> Matrix {
         let (group, packed, word) =
             (row - row % GROUP, local.wrapping_add(self.packed_tall), self.loops.word);
@@ -159,8 +183,17 @@ impl Gemm {
                 // A dense group of words is near enough to be read as it lies.
                 Staging::Interleaved(interleave) if source.step == 2 => {
                     let words = Matrix { start: packed, step: 4, k_step: 4 * GROUP as isize };
-                    if is_new {
-                        interleave(source, words, [count, depth]);
+                    match windows {
+                        _ if !is_new => {}
+                        Some(windows) => windows.for_each_matrix(
+                            source,
+                            [count, depth],
+                            GROUP,
+                            |from, [row, k], extents| {
+                                interleave(from, words.at(row, k / 2), extents);
+                            },
+                        ),
+                        None => interleave(source, words, [count, depth]),
                     }
                     return words.at(row % GROUP, 0);
                 }
@@ -181,7 +214,7 @@ impl Gemm {
         &self,
         block: &GemmBlock,
         Rows { count: rows, depth, live, are_reused, rounded, next: next_tall }: Rows,
-        &mut Worker { local, ref mut prefetches, .. }: &mut Worker,
+        &mut Worker { local, windows: [windows, _], ref mut prefetches, .. }: &mut Worker,
         mut finish: impl FnMut(usize, usize, *mut u8),
     ) {
         let Blocking { stripe, packs_tall, prefetches_tall, .. } = self.blocking;
@@ -213,7 +246,9 @@ impl Gemm {
                 let multiplies = is_live(row..end);
                 if multiplies {
                     let tall = match packs_tall {
-                        true => self.packed_sliver(block, row, [rows, depth], &mut packed_group, local),
+                        true => {
+                            self.packed_sliver(block, row, [rows, depth], &mut packed_group, local, windows)
+                        }
                         false => self.stage(tall, self.tall_staging, [end - row, depth], local),
                     };
                     let rounded = rounded.map(|it| it.at(row, 0));

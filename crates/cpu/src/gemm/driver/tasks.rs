@@ -31,7 +31,7 @@ impl Gemm {
         context.parallel(per_matrix * self.extents[..batch].iter().product::<usize>(), |local, mut tasks| {
             let mut spans = [Span::default(); MAX_RANK];
             let spans = &mut spans[..self.extents.len()];
-            let mut worker = Worker { local, packed: None, prefetches: Prefetches::new() };
+            let mut worker = self.worker(context, local);
             while let Some(run) = tasks.next_run(|task| most_joined.min(per_band - task % per_band)) {
                 // Rows change fastest, so that a thread's next task needs the columns that it has just packed.
                 let (mut matrix, at) = (run.start / per_matrix, run.start % per_matrix);
@@ -60,7 +60,7 @@ impl Gemm {
         let (m, n, height) = (self.extents[0], self.extents[1], rows * most_joined);
         let across = n.div_ceil(columns);
         context.parallel((m / height + count + 1) * across, |local, tasks| {
-            let mut worker = Worker { local, packed: None, prefetches: Prefetches::new() };
+            let mut worker = self.worker(context, local);
             let ends = Line::new(ends, 2, &[], context);
             for task in tasks {
                 let start = task % across * columns;
@@ -76,6 +76,11 @@ impl Gemm {
                 }
             }
         });
+    }
+
+    fn worker(&self, context: &Context, local: *mut u8) -> Worker<'_> {
+        let windows = self.windows.each_ref().map(|it| it.as_ref().map(|it| it.locate(context)));
+        Worker { local, windows, packed: None, prefetches: Prefetches::new() }
     }
 
     /// Those that a task sums.
@@ -140,7 +145,8 @@ impl Gemm {
                 };
                 let block = GemmBlock {
                     tall: tall.at(0, piece.start),
-                    panels: self.panels(local, wide, piece.clone(), columns.len, is_packed),
+                    windows: worker.windows[0].and_then(|it| it.block(tall.at(0, piece.start))),
+                    panels: self.panels(worker, wide, piece.clone(), columns.len, is_packed),
                     result,
                     result_step,
                     prefetches_result: matches!(self.sink, Sink::Direct(_)),
