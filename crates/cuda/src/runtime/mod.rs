@@ -179,15 +179,14 @@ fn lower_for(
     timed: bool,
 ) -> Result<LaunchSchedule> {
     let failure = OnceCell::new();
-    let schedule = lower::lower(program, layout, limits, aligned, timed, &|&call| match driver
-        .prepare(&DeviceWork::Dnn(call))
-    {
+    let workspace = |&call: &DnnCall| match driver.prepare(&DeviceWork::Dnn(call)) {
         Err(why) if matches!(call, DnnCall::Conv(_)) => {
             failure.get_or_init(|| why);
             None
         }
         prepared => prepared.ok(),
-    });
+    };
+    let schedule = lower::lower(program, layout, limits, aligned, timed, &workspace);
     failure.into_inner().map_or(Ok(schedule), Err)
 }
 

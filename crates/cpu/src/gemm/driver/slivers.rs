@@ -36,98 +36,66 @@ impl Gemm {
                 .at(0, within / self.loops.terms);
         if !is_packed && !piece.is_empty() {
             // SAFETY: the scratch was reserved for whole panels, and `loops` suits the processor.
-            unsafe {
-                match windows {
-                    Some(windows) => self.gather_wide(windows, wide, [columns, piece.len()], panels),
-                    None => self.pack_wide(wide, [columns, piece.len()], panels, local),
-                }
-            }
+            unsafe { self.pack_wide(wide, [columns, piece.len()], panels, local, windows) };
         }
         panels
     }
 
-    unsafe fn gather_wide(&self, windows: Located, wide: Matrix, extents: [usize; 2], panels: Matrix) {
-        let (Loops { packing, terms, word, .. }, panel) = (self.loops, self.loops.panel());
-        windows.for_each_matrix(wide, extents, panel, |from, [column, k], [count, depth]| {
-            let to = panels.at(column / panel, k / terms).moved((column % panel * word) as isize);
-            // SAFETY: the promise of `panels`. The verifier has checked the copy's source, and runs of floats are
-            // whole vectors.
-            unsafe {
-                match self.wide_staging {
-                    Staging::Interleaved(interleave) => {
-                        interleave(from, Matrix { step: 4, ..to }, [count, depth])
-                    }
-                    _ => (packing.wide)(from, count, depth, to),
-                }
-            }
-        });
-    }
-
-    /// What cannot be converted in one pass is staged in pieces: whole rows if those are contiguous, or else whole panels.
-    unsafe fn pack_wide(&self, wide: Matrix, [columns, depth]: [usize; 2], panels: Matrix, local: *mut u8) {
-        let (Loops { packing, terms, .. }, panel) = (self.loops, self.loops.panel());
-        let extents = [columns, depth];
-        // SAFETY: the caller's promise. Panels have room for whole vectors.
-        let [across, down] = unsafe {
-            match self.wide_staging {
-                Staging::AsItIs => extents,
-                _ if wide.step != self.wide.dtype.size() as isize => [panel, depth],
-                Staging::InWords => [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms],
-                Staging::Interleaved(interleave) => {
-                    return self.in_bands(wide, extents, panels, |from, to, band| interleave(from, to, band));
-                }
-                Staging::Rounded(round) => {
-                    return self.in_bands(wide, extents, panels, |from, to, [count, rows]| {
-                        round(from, to, [count, rows, rows.div_ceil(2)]);
-                    });
-                }
-                Staging::Widened(widen) => {
-                    return self.in_bands(wide, extents, panels, |from, to, [count, rows]| {
-                        let (from_steps, to_step) = ([from.k_step, 2], to.k_step);
-                        widen(widen::Rows {
-                            from: from.start,
-                            from_steps,
-                            to: to.start,
-                            to_step,
-                            extents: [rows, count],
-                        });
-                    });
-                }
-            }
-        };
-        for column in (0..columns).step_by(across) {
-            for k in (0..depth).step_by(down) {
-                let piece = [across.min(columns - column), down.min(depth - k)];
-                // SAFETY: the caller's promise. The scratch was reserved for either kind of piece.
-                unsafe {
-                    let words = self.stage(wide.at(column, k), self.wide_staging, piece, local);
-                    (packing.wide)(
-                        words,
-                        piece[0],
-                        piece[1].div_ceil(*terms),
-                        panels.at(column / panel, k / terms),
-                    );
-                }
-            }
-        }
-    }
-
-    /// Converts rows of neighbouring columns straight into the panels.
-    fn in_bands(
+    /// Rows of neighbouring columns are converted in bands. What must be staged goes in whole rows if those are
+    /// contiguous, or else in whole panels.
+    unsafe fn pack_wide(
         &self,
         wide: Matrix,
         [columns, depth]: [usize; 2],
         panels: Matrix,
-        convert: impl Fn(Matrix, Matrix, [usize; 2]),
+        local: *mut u8,
+        windows: Option<Located>,
     ) {
         /// The lines of so many rows stay in the first-level cache from panel to panel, however far apart they are.
         const BAND: usize = 8;
-        let (panel, terms) = (self.loops.panel(), self.loops.terms);
-        for k in (0..depth).step_by(BAND) {
-            for column in (0..columns).step_by(panel) {
-                let (from, to) =
-                    (wide.at(column, k), Matrix { step: 4, ..panels.at(column / panel, k / terms) });
-                convert(from, to, [panel.min(columns - column), BAND.min(depth - k)]);
+        let (Loops { terms, word, .. }, panel) = (self.loops, self.loops.panel());
+        let pack = |from: Matrix, [column, k]: [usize; 2], extents: [usize; 2]| {
+            let to = panels.at(column / panel, k / terms).moved((column % panel * word) as isize);
+            // SAFETY: the caller's promise. The scratch was reserved for each kind of piece. The verifier has checked
+            // the source of windows, whose runs of floats are whole vectors.
+            unsafe { self.pack_piece(from, extents, to, local) }
+        };
+        if let Some(windows) = windows {
+            return windows.for_each_matrix(wide, [columns, depth], panel, pack);
+        }
+        let [across, down] = match self.wide_staging {
+            Staging::AsItIs => [columns, depth],
+            _ if wide.step != self.wide.dtype.size() as isize => [panel, depth],
+            Staging::InWords => [columns, STAGED.div_ceil(columns.next_multiple_of(GRANULE)) * terms],
+            _ => [panel, BAND],
+        };
+        for k in (0..depth).step_by(down) {
+            for column in (0..columns).step_by(across) {
+                pack(wide.at(column, k), [column, k], [across.min(columns - column), down.min(depth - k)]);
+            }
+        }
+    }
+
+    /// A piece that is converted straight into its panel must lie within it.
+    #[inline(always)]
+    unsafe fn pack_piece(&self, from: Matrix, [count, depth]: [usize; 2], to: Matrix, local: *mut u8) {
+        let (has_rows, words) = (from.step == self.wide.dtype.size() as isize, Matrix { step: 4, ..to });
+        // SAFETY: the promise of `pack_wide`. Panels have room for whole vectors.
+        unsafe {
+            match self.wide_staging {
+                Staging::Widened(widen) if has_rows => widen(widen::Rows {
+                    from: from.start,
+                    from_steps: [from.k_step, 2],
+                    to: to.start,
+                    to_step: to.k_step,
+                    extents: [depth, count],
+                }),
+                Staging::Rounded(round) if has_rows => round(from, words, [count, depth, depth.div_ceil(2)]),
+                Staging::Interleaved(interleave) if has_rows => interleave(from, words, [count, depth]),
+                staging => {
+                    let staged = self.stage(from, staging, [count, depth], local);
+                    (self.loops.packing.wide)(staged, count, depth.div_ceil(self.loops.terms), to);
+                }
             }
         }
     }
@@ -183,17 +151,13 @@ impl Gemm {
                 // A dense group of words is near enough to be read as it lies.
                 Staging::Interleaved(interleave) if source.step == 2 => {
                     let words = Matrix { start: packed, step: 4, k_step: 4 * GROUP as isize };
-                    match windows {
-                        _ if !is_new => {}
-                        Some(windows) => windows.for_each_matrix(
-                            source,
-                            [count, depth],
-                            GROUP,
-                            |from, [row, k], extents| {
-                                interleave(from, words.at(row, k / 2), extents);
-                            },
-                        ),
-                        None => interleave(source, words, [count, depth]),
+                    let pack =
+                        |from, [row, k]: [usize; 2], extents| interleave(from, words.at(row, k / 2), extents);
+                    if is_new {
+                        match windows {
+                            Some(windows) => windows.for_each_matrix(source, [count, depth], GROUP, pack),
+                            None => pack(source, [0, 0], [count, depth]),
+                        }
                     }
                     return words.at(row % GROUP, 0);
                 }

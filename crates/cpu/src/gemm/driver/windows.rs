@@ -33,17 +33,24 @@ pub struct Windows {
 }
 
 impl Windows {
-    /// For an operand whose elements are neighbours along one axis, and whose other axes go from row to row.
-    fn new(copy: &Im2col, operand: &Access, [inner, outer]: [usize; 2]) -> Option<Self> {
-        let (size, row_bytes) = (copy.size, operand.strides[outer]);
+    /// For an operand whose `width` elements are neighbours along one axis, and whose other axes go from row to row.
+    /// `None` unless the length of its runs `suits`.
+    fn new(
+        copy: &Im2col,
+        operand: &Access,
+        [inner, outer]: [usize; 2],
+        width: usize,
+        suits: impl Fn(usize) -> bool,
+    ) -> Option<Self> {
+        let (size, row_bytes) = (copy.size, (width * copy.size) as isize);
         let is_by_rows = |(axis, &stride): (usize, &isize)| match axis == inner {
             true => stride == size as isize,
-            false => stride.checked_rem(row_bytes) == Some(0),
+            false => stride % row_bytes == 0,
         };
-        let fits = (operand.base, operand.offset) == (Base::Buffer(copy.buffer), 0)
+        let fits = (operand.base, operand.offset, operand.strides[outer])
+            == (Base::Buffer(copy.buffer), 0, row_bytes)
             && operand.strides.iter().enumerate().all(is_by_rows);
-        let width = usize::try_from(row_bytes).ok().filter(|_| fits)? / size;
-        let run = copy.run_in_rows_of(width)?;
+        let run = copy.run_in_rows_of(width).filter(|&run| fits && suits(run))?;
         let offsets = |end: usize, step: usize| (0..end).step_by(step).map(|at| copy.offset(at)).collect();
         let (source, rows, runs) = (copy.source.clone(), offsets(copy.len, width), offsets(width, run));
         Some(Self { copy: copy.buffer, source, size, width, run, rows, runs, blocks: Vec::new(), depth: 0 })
@@ -57,8 +64,8 @@ impl Windows {
         )
     }
 
-    /// `None` unless each run is whole iterations of the microkernel, which take so many terms.
-    fn in_blocks(self, depth: usize, terms: usize) -> Option<Self> {
+    /// Each run must be whole iterations of the microkernel, which take so many terms.
+    fn in_blocks(self, depth: usize, terms: usize) -> Self {
         let block = |start: usize| {
             let end = self.width.min(start + depth);
             let starts = (start..end).step_by(terms).filter(|&at| at == start || at.is_multiple_of(self.run));
@@ -68,9 +75,7 @@ impl Windows {
             };
             starts.map(run_at).collect()
         };
-        let blocks = (0..self.width).step_by(depth).map(block);
-        let blocks = self.run.is_multiple_of(terms).then(|| blocks.collect())?;
-        Some(Self { blocks, depth, ..self })
+        Self { blocks: (0..self.width).step_by(depth).map(block).collect(), depth, ..self }
     }
 
     pub fn locate(&self, context: &Context) -> Located<'_> {
@@ -157,15 +162,15 @@ impl Gemm {
 
     /// The tall operand's windows, if `k` goes along them.
     fn stepped(&self, copy: &Im2col) -> Option<Windows> {
-        let windows = Windows::new(copy, &self.tall, [self.extents.len(), self.blocking.row_axis]);
-        windows.filter(|it| it.width == self.k)?.in_blocks(self.blocking.depth, UNROLL * self.loops.terms)
+        let (axes, terms) = ([self.extents.len(), self.blocking.row_axis], UNROLL * self.loops.terms);
+        let windows = Windows::new(copy, &self.tall, axes, self.k, |run| run.is_multiple_of(terms))?;
+        Some(windows.in_blocks(self.blocking.depth, terms))
     }
 
     /// An operand's windows, if `k` counts them. Its packing writes whole `granule`s of columns, and a run of less than
     /// a vector is not worth a call of it.
     fn gathered(&self, copy: &Im2col, operand: &Access, axis: usize, granule: usize) -> Option<Windows> {
-        Windows::new(copy, operand, [axis, self.extents.len()]).filter(|it| {
-            it.width == self.extents[axis] && it.run >= self.loops.lanes && it.run.is_multiple_of(granule)
-        })
+        let suits = |run: usize| run >= self.loops.lanes && run.is_multiple_of(granule);
+        Windows::new(copy, operand, [axis, self.extents.len()], self.extents[axis], suits)
     }
 }
