@@ -65,7 +65,7 @@ impl Options {
                 Arc::new(anfora_cuda::Cuda::new(anfora_cuda::Options { ordinal, ..Default::default() })?)
             }
             #[cfg(feature = "emulator")]
-            Device::Emulated => Arc::new(anfora_cuda::emulated(None)),
+            Device::Emulated => anfora_cuda::emulated(None, None),
         })
     }
 

@@ -139,52 +139,96 @@ pub fn with_sizes(seed: u64, dtype: DType, lengths: [[usize; 4]; 2], widths: [[u
     builder.finish(name, if dtype == F32 { 2.0 + terms } else { 0.25 + terms / (keys as f64).sqrt() }, steps)
 }
 
-/// A forward step as transformers lay it out, with the heads inside the rows, and no mask but a causal one.
-/// It gives the log-sum-exp in its own type, since a library's exponentials may be no more exact than that.
-pub fn plain(
-    dtype: DType,
-    [queries, keys]: [usize; 2],
-    [width, value_width]: [usize; 2],
-    causal: bool,
-) -> Case {
-    let (mut builder, batch, group) = (ProgramBuilder::default(), vec![2, 2], 2);
-    let mut array = |role: Role, group: Option<usize>, length: usize, width: usize| {
-        let extents = Vec::from_iter([batch[0], length, batch[1]].into_iter().chain(group).chain([width]));
-        let mut view = builder.dense(role, dtype, &extents);
-        view.strides[1..extents.len() - 1].rotate_left(1);
-        view
-    };
-    let query = array(Role::Input, Some(group), queries, width);
-    let [key, value] = [width, value_width].map(|width| array(Role::Input, None, keys, width));
-    let output = array(Role::Output, Some(group), queries, value_width);
-    let rows = [&batch[..], &[group, queries]].concat();
-    let log_sum_exp = [(); 2].map(|()| View {
-        buffer: builder.temporary(F32, rows.iter().product()),
-        offset: 0,
-        strides: contiguous_strides(&rows),
-    });
-    let round = builder.kernel(&rows, rows.len() - 1, |k| {
-        log_sum_exp.iter().for_each(|term| k.load(term).cast(dtype).output());
-    });
-    let step = Step::Attention(Box::new(Attention {
-        // Large scores leave few keys with much weight, so that no error is averaged away.
-        scale: 8.0 / (width as f64).sqrt(),
-        zero_if_masked: true,
-        mask: None,
-        dropout: None,
-        gradients: None,
-        batch,
-        group,
-        queries,
-        keys,
-        width,
-        value_width,
-        causal,
-        query,
-        key,
-        value,
-        output,
-        log_sum_exp,
-    }));
-    builder.finish(step.summary(), 1.0, vec![step, Step::Kernel(round)])
+/// Attention as transformers lay it out, with the heads inside the rows, and no mask but a causal one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PlainCase {
+    pub dtype: DType,
+    /// Of the queries, and of the keys.
+    pub lengths: [usize; 2],
+    /// Of the keys, and of the values.
+    pub widths: [usize; 2],
+    pub causal: bool,
+    pub group: usize,
+    pub has_backward: bool,
+}
+
+impl PlainCase {
+    /// A forward step, with two heads of queries to each of keys.
+    pub fn new(dtype: DType, lengths: [usize; 2], widths: [usize; 2], causal: bool) -> Self {
+        Self { dtype, lengths, widths, causal, group: 2, has_backward: false }
+    }
+
+    pub fn with_backward(self) -> Self {
+        Self { has_backward: true, ..self }
+    }
+
+    /// It gives the log-sum-exp whole and in its own type, since a library may know no more of it than that.
+    pub fn build(self) -> Case {
+        let Self {
+            dtype,
+            lengths: [queries, keys],
+            widths: [width, value_width],
+            causal,
+            group,
+            has_backward,
+        } = self;
+        let (mut builder, batch) = (ProgramBuilder::default(), vec![2, 2]);
+        let mut array = |role: Role, group: Option<usize>, length: usize, width: usize| {
+            let extents =
+                Vec::from_iter([batch[0], length, batch[1]].into_iter().chain(group).chain([width]));
+            let mut view = builder.dense(role, dtype, &extents);
+            view.strides[1..extents.len() - 1].rotate_left(1);
+            view
+        };
+        let query = array(Role::Input, Some(group), queries, width);
+        let [key, value] = [width, value_width].map(|width| array(Role::Input, None, keys, width));
+        let output = array(Role::Output, Some(group), queries, value_width);
+        let rows = [&batch[..], &[group, queries]].concat();
+        let log_sum_exp = [(); 2].map(|()| View {
+            buffer: builder.temporary(F32, rows.iter().product()),
+            offset: 0,
+            strides: contiguous_strides(&rows),
+        });
+        let round = builder.kernel(&rows, rows.len() - 1, |k| {
+            (k.load(&log_sum_exp[0]) + k.load(&log_sum_exp[1])).cast(dtype).output();
+        });
+        let forward = Attention {
+            // Large scores leave few keys with much weight, so that no error is averaged away.
+            scale: 8.0 / (width as f64).sqrt(),
+            zero_if_masked: true,
+            mask: None,
+            dropout: None,
+            gradients: None,
+            batch,
+            group,
+            queries,
+            keys,
+            width,
+            value_width,
+            causal,
+            query,
+            key,
+            value,
+            output,
+            log_sum_exp,
+        };
+        let mut steps = vec![Step::Attention(Box::new(forward.clone())), Step::Kernel(round)];
+        if has_backward {
+            // These are row-major, so a library that takes a gradient to lie as its namesake does is found out.
+            let output = builder.dense(Role::Input, dtype, &forward.rows_by(&[value_width]));
+            let [query, key, value] =
+                [forward.rows_by(&[width]), forward.keys_by(width), forward.keys_by(value_width)]
+                    .map(|extents| builder.dense(Role::Output, dtype, &extents));
+            let gradients = Some(AttentionGradients { output, query, key, value });
+            steps.push(Step::Attention(Box::new(Attention { gradients, ..forward })));
+        }
+        // Gradients reach 7, and take errors of up to 3 roundings from weights that are half floats. A score of 14 that is
+        // summed by tensor cores may be off by several of its own.
+        let scale = match (dtype, has_backward) {
+            (F32, _) => 256.0,
+            (_, true) => 12.0,
+            (_, false) => 1.0,
+        };
+        builder.finish(format!("{self:?}"), scale, steps)
+    }
 }

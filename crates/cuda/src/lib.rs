@@ -30,9 +30,10 @@ use rustc_hash::FxHashSet;
 
 use lower::{Limits, Tuning};
 use memory::MemoryMap;
-use runtime::{AMPERE, Backend, Gpu, Heap, KernelCompiler};
+use runtime::{AMPERE, Backend, CudaExecutable, Driver, Gpu, Heap, KernelCompiler};
 
-pub use runtime::{Allocator, Stream};
+pub use lower::{ArrayLayout, PlainAttention};
+pub use runtime::{Allocator, HostKernels, Stream};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -47,8 +48,8 @@ pub struct Options {
 }
 
 /// One GPU, used through its primary context, which PyTorch also uses.
-pub struct Cuda {
-    backend: Backend<Gpu>,
+pub struct Cuda<D: Driver = Gpu> {
+    backend: Backend<D>,
     /// The paths that have passed their trials.
     tried: Mutex<FxHashSet<trials::Path>>,
 }
@@ -59,9 +60,15 @@ impl Cuda {
         Self::open(options, None, u32::MAX)
     }
 
-    /// A device that takes all its memory from `allocator`.
-    pub fn with_allocator(options: Options, allocator: Box<dyn Allocator>) -> Result<Self, RunError> {
-        Self::open(options, Some(allocator), u32::MAX)
+    /// A device that takes all its memory from a framework, and may call its kernels.
+    pub fn in_framework(
+        options: Options,
+        allocator: Box<dyn Allocator>,
+        kernels: Arc<dyn HostKernels>,
+    ) -> Result<Self, RunError> {
+        let mut cuda = Self::open(options, Some(allocator), u32::MAX)?;
+        cuda.backend.host = Some(kernels);
+        Ok(cuda)
     }
 
     fn open(options: Options, allocator: Option<Box<dyn Allocator>>, latest: u32) -> Result<Self, RunError> {
@@ -87,7 +94,7 @@ impl Cuda {
     }
 }
 
-impl Device for Cuda {
+impl<D: Driver> Device for Cuda<D> {
     fn target(&self) -> Target {
         self.backend.target()
     }
@@ -97,11 +104,13 @@ impl Device for Cuda {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>, RunError> {
+        let mut paths = trials::paths_of(&program, &self.backend.limits);
+        let executable = CudaExecutable::new(&self.backend, program)?;
+        paths.extend(executable.library_attentions().iter().map(trials::Path::of_library));
         // The trials' sizes should not become arguments of the program's kernels.
-        let Backend { heap, limits, .. } = &self.backend;
-        let apart = |limits| Backend::new(heap.clone(), limits);
-        trials::try_paths(apart, *limits, &program, &mut runtime::lock(&self.tried))?;
-        self.backend.load(program)
+        let apart = |limits| self.backend.apart(limits);
+        trials::try_paths(apart, self.backend.limits, &paths, &mut runtime::lock(&self.tried))?;
+        Ok(Box::new(executable))
     }
 
     fn extra_bytes(&self, program: &Program) -> Result<usize, RunError> {
@@ -114,11 +123,20 @@ impl Device for Cuda {
 }
 
 /// For tests: a device that compiles the generated source with g++ and runs it on the CPU, slowly. Its
-/// addresses are the host's.
+/// addresses are the host's. Any `kernels` get every attention that they take, and only then are there trials.
 #[cfg(feature = "emulator")]
-pub fn emulated(allocator: Option<Box<dyn Allocator>>) -> impl Device {
+pub fn emulated(
+    allocator: Option<Box<dyn Allocator>>,
+    kernels: Option<Arc<dyn HostKernels>>,
+) -> Arc<dyn Device> {
     let heap = Heap { driver: Arc::<emulator::Emulator>::default(), allocator };
-    Backend::new(Arc::new(heap), Limits::hopper(false, Tuning::default()))
+    let mut backend = Backend::new(Arc::new(heap), Limits::hopper(false, Tuning::default()));
+    if kernels.is_none() {
+        return Arc::new(backend);
+    }
+    (backend.host, backend.limits.cudnn_attends, backend.limits.tuning.always_calls_host) =
+        (kernels, [false; 2], true);
+    Arc::new(Cuda { backend, tried: Mutex::default() })
 }
 
 /// Compiles the programs' kernels, with and without TF32, for a compute capability such as 90, and

@@ -1,13 +1,14 @@
-//! Small cases that a GPU must pass before it runs a program on its tensor cores or through cuDNN. Those paths
+//! Small cases that a GPU must pass before it runs a program on its tensor cores or through a library. Those paths
 //! differ with each architecture and each version of the libraries, and few of those have been tested.
 
+use anfora_conformance::attention::PlainCase;
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, attention, conv, ragged};
 use anfora_core::{DType, Reduction};
 use anfora_program::{ConvResult, Destination, Device, Matmul, Program, RunError, Step, View};
 use rustc_hash::FxHashSet;
 
-use crate::lower::{Limits, Matmuls, PIPELINE_POINTS, Tuning};
+use crate::lower::{AttentionLibrary, Limits, Matmuls, PIPELINE_POINTS, PlainAttention, Tuning};
 use crate::runtime::in_parallel;
 use crate::source::{Skips, TILE, widest_head};
 
@@ -31,11 +32,7 @@ pub enum Path {
         /// How many tiles of columns a head has.
         panels: usize,
     },
-    DnnAttention {
-        dtype: DType,
-        widths: [usize; 2],
-        causal: bool,
-    },
+    LibraryAttention(AttentionLibrary, PlainCase),
     Conv(DType, ConvResult),
 }
 
@@ -54,10 +51,8 @@ fn paths(program: &Program, steps: &[Step], limits: &Limits, found: &mut FxHashS
                 }
             }
             Step::Attention(it) => {
-                let (dtype, widths) = (dtype(&it.query), [it.width, it.value_width]);
-                found.insert(Path::Attention { dtype, panels: it.width.max(it.value_width).div_ceil(TILE) });
-                let by_cudnn = Path::DnnAttention { dtype, widths, causal: it.causal };
-                found.extend(limits.offers_to_cudnn(it, dtype).then_some(by_cudnn));
+                let panels = it.width.max(it.value_width).div_ceil(TILE);
+                found.insert(Path::Attention { dtype: dtype(&it.query), panels });
             }
             Step::Conv(conv) => _ = found.insert(Path::Conv(dtype(&conv.x), conv.result)),
             _ => {}
@@ -66,13 +61,40 @@ fn paths(program: &Program, steps: &[Step], limits: &Limits, found: &mut FxHashS
     }
 }
 
-fn paths_of(program: &Program, limits: &Limits) -> FxHashSet<Path> {
+/// Those that show before the program is lowered.
+pub fn paths_of(program: &Program, limits: &Limits) -> FxHashSet<Path> {
     let mut found = FxHashSet::default();
     paths(program, &program.steps, limits, &mut found);
     found
 }
 
 impl Path {
+    pub fn of_library(&(library, attention): &(AttentionLibrary, PlainAttention)) -> Self {
+        let PlainAttention { dtype, causal, is_backward, .. } = attention;
+        let [[_, heads, _, width], [_, key_heads, _, value_width]] =
+            [0, 2].map(|at| attention.arrays()[at].0);
+        let case = PlainCase::new(dtype, [CUDNN_LENGTH; 2], [width, value_width], causal);
+        Self::LibraryAttention(
+            library,
+            PlainCase { group: (heads / key_heads).min(2), has_backward: is_backward, ..case },
+        )
+    }
+
+    /// Those with which its case takes this path.
+    fn limits(self, limits: Limits) -> Limits {
+        let (mut cudnn_attends, mut tuning) =
+            ([false; 2], Tuning { matmuls: Matmuls::Fastest, always_calls_host: false, ..limits.tuning });
+        match self {
+            Self::Pipeline { .. } | Self::Padded(..) => tuning.matmuls = Matmuls::Pipeline(256),
+            Self::LibraryAttention(AttentionLibrary::Host, _) => tuning.always_calls_host = true,
+            Self::LibraryAttention(AttentionLibrary::Cudnn, _) => {
+                (cudnn_attends, tuning.cudnn_lengths) = (limits.cudnn_attends, CUDNN_LENGTH);
+            }
+            _ => {}
+        }
+        Limits { cudnn_attends, tuning, ..limits }
+    }
+
     fn case(self, limits: &Limits) -> Option<Case> {
         let is_thorough = |case: &Case| match &case.program.steps[0] {
             Step::Attention(it) => it.batch.is_empty() && it.group > 1 && it.dropout.is_some(),
@@ -96,9 +118,7 @@ impl Path {
                 let slack = if dtype == DType::F32 && limits.tf32 { TF32_SLACK } else { 1.0 };
                 Some(Case { scale: case.scale * slack, ..case })
             }
-            Self::DnnAttention { dtype, widths, causal } => {
-                Some(attention::plain(dtype, [CUDNN_LENGTH; 2], widths, causal))
-            }
+            Self::LibraryAttention(_, case) => Some(case.build()),
             // An engine may round more than a plain sum does, by TF32 or in Winograd's transforms.
             Self::Conv(dtype, _) => {
                 let slack = if dtype == DType::F32 { TF32_SLACK } else { 16.0 };
@@ -140,24 +160,23 @@ pub fn with_totals(shape: &MatmulCase) -> Case {
     })
 }
 
-/// Tries the paths of `program` that have not `passed` yet.
+/// Tries the paths that have not `passed` yet.
 pub fn try_paths<D: Device>(
     device: impl Fn(Limits) -> D + Sync,
     limits: Limits,
-    program: &Program,
+    paths: &FxHashSet<Path>,
     passed: &mut FxHashSet<Path>,
 ) -> Result<(), RunError> {
-    let new: Vec<_> = paths_of(program, &limits).difference(passed).copied().collect();
+    let new: Vec<_> = paths.difference(passed).copied().collect();
     in_parallel(&new, |path| {
         let case = path.case(&limits).ok_or_else(|| RunError::Invalid(format!("{path:?} has no trial")))?;
-        let (matmuls, advice) = match path {
-            Path::Matmul(_) => (Matmuls::Fastest, "`f32` does without it"),
-            Path::Pipeline { .. } => (Matmuls::Pipeline(256), "disabling `epilogues` does without it"),
-            Path::Padded(..) => (Matmuls::Pipeline(256), "disabling `live_rows` does without it"),
-            _ => (Matmuls::Fastest, "disabling `claims` does without it"),
+        let advice = match path {
+            Path::Matmul(_) => "`f32` does without it",
+            Path::Pipeline { .. } => "disabling `epilogues` does without it",
+            Path::Padded(..) => "disabling `live_rows` does without it",
+            _ => "disabling `claims` does without it",
         };
-        let tuning = Tuning { matmuls, cudnn_lengths: CUDNN_LENGTH, ..limits.tuning };
-        case.check(&device(Limits { tuning, ..limits })).map_err(|why| {
+        case.check(&device(path.limits(limits))).map_err(|why| {
             RunError::Device(format!(
                 "this GPU has failed the trial of {path:?}, so the step was not run: {why}; {advice}"
             ))
@@ -174,8 +193,10 @@ mod tests {
 
     use super::*;
     use crate::emulator::Emulator;
+    use crate::runtime::CudaExecutable;
+    use crate::tests::libraries::Framework;
 
-    /// A device that scales its scores wrongly.
+    /// A device that scales its scores wrongly, in the last attention of a program.
     struct Faulty<D>(D);
 
     impl<D: Device> Device for Faulty<D> {
@@ -188,7 +209,8 @@ mod tests {
         }
 
         fn load(&self, mut program: Program) -> Result<Box<dyn Executable>, RunError> {
-            if let Step::Attention(attention) = &mut program.steps[0] {
+            let last = program.steps.iter_mut().rfind(|step| matches!(step, Step::Attention(_)));
+            if let Some(Step::Attention(attention)) = last {
                 attention.scale *= 1.2;
             }
             self.0.load(program)
@@ -201,7 +223,7 @@ mod tests {
 
     fn passed_for(program: &Program, limits: Limits) -> FxHashSet<Path> {
         let mut passed = FxHashSet::default();
-        try_paths(Emulator::with_limits, limits, program, &mut passed).unwrap();
+        try_paths(Emulator::with_limits, limits, &paths_of(program, &limits), &mut passed).unwrap();
         passed
     }
 
@@ -240,26 +262,39 @@ mod tests {
         }
     }
 
+    fn by_libraries() -> impl Iterator<Item = Path> {
+        let of = |dtype, causal| PlainCase::new(dtype, [CUDNN_LENGTH; 2], [16; 2], causal);
+        let paths = [
+            (AttentionLibrary::Cudnn, of(DType::BF16, true)),
+            (AttentionLibrary::Host, of(DType::F16, false)),
+            (AttentionLibrary::Host, PlainCase { group: 1, ..of(DType::F32, true) }),
+        ];
+        paths
+            .into_iter()
+            .flat_map(|(library, it)| [it, it.with_backward()].map(|it| Path::LibraryAttention(library, it)))
+    }
+
+    #[test]
+    fn a_librarys_trial_reaches_that_library() {
+        for path in by_libraries() {
+            let device = Framework::default().device(path.limits(Limits { is_hopper: false, ..hopper() })).0;
+            let executable =
+                CudaExecutable::new(&device, path.case(&device.limits).unwrap().program).unwrap();
+            assert_eq!(executable.library_attentions().last().map(Path::of_library), Some(path));
+        }
+    }
+
     #[test]
     fn a_wrong_result_stops_the_step() {
-        let (limits, faulty) =
-            (Limits { is_hopper: false, ..hopper() }, |it| Faulty(Emulator::with_limits(it)));
-        let [of_halves, of_floats] =
-            [DType::BF16, DType::F32].map(|dtype| Path::Attention { dtype, panels: 1 });
-        let by_cudnn = Path::DnnAttention { dtype: DType::BF16, widths: [8, 8], causal: true };
-        for (path, dtype, length) in
-            [(of_halves, DType::BF16, 9), (of_floats, DType::F32, 9), (by_cudnn, DType::BF16, 512)]
-        {
-            let program = attention::plain(dtype, [length; 2], [8, 8], true).program;
-            let mut passed = paths_of(&program, &limits);
-            assert!(passed.remove(&path));
-            let why = try_paths(faulty, limits, &program, &mut passed).unwrap_err().to_string();
-            assert!(
-                why.contains(&format!("failed the trial of {path:?}")) && !passed.contains(&path),
-                "{why}"
-            );
-            try_paths(Emulator::with_limits, limits, &program, &mut passed).unwrap();
-            try_paths(faulty, limits, &program, &mut passed).unwrap();
+        let (limits, sound) =
+            (Limits { is_hopper: false, ..hopper() }, |it| Framework::default().device(it).0);
+        let generated = [DType::BF16, DType::F32].map(|dtype| Path::Attention { dtype, panels: 1 });
+        for path in generated.into_iter().chain(by_libraries()) {
+            let (paths, mut passed) = (FxHashSet::from_iter([path]), FxHashSet::default());
+            let why = try_paths(|it| Faulty(sound(it)), limits, &paths, &mut passed).unwrap_err().to_string();
+            assert!(why.contains(&format!("failed the trial of {path:?}")) && passed.is_empty(), "{why}");
+            try_paths(sound, limits, &paths, &mut passed).unwrap();
+            try_paths(|it| Faulty(sound(it)), limits, &paths, &mut passed).unwrap();
         }
     }
 }

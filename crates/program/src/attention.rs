@@ -34,7 +34,7 @@ pub struct Attention {
     /// Axes: the rows, `value_width`. The forward pass writes it, and the backward pass reads it.
     pub output: View,
     /// Likewise, each row's log-sum-exp, in two terms: its largest score, and the rest. A mask such as -1e9
-    /// would round the rest away in a sum. A row that gives zeros has zeros.
+    /// would round the rest away in a sum. A row that gives zeros has zeros. With no `mask`, a back end may split it otherwise.
     pub log_sum_exp: [View; 2],
     /// Present in the backward pass.
     pub gradients: Option<AttentionGradients>,

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anfora::engine::{Communicator, DeviceBucket, RunError};
 use anfora::{CollectiveKind, DType, Tensor};
-use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+
+use crate::interrupt::in_python;
 
 /// An `anfora._ranks.Collective`.
 pub struct PyCollective {
@@ -44,19 +45,6 @@ impl PyCollective {
         let (rank, ranks) = (object.getattr("rank")?.extract()?, object.getattr("ranks")?.extract()?);
         Ok(Self { object: object.unbind(), rank, ranks, away: VecDeque::new() })
     }
-}
-
-fn in_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
-    Python::attach(|py| {
-        call(py).map_err(|why| {
-            if !why.is_instance_of::<PyKeyboardInterrupt>(py) {
-                return why.value(py).to_string();
-            }
-            // The interrupt is raised again once the step has returned.
-            _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
-            "it was interrupted".into()
-        })
-    })
 }
 
 impl anfora::Collective for PyCollective {

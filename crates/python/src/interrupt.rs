@@ -1,6 +1,8 @@
-//! Ctrl-C during a loop that takes long.
+//! Ctrl-C during a step.
 
-use pyo3::{Python, ffi};
+use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::ffi;
+use pyo3::prelude::*;
 
 /// Whether Ctrl-C has been pressed. It stays pending: a handler that ran now could wait for ever for a
 /// lock that the step holds.
@@ -14,4 +16,18 @@ pub fn is_pending() -> bool {
         is_pending
     };
     Python::try_attach(ask).unwrap_or(false)
+}
+
+/// Calls Python from within a step, which knows a failure only by its text.
+pub fn in_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
+    Python::attach(|py| {
+        call(py).map_err(|why| {
+            if !why.is_instance_of::<PyKeyboardInterrupt>(py) {
+                return why.value(py).to_string();
+            }
+            // The interrupt is raised again once the step has returned.
+            _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
+            "it was interrupted".into()
+        })
+    })
 }

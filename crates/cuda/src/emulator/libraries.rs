@@ -3,13 +3,13 @@
 use anfora_core::{DType, Scalar};
 use anfora_program::ConvResult;
 
-use crate::lower::{BlasGemm, BlasMatrix, DenseConv, DnnAttention, DnnCall};
+use crate::lower::{BlasGemm, BlasMatrix, DenseConv, DnnCall};
 
 pub const DNN_WORKSPACE_BYTES: usize = 1000;
 
 /// # Safety
 /// The element must be valid, and have no other user.
-unsafe fn element<'a>(start: u64, dtype: DType, at: usize) -> &'a mut [u8] {
+pub unsafe fn element<'a>(start: u64, dtype: DType, at: usize) -> &'a mut [u8] {
     // SAFETY: the caller's promise.
     unsafe { std::slice::from_raw_parts_mut((start as *mut u8).add(at * dtype.size()), dtype.size()) }
 }
@@ -65,52 +65,9 @@ pub unsafe fn run_cudnn(call: &DnnCall, pointers: &[u64]) {
         (pointers[pointers.len() - 1] as *mut u8).write_bytes(0xff, DNN_WORKSPACE_BYTES);
         match call {
             DnnCall::Conv(conv) => convolve(conv, pointers),
-            DnnCall::Attention(attention) => attend(attention, pointers),
-        }
-    }
-}
-
-/// # Safety
-/// The pointers must be valid for the arrays.
-unsafe fn attend(attention: &DnnAttention, pointers: &[u64]) {
-    let arrays = attention.arrays();
-    let [([batch, heads, queries, width], _), _, ([_, key_heads, keys, value_width], _), ..] = arrays;
-    let is_aligned =
-        |strides: [usize; 4]| strides[3] == 1 && strides[..3].iter().all(|stride| stride % 8 == 0);
-    assert!(arrays[..4].iter().all(|&(_, strides)| is_aligned(strides)), "a stride is not aligned");
-    let place = |array: usize, index: [usize; 4]| {
-        let dtype = if array < 4 { attention.dtype } else { DType::F32 };
-        let at = index.iter().zip(arrays[array].1).map(|(at, stride)| at * stride).sum();
-        // SAFETY: the caller's promise.
-        (dtype, unsafe { element(pointers[array], dtype, at) })
-    };
-    for (item, head) in (0..batch * heads).map(|at| (at / heads, at % heads)) {
-        let matrix = |array: usize, head: usize, rows: usize, columns: usize| {
-            let read = |(dtype, bytes): (DType, &mut [u8])| Scalar::read(dtype, bytes).as_f64();
-            Vec::from_iter(
-                (0..rows * columns).map(|at| read(place(array, [item, head, at / columns, at % columns]))),
-            )
-        };
-        let shared = head / (heads / key_heads);
-        let (key, value) = (matrix(1, shared, keys, width), matrix(2, shared, keys, value_width));
-        for (row, query) in matrix(0, head, queries, width).chunks(width).enumerate() {
-            let write = |array: usize, column: usize, x: f64| {
-                let (dtype, bytes) = place(array, [item, head, row, column]);
-                Scalar::Float(x).write(dtype, bytes);
-            };
-            let dot = |key: &[f64]| key.iter().zip(query).map(|(k, q)| k * q).sum::<f64>();
-            let visible = key.chunks(width).take(if attention.causal { row + 1 } else { keys });
-            let scores = Vec::from_iter(visible.map(|key| dot(key) * f64::from(attention.scale())));
-            let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let weights = Vec::from_iter(scores.iter().map(|score| (score - largest).exp()));
-            let sum: f64 = weights.iter().sum();
-            for column in 0..value_width {
-                let terms =
-                    weights.iter().zip(value.chunks(value_width)).map(|(weight, row)| weight * row[column]);
-                write(3, column, terms.sum::<f64>() / sum);
+            DnnCall::Attention(attention) => {
+                super::attention::attend(attention, &pointers[..pointers.len() - 1])
             }
-            write(4, 0, largest);
-            write(5, 0, sum);
         }
     }
 }

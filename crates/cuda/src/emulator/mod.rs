@@ -1,6 +1,7 @@
 //! A driver that runs the generated source on the CPU, under `shim.h` and `shim.cpp`. `CXXFLAGS` adds to
 //! the flags of g++: `-O1` pays for large steps.
 
+pub mod attention;
 mod libraries;
 mod ranks;
 
@@ -192,6 +193,10 @@ impl Driver for Emulator {
             }
         }
         Ok(())
+    }
+
+    fn queue(&self, work: impl FnOnce(usize) -> Result) -> Result {
+        work(0)
     }
 
     fn finish(&self) -> Result {

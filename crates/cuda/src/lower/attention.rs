@@ -39,7 +39,7 @@ impl LaunchLowerer<'_> {
     }
 
     pub(super) fn attention(&mut self, attention: &Attention) {
-        if self.attend_by_cudnn(attention).is_some() {
+        if self.attend_by_library(attention).is_some() {
             return;
         }
         let visibilities = attention.mask.as_ref().map(|mask| self.visibilities(mask, attention));

@@ -1,9 +1,9 @@
 //! Convolutions, by cuDNN.
 
 use anfora_core::{DType, contiguous_strides};
-use anfora_program::{Conv, ConvAxis, ConvResult, View};
+use anfora_program::{Conv, ConvAxis, ConvResult, StepOperand, View};
 
-use super::{DnnCall, LaunchLowerer};
+use super::{DnnCall, LaunchLowerer, LibraryCall};
 use crate::memory::PACK_BYTES;
 
 /// A convolution over dense arrays, as cuDNN describes it.
@@ -83,7 +83,12 @@ impl LaunchLowerer<'_> {
             operands.push((view, extents, writes));
         }
         let call = DnnCall::Conv(dense);
-        self.call_cudnn(call, operands, (self.workspace_bytes)(&call).unwrap_or(0));
+        let operands = Vec::from_iter(operands.iter().map(|(view, extents, is_written)| StepOperand {
+            view,
+            extents: extents.clone(),
+            is_written: *is_written,
+        }));
+        self.call_cudnn(call, &operands, (self.workspace_bytes)(&LibraryCall::Cudnn(call)).unwrap_or(0));
         copy_back.into_iter().for_each(|(from, to, extents)| self.copy(&from, &to, &extents));
     }
 }

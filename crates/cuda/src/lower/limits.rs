@@ -22,6 +22,8 @@ pub struct Tuning {
     pub dropout_words: usize,
     /// cuDNN gets an attention only if its lengths are multiples of this, as it compiles for each new shape.
     pub cudnn_lengths: usize,
+    /// Whether a framework is offered an attention even where the generated kernels should be faster.
+    pub always_calls_host: bool,
 }
 
 impl Default for Tuning {
@@ -34,12 +36,12 @@ impl Default for Tuning {
             matmuls: Matmuls::Fastest,
             dropout_words: 16 << 20,
             cudnn_lengths: 512,
+            always_calls_host: false,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(test), expect(dead_code, reason = "tests and benchmarks force a choice"))]
 pub enum Matmuls {
     Fastest,
     /// cuBLASLt wherever it can express the strides.
@@ -57,8 +59,8 @@ pub struct Limits {
     /// Whether tensor cores multiply both kinds of half float, and TF32.
     pub has_halves: bool,
     pub has_cudnn: bool,
-    /// Whether cuDNN is recent enough to take an attention as one operation.
-    pub has_cudnn_attention: bool,
+    /// Whether cuDNN takes attention's forward pass, and its backward pass.
+    pub cudnn_attends: [bool; 2],
     /// Whether kernels may use Hopper's own instructions.
     pub is_hopper: bool,
     /// Whether matmuls, and convolutions, may round `F32` operands to TF32.
@@ -76,7 +78,7 @@ impl Limits {
             shared_bytes,
             has_halves: true,
             has_cudnn: true,
-            has_cudnn_attention: true,
+            cudnn_attends: [true; 2],
             is_hopper: true,
             tf32,
             conv_tf32: tf32,

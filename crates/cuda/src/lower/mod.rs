@@ -6,15 +6,16 @@ mod blas;
 mod collective;
 mod conv;
 mod dnn;
-mod dnn_attention;
 mod epilogue;
 mod kernel;
+mod library_attention;
 mod limits;
 mod loops;
 mod matmul;
 mod order;
 mod padding;
 mod pipeline;
+mod plain_attention;
 mod tiling;
 
 use anfora_core::DType;
@@ -29,13 +30,14 @@ pub use blas::BlasGemm;
 pub use blas::BlasMatrix;
 pub use conv::DenseConv;
 pub use dnn::DnnCall;
-pub use dnn_attention::DnnAttention;
+pub use library_attention::AttentionLibrary;
 pub use limits::{Limits, Matmuls, Tuning};
 pub use matmul::TILES;
 #[cfg(test)]
 pub use order::dependencies;
 pub use order::{GraphSlot, in_branches, in_line};
 pub use pipeline::PIPELINE_POINTS;
+pub use plain_attention::{ArrayLayout, PlainAttention};
 
 /// Longer runs are cut, which bounds the cost of ordering and instantiating one graph.
 const LONGEST_RUN: usize = 4096;
@@ -61,7 +63,14 @@ pub struct DeviceOp {
     pub accesses: Vec<MemoryAccess>,
 }
 
-/// Control flow and collectives, which the host runs between graphs.
+/// A call for which only its library knows the bytes of workspace.
+#[derive(Clone, Copy, Debug)]
+pub enum LibraryCall {
+    Cudnn(DnnCall),
+    Host(PlainAttention),
+}
+
+/// Control flow, collectives and a framework's kernels, which the host runs between graphs.
 #[derive(Debug)]
 pub enum HostStep {
     /// Launches this one of [`LaunchSchedule::runs`].
@@ -74,6 +83,11 @@ pub enum HostStep {
         len: usize,
     },
     Wait,
+    /// The pointers are those of [`HostKernels::attend`](crate::HostKernels::attend).
+    Attend {
+        attention: Box<PlainAttention>,
+        pointers: Vec<Address>,
+    },
     If {
         test: Test,
         then: Vec<HostStep>,
@@ -101,18 +115,22 @@ pub struct LaunchSchedule {
     pub runs: Vec<Vec<DeviceOp>>,
     pub control: Vec<HostStep>,
     pub scratch_bytes: usize,
+    /// The most that a framework allocates for one call.
+    pub host_bytes: usize,
+    /// Those that libraries have taken.
+    pub attentions: Vec<(AttentionLibrary, PlainAttention)>,
 }
 
 /// Lowers a verified program. `aligned` says of each argument whether packed accesses suit it, and
-/// `timed` adds a reading of the clock after each outermost step. Only cuDNN knows the `workspace_bytes` that it needs,
-/// which are `None` if it refuses a call.
+/// `timed` adds a reading of the clock after each outermost step. A call's `workspace_bytes` are `None` if its
+/// library refuses it.
 pub fn lower(
     program: &Program,
     layout: &MemoryMap,
     limits: Limits,
     aligned: &[bool],
     timed: bool,
-    workspace_bytes: &dyn Fn(&DnnCall) -> Option<usize>,
+    workspace_bytes: &dyn Fn(&LibraryCall) -> Option<usize>,
 ) -> LaunchSchedule {
     let mut lowerer = LaunchLowerer {
         program,
@@ -139,7 +157,7 @@ struct LaunchLowerer<'p> {
     layout: &'p MemoryMap,
     limits: Limits,
     timed: bool,
-    workspace_bytes: &'p dyn Fn(&DnnCall) -> Option<usize>,
+    workspace_bytes: &'p dyn Fn(&LibraryCall) -> Option<usize>,
     /// Whether these steps are for a batch with much [`padding`].
     skips_padding: bool,
     memory: Memory,

@@ -12,8 +12,13 @@ use rustc_hash::FxHashMap;
 use super::arena::Arena;
 use super::families::Families;
 use super::staging::Staging;
-use super::{Allocation, Backend, Driver, GraphNode, Residence, Result, lock, lower_for, side_by_side};
-use crate::lower::{self, DeviceOp, DeviceWork, GraphSlot, HostStep, LaunchSchedule, Limits, Test};
+use super::{
+    Allocation, Backend, Driver, GraphNode, HostKernels, Residence, Result, lock, lower_for, side_by_side,
+};
+use crate::lower::{
+    self, AttentionLibrary, DeviceOp, DeviceWork, GraphSlot, HostStep, LaunchSchedule, Limits,
+    PlainAttention, Test,
+};
 use crate::memory::{Address, FAULT_WORDS, MemoryMap, PACK_BYTES, Space};
 use crate::source::KernelSource;
 
@@ -27,6 +32,7 @@ pub struct CudaExecutable<D: Driver> {
 /// What the plain and the timed variant share.
 struct SharedByVariants<D: Driver> {
     driver: Arc<D>,
+    host: Option<Arc<dyn HostKernels>>,
     limits: Limits,
     program: Program,
     layout: MemoryMap,
@@ -105,6 +111,7 @@ impl<D: Driver> CudaExecutable<D> {
         let addresses = vec![0; parameters.len()];
         let context = SharedByVariants {
             driver: driver.clone(),
+            host: backend.host.clone(),
             limits,
             program,
             layout,
@@ -116,6 +123,10 @@ impl<D: Driver> CudaExecutable<D> {
             staging,
         };
         Ok(Self { plain: Variant::new(&context, false)?, timed: None, context })
+    }
+
+    pub fn library_attentions(&self) -> &[(AttentionLibrary, PlainAttention)] {
+        &self.plain.schedule.attentions
     }
 }
 
@@ -188,9 +199,9 @@ impl<D: Driver> SharedByVariants<D> {
 
 impl<D: Driver> Variant<D> {
     fn new(context: &SharedByVariants<D>, timed: bool) -> Result<Self> {
-        let SharedByVariants { driver, program, layout, limits, .. } = context;
+        let SharedByVariants { driver, host, program, layout, limits, .. } = context;
         let aligned: Vec<_> = context.alignments().collect();
-        let mut schedule = lower_for(&**driver, program, layout, *limits, &aligned, timed)?;
+        let mut schedule = lower_for(&**driver, host.as_deref(), program, layout, *limits, &aligned, timed)?;
         lock(&context.families).generalise(&mut schedule.sources);
         let (mut distinct, mut known) = (Vec::new(), FxHashMap::default());
         let mut place = |source| {
@@ -287,6 +298,10 @@ impl<D: Driver> Variant<D> {
         let mut arena = lock(&arena);
         let address = arena.reserve(&context.own.heap, self.bytes)?;
         self.choose_recording(context, address)?;
+        // A shortage must show now, while nothing has changed.
+        if let Some(host) = context.host.as_ref().filter(|_| self.schedule.host_bytes > 0) {
+            context.driver.queue(|stream| host.reserve(self.schedule.host_bytes, stream))?;
+        }
         context.staging.arrange(&context.layout, address);
         context.staging.expect(&context.layout.outbound);
         let outcome = self.follow(&self.schedule.control, context, ranks);
@@ -310,6 +325,7 @@ impl<D: Driver> Variant<D> {
                     ranks.start(kind, DeviceBucket { dtype, address: self.resolve(context, bucket), len })?;
                 }
                 HostStep::Wait => ranks.wait()?,
+                HostStep::Attend { attention, pointers } => self.attend(attention, pointers, context)?,
                 HostStep::If { test, then, otherwise } => {
                     let holds = self.decide(test, context)?;
                     self.follow(if holds { then } else { otherwise }, context, ranks)?;
@@ -331,6 +347,23 @@ impl<D: Driver> Variant<D> {
         // before they are freed; `run` waits for it on behalf of the others, unless the stream's
         // owner has promised to.
         unsafe { context.driver.launch(&self.recordings[self.recordings.len() - 1].graphs[run]) }
+    }
+
+    fn attend(
+        &self,
+        attention: &PlainAttention,
+        pointers: &[Address],
+        context: &SharedByVariants<D>,
+    ) -> Result {
+        let host = context.host.as_ref().ok_or_else(|| RunError::Invalid("no framework is there".into()))?;
+        let pointers = Vec::from_iter(pointers.iter().map(|&address| self.resolve(context, address)));
+        // SAFETY: as for a launch, and the driver lends a live stream.
+        let outcome = context.driver.queue(|stream| unsafe { host.attend(attention, &pointers, stream) });
+        outcome.map_err(|why| {
+            RunError::Device(format!(
+                "{why}; the step has stopped there, so some weights may have had their update"
+            ))
+        })
     }
 
     fn decide(&self, test: &Test, context: &mut SharedByVariants<D>) -> Result<bool> {

@@ -19,6 +19,7 @@ use crate::source::KernelSource;
 
 /// The compute capability from which on tensor cores multiply in TF32 and bf16.
 pub const AMPERE: u32 = 80;
+const START: &str = "start a step";
 
 /// A CUDA stream. The default is the legacy default stream, which is also PyTorch's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -151,14 +152,14 @@ impl Gpu {
         }
         let major_version = version as u32 / 1000;
         let compiler = KernelCompiler::new(capability, latest, Some(major_version))?;
-        let (dnn, is_ampere) = (Dnn::open(major_version).ok(), compiler.capability >= AMPERE);
+        let (dnn, is_ampere) = (Dnn::open(major_version, capability).ok(), compiler.capability >= AMPERE);
         let limits = Limits {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
                 as usize,
             has_halves: is_ampere,
             has_cudnn: dnn.is_some(),
-            has_cudnn_attention: dnn.as_ref().is_some_and(Dnn::has_attention),
+            cudnn_attends: dnn.as_ref().map_or([false; 2], Dnn::attends),
             is_hopper: compiler.is_hopper(),
             tf32: is_ampere,
             conv_tf32: is_ampere,
@@ -312,18 +313,22 @@ impl Driver for Gpu {
     }
 
     unsafe fn launch(&self, graph: &CudaGraph) -> Result {
-        const START: &str = "start a step";
+        // SAFETY: the caller's promise, and the stream is live, as its lender has promised.
+        self.queue(|stream| check(unsafe { sys::cuGraphLaunch(graph.raw(), stream as sys::CUstream) }, START))
+    }
+
+    fn queue(&self, work: impl FnOnce(usize) -> Result) -> Result {
         let (_entered, mut streams) = (self.context.enter()?, lock(&self.streams));
         let (stream, last) = *streams;
-        // SAFETY: the caller's promise, and the stream is live, as its lender has promised.
-        unsafe {
-            if stream.handle != last {
-                check(sys::cuStreamWaitEvent(stream.raw(), self.last_launch(), 0), START)?;
-            }
-            streams.1 = stream.handle;
-            check(sys::cuGraphLaunch(graph.raw(), stream.raw()), START)?;
-            check(sys::cuEventRecord(self.last_launch(), stream.raw()), START)
+        if stream.handle != last {
+            // SAFETY: the stream is live, as its lender has promised, and the event lives as long as this value.
+            check(unsafe { sys::cuStreamWaitEvent(stream.raw(), self.last_launch(), 0) }, START)?;
         }
+        streams.1 = stream.handle;
+        // Work that fails may have queued a part.
+        let outcome = work(stream.handle);
+        // SAFETY: likewise.
+        outcome.and(check(unsafe { sys::cuEventRecord(self.last_launch(), stream.raw()) }, START))
     }
 
     fn finish(&self) -> Result {

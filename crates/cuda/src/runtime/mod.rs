@@ -9,6 +9,7 @@ mod executable;
 mod families;
 mod gpu;
 mod graph;
+mod host;
 mod library;
 mod modules;
 mod nccl;
@@ -25,13 +26,15 @@ use anfora_program::{
 };
 
 use self::arena::Arena;
-use crate::lower::{self, DeviceWork, DnnCall, LaunchSchedule, Limits};
+use crate::lower::{self, DeviceWork, DnnCall, LaunchSchedule, LibraryCall, Limits};
 use crate::memory::MemoryMap;
 use crate::source::KernelSource;
 
 pub use allocation::{Allocation, Allocator, Heap};
+pub use executable::CudaExecutable;
 pub use families::Families;
 pub use gpu::{AMPERE, Gpu, Stream};
+pub use host::HostKernels;
 pub use nvrtc::KernelCompiler;
 #[cfg(test)]
 pub use {cache::Cache, dnn::Dnn, library::NVRTC};
@@ -101,6 +104,9 @@ pub trait Driver: Send + Sync + 'static {
     /// The memory that its nodes use must be valid until it has run.
     unsafe fn launch(&self, graph: &Self::Graph) -> Result;
 
+    /// Lends the queue's stream, which is live until `work` returns.
+    fn queue(&self, work: impl FnOnce(usize) -> Result) -> Result;
+
     /// Waits for the queued work.
     fn finish(&self) -> Result;
 
@@ -115,6 +121,7 @@ pub trait Driver: Send + Sync + 'static {
 pub struct Backend<D: Driver> {
     pub heap: Arc<Heap<D>>,
     pub limits: Limits,
+    pub host: Option<Arc<dyn HostKernels>>,
     /// It goes with the last program that uses it.
     arena: Mutex<Weak<Mutex<Arena<D>>>>,
     families: Arc<Mutex<Families>>,
@@ -122,7 +129,12 @@ pub struct Backend<D: Driver> {
 
 impl<D: Driver> Backend<D> {
     pub fn new(heap: Arc<Heap<D>>, limits: Limits) -> Self {
-        Self { heap, limits, arena: Mutex::default(), families: Arc::default() }
+        Self { heap, limits, host: None, arena: Mutex::default(), families: Arc::default() }
+    }
+
+    /// Another on the same device, which shares no arena and no kernels with this one.
+    pub fn apart(&self, limits: Limits) -> Self {
+        Self { host: self.host.clone(), ..Self::new(self.heap.clone(), limits) }
     }
 
     fn arena(&self) -> Arc<Mutex<Arena<D>>> {
@@ -152,15 +164,23 @@ impl<D: Driver> Device for Backend<D> {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(executable::CudaExecutable::new(self, program)?))
+        Ok(Box::new(CudaExecutable::new(self, program)?))
     }
 
     fn extra_bytes(&self, program: &Program) -> Result<usize> {
         self.target().accept(program)?;
         let (layout, aligned) = (MemoryMap::new(program), vec![true; program.arguments().count()]);
-        let schedule = lower_for(&*self.heap.driver, program, &layout, self.limits, &aligned, false)?;
-        let bytes =
-            layout.temporary_bytes.saturating_add(schedule.scratch_bytes).saturating_add(layout.own_bytes);
+        let schedule = lower_for(
+            &*self.heap.driver,
+            self.host.as_deref(),
+            program,
+            &layout,
+            self.limits,
+            &aligned,
+            false,
+        )?;
+        let parts = [layout.temporary_bytes, layout.own_bytes, schedule.scratch_bytes, schedule.host_bytes];
+        let bytes = parts.into_iter().fold(0, usize::saturating_add);
         Ok(bytes.saturating_sub(program.arena_bytes))
     }
 
@@ -169,22 +189,27 @@ impl<D: Driver> Device for Backend<D> {
     }
 }
 
-/// Lowers a program with the workspaces that the driver's cuDNN needs. An attention that it refuses gets a generated kernel.
+/// Lowers a program with the workspaces that its libraries need. An attention that they refuse gets a generated kernel.
 fn lower_for(
     driver: &impl Driver,
+    host: Option<&dyn HostKernels>,
     program: &Program,
     layout: &MemoryMap,
     limits: Limits,
     aligned: &[bool],
     timed: bool,
 ) -> Result<LaunchSchedule> {
+    let ask = |call: &LibraryCall| match *call {
+        LibraryCall::Cudnn(call @ DnnCall::Conv(_)) => driver.prepare(&DeviceWork::Dnn(call)).map(Some),
+        LibraryCall::Cudnn(call) => Ok(driver.prepare(&DeviceWork::Dnn(call)).ok()),
+        LibraryCall::Host(attention) => host.map_or(Ok(None), |host| host.workspace_bytes(&attention)),
+    };
     let failure = OnceCell::new();
-    let workspace = |&call: &DnnCall| match driver.prepare(&DeviceWork::Dnn(call)) {
-        Err(why) if matches!(call, DnnCall::Conv(_)) => {
+    let workspace = |call: &LibraryCall| {
+        ask(call).unwrap_or_else(|why| {
             failure.get_or_init(|| why);
             None
-        }
-        prepared => prepared.ok(),
+        })
     };
     let schedule = lower::lower(program, layout, limits, aligned, timed, &workspace);
     failure.into_inner().map_or(Ok(schedule), Err)

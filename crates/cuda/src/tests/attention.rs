@@ -1,16 +1,16 @@
-//! Attention's generated kernels, and what is given to cuDNN instead.
+//! Attention's generated kernels.
 
-use anfora_conformance::attention::{plain, random_floats, random_halves, random_wide_halves, with_sizes};
+use anfora_conformance::attention::{
+    PlainCase, random_floats, random_halves, random_wide_halves, with_sizes,
+};
 use anfora_conformance::{Case, check_cases};
-use anfora_core::DType::{BF16, F16, F32};
+use anfora_core::DType::{BF16, F32};
 use anfora_ir::text;
-use anfora_program::{Attention, Step};
+use anfora_program::Step;
 
-use super::{emulate, planned, schedule, schedule_for};
+use super::{emulate, planned, schedule_for};
 use crate::emulator::Emulator;
-use crate::lower::{self, DeviceWork, DnnCall, LaunchSchedule, Limits, Tuning};
-use crate::memory::MemoryMap;
-use crate::source::KernelKind;
+use crate::lower::{Limits, Tuning};
 
 /// With the least shared memory of any.
 pub fn ampere() -> Limits {
@@ -18,7 +18,7 @@ pub fn ampere() -> Limits {
 }
 
 pub fn causal(length: usize) -> Case {
-    plain(BF16, [length; 2], [16; 2], true)
+    PlainCase::new(BF16, [length; 2], [16; 2], true).build()
 }
 
 /// Attention in half floats, forward and backward.
@@ -31,11 +31,6 @@ pub fn with_backward_apart(mut case: Case) -> Case {
     let body = case.program.steps.split_off(1);
     case.program.steps.push(Step::Repeat { count: 1, inductions: Vec::new(), body, independent: false });
     case
-}
-
-pub fn cudnn_calls(schedule: &LaunchSchedule) -> Vec<DnnCall> {
-    let call = |work: DeviceWork| if let DeviceWork::Dnn(call) = work { Some(call) } else { None };
-    schedule.runs.iter().flatten().filter_map(|op| call(op.work)).collect()
 }
 
 #[test]
@@ -80,53 +75,6 @@ fn what_is_claimed_fits_shared_memory() {
             assert!(fits, "{}", case.name);
         }
     }
-}
-
-#[test]
-fn cudnn_takes_the_forward_passes_that_suit_it() {
-    let is_taken = |case: &Case, limits| !cudnn_calls(&schedule_for(case, limits)).is_empty();
-    let (hopper, of) =
-        (Limits::hopper(false, Tuning::default()), |lengths, width| plain(F16, lengths, [width; 2], true));
-    assert!(is_taken(&of([512, 1024], 128), hopper) && is_taken(&of([512; 2], 64), ampere()));
-    assert!(!is_taken(&of([512; 2], 64), hopper) && !is_taken(&of([512, 500], 128), hopper));
-    assert!(!is_taken(&of([512; 2], 64), Limits { has_cudnn_attention: false, ..ampere() }));
-    let spoilers: [fn(&mut Attention); 4] = [
-        |it| it.scale = -1.0,
-        |it| it.key.offset = 4,
-        |it| it.key.strides[2] -= 4,
-        |it| it.key.strides[0] = 0,
-    ];
-    for spoil in spoilers {
-        let mut case = of([512; 2], 64);
-        let Step::Attention(attention) = &mut case.program.steps[0] else { unreachable!() };
-        spoil(attention);
-        assert!(!is_taken(&case, ampere()));
-    }
-}
-
-#[test]
-fn what_cudnn_refuses_gets_a_generated_kernel() {
-    let Case { program, arguments, .. } = causal(512);
-    let aligned = vec![true; arguments.len()];
-    let refused = lower::lower(&program, &MemoryMap::new(&program), ampere(), &aligned, false, &|_| None);
-    assert!(
-        cudnn_calls(&refused).is_empty() && refused.sources.iter().any(|it| it.kind == KernelKind::Attention)
-    );
-}
-
-/// Forward passes of many layouts, most of them with a generated backward pass.
-fn for_cudnn(tuning: Tuning) -> impl Iterator<Item = Case> {
-    let random = (0..).map(|seed| {
-        with_sizes(seed, [BF16, F16][seed as usize % 2], [[7, 33, 48, 65]; 2], [[72, 72, 80, 128]; 2])
-    });
-    let taken = random.filter(move |case| !cudnn_calls(&schedule(case, tuning)).is_empty());
-    taken.take(8).chain([plain(BF16, [40, 24], [72, 8], true)])
-}
-
-#[test]
-fn emulated_forward_passes_by_cudnn() {
-    let tuning = Tuning { cudnn_lengths: 1, ..Tuning::default() };
-    emulate(tuning, for_cudnn(tuning));
 }
 
 #[test]

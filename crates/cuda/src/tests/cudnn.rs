@@ -2,12 +2,14 @@
 
 use std::process::Command;
 
-use anfora_conformance::attention::plain;
+use anfora_conformance::attention::PlainCase;
 use anfora_conformance::conv;
 use anfora_core::DType::{BF16, F16};
 
-use super::attention::{ampere, cudnn_calls};
+use super::attention::ampere;
+use super::libraries::cudnn_calls;
 use super::schedule_for;
+use crate::lower::Limits;
 use crate::runtime::Dnn;
 
 /// What cuDNN needs of a driver to load its kernels, and the rest that it looks up.
@@ -59,15 +61,29 @@ fn cudnn_plans_for_each_architecture() {
     if std::env::var_os(HAS_DRIVER).is_none() {
         return rerun_with_hollow_driver();
     }
-    let dnn = Dnn::open(u32::MAX).unwrap();
-    assert!(dnn.has_attention(), "this test needs a later cuDNN");
-    for case in [plain(BF16, [512; 2], [192, 128], true), plain(F16, [1024, 512], [80, 64], false)] {
-        let [call] = cudnn_calls(&schedule_for(&case, ampere()))[..] else { panic!("{}", case.name) };
-        for (capability, shared) in [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)] {
-            let workspace = dnn.prepare_for(&call, &properties(capability, shared));
-            assert!(matches!(workspace, Ok(..=0x10000)), "sm_{capability}: {workspace:?}");
+    let cases =
+        [PlainCase::new(BF16, [2048; 2], [128; 2], true), PlainCase::new(F16, [4096, 2048], [80, 64], false)];
+    for (capability, shared, stages) in
+        [(80, 163, None), (89, 99, None), (90, 227, Some(4)), (100, 227, Some(2)), (120, 99, None)]
+    {
+        let (dnn, properties) = (Dnn::open(u32::MAX, capability).unwrap(), properties(capability, shared));
+        assert_eq!(dnn.attends(), [true, stages.is_some()], "this test needs cuDNN 9.28");
+        for case in cases.map(|case| case.with_backward().build()) {
+            let calls =
+                cudnn_calls(&schedule_for(&case, Limits { cudnn_attends: dnn.attends(), ..ampere() }));
+            let plan = |at: usize| {
+                dnn.prepare_for(&calls[at], &properties)
+                    .unwrap_or_else(|why| panic!("sm_{capability}: {why}"))
+            };
+            assert!(plan(0).0 <= 64 << 10);
+            if let Some(stages) = stages {
+                let (bytes, text) = plan(1);
+                // The scores would take 64 MiB or more.
+                assert!(bytes <= 32 << 20 && text.contains(&format!(r#""CUDNN_KNOB_TYPE_STAGES":{stages}"#)));
+            }
         }
     }
+    let dnn = Dnn::open(u32::MAX, 90).unwrap();
     for case in (0..12).map(conv::random) {
         for call in cudnn_calls(&schedule_for(&case, ampere())) {
             dnn.prepare_for(&call, &properties(90, 227)).unwrap_or_else(|why| panic!("{}: {why}", case.name));

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use anfora_conformance::attention::PlainCase;
 use anfora_conformance::matmuls::{self, MatmulCase};
 use anfora_conformance::{Case, ProgramBuilder, attention, conv};
 use anfora_core::{DType, Reduction, Scalar, Tensor};
 use anfora_program::CollectiveKind::{AllGather, AllReduce, Broadcast, ReduceScatter};
 use anfora_program::{Argument, Device, DeviceBucket, Rendezvous, Role, Step, Storage, View};
 
-use super::attention::{cudnn_calls, with_backward_apart, with_dropout};
+use super::attention::{with_backward_apart, with_dropout};
+use super::libraries::cudnn_calls;
 use super::{cases, forcing, loops, planned, protocol};
 use crate::lower::{DeviceWork, Limits, Matmuls, TILES, Tuning};
 use crate::runtime::{AMPERE, Backend, Driver, Gpu, in_parallel};
@@ -105,12 +107,13 @@ fn attention_in_floats() {
 #[ignore = "needs a GPU"]
 fn attention_by_cudnn() {
     let cuda = open(Options::default());
-    assert!(cuda.backend.limits.has_cudnn_attention, "this test needs cuDNN 9.21");
+    assert!(cuda.backend.limits.cudnn_attends[0], "this test needs cuDNN 9.21");
     let cases = [
-        attention::plain(DType::BF16, [512; 2], [128; 2], true),
-        attention::plain(DType::F16, [1024, 512], [80, 64], false),
-        attention::plain(DType::F16, [512, 1024], [96; 2], true),
+        PlainCase::new(DType::BF16, [512; 2], [128; 2], true),
+        PlainCase::new(DType::F16, [1024, 512], [80, 64], false),
+        PlainCase::new(DType::F16, [512, 1024], [96; 2], true),
     ];
+    let cases = Vec::from_iter(cases.iter().flat_map(|case| [case.build(), case.with_backward().build()]));
     for call in cases.iter().flat_map(|case| cudnn_calls(&super::schedule_for(case, cuda.backend.limits))) {
         cuda.backend.heap.driver.prepare(&DeviceWork::Dnn(call)).unwrap();
     }

@@ -4,6 +4,7 @@ mod attention;
 mod cases;
 mod cudnn;
 mod gpu;
+pub mod libraries;
 mod loops;
 mod padding;
 mod planned;
@@ -41,8 +42,8 @@ fn schedule(case: &Case, tuning: Tuning) -> lower::LaunchSchedule {
 
 fn schedule_for(case: &Case, limits: Limits) -> lower::LaunchSchedule {
     let (program, aligned) = (&case.program, vec![true; case.arguments.len()]);
-    lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|_| {
-        Some(emulator::DNN_WORKSPACE_BYTES)
+    lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|call| {
+        matches!(call, lower::LibraryCall::Cudnn(_)).then_some(emulator::DNN_WORKSPACE_BYTES)
     })
 }
 

@@ -3,6 +3,7 @@
 
 use std::time::Instant;
 
+use anfora_conformance::attention::PlainCase;
 use anfora_conformance::matmuls::MatmulCase;
 use anfora_conformance::{Case, KernelBuilder, formulas};
 use anfora_core::{DType, Reduction};
@@ -109,6 +110,24 @@ fn matmuls() {
     for (batch, mnk, transposed) in linear.chain(attention) {
         let case = MatmulCase::new(DType::F32, batch, mnk, transposed).stored();
         print_row(&format!("{batch:?} {mnk:?} {:?}", &transposed[..2]), &in_a_chain(case, &devices));
+    }
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn attention() {
+    let cuda = open(Options::default());
+    let mut devices = [(); 3].map(|()| tuned(&cuda, Tuning::default()));
+    devices[0].limits.cudnn_attends = [false; 2];
+    devices[1].limits.cudnn_attends[1] = false;
+    println!("Both passes: generated, the forward one by cuDNN, and both by cuDNN, as far as it takes them");
+    for (length, width) in [(2048, 64), (2048, 128), (8192, 64), (8192, 128), (8192, 256)] {
+        for causal in [true, false] {
+            let case = PlainCase { group: 8, ..PlainCase::new(DType::BF16, [length; 2], [width; 2], causal) };
+            let times =
+                in_a_chain(case.with_backward().build(), &devices.each_ref().map(|it| it as &dyn Device));
+            print_row(&format!("32 heads of {length} by {width}, causal: {causal}"), &times);
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anfora::Options;
-use anfora::engine::{Argument, Compiler, DeviceSlice, ProcessGroup, Role, RunError};
+use anfora::engine::{Argument, Compiler, DeviceSlice, ProcessGroup, Role};
 use anfora_cpu::Cpu;
-use anfora_cuda::{Allocator, Cuda, Stream};
+use anfora_cuda::{Cuda, Stream};
 use pyo3::prelude::*;
 
+use super::framework::{TorchAllocator, TorchKernels};
 use crate::error;
 
 /// The device on which PyTorch keeps a step's tensors.
@@ -20,33 +21,6 @@ pub struct TorchDevice {
     cuda: Option<Arc<Mutex<Arc<Cuda>>>>,
 }
 
-/// PyTorch's cache of GPU memory, by way of `anfora.torch._run.allocator`.
-struct TorchAllocator(Py<PyAny>);
-
-// SAFETY: PyTorch's blocks are aligned to 512 bytes, and the Python side waits for their last users.
-unsafe impl Allocator for TorchAllocator {
-    fn allocate(&self, bytes: usize) -> Result<u64, RunError> {
-        let address = Python::attach(|py| {
-            let address = self
-                .0
-                .call_method1(py, "allocate", (bytes,))
-                .and_then(|address| address.extract::<Option<u64>>(py));
-            address.map_err(|why| RunError::Device(format!("PyTorch could not allocate memory: {why}")))
-        });
-        address?.ok_or(RunError::OutOfMemory { bytes })
-    }
-
-    fn free(&self, address: u64) {
-        // An interpreter that is ending gives all its memory back.
-        Python::try_attach(|py| {
-            // A program may be dropped while an exception unwinds, which a call would swallow.
-            let unwinding = PyErr::take(py);
-            self.0.call_method1(py, "free", (address,)).ok();
-            unwinding.into_iter().for_each(|error| error.restore(py));
-        });
-    }
-}
-
 #[pymethods]
 impl TorchDevice {
     #[staticmethod]
@@ -59,10 +33,17 @@ impl TorchDevice {
     }
 
     #[staticmethod]
-    fn cuda(ordinal: usize, tf32: bool, conv_tf32: bool, allocator: Py<PyAny>) -> PyResult<Self> {
+    fn cuda(
+        ordinal: usize,
+        tf32: bool,
+        conv_tf32: bool,
+        allocator: Py<PyAny>,
+        kernels: Py<PyAny>,
+    ) -> PyResult<Self> {
         let options = anfora_cuda::Options { ordinal, tf32, conv_tf32, ..Default::default() };
         let cuda =
-            Arc::new(Cuda::with_allocator(options, Box::new(TorchAllocator(allocator))).map_err(error)?);
+            Cuda::in_framework(options, Box::new(TorchAllocator(allocator)), Arc::new(TorchKernels(kernels)));
+        let cuda = Arc::new(cuda.map_err(error)?);
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(ordinal);
         let compiler = options.compiler_on(cuda.clone()).map_err(error)?;
@@ -72,12 +53,13 @@ impl TorchDevice {
     /// Plans as for a GPU, and runs the generated source on tensors in host memory.
     #[cfg(feature = "emulator")]
     #[staticmethod]
-    #[pyo3(signature = (allocator=None))]
-    fn emulated_cuda(allocator: Option<Py<PyAny>>) -> PyResult<Self> {
+    #[pyo3(signature = (allocator=None, kernels=None))]
+    fn emulated_cuda(allocator: Option<Py<PyAny>>, kernels: Option<Py<PyAny>>) -> PyResult<Self> {
         let allocator = allocator.map(|allocator| Box::new(TorchAllocator(allocator)) as _);
+        let kernels = kernels.map(|kernels| Arc::new(TorchKernels(kernels)) as _);
         let mut options = Options::default();
         options.device = anfora::Device::Cuda(0);
-        let compiler = options.compiler_on(Arc::new(anfora_cuda::emulated(allocator))).map_err(error)?;
+        let compiler = options.compiler_on(anfora_cuda::emulated(allocator, kernels)).map_err(error)?;
         Ok(Self { compiler, options, on_openmp: None, cuda: None })
     }
 

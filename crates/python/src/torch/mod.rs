@@ -3,6 +3,7 @@
 mod checksums;
 mod device;
 mod export;
+mod framework;
 mod guards;
 mod model;
 mod process_group;

@@ -13,6 +13,7 @@ from anfora._model import budget
 from anfora._native import Error, TorchDevice
 from anfora.torch import _private
 from anfora.torch._run.allocator import Allocator
+from anfora.torch._run.attention import AttentionKernels, sums_in_fixed_order
 from anfora.torch._run.pool import Pool
 from anfora.torch._run.progress import Progress
 from anfora.torch._run.slabs import Slabs
@@ -35,17 +36,22 @@ class PerformanceWarning(UserWarning):
 
 
 def setting_for(device: torch.device) -> tuple[int, ...]:
-    """PyTorch's settings that a program depends on: TF32 in matmuls and in convolutions, or the threads."""
+    """PyTorch's settings that a program depends on: TF32 and the order of sums, or the threads."""
     if device.type == "cuda":
         precision = _private.get_fp32_precision_getter
-        return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32"
+        return (
+            precision("cuda", "matmul") == "tf32",
+            precision("cuda", "conv") == "tf32",
+            sums_in_fixed_order(),
+        )
     return (torch.get_num_threads(),)
 
 
 @functools.cache
 def native_device(device: torch.device, setting: tuple[int, ...]) -> TorchDevice:
     if device.type == "cuda":
-        return TorchDevice.cuda(device.index, bool(setting[0]), bool(setting[1]), Allocator(device))
+        tf32, conv_tf32, _ = map(bool, setting)
+        return TorchDevice.cuda(device.index, tf32, conv_tf32, Allocator(device), AttentionKernels(device))
     return TorchDevice.cpu(*setting)
 
 

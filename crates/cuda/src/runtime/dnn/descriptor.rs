@@ -26,6 +26,7 @@ pub(super) enum Value<'a> {
     Choice(Kind, u32),
     Pointers(Kind, &'a [u64]),
     Part(&'a Rc<Descriptor>),
+    Parts(&'a [Rc<Descriptor>]),
 }
 
 impl Value<'_> {
@@ -68,6 +69,13 @@ impl Descriptor {
     pub fn new(cudnn: &'static Cudnn, class: Class, attributes: &[(Name, Value)]) -> Result<Rc<Self>> {
         let mut descriptor = Self::empty(cudnn, class)?;
         for (name, value) in attributes {
+            let parts = match value {
+                Value::Part(part) => std::slice::from_ref(*part),
+                Value::Parts(parts) => parts,
+                _ => &[],
+            };
+            descriptor.2.extend_from_slice(parts);
+            let handles = Vec::from_iter(parts.iter().map(|part| part.0));
             let (kind, count, elements): (_, _, *const c_void) = match value {
                 Value::Integers(all) => (Kind::CUDNN_TYPE_INT64, all.len(), all.as_ptr().cast()),
                 Value::Float(one) => (Kind::CUDNN_TYPE_FLOAT, 1, std::ptr::from_ref(one).cast()),
@@ -76,9 +84,8 @@ impl Descriptor {
                 Value::Text(text) => (Kind::CUDNN_TYPE_CHAR, text.len(), text.as_ptr().cast()),
                 Value::Choice(kind, one) => (*kind, 1, std::ptr::from_ref(one).cast()),
                 Value::Pointers(kind, all) => (*kind, all.len(), all.as_ptr().cast()),
-                Value::Part(part) => {
-                    descriptor.2.push(Rc::clone(part));
-                    (Kind::CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, (&raw const part.0).cast())
+                Value::Part(_) | Value::Parts(_) => {
+                    (Kind::CUDNN_TYPE_BACKEND_DESCRIPTOR, handles.len(), handles.as_ptr().cast())
                 }
             };
             // SAFETY: there are `count` elements of this kind, which the library copies.

@@ -41,7 +41,7 @@ functions!(Cudnn {
 
 /// How many of the heuristic's engines are looked at.
 const CANDIDATES: usize = 64;
-/// An engine may ask for this much workspace, and for a convolution as much again as its arrays take.
+/// An engine may ask for this much workspace, and as much again as its arrays take.
 const SPARE_WORKSPACE_BYTES: usize = 64 << 20;
 
 /// The library must be used and dropped with its device's context current.
@@ -51,13 +51,15 @@ pub struct Dnn {
     /// Made for the first plan, because that loads the engines.
     handle: Handle,
     cudnn: &'static Cudnn,
+    /// The GPU's compute capability.
+    capability: u32,
 }
 
 // SAFETY: cuDNN's handles and descriptors are tied to no thread, and no `Rc` leaves this value.
 unsafe impl Send for Dnn {}
 
 impl Dnn {
-    pub fn open(newest: u32) -> Result<Self> {
+    pub fn open(newest: u32, capability: u32) -> Result<Self> {
         let library = library::open(library::CUDNN, Some(newest))?;
         // SAFETY: the signature is that of cudnn_graph.h.
         let built_for = unsafe {
@@ -67,12 +69,15 @@ impl Dnn {
             return Err(RunError::Device("cuDNN is built for a later CUDA than the driver runs".into()));
         }
         let cudnn = Box::leak(Box::new(Cudnn::load(library)?));
-        Ok(Self { plans: FxHashMap::default(), handle: null_mut(), cudnn })
+        Ok(Self { plans: FxHashMap::default(), handle: null_mut(), cudnn, capability })
     }
 
-    pub fn has_attention(&self) -> bool {
+    /// Whether it takes attention's forward pass, and its backward pass.
+    pub fn attends(&self) -> [bool; 2] {
         // SAFETY: it takes nothing.
-        unsafe { (self.cudnn.cudnnGetVersion)() >= attention::FIRST_VERSION }
+        let version = unsafe { (self.cudnn.cudnnGetVersion)() };
+        let [forward, backward] = attention::FIRST_VERSIONS.map(|first| version >= first);
+        [forward, backward && attention::stages_for_fixed_order(self.capability).is_some()]
     }
 
     /// Chooses an engine, and gives the bytes of its workspace.
@@ -94,9 +99,9 @@ impl Dnn {
         Ok(self.plans[call].1)
     }
 
-    /// The same for a GPU that need not be there, and is described in cuDNN's JSON.
+    /// The same for a GPU that need not be there, and is described in cuDNN's JSON. It gives the plan in JSON too.
     #[cfg(test)]
-    pub fn prepare_for(&self, call: &DnnCall, properties: &str) -> Result<usize> {
+    pub fn prepare_for(&self, call: &DnnCall, properties: &str) -> Result<(usize, String)> {
         let properties = [(Name::CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, Value::Text(properties))];
         let device = Descriptor::new(self.cudnn, Class::CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &properties)?;
         let names = [
@@ -104,7 +109,12 @@ impl Dnn {
             Some(Name::CUDNN_ATTR_ENGINEHEUR_DEVICEPROP),
             Some(Name::CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP),
         ];
-        self.plan(call, Value::Part(&device), names).map(|(_, bytes)| bytes)
+        let ((plan, bytes), mut text) = (self.plan(call, Value::Part(&device), names)?, vec![0u8; 16 << 20]);
+        // SAFETY: the kind is that of `u8`.
+        let len = unsafe {
+            plan.get(Name::CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, Kind::CUDNN_TYPE_CHAR, &mut text)
+        };
+        Ok((bytes, String::from_utf8_lossy(&text[..len.unwrap_or(0)]).into()))
     }
 
     /// The names are those under which the graph, the heuristic and the plan are told of the device.
@@ -123,7 +133,17 @@ impl Dnn {
                 let elements = conv.arrays().map(|(extents, _)| extents.iter().product::<usize>());
                 (conv::operation(self.cudnn, conv)?, elements.iter().sum::<usize>() * conv.dtype.size())
             }
-            DnnCall::Attention(attention) => (attention::operation(self.cudnn, attention)?, 0),
+            DnnCall::Attention(it) => {
+                let elements = it.arrays().into_iter().map(|(extents, _)| extents.iter().product::<usize>());
+                (attention::operation(self.cudnn, it)?, elements.sum::<usize>() * it.dtype.size())
+            }
+        };
+        let in_fixed_order = |engine: Rc<Descriptor>| match call {
+            DnnCall::Attention(it) if it.is_backward => {
+                let stages = attention::stages_for_fixed_order(self.capability)?;
+                attention::with_stages(self.cudnn, &engine, stages).ok()
+            }
+            _ => Some(engine),
         };
         let graph = [(Name::CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Part(&operation))];
         let graph = make(0, Class::CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, &graph)?;
@@ -141,8 +161,9 @@ impl Dnn {
                 Class::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
                 CANDIDATES,
             );
-            for engine in found.iter().flatten().filter(|engine| is_faithful(engine, call) == Ok(true)) {
-                let plan = [(Name::CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::Part(engine))];
+            let faithful = found.into_iter().flatten().filter(|engine| is_faithful(engine, call) == Ok(true));
+            for engine in faithful.filter_map(in_fixed_order) {
+                let plan = [(Name::CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::Part(&engine))];
                 // An engine says only here that it cannot do the job.
                 let Ok(plan) = make(2, Class::CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &plan) else {
                     continue;
@@ -163,7 +184,8 @@ impl Dnn {
                 least = least.into_iter().chain([(plan, bytes)]).min_by_key(|&(_, bytes)| bytes);
             }
         }
-        least.ok_or_else(|| {
+        // An attention that would store its scores is left to the generated kernels.
+        least.filter(|_| matches!(call, DnnCall::Conv(_))).ok_or_else(|| {
             RunError::Device(format!(
                 "cuDNN has no engine for {call:?}; disabling `claims` does without cuDNN"
             ))
