@@ -28,9 +28,9 @@ use anfora_core::Tensor;
 use anfora_program::{Communicator, Device, Executable, Program, Rendezvous, RunError, Storage, Target};
 use rustc_hash::FxHashSet;
 
-use lower::{Limits, Tuning};
+use lower::Limits;
 use memory::MemoryMap;
-use runtime::{AMPERE, Backend, CudaExecutable, Driver, Gpu, Heap, KernelCompiler};
+use runtime::{Backend, CudaExecutable, Driver, Gpu, Heap, KernelCompiler};
 
 pub use lower::{ArrayLayout, PlainAttention};
 pub use runtime::{Allocator, HostKernels, Stream};
@@ -130,7 +130,7 @@ pub fn emulated(
     kernels: Option<Arc<dyn HostKernels>>,
 ) -> Arc<dyn Device> {
     let heap = Heap { driver: Arc::<emulator::Emulator>::default(), allocator };
-    let mut backend = Backend::new(Arc::new(heap), Limits::hopper(false, Tuning::default()));
+    let mut backend = Backend::new(Arc::new(heap), Limits::of_capability(90, false));
     if kernels.is_none() {
         return Arc::new(backend);
     }
@@ -149,11 +149,10 @@ pub fn compile(programs: &[Program], capability: u32) -> Result<usize, RunError>
     let mut sources = FxHashSet::default();
     for program in programs {
         let aligned = vec![true; program.arguments().count()];
-        for tf32 in [false, capability >= AMPERE] {
-            let limits = Limits::hopper(tf32, Tuning::default());
-            limits.target().accept(program)?;
-            let older = Limits { shared_bytes: 163 << 10, is_hopper: false, ..limits };
-            let limits = if compiler.is_hopper() { limits } else { older };
+        for tf32 in [false, true] {
+            let limits = Limits::of_capability(compiler.capability, tf32);
+            // A program that was planned for Hopper may ask for more, which an older GPU's lowering does without.
+            Limits::of_capability(90, tf32).target().accept(program)?;
             sources.extend(
                 lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|_| None).sources,
             );

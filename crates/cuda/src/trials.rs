@@ -244,6 +244,16 @@ mod tests {
     }
 
     #[test]
+    fn turing_passes_the_trials_of_its_paths() {
+        let (limits, cases) = (Limits::of_capability(75, false), crate::tests::planned::on_turing());
+        let passed = passed_for(&cases[0].program, limits);
+        assert!(
+            passed.contains(&Path::Matmul(DType::F16))
+                && passed.contains(&Path::Conv(DType::F16, ConvResult::Y))
+        );
+    }
+
+    #[test]
     fn a_pipeline_is_tried_only_where_one_may_run() {
         let shape = MatmulCase::new(DType::F32, &[], [2048, 2048, 8], [false; 3]);
         let shape = MatmulCase { operands: [DType::BF16; 2], ..shape };

@@ -6,6 +6,9 @@ use anfora_program::{Caches, Claim, MatrixUnit, Target, VectorUnit};
 use super::{TILES, attention, padding, pipeline, tiling};
 use crate::source::{MatmulTile, widest_head};
 
+/// The compute capability from which on tensor cores multiply in TF32 and bf16.
+pub const AMPERE: u32 = 80;
+
 /// Choices that change speed, and nothing else but rounding.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
@@ -56,8 +59,8 @@ pub struct Limits {
     pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
-    /// Whether tensor cores multiply both kinds of half float, and TF32.
-    pub has_halves: bool,
+    /// Whether tensor cores multiply `BF16` and TF32, beside `F16`, and generated kernels can use them.
+    pub is_ampere: bool,
     pub has_cudnn: bool,
     /// Whether cuDNN takes attention's forward pass, and its backward pass.
     pub cudnn_attends: [bool; 2],
@@ -76,7 +79,7 @@ impl Limits {
         Self {
             multiprocessors,
             shared_bytes,
-            has_halves: true,
+            is_ampere: true,
             has_cudnn: true,
             cudnn_attends: [true; 2],
             is_hopper: true,
@@ -84,6 +87,20 @@ impl Limits {
             conv_tf32: tf32,
             tuning,
         }
+    }
+
+    /// The same for a GPU of this compute capability: a T4 or an A100 if it is not Hopper.
+    pub fn of_capability(capability: u32, tf32: bool) -> Self {
+        let (is_ampere, is_hopper) = (capability >= AMPERE, capability == 90);
+        let hopper = Self::hopper(tf32 && is_ampere, Tuning::default());
+        let shared_bytes = if is_hopper {
+            hopper.shared_bytes
+        } else if is_ampere {
+            163 << 10
+        } else {
+            64 << 10
+        };
+        Self { shared_bytes, is_ampere, is_hopper, ..hopper }
     }
 
     /// cuDNN's kernels for tensor cores want the channels last, and the others first.
@@ -98,14 +115,14 @@ impl Limits {
         let mut matrix: Vec<_> = floats.iter().map(|&dtype| MatrixUnit::plain(dtype, tile)).collect();
         let columns = Claim::LayerNormColumns { max_elements: SMALL_KERNEL };
         let mut claims = vec![Claim::SoftmaxGrad, Claim::LayerNormRows, columns];
-        let halves = if self.has_halves { &[DType::F16, DType::BF16][..] } else { &[] };
+        let halves = if self.is_ampere { &[DType::F16, DType::BF16][..] } else { &[DType::F16] };
         for &dtype in halves {
             matrix.push(MatrixUnit { operand: dtype, speed: 16, is_library: true, ..matrix[0] });
             claims.extend(
                 self.is_hopper.then_some(Claim::LiveRows { dtype, min_work: padding::MIN_LIVE_WORK }),
             );
         }
-        for &dtype in halves.iter().chain(self.has_halves.then_some(&DType::F32)) {
+        for &dtype in halves.iter().chain(&[DType::F32]).filter(|_| self.is_ampere) {
             let min_length = if dtype.is_half() { 1 } else { attention::MIN_FLOAT_LENGTH };
             claims.push(Claim::Attention {
                 dtype,

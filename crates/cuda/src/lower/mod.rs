@@ -31,7 +31,7 @@ pub use blas::BlasMatrix;
 pub use conv::DenseConv;
 pub use dnn::DnnCall;
 pub use library_attention::AttentionLibrary;
-pub use limits::{Limits, Matmuls, Tuning};
+pub use limits::{AMPERE, Limits, Matmuls, Tuning};
 pub use matmul::TILES;
 #[cfg(test)]
 pub use order::dependencies;

@@ -14,11 +14,9 @@ use super::graph::CudaGraph;
 use super::modules::{Function, Modules};
 use super::nccl::Nccl;
 use super::{Driver, GraphNode, KernelCompiler, Residence, Result, lock};
-use crate::lower::{DeviceWork, Limits, Tuning};
+use crate::lower::{AMPERE, DeviceWork, Limits, Tuning};
 use crate::source::KernelSource;
 
-/// The compute capability from which on tensor cores multiply in TF32 and bf16.
-pub const AMPERE: u32 = 80;
 const START: &str = "start a step";
 
 /// A CUDA stream. The default is the legacy default stream, which is also PyTorch's default.
@@ -157,7 +155,7 @@ impl Gpu {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
                 as usize,
-            has_halves: is_ampere,
+            is_ampere,
             has_cudnn: dnn.is_some(),
             cudnn_attends: dnn.as_ref().map_or([false; 2], Dnn::attends),
             is_hopper: compiler.is_hopper(),

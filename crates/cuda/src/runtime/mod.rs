@@ -33,7 +33,7 @@ use crate::source::KernelSource;
 pub use allocation::{Allocation, Allocator, Heap};
 pub use executable::CudaExecutable;
 pub use families::Families;
-pub use gpu::{AMPERE, Gpu, Stream};
+pub use gpu::{Gpu, Stream};
 pub use host::HostKernels;
 pub use nvrtc::KernelCompiler;
 #[cfg(test)]

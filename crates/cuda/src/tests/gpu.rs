@@ -12,8 +12,8 @@ use anfora_program::{Argument, Device, DeviceBucket, Rendezvous, Role, Step, Sto
 use super::attention::{with_backward_apart, with_dropout};
 use super::libraries::cudnn_calls;
 use super::{cases, forcing, loops, planned, protocol};
-use crate::lower::{DeviceWork, Limits, Matmuls, TILES, Tuning};
-use crate::runtime::{AMPERE, Backend, Driver, Gpu, in_parallel};
+use crate::lower::{AMPERE, DeviceWork, Limits, Matmuls, TILES, Tuning};
+use crate::runtime::{Backend, Driver, Gpu, in_parallel};
 use crate::trials::TF32_SLACK;
 use crate::{Cuda, Options, Stream};
 
@@ -144,6 +144,7 @@ fn pipelines() {
 fn code_for_an_earlier_gpu() {
     let cuda = Cuda::open(Options::default(), None, AMPERE).unwrap();
     check(&cuda, (0..24).map(attention::random_halves).chain([cases::training_step(96, &[64; 20])]));
+    check(&Cuda::open(Options::default(), None, 75).unwrap(), planned::on_turing());
 }
 
 #[test]

@@ -7,7 +7,7 @@ mod gpu;
 pub mod libraries;
 mod loops;
 mod padding;
-mod planned;
+pub mod planned;
 mod protocol;
 mod speed;
 
@@ -15,11 +15,12 @@ use std::sync::Arc;
 
 use anfora_conformance::attention::{random_floats, random_halves, random_wide_halves};
 use anfora_conformance::{Case, check_cases, control, conv, kernels};
+use anfora_core::DType;
 use anfora_program::RunError;
 use rustc_hash::FxHashSet;
 
 use crate::emulator::{self, Emulator};
-use crate::lower::{self, Limits, Matmuls, TILES, Tuning};
+use crate::lower::{self, DeviceWork, DnnCall, Limits, Matmuls, TILES, Tuning};
 use crate::memory::MemoryMap;
 use crate::runtime::{Backend, Cache, Families, Heap, KernelCompiler, NVRTC};
 use crate::source::{KernelKind, KernelSource};
@@ -93,6 +94,31 @@ fn emulated_kernels() {
 #[test]
 fn emulated_steps_from_the_planner() {
     emulate(Tuning::default(), planned::cases());
+}
+
+#[test]
+fn emulated_steps_on_turing() {
+    let (limits, cases) = (Limits::of_capability(75, false), planned::on_turing());
+    let works = Vec::from_iter(schedule_for(&cases[0], limits).runs.iter().flatten().map(|op| op.work));
+    let is_gemm = |work: &DeviceWork| matches!(work, DeviceWork::Gemm(it) if it.dtype == DType::F16);
+    let is_conv =
+        |work: &DeviceWork| matches!(work, DeviceWork::Dnn(DnnCall::Conv(it)) if it.dtype == DType::F16);
+    assert!(works.iter().any(is_gemm) && works.iter().any(is_conv));
+    check_cases(&Emulator::with_limits(limits), cases);
+}
+
+#[test]
+fn kernels_fit_the_shared_memory_of_turing() {
+    let limits = Limits::of_capability(75, false);
+    let cases =
+        cases::kernels().into_iter().chain(cases::matmuls()).chain(loops::cases().map(|(case, _)| case));
+    for case in cases
+        .chain(anfora_conformance::cases().step_by(7))
+        .filter(|it| limits.target().accept(&it.program).is_ok())
+    {
+        let most = schedule_for(&case, limits).sources.iter().map(|it| it.shared_bytes).max();
+        assert!(most <= Some(limits.shared_bytes), "{}: {most:?} bytes", case.name);
+    }
 }
 
 #[test]
@@ -238,8 +264,11 @@ fn nvrtc_compiles_every_kind_of_kernel() {
         .chain((0..4).map(random_halves).chain([random_wide_halves(1)]))
         .chain(random_floats().filter(is_narrow).take(2));
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
-    let programs: Vec<_> = cases.map(|case| case.program).collect();
-    for capability in [80, 90] {
+    let all: Vec<_> = cases.chain(planned::on_turing()).map(|case| case.program).collect();
+    for capability in [75, 80, 90] {
+        let target = Limits::of_capability(capability, false).target();
+        let programs =
+            Vec::from_iter(all.iter().filter(|it| capability > 75 || target.accept(it).is_ok()).cloned());
         let kernels = crate::compile(&programs, capability).unwrap_or_else(|error| panic!("{error}"));
         assert!(kernels > programs.len());
     }

@@ -29,6 +29,12 @@ pub fn unclaimed_attention() -> Case {
     case("unclaimed_attention", 0, |target| target.caches.private = 8)
 }
 
+/// Its tensor cores take `F16` alone, and only through the libraries.
+pub fn on_turing() -> Vec<Case> {
+    let turing = |target: &mut Target| *target = crate::lower::Limits::of_capability(75, false).target();
+    ["in_f16", "transformer"].map(|name| case(name, 0, turing)).into()
+}
+
 pub fn program(module: Module, target: Target, resting_bytes: usize) -> Program {
     let options = anfora_plan::Options { resting_bytes, ..anfora_plan::Options::of(&target) };
     let passes = anfora_passes::Options { target, ..Default::default() };
