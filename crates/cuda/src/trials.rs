@@ -247,10 +247,10 @@ mod tests {
     fn turing_passes_the_trials_of_its_paths() {
         let (limits, cases) = (Limits::of_capability(75, false), crate::tests::planned::on_turing());
         let passed = passed_for(&cases[0].program, limits);
-        assert!(
-            passed.contains(&Path::Matmul(DType::F16))
-                && passed.contains(&Path::Conv(DType::F16, ConvResult::Y))
-        );
+        let dtype = DType::F16;
+        let paths =
+            [Path::Matmul(dtype), Path::Conv(dtype, ConvResult::Y), Path::Attention { dtype, panels: 1 }];
+        assert!(paths.iter().all(|path| passed.contains(path)), "{passed:?}");
     }
 
     #[test]

@@ -24,6 +24,7 @@ impl Limits {
         let &Attention { queries, keys, width, value_width, .. } = attention;
         self.cudnn_attends[usize::from(attention.gradients.is_some())]
             && dtype.is_half()
+            && self.is_ampere
             && [queries, keys].iter().all(|length| length.is_multiple_of(self.tuning.cudnn_lengths))
             && !(self.is_hopper && width.max(value_width) <= TILE)
     }

@@ -59,7 +59,7 @@ pub struct Limits {
     pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
-    /// Whether tensor cores multiply `BF16` and TF32, beside `F16`, and generated kernels can use them.
+    /// Whether tensor cores multiply `BF16` and TF32, beside `F16`.
     pub is_ampere: bool,
     pub has_cudnn: bool,
     /// Whether cuDNN takes attention's forward pass, and its backward pass.
@@ -122,7 +122,7 @@ impl Limits {
                 self.is_hopper.then_some(Claim::LiveRows { dtype, min_work: padding::MIN_LIVE_WORK }),
             );
         }
-        for &dtype in halves.iter().chain(&[DType::F32]).filter(|_| self.is_ampere) {
+        for &dtype in halves.iter().chain(self.is_ampere.then_some(&DType::F32)) {
             let min_length = if dtype.is_half() { 1 } else { attention::MIN_FLOAT_LENGTH };
             claims.push(Claim::Attention {
                 dtype,

@@ -110,6 +110,8 @@ fn occupancy(
     } else {
         1
     };
+    // Registers that are kept for blocks with no room would only be spilled.
+    let blocks = blocks.min((shared_limit + 1024) / (bytes(stages) + 1024)).max(1);
     Occupancy { stages, blocks, shared_bytes: bytes(stages) }
 }
 

@@ -31,10 +31,15 @@ template <> constexpr bool IS_BF16<bf16> = true;
 INLINE f32 power_of_two(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
 template <class T> INLINE u32 pair_of(f32 first, f32 second) {
+#if __CUDA_ARCH__ < 800
+  static_assert(!IS_BF16<T>);
+  return to_f16(first).bits | (u32)to_f16(second).bits << 16;
+#else
   u32 pair;
   if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
+#endif
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -87,10 +92,18 @@ template <bool TRANSPOSED> INLINE void load_blocks(u32 (&to)[4], const char* row
 
 // A warp's 16 rows by 16 columns.
 template <class T> INLINE void multiply_blocks(f32* sums, const u32* a, const u32* b) {
+#if __CUDA_ARCH__ < 800
+  // Turing takes eight terms at a time. The first eight are in the first half of each side's registers.
+  UNROLL for (int half = 0; half < 2; half++, sums += 4, b += 2)
+    UNROLL for (int part = 0; part < 2; part++)
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[2 * part]), "r"(a[2 * part + 1]), "r"(b[part]));
+#else
 #define MULTIPLY_BLOCKS(T) asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
   : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   UNROLL for (int half = 0; half < 2; half++, sums += 4, b += 2)
     if constexpr (IS_BF16<T>) MULTIPLY_BLOCKS(bf16); else MULTIPLY_BLOCKS(f16);
+#endif
 }
 
 template <class T> INLINE void times_rows(TileSums& sums, const char* left, const char* right, int step, bool adds) {

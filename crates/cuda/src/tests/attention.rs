@@ -4,7 +4,7 @@ use anfora_conformance::attention::{
     PlainCase, random_floats, random_halves, random_wide_halves, with_sizes,
 };
 use anfora_conformance::{Case, check_cases};
-use anfora_core::DType::{BF16, F32};
+use anfora_core::DType::{BF16, F16, F32};
 use anfora_ir::text;
 use anfora_program::Step;
 
@@ -55,6 +55,18 @@ fn emulated_wide_heads() {
     // These have room for a single stage.
     let cases = [1, 2].map(|seed| with_sizes(seed, BF16, [[65, 70, 130, 130]; 2], [[192; 4]; 2]));
     check_cases(&Emulator::with_limits(ampere()), cases);
+}
+
+pub fn on_turing() -> impl Iterator<Item = Case> {
+    (0..6).map(|seed| with_sizes(seed, F16, [[7, 48, 65, 130]; 2], [[3, 16, 40, 64]; 2]))
+}
+
+#[test]
+fn emulated_on_turing() {
+    let limits = Limits::of_capability(75, false);
+    let claims = |dtype, width| limits.target().claims_attention(dtype, width, usize::MAX);
+    assert!(claims(F16, 64) && !claims(F16, 65) && !claims(BF16, 8) && !claims(F32, 8));
+    check_cases(&Emulator::with_limits(limits), on_turing());
 }
 
 #[test]

@@ -144,7 +144,10 @@ fn pipelines() {
 fn code_for_an_earlier_gpu() {
     let cuda = Cuda::open(Options::default(), None, AMPERE).unwrap();
     check(&cuda, (0..24).map(attention::random_halves).chain([cases::training_step(96, &[64; 20])]));
-    check(&Cuda::open(Options::default(), None, 75).unwrap(), planned::on_turing());
+    check(
+        &Cuda::open(Options::default(), None, 75).unwrap(),
+        super::attention::on_turing().chain(planned::on_turing()),
+    );
 }
 
 #[test]

@@ -110,8 +110,10 @@ fn emulated_steps_on_turing() {
 #[test]
 fn kernels_fit_the_shared_memory_of_turing() {
     let limits = Limits::of_capability(75, false);
-    let cases =
-        cases::kernels().into_iter().chain(cases::matmuls()).chain(loops::cases().map(|(case, _)| case));
+    let cases = attention::on_turing()
+        .chain(cases::kernels())
+        .chain(cases::matmuls())
+        .chain(loops::cases().map(|(case, _)| case));
     for case in cases
         .chain(anfora_conformance::cases().step_by(7))
         .filter(|it| limits.target().accept(&it.program).is_ok())
@@ -264,7 +266,11 @@ fn nvrtc_compiles_every_kind_of_kernel() {
         .chain((0..4).map(random_halves).chain([random_wide_halves(1)]))
         .chain(random_floats().filter(is_narrow).take(2));
     let cases = cases.chain(loops::cases().take(3).map(|(case, _)| case));
-    let all: Vec<_> = cases.chain(planned::on_turing()).map(|case| case.program).collect();
+    let all: Vec<_> = cases
+        .chain(planned::on_turing())
+        .chain(attention::on_turing().take(3))
+        .map(|case| case.program)
+        .collect();
     for capability in [75, 80, 90] {
         let target = Limits::of_capability(capability, false).target();
         let programs =

@@ -29,7 +29,7 @@ pub fn unclaimed_attention() -> Case {
     case("unclaimed_attention", 0, |target| target.caches.private = 8)
 }
 
-/// Its tensor cores take `F16` alone, and only through the libraries.
+/// Its tensor cores take `F16` alone.
 pub fn on_turing() -> Vec<Case> {
     let turing = |target: &mut Target| *target = crate::lower::Limits::of_capability(75, false).target();
     ["in_f16", "transformer"].map(|name| case(name, 0, turing)).into()
