@@ -198,6 +198,13 @@ def test_a_wrong_kernel_fails_its_trial(machine):
     assert not machine.called(33)
 
 
+def test_a_tight_budget_does_without_their_memory(machine):
+    x = torch.randn(2, 260, 16)
+    for budget, expected in [(4 << 20, []), (1 << 30, EFFICIENT)]:
+        twins = Twins(Layer(), loss, strict=True, memory_budget=budget).train(x)
+        assert twins.step.peak_memory(x) <= budget and machine.called(260) == expected
+
+
 def test_a_shortage_changes_nothing(machine):
     layer, x = Layer(), torch.randn(2, 33, 16)
     step = in_halves(layer)

@@ -174,6 +174,9 @@ pub fn try_paths<D: Device>(
             Path::Matmul(_) => "`f32` does without it",
             Path::Pipeline { .. } => "disabling `epilogues` does without it",
             Path::Padded(..) => "disabling `live_rows` does without it",
+            Path::LibraryAttention(AttentionLibrary::Host, _) => {
+                "`torch.backends.cuda` can turn that kernel off"
+            }
             _ => "disabling `claims` does without it",
         };
         case.check(&device(path.limits(limits))).map_err(|why| {

@@ -196,6 +196,8 @@ pub struct Program {
     pub arena_bytes: usize,
     /// Inputs and outputs that are in the device's memory, and like weights seldom move. Ascending.
     pub steady: Vec<BufferId>,
+    /// Whether a back end should do without a library's workspace where it can, though that may be slower.
+    pub saves_memory: bool,
 }
 
 impl Program {

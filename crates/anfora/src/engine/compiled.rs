@@ -51,11 +51,13 @@ impl Compiler {
             let mut plan = anfora_plan::plan(module, &self.passes.target, options)?;
             plan.program.steady = self.steady.buffers(&plan.program);
             let Some(budget) = options.memory_budget else { return Ok(plan) };
-            let extra = self.device.extra_bytes(&plan.program)?;
-            if plan.program.arena_bytes.saturating_add(extra) <= budget {
-                return Ok(plan);
+            for saves_memory in [false, true] {
+                plan.program.saves_memory = saves_memory;
+                options.reserved_bytes = self.device.extra_bytes(&plan.program)?;
+                if plan.program.arena_bytes.saturating_add(options.reserved_bytes) <= budget {
+                    return Ok(plan);
+                }
             }
-            options.reserved_bytes = extra;
         }
     }
 }

@@ -44,6 +44,9 @@ impl Limits {
 impl LaunchLowerer<'_> {
     /// `None` if no library takes the step.
     pub(super) fn attend_by_library(&mut self, attention: &Attention) -> Option<()> {
+        if self.program.saves_memory {
+            return None;
+        }
         let (dtype, mut operands) = (self.memory.dtype(attention.query.buffer), attention.operands());
         operands.retain(|it| !attention.log_sum_exp.iter().any(|term| std::ptr::eq(term, it.view)));
         let suits = |&StepOperand { view, is_written, .. }: &StepOperand| {

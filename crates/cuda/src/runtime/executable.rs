@@ -359,11 +359,9 @@ impl<D: Driver> Variant<D> {
         let pointers = Vec::from_iter(pointers.iter().map(|&address| self.resolve(context, address)));
         // SAFETY: as for a launch, and the driver lends a live stream.
         let outcome = context.driver.queue(|stream| unsafe { host.attend(attention, &pointers, stream) });
-        outcome.map_err(|why| {
-            RunError::Device(format!(
-                "{why}; the step has stopped there, so some weights may have had their update"
-            ))
-        })
+        let has_state = context.parameters.iter().any(|&(_, role)| role == Role::State);
+        let warning = if has_state { "; some weights may have had their update" } else { "" };
+        outcome.map_err(|why| RunError::Device(format!("{why}{warning}")))
     }
 
     fn decide(&self, test: &Test, context: &mut SharedByVariants<D>) -> Result<bool> {

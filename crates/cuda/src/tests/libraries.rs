@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anfora_conformance::attention::{PlainCase, with_sizes};
 use anfora_conformance::{Case, check_cases};
 use anfora_core::DType::{self, BF16, F16, F32};
-use anfora_program::{Attention, Device, RunError, Step};
+use anfora_program::{Attention, Device, Place, Role, RunError, Step};
 
 use super::attention::{ampere, with_backward_apart};
 use super::{emulate, schedule};
@@ -189,6 +189,9 @@ fn a_frameworks_memory_is_counted_and_asked_for_before_the_step() {
 #[test]
 fn a_call_that_fails_ends_the_step() {
     let (device, _) = Framework { is_broken: true, ..Framework::default() }.device(always_by_host());
-    let why = pair(BF16, [16; 2], 8).run(&device).unwrap().result.unwrap_err().to_string();
-    assert!(why.starts_with("it is broken; the step has stopped"), "{why}");
+    let mut case = pair(BF16, [16; 2], 8);
+    let failure = |case: &Case| case.run(&device).unwrap().result.unwrap_err().to_string();
+    assert_eq!(failure(&case), "it is broken");
+    case.program.buffers.last_mut().unwrap().place = Place::Argument(Role::State);
+    assert_eq!(failure(&case), "it is broken; some weights may have had their update");
 }

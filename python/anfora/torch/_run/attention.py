@@ -130,8 +130,10 @@ def _backward(
     call: Pass, log_sum_exp: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, seed: Tensor
 ) -> Sequence[Tensor]:
     lengths, operands = (query.size(1), key.size(1)), (seed, query, key, value)
-    # Stands for the state of dropout's generator, which is not read.
-    unread = torch.empty(0, dtype=torch.int64, device=query.device)
+    # The state of dropout's generator, which has this type and is not read.
+    unread = (
+        query.new_empty(2, dtype=torch.uint64) if call.is_half else query.new_empty((), dtype=torch.int64)
+    )
     if call.is_half:
         gradients = _aten._flash_attention_backward.default(
             *operands, output, log_sum_exp, None, None, *lengths, 0.0, call.is_causal, unread, unread,
