@@ -60,11 +60,10 @@ class AttentionKernels:
     def reserve(self, size: int, stream: int) -> bool:
         """The block stays in the stream's cache, from which the calls then take theirs."""
         try:
-            torch.cuda.caching_allocator_delete(
-                torch.cuda.caching_allocator_alloc(size, self._device, stream)
-            )
+            address = torch.cuda.caching_allocator_alloc(size, self._device, stream)
         except torch.OutOfMemoryError:
             return False
+        torch.cuda.caching_allocator_delete(address)
         return True
 
     def attend(self, description: tuple[object, ...], addresses: Sequence[int], stream: int) -> None:
@@ -108,9 +107,8 @@ class AttentionKernels:
         ):
             query, key, value = (self._view(0, DTYPES[call.dtype], layout) for layout in call.arrays[:3])
             operands = cuda.SDPAParams(query, key, value, None, 0.0, call.is_causal, heads != key_heads)
-            return (cuda.can_use_flash_attention if call.is_half else cuda.can_use_efficient_attention)(
-                operands
-            )
+            can_use = cuda.can_use_flash_attention if call.is_half else cuda.can_use_efficient_attention
+            return can_use(operands)
 
 
 def _forward(call: Pass, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
@@ -130,16 +128,15 @@ def _backward(
     call: Pass, log_sum_exp: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, seed: Tensor
 ) -> Sequence[Tensor]:
     lengths, operands = (query.size(1), key.size(1)), (seed, query, key, value)
-    # The state of dropout's generator, which has this type and is not read.
-    unread = (
-        query.new_empty(2, dtype=torch.uint64) if call.is_half else query.new_empty((), dtype=torch.int64)
-    )
     if call.is_half:
+        # In the place of the state of dropout's generator.
+        unread = query.new_empty(2, dtype=torch.uint64)
         gradients = _aten._flash_attention_backward.default(
             *operands, output, log_sum_exp, None, None, *lengths, 0.0, call.is_causal, unread, unread,
             scale=call.scale,
         )  # fmt: skip
     else:
+        unread = query.new_empty((), dtype=torch.int64)
         padded = torch.constant_pad_nd(log_sum_exp, (0, -lengths[0] % _LOG_SUM_EXP_BLOCK), math.inf)
         # It takes the output to be dense without checking, and sums in no fixed order if it splits the keys.
         gradients = _aten._efficient_attention_backward.default(

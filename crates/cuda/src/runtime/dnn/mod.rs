@@ -46,8 +46,9 @@ const SPARE_WORKSPACE_BYTES: usize = 64 << 20;
 
 /// The library must be used and dropped with its device's context current.
 pub struct Dnn {
-    /// Each with the bytes of its workspace. A graph may use its plan's code, so plans stay.
-    plans: FxHashMap<DnnCall, (Rc<Descriptor>, usize)>,
+    /// Each with the bytes of its workspace. A graph may use its plan's code, so plans stay. So do
+    /// refusals, which may take as long to come by.
+    plans: FxHashMap<DnnCall, Result<(Rc<Descriptor>, usize)>>,
     /// Made for the first plan, because that loads the engines.
     handle: Handle,
     cudnn: &'static Cudnn,
@@ -94,9 +95,9 @@ impl Dnn {
                 Some(Name::CUDNN_ATTR_EXECUTION_PLAN_HANDLE),
             ];
             self.plans
-                .insert(*call, self.plan(call, Value::Pointers(Kind::CUDNN_TYPE_HANDLE, &handle), names)?);
+                .insert(*call, self.plan(call, Value::Pointers(Kind::CUDNN_TYPE_HANDLE, &handle), names));
         }
-        Ok(self.plans[call].1)
+        self.plans[call].clone().map(|(_, bytes)| bytes)
     }
 
     /// The same for a GPU that need not be there, and is described in cuDNN's JSON. It gives the plan in JSON too.
@@ -218,10 +219,11 @@ impl Dnn {
         ];
         let arguments =
             Descriptor::new(self.cudnn, Class::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &arguments)?;
+        let (plan, _) = self.plans[call].clone()?;
         // SAFETY: the caller's promise. The handle forgets the stream, which may not outlive this call.
         unsafe {
             check((self.cudnn.cudnnSetStream)(self.handle, stream), "use a stream")?;
-            let status = (self.cudnn.cudnnBackendExecute)(self.handle, self.plans[call].0.0, arguments.0);
+            let status = (self.cudnn.cudnnBackendExecute)(self.handle, plan.0, arguments.0);
             (self.cudnn.cudnnSetStream)(self.handle, null_mut());
             check(status, &format!("start {call:?}"))
         }
