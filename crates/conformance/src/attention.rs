@@ -189,8 +189,9 @@ impl PlainCase {
             offset: 0,
             strides: contiguous_strides(&rows),
         });
+        let whole = builder.dense(Role::Output, dtype, &rows);
         let round = builder.kernel(&rows, rows.len() - 1, |k| {
-            (k.load(&log_sum_exp[0]) + k.load(&log_sum_exp[1])).cast(dtype).output();
+            (k.load(&log_sum_exp[0]) + k.load(&log_sum_exp[1])).cast(dtype).write(&whole, None);
         });
         let forward = Attention {
             // Large scores leave few keys with much weight, so that no error is averaged away.
