@@ -25,6 +25,8 @@ aten = torch.ops.aten
 FLASH, EFFICIENT = (
     [f"_{kind}_attention_{way}" for way in ("forward", "backward")] for kind in ("flash", "efficient")
 )
+# Clipping holds the updates back, and PyTorch is called only before the first of them.
+CLIPPED = {"strict": True, "max_grad_norm": 1e3}
 
 
 class Layer(nn.Module):
@@ -85,6 +87,8 @@ def stand_in(name, machine):
         key, value = (x.transpose(1, 2).float().repeat_interleave(group, 1) for x in (given.key, given.value))
         scores = scores_of(query, key, is_causal, given.scale * machine.error)
         machine.calls[name, queries] += 1
+        if machine.calls.total() == machine.failing_call:
+            raise RuntimeError("it is broken")
         if name.endswith("forward"):
             meta = operator(*tree_map_only(torch.Tensor, lambda x: x.to("meta"), args), **kwargs)
             results = tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="cpu"), meta)
@@ -116,7 +120,7 @@ def machine(monkeypatch):
     if not hasattr(TorchDevice, "emulated_cuda"):
         pytest.skip("needs the feature `emulator`")
     torch.manual_seed(0)
-    machine = SimpleNamespace(calls=Counter(), error=1.0, free=math.inf, can_use=True)
+    machine = SimpleNamespace(calls=Counter(), error=1.0, free=math.inf, can_use=True, failing_call=None)
     # Trials have 256 queries.
     machine.called = lambda queries: [name for name, length in machine.calls if length == queries]
 
@@ -150,7 +154,7 @@ def machine(monkeypatch):
     ],
 )
 def test_floats(machine, layer, keys, expected):
-    Twins(Layer(**layer), loss, strict=True).train(torch.randn(2, 260, 16), keys, steps=2)
+    Twins(Layer(**layer), loss, **CLIPPED).train(torch.randn(2, 260, 16), keys, steps=2)
     assert machine.called(260) == expected
 
 
@@ -201,8 +205,28 @@ def test_a_wrong_kernel_fails_its_trial(machine):
 def test_a_tight_budget_does_without_their_memory(machine):
     x = torch.randn(2, 260, 16)
     for budget, expected in [(4 << 20, []), (1 << 30, EFFICIENT)]:
-        twins = Twins(Layer(), loss, strict=True, memory_budget=budget).train(x)
+        twins = Twins(Layer(), loss, memory_budget=budget, **CLIPPED).train(x)
         assert twins.step.peak_memory(x) <= budget and machine.called(260) == expected
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_a_call_that_fails_changes_nothing(machine, max_grad_norm):
+    model, x = nn.Sequential(Layer(), Layer(), Layer()), torch.randn(2, 260, 16)
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = anfora.torch.train_step(
+        model, optimizer, lambda m, x: (m(x) - x).square().mean(), strict=True, max_grad_norm=max_grad_norm
+    )
+    step(x)
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+    calls = sum(count for (_, queries), count in machine.calls.items() if queries == 260)
+    assert calls == 6 if max_grad_norm else calls >= 3
+    for call in range(calls):
+        machine.failing_call = machine.calls.total() + call + 1
+        with pytest.raises(anfora.Error, match="it is broken"):
+            step(x)
+        torch.testing.assert_close(
+            [model.state_dict(), optimizer.state_dict()["state"]], before, rtol=0, atol=0
+        )
 
 
 def test_a_shortage_changes_nothing(machine):
@@ -237,11 +261,11 @@ def test_on_a_gpu(monkeypatch, is_half):
         x = torch.randn(gpu.multi_processor_count // 2, 1500, 16, device="cuda")
         models = [copy.deepcopy(layer) for _ in range(2)]
         for model in models:
-            anfora.torch.train_step(model, sgd(model.parameters()), cast(loss), strict=True)(x)
+            anfora.torch.train_step(model, sgd(model.parameters()), cast(loss), **CLIPPED)(x)
         torch.testing.assert_close(*(it.state_dict() for it in models), rtol=0, atol=0)
         if is_half:
             found, eager = errors_in_halves(layer, x)
             assert found <= 1.5 * eager
         else:
-            Twins(layer, loss, strict=True).train(x, steps=2)
+            Twins(layer, loss, **CLIPPED).train(x, steps=2)
     assert passes == (set() if is_half and gpu.major == 9 else {False, True})

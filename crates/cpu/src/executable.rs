@@ -89,11 +89,9 @@ impl CpuExecutable {
             is_spread: false,
         };
         let (buckets, events) = Buckets::new(&program, &steps);
-        let is_state = |id: BufferId| matches!(program.buffer(id).place, Place::Argument(Role::State));
         let stage = |step: &Step| {
-            loader.has_committed = loader.has_committed
-                || matches!(step, Step::Collective(_))
-                || step.footprint().writes.into_iter().any(is_state);
+            loader.has_committed =
+                loader.has_committed || matches!(step, Step::Collective(_)) || program.commits(step);
             loader.step(step)
         };
         let work = steps.iter().map(|step| step.work(&program)).map(|work| work.operations + work.bytes);

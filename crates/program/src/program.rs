@@ -205,6 +205,12 @@ impl Program {
         &self.buffers[id.index()]
     }
 
+    /// Whether a step, or one inside it, writes to a state buffer.
+    pub fn commits(&self, step: &Step) -> bool {
+        let is_state = |id: BufferId| matches!(self.buffer(id).place, Place::Argument(Role::State));
+        step.footprint().writes.into_iter().any(is_state)
+    }
+
     pub fn add_buffer(&mut self, dtype: DType, len: usize, place: Place) -> BufferId {
         self.buffers.push(Buffer { dtype, len, place });
         BufferId(self.buffers.len() as u32 - 1)

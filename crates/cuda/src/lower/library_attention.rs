@@ -58,10 +58,12 @@ impl LaunchLowerer<'_> {
             PlainAttention::new(attention, dtype, &operands).filter(|_| operands.iter().all(suits))?;
         let ask = |is_offered: bool, call| is_offered.then(|| (self.workspace_bytes)(&call)).flatten();
         let (by_cudnn, by_host) = (DnnCall::Attention(plain), LibraryCall::Host(plain));
+        // A framework's call can fail, and a step that fails must have changed nothing.
+        let may_call_host = !self.has_committed && self.limits.offers_to_host(attention, dtype);
         let (library, workspace_bytes) =
             match ask(self.limits.offers_to_cudnn(attention, dtype), LibraryCall::Cudnn(by_cudnn)) {
                 Some(bytes) => (AttentionLibrary::Cudnn, bytes),
-                None => (AttentionLibrary::Host, ask(self.limits.offers_to_host(attention, dtype), by_host)?),
+                None => (AttentionLibrary::Host, ask(may_call_host, by_host)?),
             };
         self.schedule.attentions.push((library, plain));
 

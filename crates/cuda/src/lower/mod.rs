@@ -139,6 +139,7 @@ pub fn lower(
         timed,
         workspace_bytes,
         skips_padding: false,
+        has_committed: false,
         memory: Memory::new(program, layout, aligned),
         saved_bits: Vec::new(),
         known: FxHashMap::default(),
@@ -160,6 +161,8 @@ struct LaunchLowerer<'p> {
     workspace_bytes: &'p dyn Fn(&LibraryCall) -> Option<usize>,
     /// Whether these steps are for a batch with much [`padding`].
     skips_padding: bool,
+    /// Whether this outermost step, or an earlier one, writes state.
+    has_committed: bool,
     memory: Memory,
     /// Forward passes of attention, each with the bits of its dropout.
     saved_bits: Vec<(Attention, View)>,
@@ -175,13 +178,15 @@ impl LaunchLowerer<'_> {
         for (at, step) in self.program.steps.iter().enumerate().skip(first) {
             self.memory.scratch.advance_to(at, &self.layout.vacancies);
             if let Some(test) = may_fork.then(|| self.test_for_padding(step)).flatten() {
-                let may_have_failed = self.memory.may_have_failed;
+                let so_far = (self.memory.may_have_failed, self.has_committed);
                 let [then, otherwise] = [true, false].map(|is_padded| {
-                    (self.skips_padding, self.memory.may_have_failed) = (is_padded, may_have_failed);
+                    self.skips_padding = is_padded;
+                    (self.memory.may_have_failed, self.has_committed) = so_far;
                     self.block(&[], |lowerer| lowerer.steps_from(at, false)).0
                 });
                 return self.schedule.control.push(HostStep::If { test, then, otherwise });
             }
+            self.has_committed = self.has_committed || self.program.commits(step);
             self.step(step);
             self.stamp(at + 2);
         }

@@ -298,7 +298,7 @@ impl<D: Driver> Variant<D> {
         let mut arena = lock(&arena);
         let address = arena.reserve(&context.own.heap, self.bytes)?;
         self.choose_recording(context, address)?;
-        // A shortage must show now, while nothing has changed.
+        // A shortage should show as one, and before any work.
         if let Some(host) = context.host.as_ref().filter(|_| self.schedule.host_bytes > 0) {
             context.driver.queue(|stream| host.reserve(self.schedule.host_bytes, stream))?;
         }
@@ -358,10 +358,7 @@ impl<D: Driver> Variant<D> {
         let host = context.host.as_ref().ok_or_else(|| RunError::Invalid("no framework is there".into()))?;
         let pointers = Vec::from_iter(pointers.iter().map(|&address| self.resolve(context, address)));
         // SAFETY: as for a launch, and the driver lends a live stream.
-        let outcome = context.driver.queue(|stream| unsafe { host.attend(attention, &pointers, stream) });
-        let has_state = context.parameters.iter().any(|&(_, role)| role == Role::State);
-        let warning = if has_state { "; some weights may have had their update" } else { "" };
-        outcome.map_err(|why| RunError::Device(format!("{why}{warning}")))
+        context.driver.queue(|stream| unsafe { host.attend(attention, &pointers, stream) })
     }
 
     fn decide(&self, test: &Test, context: &mut SharedByVariants<D>) -> Result<bool> {

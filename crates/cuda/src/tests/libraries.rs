@@ -187,11 +187,14 @@ fn a_frameworks_memory_is_counted_and_asked_for_before_the_step() {
 }
 
 #[test]
-fn a_call_that_fails_ends_the_step() {
+fn a_call_that_fails_has_changed_no_state() {
     let (device, _) = Framework { is_broken: true, ..Framework::default() }.device(always_by_host());
     let mut case = pair(BF16, [16; 2], 8);
-    let failure = |case: &Case| case.run(&device).unwrap().result.unwrap_err().to_string();
-    assert_eq!(failure(&case), "it is broken");
-    case.program.buffers.last_mut().unwrap().place = Place::Argument(Role::State);
-    assert_eq!(failure(&case), "it is broken; some weights may have had their update");
+    // The kernel between the two passes now writes state.
+    let written = case.program.steps[1].writes()[0].buffer;
+    case.program.buffers[written.index()].place = Place::Argument(Role::State);
+    assert_eq!(takers(&case, always_by_host()), [Some(Host), None]);
+    let found = case.run(&device).unwrap();
+    assert_eq!(found.result, Err(RunError::Device("it is broken".into())));
+    assert!(found.arguments == case.arguments);
 }
