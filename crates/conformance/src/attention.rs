@@ -150,19 +150,21 @@ pub struct PlainCase {
     pub causal: bool,
     pub group: usize,
     pub has_backward: bool,
+    /// Whether it gives only the sum of the log-sum-exp's terms, for a library that splits it otherwise.
+    pub sums_terms: bool,
 }
 
 impl PlainCase {
     /// A forward step, with two heads of queries to each of keys.
     pub fn new(dtype: DType, lengths: [usize; 2], widths: [usize; 2], causal: bool) -> Self {
-        Self { dtype, lengths, widths, causal, group: 2, has_backward: false }
+        Self { dtype, lengths, widths, causal, group: 2, has_backward: false, sums_terms: false }
     }
 
     pub fn with_backward(self) -> Self {
         Self { has_backward: true, ..self }
     }
 
-    /// It gives the log-sum-exp whole and in its own type, since a library may know no more of it than that.
+    /// It gives the log-sum-exp in its own type, since a library's exponentials may be no more exact than that.
     pub fn build(self) -> Case {
         let Self {
             dtype,
@@ -171,6 +173,7 @@ impl PlainCase {
             causal,
             group,
             has_backward,
+            sums_terms,
         } = self;
         let (mut builder, batch) = (ProgramBuilder::default(), vec![2, 2]);
         let mut array = |role: Role, group: Option<usize>, length: usize, width: usize| {
@@ -189,9 +192,13 @@ impl PlainCase {
             offset: 0,
             strides: contiguous_strides(&rows),
         });
-        let whole = builder.dense(Role::Output, dtype, &rows);
+        let places = Vec::from_iter(
+            (0..2 - usize::from(sums_terms)).map(|_| builder.dense(Role::Output, dtype, &rows)),
+        );
         let round = builder.kernel(&rows, rows.len() - 1, |k| {
-            (k.load(&log_sum_exp[0]) + k.load(&log_sum_exp[1])).cast(dtype).write(&whole, None);
+            let [largest, rest] = log_sum_exp.each_ref().map(|term| k.load(term));
+            let given = if sums_terms { vec![largest + rest] } else { vec![largest, rest] };
+            given.into_iter().zip(&places).for_each(|(it, place)| it.cast(dtype).write(place, None));
         });
         let forward = Attention {
             // Large scores leave few keys with much weight, so that no error is averaged away.

@@ -74,10 +74,8 @@ impl Path {
         let [[_, heads, _, width], [_, key_heads, _, value_width]] =
             [0, 2].map(|at| attention.arrays()[at].0);
         let case = PlainCase::new(dtype, [CUDNN_LENGTH; 2], [width, value_width], causal);
-        Self::LibraryAttention(
-            library,
-            PlainCase { group: (heads / key_heads).min(2), has_backward: is_backward, ..case },
-        )
+        let (group, sums_terms) = ((heads / key_heads).min(2), library == AttentionLibrary::Host);
+        Self::LibraryAttention(library, PlainCase { group, has_backward: is_backward, sums_terms, ..case })
     }
 
     /// Those with which its case takes this path.
@@ -239,7 +237,7 @@ mod tests {
                 [1, 2, if dtype.is_half() { 4 } else { 2 }].map(|panels| Path::Attention { dtype, panels });
             let matmul = dtype.is_half().then_some(Path::Matmul(dtype));
             for path in attentions.into_iter().chain(convs).chain(matmul) {
-                for limits in [hopper(), Limits { shared_bytes: 163 << 10, is_hopper: false, ..hopper() }] {
+                for limits in [hopper(), Limits::of_capability(80, false)] {
                     assert!(paths_of(&path.case(&limits).unwrap().program, &limits).contains(&path));
                 }
             }
@@ -279,8 +277,8 @@ mod tests {
         let of = |dtype, causal| PlainCase::new(dtype, [CUDNN_LENGTH; 2], [16; 2], causal);
         let paths = [
             (AttentionLibrary::Cudnn, of(DType::BF16, true)),
-            (AttentionLibrary::Host, of(DType::F16, false)),
-            (AttentionLibrary::Host, PlainCase { group: 1, ..of(DType::F32, true) }),
+            (AttentionLibrary::Host, PlainCase { sums_terms: true, ..of(DType::F16, false) }),
+            (AttentionLibrary::Host, PlainCase { group: 1, sums_terms: true, ..of(DType::F32, true) }),
         ];
         paths
             .into_iter()

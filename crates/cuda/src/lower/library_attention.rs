@@ -2,7 +2,7 @@
 //! skip what a mask hides, and draw dropout from the step's own key.
 
 use anfora_core::{Binary, DType, Scalar, Unary};
-use anfora_program::{Attention, Inst, Kernel, Output, StepOperand, Value, View};
+use anfora_program::{Attention, Inst, StepOperand, Value};
 
 use super::{DnnCall, HostStep, LaunchLowerer, LibraryCall, Limits, PlainAttention};
 use crate::memory::PACK_BYTES;
@@ -74,7 +74,7 @@ impl LaunchLowerer<'_> {
         if plain.is_backward {
             let [first, second] = terms.clone().map(Inst::Load);
             let body = vec![first, second, Inst::Binary(Binary::Add, Value(0), Value(1))];
-            self.store_per_query(&rows, body, &statistics);
+            self.store(&rows, body, &statistics);
         }
         let is_written = !plain.is_backward;
         operands.extend(statistics.iter().map(|view| StepOperand {
@@ -92,7 +92,7 @@ impl LaunchLowerer<'_> {
                 Some(sum) => vec![Inst::Load(sum.clone()), first, Inst::Unary(Unary::Log, Value(0))],
                 None => vec![first, Inst::Const(DType::F32, Scalar::Float(0.0))],
             };
-            self.store_per_query(&rows, body, terms);
+            self.store(&rows, body, terms);
         }
         Some(())
     }
@@ -102,13 +102,5 @@ impl LaunchLowerer<'_> {
         let pointers = operands.iter().map(|it| self.memory.address(it.view)).collect();
         self.schedule.control.push(HostStep::Attend { attention: Box::new(attention), pointers });
         self.schedule.host_bytes = self.schedule.host_bytes.max(workspace_bytes);
-    }
-
-    /// Stores the last values of `body`, one in each view.
-    fn store_per_query(&mut self, rows: &[usize], body: Vec<Inst>, views: &[View]) {
-        let values = (body.len() - views.len()..).map(|at| Value(at as u32));
-        let output = |(view, value): (&View, Value)| Output { view: view.clone(), value, across_rows: None };
-        let outputs = views.iter().zip(values).map(output).collect();
-        self.kernel(Kernel { extents: rows.to_vec(), row_axis: rows.len() - 1, body, outputs });
     }
 }

@@ -219,10 +219,16 @@ impl LaunchLowerer<'_> {
         }
     }
 
-    /// Stores the last value of `body`.
+    /// Stores the last values of `body`, one in each view.
+    fn store(&mut self, extents: &[usize], body: Vec<Inst>, views: &[View]) {
+        let values = (body.len() - views.len()..).map(|at| Value(at as u32));
+        let output = |(view, value): (&View, Value)| Output { view: view.clone(), value, across_rows: None };
+        let outputs = views.iter().zip(values).map(output).collect();
+        self.kernel(Kernel { extents: extents.to_vec(), row_axis: extents.len() - 1, body, outputs });
+    }
+
     fn store_scalar(&mut self, body: Vec<Inst>, view: View) {
-        let outputs = vec![Output { view, value: Value(body.len() as u32 - 1), across_rows: None }];
-        self.kernel(Kernel { extents: vec![1], row_axis: 0, body, outputs });
+        self.store(&[1], body, &[view]);
     }
 
     fn launch(&mut self, launch: Launch) {

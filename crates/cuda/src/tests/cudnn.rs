@@ -68,9 +68,13 @@ fn cudnn_plans_for_each_architecture() {
     {
         let (dnn, properties) = (Dnn::open(u32::MAX, capability).unwrap(), properties(capability, shared));
         assert_eq!(dnn.attends(), [true, stages.is_some()], "this test needs cuDNN 9.28");
+        let wide = PlainCase::new(BF16, [512; 2], [192, 128], true).build();
+        let [call] = cudnn_calls(&schedule_for(&wide, ampere()))[..] else { panic!("{}", wide.name) };
+        assert!(matches!(dnn.prepare_for(&call, &properties), Ok((..=0x10000, _))), "sm_{capability}");
         for case in cases.map(|case| case.with_backward().build()) {
             let calls =
                 cudnn_calls(&schedule_for(&case, Limits { cudnn_attends: dnn.attends(), ..ampere() }));
+            assert_eq!(calls.len(), 1 + usize::from(stages.is_some()));
             let plan = |at: usize| {
                 dnn.prepare_for(&calls[at], &properties)
                     .unwrap_or_else(|why| panic!("sm_{capability}: {why}"))

@@ -9,11 +9,10 @@ use anfora_core::DType::{self, BF16, F16, F32};
 use anfora_program::{Attention, Device, Place, Role, RunError, Step};
 
 use super::attention::{ampere, with_backward_apart};
-use super::{emulate, schedule};
+use super::{emulate, lowered, schedule};
 use crate::emulator::{self, Emulator};
 use crate::lower::AttentionLibrary::{self, Cudnn, Host};
-use crate::lower::{self, DeviceWork, DnnCall, LaunchSchedule, Limits, Tuning};
-use crate::memory::MemoryMap;
+use crate::lower::{DeviceWork, DnnCall, LaunchSchedule, Limits, Tuning};
 use crate::runtime::{Backend, Result};
 use crate::source::KernelKind;
 use crate::{HostKernels, PlainAttention};
@@ -58,25 +57,15 @@ pub fn cudnn_calls(schedule: &LaunchSchedule) -> Vec<DnnCall> {
     schedule.runs.iter().flatten().filter_map(|op| call(op.work)).collect()
 }
 
-fn lowered(
-    Case { program, arguments, .. }: &Case,
-    limits: Limits,
-    workspace: Option<usize>,
-) -> LaunchSchedule {
-    lower::lower(program, &MemoryMap::new(program), limits, &vec![true; arguments.len()], false, &|_| {
-        workspace
-    })
-}
-
 /// Who takes the forward pass, and the backward pass, if the libraries refuse nothing.
 fn takers(case: &Case, limits: Limits) -> [Option<AttentionLibrary>; 2] {
-    let taken = lowered(case, limits, Some(0)).attentions;
+    let taken = lowered(case, limits, |_| Some(0)).attentions;
     [false, true].map(|pass| taken.iter().find(|(_, it)| it.is_backward == pass).map(|&(library, _)| library))
 }
 
 /// Eight heads, forward and backward.
 fn pair(dtype: DType, lengths: [usize; 2], width: usize) -> Case {
-    PlainCase::new(dtype, lengths, [width; 2], true).with_backward().build()
+    PlainCase { sums_terms: true, ..PlainCase::new(dtype, lengths, [width; 2], true) }.with_backward().build()
 }
 
 fn hopper() -> Limits {
@@ -96,6 +85,7 @@ fn cudnn_takes_the_passes_that_suit_it() {
     let forward_only = Limits { cudnn_attends: [true, false], ..ampere() };
     assert_eq!(takers(&pair(F16, [512, 1024], 128), hopper()), [Some(Cudnn); 2]);
     assert_eq!(takers(&pair(F16, [512; 2], 64), forward_only), [Some(Cudnn), None]);
+    assert_eq!(takers(&pair(F16, [512; 2], 64), Limits { cudnn_attends: [false; 2], ..ampere() }), [None; 2]);
     for case in [pair(F16, [512; 2], 64), pair(F16, [512, 500], 128), pair(F32, [512; 2], 128)] {
         assert_eq!(takers(&case, hopper()), [None; 2], "{}", case.name);
     }
@@ -142,7 +132,7 @@ fn no_library_gets_what_it_cannot_describe() {
 #[test]
 fn what_the_libraries_refuse_gets_a_generated_kernel() {
     for limits in [ampere(), always_by_host()] {
-        let refused = lowered(&pair(BF16, [512; 2], 16), limits, None);
+        let refused = lowered(&pair(BF16, [512; 2], 16), limits, |_| None);
         assert!(
             refused.attentions.is_empty()
                 && refused.sources.iter().any(|it| it.kind == KernelKind::Attention)

@@ -20,7 +20,7 @@ use anfora_program::RunError;
 use rustc_hash::FxHashSet;
 
 use crate::emulator::{self, Emulator};
-use crate::lower::{self, DeviceWork, DnnCall, Limits, Matmuls, TILES, Tuning};
+use crate::lower::{self, DeviceWork, DnnCall, LibraryCall, Limits, Matmuls, TILES, Tuning};
 use crate::memory::MemoryMap;
 use crate::runtime::{Backend, Cache, Families, Heap, KernelCompiler, NVRTC};
 use crate::source::{KernelKind, KernelSource};
@@ -42,10 +42,18 @@ fn schedule(case: &Case, tuning: Tuning) -> lower::LaunchSchedule {
 }
 
 fn schedule_for(case: &Case, limits: Limits) -> lower::LaunchSchedule {
-    let (program, aligned) = (&case.program, vec![true; case.arguments.len()]);
-    lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &|call| {
-        matches!(call, lower::LibraryCall::Cudnn(_)).then_some(emulator::DNN_WORKSPACE_BYTES)
+    lowered(case, limits, |call| {
+        matches!(call, LibraryCall::Cudnn(_)).then_some(emulator::DNN_WORKSPACE_BYTES)
     })
+}
+
+fn lowered(
+    case: &Case,
+    limits: Limits,
+    workspace: impl Fn(&LibraryCall) -> Option<usize>,
+) -> lower::LaunchSchedule {
+    let (program, aligned) = (&case.program, vec![true; case.arguments.len()]);
+    lower::lower(program, &MemoryMap::new(program), limits, &aligned, false, &workspace)
 }
 
 fn emulate(tuning: Tuning, cases: impl IntoIterator<Item = Case>) {

@@ -13,14 +13,20 @@ use crate::lower::{ArrayLayout, PlainAttention};
 /// with an engine for the backward pass as one operation.
 pub const FIRST_VERSIONS: [usize; 2] = [92100, 92800];
 
-/// Those of [`PlainAttention::arrays`].
-const FORWARD_ARRAYS: [Name; 4] = [
+/// Those of [`PlainAttention::arrays`], and then of the statistics, the scale, the mask, and the ids of the mask's
+/// operand and result.
+const FORWARD: &[Name] = &[
     Name::CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC,
+    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SOFTMAX_DESC,
+    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC,
+    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SUBGRAPH,
+    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SUBGRAPH_INPUT_UID,
+    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SUBGRAPH_OUTPUT_UID,
 ];
-const BACKWARD_ARRAYS: [Name; 8] = [
+const BACKWARD: &[Name] = &[
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_QDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_KDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_VDESC,
@@ -29,16 +35,6 @@ const BACKWARD_ARRAYS: [Name; 8] = [
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_DQDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_DKDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_DVDESC,
-];
-/// The statistics, the scale, the mask, and the ids of the mask's operand and result.
-const FORWARD_OTHERS: [Name; 5] = [
-    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SOFTMAX_DESC,
-    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC,
-    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SUBGRAPH,
-    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SUBGRAPH_INPUT_UID,
-    Name::CUDNN_ATTR_OPERATION_SDPA_FWD_SUBGRAPH_OUTPUT_UID,
-];
-const BACKWARD_OTHERS: [Name; 5] = [
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_STATSDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_SCALEDESC,
     Name::CUDNN_ATTR_OPERATION_SDPA_BWD_SUBGRAPH,
@@ -79,11 +75,11 @@ pub(super) fn operation(cudnn: &'static Cudnn, attention: &PlainAttention) -> Re
     if let Some(mask) = &mask {
         values.extend([Value::Part(mask), Value::Integers(&whole_id), Value::Integers(&masked_id)]);
     }
-    let (class, of_arrays, others) = match attention.is_backward {
-        true => (Class::CUDNN_BACKEND_OPERATION_SDPA_BWD_DESCRIPTOR, &BACKWARD_ARRAYS[..], BACKWARD_OTHERS),
-        false => (Class::CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR, &FORWARD_ARRAYS[..], FORWARD_OTHERS),
+    let (class, names) = match attention.is_backward {
+        true => (Class::CUDNN_BACKEND_OPERATION_SDPA_BWD_DESCRIPTOR, BACKWARD),
+        false => (Class::CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR, FORWARD),
     };
-    Descriptor::new(cudnn, class, &Vec::from_iter(of_arrays.iter().copied().chain(others).zip(values)))
+    Descriptor::new(cudnn, class, &Vec::from_iter(names.iter().copied().zip(values)))
 }
 
 /// Left alone, the backward pass sums the queries' gradient with atomics, though it is not marked as nondeterministic.
